@@ -1,0 +1,205 @@
+"""Every Linux-only call, each with its portable fallback.
+
+psutil serves the fallbacks only. It is compiled, so it cannot be carried to a pod's hosts.
+XLA_MAGIC_PORTABLE=1 takes the fallbacks on Linux, which is how they are tested.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+LINUX = sys.platform == "linux" and os.environ.get("XLA_MAGIC_PORTABLE") != "1"
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def signal_on_parent_death(number: int) -> None:
+    """Have the system send `number` when the thread that started this process ends.
+
+    Elsewhere, processes notice the end of the stream from their parent.
+    """
+    if LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of orphaned descendants, so that they can be found and killed."""
+    if LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def children(pid: int) -> list[int]:
+    if LINUX and os.path.exists("/proc/thread-self/children"):
+        try:
+            tasks = os.listdir(f"/proc/{pid}/task")
+        except OSError:
+            return []
+        return [int(n) for task in tasks for n in read(f"/proc/{pid}/task/{task}/children").split()]
+    import psutil
+
+    try:
+        return [child.pid for child in psutil.Process(pid).children()]
+    except psutil.Error:
+        return []
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a process, its descendants, and the process group that it leads."""
+    descendants = children(pid)
+    kill_group(pid)
+    send_signal(pid, signal.SIGKILL)
+    for child in descendants:
+        kill_tree(child)
+
+
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def send_signal(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def widen_pipe(descriptor: int) -> None:
+    """Let a rank print a megabyte before it has to wait for the reader."""
+    if LINUX:
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
+class SharedFile:
+    """A file that this user's other processes can map by `path`, outside /dev/shm's limit."""
+
+    def __init__(self) -> None:
+        self._named = not LINUX
+        if self._named:
+            descriptor, self.path = tempfile.mkstemp(prefix="xla-magic-")
+        else:
+            descriptor = os.memfd_create("xla-magic")
+            self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        self.file = os.fdopen(descriptor, "w+b")
+
+    def close(self) -> None:
+        if self._named and not self.file.closed:
+            os.unlink(self.path)
+        self.file.close()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
+
+
+def loopback_interface() -> str:
+    return "lo" if sys.platform == "linux" else "lo0"
+
+
+def free_ports(count: int) -> list[int]:
+    """Ports below the ephemeral range, so that no outgoing connection takes one meanwhile."""
+    found: set[int] = set()
+    for _ in range(100 * count):
+        port = 10_000 + int.from_bytes(os.urandom(2), "big") % 20_000
+        with contextlib.suppress(OSError), socket.socket() as trial:
+            trial.bind(("", port))
+            found.add(port)
+        if len(found) == count:
+            break
+    return sorted(found)
+
+
+def own_memory() -> int:
+    """Bytes of this process that are resident, pages shared with other ranks included."""
+    if LINUX:
+        return int(read("/proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+def available_memory() -> int:
+    """Bytes that can still be allocated, within the container's limit if there is one."""
+    if not LINUX:
+        import psutil
+
+        return int(psutil.virtual_memory().available)
+    available = _field(read("/proc/meminfo"), "MemAvailable:") * 1024
+    for limit_file, stat_file, held in (
+        ("memory.max", "memory.stat", ("anon", "shmem")),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", ("total_rss", "total_shmem")),
+    ):
+        limit = read(_CGROUP / limit_file).strip()
+        if limit.isdigit():
+            stat = read(_CGROUP / stat_file)
+            available = min(available, int(limit) - sum(_field(stat, name) for name in held))
+    return max(available, 0)
+
+
+def out_of_memory_kills() -> int:
+    """How many processes the system has killed for memory. Always 0 where it does not say."""
+    if not LINUX:
+        return 0
+    files = (_CGROUP / "memory.events", _CGROUP / "memory/memory.oom_control", "/proc/vmstat")
+    text = next((text for text in map(read, files) if "oom_kill " in text), "")
+    return _field(text, "oom_kill")
+
+
+def shared_memory_space() -> tuple[int, int] | None:
+    """The free and total bytes of /dev/shm."""
+    try:
+        space = os.statvfs("/dev/shm")
+    except OSError:
+        return None
+    return space.f_bavail * space.f_frsize, space.f_blocks * space.f_frsize
+
+
+def holders(paths: Collection[str]) -> list[tuple[str, int, str]]:
+    """The (path, pid, command line) of each visible process that has one of `paths` open."""
+    found = set()
+    for pid in filter(str.isdigit, os.listdir("/proc") if paths and LINUX else ()):
+        with contextlib.suppress(OSError):
+            for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    if (target := os.readlink(f"/proc/{pid}/fd/{descriptor}")) in paths:
+                        found.add((target, int(pid), command_line(int(pid))))
+    return sorted(found)
+
+
+def command_line(pid: int) -> str:
+    if LINUX:
+        return " ".join(read(f"/proc/{pid}/cmdline").replace("\0", " ").split())
+    import psutil
+
+    try:
+        return " ".join(psutil.Process(pid).cmdline())
+    except psutil.Error:
+        return ""
+
+
+def has_loaded(library: str) -> bool:
+    return LINUX and library in read("/proc/self/maps")
+
+
+def read(path: str | Path) -> str:
+    """The text of a system file, or nothing if it is missing or closed to us."""
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def _field(text: str, name: str) -> int:
+    rows = (line.split() for line in text.splitlines())
+    return next((int(row[1]) for row in rows if row and row[0] == name), 0)
