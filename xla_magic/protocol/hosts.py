@@ -1,0 +1,195 @@
+"""Messages between the kernel and a host's agent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from xla_magic.protocol.wire import Message
+
+BackendName = Literal["xla", "torch"]
+DeviceName = Literal["tpu", "cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class Surroundings(Message):
+    """The environment, directory and import path that a cell runs in."""
+
+    env: dict[str, str]
+    cwd: str
+    path: list[str]
+
+
+@dataclass(frozen=True)
+class Warm(Message):
+    """Has a fork server made ready for ranks in these surroundings."""
+
+    backend: BackendName
+    surroundings: Surroundings
+    modules: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ProcessPlan(Message):
+    """One rank process. It holds two ranks on TPU v2 and v3, and one elsewhere."""
+
+    backend: BackendName
+    device: DeviceName
+    world_size: int
+    host: int
+    index: int
+    """Among this host's processes."""
+    siblings: int
+    """How many processes this host runs."""
+    env: dict[str, str | None]
+    """Changes to the notebook's environment. None removes a variable."""
+    rank: int | None
+    """None where only the open device can tell."""
+    threads: int = 1
+    spmd: bool = False
+    address: str = "127.0.0.1"
+    """Where the other hosts reach this one."""
+    chips: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Start(Message):
+    warm: Warm
+    processes: list[ProcessPlan]
+
+
+@dataclass(frozen=True)
+class Started(Message):
+    pid: int
+
+
+@dataclass(frozen=True)
+class StartFailed(Message):
+    text: str
+
+
+@dataclass(frozen=True)
+class CheckFresh(Message):
+    """Asks whether ranks that were started ahead of time still match what is installed."""
+
+
+@dataclass(frozen=True)
+class Signal(Message):
+    name: str
+    process: int
+
+
+@dataclass(frozen=True)
+class Traced(Message):
+    """Text from the process's faulthandler: after a crash, or when asked by a signal."""
+
+    data: bytes = b""
+
+
+@dataclass(frozen=True)
+class Exited(Message):
+    code: int | None
+    """Negative for a signal. None if the fork server died and took the status with it."""
+    evidence: str = ""
+    """What the system says of a death by signal."""
+
+
+@dataclass(frozen=True)
+class Chunk(Message):
+    """Part of a long run of bytes: variables, results or files."""
+
+    data: bytes = b""
+
+
+@dataclass(frozen=True)
+class Reply(Message):
+    """Ends a request."""
+
+    text: str = ""
+    ok: bool = True
+
+
+@dataclass(frozen=True)
+class Hold(Message):
+    """Keeps the chunks sent on this topic for ranks to map. The reply is their path."""
+
+
+@dataclass(frozen=True)
+class Forget(Message):
+    """Ends a topic: frees what it holds, and kills what it runs."""
+
+
+@dataclass(frozen=True)
+class Extract(Message):
+    """Unpacks the tar file sent on this topic. With no folder, into a new temporary one."""
+
+    folder: str = ""
+
+
+@dataclass(frozen=True)
+class Archive(Message):
+    """Asks for the files that match, as a tar file in chunks."""
+
+    folder: str
+    patterns: list[str]
+
+
+@dataclass(frozen=True)
+class Shell(Message):
+    command: str
+    folder: str
+
+
+@dataclass(frozen=True)
+class Ping(Message):
+    """Proof of life. Each side gives up on a link that is silent for `patience` seconds."""
+
+    patience: float
+
+
+@dataclass(frozen=True)
+class Probe(Message):
+    """Asks for HostFacts."""
+
+    cwd: str
+    peer: str = ""
+    """Another host, to learn which of this host's addresses faces it."""
+
+
+@dataclass(frozen=True)
+class Holder(Message):
+    node: str
+    pid: int
+    command: str
+
+
+@dataclass(frozen=True)
+class Tpu(Message):
+    """The TPU chips of one host, and what it was told about its slice."""
+
+    generation: str
+    nodes: list[str]
+    """A device node for each PCI function."""
+    accelerator_type: str = ""
+    chip_bounds: str = ""
+    host_bounds: str = ""
+    worker: int = 0
+    workers: list[str] = field(default_factory=list)
+    gcloud_name: str = ""
+    """NAME/ZONE/PROJECT, where the metadata server gives them."""
+
+
+@dataclass(frozen=True)
+class HostFacts(Message):
+    name: str
+    address: str
+    python: str
+    executable: str
+    versions: dict[str, str]
+    tpu: Tpu | None
+    gpus: int
+    holders: list[Holder]
+    ports: list[int]
+    memory: int
+    shared_memory: int | None
+    surroundings: Surroundings

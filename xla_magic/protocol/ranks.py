@@ -1,0 +1,187 @@
+"""Messages between the kernel and a rank, relayed by the rank's agent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from xla_magic.protocol.hosts import Surroundings
+from xla_magic.protocol.wire import Message
+
+Stage = Literal["opening", "loading", "running", "returning"]
+RETURN_VALUE = "return"
+"""The name under which a spawned function's result comes back."""
+
+
+@dataclass(frozen=True)
+class Opened(Message):
+    """The device is open, so the rank knows its ordinal."""
+
+    rank: int
+
+
+@dataclass(frozen=True)
+class Job(Message):
+    """One cell, or one function call where `source` is None."""
+
+    run: str
+    path: str
+    label: str
+    """What later cells call this one in their tracebacks."""
+    source: str | None
+    flags: int
+    parcel: str
+    surroundings: Surroundings
+    outs: list[str]
+    gathers: list[str]
+    active: list[int]
+    """The ranks that run the cell. The others only take the variables."""
+    keep: bool
+    attempt: int
+    item: int
+    generation: int
+    """Rises when kept ranks left a cell out of step, so that they form new groups."""
+    master: str
+    """HOST:PORT for torch.distributed's store, which rank 0 serves."""
+
+
+@dataclass(frozen=True)
+class Reached(Message):
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class Place(Message):
+    """One frame of a stack. Cells go by their label, other code by its path."""
+
+    file: str
+    line: int
+    function: str
+    text: str
+    kind: Literal["cell", "user", "library"]
+
+
+@dataclass(frozen=True)
+class Raised(Message):
+    """One exception of a chain."""
+
+    type: str
+    text: str
+    stack: list[Place]
+    caused_next: bool = False
+    """Whether the next exception was raised `from` this one."""
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    chain: list[Raised]
+    """Oldest first."""
+    moment: float = 0
+    """When it was caught, by the host's clock."""
+    interrupted: bool = False
+    missing_name: str = ""
+    data: bytes = b""
+    """The pickled exceptions."""
+
+
+@dataclass(frozen=True)
+class Finished(Message):
+    """The cell ran to its end, and the results, if any, were sent as chunks before this."""
+
+    collectives: dict[str, int]
+    """How many it entered, by group."""
+    problems: dict[str, str] = field(default_factory=dict)
+    """Why each of these results is missing."""
+    value: dict[str, str] = field(default_factory=dict)
+    """The last expression, as a MIME bundle."""
+
+
+@dataclass(frozen=True)
+class Rested(Message):
+    """The rank is ready for another cell, however this one ended."""
+
+    rebound: list[str]
+
+
+@dataclass(frozen=True)
+class Waiting(Message):
+    """The rank is inside a collective, or has left it if `group` is empty."""
+
+    group: str = ""
+    members: list[int] = field(default_factory=list)
+    operation: str = ""
+    """Empty where only the count is known, and the rank may have left again."""
+    collectives: dict[str, int] = field(default_factory=dict)
+    stack: list[Place] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Clue(Message):
+    """A digest for the kernel to compare between ranks."""
+
+    kind: Literal["loader", "model"]
+    name: str
+    digest: str
+
+
+@dataclass(frozen=True)
+class Where(Message):
+    """Asks for a Stack."""
+
+
+@dataclass(frozen=True)
+class Stack(Message):
+    places: list[Place]
+
+
+@dataclass(frozen=True)
+class Put(Message):
+    """Sets a key in the small store that the kernel keeps for the ranks."""
+
+    key: str
+    data: bytes = b""
+
+
+@dataclass(frozen=True)
+class Get(Message):
+    """Asks for a key, to be answered once it is set."""
+
+    ticket: int
+    key: str
+
+
+@dataclass(frozen=True)
+class Prompt(Message):
+    """Asks the user for a line. The rank has the input box until it sends YieldInput."""
+
+    ticket: int
+    text: str
+    prompt: str
+    secret: bool = False
+
+
+@dataclass(frozen=True)
+class YieldInput(Message):
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Answer(Message):
+    ticket: int
+    refusal: str = ""
+    data: bytes = b""
+
+
+@dataclass(frozen=True)
+class PostMortem(Message):
+    """Has a rank debug the exception that it failed with, and then rest again."""
+
+
+@dataclass(frozen=True)
+class Release(Message):
+    """Opens the exit barrier."""
+
+
+@dataclass(frozen=True)
+class Leaving(Message):
+    """Exit hooks have run; only the end of the process is left."""
