@@ -1,0 +1,116 @@
+"""The notebook's state that is in no variable: generators, torch's defaults, logging, warnings."""
+
+from __future__ import annotations
+
+import logging
+import random
+import sys
+import warnings
+from collections.abc import Callable
+from types import BuiltinMethodType, MethodType
+from typing import Any
+
+from xla_magic.shipping.definitions import Reduced
+
+State = dict[str, Any]
+
+
+def capture() -> State:
+    """Read the state without importing anything or advancing any generator."""
+    state: State = {
+        "random": random.getstate(),
+        "warnings": [one for one in warnings.filters if one[2].__module__ == "builtins"],
+        "logging": _logger_state(logging.root),
+    }
+    if numpy := sys.modules.get("numpy.random"):
+        state["numpy"] = numpy.get_state()
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state()
+        state["dtype"] = torch.get_default_dtype()
+        state["deterministic"] = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        try:
+            state["precision"] = torch.get_float32_matmul_precision()
+        except RuntimeError:  # torch will not say once its per-backend settings have been mixed in.
+            state["precision"] = None
+    return state
+
+
+def seeds(state: State) -> State:
+    """Generators that the notebook has not even imported still start alike on all ranks."""
+    seed = random.SystemRandom().getrandbits(32)
+    return {f"{name} seed": seed for name in ("numpy", "torch") if name not in state}
+
+
+def restore(state: State) -> None:
+    import torch
+
+    def set_deterministic(modes: tuple[bool, bool]) -> None:
+        if modes[0] != torch.are_deterministic_algorithms_enabled():  # Setting it imports inductor.
+            torch.use_deterministic_algorithms(modes[0], warn_only=modes[1])
+
+    def set_filters(filters: list[Any]) -> None:
+        own = [one for one in warnings.filters if one not in filters]
+        warnings.resetwarnings()
+        warnings.filters[:] = [*filters, *own]  # type: ignore[index]
+
+    setters: dict[str, Callable[[Any], object]] = {
+        "random": random.setstate,
+        "warnings": set_filters,
+        "logging": lambda saved: _logger("", *saved),
+        "torch": torch.set_rng_state,
+        "torch seed": torch.default_generator.manual_seed,
+        "dtype": torch.set_default_dtype,
+        "deterministic": set_deterministic,
+        "precision": torch.set_float32_matmul_precision,
+    }
+    if numpy := sys.modules.get("numpy.random"):
+        setters |= {"numpy": numpy.set_state, "numpy seed": numpy.seed}
+    for name, value in state.items():
+        if value is not None and name in setters:
+            setters[name](value)
+
+
+def reduce_output(value: object) -> Reduced | None:
+    """The notebook's streams and generators stand for the rank's. A logger takes its set-up."""
+    if isinstance(value, MethodType | BuiltinMethodType):
+        for module in filter(None, map(sys.modules.get, ("random", "numpy.random"))):
+            if value.__self__ is getattr(module.seed, "__self__", module):
+                return getattr, (module, value.__name__)
+    if value is sys.stdout or value is sys.stderr:
+        return _stream, ("stdout" if value is sys.stdout else "stderr",)
+    if isinstance(value, logging.Logger) and value is not logging.root:
+        return _logger, (value.name, *_logger_state(value))
+    return None
+
+
+def _stream(name: str) -> object:
+    return getattr(sys, name)
+
+
+def _logger_state(logger: logging.Logger) -> tuple[Any, ...]:
+    handlers = [
+        (getattr(one, "baseFilename", None), one.level, _formatter(one))
+        for one in logger.handlers
+        if isinstance(one, logging.StreamHandler)
+    ]
+    return logger.level, logger.propagate, handlers
+
+
+def _formatter(handler: logging.Handler) -> logging.Formatter | None:
+    return handler.formatter if type(handler.formatter) is logging.Formatter else None
+
+
+def _logger(name: str, level: int, propagate: bool, handlers: list[Any]) -> logging.Logger:
+    logger = logging.getLogger(name)
+    logger.setLevel(level)
+    logger.propagate = propagate
+    logger.handlers.clear()
+    for path, handler_level, formatter in handlers:
+        handler = logging.FileHandler(path, delay=True) if path else logging.StreamHandler()
+        handler.setLevel(handler_level)
+        handler.setFormatter(formatter)
+        logger.addHandler(handler)
+    return logger

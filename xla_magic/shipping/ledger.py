@@ -1,0 +1,129 @@
+"""What kept ranks already have, so that the latest change to a variable wins.
+
+A variable is sent again only if the notebook rebound it or changed it in place since it was last
+sent, returned, or set by the ranks. A change in place shows as a new digest of its pickle.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from xla_magic.shipping import arrival
+from xla_magic.shipping.arrival import Definitions
+from xla_magic.shipping.definitions import Reduced
+from xla_magic.shipping.pickling import Packer
+
+
+class Ledger:
+    def __init__(self, namespace: dict[str, Any], definitions: Definitions) -> None:
+        self.namespace = namespace
+        self.definitions = definitions
+        self.watched: set[str] = set()
+        """Globals read by functions that live in the ranks. Any cell may call those."""
+        self.in_ranks: set[str] = set()
+        self.edited: list[Any] = []
+        self._variables: dict[str, tuple[object, bytes]] = {}
+        self._definitions: dict[int, bytes] = {}
+        self._ambient: dict[str, bytes] = {}
+        self._verdicts: dict[str, bool] = {}
+
+    def packer(self, forced: Iterable[str]) -> Packer:
+        """Begin a cell: a packer that refers to what the ranks have instead of copying it."""
+        self._verdicts = dict.fromkeys(forced, False)
+        self.edited = [
+            one
+            for one in self.definitions.by_token.values()
+            if id(one) in self._definitions and self._definitions[id(one)] != self._digest(one)
+        ]
+        return Packer(
+            self.namespace,
+            self.definitions,
+            changed={id(one) for one in self.edited},
+            stand_ins=_Residents(self),
+        )
+
+    def is_current(self, name: str) -> bool:
+        if name not in self._verdicts:
+            value = self.namespace.get(name)
+            known, digest = self._variables.get(name, (self, b""))
+            self._verdicts[name] = known is value and digest == self._digest([value])
+        return self._verdicts[name]
+
+    def settle(self, names: Iterable[str], definitions: Iterable[Any] = ()) -> None:
+        """Note that the ranks' values of these are now at least as new as the notebook's."""
+        for name in filter(str.isidentifier, names):
+            self.in_ranks.add(name)
+            if name in self.namespace:
+                value = self.namespace[name]
+                self._variables[name] = value, self._digest([value])
+        for definition in definitions:
+            self._definitions[id(definition)] = self._digest(definition)
+
+    def rebound(self, names: Iterable[str]) -> None:
+        """The notebook assigned these. `epoch = 0` gives the same object, but is a change."""
+        for name in names:
+            self._variables.pop(name, None)
+
+    def changed_ambient(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in state.items() if self._ambient.get(k) != self._digest([v])}
+
+    def settle_ambient(self, state: dict[str, Any]) -> None:
+        self._ambient |= {name: self._digest([value]) for name, value in state.items()}
+
+    def _digest(self, value: object) -> bytes:
+        packer = _DigestPacker(self.namespace, value)
+        try:
+            packer.dump(value)
+        except Exception:  # A __reduce__ may raise anything. Then only rebinding counts.
+            return b"unpicklable"
+        digest = hashlib.sha1(usedforsecurity=False)
+        for segment in packer.parcel().segments:
+            digest.update(segment)
+        return digest.digest()
+
+
+class _DigestPacker(Packer):
+    """Counts definitions by identity, so that editing a class does not reset its instances."""
+
+    def __init__(self, namespace: dict[str, Any], root: object) -> None:
+        super().__init__(namespace)
+        self._root = root
+
+    def reduce_definition(self, value: Any) -> Any:
+        if value is not self._root and value.__module__ == "__main__":
+            return int, (id(value),)
+        return super().reduce_definition(value)
+
+
+class _Residents(dict[int, Reduced]):
+    """Stand-ins for the unchanged models that the ranks hold, and for their parameters.
+
+    With them, an optimizer that is made in the notebook later trains the ranks' model.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+        self._owners: dict[int, tuple[str, str]] = {}
+        torch = sys.modules.get("torch")
+        for name in ledger.in_ranks & ledger.namespace.keys() if torch else ():
+            model = ledger.namespace[name]
+            if torch and isinstance(model, torch.nn.Module):
+                for path, part in (*model.named_modules(), *model.named_parameters()):
+                    self._owners[id(part)] = name, path
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._owners and self._ledger.is_current(self._owners[key][0])
+
+    def __missing__(self, key: int) -> Reduced:
+        return _resident, self._owners[key]
+
+
+def _resident(name: str, path: str) -> Any:
+    part = arrival.current().namespace[name]
+    for step in filter(None, path.split(".")):
+        part = getattr(part, step)
+    return part

@@ -1,0 +1,44 @@
+"""The bytes of a set of values: one pickle stream, with large buffers laid out beside it.
+
+A rank maps the whole privately, so arrays on one host share pages until someone writes to them.
+Layout: the number of segments, each segment's size, then the segments, each aligned.
+"""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Parcel:
+    segments: Sequence[memoryview]
+    """The pickle stream, then the buffers that it refers to."""
+
+    def pieces(self, limit: int = 1 << 30) -> Iterator[bytes | memoryview]:
+        sizes = [segment.nbytes for segment in self.segments]
+        header = memoryview(struct.pack(f"!{len(sizes) + 1}Q", len(sizes), *sizes))
+        for segment in (header, *self.segments):
+            for start in range(0, segment.nbytes, limit):
+                yield segment[start : start + limit]
+            if padding := -segment.nbytes % _ALIGNMENT:
+                yield bytes(padding)
+
+    @classmethod
+    def within(cls, whole: bytearray | mmap.mmap) -> Parcel:
+        (count,) = struct.unpack_from("!Q", whole)
+        view, end, segments = memoryview(whole), 8 * (count + 1), []
+        for size in struct.unpack_from(f"!{count}Q", whole, 8):
+            start = end + -end % _ALIGNMENT
+            end = start + size
+            segments.append(view[start:end])
+        return cls(segments)
+
+    @classmethod
+    def mapped(cls, path: str) -> Parcel:
+        with open(path, "rb") as file:
+            return cls.within(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))

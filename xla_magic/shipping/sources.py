@@ -1,0 +1,44 @@
+"""The text of earlier cells, which exists only in the kernel's memory, for tracebacks and pdb."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sys
+from collections.abc import Iterable
+from types import FunctionType
+from typing import NamedTuple
+
+
+class Source(NamedTuple):
+    label: str
+    text: str
+
+
+def defining(definitions: Iterable[object]) -> dict[str, Source]:
+    """The cells that define these functions and classes, by file name."""
+    cells = [name for name, entry in list(linecache.cache.items()) if _is_cell(name, entry)]
+    files = set()
+    for definition in definitions:
+        if isinstance(definition, FunctionType):
+            files.add(definition.__code__.co_filename)
+        elif isinstance(definition, type):
+            pattern = re.compile(rf"^\s*class {re.escape(definition.__name__)}\b", re.MULTILINE)
+            files.update([name for name in cells if pattern.search(_text(name))][-1:])
+    return {name: Source(_label(name), _text(name)) for name in cells if name in files}
+
+
+def _is_cell(name: str, entry: tuple[object, ...]) -> bool:
+    return len(entry) == 4 and entry[1] is None and not os.path.exists(name)
+
+
+def _text(name: str) -> str:
+    return "".join(linecache.getlines(name))
+
+
+def _label(name: str) -> str:
+    ipython = sys.modules.get("IPython")
+    compiler = getattr(ipython.get_ipython() if ipython else None, "compile", None)
+    number = getattr(compiler, "_filename_map", {}).get(name)
+    return f"cell In[{number}]" if number else "an earlier cell"
