@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from xla_magic import phrases
 from xla_magic.errors import UsageError
@@ -19,12 +20,25 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "display": get_args(DisplayName),
 }
 GIVEN_NAMES = ("rank", "local_rank", "world_size", "device")
+_MOST_ITEMS = 10_000
 
 
 @dataclass(frozen=True)
 class Each:
     name: str
     items: tuple[object, ...]
+
+    @classmethod
+    def of(cls, name: str, items: Any) -> Each:
+        if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+            raise UsageError(
+                f"--each {name}= takes a list or a range, as in {name}=range(5), "
+                f"not {phrases.shortened(repr(items), 40)}."
+            )
+        first = tuple(itertools.islice(items, _MOST_ITEMS + 1))
+        if len(first) > _MOST_ITEMS:
+            raise UsageError(f"--each {name}=... has over {_MOST_ITEMS:,} items, each a whole run.")
+        return cls(name, first)
 
 
 @dataclass(frozen=True)
@@ -65,10 +79,10 @@ class Options:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < least):
                 raise UsageError(f"--{name} takes a whole number, {least} or more, not {value!r}.")
-        for name, least in (("timeout", 0.001), ("grace", 0)):
+        for name, shortest in (("timeout", 0.001), ("grace", 0)):
             value = getattr(self, name)
             is_number = isinstance(value, int | float)
-            if value is not None and not (is_number and least <= value < math.inf):
+            if value is not None and not (is_number and shortest <= value < math.inf):
                 raise UsageError(f"--{name} takes a number of seconds, such as 30, not {value!r}.")
 
     def _check_words(self) -> None:

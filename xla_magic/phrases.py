@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Iterable
 
 
@@ -48,6 +49,14 @@ def duration(seconds: float) -> str:
 
 def shortened(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def nearby(path: str) -> str:
+    """The path from the current directory, if it lies within it."""
+    try:
+        return path.removeprefix(os.getcwd() + os.sep)
+    except FileNotFoundError:
+        return path
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

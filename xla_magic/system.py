@@ -19,6 +19,8 @@ from pathlib import Path
 LINUX = sys.platform == "linux" and os.environ.get("XLA_MAGIC_PORTABLE") != "1"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_SIOCGIFADDR = 0x8915
+_VMSTAT = Path("/proc/vmstat")
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -102,8 +104,22 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
 
 
-def loopback_interface() -> str:
-    return "lo" if sys.platform == "linux" else "lo0"
+def interface_of(address: str) -> str | None:
+    """The name of the network interface that has this IPv4 address."""
+    if not LINUX:
+        import psutil
+
+        interfaces = psutil.net_if_addrs().items()
+        return next((name for name, own in interfaces if address in [a.address for a in own]), None)
+    import fcntl
+
+    with socket.socket() as handle:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(handle, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
+                if socket.inet_ntoa(answer[20:24]) == address:
+                    return name
+    return None
 
 
 def free_ports(count: int) -> list[int]:
@@ -150,7 +166,7 @@ def out_of_memory_kills() -> int:
     """How many processes the system has killed for memory. Always 0 where it does not say."""
     if not LINUX:
         return 0
-    files = (_CGROUP / "memory.events", _CGROUP / "memory/memory.oom_control", "/proc/vmstat")
+    files = (_CGROUP / "memory.events", _CGROUP / "memory/memory.oom_control", _VMSTAT)
     text = next((text for text in map(read, files) if "oom_kill " in text), "")
     return _field(text, "oom_kill")
 
@@ -185,6 +201,12 @@ def command_line(pid: int) -> str:
         return " ".join(psutil.Process(pid).cmdline())
     except psutil.Error:
         return ""
+
+
+def environment_at_start() -> dict[str, str]:
+    """This process's variables before it changed any. Elsewhere, as they are now."""
+    entries = read("/proc/self/environ").split("\0") if LINUX else []
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry) or dict(os.environ)
 
 
 def has_loaded(library: str) -> bool:

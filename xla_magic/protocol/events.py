@@ -11,7 +11,7 @@ from xla_magic.protocol.wire import Message
 FORMAT_VERSION = 1
 
 RunState = Literal["starting", "running", "succeeded", "failed", "stopped"]
-RankState = Literal["starting", "running", "waiting", "done", "failed", "stopped"]
+RankState = Literal["starting", "running", "waiting", "done", "failed", "stopped", "idle"]
 
 
 @dataclass(frozen=True)

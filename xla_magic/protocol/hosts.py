@@ -72,6 +72,8 @@ class StartFailed(Message):
 class CheckFresh(Message):
     """Asks whether ranks that were started ahead of time still match what is installed."""
 
+    topic: int
+
 
 @dataclass(frozen=True)
 class Signal(Message):
@@ -152,6 +154,8 @@ class Probe(Message):
     """Asks for HostFacts."""
 
     cwd: str
+    env: dict[str, str]
+    """What the notebook has changed in its environment."""
     peer: str = ""
     """Another host, to learn which of this host's addresses faces it."""
 

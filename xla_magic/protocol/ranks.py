@@ -9,6 +9,9 @@ from xla_magic.protocol.hosts import Surroundings
 from xla_magic.protocol.wire import Message
 
 Stage = Literal["opening", "loading", "running", "returning"]
+THIS_CELL = "this cell"
+LITERAL = "literal"
+"""The key of a last expression whose repr gives the value back."""
 RETURN_VALUE = "return"
 """The name under which a spawned function's result comes back."""
 
@@ -18,6 +21,7 @@ class Opened(Message):
     """The device is open, so the rank knows its ordinal."""
 
     rank: int
+    thread: int
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Job(Message):
     keep: bool
     attempt: int
     item: int
+    """Which item of --each, or -1."""
     generation: int
     """Rises when kept ranks left a cell out of step, so that they form new groups."""
     master: str
@@ -59,6 +64,9 @@ class Place(Message):
     function: str
     text: str
     kind: Literal["cell", "user", "library"]
+
+    def where(self) -> str:
+        return f"line {self.line}" if self.file == THIS_CELL else f"{self.file}, line {self.line}"
 
 
 @dataclass(frozen=True)

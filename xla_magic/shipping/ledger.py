@@ -62,6 +62,13 @@ class Ledger:
         for definition in definitions:
             self._definitions[id(definition)] = self._digest(definition)
 
+    def unsettle(self, names: Iterable[str], tokens: Iterable[str]) -> None:
+        """These were packed, but may not have arrived."""
+        self.rebound(names)
+        self._ambient.clear()
+        for token in tokens:
+            self.definitions.discard(token)
+
     def rebound(self, names: Iterable[str]) -> None:
         """The notebook assigned these. `epoch = 0` gives the same object, but is a change."""
         for name in names:

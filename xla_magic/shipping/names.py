@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import Any
 
 from xla_magic.shipping.module import to_python
 
@@ -29,6 +30,8 @@ class Names:
     certain: set[str] = field(default_factory=set)
     """The reads that the cell cannot have set first."""
     binds: set[str] = field(default_factory=set)
+    sure: set[str] = field(default_factory=set)
+    """The names that are set whichever way the cell goes."""
     deferred: set[str] = field(default_factory=set)
     """Globals that the cell's own functions read, whenever they are called."""
     attributes: set[str] = field(default_factory=set)
@@ -40,6 +43,7 @@ class Names:
 def analyse(tree: ast.Module) -> Names:
     flow = _Flow()
     flow.block(tree.body)
+    flow.names.sure = set(flow.sure)
     for name in list(flow.functions):
         flow.call(name)  # They may be called through a result, or by a later cell.
     for node in ast.walk(tree):
@@ -67,7 +71,12 @@ def names_in_code(code: CodeType) -> CodeNames:
     """The globals that compiled code uses, nested functions and classes included."""
     reads, writes, attributes, imports = set(), set(), set(code.co_names), set()
     for step in dis.get_instructions(code):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"):
+        if step.opname in (
+            "LOAD_GLOBAL",
+            "LOAD_NAME",
+            "LOAD_FROM_DICT_OR_GLOBALS",
+            "DELETE_GLOBAL",
+        ):
             reads.add(step.argval)
         elif step.opname == "STORE_GLOBAL":
             writes.add(step.argval)
@@ -174,7 +183,7 @@ class _Flow(ast.NodeVisitor):
         self.visit(node.test)
         self.branches(node.body, node.orelse, [])
 
-    def visit_Try(self, node: ast.Try) -> None:
+    def visit_Try(self, node: Any) -> None:
         start = set(self.sure)
         self.branches([*node.body, *node.orelse], *([handler] for handler in node.handlers))
         after, self.sure = self.sure, start

@@ -22,8 +22,9 @@ class _ResultPacker(Packer):
 
     def new_token(self, definition: Any) -> str:
         """A class that the cell defined is one class in the notebook, from whichever rank."""
-        if self._rank.namespace.get(definition.__qualname__) is definition:
-            return f"{self._run}:{definition.__qualname__}"
+        name = definition.__qualname__
+        if self._rank.namespace.get(name) is definition:
+            return f"{self._run}:{name}"
         return f"{self._run}:{self._rank.rank}:{id(definition)}"
 
 

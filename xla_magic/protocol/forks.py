@@ -1,0 +1,41 @@
+"""Messages between an agent and its fork server."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xla_magic.protocol.hosts import ProcessPlan, Surroundings
+from xla_magic.protocol.wire import Message
+
+
+@dataclass(frozen=True)
+class Preload(Message):
+    """Asks for these modules to be imported. Answered by Imported."""
+
+    modules: list[str]
+
+
+@dataclass(frozen=True)
+class Imported(Message):
+    """What all the server's imports so far depended on."""
+
+    reads: list[str]
+    """The environment variables that they looked at."""
+    writes: dict[str, str]
+    packages: list[str]
+
+
+@dataclass(frozen=True)
+class Fork(Message):
+    """Comes with descriptors: a trace pipe, then each rank's output pipe and channel."""
+
+    plan: ProcessPlan
+    surroundings: Surroundings
+    writes: dict[str, str]
+    """What importing would have added to these surroundings' environment."""
+
+
+@dataclass(frozen=True)
+class Reaped(Message):
+    pid: int
+    code: int

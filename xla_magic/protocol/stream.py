@@ -1,0 +1,126 @@
+"""Frames over a pair of descriptors, on an asyncio loop, never blocking it."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import os
+from collections.abc import Callable
+
+from xla_magic.protocol.hosts import Ping
+from xla_magic.protocol.wire import CHUNK_BYTES, Frame, FrameSplitter
+
+_BEATS = 5
+
+
+class FrameStream:
+    """Owns its descriptors, which may be one socket. `on_end` is called once, unless closed."""
+
+    def __init__(
+        self,
+        reading: int,
+        writing: int,
+        on_frame: Callable[[Frame], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._reading, self._writing = reading, writing
+        self._on_frame, self._on_end = on_frame, on_end
+        self._splitter = FrameSplitter()
+        self._queue: collections.deque[memoryview] = collections.deque()
+        self._empty = asyncio.Event()
+        self._empty.set()
+        self._when_drained: set[Callable[[], None]] = set()
+        self.backlog = 0
+        self._received = 0
+        self.closed = False
+        for descriptor in self.descriptors:
+            os.set_blocking(descriptor, False)
+        self._listen()
+
+    @property
+    def descriptors(self) -> set[int]:
+        return set() if self.closed else {self._reading, self._writing}
+
+    def send(self, frame: Frame) -> None:
+        self.send_bytes(frame.encode())
+
+    def send_bytes(self, data: bytes) -> None:
+        if not self.closed:
+            self._queue.append(memoryview(data))
+            self.backlog += len(self._queue[-1])
+            if len(self._queue) == 1:
+                self._write()
+
+    async def drained(self) -> None:
+        await self._empty.wait()
+
+    async def until_silent(self, patience: float) -> None:
+        """Ping the peer until it has sent nothing for `patience` seconds.
+
+        Beats are counted instead of seconds, so that this side's own stall is not held against it.
+        """
+        silent_beats = 0
+        while silent_beats < _BEATS and not self.closed:
+            before = self._received
+            self.send(Frame.of(Ping(patience)))
+            await asyncio.sleep(patience / _BEATS)
+            silent_beats = silent_beats + 1 if self._received == before else 0
+
+    def pause_until_drained(self, other: FrameStream) -> None:
+        if not self.closed:
+            self._loop.remove_reader(self._reading)
+            other._when_drained.add(self._listen)
+
+    def _listen(self) -> None:
+        if not self.closed:
+            self._loop.add_reader(self._reading, self.read)
+
+    def read(self) -> bool:
+        """Handle what has arrived. Says whether there was anything."""
+        try:
+            data = b"" if self.closed else os.read(self._reading, CHUNK_BYTES // 4)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        self._received += len(data)
+        for frame in self._splitter.feed(data):
+            if not self.closed:
+                self._on_frame(frame)
+        if not data and not self.closed:
+            self.close()
+            self._on_end()
+        return bool(data)
+
+    def close(self) -> None:
+        if not self.closed:
+            self._loop.remove_reader(self._reading)
+            self._discard()
+            for descriptor in self.descriptors:
+                os.close(descriptor)
+            self.closed = True
+
+    def _write(self) -> None:
+        while self._queue:
+            try:
+                sent = os.write(self._writing, self._queue[0])
+            except BlockingIOError:
+                self._empty.clear()
+                self._loop.add_writer(self._writing, self._write)
+                return
+            except OSError:  # The peer is gone. Its last frames may still be there to read.
+                break
+            self.backlog -= sent
+            if rest := self._queue.popleft()[sent:]:
+                self._queue.appendleft(rest)
+        self._discard()
+
+    def _discard(self) -> None:
+        self._queue.clear()
+        self.backlog = 0
+        if not self._empty.is_set():
+            self._loop.remove_writer(self._writing)
+            self._empty.set()
+        while self._when_drained:
+            self._when_drained.pop()()
