@@ -1,0 +1,1 @@
+"""All knowledge of devices: finding them, planning processes for them, and entering them."""
