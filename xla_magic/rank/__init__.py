@@ -1,0 +1,1 @@
+"""What runs inside a rank: the cell, and everything that makes it feel like a notebook's."""

@@ -1,0 +1,79 @@
+"""A rank's line to the kernel, through its agent."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import queue
+import signal
+import socket
+import threading
+from collections.abc import Callable
+
+from xla_magic import system
+from xla_magic.protocol.ranks import Answer, Where
+from xla_magic.protocol.wire import Frame, Message, read_frame
+
+
+class Channel:
+    def __init__(self, descriptor: int, on_where: Callable[[], None]) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._on_where = on_where
+        self._lock = threading.RLock()
+        self._tickets = itertools.count()
+        self._asking: dict[int, queue.SimpleQueue[Answer]] = {}
+        self.orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.is_open = True
+        self.main_is_sending = False
+        self.after_sending: Callable[[], None] | None = None
+        """An interrupt waits here, since half a frame would spoil the stream."""
+        os.register_at_fork(after_in_child=self._disown)
+        threading.Thread(target=self._listen, name="xla_magic channel", daemon=True).start()
+
+    def send(self, message: Message) -> None:
+        if not self.is_open:
+            return
+        encoded = Frame.of(message).encode()
+        is_main = threading.current_thread() is threading.main_thread()
+        with self._lock, contextlib.suppress(ConnectionError):
+            self.main_is_sending = is_main
+            try:
+                self._socket.sendall(encoded)
+            finally:
+                self.main_is_sending = False
+        if is_main and self.after_sending:
+            deferred, self.after_sending = self.after_sending, None
+            deferred()
+
+    def ask(self, question: Callable[[int], Message]) -> Answer:
+        """Send the question made from a new ticket, and wait for its answer."""
+        ticket = next(self._tickets)
+        if not self.is_open:
+            return Answer(ticket, "a rank's child process cannot talk to the notebook")
+        answers = self._asking.setdefault(ticket, queue.SimpleQueue())
+        try:
+            self.send(question(ticket))
+            while True:
+                with contextlib.suppress(queue.Empty):  # A thread is interrupted only when awake.
+                    return answers.get(timeout=0.5)
+        finally:
+            del self._asking[ticket]
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                message = read_frame(self._socket.recv).message()
+                if isinstance(message, Where):
+                    self._on_where()
+                elif not isinstance(message, Answer):
+                    self.orders.put(message)
+                elif answers := self._asking.get(message.ticket):
+                    answers.put(message)
+        for child in system.children(os.getpid()):  # The agent is gone.
+            system.kill_tree(child)
+        os.killpg(0, signal.SIGKILL)
+
+    def _disown(self) -> None:
+        self.is_open = False
+        self._socket.close()

@@ -1,0 +1,67 @@
+"""Makes `model.to(device)` keep tied weights tied, and optimizers pointed at the model.
+
+A move to or from XLA makes new parameters, where a move to CUDA keeps them.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any
+
+from xla_magic.patching import Original, wrap
+
+optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+_moving = threading.local()
+
+
+def install() -> None:
+    import torch
+
+    def note(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        optimizers.add(optimizer)
+
+    wrap(torch.optim.Optimizer, "__init__")(note)
+    wrap(torch.optim.Optimizer, "__setstate__")(note)
+    wrap(torch.nn.Module, "_apply")(_move)
+
+
+def _move(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(_moving, "now", False):
+        return original(model, *args, **kwargs)
+    before = [
+        (module._parameters, name, parameter)
+        for module in model.modules()
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    ]
+    _moving.now = True
+    try:
+        moved = original(model, *args, **kwargs)
+    finally:
+        _moving.now = False
+    successors: dict[int, Any] = {}
+    for owner, name, old in before:
+        if owner.get(name) is not None and owner[name] is not old:
+            owner[name] = successors.setdefault(id(old), owner[name])
+    for optimizer in list(optimizers) if successors else ():
+        _repoint(optimizer, successors)
+    return moved
+
+
+def _repoint(optimizer: Any, successors: dict[int, Any]) -> None:
+    import torch
+
+    for group in vars(optimizer).get("param_groups", ()):
+        for position, old in enumerate(group["params"]):
+            if (new := successors.get(id(old))) is None:
+                continue
+            group["params"][position] = new
+            if old in optimizer.state:
+                optimizer.state[new] = {
+                    key: value.to(new.device)
+                    if torch.is_tensor(value) and (key != "step" or group.get("capturable"))
+                    else value
+                    for key, value in optimizer.state.pop(old).items()
+                }

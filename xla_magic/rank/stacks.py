@@ -1,0 +1,125 @@
+"""Turns frames and exceptions into places that the kernel can show, leaving ours out."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+from xla_magic import phrases
+from xla_magic.protocol.ranks import THIS_CELL, Place, Raised
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_MOST_FRAMES = 400
+
+
+class Cells:
+    """The notebook cells whose code is in this rank."""
+
+    def __init__(self) -> None:
+        self.labels: dict[str, str] = {}
+        self.running = ""
+        self.folder = ""
+        """The notebook's, which is left out of paths."""
+
+    def add(self, path: str, label: str, text: str) -> None:
+        self.labels[path] = label
+        lines = [f"{line}\n" for line in text.split("\n")]
+        linecache.cache[path] = len(text), None, lines, path  # With no time, it is never checked.
+
+    def stack(self, frame: FrameType | None) -> list[Place]:
+        return self.places(reversed(list(traceback.walk_stack(frame))) if frame else ())
+
+    def places(self, frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
+        places = [self._place(frame, line or 0) for frame, line in frames]
+        found = from_first_own(list(filter(None, places)))
+        half = _MOST_FRAMES // 2
+        return found if len(found) <= _MOST_FRAMES else found[:half] + found[-half:]
+
+    def _place(self, frame: FrameType, line: int) -> Place | None:
+        path, function = frame.f_code.co_filename, frame.f_code.co_name
+        if path.startswith((_OURS, "<frozen", "<string>")):
+            return None
+        if path not in self.labels:
+            return outside_cells(path, line, function, self.folder)
+        label = THIS_CELL if path == self.running else self.labels[path]
+        return Place(label, line, function, _code(path, line), "cell")
+
+    def raised(self, chain: list[BaseException]) -> list[Raised]:
+        return [
+            Raised(
+                type(error).__name__,
+                _text(error),
+                self.places(traceback.walk_tb(error.__traceback__)),
+                caused_next=later is not None and later.__cause__ is error,
+            )
+            for error, later in zip(chain, [*chain[1:], None], strict=True)
+        ]
+
+
+def outside_cells(path: str, line: int, function: str, folder: str) -> Place:
+    if is_users(path):
+        short = path.removeprefix(folder + os.sep) if folder else path
+        return Place(short, line, function, _code(path, line), "user")
+    inside = path.rpartition(f"-packages{os.sep}")[2].removeprefix(_STDLIB)
+    return Place(inside, line, function, _code(path, line), "library")
+
+
+def from_first_own(stack: list[Place]) -> list[Place]:
+    """Drop the frames that only led up to the user's code."""
+    return stack[next((n for n, place in enumerate(stack) if place.kind != "library"), 0) :]
+
+
+def innermost_own(stack: list[Place]) -> Place | None:
+    return next((place for place in reversed(stack) if place.kind != "library"), None)
+
+
+def is_ours(path: str) -> bool:
+    return path.startswith(_OURS)
+
+
+def is_users(path: str) -> bool:
+    return not path.startswith((_OURS, _STDLIB)) and f"-packages{os.sep}" not in path
+
+
+def chain_of(error: BaseException) -> list[BaseException]:
+    """The exception and those that led to it, oldest first."""
+    chain = [error]
+    while True:
+        last = chain[0]
+        earlier = last.__cause__ or (None if last.__suppress_context__ else last.__context__)
+        if earlier is None or any(earlier is one for one in chain):
+            return chain
+        chain.insert(0, earlier)
+
+
+def describe(stack: list[Place]) -> str:
+    place = innermost_own(stack)
+    return f"{place.where()}: {place.text}" if place else "an unknown line"
+
+
+def calling_line(cells: Cells) -> tuple[str, int]:
+    """The innermost line of notebook code. Quick enough to ask at every step."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename not in cells.labels:
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+
+
+def _code(path: str, line: int) -> str:
+    return phrases.shortened(linecache.getline(path, line).strip(), 200)
+
+
+def _text(error: BaseException) -> str:
+    try:
+        lines = [str(error), *getattr(error, "__notes__", ())]
+        if type(error).__name__.endswith("ExceptionGroup"):
+            lines += [f"  {type(one).__name__}: {one}" for one in getattr(error, "exceptions", ())]
+        return phrases.shortened("\n".join(lines), 20_000)
+    except Exception:  # A __str__ may raise anything.
+        return "<its message could not be read>"
