@@ -1,0 +1,1 @@
+"""Reaching hosts: transports, each host's agent, and its fork server."""

@@ -1,0 +1,25 @@
+"""Command lines that start one of our processes with this very copy of xla_magic."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterable
+
+ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_SCRIPT = (
+    "import sys;name,root,path=sys.argv[1:4];del sys.argv[1:4];"
+    "sys.path[:]=filter(None,sys.path);import __future__,importlib,json,typing;"
+    "sys.path.insert(0,root);import xla_magic;sys.path[:]=json.loads(path);"
+    "importlib.import_module(name).main()"
+)
+
+
+def command(module: str, path: Iterable[str], *arguments: str) -> list[str]:
+    return [sys.executable, "-u", "-c", _SCRIPT, module, ROOT, json.dumps(list(path)), *arguments]
+
+
+def without_folder(path: Iterable[str], folder: str) -> list[str]:
+    """An import path on which the user's own modules cannot shadow ours."""
+    return [entry for entry in path if os.path.isabs(entry) and entry != folder]

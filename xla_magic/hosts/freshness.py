@@ -1,0 +1,111 @@
+"""Whether a fork server still matches the notebook, and which libraries it may import early."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Collection, Iterable, Mapping
+
+from xla_magic.protocol.forks import Imported
+
+_READ_BY_NATIVE_CODE = (
+    "XLA_",
+    "PT_XLA_",
+    "TF_",
+    "TORCH",
+    "PYTORCH_",
+    "OMP_",
+    "MKL_",
+    "KMP_",
+    "OPENBLAS_",
+    "GLOG_",
+    "GRPC_",
+    "MALLOC_",
+    "PYTHON",
+    "LD_",
+    "DYLD_",
+    "LC_",
+)
+_READ_LATER = ("PJRT_DEVICE", "XLA_MAGIC_", "XLA_USE_SPMD", "PYTHONBREAKPOINT")
+_SAFE_TO_FORK_AFTER = (
+    "IPython",
+    "PIL",
+    "accelerate",
+    "datasets",
+    "einops",
+    "lightning",
+    "lightning_fabric",
+    "matplotlib",
+    "numpy",
+    "pandas",
+    "pytorch_lightning",
+    "scipy",
+    "sklearn",
+    "timm",
+    "torch.distributed.fsdp",
+    "torch_xla.amp",
+    "torch_xla.distributed.fsdp",
+    "torch_xla.distributed.zero_redundancy_optimizer",
+    "torchmetrics",
+    "torchvision",
+    "tqdm",
+    "transformers",
+)
+"""Heavy libraries whose import opens no device and leaves no thread that they need."""
+
+
+def preloadable(modules: Iterable[str]) -> list[str]:
+    return sorted(
+        name
+        for name in set(modules)
+        if any(name == safe or name.startswith(f"{safe}.") for safe in _SAFE_TO_FORK_AFTER)
+    )
+
+
+def same_environment(began: Mapping[str, str], imported: Imported, now: Mapping[str, str]) -> bool:
+    """Whether importing afresh would have seen the same values.
+
+    A notebook that imports torch_xla itself ends up with the values that the import writes.
+    """
+    for name in {*began, *now}:
+        if now.get(name) not in (began.get(name), imported.writes.get(name, began.get(name))):
+            matters = name in imported.reads or name.startswith(_READ_BY_NATIVE_CODE)
+            if matters and not name.startswith(_READ_LATER):
+                return False
+    return True
+
+
+def writes_for(
+    began: Mapping[str, str], imported: Imported, now: Mapping[str, str]
+) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in imported.writes.items()
+        if now.get(name) == began.get(name) and not name.startswith(_READ_LATER)
+    }
+
+
+def installs(path: Iterable[str]) -> dict[str, int]:
+    """When each folder of packages last changed. Installing or removing one changes it."""
+    times = {}
+    for folder in path:
+        with contextlib.suppress(OSError):
+            if folder.endswith("-packages"):
+                times[folder] = os.stat(folder).st_mtime_ns
+    return times
+
+
+def same_sources(began: list[str], now: list[str], packages: Collection[str]) -> bool:
+    """Whether these packages would still be found in the same folders."""
+
+    def providers(path: list[str]) -> list[str]:
+        return [folder for folder in dict.fromkeys(path) if _provides(folder, packages)]
+
+    return began == now or providers(began) == providers(now)
+
+
+def _provides(folder: str, packages: Collection[str]) -> bool:
+    try:
+        return any(entry.removesuffix(".py") in packages for entry in os.listdir(folder))
+    except OSError:
+        return False
