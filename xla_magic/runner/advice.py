@@ -1,0 +1,98 @@
+"""Known error texts, and one line of advice for each. docs/troubleshooting.md says more."""
+
+from __future__ import annotations
+
+import re
+
+BUSY = r"Device or resource busy|Couldn't open (iommu group|device)|TPU is already in use"
+LOST_PEER = (
+    r"Connection (closed|reset) by peer|Socket closed|gloo/transport|Failed to recv, got 0 bytes"
+    r"|remote process exited|connectFullMesh failed|NCCL communicator was aborted"
+)
+
+TABLE = (
+    (
+        r"RESOURCE_EXHAUSTED|Ran out of memory in memory space|CUDA out of memory",
+        "The device is out of memory. Use a smaller batch or bfloat16, call torch_xla.sync() at "
+        "each step, or shard the model with FSDP.",
+    ),
+    (
+        r"(attribute|import name) 'get_ordinal'",
+        "xm.get_ordinal was removed in torch_xla 2.7. Use `rank`, or xr.global_ordinal().",
+    ),
+    (
+        r"(attribute|import name) 'xrt_world_size'",
+        "xm.xrt_world_size was removed in torch_xla 2.7. Use `world_size`, or xr.world_size().",
+    ),
+    (
+        r"`fused=True` requires all the params",
+        "XLA has no fused optimizers. Drop fused=True, or pass optim='adamw_torch'.",
+    ),
+    (
+        BUSY,
+        "Another process holds the TPU, or has just been killed. %xla_doctor shows who.",
+    ),
+    (
+        r"libtpu multi-process lockfile",
+        "Another user's process may hold the TPU. If none does, remove /tmp/libtpu_lockfile.",
+    ),
+    (
+        r"Expected \d+ worker addresses|Mesh shape .* should be length 3",
+        "A TPU_* variable contradicts the launch. Do not set TPU_PROCESS_* in the cell.",
+    ),
+    (
+        r"Failed to establish SliceBuilder grpc channel",
+        "A host of the slice did not start, or libtpu does not match torch_xla. Run %xla_doctor.",
+    ),
+    (
+        r"InitializeComputationClient\(\) can only be called once",
+        "The TPU failed to open before this. The first error in the log is the cause.",
+    ),
+    (
+        r"libtpu not found",
+        'Install the libtpu that matches torch_xla: pip install "torch_xla[tpu]==YOUR_VERSION".',
+    ),
+    (
+        r"Cannot replicate if number of devices|Runtime is already initialized",
+        "The cell already runs on every core. Call the function directly, with no launcher.",
+    ),
+    (
+        r"_XLAC.*undefined symbol",
+        "torch and torch_xla do not match. %xla_doctor gives the pip line.",
+    ),
+    (
+        r"libpython.*cannot open shared object",
+        "torch_xla needs Python's shared library. Add its folder to LD_LIBRARY_PATH.",
+    ),
+    (
+        r"Input tensor is not an XLA tensor|Expected XLA tensor",
+        "A tensor or the model is still on the CPU. Move it with .to(device).",
+    ),
+    (
+        r"gather objects in TPU is not supported",
+        "Return the objects with --gather, or use xm.mesh_reduce('tag', value, list).",
+    ),
+    (
+        r"Weights only load failed(?s:.*)mesh_reduce",
+        "xm.mesh_reduce takes tensors and plain Python values. Convert NumPy's with .item().",
+    ),
+    (
+        r"insufficient shared memory|unable to (allocate|write to).*(shm|shared memory|/torch_)"
+        r"|/dev/shm is probably full",
+        "DataLoader workers pass batches through /dev/shm. Use num_workers=0, or enlarge it.",
+    ),
+    (
+        r"ran out of memory and killed it",
+        "Every rank holds its own model and data. Use fewer ranks, or load a shard on each.",
+    ),
+    (
+        r"kaggle_secrets|google[./]colab",
+        "Secrets can be read only in the notebook. Read them in an ordinary cell, into a variable "
+        "or os.environ, and the ranks get them from there.",
+    ),
+    (r"^BdbQuit", "You quit the debugger. `c` would have let the rank go on."),
+)
+
+
+def for_text(text: str) -> list[str]:
+    return [advice for pattern, advice in TABLE if re.search(pattern, text, re.MULTILINE)]
