@@ -1,0 +1,1 @@
+"""How a run is shown: widgets, HTML and text, all drawn from the Run."""

@@ -1,0 +1,73 @@
+"""Publishes what ranks display() as the cell's ordinary outputs, where every front end shows it."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from typing import Any
+
+from xla_magic import phrases
+from xla_magic.protocol.ranks import LITERAL
+from xla_magic.runner import folder
+from xla_magic.runner.run import Run
+
+_MOST_OUTPUTS = 100
+
+
+class RichOutputs:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._taken = self._left_out = 0
+        self._published: list[tuple[dict[str, str], set[int]]] = []
+
+    def publish(self, most: int) -> None:
+        """What several ranks display alike is shown once."""
+        while most and self._taken < len(self._run.shown):
+            rank, bundle = self._run.shown[self._taken]
+            self._taken += 1
+            twins = (
+                ranks for same, ranks in self._published if rank not in ranks and same == bundle
+            )
+            if (ranks := next(twins, None)) is not None:
+                ranks.add(rank)
+            elif len(self._published) >= _MOST_OUTPUTS:
+                self._left_out += 1
+            else:
+                self._published.append((bundle, {rank}))
+                most -= 1
+                _show(bundle, f"[rank {rank}]" * (self._run.world_size > 1))
+
+    def close(self) -> None:
+        self.publish(_MOST_OUTPUTS + 1)
+        if left_out := self._left_out + self._run.unshown:
+            where = phrases.nearby(str(self._run.directory / folder.EVENTS))
+            print(f"{phrases.count(left_out, 'more output')} from display() are in {where}")
+
+
+class RankValue:
+    """How the cell's last expression looked in the first rank. Use --out for the value itself."""
+
+    def __init__(self, bundle: dict[str, str]) -> None:
+        self._bundle = bundle
+
+    def __repr__(self) -> str:
+        return self._bundle["text/plain"]
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return self._bundle
+
+
+def last_value(bundle: dict[str, str]) -> Any:
+    if LITERAL in bundle:
+        return ast.literal_eval(bundle[LITERAL])
+    return RankValue(bundle) if bundle else None
+
+
+def _show(bundle: dict[str, str], caption: str) -> None:
+    ipython = sys.modules.get("IPython")
+    if caption:
+        print(caption, flush=True)
+    if ipython and ipython.get_ipython():
+        ipython.get_ipython().display_pub.publish(bundle)
+    else:
+        print(bundle["text/plain"])

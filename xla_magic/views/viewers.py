@@ -1,0 +1,82 @@
+"""Chooses the viewer that this front end can show."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from xla_magic import system
+from xla_magic.options import DisplayName
+from xla_magic.runner.launch import Viewer
+from xla_magic.runner.run import Run
+from xla_magic.views import dashboard, readings
+from xla_magic.views.live import HtmlViewer, LiveViewer, WidgetViewer
+from xla_magic.views.text import QuietViewer, TextViewer
+
+_BLINK_SECONDS = 0.3
+"""A run that ends sooner shows only its result."""
+
+
+def choose(run: Run, display: DisplayName) -> Viewer:
+    mode = _mode(display)
+    if mode == "none":
+        return QuietViewer(run)
+    if mode == "text":
+        return TextViewer(run)
+    kind = WidgetViewer if mode == "widget" else HtmlViewer
+    viewer = kind(run, delay=_BLINK_SECONDS * (display == "auto"))
+    if run.ended is None:
+        viewer.refresh()
+    return viewer
+
+
+def show_in_background(run: Run, display: DisplayName, on_stop: Callable[[], None]) -> None:
+    mode = _mode(display)
+    if mode in ("widget", "html"):
+        viewer = (WidgetViewer if mode == "widget" else HtmlViewer)(run, shows_rich=False)
+        if isinstance(viewer, WidgetViewer):
+            viewer.on_stop = on_stop
+        viewer.refresh()
+        # ipykernel 7.0 cannot publish from a thread that lacks the cell's context.
+        arguments = _keep_fresh, viewer, run
+        name = "xla_magic dashboard"
+        threading.Thread(None, contextvars.copy_context().run, name, arguments, daemon=True).start()
+    if mode != "none":
+        print(f"{readings.title(run)}, in the background. %xla_wait joins it, %xla_stop ends it.")
+
+
+def show_once(run: Run) -> None:
+    bundle = dashboard.saved(run, with_report=True)
+    if _mode("auto") == "text":
+        print(bundle["text/plain"])
+    else:
+        sys.modules["IPython"].get_ipython().display_pub.publish(bundle)
+
+
+def _keep_fresh(viewer: LiveViewer, run: Run) -> None:
+    while run.ended is None:
+        viewer.refresh()
+        time.sleep(0.25)
+    viewer.close()
+
+
+def _mode(display: DisplayName) -> str:
+    ipython = sys.modules.get("IPython")
+    has_kernel = hasattr(ipython.get_ipython() if ipython else None, "kernel")
+    if not has_kernel:
+        return "none" if display == "none" else "text"
+    if display != "auto":
+        return display
+    is_batch = os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch"
+    return "text" if is_batch or _is_driven_by_text_client() else "widget"
+
+
+@functools.cache
+def _is_driven_by_text_client() -> bool:
+    return bool(re.search(r"papermill|jupyter[- _](qt)?console", system.command_line(os.getppid())))
