@@ -1,1 +1,72 @@
+"""Run a notebook cell on every TPU core with PyTorch/XLA.
+
+In a notebook: `%load_ext xla_magic`, then `%%xla_spawn?`. Elsewhere: `xla_magic.spawn`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from xla_magic.errors import SpawnError, UsageError
+
+if TYPE_CHECKING:
+    from xla_magic.api import last_run, runs, spawn, stop
+    from xla_magic.on_hosts import fetch, put, shell
+    from xla_magic.rank.calls import attempt, log
+    from xla_magic.runner.run import Rank, Run
+
 __version__ = "0.1.0"
+__all__ = [
+    "Rank",
+    "Run",
+    "SpawnError",
+    "UsageError",
+    "attempt",
+    "fetch",
+    "last_run",
+    "log",
+    "put",
+    "runs",
+    "shell",
+    "spawn",
+    "stop",
+]
+
+# Imported on first use, since agents and ranks import this package too, and need little of it.
+_HOMES = {
+    **dict.fromkeys(("last_run", "runs", "spawn", "stop"), "api"),
+    **dict.fromkeys(("fetch", "put", "shell"), "on_hosts"),
+    **dict.fromkeys(("attempt", "log"), "rank.calls"),
+    **dict.fromkeys(("Rank", "Run"), "runner.run"),
+}
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    _import("notebook.extension").load(ipython)
+
+
+def unload_ipython_extension(ipython: Any) -> None:
+    _import("notebook.extension").unload(ipython)
+
+
+def _import(module: str) -> Any:
+    if sys.platform == "win32":
+        raise UsageError(
+            "xla_magic needs Linux or macOS, since Windows cannot fork. Run Jupyter inside WSL: "
+            "https://learn.microsoft.com/windows/wsl/install"
+        )
+    return importlib.import_module(f"xla_magic.{module}")
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'xla_magic' has no attribute {name!r}")
+        globals()[name] = getattr(_import(_HOMES[name]), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

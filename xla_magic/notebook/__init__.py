@@ -1,0 +1,1 @@
+"""The IPython extension: magics, and care for the kernel that they run in."""
