@@ -1,0 +1,164 @@
+"""A real ipykernel to drive, as a front end would."""
+
+import ast
+import os
+import queue
+import re
+import signal
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+from jupyter_client import KernelManager
+from jupyter_client.kernelspec import KernelSpec
+
+ROOT = Path(__file__).resolve().parent.parent
+OFFLINE = {"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v5litepod-8", "HF_HUB_OFFLINE": "1"}
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def on_virtual_tpu(host):
+    return [sys.executable, str(ROOT / "tests/virtual_tpu/host.py"), host]
+
+
+def eventually(condition, seconds=20):
+    """Wait for a state that another process brings about. Gives the condition's last value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@dataclass
+class Cell:
+    """What one execution sent to the front end."""
+
+    id: str
+    began: float = field(default_factory=time.monotonic)
+    seconds: float = 0
+    messages: list = field(default_factory=list)
+    prompts: list = field(default_factory=list)
+
+    def of_type(self, *kinds):
+        return [one["content"] for one in self.messages if one["msg_type"] in kinds]
+
+    @property
+    def outputs(self):
+        """The MIME bundles that a saved notebook would hold."""
+        shown = {}
+        for one in self.of_type("display_data", "update_display_data", "execute_result"):
+            shown[one.get("transient", {}).get("display_id") or len(shown)] = one["data"]
+        return list(shown.values())
+
+    @property
+    def printed(self):
+        return "".join(one["text"] for one in self.of_type("stream"))
+
+    @property
+    def text(self):
+        return self.printed + "\n".join(one.get("text/plain", "") for one in self.outputs)
+
+    @property
+    def html(self):
+        return "".join(one.get("text/html", "") for one in self.outputs)
+
+    @property
+    def error_name(self):
+        return next((one["ename"] for one in self.of_type("error")), None)
+
+    @property
+    def error(self):
+        lines = [line for one in self.of_type("error") for line in one["traceback"]]
+        return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(lines))
+
+
+class Kernel:
+    def __init__(self, folder, prefix=(), env=None, python=sys.executable, load=True):
+        self.folder = Path(folder)
+        argv = [*prefix, python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        # Sockets in the file system reach a kernel in a network namespace of its own.
+        sockets = f"/tmp/xla-magic-test-{os.urandom(4).hex()}"
+        self.manager = KernelManager(transport="ipc", ip=sockets)
+        self.manager._kernel_spec = KernelSpec(argv=argv, language="python", display_name="test")
+        own = {"IPYTHONDIR": f"{folder}/.ipython", "XDG_CACHE_HOME": f"{folder}/.cache"}
+        self.manager.start_kernel(cwd=folder, env={**os.environ, **OFFLINE, **own, **(env or {})})
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(120)
+        self.pid = self.value("__import__('os').getpid()")
+        if load:
+            self.run("%load_ext xla_magic\nimport xla_magic")
+
+    def start(self, code, allow_stdin=True):
+        return Cell(self.client.execute(code, allow_stdin=allow_stdin, stop_on_error=False))
+
+    def finish(self, cell, answers=(), seconds=200):
+        answers, deadline = list(answers), time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            try:
+                message = self.client.get_iopub_msg(0.05)
+            except queue.Empty:
+                if self.client.stdin_channel.msg_ready():
+                    cell.prompts.append(self.client.get_stdin_msg()["content"]["prompt"])
+                    assert answers, f"unanswered: {cell.prompts}\n{cell.text}"
+                    self.client.input(answers.pop(0))
+                continue
+            if message["parent_header"].get("msg_id") != cell.id:
+                continue
+            if message["content"].get("execution_state") == "idle":
+                cell.seconds = time.monotonic() - cell.began
+                while self.client.get_shell_msg(10)["parent_header"]["msg_id"] != cell.id:
+                    pass
+                return cell
+            cell.messages.append(message)
+        self.interrupt()
+        raise AssertionError(f"The cell hung.\n{cell.text}")
+
+    def attempt(self, code, answers=(), allow_stdin=True):
+        return self.finish(self.start(code, allow_stdin), answers)
+
+    def run(self, code, answers=()):
+        cell = self.attempt(code, answers)
+        assert not cell.error_name, f"{cell.text}\n{cell.error}"
+        return cell
+
+    def fail(self, code, name="SpawnError", **options):
+        cell = self.attempt(code, **options)
+        assert cell.error_name == name, f"{cell.text}\n{cell.error}"
+        return cell
+
+    def value(self, expression):
+        printed = self.run(f"print(repr(({expression})))").printed
+        return ast.literal_eval(printed.splitlines()[-1])
+
+    def interrupt(self):
+        os.killpg(os.getpgid(self.pid), signal.SIGINT)
+
+    def wait_for(self, *names):
+        """Wait until the running cell has made these files."""
+        assert eventually(lambda: all((self.folder / name).exists() for name in names), 120), names
+
+    def descendants(self):
+        return [one for one in psutil.Process(self.pid).children(True) if is_alive(one.pid)]
+
+    def reset(self):
+        self.run("%xla_stop\n%reset -f\nimport xla_magic")
+
+    def close(self):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
