@@ -137,7 +137,8 @@ class Kernel:
         return cell
 
     def value(self, expression):
-        printed = self.run(f"print(repr(({expression})))").printed
+        streams = self.run(f"print(repr(({expression})))").of_type("stream")
+        printed = "".join(one["text"] for one in streams if one["name"] == "stdout")
         return ast.literal_eval(printed.splitlines()[-1])
 
     def interrupt(self):

@@ -43,7 +43,9 @@ class TorchBackend(Backend):
         )
         if interface := system.interface_of(plan.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        if plan.device == "cuda":
+        if plan.device == "cpu":  # Else each rank's Accelerator is a world of one.
+            os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+        elif plan.device == "cuda":
             torch.cuda.set_device(plan.index)
         elif plan.device == "tpu":
             import torch_tpu  # noqa: F401  Registers the device and tpu_dist.

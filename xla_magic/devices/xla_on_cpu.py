@@ -200,12 +200,22 @@ class _Collectives:
         """
 
         @wrap(bridge, "partition_fx_graph_for_cpu_fallback")
-        def _(original: Original, *args: Any) -> Any:
+        def _(original: Original, module: Any, *args: Any) -> Any:
+            if _has_collective(module):
+                _protect_copies(module)
             self._tracing.met = []
             try:
-                return original(*args)
+                return original(module, *args)
             finally:
                 del self._tracing.met
+
+        @wrap(bridge, "extract_internal")
+        def _(original: Original, module: Any) -> Any:
+            if _has_collective(module):  # A graph with dynamic shapes is compiled whole.
+                raise NotImplementedError(
+                    "On CPU, a collective can be compiled only with torch.compile(dynamic=False)."
+                )
+            return original(module)
 
         @wrap(bridge, "get_fallback_ops")
         def _(original: Original) -> Any:
@@ -260,6 +270,20 @@ class _Collectives:
         groups = torch.distributed.distributed_c10d._world.pg_names
         group = next(group for group, known in groups.items() if known == name)
         return [torch.distributed.get_process_group_ranks(group)]
+
+
+def _has_collective(module: Any) -> bool:
+    names = [str(node.target) for node in module.graph.nodes]
+    return any(name.startswith("_c10d_functional") and "wait_tensor" not in name for name in names)
+
+
+def _protect_copies(module: Any) -> None:
+    """XLA's aten.copy writes to its first argument, which confuses the inputs of a split graph."""
+    graph, aten = module.graph, torch.ops.aten
+    for node in graph.find_nodes(op="call_function", target=aten.copy.default):
+        with graph.inserting_before(node):
+            node.update_arg(0, graph.call_function(aten.clone.default, node.args[:1]))
+    module.recompile()
 
 
 def _kind(name: str) -> str:

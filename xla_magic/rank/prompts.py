@@ -93,12 +93,14 @@ class _Debugger(pdb.Pdb):
         console: Any = self._console
         super().__init__(stdin=console, stdout=console, skip=["xla_magic.*"], nosigint=True)
         self.use_rawinput = False
+        self._listed: object = None
 
     def setup(self, f: FrameType | None, tb: TracebackType | None) -> None:
         super().setup(f, tb)
         if f is not None:
             self.stack = self.stack[: self.curindex + 1]
-        self.stack = [one for one in self.stack if not stacks.is_ours(one[0].f_code.co_filename)]
+        shown = [one for one in self.stack if self._rank.cells.places([one])]
+        self.stack = shown or self.stack
         own = [n for n, one in enumerate(self.stack) if stacks.is_users(one[0].f_code.co_filename)]
         self.curindex = own[-1] if own and f is None else len(self.stack) - 1
         self.curframe = self.stack[self.curindex][0]
@@ -113,8 +115,10 @@ class _Debugger(pdb.Pdb):
 
     def preloop(self) -> None:
         super().preloop()
-        self.do_list("")
-        self.lineno = None
+        if self.curframe and self.curframe.f_code is not self._listed:
+            self._listed = self.curframe.f_code
+            self.do_list("")
+            self.lineno = None
 
     def set_continue(self) -> None:
         super().set_continue()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import sys
@@ -29,7 +30,7 @@ class Cells:
 
     def add(self, path: str, label: str, text: str) -> None:
         self.labels[path] = label
-        lines = [f"{line}\n" for line in text.split("\n")]
+        lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")]
         linecache.cache[path] = len(text), None, lines, path  # With no time, it is never checked.
 
     def stack(self, frame: FrameType | None) -> list[Place]:
@@ -43,7 +44,7 @@ class Cells:
 
     def _place(self, frame: FrameType, line: int) -> Place | None:
         path, function = frame.f_code.co_filename, frame.f_code.co_name
-        if path.startswith((_OURS, "<frozen", "<string>")):
+        if path.startswith((_OURS, "<frozen", "<string>", contextlib.__file__)):
             return None
         if path not in self.labels:
             return outside_cells(path, line, function, self.folder)

@@ -26,6 +26,10 @@ def culprits(standings: Sequence[Standing]) -> list[Standing]:
     causes = [one for one in faulty if not _lost_its_peer(one)]
     if any(one.stage == "opening" for one in causes):  # The rest only waited for those.
         causes = [one for one in causes if "SliceBuilder grpc" not in text_of(one)] or causes
+    mismatched = [one for one in causes if text_of(one).startswith("CollectiveMismatch")]
+    if mismatched:  # Each side's message names both lines, so the odd ones out speak for all.
+        odd = min(groups_of(mismatched), key=len)
+        causes = [one for one in causes if one in odd or one not in mismatched]
     return causes or faulty
 
 

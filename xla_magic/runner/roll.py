@@ -11,6 +11,7 @@ from xla_magic.protocol import ranks as said
 from xla_magic.protocol.events import Logged, Notice, Output, Pulse, RankChanged, RankState, Shown
 from xla_magic.protocol.hosts import Chunk, Exited, Traced
 from xla_magic.protocol.wire import Message
+from xla_magic.rank.stacks import innermost_own
 from xla_magic.runner.desk import Desk, Question
 from xla_magic.runner.standing import Standing, traced_threads
 from xla_magic.runner.team import Member, Team
@@ -64,7 +65,8 @@ class Roll:
         threads = traced_threads(self._traces.get(family[0], b""), self._team.sources, self._path)
         standing, running = self.of[member], threads.get(None)
         own = threads.get(member.thread) if member.thread else None
-        standing.stack = (running or own) if len(family) == 1 and member.exit else own
+        is_crash = len(family) == 1 and member.exit and running and innermost_own(running)
+        standing.stack = running if is_crash else own or running or standing.stack
         others = [threads.get(one.thread) for one in family if one is not member and one.thread]
         if member.exit and running is not None and any(running is other for other in others):
             standing.is_blameless = True

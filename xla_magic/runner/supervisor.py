@@ -150,9 +150,9 @@ class Supervisor:
         for member in silent():
             member.send(Where())
         if not await team.until(lambda: not silent() or self.brake.hurry, _LOOK_SECONDS):
-            team.signal(silent(), "SIGUSR2")
-            await team.until(lambda: not silent() or self.brake.hurry, _LOOK_SECONDS)
-            for member in silent():
+            team.signal(signalled := silent(), "SIGUSR2")
+            await team.until(lambda: self.brake.hurry, _LOOK_SECONDS)
+            for member in signalled:
                 roll.read_traces(member)
 
     async def _succeed(self) -> Outcome:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import random
 import sys
@@ -31,11 +32,15 @@ def capture() -> State:
             torch.are_deterministic_algorithms_enabled(),
             torch.is_deterministic_algorithms_warn_only_enabled(),
         )
-        try:
-            state["precision"] = torch.get_float32_matmul_precision()
-        except RuntimeError:  # torch will not say once its per-backend settings have been mixed in.
-            state["precision"] = None
+        state["precision"] = _precision(torch)
     return state
+
+
+def _precision(torch: Any) -> Any:
+    # torch 2.9 calls this deprecated, and will not say once per-backend settings are mixed in.
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+        warnings.simplefilter("ignore")
+        return torch.get_float32_matmul_precision()
 
 
 def seeds(state: State) -> State:
@@ -51,6 +56,10 @@ def restore(state: State) -> None:
         if modes[0] != torch.are_deterministic_algorithms_enabled():  # Setting it imports inductor.
             torch.use_deterministic_algorithms(modes[0], warn_only=modes[1])
 
+    def set_precision(precision: str) -> None:
+        if precision != _precision(torch):
+            torch.set_float32_matmul_precision(precision)
+
     def set_filters(filters: list[Any]) -> None:
         own = [one for one in warnings.filters if one not in filters]
         warnings.resetwarnings()
@@ -64,7 +73,7 @@ def restore(state: State) -> None:
         "torch seed": torch.default_generator.manual_seed,
         "dtype": torch.set_default_dtype,
         "deterministic": set_deterministic,
-        "precision": torch.set_float32_matmul_precision,
+        "precision": set_precision,
     }
     if numpy := sys.modules.get("numpy.random"):
         setters |= {"numpy": numpy.set_state, "numpy seed": numpy.seed}

@@ -10,6 +10,7 @@ from typing import Any
 
 from xla_magic import phrases
 from xla_magic.shipping.pickling import Packer
+from xla_magic.shipping.world_of_one import is_refused
 
 _MOST_TRIES = 20_000
 
@@ -18,7 +19,7 @@ def find(name: str, value: object, packer: Callable[[], Packer]) -> tuple[str, o
     """The path of the innermost part that fails, such as `config.hooks['lock']`, and that part."""
     seen = {id(value): value}
     tries = itertools.count()
-    while True:
+    while not is_refused(value):
         for step, part in _parts(value):
             if id(part) in seen or next(tries) > _MOST_TRIES:
                 continue
@@ -27,7 +28,8 @@ def find(name: str, value: object, packer: Callable[[], Packer]) -> tuple[str, o
                 name, value = step.replace("\0", name), part
                 break
         else:
-            return name, value
+            break
+    return name, value
 
 
 def describe(path: str, part: object, error: BaseException) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import marshal
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -55,7 +56,10 @@ def by_token(token: str) -> Reduced:
 
 
 def reduce_wrapper(value: object) -> Reduced | None:
-    """Closure cells, and the standard decorators whose results do not pickle."""
+    """Code, closure cells, and the standard decorators whose results do not pickle."""
+    if isinstance(value, CodeType):
+        # cloudpickle drops the file name. Version 2 gives the same bytes for the same code.
+        return marshal.loads, (marshal.dumps(value, 2),)
     if isinstance(value, CellType):
         try:
             return _cell, (), {"cell_contents": value.cell_contents}, None, None, _set_attributes

@@ -13,6 +13,8 @@ from xla_magic.shipping.definitions import Reduced
 LARGE_BYTES = 1 << 16
 """Smaller buffers stay in the pickle stream."""
 _ACCELERATORS = ("xla", "cuda", "tpu")
+_NEWER_DTYPES = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")
+"""Tensors of these load only through torch.load, so they travel as integers."""
 
 
 def reduce_tensor(value: Any) -> Reduced | None:
@@ -25,6 +27,11 @@ def reduce_tensor(value: Any) -> Reduced | None:
         if isinstance(value, torch.nn.Parameter):
             return None  # Its own reduction keeps it a Parameter, and comes back here for the data.
         return _placed, (value.detach().cpu(), value.requires_grad)
+    if isinstance(value, torch.Tensor) and str(value.dtype).startswith(_NEWER_DTYPES):
+        if isinstance(value, torch.nn.Parameter):
+            return None
+        as_signed = getattr(torch, f"int{8 * value.element_size()}")
+        return torch.Tensor.view, (value.detach().view(as_signed), value.dtype)
     if isinstance(value, torch.storage.TypedStorage):
         return _typed_storage, (value._untyped_storage, value.dtype)
     if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":

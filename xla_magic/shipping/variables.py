@@ -171,8 +171,8 @@ class _Packing:
         path, part = culprit.find(name.strip("<>"), value, lambda: Packer(self.order.namespace))
         if isinstance(error, BuiltInKernel):
             return (
-                f"`{path}` is a {error} that was built in the notebook, where there is only one "
-                "rank. It would act as that rank everywhere: create it in the cell."
+                f"The {error} `{path}` was built in the notebook, where there is only one rank. "
+                "It would act as that rank everywhere: create it in the cell."
             )
         way_out = "Create it in the cell"
         if name.isidentifier():

@@ -35,12 +35,17 @@ class BuiltInKernel(Exception):
     """The value cannot be made right for a rank."""
 
 
+def is_refused(value: object) -> bool:
+    kind: type = type(value)
+    return _lineage(kind)[0] != _SAMPLER and not _REFUSED.isdisjoint(_lineage(kind))
+
+
 def reduce_for_rank(value: Any) -> Reduced | None:
     kind: type = type(value)
     lineage = _lineage(kind)
     if lineage[0] == _SAMPLER:
         return _sampler, (value.dataset, value.shuffle, value.seed, value.drop_last, value.epoch)
-    if not _REFUSED.isdisjoint(lineage):
+    if is_refused(value):
         raise BuiltInKernel(kind.__name__)
     if lineage[0] == "torch_xla.MpDeviceLoader":
         state = {**vars(value), "_parallel_loader": None}

@@ -1,0 +1,84 @@
+import importlib.util
+import os
+import platform
+import subprocess
+
+import pytest
+from hypothesis import settings
+
+from tests.kernel import OFFLINE, Kernel, on_virtual_tpu
+
+os.environ.update(OFFLINE)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def require(condition, reason):
+    """Skip on a machine that lacks something. CI must have it all, wherever it can exist."""
+    if not condition:
+        must_run = os.environ.get("XLA_MAGIC_CI") and platform.machine() == "x86_64"
+        (pytest.fail if must_run else pytest.skip)(reason)
+
+
+def require_xla():
+    reason = "torch_xla is not installed (it has no wheel for Arm or macOS)"
+    require(importlib.util.find_spec("torch_xla"), reason)
+
+
+def require_virtual_tpu():
+    require_xla()
+    works = subprocess.run([*on_virtual_tpu("colab"), "true"], capture_output=True).returncode == 0
+    require(works, "the virtual TPU needs cc, unshare, and root or user namespaces")
+
+
+@pytest.fixture(scope="session")
+def shared_kernels(tmp_path_factory):
+    """Kernels by host, started on first use, since importing torch takes seconds."""
+    kernels = {}
+
+    def get(host=None):
+        if host not in kernels:
+            require_virtual_tpu() if host else require_xla()
+            folder = tmp_path_factory.mktemp(host or "cpu")
+            kernels[host] = Kernel(folder, on_virtual_tpu(host) if host else ())
+        return kernels[host]
+
+    yield get
+    for kernel in kernels.values():
+        kernel.close()
+
+
+def _borrow(kernel, tmp_path):
+    kernel.folder = tmp_path
+    kernel.run(f"%cd -q {tmp_path}")
+    yield kernel
+    kernel.reset()
+
+
+@pytest.fixture
+def kernel(shared_kernels, tmp_path):
+    """A kernel on CPU with no variables, in an empty directory."""
+    yield from _borrow(shared_kernels(), tmp_path)
+
+
+@pytest.fixture
+def kaggle(shared_kernels, tmp_path):
+    """The same on a virtual Kaggle TPU."""
+    yield from _borrow(shared_kernels("kaggle"), tmp_path)
+
+
+@pytest.fixture
+def new_kernel(tmp_path):
+    """Starts kernels that a test may damage, all in one directory."""
+    kernels = []
+
+    def start(host=None, prefix=(), **options):
+        require_virtual_tpu() if host else require_xla()
+        kernels.append(
+            Kernel(tmp_path, [*(on_virtual_tpu(host) if host else ()), *prefix], **options)
+        )
+        return kernels[-1]
+
+    yield start
+    for kernel in kernels:
+        kernel.close()

@@ -1,0 +1,193 @@
+"""torch_xla's real TPU path, on the virtual TPU."""
+
+import os
+import signal
+
+import pytest
+
+from tests.cells import IMPORTS, RANKS
+from tests.kernel import eventually, is_alive
+
+WHO = """
+print('I am', rank)
+who = rank, xr.global_ordinal(), xr.world_size(), xr.device_type(), local_rank, os.getpid()
+assert (torch.ones(2, device=device) * rank).sum().item() == 2 * rank
+"""
+HOLD = "subprocess.Popen(['flock', '-F', '/dev/vfio/3', 'sleep', '600'])"
+
+
+def check_world(kernel, flags, ranks, processes):
+    cell = kernel.run(f"%%xla_spawn --gather who {flags}" + WHO)
+    who = kernel.value("who")
+    assert [one[:4] for one in who] == [(n, n, ranks, "TPU") for n in range(ranks)]
+    assert sorted(one[4] for one in who) == list(range(ranks))
+    assert len({one[5] for one in who}) == processes
+    assert not any(is_alive(one[5]) for one in who)
+    outputs = kernel.value(f"[one.output for one in {RANKS}]")
+    assert all(f"I am {n}" in output for n, output in enumerate(outputs))
+    assert " on TPU " in cell.text
+    return who
+
+
+def test_kaggles_presets_just_work_and_stay_as_they_were(kaggle):
+    kaggle.run(IMPORTS)
+    who = check_world(kaggle, "", 8, 8)
+    assert who[0][4] != 0, "rank 0 is not process 0 here"
+    assert kaggle.value("os.environ['TPU_PROCESS_ADDRESSES']") == "local"
+    for count in (4, 2, 1):
+        check_world(kaggle, f"-n {count}", count, count)
+    assert "on CPU" in kaggle.run("%%xla_spawn -n 3 --device cpu\nxm.rendezvous('x');").text
+
+
+@pytest.mark.parametrize(
+    ("host", "ranks", "processes"),
+    [
+        ("colab", 1, 1),
+        ("v2-8", 8, 4),
+        ("v4-8", 4, 4),
+        ("v5p-8", 4, 4),
+        ("v6e-8", 8, 8),
+        ("7x-8", 8, 8),
+    ],
+)
+def test_every_generation_uses_all_its_cores(new_kernel, host, ranks, processes):
+    kernel = new_kernel(host)
+    imports = "\nimport os, torch, torch_xla.runtime as xr"
+    check_world(kernel, imports, ranks, processes)
+    error = kernel.fail("%%xla_spawn -n 16\n1", "UsageError").error
+    assert f"which has {ranks} device" in error
+
+
+def test_two_ranks_in_one_process_are_kept_apart(new_kernel):
+    kernel = new_kernel("v3-8")
+    kernel.run(
+        IMPORTS
+        + "import random\nshared = []\nclass Net(nn.Linear):\n    def who(self): return rank"
+    )
+    draw = "random.random(), float(np.random.rand()), Net(9, 9).weight.sum().item(), int(next(iter(loader)))"
+    kernel.run("loader = DataLoader(range(99), shuffle=True)\ntorch.manual_seed(0)")
+    kernel.run(
+        "%%xla_spawn --gather seen,drawn\nshared.append(rank)\nxm.master_print('master')\n"
+        f"time.sleep(0.3)\ndrawn = {draw}\ntorch.save(Net(1, 1), f'{{rank}}.pt')\nprint('own', rank)\n"
+        "seen = shared, Net(1, 1).who(), str(device), sys.modules['__main__'].rank"
+    )
+    assert kernel.value("seen") == [([n], n, f"xla:{n % 2}", n) for n in range(8)]
+    assert kernel.value("drawn") == [kernel.value(draw)] * 8
+    outputs = kernel.value(f"[one.output for one in {RANKS}]")
+    assert [out.count("own ") for out in outputs] == [1] * 8
+    assert all(
+        f"own {n}\n" in out and ("master" in out) == (n == 0) for n, out in enumerate(outputs)
+    )
+    for fault in ("1 / 0", "import ctypes; ctypes.string_at(0)"):
+        error = kernel.fail(
+            f"%%xla_spawn\nif rank == 5:\n    {fault}\nwhile True: time.sleep(0.01)"
+        ).error
+        assert error.startswith("SpawnError: rank 5 ")
+    check_world(kernel, "-n 2", 2, 1)
+
+
+def test_spmd_owns_all_chips_in_one_process(kaggle):
+    kaggle.run(IMPORTS)
+    kaggle.run(
+        "%%xla_spawn --spmd --gather seen\nseen = xr.is_spmd(), xr.global_runtime_device_count()"
+    )
+    assert kaggle.value("seen") == [(True, 8)]
+
+
+def test_the_launch_barrier_that_jax_leaves_is_undone_in_the_ranks(kaggle):
+    flag = "--xla_tpu_use_enhanced_launch_barrier="
+    kaggle.run(
+        f"%%xla_spawn -n 1 --out flags --env LIBTPU_INIT_ARGS={flag}true\nimport os\nflags = os.environ['LIBTPU_INIT_ARGS']"
+    )
+    assert f"{flag}false" in kaggle.value("flags")
+    assert f"{flag}true" not in kaggle.value("flags")
+
+
+def test_the_compilation_cache_has_a_folder_for_each_rank_a_bound_and_a_switch(kaggle):
+    cell = "\nimport os\npath = os.environ.get('XLA_PERSISTENT_CACHE_PATH')"
+    kaggle.run("%%xla_spawn -n 2 --gather path" + cell)
+    paths = kaggle.value("path")
+    assert [os.path.basename(path) for path in paths] == ["rank-0", "rank-1"]
+    old, new = (os.path.join(path, "program") for path in paths)
+    for path, age in ((old, 1), (new, 2**31)):
+        with open(path, "wb") as file:
+            file.truncate(700 << 20)
+        os.utime(path, (age, age))
+    kaggle.run("%%xla_spawn -n 1 --gather path --env XLA_MAGIC_CACHE_GB=0" + cell)
+    assert kaggle.value("path") == [None]
+    kaggle.run("%%xla_spawn -n 1 --env XLA_MAGIC_CACHE_GB=1" + cell)
+    assert (os.path.exists(old), os.path.exists(new)) == (False, True)
+
+
+def test_a_held_chips_owner_is_named_and_left_alone(kaggle):
+    kaggle.run(f"import subprocess\nholder = {HOLD}")
+    pid = kaggle.value("holder.pid")
+    try:
+        assert eventually(lambda: "sleep" in kaggle.run("%xla_doctor").printed)
+        assert f"held by pid {pid}: sleep 600" in kaggle.fail("%%xla_spawn\n1", "UsageError").error
+        kaggle.run("%%xla_spawn -n 2\n1")
+        assert is_alive(pid)
+    finally:
+        kaggle.run("holder.kill(); holder.wait()")
+
+
+def test_a_chip_that_is_busy_with_no_visible_owner_is_tried_again(kaggle):
+    # The lock is on the file, so a holder that opened it under another name cannot be seen.
+    kaggle.run(
+        "import fcntl, os\nos.link('/dev/vfio/0', '/dev/alias')\n"
+        "hidden = open('/dev/alias'); fcntl.flock(hidden, fcntl.LOCK_EX)\n"
+        "os.environ['XLA_MAGIC_BUSY_SECONDS'] = '0'"
+    )
+    try:
+        error = kaggle.fail("%%xla_spawn -n 2\n1").error
+        assert "Device or resource busy" in error
+        assert "while opening the device" in error
+        kaggle.run(
+            "del os.environ['XLA_MAGIC_BUSY_SECONDS']\n_ = get_ipython().run_cell_magic('xla_spawn', '-n 2 --background', '1')"
+        )
+        assert eventually(lambda: "busy" in kaggle.run("%xla_status").text)
+    finally:
+        kaggle.run("hidden.close(); os.unlink('/dev/alias')")
+    kaggle.run("%xla_wait")
+
+
+def test_a_failed_initialisation_gives_libtpus_own_message(kaggle):
+    error = kaggle.fail("%%xla_spawn --env VIRTUAL_TPU_NODE=/dev/nowhere\n1").error
+    assert "TPU initialization failed: open(/dev/nowhere" in error
+    assert "SIGABRT" not in error
+    assert len(error.splitlines()) <= 30
+
+
+def test_a_killed_ranks_worker_does_not_keep_the_chip(kaggle):
+    kaggle.fail(
+        f"%%xla_spawn -n 1\nimport os, time\nif os.fork() == 0:\n    os.setsid()\n    time.sleep(600)\n"
+        f"os.kill(os.getpid(), {signal.SIGKILL.value})"
+    )
+    assert "Note" not in kaggle.run("%%xla_spawn -n 1\n1").text
+
+
+def test_a_rank_that_skips_a_rendezvous_is_named(kaggle):
+    kaggle.run(IMPORTS)
+    error = kaggle.fail("%%xla_spawn -n 2\nif rank == 0:\n    xm.rendezvous('x')").error
+    assert "rank 1 finished the cell while the others wait in rendezvous" in error
+    assert "at line 3" in error
+
+
+def test_kept_ranks_hold_their_tensors_and_their_chips(kaggle):
+    kaggle.run(IMPORTS)
+    kaggle.run("%%xla_spawn --keep\nx = torch.ones(1, device=device) * rank")
+    assert "%xla_stop" in kaggle.fail("%%xla_spawn\n1", "UsageError").error
+    assert "No problems" in kaggle.run("%xla_doctor").printed
+    kaggle.fail("%%xla_spawn --keep\n1 / rank")
+    kaggle.run("%%xla_spawn --keep --gather seen\nseen = x.item()")
+    assert kaggle.value("seen") == list(range(8))
+    kaggle.run("%xla_stop")
+    assert "Note" not in kaggle.run("%%xla_spawn\n1").text
+
+
+def test_one_host_of_a_pod_never_hangs_and_can_work_alone(new_kernel):
+    kernel = new_kernel("v4-16")
+    error = kernel.fail("%%xla_spawn\n1", "UsageError").error
+    assert "127.0.0.3" in error
+    assert "--hosts local" in error
+    check_world(kernel, "--hosts local\nimport os, torch, torch_xla.runtime as xr", 4, 4)

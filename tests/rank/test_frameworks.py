@@ -1,0 +1,138 @@
+import pytest
+
+from tests.cells import IMPORTS, PROBLEM
+
+SHARDED = "sorted(sum(seen, [])) == list(range(32)) and all(len(one) == 16 for one in seen)"
+DATA = "data = TensorDataset(X, Y, torch.arange(32))\nseen = []\n"
+
+
+@pytest.fixture(scope="module")
+def frameworks(tmp_path_factory):
+    """A kernel of their own, so that the others' fork server never loads these libraries."""
+    from tests.conftest import require_xla
+    from tests.kernel import Kernel
+
+    require_xla()
+    with Kernel(tmp_path_factory.mktemp("frameworks")) as kernel:
+        kernel.run("%%xla_spawn -n 1 --out loaded\nimport sys\nloaded = list(sys.modules)")
+        assert not {"lightning", "accelerate", "transformers"} & set(kernel.value("loaded"))
+        yield kernel
+
+
+@pytest.fixture
+def kernel(frameworks):
+    frameworks.reset()
+    frameworks.run(IMPORTS + PROBLEM + DATA)
+    return frameworks
+
+
+def test_lightning_trains_a_module_from_an_earlier_cell(kernel):
+    kernel.run("""
+import lightning as L
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = model
+    def training_step(self, batch, _):
+        if self.current_epoch == 0: seen.extend(batch[2].tolist())
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.5)
+module, loader = Module(), DataLoader(data, 16)
+""")
+    cell = kernel.run("""%%xla_spawn -n 2 --out module --gather seen,states,is_zero
+trainer = L.Trainer(accelerator='tpu', devices=2, max_epochs=3, logger=False)
+trainer.fit(module, loader)
+states, is_zero = module.state_dict(), trainer.is_global_zero
+""")
+    assert kernel.value(SHARDED)
+    assert max(kernel.value("[distance(one) for one in (module, *states)]")) < 1e-4
+    assert kernel.value("is_zero, type(module) is Module") == ([True, False], True)
+    assert len(list(kernel.folder.glob("checkpoints/*.ckpt"))) == 1
+    assert "Epoch 2" in kernel.value("xla_magic.last_run().ranks[0].pulse.bars[0].label")
+    assert "\nWarning" not in cell.text
+
+
+def test_lightning_names_a_wrong_number_of_devices(kernel):
+    cell = kernel.fail(
+        "%%xla_spawn -n 2\nimport lightning as L\nL.Trainer(accelerator='tpu', devices=8)"
+    )
+    assert "--nprocs 8" in cell.error
+
+
+def test_fabric_trains(kernel):
+    kernel.run("""%%xla_spawn -n 2 --gather seen,states
+import lightning as L
+fabric = L.Fabric(accelerator='tpu', devices=2)
+fabric.launch()
+net, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.5))
+loader = fabric.setup_dataloaders(DataLoader(data, 16))
+for epoch in range(3):
+    for x, y, index in loader:
+        seen = index.tolist()
+        optimizer.zero_grad()
+        fabric.backward(F.cross_entropy(net(x), y))
+        optimizer.step()
+states = model.state_dict()
+""")
+    assert kernel.value(SHARDED)
+    assert max(kernel.value("[distance(one) for one in states]")) < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["xla", "torch"])
+def test_accelerate_trains(kernel, backend):
+    kernel.run(f"""%%xla_spawn -n 2 --gather seen,states --backend {backend}
+from accelerate import Accelerator
+accelerator = Accelerator()
+sgd = torch.optim.SGD(model.parameters(), 0.5)
+net, optimizer, loader = accelerator.prepare(model, sgd, DataLoader(data, 16))
+for epoch in range(3):
+    for x, y, index in loader:
+        seen = index.tolist()
+        optimizer.zero_grad()
+        accelerator.backward(F.cross_entropy(net(x), y))
+        optimizer.step()
+states = model.state_dict()
+""")
+    assert kernel.value(SHARDED)
+    assert max(kernel.value("[distance(one) for one in states]")) < 1e-4
+
+
+def test_the_transformers_trainer_trains_with_its_defaults(kernel):
+    kernel.run("""
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+config = BertConfig(vocab_size=32, hidden_size=8, num_hidden_layers=1, num_attention_heads=1,
+                    intermediate_size=8)
+bert = BertForSequenceClassification(config)
+before = bert.classifier.weight.detach().clone()
+rows = [{'input_ids': torch.full((4,), n), 'labels': n % 2} for n in range(32)]
+class Watched(Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        seen.extend(inputs['input_ids'][:, 0].tolist())
+        return super().compute_loss(model, inputs, *args, **kwargs)
+""")
+    cell = kernel.run("""%%xla_spawn -n 2 --out bert --gather seen,heads
+arguments = TrainingArguments('out', num_train_epochs=1, learning_rate=0.01, report_to=[])
+Watched(bert, arguments, train_dataset=rows).train()
+heads = bert.classifier.weight
+""")
+    assert kernel.value(SHARDED)
+    assert kernel.value("heads[0].equal(heads[1]), heads[0].equal(before)") == (True, False)
+    assert "2/2" in cell.html
+    assert "\nWarning" not in cell.text
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "from transformers import TrainingArguments\nthing = TrainingArguments('out')",
+        "from accelerate import Accelerator\nthing = Accelerator()",
+        "import lightning\nthing = lightning.Trainer(accelerator='cpu', logger=False)",
+    ],
+    ids=["TrainingArguments", "Accelerator", "Trainer"],
+)
+def test_what_took_its_world_from_the_kernel_is_refused_by_name(kernel, made):
+    kernel.run(made)
+    error = kernel.fail("%%xla_spawn -n 2\nprint(thing)", "UsageError").error
+    assert "`thing` was built in the notebook" in error
+    assert "create it in the cell" in error

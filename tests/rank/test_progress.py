@@ -1,0 +1,75 @@
+import math
+
+import pytest
+
+from tests.cells import IMPORTS, RANKS
+
+
+@pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
+def test_nested_bars_reach_the_dashboard_and_not_the_log(kernel, module):
+    kernel.run(f"import time\nfrom {module} import tqdm")
+    cell = kernel.run(
+        "%%xla_spawn -n 2 --display html\nfor epoch in tqdm(range(2), 'outer'):\n"
+        "    for step in tqdm(range(7), 'inner', leave=False):\n        time.sleep(0.1)"
+    )
+    frames = [one["data"]["text/html"] for one in cell.of_type("update_display_data")]
+    assert any("outer" in frame and "inner" in frame and "/7" in frame for frame in frames)
+    assert "rank 1: done, outer 2/2" in cell.text.replace("ranks 0-1", "rank 1")
+    (line,) = kernel.value(f"{RANKS}[1].output").splitlines()
+    assert line.startswith("outer: 100%")
+
+
+def test_logging_lazy_scalars_runs_no_extra_graph(kernel):
+    kernel.run(IMPORTS + "import torch_xla.debug.metrics as met")
+    loop = """
+weight, total = torch.ones((), device=device, requires_grad=True), torch.zeros((), device=device)
+for step in range(4):
+    loss = weight * torch.tensor(step + 2.0).to(device)
+    total += loss.detach()
+    log(total=total, step=step)
+    torch_xla.sync()
+    log(loss=loss, after=total)
+xm.wait_device_ops()
+executions = met.metric_data("ExecuteTime")[0]
+"""
+    kernel.run("%%xla_spawn -n 1 --out executions\nlog = lambda **_: None" + loop)
+    without = kernel.value("executions")
+    cell = kernel.run("%%xla_spawn -n 1 --out executions\nlog = xla_magic.log" + loop)
+    assert kernel.value("executions") == without
+    totals = [2, 5, 9, 14]
+    expected = {"total": totals, "step": [0, 1, 2, 3], "loss": [2, 3, 4, 5], "after": totals}
+    assert kernel.value(f"{RANKS}[0].metrics") == expected
+    assert "4 steps" in cell.text
+    assert "Compiles" in cell.html
+
+
+def test_curves_survive_nan_and_a_million_points(kernel):
+    cell = kernel.run(
+        "%%xla_spawn -n 1\nfor n in range(1_000_000): xla_magic.log(loss=1 / (n + 1))\n"
+        "xla_magic.log(loss=float('nan'), only=float('inf'))"
+    )
+    count, last = kernel.value(f"len(v := {RANKS}[0].metrics['loss']), str(v[-1])")
+    assert count == 1_000_001
+    assert math.isnan(float(last))
+    assert "1,000,001 points" in cell.html
+    assert len(cell.html) < 30_000
+
+
+def test_log_refuses_what_is_no_single_number(kernel):
+    cell = kernel.fail("%%xla_spawn -n 1\nimport torch\nxla_magic.log(loss=torch.ones(3))")
+    assert "`loss` is a tensor of shape [3]" in cell.error
+
+
+@pytest.mark.parametrize(("size", "is_warned"), [("step + 1", True), ("3", False)])
+def test_a_loop_that_recompiles_at_every_step_is_pointed_out(kernel, size, is_warned):
+    kernel.run(IMPORTS)
+    cell = kernel.run(
+        f"%%xla_spawn -n 1\nfor step in range(14):\n    x = torch.ones({size}, device=device) * 3\n"
+        "    torch_xla.sync()"
+    )
+    assert ("new graph at every step (line 4" in cell.text) == is_warned
+
+
+def test_operations_that_fell_back_to_cpu_are_named(kernel):
+    cell = kernel.run("%%xla_spawn -n 1\nimport torch\ntorch.ones(3, device=device).nonzero();")
+    assert "aten::nonzero" in cell.html

@@ -1,0 +1,58 @@
+import pytest
+
+from tests.cells import IMPORTS
+
+
+def test_breakpoint_opens_pdb_for_one_rank_at_a_time(kernel):
+    kernel.run(IMPORTS + "def helper(value):\n    breakpoint()\n    return value")
+    cell = kernel.run(
+        "%%xla_spawn -n 2 --gather seen\nseen = helper(rank + 20)\nxm.rendezvous('after')",
+        answers=["p value * 2", "c", "p value * 2", "c"],
+    )
+    first, second = cell.prompts[0], cell.prompts[2]
+    assert cell.prompts == [first, first, second, second]
+    assert {first, second} == {"[rank 0] (Pdb) ", "[rank 1] (Pdb) "}
+    assert {"40", "42"} <= set(cell.printed.splitlines())
+    assert "def helper(value):" in cell.printed
+    assert kernel.value("seen") == [20, 21]
+
+
+def test_the_timeout_stands_still_at_a_prompt(kernel):
+    kernel.run(IMPORTS)
+    kernel.run(
+        "%%xla_spawn -n 2 --timeout 5\nif rank: breakpoint()\nxm.rendezvous('after')",
+        answers=["time.sleep(6)", "c"],
+    )
+    assert kernel.value("xla_magic.last_run().state") == "succeeded"
+
+
+def test_stepping_off_the_end_of_the_cell_ends_the_debugger(kernel):
+    cell = kernel.run("%%xla_spawn -n 1 --out x\nbreakpoint()\nx = 1", answers=["n"] * 3)
+    assert "xla_magic/" not in cell.printed
+    assert kernel.value("x") == 1
+
+
+def test_debug_opens_the_failed_rank_with_its_locals(kernel):
+    cell = kernel.fail(
+        "%%xla_spawn -n 3 --debug\ndef share(n):\n    left = n - 2\n    return 1 / left\nshare(rank)",
+        answers=["p n, left", "q"],
+    )
+    assert cell.prompts == ["[rank 2] (Pdb) "] * 2
+    assert "(2, 0)" in cell.printed
+    assert "rank 2 raised ZeroDivisionError" in cell.error
+
+
+def test_input_is_answered_in_the_notebook(kernel):
+    cell = kernel.run("%%xla_spawn -n 1 --out name\nname = input('Name? ')", answers=["é"])
+    assert (cell.prompts, kernel.value("name")) == (["[rank 0] Name? "], "é")
+
+
+@pytest.mark.parametrize("call", ["input()", "breakpoint()\nx = 1"])
+def test_with_no_front_end_a_prompt_fails_clearly(kernel, call):
+    cell = kernel.fail(f"%%xla_spawn -n 2\n{call}", allow_stdin=False)
+    assert "there is no front end to answer" in cell.error
+
+
+def test_with_no_front_end_debug_still_reports_the_error(kernel):
+    cell = kernel.fail("%%xla_spawn -n 2 --debug\n1 / 0", allow_stdin=False)
+    assert "ZeroDivisionError" in cell.error

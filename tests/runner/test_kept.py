@@ -1,0 +1,126 @@
+import pytest
+
+from tests.cells import IMPORTS, PROBLEM, TRAIN
+from tests.kernel import eventually, is_alive
+
+STEP = TRAIN.replace("range(3)", "range(1)")
+
+
+def in_ranks(kernel, expression, flags=""):
+    kernel.run(f"%%xla_spawn --keep --gather seen {flags}\nseen = {expression}")
+    return kernel.value("seen")
+
+
+def test_training_continues_across_cells_without_compiling_again(kernel):
+    kernel.run(IMPORTS + PROBLEM)
+    kernel.run("%%xla_spawn -n 2 --keep" + STEP)
+    kernel.run("%%xla_spawn --keep --out model" + STEP)
+    kernel.run("%%xla_spawn --keep --out model" + STEP)
+    assert kernel.value("distance(model)") < 1e-4
+    assert kernel.value("xla_magic.last_run().ranks[0].pulse.health.compilations") == 0
+    assert in_ranks(kernel, "model.out.weight.device.type") == ["xla"] * 2
+
+
+def test_the_latest_change_wins(kernel):
+    kernel.run(
+        "import numpy as np\nepoch, config, data = 0, {'lr': 1}, np.zeros(10**5)\ndef rate(): return config['lr']"
+    )
+    kernel.run(
+        "%%xla_spawn -n 2 --keep\nepoch += 5\nconfig['lr'] = 2\ndata[0] = 7\ndef own(): return rate()"
+    )
+    look = "epoch, own(), float(data[0])"
+    assert in_ranks(kernel, look)[1] == (5, 2, 7)
+    kernel.run("config['lr'] = 3")
+    assert in_ranks(kernel, look)[1] == (5, 3, 7)
+    kernel.run("epoch = 0\ndata[-1] = 1\ndef rate(): return -config['lr']")
+    assert in_ranks(kernel, look)[1] == (0, -3, 0)
+
+
+def test_a_name_that_the_ranks_set_is_not_reset_by_the_notebooks_older_value(kernel):
+    kernel.run("total = 'old'")
+    kernel.run("%%xla_spawn -n 2 --keep --gather own\ntotal = own = rank")
+    assert in_ranks(kernel, "total, own") == [(0, 0), (1, 1)]
+    assert in_ranks(kernel, "total", "--in total") == ["old"] * 2
+
+
+def test_a_patched_class_arrives_and_its_instances_keep_their_state(kernel):
+    kernel.run(
+        "class Counter:\n    count = 0\n    def show(self): return self.count\ncounter = Counter()"
+    )
+    kernel.run("%%xla_spawn -n 1 --keep\ncounter.count = 4")
+    kernel.run("Counter.show = lambda self: -self.count")
+    assert in_ranks(kernel, "counter.show()") == [-4]
+
+
+def test_an_optimizer_made_later_in_the_notebook_trains_the_kept_model(kernel):
+    kernel.run(IMPORTS + PROBLEM)
+    kernel.run("%%xla_spawn -n 1 --keep\nmodel.to(device);")
+    kernel.run("optimizer = torch.optim.SGD(model.parameters(), 0.1)")
+    assert in_ranks(kernel, "optimizer.param_groups[0]['params'][0] is model.hidden.weight") == [
+        True
+    ]
+
+
+def test_a_ranks_own_seed_and_directory_last(kernel):
+    kernel.run(IMPORTS)
+    kernel.run("%%xla_spawn -n 2 --keep\ntorch.manual_seed(rank); os.chdir('/')")
+    assert in_ranks(kernel, "torch.initial_seed(), os.getcwd()") == [(0, "/"), (1, "/")]
+
+
+def test_an_exception_or_an_interrupt_keeps_the_state(kernel):
+    kernel.run(IMPORTS)
+    kernel.run("%%xla_spawn -n 3 --keep\nx = rank + 1")
+    error = kernel.fail(
+        "%%xla_spawn --keep\nxm.rendezvous('a')\n1 / rank\nxm.rendezvous('b')"
+    ).error
+    assert "still have their variables" in error
+    cell = kernel.start(
+        "%%xla_spawn --keep\nopen(f'in-{rank}', 'w').close()\nxm.rendezvous('c') if rank else time.sleep(600)"
+    )
+    kernel.wait_for("in-0", "in-1", "in-2")
+    kernel.interrupt()
+    assert kernel.finish(cell).error_name == "KeyboardInterrupt"
+    assert in_ranks(kernel, "xm.mesh_reduce('total', x, sum)") == [6] * 3
+
+
+def test_lost_state_is_said_to_be_gone(kernel):
+    kernel.run("import os")
+    assert (
+        "state is gone" in kernel.fail("%%xla_spawn -n 2 --keep\nx = 1\nif rank: os._exit(1)").error
+    )
+    pid = in_ranks(kernel, "os.getpid()")[1]
+    kernel.run(f"os.kill({pid}, 9)")
+    assert eventually(lambda: "rank 1 was killed" in kernel.run("%xla_status").printed)
+    assert "state is gone" in kernel.fail("%%xla_spawn --keep\n1", "UsageError").error
+    assert in_ranks(kernel, "'x' in globals()") == [False] * 2
+
+
+@pytest.mark.parametrize(
+    ("backend", "meet"), [("xla", "xm.rendezvous('x')"), ("torch", "dist.barrier()")]
+)
+def test_ranks_looks_at_some_and_refuses_a_collective(kernel, backend, meet):
+    kernel.run(IMPORTS if backend == "xla" else "import torch.distributed as dist")
+    kernel.run(f"%%xla_spawn -n 3 --keep --backend {backend}\nx = rank * 10")
+    kernel.run("late = 1")
+    assert in_ranks(kernel, "x + late", "--ranks 1-2") == [11, 21]
+    assert "Run it without --ranks" in kernel.fail(f"%%xla_spawn --keep --ranks 0\n{meet}").error
+    assert "0 to 2" in kernel.fail("%%xla_spawn --keep --ranks 3\n1", "UsageError").error
+    kernel.run(f"%%xla_spawn --keep\n{meet};")
+    assert in_ranks(kernel, "x + late") == [1, 11, 21]
+
+
+def test_other_ranks_are_refused_and_nothing_is_destroyed(kernel):
+    pids = in_ranks(kernel, "__import__('os').getpid()", "-n 2")
+    assert "%xla_stop" in kernel.fail("%%xla_spawn --keep -n 4\n1", "UsageError").error
+    kernel.run("%%xla_spawn -n 3\n1")
+    assert "2 ranks kept" in kernel.run("%xla_status").printed
+    assert in_ranks(kernel, "__import__('os').getpid()") == pids
+    kernel.run("%xla_stop")
+    assert not any(map(is_alive, pids))
+
+
+def test_an_edited_module_is_pointed_out(kernel):
+    (kernel.folder / "mine.py").write_text("x = 1")
+    kernel.run("%%xla_spawn -n 1 --keep\nimport mine")
+    (kernel.folder / "mine.py").write_text("x = 2")
+    assert "importlib.reload(mine)" in kernel.run("%%xla_spawn --keep\nmine.x").text

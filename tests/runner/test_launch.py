@@ -1,0 +1,73 @@
+import pytest
+
+from tests.kernel import eventually
+
+WAIT = "\nimport os, time\nwhile not os.path.exists('go'): time.sleep(0.02)\n"
+
+
+def test_each_runs_every_item_on_fresh_ranks(kernel):
+    kernel.run("fold = 'mine'\ndef score(): return fold * 10 + rank")
+    cell = kernel.run(
+        "%%xla_spawn -n 2 --each fold=range(3) --out pid --gather scores\n"
+        "import os\npid, scores = os.getpid(), score()"
+    )
+    assert kernel.value("scores, len(set(pid)), fold") == ([[0, 1], [10, 11], [20, 21]], 3, "mine")
+    (dashboard,) = cell.outputs
+    assert all(f">fold={n}<" in dashboard["text/html"] for n in range(3))
+
+
+def test_the_items_before_a_failure_stay_reachable(kernel):
+    error = kernel.fail("%%xla_spawn -n 1 --each k=[1, 2, 4, 0, 5] --out x\nx = 4 // k").error
+    assert error.startswith("SpawnError: k=0: rank 0 raised ZeroDivisionError")
+    assert kernel.value("xla_magic.last_run().results, 'x' in globals()") == (
+        {"x": [4, 2, 1]},
+        False,
+    )
+
+
+def test_a_background_run_outlasts_an_interrupt_and_delivers_when_joined(kernel):
+    kernel.run("%%xla_spawn -n 2 --background --gather x" + WAIT + "x = rank")
+    assert eventually(lambda: kernel.value("xla_magic.last_run().state") == "running", 120)
+    other = kernel.start("import time; open('in', 'w').close(); time.sleep(600)")
+    kernel.wait_for("in")
+    kernel.interrupt()
+    assert kernel.finish(other).error_name == "KeyboardInterrupt"
+    assert "Background run" in kernel.run("%xla_status").printed
+    (kernel.folder / "go").touch()
+    assert eventually(lambda: kernel.value("xla_magic.last_run().state") == "succeeded")
+    assert kernel.value("'x' in globals()") is False
+    kernel.run("%xla_wait")
+    assert kernel.value("x") == [0, 1]
+    assert "No background run" in kernel.run("%xla_wait").printed
+
+
+@pytest.mark.parametrize(
+    ("body", "said"), [("1 / 0", "ZeroDivisionError"), ("input()", "no input box")]
+)
+def test_waiting_raises_a_background_runs_error(kernel, body, said):
+    kernel.run(f"%%xla_spawn -n 1 --background\n{body}")
+    assert said in kernel.fail("%xla_wait").error
+
+
+def test_the_stop_magic_and_the_stop_button_end_a_background_run(kernel):
+    kernel.run("%%xla_spawn -n 1 --background" + WAIT)
+    assert "Stopped run" in kernel.run("%xla_stop").printed
+    assert kernel.value("xla_magic.last_run().state") == "stopped"
+    cell = kernel.run("%%xla_spawn -n 1 --background" + WAIT)
+    (button,) = [
+        one["comm_id"]
+        for one in cell.of_type("comm_open")
+        if one["data"]["state"].get("description") == "Stop"
+    ]
+    click = {"comm_id": button, "data": {"method": "custom", "content": {"event": "click"}}}
+    kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", click))
+    assert eventually(lambda: kernel.value("xla_magic.last_run().state") == "stopped")
+    assert "stopped" in kernel.fail("%xla_wait").error
+
+
+def test_kept_ranks_take_one_cell_at_a_time(kernel):
+    kernel.run("%%xla_spawn -n 1 --keep --background" + WAIT + "x = 3")
+    assert "%xla_wait" in kernel.fail("%%xla_spawn --keep\nx", "UsageError").error
+    (kernel.folder / "go").touch()
+    kernel.run("%xla_wait")
+    assert "3" in kernel.run("%%xla_spawn --keep\nx").outputs[-1]["text/plain"]

@@ -1,0 +1,77 @@
+import json
+
+import pytest
+
+from tests.cells import RANKS
+from tests.kernel import WIDGET
+
+MODES = ["widget", "html", "text", "none"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_flood_is_whole_in_the_logs_and_small_in_the_notebook(kernel, mode):
+    cell = kernel.run(
+        f"%%xla_spawn -n 8 --display {mode}\nfor n in range(20_000): print(rank, n, '<é>' * 9)"
+    )
+    assert kernel.value(f"[one.output.count('\\n') for one in {RANKS}]") == [20_000] * 8
+    assert len(json.dumps([cell.outputs, cell.printed])) < 1_000_000
+    assert len(cell.messages) < 40 + 20 * cell.seconds
+    assert mode == "none" or "All of it is in .xla_magic/runs/" in cell.text
+    assert mode == "none" or "7 19999" in cell.text
+
+
+def test_one_endless_line_is_not_held_in_the_kernel(kernel):
+    cell = kernel.run("%%xla_spawn -n 1\nprint('x' * 10**8)")
+    assert kernel.value(f"{RANKS}[0].log.stat().st_size, len({RANKS}[0].screen.last())") == (
+        10**8 + 1,
+        2001,
+    )
+    assert "All of it is in" in cell.html
+
+
+@pytest.mark.parametrize("mode", ["widget", "html"])
+def test_a_finished_run_leaves_static_html_and_text_in_which_markup_is_harmless(kernel, mode):
+    cell = kernel.run(
+        f"%%xla_spawn -n 2 --display {mode}\nimport os, time\nfrom tqdm import tqdm\nevil = '<script>$x$'\n"
+        "print(evil); os.write(1, b'\\xff\\x00\\n'); xla_magic.log(**{evil: 1})\n"
+        "for _ in tqdm(range(2), evil + '\\udcff', postfix=evil): time.sleep(0.3)"
+    )
+    assert not any(WIDGET in one for one in cell.outputs)
+    assert (mode == "widget") == bool(cell.of_type("comm_open"))
+    assert "<script" not in json.dumps(
+        [one["content"].get("data", {}).get("text/html") for one in cell.messages]
+    )
+    assert "<script" not in json.dumps(cell.of_type("comm_msg"))
+    assert "&lt;script&gt;" in cell.html
+    assert "[0-1] <script>$x$" in cell.text
+
+
+def test_text_mode_prefixes_lines_and_throttles_bars(kernel):
+    cell = kernel.run(
+        "%%xla_spawn -n 2 --display text\nimport time\nfrom tqdm import trange\nprint('a', end='')\n"
+        "for _ in trange(300, mininterval=0, leave=False): time.sleep(0.01)\nprint('b')\nprint('no newline', end='')"
+    )
+    lines = cell.printed.splitlines()
+    assert lines[0] == "2 ranks on CPU (torch_xla)"
+    assert {"[0] ab", "[1] ab", "[1] no newline"} <= set(lines)
+    assert sum("/300" in line for line in lines) <= 1 + cell.seconds / 5
+    assert not cell.outputs
+
+
+def test_a_kaggle_batch_run_gets_text(kernel):
+    kernel.run("import os\nos.environ['KAGGLE_KERNEL_RUN_TYPE'] = 'Batch'")
+    cell = kernel.run("%%xla_spawn -n 1\nprint('hello')")
+    kernel.run("del os.environ['KAGGLE_KERNEL_RUN_TYPE']")
+    assert "[0] hello" in cell.printed
+
+
+def test_status_shows_any_earlier_run(kernel):
+    assert "No run" in kernel.fail("%xla_status -1", "UsageError").error
+    kernel.fail("%%xla_spawn -n 1\nxla_magic.log(first=1)\n1 / 0")
+    first = kernel.value("xla_magic.last_run().id")
+    kernel.run("%%xla_spawn -n 1\nprint('second')")
+    assert "second" in kernel.run("%xla_status").html
+    for name in ("-2", first, first[-6:]):
+        html = kernel.run(f"%xla_status {name}").html
+        assert "ZeroDivisionError" in html
+        assert "<svg" in html
