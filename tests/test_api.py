@@ -44,7 +44,7 @@ def test_a_plain_script_spawns_without_ipython(tmp_path, portable):
     done = run_script(SCRIPT, tmp_path, XLA_MAGIC_PORTABLE=portable)
     assert "[2] working 2" in done.stdout
     assert "SpawnError: rank 0 raised ZeroDivisionError" in done.stderr, done.stderr
-    assert "script.py, line 23, in <lambda>" in done.stderr
+    assert f"script.py, line {SCRIPT.count(chr(10))}, in <lambda>" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -187,9 +187,16 @@ def holders(paths: Collection[str]) -> list[tuple[str, int, str]]:
         with contextlib.suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
                 with contextlib.suppress(OSError):
-                    if (target := os.readlink(f"/proc/{pid}/fd/{descriptor}")) in paths:
+                    link = f"/proc/{pid}/fd/{descriptor}"
+                    if (target := os.readlink(link)) in paths and _is_same_node(link, target):
                         found.add((target, int(pid), command_line(int(pid))))
     return sorted(found)
+
+
+def _is_same_node(first: str, second: str) -> bool:
+    """One path may name different devices in different containers."""
+    one, other = os.stat(first), os.stat(second)
+    return one.st_rdev == other.st_rdev if one.st_rdev else os.path.samestat(one, other)
 
 
 def command_line(pid: int) -> str:

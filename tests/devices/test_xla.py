@@ -16,11 +16,11 @@ assert (torch.ones(2, device=device) * rank).sum().item() == 2 * rank
 HOLD = "subprocess.Popen(['flock', '-F', '/dev/vfio/3', 'sleep', '600'])"
 
 
-def check_world(kernel, flags, ranks, processes):
+def check_world(kernel, flags, ranks, processes, hosts=1):
     cell = kernel.run(f"%%xla_spawn --gather who {flags}" + WHO)
     who = kernel.value("who")
     assert [one[:4] for one in who] == [(n, n, ranks, "TPU") for n in range(ranks)]
-    assert sorted(one[4] for one in who) == list(range(ranks))
+    assert sorted(one[4] for one in who) == sorted([*range(ranks // hosts)] * hosts)
     assert len({one[5] for one in who}) == processes
     assert not any(is_alive(one[5]) for one in who)
     outputs = kernel.value(f"[one.output for one in {RANKS}]")

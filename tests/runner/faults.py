@@ -98,13 +98,16 @@ def check(kernel, cell, kind, stage):
             assert "rank 1 " in cell.text
             assert "during shutdown" in cell.text
         return
-    assert cell.error_name == ("KeyboardInterrupt" if kind == "interrupt" else "SpawnError")
+    assert cell.error_name == ("KeyboardInterrupt" if kind == "interrupt" else "SpawnError"), (
+        cell.error
+    )
     assert len(cell.error.splitlines()) <= 30
     assert "xla_magic/" not in cell.error.replace(".xla_magic/", "")
     assert kernel.value("result") == "mine"
     if (kind, stage) != ("exception", "returning"):  # That one makes a result unpicklable.
         assert SAID[kind] in cell.error or (stage, kind) == ("loading", "exception"), cell.error
-        assert DURING[stage] in cell.error, cell.error
+        has_no_line = stage == "running" and kind in ("os._exit", "sigkill")
+        assert DURING[stage] in cell.error or has_no_line, cell.error
     assert (
         "rank 1" in cell.error
         or (stage == "opening" and "1 rank" in cell.error)

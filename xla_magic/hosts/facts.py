@@ -62,4 +62,6 @@ def _gpus(visible: str | None) -> int:
 
 
 def _without_secrets(command: str) -> str:
+    if "xla_magic.hosts.fork_server" in command:
+        return f"{command.split()[0]} (a rank of xla_magic, perhaps kept by another notebook)"
     return phrases.shortened(_SECRET.sub(lambda found: f"{found[1] or found[2]}***", command), 160)

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import gc
 import io
+import threading
 import time
 from typing import Any
 
@@ -19,6 +20,8 @@ from xla_magic.shipping import ambient, results, variables
 from xla_magic.shipping.parcel import Parcel
 
 _WRITERS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
+_process_wide = threading.Lock()
+"""For what two ranks in one process both set."""
 _flush_c_streams = ctypes.CDLL(None).fflush
 
 
@@ -79,7 +82,8 @@ def flush_files() -> None:
 
 def _load(rank: Rank, job: Job) -> dict[str, Any]:
     arrival, seat = rank.arrival, rank.seat
-    surroundings.update(job)
+    with _process_wide:
+        surroundings.update(job)
     rank.backend.begin()
     given = seat.rank, seat.local_rank, arrival.world_size, seat.device
     arrival.namespace.update(zip(GIVEN_NAMES, given, strict=True), __file__=job.path)
@@ -93,7 +97,7 @@ def _load(rank: Rank, job: Job) -> dict[str, Any]:
             arrival.namespace.setdefault(definition.__qualname__, definition)
     for path, (label, text) in values["<sources>"].items():
         rank.cells.add(path, label, text)
-    with threads.own_generator(rank):
+    with _process_wide, threads.own_generator(rank):
         ambient.restore(values["<ambient>"])
         if {"torch", "torch seed"} & values["<ambient>"].keys():
             rank.backend.seed()

@@ -17,7 +17,7 @@ from xla_magic.options import Options
 from xla_magic.protocol.events import Notice, RunState
 from xla_magic.protocol.ranks import Job, PostMortem, Release, Where
 from xla_magic.protocol.wire import EVERY_SLOT
-from xla_magic.runner import hangs, report
+from xla_magic.runner import advice, hangs, report
 from xla_magic.runner.desk import Desk, Question
 from xla_magic.runner.roll import Emit, Roll
 from xla_magic.runner.standing import Standing
@@ -158,7 +158,8 @@ class Supervisor:
     async def _succeed(self) -> Outcome:
         is_kept = self.options.keep and self.team.is_whole
         if not is_kept:
-            await self._dismiss(max(self.options.grace or 0, _LEAVE_SECONDS))
+            grace = self.options.grace
+            await self._dismiss(_LEAVE_SECONDS if grace is None else max(grace, _GRACE))
         deaths: dict[str, list[int]] = {}
         for one in self._all if not is_kept else ():
             if not one.has_left:
@@ -239,7 +240,7 @@ class Supervisor:
     def _judge(self, mishap: str, where: str | None) -> Outcome:
         standings = self._roll.standings
         causes = [] if mishap or where is not None else report.culprits(standings)
-        outcome = Outcome("failed", standings, mishap)
+        outcome = Outcome("failed", standings, "\n".join([mishap, *advice.for_text(mishap)]))
         if where is not None:
             outcome.state, outcome.report = "stopped", f"the run was stopped.{where}"
         elif self._verdict and not mishap:
@@ -281,7 +282,12 @@ class Supervisor:
             there = [member for member in roll.of if member.pid and not member.exit]
             return there if holds_chips else [one for one in there if not roll.of[one].has_left]
 
-        await team.until(lambda: not remaining() or self.brake.hurry, seconds)
+        was_stopped = self.brake.stop
+
+        def is_over() -> bool:
+            return not remaining() or self.brake.hurry or self.brake.stop != was_stopped
+
+        await team.until(is_over, seconds)
         if remaining():
             self._kill(remaining())
             await team.kill(_KILL_SECONDS)
