@@ -17,7 +17,11 @@ ADDRESSES = {"a": "10.77.0.2", "b": "10.77.0.3"}
 HEAD = "10.77.0.1"
 ROOT = Path(__file__).resolve().parents[2]
 RAY = str(Path(sys.executable).with_name("ray"))
-RAY_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_IMPORT_WARNING": "1"}
+RAY_ENV = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": os.urandom(16).hex(),
+}
 
 
 def make_keys(folder):

@@ -1,0 +1,101 @@
+"""Real JupyterLab and Notebook 7 under headless Chromium."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import urllib.request
+
+import nbformat
+
+from tests.kernel import OFFLINE, eventually
+from xla_magic import system
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+class Lab:
+    def __init__(self, browser, url, token, folder):
+        self._browser, self._url, self._token, self.folder = browser, url, token, folder
+
+    @contextlib.contextmanager
+    def open(self, name, cells, front_end="lab", width=1280, height=1100, scale=1):
+        """A page on a new notebook with these cells, ready to run them."""
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(one) for one in cells])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        nbformat.write(notebook, self.folder / f"{name}.ipynb")
+        size = {"width": width, "height": height}
+        page = self._browser.new_page(viewport=size, device_scale_factor=scale)
+        page.set_default_timeout(120_000)
+        place = f"lab/workspaces/{name}/tree" if front_end == "lab" else "notebooks"
+        page.goto(f"{self._url}/{place}/{name}.ipynb?token={self._token}")
+        page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+        )
+        if front_end == "lab":
+            page.evaluate("jupyterapp.shell.collapseLeft()")
+        yield page
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        page.close()
+
+
+def command(page, name, **arguments):
+    page.evaluate(
+        "([name, arguments]) => { jupyterapp.commands.execute(name, arguments) }", [name, arguments]
+    )
+
+
+@contextlib.contextmanager
+def serve(folder, python=sys.executable):
+    from playwright.sync_api import sync_playwright
+
+    spec = folder / ".data/kernels/python3"
+    spec.mkdir(parents=True)
+    argv = [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    (spec / "kernel.json").write_text(
+        json.dumps({"argv": argv, "display_name": "Python 3", "language": "python"})
+    )
+    news = folder / ".config/lab/user-settings/@jupyterlab/apputils-extension"
+    news.mkdir(parents=True)
+    (news / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    (port,), token = system.free_ports(1), os.urandom(8).hex()
+    url = f"http://127.0.0.1:{port}"
+    own = {
+        "JUPYTER_CONFIG_DIR": f"{folder}/.config",
+        "JUPYTER_PATH": f"{folder}/.data",
+        "JUPYTER_DATA_DIR": f"{folder}/.data",
+    }
+    flags = [
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        f"--port={port}",
+        "--log-level=ERROR",
+    ]
+    flags += [f"--{app}.expose_app_in_browser=True" for app in ("LabApp", "JupyterNotebookApp")]
+    flags += ["--LabApp.extension_manager=readonly"]
+    server = subprocess.Popen(
+        [sys.executable, "-m", "jupyterlab", *flags],
+        cwd=folder,
+        env=os.environ | OFFLINE | own | {"JUPYTER_TOKEN": token},
+    )
+
+    def is_up():
+        with contextlib.suppress(OSError):
+            return (
+                urllib.request.build_opener(urllib.request.ProxyHandler({}))
+                .open(f"{url}/api")
+                .status
+            )
+
+    try:
+        assert eventually(is_up, 120)
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+            yield Lab(browser, url, token, folder)
+    finally:
+        server.terminate()
+        server.wait()

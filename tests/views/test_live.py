@@ -1,0 +1,58 @@
+import importlib.util
+
+import pytest
+
+from tests.conftest import require, require_xla
+from tests.views import lab
+
+CELL = """%%xla_spawn -n 3 --display {}
+import os, time
+from tqdm.auto import tqdm
+for n in range(60): print(f'rank {{rank}} line {{n}}')
+for step in tqdm(range(3), 'train', mininterval=0):
+    xla_magic.log(loss=1 / (step + 1))
+    print(f'<b>step {{step}} of {{rank}}</b>')
+    while not os.path.exists(f'{{GATE}}-{{step}}'): time.sleep(0.02)
+1 / (rank - 2)
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    require_xla()
+    require(
+        lab.CHROMIUM and importlib.util.find_spec("playwright"), "needs Chromium and Playwright"
+    )
+    with lab.serve(tmp_path_factory.mktemp("lab")) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("front_end", "mode"), [("lab", "auto"), ("notebook", "widget"), ("lab", "html")]
+)
+def test_bars_advance_a_log_opens_and_a_failure_is_visible(server, front_end, mode):
+    name = f"{front_end}-{mode}"
+    cells = [f"%load_ext xla_magic\nimport xla_magic\nGATE = '{name}'", CELL.format(mode)]
+    with server.open(name, cells, front_end) as page:
+        lab.command(page, "notebook:run-all-cells")
+        log, bars = page.locator(".xm-pane:visible"), page.locator(".xm-bar")
+
+        def advance(step):
+            (server.folder / f"{name}-{step - 1}").touch()
+            bars.filter(has_text=f"{step}/3").nth(2).wait_for()
+            log.filter(has_text=f"<b>step {step} of 1</b>").wait_for()
+
+        log.filter(has_text="step 0 of 0").wait_for()
+        page.locator(".xm-tabs span", has_text="1").click()
+        log.filter(has_text="step 0 of 1").wait_for()
+        advance(1)
+        if mode != "html":
+            scroller = page.locator(".xm-scroll")
+            assert scroller.evaluate("e => e.scrollHeight - e.clientHeight - e.scrollTop") < 3
+            scroller.evaluate("e => e.scrollTop = 90")
+        advance(2)
+        assert mode == "html" or scroller.evaluate("e => e.scrollTop") == 90
+        (server.folder / f"{name}-2").touch()
+        page.get_by_text("rank 2 raised ZeroDivisionError at line 9").wait_for()
+        page.locator("tr.xm-is-failed", has_text="failed").wait_for()
+        assert page.locator(".xm-tabs").count() == 0
