@@ -136,9 +136,10 @@ def free_ports(count: int) -> list[int]:
 
 
 def own_memory() -> int:
-    """Bytes of this process that are resident, pages shared with other ranks included."""
+    """Bytes of this process that are resident. On Linux, libraries and mapped files don't count."""
     if LINUX:
-        return int(read("/proc/self/statm").split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        _, resident, mapped, *_ = map(int, read("/proc/self/statm").split())
+        return (resident - mapped) * os.sysconf("SC_PAGE_SIZE")
     import psutil
 
     return int(psutil.Process().memory_info().rss)

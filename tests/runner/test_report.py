@@ -11,7 +11,7 @@ def test_the_first_cause_is_blamed_with_the_source_of_both_cells(kernel):
     kernel.run(IMPORTS + "def share(n):\n    return 1 / (n - 5)")
     error = kernel.fail("%%xla_spawn -n 8\nx = share(rank)\nxm.rendezvous('never')").error
     lines = error.splitlines()
-    assert lines[0].startswith("SpawnError: rank 5 raised ZeroDivisionError at cell In[")
+    assert lines[0] == "SpawnError: rank 5 raised ZeroDivisionError at line 2"
     assert lines[1] == "  line 2: x = share(rank)"
     assert re.fullmatch(r"  cell In\[\d+\], line \d, in share: return 1 / \(n - 5\)", lines[2])
     assert lines[3] == "ZeroDivisionError: division by zero"

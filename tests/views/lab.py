@@ -29,7 +29,7 @@ class Lab:
         nbformat.write(notebook, self.folder / f"{name}.ipynb")
         size = {"width": width, "height": height}
         page = self._browser.new_page(viewport=size, device_scale_factor=scale)
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(90_000)
         place = f"lab/workspaces/{name}/tree" if front_end == "lab" else "notebooks"
         page.goto(f"{self._url}/{place}/{name}.ipynb?token={self._token}")
         page.wait_for_function(

@@ -29,12 +29,15 @@ def main(out):
         for theme in ("Light", "Dark"):
             with server.open(theme, cells, width=1200, height=3200, scale=1.5) as page:
                 lab.command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
-                page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {theme}"]', state="attached")
+                page.wait_for_selector(
+                    f'body[data-jp-theme-name="JupyterLab {theme}"]', state="attached"
+                )
                 page.wait_for_timeout(1500)
                 lab.command(page, "notebook:run-all-cells")
                 outputs = page.locator(".jp-Cell-outputArea")
-                page.locator(".xm-pane", has_text="epoch 9").first.wait_for()
-                outputs.nth(1).screenshot(path=f"{out}/running-{theme.lower()}.png")
+                page.locator(".xm-pane", has_text="epoch 11").first.wait_for()
+                live = outputs.nth(1).locator(".widget-vbox")
+                live.screenshot(path=f"{out}/running-{theme.lower()}.png")
                 page.get_by_text("SpawnError").wait_for()
                 for number, name in ((1, "finished"), (2, "failed")):
                     outputs.nth(number).screenshot(path=f"{out}/{name}-{theme.lower()}.png")

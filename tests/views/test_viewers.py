@@ -22,7 +22,7 @@ def test_a_flood_is_whole_in_the_logs_and_small_in_the_notebook(kernel, mode):
 
 def test_one_endless_line_is_not_held_in_the_kernel(kernel):
     cell = kernel.run("%%xla_spawn -n 1\nprint('x' * 10**8)")
-    assert kernel.value(f"{RANKS}[0].log.stat().st_size, len({RANKS}[0].screen.last())") == (
+    assert kernel.value(f"{RANKS}[0].log.stat().st_size, len({RANKS}[0].screen.lines[0].text)") == (
         10**8 + 1,
         2001,
     )

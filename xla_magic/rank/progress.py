@@ -26,6 +26,7 @@ _SUSPICIOUS_STREAK = 10
 class Progress:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
+        self._inherited = system.own_memory()  # The fork server's, which all ranks share.
         self._lock = threading.RLock()
         self._running = threading.Event()
         self._resting = threading.Event()
@@ -108,7 +109,8 @@ class Progress:
             compilations=max(now.compilations - self._before.compilations, 0),
             compile_seconds=max(now.compile_seconds - self._before.compile_seconds, 0),
         )
-        pulse = Pulse(self.bars.read(), health, system.own_memory() >> 20 << 20)
+        grown = max(system.own_memory() - self._inherited, 0)
+        pulse = Pulse(self.bars.read(), health, grown >> 20 << 20)
         if pulse != self._sent:
             self._sent = pulse
             rank.channel.send(pulse)

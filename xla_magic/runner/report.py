@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Sequence
 
 from xla_magic import phrases
-from xla_magic.protocol.ranks import Place, Raised
+from xla_magic.protocol.ranks import THIS_CELL, Place, Raised
 from xla_magic.rank.stacks import innermost_own
 from xla_magic.runner import advice
 from xla_magic.runner.hangs import STAGES
@@ -87,7 +87,7 @@ def _lost_its_peer(one: Standing) -> bool:
 def _section(group: Sequence[Standing], room: int, whole: bool = False) -> list[str]:
     first = group[0]
     stack = first.failed.chain[-1].stack if first.failed else first.stack or []
-    place = innermost_own([one for one in stack if one.kind == "cell"] or stack)
+    place = innermost_own([one for one in stack if one.file == THIS_CELL] or stack)
     when = f" at {place.where()}" if place else ""
     if first.stage != "running":
         when = f" while {STAGES[first.stage]}"

@@ -60,9 +60,6 @@ class Screen:
         is_cut = any(len(line.text) > WIDTH for line in self._lines)
         return not (self.is_partial or is_cut or self._count > len(self._lines))
 
-    def last(self) -> str:
-        return next((line.text for line in reversed(self._lines) if line.text.strip()), "")
-
     def feed(self, data: bytes) -> None:
         self.size += len(data)
         text = self._held + self._decoder.decode(data)

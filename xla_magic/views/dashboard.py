@@ -15,6 +15,8 @@ from xla_magic.views.markup import escape
 
 _ROWS = 8
 _MOST_ITEM_ROWS = 40
+_MOST_METRICS = 4
+_BAR = re.compile(r"\[[\d:]+(<[\d:?]+)?, .*/.*\]$|━{5}")
 
 
 @functools.cache
@@ -98,7 +100,7 @@ def _coded(text: str) -> str:
 def _grid(columns: dict[str, list[str]], classes: Sequence[str]) -> str:
     """A table of those columns that have anything in them."""
     kept = {name: cells for name, cells in columns.items() if any(cells)}
-    kinds = [f"xm-{name.split()[0].lower()}" for name in kept]
+    kinds = ["xm-value" if "<" in name else f"xm-{name.split()[0].lower()}" for name in kept]
     head = "".join(
         f'<th class="{kind}">{name}</th>' for kind, name in zip(kinds, kept, strict=True)
     )
@@ -120,7 +122,7 @@ def _table(every: Sequence[Rank]) -> str:
         "Host": [escape(rank.host) for rank in ranks],
         "State": [_state(rank.state) + behind * (rank.number in slow) for rank in ranks],
         "Progress": [_progress(rank) for rank in ranks],
-        "Metrics": [_metrics(rank) for rank in ranks],
+        **_metrics(ranks),
         "Compiles": [readings.health_text(rank) for rank in ranks],
         "Device memory": [_device_memory(rank) for rank in ranks],
         "Memory": [phrases.size(rank.pulse.memory) * bool(rank.pulse.memory) for rank in ranks],
@@ -145,7 +147,7 @@ def _items(run: Run) -> str:
             phrases.duration((one.ended or run.started + run.elapsed) - one.started) if one else ""
             for one in attempts
         ],
-        "Metrics": [_metrics(one.ranks[0]) if one else "" for one in attempts],
+        **_metrics([one.ranks[0] if one else None for one in attempts]),
         "Last line": [(_last_line(one.ranks[0]) if one else "") or " " for one in attempts],
     }
     return _grid(columns, [f"xm-is-{one.state if one else 'queued'}" for one in attempts])
@@ -179,17 +181,22 @@ def _bar(bar: Bar, is_running: bool) -> str:
         if done is None
         else f'<span class="xm-track"><span style="width:{done:.1%}"></span></span>'
     )
-    label = f'<span class="xm-label">{escape(bar.label)}</span> ' * bool(bar.label)
+    label = f'<span class="xm-label">{escape(bar.label)}</span> '
     figures = escape(readings.bar_text(bar, is_running=is_running))
     return f'<div class="xm-bar">{label}{track} <span>{figures}</span></div>'
 
 
-def _metrics(rank: Rank) -> str:
-    pairs = [f"<i>{escape(name[:24])}</i> {value}" for name, value in readings.latest(rank)[:3]]
-    postfix = next((bar.postfix for bar in reversed(rank.pulse.bars) if bar.postfix), "")
-    return " ".join(f"<span>{pair}</span>" for pair in pairs) or escape(
-        phrases.shortened(postfix, 48)
-    )
+def _metrics(ranks: Sequence[Rank | None]) -> dict[str, list[str]]:
+    """A column for each of the first metrics, or else one for the bars' own notes."""
+    values = [dict(readings.latest(rank)) if rank else {} for rank in ranks]
+    names = list(dict.fromkeys(name for own in values for name in own))[:_MOST_METRICS]
+    columns = {
+        f"<span>{escape(phrases.shortened(name, 20))}</span>": [own.get(name, "") for own in values]
+        for name in names
+    }
+    bars = [rank.pulse.bars if rank else [] for rank in ranks]
+    notes = [next((bar.postfix for bar in reversed(own) if bar.postfix), "") for own in bars]
+    return columns or {"Metrics": [escape(phrases.shortened(note, 48)) for note in notes]}
 
 
 def _device_memory(rank: Rank) -> str:
@@ -200,4 +207,7 @@ def _device_memory(rank: Rank) -> str:
 
 
 def _last_line(rank: Rank) -> str:
-    return escape(phrases.shortened(rank.screen.last().strip(), 160))
+    """A finished bar leaves a line in the log, which the row shows already."""
+    texts = (line.text.strip() for line in reversed(rank.screen.lines[-20:]))
+    last = next((one for one in texts if one and not (rank.pulse.bars and _BAR.search(one))), "")
+    return escape(phrases.shortened(last, 160))

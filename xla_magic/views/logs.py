@@ -57,13 +57,11 @@ def folded(run: Run) -> str:
         is_last = attempt is attempts[-1]
         name = markup.escape(readings.attempt_name(run, attempt))
         ranks = [rank for rank in attempt.active if rank.screen.size]
-        for rank in readings.notable(ranks, 8) if is_last else ():
-            is_open = rank is ranks[0] or (rank.state == "failed" and _is_first_failed(rank, ranks))
-            sections.append(
-                _section(
-                    f"Rank {rank.number}", _own(rank, _share(budget, rank, ranks[:16])), is_open
-                )
-            )
+        shown = readings.notable(ranks, 8) if is_last else []
+        shown.sort(key=lambda rank: rank.state != "failed")  # The first is the one that is open.
+        for rank in shown:
+            text = _own(rank, _share(budget, rank, shown))
+            sections.append(_section(f"Rank {rank.number}", text, is_open=rank is shown[0]))
         if len(ranks) > is_last:
             sections.append(
                 _section(name or "Merged", _merged(ranks, min(budget, _MERGED_BYTES)), False)
@@ -86,10 +84,6 @@ def _tabbed(run: Run) -> list[int]:
 def _share(budget: int, rank: Rank, ranks: Sequence[Rank]) -> int:
     """The first rank, which usually does the talking, gets a quarter more."""
     return budget * 3 // 4 // len(ranks) + (budget // 4 if rank is ranks[0] else 0)
-
-
-def _is_first_failed(rank: Rank, ranks: Sequence[Rank]) -> bool:
-    return rank is next(one for one in ranks if one.state == "failed")
 
 
 def _section(name: str, text: str, is_open: bool) -> str:

@@ -1,0 +1,32 @@
+"""python -m benchmarks [NAME ...]"""
+
+import os
+import platform
+import sys
+
+from benchmarks import launching, load, pods
+
+BENCHMARKS = {
+    "warm": launching.warm_launch,
+    "first": launching.first_result,
+    "kept": launching.kept_ranks,
+    "stopping": launching.stopping,
+    "array": load.large_array,
+    "loop": load.training_loop,
+    "flood": load.output_flood,
+    "pods": pods.scale,
+}
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - BENCHMARKS.keys():
+        sys.exit(f"No benchmark is named {min(unknown)}. There are: {', '.join(BENCHMARKS)}")
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+    for name in names or BENCHMARKS:
+        print(f"\n{name}")
+        for label, figure in BENCHMARKS[name]():
+            print(f"  {label:58} {figure}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

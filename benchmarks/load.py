@@ -1,0 +1,119 @@
+"""Large variables, busy training loops and floods of output."""
+
+import json
+import statistics
+import time
+
+import psutil
+
+from benchmarks.measuring import (
+    IMPORTS,
+    MIB,
+    START_ENGINES,
+    Figures,
+    allocated,
+    median_seconds,
+    new_kernel,
+)
+
+TOUCH = "total = int(data[::4096].sum())"
+LOOP = """
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
+model, x = model.to(device), torch.randn(128, 64).to(device)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+def train(steps, log):
+    began = time.perf_counter()
+    for _ in steps:
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        log(loss=loss)
+        optimizer.step()
+        torch_xla.sync()
+    xm.rendezvous('end')
+    return time.perf_counter() - began
+"""
+
+
+def large_array() -> Figures:
+    for size in (512, 5120):
+        if psutil.virtual_memory().available < 3.2 * size * MIB:
+            yield f"{size} MiB", "skipped: too little free memory"
+            continue
+        with new_kernel() as kernel:
+            kernel.run(f"import numpy as np\ndata = np.ones({size * MIB}, np.uint8)")
+            copy = median_seconds(kernel, "data.copy()[0];", 3, 0)
+            seconds = median_seconds(kernel, f"%%xla_spawn -n 8\n{TOUCH}", 3, 2)
+            before = allocated()
+            kernel.run(
+                f"%%xla_spawn -n 8 --background\n{TOUCH}\nopen(f'{{rank}}', 'w')\nimport time; time.sleep(600)"
+            )
+            kernel.wait_for(*"01234567")
+            copies = (allocated() - before) / size / MIB
+        yield f"{size} MiB: one memory copy", f"{copy:.2f} s"
+        yield (
+            f"{size} MiB: ours, each rank reading every page",
+            f"{seconds:.2f} s, {copies:.2f} copies",
+        )
+    with new_kernel(ours=False) as kernel:
+        kernel.run(f"{START_ENGINES}\nimport numpy as np\ndata = np.ones({512 * MIB}, np.uint8)")
+        kernel.run("%px import numpy")
+        before = allocated()
+        seconds = kernel.run(f"client[:].push({{'data': data}}, block=True)\n%px {TOUCH}").seconds
+        yield (
+            "512 MiB: ipyparallel",
+            f"{seconds:.2f} s, {(allocated() - before) / 512 / MIB:.1f} copies",
+        )
+
+
+def training_loop() -> Figures:
+    """The same kept ranks, in turn watched in full and with no bar, no log and no dashboard."""
+    with new_kernel() as kernel:
+        kernel.run(
+            f"{IMPORTS}import time, torch_xla.core.xla_model as xm\nfrom tqdm.auto import tqdm"
+        )
+        kernel.run(f"%%xla_spawn -n 8 --keep{LOOP}")
+        cells = {
+            "bare": "--display none\nseconds = train(range(300), lambda loss: None)",
+            "watched": "--display widget\nseconds = train(tqdm(range(300)), xla_magic.log)",
+        }
+        times: dict[str, list[float]] = {name: [] for name in cells}
+        for turn in range(12):
+            for name in sorted(cells, reverse=turn % 2 == 1):
+                kernel.run(f"%%xla_spawn --keep --out seconds {cells[name]}")
+                times[name].append(kernel.value("seconds"))
+    ratios = [ours / bare - 1 for bare, ours in zip(*times.values(), strict=True)][1:]
+    low, middle, high = statistics.quantiles(ratios)
+    yield "300 steps on 8 ranks, bare", f"{statistics.median(times['bare']):.2f} s"
+    yield "with tqdm, log and the widget", f"{middle:+.1%} (quartiles {low:+.1%}, {high:+.1%})"
+
+
+def output_flood() -> Figures:
+    lines = "for n in range({}): print('step', n, 'of rank', rank)"
+    discard = "import os\nos.dup2(os.open(os.devnull, os.O_WRONLY), 1)\n"
+    with new_kernel() as kernel:
+        base = median_seconds(
+            kernel, f"%%xla_spawn -n 8 --display none\n{discard}{lines.format(20_000)}", 3
+        )
+        yield "8 x 20,000 lines, discarded", f"{base:.2f} s"
+        for mode in ("widget", "html", "text"):
+            code = f"%%xla_spawn -n 8 --display {mode}\n{lines.format(20_000)}"
+            seconds, cell = median_seconds(kernel, code, 3), kernel.run(code)
+            saved = len(json.dumps([cell.outputs, cell.printed])) // 1000
+            yield (
+                f"--display {mode}",
+                f"{seconds:.2f} s, {len(cell.messages)} messages, {saved} kB saved",
+            )
+        process = psutil.Process(kernel.pid)
+        for label, body in (
+            ("ten times that", lines.format(200_000)),
+            ("one 100 MB line", "print('x' * 10**8 * (rank == 0))"),
+        ):
+            time.sleep(1)
+            before = process.memory_info().rss
+            cell = kernel.run(f"%%xla_spawn -n 8\n{body}")
+            grown = (process.memory_info().rss - before) / MIB
+            rate = len(cell.messages) / cell.seconds
+            yield label, f"{cell.seconds:.2f} s, {rate:.0f} messages/s, kernel {grown:+.0f} MiB"
