@@ -47,9 +47,8 @@ def large_array() -> Figures:
             copy = median_seconds(kernel, "data.copy()[0];", 3, 0)
             seconds = median_seconds(kernel, f"%%xla_spawn -n 8\n{TOUCH}", 3, 2)
             before = allocated()
-            kernel.run(
-                f"%%xla_spawn -n 8 --background\n{TOUCH}\nopen(f'{{rank}}', 'w')\nimport time; time.sleep(600)"
-            )
+            hold = "open(str(rank), 'w')\nimport time; time.sleep(600)"
+            kernel.run(f"%%xla_spawn -n 8 --background\n{TOUCH}\n{hold}")
             kernel.wait_for(*"01234567")
             copies = (allocated() - before) / size / MIB
         yield f"{size} MiB: one memory copy", f"{copy:.2f} s"
@@ -80,7 +79,7 @@ def training_loop() -> Figures:
             "watched": "--display widget\nseconds = train(tqdm(range(300)), xla_magic.log)",
         }
         times: dict[str, list[float]] = {name: [] for name in cells}
-        for turn in range(12):
+        for turn in range(31):
             for name in sorted(cells, reverse=turn % 2 == 1):
                 kernel.run(f"%%xla_spawn --keep --out seconds {cells[name]}")
                 times[name].append(kernel.value("seconds"))

@@ -35,7 +35,5 @@ def scale() -> Figures:
             each = spent / (ranks * EVENTS_A_RANK) * 1e6
             yield (
                 f"{hosts} hosts, {ranks} ranks",
-                (
-                    f"first cell {first:.2f} s, later {again:.2f} s, {each:.0f} µs of kernel CPU an event"
-                ),
+                (f"first cell {first:.2f} s, later {again:.2f} s, {each:.0f} µs an event"),
             )

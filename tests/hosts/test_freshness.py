@@ -2,6 +2,7 @@ import subprocess
 import sys
 import sysconfig
 
+import psutil
 import pytest
 
 from tests.conftest import require_xla
@@ -24,6 +25,22 @@ from xla_magic.protocol.forks import Imported
 def test_a_server_goes_stale_when_a_variable_that_imports_read_changes(now, is_same):
     imported = Imported(["HF_HOME", "PJRT_DEVICE"], {"XLA_FLAGS": "written"}, [])
     assert freshness.same_environment({}, imported, now) == is_same
+
+
+def test_a_server_goes_stale_only_if_a_package_would_come_from_elsewhere(tmp_path):
+    first, second = (str(tmp_path / name) for name in "ab")
+    for name in "ab":
+        (tmp_path / name / "numpy").mkdir(parents=True)
+    assert freshness.same_sources([first], [first, second], ["numpy"])
+    assert not freshness.same_sources([first], [second, first], ["numpy"])
+
+
+def test_the_notebooks_own_imports_do_not_replace_the_server(new_kernel):
+    kernel = new_kernel()
+    kernel.run("import torch_xla, sklearn.datasets")
+    kernel.run("%%xla_spawn -n 1 --out server\nimport os\nserver = os.getppid()")
+    (agent,) = psutil.Process(kernel.pid).children()
+    assert [one.pid for one in agent.children()] == [kernel.value("server")]
 
 
 def test_only_known_libraries_are_imported_early():

@@ -32,6 +32,8 @@ _OWN_TO_EACH_HOST = (
     "TORCHINDUCTOR_CACHE_DIR",
 )
 _FIGURES = {"MPLBACKEND": "module://xla_magic.rank.matplotlib_backend"}
+_FORCED_BY_KERNEL = ("FORCE_COLOR", "CLICOLOR_FORCE")
+"""With these, libraries take a pipe for a terminal, and animate their bars into the log."""
 _env_at_start = system.environment_at_start()
 _links: dict[Route, Link] = {}
 _found: dict[str, list[Route]] = {}
@@ -67,7 +69,8 @@ def here(env: Mapping[str, str]) -> Surroundings:
             "The notebook's directory was deleted. Move to another with %cd."
         ) from None
     path = [entry for entry in sys.path if isinstance(entry, str)]
-    return Surroundings({**os.environ, **_FIGURES, **env}, cwd, path)
+    own = {name: value for name, value in os.environ.items() if name not in _FORCED_BY_KERNEL}
+    return Surroundings({**own, **_FIGURES, **env}, cwd, path)
 
 
 async def survey(

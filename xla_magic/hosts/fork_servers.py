@@ -64,6 +64,9 @@ class ForkServer:
     def is_installed(self) -> bool:
         return not self._failure and freshness.installs(self._path) == self._installs
 
+    def could_suit(self, warm: Warm) -> bool:
+        return warm.backend == self._backend and not self.is_retired and self.is_installed()
+
     def suits(self, warm: Warm) -> bool:
         now = warm.surroundings
         path = boot.without_folder(now.path, now.cwd)
@@ -157,7 +160,12 @@ class ForkServers:
         """The agent's other children, which are no orphans."""
 
     async def ready(self, warm: Warm) -> ForkServer:
-        # What a server depends on is known only once it has imported, so ask again afterwards.
+        # What a server depends on, and what it writes itself, is known only once it has imported.
+        # So a verdict on the latest one waits for that, and is checked again afterwards.
+        latest = next((one for one in self.living[::-1] if one.could_suit(warm)), None)
+        if latest and not any(one.suits(warm) for one in self.living):
+            with contextlib.suppress(CannotStart):
+                await latest.preload(warm.modules)
         while True:
             server, is_new = self._choose(warm)
             try:

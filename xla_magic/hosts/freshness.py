@@ -98,14 +98,16 @@ def installs(path: Iterable[str]) -> dict[str, int]:
 def same_sources(began: list[str], now: list[str], packages: Collection[str]) -> bool:
     """Whether these packages would still be found in the same folders."""
 
-    def providers(path: list[str]) -> list[str]:
-        return [folder for folder in dict.fromkeys(path) if _provides(folder, packages)]
+    if began == now:
+        return True
+    homes = _homes(now, packages)  # It may have more: some imports add a folder of their own.
+    return all(homes.get(name) == home for name, home in _homes(began, packages).items())
 
-    return began == now or providers(began) == providers(now)
 
-
-def _provides(folder: str, packages: Collection[str]) -> bool:
-    try:
-        return any(entry.removesuffix(".py") in packages for entry in os.listdir(folder))
-    except OSError:
-        return False
+def _homes(path: list[str], packages: Collection[str]) -> dict[str, str]:
+    homes: dict[str, str] = {}
+    for folder in reversed(path):
+        with contextlib.suppress(OSError):
+            names = {entry.removesuffix(".py") for entry in os.listdir(folder)}
+            homes |= dict.fromkeys(names.intersection(packages), folder)
+    return homes

@@ -10,6 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from xla_magic import api, settings
+from xla_magic.errors import UsageError
 from xla_magic.hosts import fleet, hub
 from xla_magic.notebook.kernel_guard import KernelGuard
 from xla_magic.notebook.magics import FLAGS, XlaMagics
@@ -22,7 +23,8 @@ _undo = contextlib.ExitStack()
 
 def load(shell: Any) -> None:
     takes_over = settings.TAKEOVER.get()
-    hub.submit(site.warm_up(_libraries(shell.user_ns)))
+    with contextlib.suppress(UsageError):  # Before the next cell's imports keep the hub waiting.
+        hub.wait(site.warm_up(_libraries(shell.user_ns)))
     magics = XlaMagics(shell)
     shell.register_magics(magics)
     for kind, names in magics.magics.items():

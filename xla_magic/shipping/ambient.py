@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import logging
 import random
 import sys
@@ -41,6 +42,15 @@ def _precision(torch: Any) -> Any:
     with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
         warnings.simplefilter("ignore")
         return torch.get_float32_matmul_precision()
+
+
+def comparable(value: Any) -> object:
+    """One part of the state, in a form that == compares."""
+    if hasattr(value, "untyped_storage"):
+        return ctypes.string_at(value.data_ptr(), value.nbytes)
+    if type(value) is tuple and len(value) > 1 and hasattr(value[1], "tobytes"):
+        return value[1].tobytes(), *value[2:]
+    return value
 
 
 def seeds(state: State) -> State:

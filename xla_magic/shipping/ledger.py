@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from xla_magic.shipping import arrival
+from xla_magic.shipping import ambient, arrival
 from xla_magic.shipping.arrival import Definitions
 from xla_magic.shipping.definitions import Reduced
 from xla_magic.shipping.pickling import Packer
@@ -27,7 +27,7 @@ class Ledger:
         self.edited: list[Any] = []
         self._variables: dict[str, tuple[object, bytes]] = {}
         self._definitions: dict[int, bytes] = {}
-        self._ambient: dict[str, bytes] = {}
+        self._ambient: dict[str, object] = {}
         self._verdicts: dict[str, bool] = {}
 
     def packer(self, forced: Iterable[str]) -> Packer:
@@ -75,10 +75,10 @@ class Ledger:
             self._variables.pop(name, None)
 
     def changed_ambient(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in state.items() if self._ambient.get(k) != self._digest([v])}
+        return {k: v for k, v in state.items() if self._ambient.get(k) != ambient.comparable(v)}
 
     def settle_ambient(self, state: dict[str, Any]) -> None:
-        self._ambient |= {name: self._digest([value]) for name, value in state.items()}
+        self._ambient |= {name: ambient.comparable(value) for name, value in state.items()}
 
     def _digest(self, value: object) -> bytes:
         packer = _DigestPacker(self.namespace, value)
