@@ -14,6 +14,7 @@ BENCHMARKS = {
     "array": load.large_array,
     "loop": load.training_loop,
     "flood": load.output_flood,
+    "binder": load.quick_start_memory,
     "pods": pods.scale,
 }
 

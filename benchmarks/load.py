@@ -1,9 +1,13 @@
 """Large variables, busy training loops and floods of output."""
 
+import concurrent.futures
 import json
 import statistics
+import subprocess
+import sys
 import time
 
+import nbformat
 import psutil
 
 from benchmarks.measuring import (
@@ -15,6 +19,7 @@ from benchmarks.measuring import (
     median_seconds,
     new_kernel,
 )
+from tests.kernel import ROOT
 
 TOUCH = "total = int(data[::4096].sum())"
 LOOP = """
@@ -116,3 +121,20 @@ def output_flood() -> Figures:
             grown = (process.memory_info().rss - before) / MIB
             rate = len(cell.messages) / cell.seconds
             yield label, f"{cell.seconds:.2f} s, {rate:.0f} messages/s, kernel {grown:+.0f} MiB"
+
+
+def quick_start_memory() -> Figures:
+    """What Binder's limit counts: all that Jupyter, the kernel and the ranks have allocated."""
+    example = nbformat.read(ROOT / "examples/quickstart.ipynb", 4)
+    before = peak = allocated()
+    jupyter = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"]
+    server = subprocess.Popen(jupyter, stderr=subprocess.DEVNULL)
+    with new_kernel(ours=False, env={"XLA_MAGIC_SPARE_RANKS": "0"}) as kernel, server:
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            cells = [cell.source for cell in example.cells if cell.cell_type == "code"]
+            running = pool.submit(lambda: [kernel.run(cell) for cell in cells])
+            while concurrent.futures.wait([running], 0.05).not_done:
+                peak = max(peak, allocated())
+        server.terminate()
+        running.result()
+    yield "the quick start's peak, with JupyterLab", f"{(peak - before) / MIB:,.0f} MiB"

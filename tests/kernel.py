@@ -1,6 +1,7 @@
 """A real ipykernel to drive, as a front end would."""
 
 import ast
+import contextlib
 import os
 import queue
 import re
@@ -107,8 +108,8 @@ class Kernel:
             try:
                 message = self.client.get_iopub_msg(0.05)
             except queue.Empty:
-                if self.client.stdin_channel.msg_ready():
-                    cell.prompts.append(self.client.get_stdin_msg()["content"]["prompt"])
+                with contextlib.suppress(queue.Empty):
+                    cell.prompts.append(self.client.get_stdin_msg(0)["content"]["prompt"])
                     assert answers, f"unanswered: {cell.prompts}\n{cell.text}"
                     self.client.input(answers.pop(0))
                 continue

@@ -29,6 +29,7 @@ def check_world(kernel, flags, ranks, processes, hosts=1):
     return who
 
 
+@pytest.mark.stacks
 def test_kaggles_presets_just_work_and_stay_as_they_were(kaggle):
     kaggle.run(IMPORTS)
     who = check_world(kaggle, "", 8, 8)
@@ -151,6 +152,7 @@ def test_a_chip_that_is_busy_with_no_visible_owner_is_tried_again(kaggle):
     kaggle.run("%xla_wait")
 
 
+@pytest.mark.stacks
 def test_a_failed_initialisation_gives_libtpus_own_message(kaggle):
     error = kaggle.fail("%%xla_spawn --env VIRTUAL_TPU_NODE=/dev/nowhere\n1").error
     assert "TPU initialization failed: open(/dev/nowhere" in error

@@ -5,6 +5,7 @@ from tests.cells import IMPORTS, PROBLEM, RANKS, TRAIN
 from tests.kernel import WIDGET, eventually, is_alive
 
 
+@pytest.mark.stacks
 def test_eight_ranks_reach_the_weights_of_one_process(kernel):
     kernel.run(IMPORTS + PROBLEM)
     assert kernel.value("distance(model)") > 0.01
@@ -26,6 +27,7 @@ def test_each_rank_is_a_process_of_its_own_and_no_fork_of_the_kernel(kernel):
     assert eventually(lambda: not any(is_alive(one[5]) for one in seen))
 
 
+@pytest.mark.stacks
 def test_output_at_both_descriptors_is_shown_live_and_stored_whole(kernel):
     cell = kernel.run(
         "%%xla_spawn -n 2 --display widget\nimport os, time\n"
@@ -56,6 +58,7 @@ def test_the_generated_module_has_the_cells_line_numbers(kernel):
         ("device", ["device(type='xla', index=0)"]),
     ],
 )
+@pytest.mark.stacks
 def test_the_last_expression_shows_as_in_any_cell(kernel, body, shown):
     cell = kernel.run(f"%%xla_spawn -n 2\n{body}")
     assert [one["data"]["text/plain"] for one in cell.of_type("execute_result")] == shown
@@ -151,6 +154,7 @@ def test_the_help_page_names_every_flag(kernel):
     ("typed", "offered"),
     [("%%xla_spawn --g", {"--gather", "--grace"}), ("%%xla_spawn -n 2 --display w", {"widget"})],
 )
+@pytest.mark.stacks
 def test_tab_completion_offers_the_flags(kernel, typed, offered):
     reply = kernel.client.complete(typed, reply=True, timeout=60)["content"]
     completed = {(typed[: reply["cursor_start"]] + one).split()[-1] for one in reply["matches"]}

@@ -3,6 +3,7 @@ import pytest
 from tests.cells import IMPORTS, PROBLEM, RANKS
 
 
+@pytest.mark.stacks
 def test_a_cell_is_a_notebook_cell_and_a_script(kernel):
     kernel.run(
         "%%xla_spawn -n 2 --gather seen\r\n"
@@ -21,6 +22,7 @@ def test_a_cell_is_a_notebook_cell_and_a_script(kernel):
     assert "shell 1" in kernel.value(f"{RANKS}[1].output")
 
 
+@pytest.mark.stacks
 def test_an_error_under_a_magic_fails_the_cell(kernel):
     assert "ZeroDivisionError" in kernel.fail("%%xla_spawn -n 1\n%time 1 / 0").error
 
@@ -58,6 +60,7 @@ def test_a_file_left_open_is_whole_and_exit_hooks_run(kernel):
     assert kernel.value(f"{RANKS}[0].output") == "goodbye\n"
 
 
+@pytest.mark.stacks
 def test_inspect_finds_the_source_of_notebook_code(kernel):
     kernel.run("class Plain:\n    size = 1\n\ndef earlier():\n    return 'earlier'")
     kernel.run(
@@ -107,6 +110,7 @@ def test_a_pasted_script_runs_its_function_on_each_rank(kernel):
     assert kernel.value("calls") == [[(n, "a"), (n, "b")] for n in range(3)]
 
 
+@pytest.mark.stacks
 def test_rich_output_reaches_the_notebook_once(kernel):
     cell = kernel.run(
         "%%xla_spawn -n 2\nimport matplotlib.pyplot as plt, pandas as pd\n"

@@ -6,6 +6,7 @@ from tests.cells import IMPORTS, RANKS
 
 
 @pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
+@pytest.mark.stacks
 def test_nested_bars_reach_the_dashboard_and_not_the_log(kernel, module):
     kernel.run(f"import time\nfrom {module} import tqdm")
     cell = kernel.run(
@@ -19,6 +20,7 @@ def test_nested_bars_reach_the_dashboard_and_not_the_log(kernel, module):
     assert line.startswith("outer: 100%")
 
 
+@pytest.mark.stacks
 def test_logging_lazy_scalars_runs_no_extra_graph(kernel):
     kernel.run(IMPORTS + "import torch_xla.debug.metrics as met")
     loop = """

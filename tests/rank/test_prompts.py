@@ -3,6 +3,7 @@ import pytest
 from tests.cells import IMPORTS
 
 
+@pytest.mark.stacks
 def test_breakpoint_opens_pdb_for_one_rank_at_a_time(kernel):
     kernel.run(IMPORTS + "def helper(value):\n    breakpoint()\n    return value")
     cell = kernel.run(
@@ -26,12 +27,14 @@ def test_the_timeout_stands_still_at_a_prompt(kernel):
     assert kernel.value("xla_magic.last_run().state") == "succeeded"
 
 
+@pytest.mark.stacks
 def test_stepping_off_the_end_of_the_cell_ends_the_debugger(kernel):
     cell = kernel.run("%%xla_spawn -n 1 --out x\nbreakpoint()\nx = 1", answers=["n"] * 3)
     assert "xla_magic/" not in cell.printed
     assert kernel.value("x") == 1
 
 
+@pytest.mark.stacks
 def test_debug_opens_the_failed_rank_with_its_locals(kernel):
     cell = kernel.fail(
         "%%xla_spawn -n 3 --debug\ndef share(n):\n    left = n - 2\n    return 1 / left\nshare(rank)",

@@ -21,6 +21,7 @@ def test_training_continues_across_cells_without_compiling_again(kernel):
     assert in_ranks(kernel, "model.out.weight.device.type") == ["xla"] * 2
 
 
+@pytest.mark.stacks
 def test_the_latest_change_wins(kernel):
     kernel.run(
         "import numpy as np\nepoch, config, data = 0, {'lr': 1}, np.zeros(10**5)\ndef rate(): return config['lr']"
@@ -67,6 +68,7 @@ def test_a_ranks_own_seed_and_directory_last(kernel):
     assert in_ranks(kernel, "torch.initial_seed(), os.getcwd()") == [(0, "/"), (1, "/")]
 
 
+@pytest.mark.stacks
 def test_an_exception_or_an_interrupt_keeps_the_state(kernel):
     kernel.run(IMPORTS)
     kernel.run("%%xla_spawn -n 3 --keep\nx = rank + 1")

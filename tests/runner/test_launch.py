@@ -49,6 +49,7 @@ def test_waiting_raises_a_background_runs_error(kernel, body, said):
     assert said in kernel.fail("%xla_wait").error
 
 
+@pytest.mark.stacks
 def test_the_stop_magic_and_the_stop_button_end_a_background_run(kernel):
     kernel.run("%%xla_spawn -n 1 --background" + WAIT)
     assert "Stopped run" in kernel.run("%xla_stop").printed

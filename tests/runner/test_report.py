@@ -7,6 +7,7 @@ from tests.kernel import ROOT
 from xla_magic.runner import advice
 
 
+@pytest.mark.stacks
 def test_the_first_cause_is_blamed_with_the_source_of_both_cells(kernel):
     kernel.run(IMPORTS + "def share(n):\n    return 1 / (n - 5)")
     error = kernel.fail("%%xla_spawn -n 8\nx = share(rank)\nxm.rendezvous('never')").error

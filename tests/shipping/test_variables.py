@@ -16,6 +16,7 @@ def test_only_what_the_cell_uses_is_sent(kernel):
     assert kernel.value("here") == ["used", "extra", "inner"]
 
 
+@pytest.mark.stacks
 def test_helpers_see_the_ranks_globals(kernel):
     kernel.run(
         "import functools\nscale, count = 1, 0\n"
@@ -44,6 +45,7 @@ def test_a_name_that_analysis_missed_suggests_the_flag(kernel):
     assert "--in hidden" in kernel.fail("%%xla_spawn -n 1\neval('hid' + 'den')").error
 
 
+@pytest.mark.stacks
 def test_results_are_instances_of_the_notebooks_own_untouched_classes(kernel):
     kernel.run(
         "import dataclasses, enum, typing\n"
@@ -67,6 +69,7 @@ def test_results_are_instances_of_the_notebooks_own_untouched_classes(kernel):
     assert kernel.value("type(made[0]) is type(made[1])")
 
 
+@pytest.mark.stacks
 def test_an_optimizer_and_tied_weights_survive_the_trip_and_the_move(kernel):
     kernel.run(IMPORTS)
     kernel.run(
@@ -136,6 +139,7 @@ def test_a_payload_that_cannot_fit_names_the_largest_variables():
         check_fit(shipment, 8, 5 << 30)
 
 
+@pytest.mark.stacks
 def test_an_unpicklable_value_is_named_by_its_path_in_both_directions(kernel):
     kernel.run(
         "import threading, types\nconfig = types.SimpleNamespace(hooks={'lock': threading.Lock()})"

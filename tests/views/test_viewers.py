@@ -30,6 +30,7 @@ def test_one_endless_line_is_not_held_in_the_kernel(kernel):
 
 
 @pytest.mark.parametrize("mode", ["widget", "html"])
+@pytest.mark.stacks
 def test_a_finished_run_leaves_static_html_and_text_in_which_markup_is_harmless(kernel, mode):
     cell = kernel.run(
         f"%%xla_spawn -n 2 --display {mode}\nimport os, time\nfrom tqdm import tqdm\nevil = '<script>$x$'\n"

@@ -1,0 +1,57 @@
+import importlib.util
+import re
+import subprocess
+import sys
+
+import nbformat
+import pytest
+
+from tests.conftest import require_virtual_tpu, require_xla
+from tests.kernel import ROOT, on_virtual_tpu
+
+EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.ipynb"))
+
+
+def check(printed):
+    assert float(re.search(r"(?:Test|Mean) accuracy: ([\d.]+)%", printed)[1]) > 90, printed
+    assert not re.search("^Warning", printed, re.MULTILINE), printed
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_learns_the_digits_with_no_warning(name):
+    # The virtual TPU runs no collectives, so only the example for one chip can train on it.
+    require_virtual_tpu() if name == "colab" else require_xla()
+    host = on_virtual_tpu("colab") if name == "colab" else []
+    command = [*host, sys.executable, ROOT / "examples/run.py", name]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    check(printed)
+    assert ("1 rank on TPU v5e" in printed) == (name == "colab")
+
+
+@pytest.mark.stacks
+def test_under_papermill_the_kaggle_example_prints_text(tmp_path):
+    if not importlib.util.find_spec("papermill"):
+        pytest.skip("papermill is in Kaggle's stack only")
+    out = tmp_path / "out.ipynb"
+    command = [sys.executable, "-m", "papermill", ROOT / "examples/kaggle.ipynb", out]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    outputs = [one for cell in nbformat.read(out, 4).cells for one in cell.get("outputs", ())]
+    printed = "".join(one.get("text", "") for one in outputs)
+    check(printed)
+    assert "[1] epoch 15" in printed
+
+
+def test_the_readmes_cells_run(kernel):
+    *cells, last = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "\nWarning" not in "".join(kernel.run(cell).text for cell in cells)
+    assert "Parameter" in kernel.run(last).printed
+    assert kernel.value("float((model.weight.detach() - 1).abs().max())") < 0.01
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path
+            assert target.exists(), f"{page.name}: {path}"
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [one.lower().replace(" ", "-") for one in headings]
