@@ -13,6 +13,7 @@ def test_a_cell_is_a_notebook_cell_and_a_script(kernel):
         "%time timed = größe(2)\r\n"
         "!echo shell $rank\r\n"
         "lines = !echo captured\r\n"
+        "assert f'{timed = !s}' == 'timed = 字字'\r\n"
         "waited = await asyncio.sleep(0, 'awaited')\r\n"
         "if __name__ == '__main__':\r\n"
         "    seen = timed, list(lines), waited, vars(argparse.ArgumentParser().parse_args())\r\n"

@@ -63,19 +63,9 @@ def to_python(text: str) -> str:
         pass
     else:
         return text
-    from IPython.core.inputtransformer2 import TransformerManager
+    from xla_magic.shipping import ipython_syntax
 
-    lines = text.splitlines(keepends=True)
-    for number, line in enumerate(lines):
-        # IPython joins a magic's continued lines; join them here, and leave blank lines behind.
-        if re.match(r"\s*([\w, ]+=\s*)?[%!]", line):
-            for following in range(number + 1, len(lines)):
-                if not lines[number].endswith("\\\n"):
-                    break
-                lines[number] = f"{lines[number][:-2]} {lines[following]}"
-                lines[following] = "\n"
-    blank = next((number for number, line in enumerate(lines) if line.strip()), 0)
-    return "\n" * blank + str(TransformerManager().transform_cell("".join(lines)))
+    return ipython_syntax.rewrite(text)
 
 
 def _describe(error: SyntaxError, source: str) -> str:

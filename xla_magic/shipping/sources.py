@@ -30,7 +30,8 @@ def defining(definitions: Iterable[object]) -> dict[str, Source]:
 
 
 def _is_cell(name: str, entry: tuple[object, ...]) -> bool:
-    return len(entry) == 4 and entry[1] is None and not os.path.exists(name)
+    """A cell has lines and no file. IPython 7 gives it a time of change all the same."""
+    return len(entry) == 4 and not any(map(os.path.exists, (name, str(entry[3]))))
 
 
 def _text(name: str) -> str:
