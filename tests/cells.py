@@ -47,4 +47,17 @@ for epoch in range(3):
         xm.optimizer_step(optimizer)
 """
 
+LIGHTNING = """
+import lightning as L
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = model
+    def training_step(self, batch, _):
+        if self.current_epoch == 0: seen.extend(batch[2].tolist())
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.5)
+"""
+
 RANKS = "xla_magic.last_run().ranks"

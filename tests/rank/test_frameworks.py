@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cells import IMPORTS, PROBLEM
+from tests.cells import IMPORTS, LIGHTNING, PROBLEM
 
 SHARDED = "sorted(sum(seen, [])) == list(range(32)) and all(len(one) == 16 for one in seen)"
 DATA = "data = TensorDataset(X, Y, torch.arange(32))\nseen = []\n"
@@ -27,19 +27,7 @@ def kernel(frameworks):
 
 
 def test_lightning_trains_a_module_from_an_earlier_cell(kernel):
-    kernel.run("""
-import lightning as L
-class Module(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net = model
-    def training_step(self, batch, _):
-        if self.current_epoch == 0: seen.extend(batch[2].tolist())
-        return F.cross_entropy(self.net(batch[0]), batch[1])
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.5)
-module, loader = Module(), DataLoader(data, 16)
-""")
+    kernel.run(LIGHTNING + "module, loader = Module(), DataLoader(data, 16)")
     cell = kernel.run("""%%xla_spawn -n 2 --out module --gather seen,states,is_zero
 trainer = L.Trainer(accelerator='tpu', devices=2, max_epochs=3, logger=False)
 trainer.fit(module, loader)

@@ -156,18 +156,20 @@ def test_every_rank_starts_from_the_notebooks_generators_and_defaults(kernel):
         IMPORTS + "import random\nfrom random import sample\n"
         "def shuffled(): return sample(range(9), 9)\n"
         "random.seed(1); np.random.seed(2); torch.manual_seed(3)\n"
-        "torch.set_default_dtype(torch.float64); torch.set_float32_matmul_precision('medium')"
+        "torch.set_default_dtype(torch.float64); torch.set_float32_matmul_precision('medium')\n"
+        "cudnn = torch.backends.cudnn; cudnn.benchmark = True"
     )
     try:
         kernel.run(
             f"%%xla_spawn -n 3 --gather drawn --out mode\ndrawn = {draw}\n"
-            "mode = str(torch.ones(1).dtype), torch.get_float32_matmul_precision()"
+            "mode = str(torch.ones(1).dtype), torch.get_float32_matmul_precision(), torch.backends.cudnn.benchmark"
         )
         assert kernel.value("drawn") == [kernel.value(draw)] * 3
-        assert kernel.value("mode") == ("torch.float64", "medium")
+        assert kernel.value("mode") == ("torch.float64", "medium", True)
     finally:
         kernel.run(
-            "torch.set_default_dtype(torch.float32); torch.set_float32_matmul_precision('highest')"
+            "torch.set_default_dtype(torch.float32); torch.set_float32_matmul_precision('highest')\n"
+            "cudnn.benchmark = False"
         )
 
 

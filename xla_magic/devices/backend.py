@@ -77,6 +77,10 @@ class Backend(abc.ABC):
     def seed(self) -> None:  # noqa: B027  Nothing to do on CPU.
         """Start the device's generator from the CPU generator's seed."""
 
+    def is_broken(self) -> bool:
+        """After an error: whether this process can never use its device again."""
+        return False
+
     def health(self, seat: Seat) -> Health:
         """May be called from any thread."""
         return Health()

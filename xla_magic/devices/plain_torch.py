@@ -71,6 +71,13 @@ class TorchBackend(Backend):
         if self.plan.device == "cuda":
             torch.cuda.manual_seed(torch.initial_seed())
 
+    def is_broken(self) -> bool:
+        try:
+            self.sync()
+        except RuntimeError:  # After a failed CUDA kernel, every call raises.
+            return True
+        return False
+
     def health(self, seat: Seat) -> Health:
         if self.plan.device != "cuda":
             return Health()

@@ -8,7 +8,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 
@@ -21,6 +20,11 @@ from xla_magic.protocol.wire import Frame, Message
 
 _MOST_SERVERS = 2
 """Enough to alternate between two backends, or between runs with and without an --env."""
+_FOR_FORKING = {
+    # Else a library that asks for a GPU as it is imported starts CUDA, which no fork can then use.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",  # Else macOS aborts the forks.
+}
 
 
 class CannotStart(Exception):
@@ -44,13 +48,12 @@ class ForkServer:
         self.is_retired = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed when the server ends.
         self._line, theirs = socket.socketpair()
-        apple = {"OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES"} if sys.platform == "darwin" else {}
         with theirs:
             self.process = subprocess.Popen(
                 boot.command(
                     "xla_magic.hosts.fork_server", self._path, warm.backend, str(theirs.fileno())
                 ),
-                env={**self._env, **apple},
+                env={**self._env, **_FOR_FORKING},
                 cwd=warm.surroundings.cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

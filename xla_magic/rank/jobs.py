@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import gc
 import io
+import os
 import threading
 import time
 from typing import Any
@@ -43,6 +44,8 @@ def run(rank: Rank, job: Job) -> None:
         rank.extras["failure"] = error
         rank.progress.stop()
         report_failure(rank, error)
+        if job.keep and rank.backend.is_broken():
+            os._exit(1)
     prompts.yield_input(rank)
     names = {*before, *namespace} if job.keep and before else ()
     rebound = [name for name in names if before.get(name, before) is not namespace.get(name)]
@@ -101,6 +104,7 @@ def _load(rank: Rank, job: Job) -> dict[str, Any]:
         ambient.restore(values["<ambient>"])
         if {"torch", "torch seed"} & values["<ambient>"].keys():
             rank.backend.seed()
+        ambient.restore_on_device(values["<ambient>"], seat.device)
     if job.item >= 0:
         name, items = values["<each>"]
         arrival.namespace[name] = items[job.item]

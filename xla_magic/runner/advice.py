@@ -12,9 +12,18 @@ LOST_PEER = (
 
 TABLE = (
     (
-        r"RESOURCE_EXHAUSTED|Ran out of memory in memory space|CUDA out of memory",
+        r"RESOURCE_EXHAUSTED|Ran out of memory in memory space",
         "The device is out of memory. Use a smaller batch or bfloat16, call torch_xla.sync() at "
         "each step, or shard the model with FSDP.",
+    ),
+    (
+        r"CUDA out of memory",
+        "The GPU is out of memory. Use a smaller batch or bfloat16, and free what the notebook "
+        "itself holds on it.",
+    ),
+    (
+        r"device-side assert triggered",
+        "An index or a label is probably out of range. --device cpu shows which, at its line.",
     ),
     (
         r"(attribute|import name) 'get_ordinal'",

@@ -15,6 +15,7 @@ from typing import Any
 from xla_magic.shipping.definitions import Reduced
 
 State = dict[str, Any]
+_CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
 
 
 def capture() -> State:
@@ -34,6 +35,9 @@ def capture() -> State:
             torch.is_deterministic_algorithms_warn_only_enabled(),
         )
         state["precision"] = _precision(torch)
+        state["cudnn"] = {name: getattr(torch.backends.cudnn, name) for name in _CUDNN_FLAGS}
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state()
     return state
 
 
@@ -70,6 +74,10 @@ def restore(state: State) -> None:
         if precision != _precision(torch):
             torch.set_float32_matmul_precision(precision)
 
+    def set_cudnn(flags: dict[str, bool]) -> None:
+        for name, value in flags.items():
+            setattr(torch.backends.cudnn, name, value)
+
     def set_filters(filters: list[Any]) -> None:
         own = [one for one in warnings.filters if one not in filters]
         warnings.resetwarnings()
@@ -84,12 +92,20 @@ def restore(state: State) -> None:
         "dtype": torch.set_default_dtype,
         "deterministic": set_deterministic,
         "precision": set_precision,
+        "cudnn": set_cudnn,
     }
     if numpy := sys.modules.get("numpy.random"):
         setters |= {"numpy": numpy.set_state, "numpy seed": numpy.seed}
     for name, value in state.items():
         if value is not None and name in setters:
             setters[name](value)
+
+
+def restore_on_device(state: State, device: Any) -> None:
+    import torch
+
+    if "cuda" in state and device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"], device)
 
 
 def reduce_output(value: object) -> Reduced | None:
