@@ -19,7 +19,7 @@ def test_eight_ranks_reach_the_weights_of_one_process(kernel):
 def test_each_rank_is_a_process_of_its_own_and_no_fork_of_the_kernel(kernel):
     kernel.run(
         "%%xla_spawn -n 8 --gather seen\nimport os, sys\n"
-        "seen = rank, local_rank, world_size, device.type, 'ipykernel' in sys.modules, os.getpid()"
+        "seen = rank, local_rank, world_size, device.type, 'ipykernel_launcher' in sys.orig_argv, os.getpid()"
     )
     seen = kernel.value("seen")
     assert [one[:5] for one in seen] == [(n, n, 8, "xla", False) for n in range(8)]

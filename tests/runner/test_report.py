@@ -9,12 +9,15 @@ from xla_magic.runner import advice
 
 @pytest.mark.stacks
 def test_the_first_cause_is_blamed_with_the_source_of_both_cells(kernel):
-    kernel.run(IMPORTS + "def share(n):\n    return 1 / (n - 5)")
+    (defining,) = kernel.run(IMPORTS + "def share(n):\n    return 1 / (n - 5)").of_type(
+        "execute_input"
+    )
     error = kernel.fail("%%xla_spawn -n 8\nx = share(rank)\nxm.rendezvous('never')").error
     lines = error.splitlines()
     assert lines[0] == "SpawnError: rank 5 raised ZeroDivisionError at line 2"
     assert lines[1] == "  line 2: x = share(rank)"
-    assert re.fullmatch(r"  cell In\[\d+\], line \d, in share: return 1 / \(n - 5\)", lines[2])
+    number = defining["execution_count"]
+    assert lines[2] == f"  cell In[{number}], line 8, in share: return 1 / (n - 5)"
     assert lines[3] == "ZeroDivisionError: division by zero"
     assert len(lines) == 5
     assert (

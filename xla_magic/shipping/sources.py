@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Source(NamedTuple):
@@ -40,6 +40,17 @@ def _text(name: str) -> str:
 
 def _label(name: str) -> str:
     ipython = sys.modules.get("IPython")
-    compiler = getattr(ipython.get_ipython() if ipython else None, "compile", None)
-    number = getattr(compiler, "_filename_map", {}).get(name)
+    shell = ipython.get_ipython() if ipython else None
+    number = _number(shell, name) if shell else None
     return f"cell In[{number}]" if number else "an earlier cell"
+
+
+def _number(shell: Any, name: str) -> object:
+    if hasattr(shell.compile, "_filename_map"):
+        return shell.compile._filename_map.get(name)
+    # IPython 7 has only its history, which ends with the running cell.
+    text = _text(name).strip()
+    for back, cell in enumerate(reversed(shell.history_manager.input_hist_parsed)):
+        if cell.strip() == text:
+            return shell.execution_count - back
+    return None
