@@ -186,3 +186,15 @@ def test_a_model_saved_whole_in_a_rank_loads_in_the_notebook(kernel):
     kernel.run(IMPORTS + PROBLEM)
     kernel.run("%%xla_spawn -n 1\ntorch.save(model, 'model.pt')")
     assert kernel.value("type(torch.load('model.pt', weights_only=False)) is Net")
+
+
+def test_modules_of_a_class_of_their_own_arrive_as_the_ranks(kernel):
+    kernel.run(
+        "import torch, torch._dynamo\nfrom torch.backends import cudnn\naten = torch.ops.aten\n"
+        "def seed_everything(): torch.backends.mkldnn.enabled; cudnn.deterministic = True"
+    )
+    kernel.run(
+        "%%xla_spawn -n 1 --out seen\nseed_everything()\ntorch._dynamo.config.verbose\n"
+        "seen = torch.backends.cudnn.deterministic, aten is torch.ops.aten"
+    )
+    assert kernel.value("seen") == (True, True)

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import builtins
 import functools
+import importlib
 import marshal
+import sys
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from xla_magic.shipping import arrival
@@ -53,6 +55,17 @@ def under_token(token: str, reduced: Reduced) -> Reduced:
 
 def by_token(token: str) -> Reduced:
     return _look_up, (token,)
+
+
+def reduce_module(module: ModuleType) -> Reduced | None:
+    """cloudpickle imports only plain modules by name, and `torch.backends.cudnn` is a subclass."""
+    if type(module) is ModuleType:
+        return None
+    if sys.modules.get(module.__name__) is module:
+        return importlib.import_module, (module.__name__,)
+    home, _, name = module.__name__.rpartition(".")
+    parent = sys.modules.get(home)
+    return (getattr, (parent, name)) if getattr(parent, name, None) is module else None
 
 
 def reduce_wrapper(value: object) -> Reduced | None:

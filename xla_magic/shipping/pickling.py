@@ -61,7 +61,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._stand_ins[id(value)]
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
-            return NotImplemented
+            return definitions.reduce_module(value) or NotImplemented
         if wrapper := definitions.reduce_wrapper(value):
             return wrapper
         if issubclass(type(value), type | FunctionType):
