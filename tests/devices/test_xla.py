@@ -66,6 +66,8 @@ def test_two_ranks_in_one_process_are_kept_apart(new_kernel):
         + "import random\nshared = []\nclass Net(nn.Linear):\n    def who(self): return rank"
     )
     draw = "random.random(), float(np.random.rand()), Net(9, 9).weight.sum().item(), int(next(iter(loader)))"
+    draw += ", train_test_split(range(9)), float(norm.rvs())"
+    kernel.run("from sklearn.model_selection import train_test_split\nfrom scipy.stats import norm")
     kernel.run("loader = DataLoader(range(99), shuffle=True)\ntorch.manual_seed(0)")
     kernel.run(
         "%%xla_spawn --gather seen,drawn\nshared.append(rank)\nxm.master_print('master')\n"

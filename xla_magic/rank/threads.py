@@ -32,7 +32,7 @@ def run_each(ranks: list[Rank], serve: Callable[[Rank, int], None]) -> None:
     for stream in (sys.stdout, sys.stderr):
         replace(stream, write=_write)
     _split_generator(random, random.Random)
-    when_imported("numpy.random", lambda module: _split_generator(module, module.RandomState))
+    when_imported("numpy.random", _split_numpy_generator)
     _split_torch_generator()
     wrap(threading.Thread, "start")(_start_in_rank)
     for number, rank in enumerate(ranks):
@@ -122,7 +122,25 @@ def _split_torch_generator() -> None:
     os.register_at_fork(after_in_child=renew_lock)
 
 
-def _split_generator(module: Any, make: Callable[[], Any]) -> None:
+def _split_numpy_generator(module: Any) -> None:
+    """scikit-learn and SciPy go past the module's functions, to the generator behind them."""
+    own, shared = _split_generator(module, module.RandomState), module.mtrand._rand
+
+    def attribute(_: object, name: str) -> Any:
+        return getattr(own[context.current()], name)
+
+    def redirect(stats: Any) -> None:
+        for one in vars(stats).values():
+            if getattr(one, "__dict__", {}).get("_random_state") is shared:
+                one._random_state = module.mtrand._rand
+
+    kind = type("RandomState", (module.RandomState,), {})
+    module.mtrand._rand = kind()
+    replace(kind, __getattribute__=attribute)
+    when_imported("scipy.stats", redirect)
+
+
+def _split_generator(module: Any, make: Callable[[], Any]) -> dict[Rank, Any]:
     """The module's functions are methods of one hidden generator. Give each rank its own."""
     own = {rank: make() for rank in context.everyone}
 
@@ -132,3 +150,4 @@ def _split_generator(module: Any, make: Callable[[], Any]) -> None:
     for name in dir(own[context.everyone[0]]):
         if not name.startswith("_") and callable(getattr(module, name, None)):
             setattr(module, name, method(name))
+    return own
