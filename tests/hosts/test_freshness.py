@@ -76,3 +76,13 @@ def test_an_import_time_variable_and_a_package_just_installed_take_effect(tmp_pa
         error = kernel.fail("%%xla_spawn\n1").error
         assert "undefined symbol" in error
         assert "do not match" in error
+
+
+def test_a_library_imported_early_sees_a_folder_added_to_the_path(new_kernel, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/einops.py").write_text("import os\nimporter = os.getpid()")
+    kernel = new_kernel()
+    kernel.run("%%xla_spawn -n 1\n1")
+    kernel.run("import os, sys\nsys.path.append(os.path.abspath('site'))\nimport einops")
+    kernel.run("%%xla_spawn -n 1 --out seen\nseen = einops.importer == os.getppid()")
+    assert kernel.value("seen") is True

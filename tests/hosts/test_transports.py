@@ -56,12 +56,13 @@ def idle_ranks(kernel):
 def test_ranks_on_two_hosts_reach_the_weights_of_one_process(kernel, pod):
     kernel.run(IMPORTS + PROBLEM)
     cell = kernel.run(
-        f"%%xla_spawn {kernel.hosts} -n 4 --out model --gather seen{TRAIN}"
+        f"%%xla_spawn {kernel.hosts} -n 4 --out model --gather seen,hashes{TRAIN}hashes = hash('a')\n"
         "print('from', rank)\nseen = local_rank, xr.host_index(), os.path.exists('.xla_magic')"
     )
     assert kernel.value("distance(model)") < 1e-4
     assert kernel.value("seen") == [(0, 0, False), (1, 0, False), (0, 1, False), (1, 1, False)]
     assert "2 hosts" in cell.text
+    assert len(set(kernel.value("hashes"))) == 1
     assert kernel.value(f"{RANKS}[3].output, {RANKS}[3].host") == ("from 3\n", kernel.second)
     logins = pod.keys / "ssh.calls"
     before = logins.read_text() if logins.exists() else ""

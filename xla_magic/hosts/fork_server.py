@@ -79,6 +79,7 @@ class _Server:
             if self._line in ready:
                 request = read_frame(self._receive).message()
                 if isinstance(request, Preload):
+                    sys.path += request.folders
                     self._send(self._preload(request.modules))
                 elif isinstance(request, Fork):
                     self._send(self._fork(request))

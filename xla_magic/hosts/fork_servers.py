@@ -20,6 +20,7 @@ from xla_magic.protocol.wire import Frame, Message
 
 _MOST_SERVERS = 2
 """Enough to alternate between two backends, or between runs with and without an --env."""
+_ALIKE_ON_ALL_HOSTS = {"PYTHONHASHSEED": "0"}  # Else `list(set(labels))` would differ between them.
 _FOR_FORKING = {
     # Else a library that asks for a GPU as it is imported starts CUDA, which no fork can then use.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
@@ -53,7 +54,7 @@ class ForkServer:
                 boot.command(
                     "xla_magic.hosts.fork_server", self._path, warm.backend, str(theirs.fileno())
                 ),
-                env={**self._env, **_FOR_FORKING},
+                env={**_ALIKE_ON_ALL_HOSTS, **self._env, **_FOR_FORKING},
                 cwd=warm.surroundings.cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -79,10 +80,16 @@ class ForkServer:
             and freshness.same_sources(self._path, path, self._imported.packages)
         )
 
-    async def preload(self, modules: list[str]) -> None:
+    async def preload(self, warm: Warm) -> None:
+        modules = warm.modules
         async with self._turn:
             if self._modules is None or not self._modules.issuperset(modules):
-                self._stream.send(Frame.of(Preload(modules)))
+                # A library looks for its optional parts once, so it needs the folders added since.
+                path = boot.without_folder(warm.surroundings.path, warm.surroundings.cwd)
+                added = [folder for folder in path if folder not in self._path]
+                self._path += added
+                self._installs |= freshness.installs(added)
+                self._stream.send(Frame.of(Preload(modules, added)))
                 imported = await self._answer()
                 assert isinstance(imported, Imported)
                 self._imported, self._modules = imported, {*(self._modules or ()), *modules}
@@ -168,11 +175,11 @@ class ForkServers:
         latest = next((one for one in self.living[::-1] if one.could_suit(warm)), None)
         if latest and not any(one.suits(warm) for one in self.living):
             with contextlib.suppress(CannotStart):
-                await latest.preload(warm.modules)
+                await latest.preload(warm)
         while True:
             server, is_new = self._choose(warm)
             try:
-                await server.preload(warm.modules)
+                await server.preload(warm)
             except CannotStart:
                 if is_new:
                     raise

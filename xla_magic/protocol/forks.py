@@ -13,6 +13,8 @@ class Preload(Message):
     """Asks for these modules to be imported. Answered by Imported."""
 
     modules: list[str]
+    folders: list[str]
+    """To add to the import path first."""
 
 
 @dataclass(frozen=True)
