@@ -2,6 +2,8 @@ import pytest
 
 from tests.cells import IMPORTS, PROBLEM, TRAIN
 
+STEP = "\ntorch.optim.SGD(model.parameters()).step()"
+
 
 def warnings_of(kernel, cell):
     kernel.run(IMPORTS + PROBLEM)
@@ -19,6 +21,7 @@ def warnings_of(kernel, cell):
         ),
         ("--out model", "xm.optimizer_step(optimizer)", "optimizer.step()", "xm.optimizer_step"),
         ("", "", "", "Add --out model"),
+        ("", "SGD(model.parameters()", "SGD(Net().parameters()", "has no gradients"),
     ],
 )
 def test_a_silent_mistake_gets_one_line_with_the_fix(kernel, flags, right, wrong, fix):
@@ -32,11 +35,35 @@ def test_a_silent_mistake_gets_one_line_with_the_fix(kernel, flags, right, wrong
         "--out state" + TRAIN + "state = model.state_dict()",
         "--gather model" + TRAIN.replace("xm.optimizer_step(optimizer)", "optimizer.step()"),
         "\nmodel.load_state_dict(expected.state_dict())\nmodel.to(device, torch.bfloat16)",
-        "\nwith torch.no_grad():\n    list(MpDeviceLoader(DataLoader(X, 8), device))",
-        "\nlist(DataLoader(X[rank::world_size], 8))",
+        "\nwith torch.no_grad():\n    list(MpDeviceLoader(DataLoader(X, 8), device))" + STEP,
+        "\nlist(DataLoader(X[rank::world_size], 8))" + STEP,
+        "--out model\nnext(iter(DataLoader(X, 8)))" + TRAIN + "    list(DataLoader(X, 8))",
+        "\nmodel.eval()\nfor x in DataLoader(X, 8):\n    with torch.no_grad(): model(x)",
+        "\nx = next(iter(DataLoader(X, 8)))",
         "--out norm\nnorm = nn.BatchNorm1d(6)\nnorm(X[rank::2]);",
     ],
-    ids=["state_dict", "a model each", "inference", "evaluation", "own shard", "batch norm"],
+    ids=[
+        "state_dict",
+        "a model each",
+        "inference",
+        "evaluation",
+        "own shard",
+        "peek and validation",
+        "evaluation alone",
+        "a peek alone",
+        "batch norm",
+    ],
 )
 def test_sound_code_gets_no_warning(kernel, cell):
     assert warnings_of(kernel, f"%%xla_spawn -n 2 {cell}") == []
+
+
+def test_steps_are_the_optimizers_and_not_the_loaders_syncs(kernel):
+    kernel.run(IMPORTS + PROBLEM)
+    assert "3 steps" in kernel.run(f"%%xla_spawn -n 2 --out model{TRAIN}").text
+
+
+def test_an_unsharded_loader_is_noticed_without_an_optimizer(kernel):
+    cell = "%%xla_spawn -n 2\nfor x in DataLoader(X, 8): model(x).sum().backward()"
+    (warning,) = warnings_of(kernel, cell)
+    assert "DistributedSampler" in warning

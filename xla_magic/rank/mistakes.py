@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import gc
 import hashlib
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -17,12 +18,18 @@ from xla_magic.rank.context import Rank
 
 _SAMPLE_BYTES = 1 << 20
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-_seen_loaders: weakref.WeakSet[Any] = weakref.WeakSet()
+_STEPS_OF_PATIENCE = 3
+"""Some scripts take an empty step first, to quiet a scheduler."""
+_evaluating: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install() -> None:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
     from torch.utils.data import DataLoader, dataloader
 
+    # A scheduler's mark on its optimizer is not pickled, so torch would raise a false alarm.
+    warnings.filterwarnings("ignore", r"Seems like `optimizer\.step\(\)` has been overridden")
+    register_optimizer_step_post_hook(_after_step)
     wrap(DataLoader, "__iter__")(_begin_loading)
     wrap(dataloader._BaseDataLoaderIter, "__next__")(_next_batch)
     when_imported(
@@ -39,6 +46,8 @@ class Watch:
 
         self._rank = rank
         job = rank.job
+        rank.extras.pop("first batch", None)
+        rank.extras.pop("read on", None)
         self._before: dict[str, tuple[Any, dict[str, Any]]] = {}
         if job.keep or rank.backend.plan.spmd or rank.seat.rank != job.active[0]:
             return
@@ -54,6 +63,10 @@ class Watch:
             for name in job.outs:
                 if sample := _sample(_weights(namespace.get(name))):
                     rank.channel.send(Clue("model", name, _digest(sample.values())))
+        # With no optimizer to go by, more than a peek counts, unless a model is being evaluated.
+        clue = rank.extras.get("read on")
+        if clue and not rank.progress.updates and not any(map(_is_evaluated, namespace.values())):
+            rank.channel.send(clue)
         returned = [namespace.get(name) for name in (*job.outs, *job.gathers)]
         for name, (model, before) in self._before.items() if is_first else ():
             if _was_trained(model, before) and not any(_holds(one, model) for one in returned):
@@ -64,6 +77,12 @@ class Watch:
                     f"`{name}` was trained in the ranks but not returned, so the notebook's "
                     f"`{name}` is still untrained. {fix}"
                 )
+
+
+def _is_evaluated(value: object) -> bool:
+    import torch
+
+    return issubclass(type(value), torch.nn.Module) and not vars(value).get("training")
 
 
 def _weights(value: Any) -> dict[str, Any]:
@@ -131,36 +150,55 @@ def _digest(values: Iterable[Any]) -> str:
     return digest.hexdigest()
 
 
+def _after_step(optimizer: Any, *_: object) -> None:
+    import torch
+
+    if torch.compiler.is_compiling() or not (rank := context.find()):
+        return
+    count = rank.progress.optimized(optimizer)
+    if count == 1 and (clue := rank.extras.pop("first batch", None)):
+        rank.channel.send(clue)
+    if count == _STEPS_OF_PATIENCE and all(
+        one.grad is None for group in optimizer.param_groups for one in group["params"]
+    ):
+        rank.warn(
+            f"The optimizer ({rank.place()}) has no gradients, so it trains nothing. If it was "
+            "made for an earlier model, create it in the cell."
+        )
+
+
 def _begin_prefetching(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     import torch
 
-    if args and not torch.is_grad_enabled():  # Its own thread would not know that.
-        with contextlib.suppress(TypeError):
-            _seen_loaders.add(args[0])
+    with contextlib.suppress(TypeError, IndexError):  # Its own thread would not know the mode.
+        (_evaluating.discard if torch.is_grad_enabled() else _evaluating.add)(args[0])
     original(self, *args, **kwargs)
 
 
 def _begin_loading(original: Original, loader: Any) -> Any:
-    """Mark a training loader's first pass. Evaluating the same data everywhere is harmless."""
+    """The last pass to begin before an optimizer's first step trains. Others may well be alike."""
     import torch
     from torch.utils.data import DistributedSampler
 
     batches, rank = original(loader), context.find()
-    if rank and len(rank.job.active) > 1 and loader not in _seen_loaders:
-        _seen_loaders.add(loader)
+    if rank and len(rank.job.active) > 1 and torch.is_grad_enabled() and loader not in _evaluating:
+        rank.extras.pop("first batch", None)
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         is_sharded = isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
-        if torch.is_grad_enabled() and not is_sharded and not rank.backend.plan.spmd:
+        if not is_sharded and not rank.backend.plan.spmd:
             replace(batches, _xla_magic_place=rank.place())
     return batches
 
 
 def _next_batch(original: Original, batches: Any) -> Any:
+    if clue := vars(batches).pop("_xla_magic_clue", None):
+        context.current().extras["read on"] = clue
     batch = original(batches)
     place = vars(batches).pop("_xla_magic_place", None)
     if place and (leaves := list(_leaves(batch))):
         with contextlib.suppress(RuntimeError):  # Sparse and nested tensors have no plain bytes.
-            context.current().channel.send(Clue("loader", place, _digest(leaves)))
+            clue = context.current().extras["first batch"] = Clue("loader", place, _digest(leaves))
+            replace(batches, _xla_magic_clue=clue)
     return batch
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+import weakref
 from typing import TYPE_CHECKING
 
 from xla_magic import system
@@ -36,7 +37,8 @@ class Progress:
     def _reset(self) -> None:
         self.bars = Bars()
         self.metrics = Metrics(self._rank.backend)
-        self._steps = 0
+        self._steps = self.updates = 0
+        self._updates_by: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._streaks: dict[tuple[str, int], tuple[int, int]] = {}
         self._sent = Pulse()
         self._seen: object = None
@@ -77,6 +79,12 @@ class Progress:
                     "step number."
                 )
 
+    def optimized(self, optimizer: object) -> int:
+        """Count a step of this optimizer, and give its number in the cell."""
+        count = self._updates_by[optimizer] = self._updates_by.get(optimizer, 0) + 1
+        self.updates = max(self.updates, count)
+        return count
+
     def report_waiting(self) -> None:
         waiting = self._rank.waiting
         if waiting and waiting is not self._reported:
@@ -105,7 +113,7 @@ class Progress:
         now = rank.backend.health(rank.seat)
         health = dataclasses.replace(
             now,
-            steps=self._steps,
+            steps=self.updates or self._steps,  # A loader syncs more often than it gives batches.
             compilations=max(now.compilations - self._before.compilations, 0),
             compile_seconds=max(now.compile_seconds - self._before.compile_seconds, 0),
         )
