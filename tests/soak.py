@@ -7,6 +7,7 @@ import collections
 import random
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import psutil
@@ -28,9 +29,10 @@ def main(runs=500, seed=0):
                     faults.check(kernel, faults.plant(kernel, kind, stage, ranks), kind, stage)
                     assert eventually(lambda: not any(map(is_alive, faults.pids(kernel))), 5)
                     outcomes["right"] += 1
-                except AssertionError as error:
+                except AssertionError:
                     outcomes["wrong"] += 1
-                    print(f"Run {number}, {kind} while {stage} on {ranks} ranks: {error}")
+                    print(f"Run {number}, {kind} while {stage} on {ranks} ranks:")
+                    traceback.print_exc()
                 if number % 100 == 99 or number == runs - 1:
                     print(
                         f"{number + 1} runs: {dict(outcomes)}. The kernel has {own.num_fds()} "

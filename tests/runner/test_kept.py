@@ -126,3 +126,11 @@ def test_an_edited_module_is_pointed_out(kernel):
     kernel.run("%%xla_spawn -n 1 --keep\nimport mine")
     (kernel.folder / "mine.py").write_text("x = 2")
     assert "importlib.reload(mine)" in kernel.run("%%xla_spawn --keep\nmine.x").text
+
+
+def test_in_sends_an_unchanged_class_again(kernel):
+    kernel.run("class CFG:\n    lr = 1")
+    kernel.run("%%xla_spawn -n 1 --keep\nCFG.lr = 7")
+    for flag, expected in (("", 7), ("--in CFG", 1)):
+        kernel.run(f"%%xla_spawn --keep --out lr {flag}\nlr = CFG.lr")
+        assert kernel.value("lr") == expected

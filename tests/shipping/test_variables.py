@@ -198,3 +198,12 @@ def test_modules_of_a_class_of_their_own_arrive_as_the_ranks(kernel):
         "seen = torch.backends.cudnn.deterministic, aten is torch.ops.aten"
     )
     assert kernel.value("seen") == (True, True)
+
+
+def test_names_in_strings_are_found_or_get_the_hint(kernel):
+    kernel.run("import pandas as pd\nframe, limit, resume = pd.DataFrame({'a': [1, 3]}), 2, 'x'")
+    kernel.run("def large(): return len(frame.query('a > @limit'))")
+    kernel.run("%%xla_spawn -n 1 --out seen\nseen = large(), 'resume' in globals()")
+    assert kernel.value("seen") == (1, True)
+    assert "--in resume" in kernel.fail("%%xla_spawn -n 1\nglobals()['RESUME'.lower()]").error
+    assert "--in" not in kernel.fail("%%xla_spawn -n 1\n{}['resume']").error

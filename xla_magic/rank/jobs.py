@@ -9,6 +9,7 @@ import io
 import os
 import threading
 import time
+import traceback
 from typing import Any
 
 from xla_magic.options import GIVEN_NAMES
@@ -17,7 +18,7 @@ from xla_magic.protocol.ranks import RETURN_VALUE, Failed, Finished, Job, Reache
 from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.rank import cell, mistakes, prompts, rich_output, stacks, surroundings, threads
 from xla_magic.rank.context import Rank
-from xla_magic.shipping import ambient, results, variables
+from xla_magic.shipping import ambient, assignments, results, variables
 from xla_magic.shipping.parcel import Parcel
 
 _WRITERS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
@@ -68,10 +69,19 @@ def report_failure(rank: Rank, error: BaseException) -> None:
             rank.cells.raised(chain),
             moment,
             interrupted=rank.interrupted,
-            missing_name=(error.name or "") if isinstance(error, NameError) else "",
+            missing_name=_missing_name(error),
             data=results.pack_exceptions(chain, rank.arrival, "failure"),
         )
     )
+
+
+def _missing_name(error: BaseException) -> str:
+    if isinstance(error, NameError):
+        return error.name or ""
+    if isinstance(error, KeyError) and error.args and error.__traceback__:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        return str(error.args[0]) if "globals" in frame.f_code.co_names else ""
+    return ""
 
 
 def flush_files() -> None:
@@ -105,6 +115,7 @@ def _load(rank: Rank, job: Job) -> dict[str, Any]:
         if {"torch", "torch seed"} & values["<ambient>"].keys():
             rank.backend.seed()
         ambient.restore_on_device(values["<ambient>"], seat.device)
+    assignments.restore(values["<assignments>"])
     if job.item >= 0:
         name, items = values["<each>"]
         arrival.namespace[name] = items[job.item]

@@ -1,12 +1,14 @@
 """Makes `model.to(device)` keep tied weights tied, and optimizers pointed at the model.
 
-A move to or from XLA makes new parameters, where a move to CUDA keeps them.
+A move to or from XLA makes new parameters, where a move to CUDA keeps them. So does --out.
 """
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from xla_magic.patching import Original, wrap
@@ -25,6 +27,19 @@ def install() -> None:
     wrap(torch.optim.Optimizer, "__init__")(note)
     wrap(torch.optim.Optimizer, "__setstate__")(note)
     wrap(torch.nn.Module, "_apply")(_move)
+
+
+def hand_over(namespace: Mapping[str, Any], name: str, returned: object) -> None:
+    """In the notebook: point the optimizers of the model `name` at its copy from a rank."""
+    torch, sent = sys.modules.get("torch"), namespace.get(name)
+    if not torch or not isinstance(sent, torch.nn.Module) or type(returned) is not type(sent):
+        return
+    before, after = (dict(torch.nn.Module.named_parameters(one)) for one in (sent, returned))
+    if before.keys() == after.keys():
+        successors = {id(before[path]): after[path] for path in before}
+        for value in list(namespace.values()):
+            if issubclass(type(value), torch.optim.Optimizer):
+                _repoint(value, successors)
 
 
 def _move(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -78,6 +78,11 @@ TABLE = (
         "A tensor or the model is still on the CPU. Move it with .to(device).",
     ),
     (
+        r"Default process group has not been initialized",
+        "Give DistributedSampler `world_size` and `rank`, or call "
+        "dist.init_process_group('xla', init_method='xla://') first.",
+    ),
+    (
         r"gather objects in TPU is not supported",
         "Return the objects with --gather, or use xm.mesh_reduce('tag', value, list).",
     ),

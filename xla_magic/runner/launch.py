@@ -18,6 +18,7 @@ from xla_magic.hosts import fleet, hub, transfers
 from xla_magic.options import Options
 from xla_magic.protocol.events import FORMAT_VERSION, Notice, RunBegan
 from xla_magic.protocol.ranks import RETURN_VALUE
+from xla_magic.rank import moves
 from xla_magic.runner import folder, kept, packing, site
 from xla_magic.runner.desk import Desk, Question
 from xla_magic.runner.drive import Drive
@@ -74,7 +75,7 @@ class Launch:
             items = [f"{each.name}={_brief(item)}" for item in each.items] if each else []
             recorder.emit(RunBegan(FORMAT_VERSION, place.layout.hardware, world_size, items))
             warnings = place.layout.warnings if is_first else []
-            for text in (*warnings, *packing.hidden_names(work, options, shipment)):
+            for text in (*warnings, *shipment.warnings):
                 recorder.emit(Notice(text))
             self._drive = Drive(
                 work, options, place, shipment, payload, recorder, self._desk, self._kept, cwd
@@ -161,6 +162,9 @@ class Launch:
             raise SpawnError(self.run.report, drive.rank, self.run) from drive.cause
         if not self._is_delivered:
             self._is_delivered = True
+            if not self._kept:  # Kept ranks have their own optimizers, which this would reset.
+                for name in {*self.options.out} & drive.shipment.sizes.keys():
+                    moves.hand_over(self.work.namespace, name, self.results[name])
             self.work.namespace.update({name: self.results[name] for name in names})
             if self._kept:
                 self._kept.ledger.settle(names)

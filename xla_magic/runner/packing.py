@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from xla_magic import phrases
 from xla_magic.errors import UsageError
 from xla_magic.options import GIVEN_NAMES, Options
-from xla_magic.shipping import ambient, variables
+from xla_magic.shipping import ambient, assignments, variables
 from xla_magic.shipping.ledger import Ledger
 from xla_magic.shipping.module import CellModule, leading_environment
 from xla_magic.shipping.names import Names, analyse
@@ -47,11 +48,36 @@ def pack(work: Work, options: Options, ledger: Ledger | None, is_first: bool) ->
     if options.each:
         extras["<each>"] = options.each.name, options.each.items
     withheld = frozenset([*options.skip, *_given(options)])
-    shipment = variables.pack(
-        Order(work.namespace, work.names, extras, options.in_, withheld), ledger
+    assigned = assignments.capture(work.namespace)
+    extras["<assignments>"] = assigned = (
+        ledger.changed_assignments(assigned) if ledger else assigned
     )
+    order = Order(work.namespace, work.names, extras, options.in_, withheld)
+    try:
+        shipment = variables.pack(order, ledger)
+    except UsageError:  # The cell may have no use for these, so they do not stop it.
+        unfit = [one for one in assigned if not _can_send(order, assigned[one])]
+        if not unfit:
+            raise
+        extras["<assignments>"] = {k: v for k, v in assigned.items() if k not in unfit}
+        shipment = variables.pack(order, ledger)
+        shipment.warnings += [
+            f"What the notebook assigned to `{one}` cannot be pickled, so the ranks have the "
+            "original. If they need it, assign it in the cell."
+            for one in unfit
+        ]
     _check_results(work, options, shipment, ledger)
+    shipment.warnings += _hidden_names(work, options, shipment)
+    shipment.warnings += _left_behind(work, options, shipment)
     return shipment
+
+
+def _can_send(order: Order, value: object) -> bool:
+    try:
+        variables.pack(Order(order.namespace, Names(), {"<value>": value}, (), order.withheld))
+    except UsageError:
+        return False
+    return True
 
 
 def modules_to_preload(work: Work, shipment: Shipment) -> set[str]:
@@ -63,7 +89,7 @@ def modules_to_preload(work: Work, shipment: Shipment) -> set[str]:
     return modules
 
 
-def hidden_names(work: Work, options: Options, shipment: Shipment) -> Iterator[str]:
+def _hidden_names(work: Work, options: Options, shipment: Shipment) -> Iterator[str]:
     """A warning for each notebook variable that the cell reads and a given name hides."""
     for name in GIVEN_NAMES:
         is_read = name in shipment.wanted and name not in (*options.in_, *options.skip)
@@ -74,6 +100,22 @@ def hidden_names(work: Work, options: Options, shipment: Shipment) -> Iterator[s
                     f"The notebook's `{name}` is hidden by each rank's own. To use the notebook's, "
                     f"add --in {name}."
                 )
+
+
+def _left_behind(work: Work, options: Options, shipment: Shipment) -> Iterator[str]:
+    """A warning for each variable, such as a scheduler, that holds what --out will replace."""
+    torch = sys.modules.get("torch")
+    if not torch or options.keep or options.each:
+        return
+    sent = {name: work.namespace[name] for name in filter(str.isidentifier, shipment.sizes)}
+    for out in options.out:
+        if isinstance(sent.get(out), torch.nn.Module | torch.optim.Optimizer):
+            for name in sorted(sent.keys() - {*options.results}):
+                if any(one is sent[out] for one in getattr(sent[name], "__dict__", {}).values()):
+                    yield (
+                        f"--out replaces the notebook's `{out}`, and `{name}` will still hold the "
+                        f"old one. Add `{name}` to --out."
+                    )
 
 
 def about_name(work: Work, options: Options, shipment: Shipment, name: str) -> str:
@@ -98,6 +140,15 @@ def _check_results(work: Work, options: Options, shipment: Shipment, ledger: Led
     settable |= {*shipment.sizes, *(ledger.in_ranks if ledger else ())}
     for flag, names in (("--out", options.out), ("--gather", options.gather)):
         for name in names:
+            if name not in work.names.binds and _is_notebooks_class(work.namespace.get(name)):
+                raise UsageError(
+                    f"{flag} {name}: the notebook's classes stay untouched, so nothing would come "
+                    f"back. Return what you need in a variable, such as `lr = {name}.lr`."
+                )
             if name not in settable:
                 hint = phrases.suggestion(name, filter(str.isidentifier, settable))
                 raise UsageError(f"{flag} {name}: the cell never sets `{name}`.{hint}")
+
+
+def _is_notebooks_class(value: object) -> bool:
+    return isinstance(value, type) and value.__module__ == "__main__"

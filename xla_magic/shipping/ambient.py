@@ -12,10 +12,11 @@ from collections.abc import Callable
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
+from xla_magic.shipping import library_settings
 from xla_magic.shipping.definitions import Reduced
 
 State = dict[str, Any]
-_CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
+_SINGLETONS = (("os", "environ"), ("numpy.random.mtrand", "_rand"), ("matplotlib", "rcParams"))
 
 
 def capture() -> State:
@@ -24,6 +25,7 @@ def capture() -> State:
         "random": random.getstate(),
         "warnings": [one for one in warnings.filters if one[2].__module__ == "builtins"],
         "logging": _logger_state(logging.root),
+        **library_settings.capture(),
     }
     if numpy := sys.modules.get("numpy.random"):
         state["numpy"] = numpy.get_state()
@@ -35,7 +37,6 @@ def capture() -> State:
             torch.is_deterministic_algorithms_warn_only_enabled(),
         )
         state["precision"] = _precision(torch)
-        state["cudnn"] = {name: getattr(torch.backends.cudnn, name) for name in _CUDNN_FLAGS}
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state()
     return state
@@ -74,10 +75,6 @@ def restore(state: State) -> None:
         if precision != _precision(torch):
             torch.set_float32_matmul_precision(precision)
 
-    def set_cudnn(flags: dict[str, bool]) -> None:
-        for name, value in flags.items():
-            setattr(torch.backends.cudnn, name, value)
-
     def set_filters(filters: list[Any]) -> None:
         own = [one for one in warnings.filters if one not in filters]
         warnings.resetwarnings()
@@ -92,13 +89,13 @@ def restore(state: State) -> None:
         "dtype": torch.set_default_dtype,
         "deterministic": set_deterministic,
         "precision": set_precision,
-        "cudnn": set_cudnn,
     }
     if numpy := sys.modules.get("numpy.random"):
         setters |= {"numpy": numpy.set_state, "numpy seed": numpy.seed}
     for name, value in state.items():
         if value is not None and name in setters:
             setters[name](value)
+    library_settings.restore(state)
 
 
 def restore_on_device(state: State, device: Any) -> None:
@@ -112,8 +109,11 @@ def reduce_output(value: object) -> Reduced | None:
     """The notebook's streams and generators stand for the rank's. A logger takes its set-up."""
     if isinstance(value, MethodType | BuiltinMethodType):
         for module in filter(None, map(sys.modules.get, ("random", "numpy.random"))):
-            if value.__self__ is getattr(module.seed, "__self__", module):
+            if getattr(module, getattr(value, "__name__", ""), None) == value:
                 return getattr, (module, value.__name__)
+    for home, name in _SINGLETONS:
+        if value is getattr(sys.modules.get(home), name, _SINGLETONS):
+            return getattr, (sys.modules[home], name)
     if value is sys.stdout or value is sys.stderr:
         return _stream, ("stdout" if value is sys.stdout else "stderr",)
     if isinstance(value, logging.Logger) and value is not logging.root:

@@ -13,6 +13,7 @@ from typing import Any
 
 from xla_magic.shipping import ambient, arrival
 from xla_magic.shipping.arrival import Definitions
+from xla_magic.shipping.assignments import Target
 from xla_magic.shipping.definitions import Reduced
 from xla_magic.shipping.pickling import Packer
 
@@ -28,15 +29,19 @@ class Ledger:
         self._variables: dict[str, tuple[object, bytes]] = {}
         self._definitions: dict[int, bytes] = {}
         self._ambient: dict[str, object] = {}
+        self._assigned: dict[Target, bytes] = {}
+        self._offered: dict[Target, bytes] = {}
         self._verdicts: dict[str, bool] = {}
 
     def packer(self, forced: Iterable[str]) -> Packer:
         """Begin a cell: a packer that refers to what the ranks have instead of copying it."""
         self._verdicts = dict.fromkeys(forced, False)
+        resent = {id(self.namespace[name]) for name in self._verdicts}
         self.edited = [
             one
             for one in self.definitions.by_token.values()
-            if id(one) in self._definitions and self._definitions[id(one)] != self._digest(one)
+            if id(one) in self._definitions
+            and (id(one) in resent or self._definitions[id(one)] != self._digest(one))
         ]
         return Packer(
             self.namespace,
@@ -66,6 +71,7 @@ class Ledger:
         """These were packed, but may not have arrived."""
         self.rebound(names)
         self._ambient.clear()
+        self._assigned, self._offered = {}, {}
         for token in tokens:
             self.definitions.discard(token)
 
@@ -77,7 +83,12 @@ class Ledger:
     def changed_ambient(self, state: dict[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in state.items() if self._ambient.get(k) != ambient.comparable(v)}
 
+    def changed_assignments(self, assigned: dict[Target, Any]) -> dict[Target, Any]:
+        self._offered = {target: self._digest([value]) for target, value in assigned.items()}
+        return {k: v for k, v in assigned.items() if self._assigned.get(k) != self._offered[k]}
+
     def settle_ambient(self, state: dict[str, Any]) -> None:
+        self._assigned |= self._offered
         self._ambient |= {name: ambient.comparable(value) for name, value in state.items()}
 
     def _digest(self, value: object) -> bytes:

@@ -54,8 +54,23 @@ def analyse(tree: ast.Module) -> Names:
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             flow.names.imports.update(f"{node.module}.{alias.name}" for alias in node.names)
             flow.names.imports.add(node.module)
+    used = {*flow.names.reads, *flow.names.deferred}
+    constants = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    for name in _named_in_strings(constants, used, flow.names.attributes):
+        flow.names.reads[name] = frozenset()
     flow.names.dynamic |= bool(_DYNAMIC & (flow.names.reads.keys() | flow.names.deferred))
     return flow.names
+
+
+def _named_in_strings(
+    constants: Iterable[object], reads: set[str], attributes: set[str]
+) -> Iterator[str]:
+    """As in `'resume' in globals()`, and in pandas' `df.query('a > @limit')`."""
+    for text in (one for one in constants if isinstance(one, str)):
+        if "globals" in reads and text.isidentifier() and text not in ("In", "Out", "_"):
+            yield text
+        if {"query", "eval"} & attributes:
+            yield from re.findall(r"(?<!\w)@([^\W\d]\w*)", text)
 
 
 @dataclass(frozen=True)
@@ -82,6 +97,7 @@ def names_in_code(code: CodeType) -> CodeNames:
             writes.add(step.argval)
         elif step.opname == "IMPORT_NAME":
             imports.add(step.argval)
+    reads |= set(_named_in_strings(code.co_consts, reads, attributes))
     for inner in (names_in_code(one) for one in code.co_consts if isinstance(one, CodeType)):
         reads |= inner.reads
         writes |= inner.writes

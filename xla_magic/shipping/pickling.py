@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from xla_magic.shipping import ambient, definitions, tensors, world_of_one
+from xla_magic.shipping import ambient, attribute_dicts, definitions, tensors, world_of_one
 from xla_magic.shipping.arrival import Definitions
 from xla_magic.shipping.definitions import Reduced
 from xla_magic.shipping.parcel import Parcel
@@ -69,7 +69,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = tensors.reduce_tensor(value) or tensors.reduce_array(value)
         if reduced is None and self._namespace is not None:
             reduced = ambient.reduce_output(value) or world_of_one.reduce_for_rank(value)
-        return reduced or NotImplemented
+        return reduced or attribute_dicts.reduce(value) or NotImplemented
 
     def reduce_definition(self, value: Any) -> Any:
         token = self._known.token_of(value)

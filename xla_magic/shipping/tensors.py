@@ -23,6 +23,8 @@ def reduce_tensor(value: Any) -> Reduced | None:
         return None
     if isinstance(value, torch.device) and value.type in _ACCELERATORS:
         return _device, ()
+    if type(value) is torch.nn.Parameter and value._backward_hooks:  # Its own reduction drops them.
+        return *value.__reduce_ex__(5), list(value._backward_hooks.values()), None, None, _hook
     if isinstance(value, torch.Tensor) and value.device.type in _ACCELERATORS:
         if isinstance(value, torch.nn.Parameter):
             return None  # Its own reduction keeps it a Parameter, and comes back here for the data.
@@ -65,6 +67,11 @@ def _device() -> Any:
 
 def _placed(tensor: Any, requires_grad: bool) -> Any:
     return tensor.to(_device()).requires_grad_(requires_grad)
+
+
+def _hook(parameter: Any, hooks: list[Any]) -> None:
+    for hook in hooks:
+        parameter.register_hook(hook)
 
 
 def _storage(buffer: Any) -> Any:

@@ -45,6 +45,7 @@ class Shipment:
     helper_writes: set[str] = field(default_factory=set)
     dropped: dict[str, str] = field(default_factory=dict)
     """Why each of these was left behind. The cell sets them too, so it may not miss them."""
+    warnings: list[str] = field(default_factory=list)
     modules: set[str] = field(default_factory=set)
     definitions: dict[str, Any] = field(default_factory=dict)
     sources: dict[str, sources.Source] = field(default_factory=dict)

@@ -1,0 +1,70 @@
+"""What the notebook did to imported modules holds in the ranks."""
+
+import pytest
+
+from tests.cells import IMPORTS
+
+CONFIG = "class C:\n    lr = 1\nLR = 1\nD = {'a': 1}\ndef show(): return C.lr, LR, D['a']\n"
+
+
+@pytest.mark.stacks
+def test_assignments_into_the_users_module_arrive_and_the_latest_wins(kernel):
+    (kernel.folder / "config.py").write_text(CONFIG)
+    kernel.run("import config as conf\nfrom config import C, D as table, show")
+    kernel.run("C.lr = 5; conf.LR = 6\ndef tune(): table['a'] += 6\ntune()")
+    look = "%%xla_spawn -n 1 --keep --out seen\nseen = show()\n"
+    kernel.run(look + "C.lr = conf.LR = 0")
+    assert kernel.value("seen") == (5, 6, 7)
+    kernel.run("conf.LR = 8")
+    kernel.run(look)
+    assert kernel.value("seen") == (0, 8, 7)
+
+
+def test_patches_and_settings_of_libraries_arrive(new_kernel):
+    kernel = new_kernel()
+    kernel.run("""
+import sys, numpy as np, pandas as pd, sklearn, torch, matplotlib.pyplot as plt
+from PIL import ImageFile
+from torch import nn
+from tqdm.auto import tqdm
+ImageFile.LOAD_TRUNCATED_IMAGES = True
+plain, BIAS = nn.GELU.forward, 7
+nn.GELU.forward = lambda self, x: plain(self, x) + BIAS
+plt.style.use('ggplot'); plt.rcParams['figure.dpi'] = 31
+tqdm.pandas(); np.seterr(all='raise'); np.set_printoptions(precision=2); sys.setrecursionlimit(4321)
+sklearn.set_config(transform_output='pandas'); torch.set_grad_enabled(False)
+torch.multiprocessing.set_sharing_strategy('file_system')
+def look():
+    return (
+        ImageFile.LOAD_TRUNCATED_IMAGES, nn.GELU()(torch.zeros(())).item(),
+        plt.rcParams['axes.facecolor'], plt.rcParams['figure.dpi'],
+        pd.Series([-1]).progress_apply(abs).tolist(), np.geterr(), str(np.ones(1) / 3),
+        sys.getrecursionlimit(), sklearn.get_config(), torch.is_grad_enabled(),
+        torch.multiprocessing.get_sharing_strategy(),
+    )
+""")
+    cell = kernel.run("%%xla_spawn -n 2 --gather seen\nseen = look()")
+    assert kernel.value("seen") == [kernel.value("look()")] * 2
+    assert "Warning" not in cell.text
+
+
+def test_an_assignment_that_cannot_be_sent_gets_a_warning_and_imports_nothing(kernel):
+    (kernel.folder / "held.py").write_text("LOCK = N = None")
+    kernel.run("import held, threading\nheld.LOCK, held.N = threading.Lock(), 1")
+    cell = kernel.run("%%xla_spawn -n 1 --out seen\nimport sys\nseen = 'held' in sys.modules")
+    assert "assigned to `held.LOCK` cannot be pickled" in cell.text
+    assert kernel.value("seen") is False
+    kernel.run("%%xla_spawn -n 1 --out seen\nseen = held.LOCK, held.N")
+    assert kernel.value("seen") == (None, 1)
+
+
+def test_a_librarys_one_generator_or_environment_stands_for_the_ranks(kernel):
+    kernel.run(IMPORTS + "from numpy.random import permutation\nfrom os import environ")
+    kernel.run("from scipy.stats import norm")
+    kernel.run(
+        "%%xla_spawn -n 2 --gather seen\nnp.random.seed(rank); environ['MINE'] = 'yes'\n"
+        "seen = permutation(9).tolist(), float(norm.rvs()), os.getenv('MINE')"
+    )
+    for rank, seen in enumerate(kernel.value("seen")):
+        kernel.run(f"np.random.seed({rank})")
+        assert seen == kernel.value("permutation(9).tolist(), float(norm.rvs()), 'yes'")

@@ -1,0 +1,55 @@
+"""What --out means for the notebook's other variables."""
+
+from tests.cells import IMPORTS, PROBLEM
+
+STEP = """
+model.to(device)
+sgd.zero_grad()
+F.cross_entropy(model(X.to(device)), Y.to(device)).backward()
+xm.optimizer_step(sgd, barrier=True)
+"""
+
+
+def test_a_cell_that_is_run_again_trains_on_with_the_notebooks_optimizer(kernel):
+    kernel.run(IMPORTS + PROBLEM + "sgd = torch.optim.SGD(model.parameters(), 0.5)")
+    for _ in range(3):
+        assert "Warning" not in kernel.run(f"%%xla_spawn -n 2 --out model{STEP}").text
+    assert kernel.value("distance(model)") < 1e-4
+
+
+def test_a_scheduler_that_would_keep_the_old_optimizer_is_named(kernel):
+    kernel.run(IMPORTS + PROBLEM + "sgd = torch.optim.SGD(model.parameters(), 0.5)")
+    kernel.run("decay = torch.optim.lr_scheduler.StepLR(sgd, 1)")
+    cell = kernel.run(f"%%xla_spawn -n 1 --out model,sgd,decay{STEP}decay.step()")
+    assert "Warning" not in cell.text
+    cell = kernel.run(f"%%xla_spawn -n 1 --out model,sgd{STEP}decay.step()")
+    assert "`decay` will still hold the old one. Add `decay` to --out." in cell.text
+
+
+def test_a_notebook_class_is_no_result(kernel):
+    kernel.run("class CFG:\n    lr = 0.1")
+    assert "stay untouched" in kernel.fail("%%xla_spawn --out CFG\nCFG.lr = 3", "UsageError").error
+
+
+def test_a_parameters_hooks_go_there_and_back(kernel):
+    kernel.run(IMPORTS + "net = nn.Linear(1, 1)\nnet.bias.register_hook(lambda grad: grad * 5);")
+    grad = "float(torch.autograd.grad(net(torch.ones(1)), net.bias)[0])"
+    kernel.run(f"%%xla_spawn -n 1 --out net,seen\nseen = {grad}")
+    assert kernel.value(f"seen, {grad}") == (5, 5)
+
+
+def test_home_made_configuration_objects_go_there_and_back(kernel):
+    kernel.run("""
+class Wrapper:
+    def __init__(self, **values): self.values = values
+    def __getattr__(self, key): return self.values[key]
+class Dotted(dict):
+    __getattr__, __setattr__ = dict.get, dict.__setitem__
+class Own(dict):
+    def __init__(self, **values):
+        super().__init__(values)
+        self.__dict__ = self
+wrapper, dotted, own = Wrapper(a=1), Dotted(a=2), Own(a=3)
+""")
+    kernel.run("%%xla_spawn -n 1 --out wrapper,dotted,own\nown.a += wrapper.a + dotted.a")
+    assert kernel.value("wrapper.a, dotted.a, own['a'], vars(own) is own") == (1, 2, 6, True)

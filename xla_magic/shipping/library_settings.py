@@ -1,0 +1,80 @@
+"""Settings that a notebook makes by calling a library, and that its ranks should have too."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from xla_magic.patching import replace, when_imported
+
+
+class _Setting(NamedTuple):
+    module: str
+    read: Callable[[Any], object]
+    """Gives None where there is nothing to carry."""
+    write: Callable[[Any, Any], object]
+
+
+def _changed_rc(matplotlib: Any) -> dict[str, object]:
+    now, first = matplotlib.rcParams, dict(dict.items(matplotlib.rcParamsOrig))
+    changed = {key: value for key, value in dict.items(now) if value != first.get(key)}
+    return {key: changed[key] for key in changed.keys() - {"backend", "interactive"}}
+
+
+_SETTINGS = {
+    "recursion": _Setting(
+        "sys", lambda m: m.getrecursionlimit(), lambda m, limit: m.setrecursionlimit(limit)
+    ),
+    "grad": _Setting("torch", lambda m: m.is_grad_enabled(), lambda m, on: m.set_grad_enabled(on)),
+    "anomalies": _Setting(
+        "torch", lambda m: m.is_anomaly_enabled(), lambda m, on: m.set_anomaly_enabled(on)
+    ),
+    "cudnn": _Setting(
+        "torch.backends.cudnn",
+        lambda m: {name: getattr(m, name) for name in ("enabled", "benchmark", "deterministic")},
+        lambda m, flags: replace(m, **flags),
+    ),
+    "sharing": _Setting(
+        "torch.multiprocessing",
+        lambda m: m.get_sharing_strategy(),
+        lambda m, strategy: m.set_sharing_strategy(strategy),
+    ),
+    "numpy errors": _Setting("numpy", lambda m: m.geterr(), lambda m, modes: m.seterr(**modes)),
+    "numpy printing": _Setting(
+        "numpy", lambda m: m.get_printoptions(), lambda m, options: m.set_printoptions(**options)
+    ),
+    "sklearn": _Setting("sklearn", lambda m: m.get_config(), lambda m, c: m.set_config(**c)),
+    "matplotlib": _Setting("matplotlib", _changed_rc, lambda m, rc: m.rcParams.update(rc)),
+    "tqdm.pandas": _Setting(
+        "pandas",
+        lambda m: hasattr(m.DataFrame, "progress_apply") or None,
+        lambda *_: importlib.import_module("tqdm").tqdm.pandas(),
+    ),
+    "transformers": _Setting(
+        "transformers.utils.logging", lambda m: m.get_verbosity(), lambda m, n: m.set_verbosity(n)
+    ),
+}
+
+
+def capture() -> dict[str, Any]:
+    """Those of the libraries that the notebook has imported."""
+    found = {}
+    for name, setting in _SETTINGS.items():
+        try:
+            found[name] = setting.read(sys.modules[setting.module])
+        except (KeyError, AttributeError):  # Not imported, or another module of that name.
+            continue
+    return found
+
+
+def restore(state: Mapping[str, Any]) -> None:
+    for name, setting in _SETTINGS.items():
+        if state.get(name) is not None:
+            when_imported(setting.module, functools.partial(_write, setting, state[name]))
+
+
+def _write(setting: _Setting, value: object, module: object) -> None:
+    setting.write(module, value)
