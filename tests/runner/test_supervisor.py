@@ -133,3 +133,17 @@ def test_retries_start_fresh_ranks_and_keep_every_log(kernel):
     logs = max(kernel.folder.glob(".xla_magic/runs/*")).rglob("rank-0.log")
     attempts, pids = zip(*sorted(log.read_text().split() for log in logs), strict=True)
     assert (attempts, len(set(pids))) == (("1", "2", "3"), 3)
+
+
+def test_an_interrupt_during_shutdown_blames_only_the_ranks_that_hang(kernel):
+    cell = kernel.start("""%%xla_spawn -n 3
+import atexit, os, time
+@atexit.register
+def leave():
+    open(f'leaving-{rank}', 'w').close()
+    while rank or not os.path.exists('go'): time.sleep(0.01)
+""")
+    kernel.wait_for("leaving-0", "leaving-1", "leaving-2")
+    kernel.interrupt()
+    (kernel.folder / "go").touch()
+    assert "ranks 1-2 hung and were killed during shutdown" in kernel.finish(cell).text

@@ -80,6 +80,10 @@ def death(one: Standing) -> str:
         return f"was killed by signal {-code}"
 
 
+def in_number(fate: str, ranks: int) -> str:
+    return fate if ranks == 1 else re.sub("(^|and )was ", r"\1were ", fate)
+
+
 def _lost_its_peer(one: Standing) -> bool:
     return bool(re.search(advice.LOST_PEER, text_of(one)))
 
@@ -115,7 +119,7 @@ def _section(group: Sequence[Standing], room: int, whole: bool = False) -> list[
 def _died(group: Sequence[Standing], when: str, room: int, whole: bool) -> list[str]:
     first = group[0]
     assert first.exit
-    verb = death(first) if len(group) == 1 else death(first).replace("was ", "were ", 1)
+    verb = in_number(death(first), len(group))
     notes = [first.exit.evidence] if first.exit.evidence else []
     if first.exit.code == -signal.SIGKILL and not notes:
         notes.append("Something outside the run killed it. Lack of memory is the usual reason.")

@@ -30,6 +30,7 @@ _LOOK_SECONDS = 0.3
 _GRACE_AFTER_FAILURE = 0.5
 _GRACE = 3.0
 _LEAVE_SECONDS = 10.0
+_LAST_CALL_SECONDS = 1.5
 _KILL_SECONDS = 5.0
 
 
@@ -166,6 +167,7 @@ class Supervisor:
                 how = "hung and was killed" if one.is_signalled else report.death(one)
                 deaths.setdefault(how, []).append(one.rank)
         for how, ranks in deaths.items():
+            how = report.in_number(how, len(ranks))
             text = f"After finishing the cell, {phrases.ranks(ranks)} {how} during shutdown."
             self.emit(Notice(f"{text} The results are complete."), None)
         return Outcome("succeeded", self._roll.standings, is_kept=is_kept)
@@ -288,6 +290,8 @@ class Supervisor:
             return not remaining() or self.brake.hurry or self.brake.stop != was_stopped
 
         await team.until(is_over, seconds)
+        if self.brake.stop != was_stopped:  # Those that are on their way out are not to blame.
+            await team.until(lambda: not remaining() or self.brake.hurry, _LAST_CALL_SECONDS)
         if remaining():
             self._kill(remaining())
             await team.kill(_KILL_SECONDS)
