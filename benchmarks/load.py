@@ -28,14 +28,14 @@ model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.
 model, x = model.to(device), torch.randn(128, 64).to(device)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
-def train(steps, log):
+def train(steps, log, together):
     began = time.perf_counter()
     for _ in steps:
         optimizer.zero_grad()
         loss = model(x).square().mean()
         loss.backward()
         log(loss=loss)
-        optimizer.step()
+        xm.optimizer_step(optimizer) if together else optimizer.step()
         torch_xla.sync()
     xm.rendezvous('end')
     return time.perf_counter() - began
@@ -79,19 +79,24 @@ def training_loop() -> Figures:
             f"{IMPORTS}import time, torch_xla.core.xla_model as xm\nfrom tqdm.auto import tqdm"
         )
         kernel.run(f"%%xla_spawn -n 8 --keep{LOOP}")
-        cells = {
-            "bare": "--display none\nseconds = train(range(300), lambda loss: None)",
-            "watched": "--display widget\nseconds = train(tqdm(range(300)), xla_magic.log)",
-        }
-        times: dict[str, list[float]] = {name: [] for name in cells}
-        for turn in range(31):
-            for name in sorted(cells, reverse=turn % 2 == 1):
-                kernel.run(f"%%xla_spawn --keep --out seconds {cells[name]}")
-                times[name].append(kernel.value("seconds"))
-    ratios = [ours / bare - 1 for bare, ours in zip(*times.values(), strict=True)][1:]
-    low, middle, high = statistics.quantiles(ratios)
-    yield "300 steps on 8 ranks, bare", f"{statistics.median(times['bare']):.2f} s"
-    yield "with tqdm, log and the widget", f"{middle:+.1%} (quartiles {low:+.1%}, {high:+.1%})"
+        for label, steps, together in (("all-reduce", 20, True), ("no collective", 60, False)):
+            cells = {
+                "none": f"train(range({steps}), lambda loss: None, {together})",
+                "widget": f"train(tqdm(range({steps})), xla_magic.log, {together})",
+            }
+            times: dict[str, list[float]] = {mode: [] for mode in cells}
+            for turn in range(61):
+                for mode in sorted(cells, reverse=turn % 2 == 1):
+                    flags = f"--keep --out seconds --display {mode}"
+                    kernel.run(f"%%xla_spawn {flags}\nseconds = {cells[mode]}")
+                    times[mode].append(kernel.value("seconds"))
+            ratios = [ours / bare - 1 for bare, ours in zip(*times.values(), strict=True)][1:]
+            low, middle, high = statistics.quantiles(ratios)
+            step = statistics.median(times["none"]) / steps * 1000
+            yield (
+                f"{label}, {step:.0f} ms a step: with tqdm, log and the widget",
+                f"{middle:+.1%} (quartiles {low:+.1%}, {high:+.1%})",
+            )
 
 
 def output_flood() -> Figures:

@@ -80,14 +80,15 @@ class Metrics:
 
 def as_number(name: str, value: Any) -> float | None:
     """The value as a float, or None for a scalar on an accelerator."""
-    if isinstance(value, numbers.Real):
-        return float(value)
     torch = sys.modules.get("torch")
-    kind = type(value).__name__
     if torch and isinstance(value, torch.Tensor):
         if value.numel() == 1 and not value.is_complex():
             return float(value.detach()) if value.is_cpu else None
         kind = f"tensor of shape {list(value.shape)}"
+    elif isinstance(value, numbers.Real):
+        return float(value)
     elif getattr(value, "size", None) == 1 and isinstance(value.item(), numbers.Real):
         return float(value.item())
+    else:
+        kind = type(value).__name__
     raise TypeError(f"log() takes single numbers, but `{name}` is a {kind}. Try its .mean().")
