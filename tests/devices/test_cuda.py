@@ -32,6 +32,7 @@ for step in range(3):
     loss.backward()
     optimizer.step()
     xla_magic.log(loss=loss)
+dist.barrier()
 seen = dist.get_backend(), str(loss.device)
 """)
     assert kernel.value("distance(model)") < 1e-4
@@ -39,6 +40,7 @@ seen = dist.get_backend(), str(loss.device)
     assert len(kernel.value("list(xla_magic.last_run().ranks[0].metrics['loss'])")) == 3
     assert "CUDA (plain PyTorch)" in cell.text
     assert "NCCL" not in cell.text
+    assert "UserWarning" not in cell.text
     assert not kernel.value("torch.cuda.is_initialized()")
 
 
@@ -122,3 +124,11 @@ Trainer(bert, TrainingArguments('out', num_train_epochs=1, report_to=[]), train_
 seen = str(bert.device)
 """)
     assert kernel.value("seen") == [f"cuda:{n}" for n in range(GPUS)]
+
+
+def test_a_rank_that_compiled_leaves_by_itself(kernel):
+    cell = kernel.run(f"""{SPAWN} --out total --env TORCHINDUCTOR_CACHE_DIR={kernel.folder}
+total = torch.compile(lambda x: (x + 1).sum())(torch.ones(3, device=device)).item()
+""")
+    assert kernel.value("total") == 6
+    assert "shutdown" not in cell.text

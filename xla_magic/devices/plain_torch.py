@@ -101,6 +101,7 @@ class TorchBackend(Backend):
                 rank=plan.rank,
                 world_size=plan.world_size,
                 timeout=FOREVER,
+                device_id=torch.device("cuda", plan.index) if plan.device == "cuda" else None,
             )
 
     def _step(self, *_: object) -> None:

@@ -79,7 +79,7 @@ def self_test(spec: str) -> None:
         run = api.last_run()
         took = phrases.duration(time.monotonic() - began)
         ranks = f"{phrases.count(size, 'rank')} on {run.hardware if run else ''}"
-        print(f"  {name}: passed in {took}. {ranks} agree on an all-reduce.")
+        print(f"  {name}: passed in {took}. An all-reduce is right with {ranks}.")
 
 
 def _exercise(rank: int) -> tuple[int, int, float, float]:

@@ -137,6 +137,10 @@ def _forget_exit_hooks() -> None:
 
 def _leave(backend: backends.Backend, ranks: list[Rank]) -> NoReturn:
     """Do what an interpreter does at exit, short of freeing memory. The kernel sets a deadline."""
+    # This hook waits for compile workers that may still be importing torch. They die with the rank.
+    inductor = sys.modules.get("torch._inductor.async_compile")
+    if hook := getattr(inductor, "shutdown_compile_workers", None):
+        atexit.unregister(hook)
     with contextlib.suppress(KeyboardInterrupt):
         vars(threading)["_shutdown"]()
         atexit._run_exitfuncs()
