@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from tests.conftest import require_virtual_tpu, require_xla
 from tests.kernel import ROOT, on_virtual_tpu
 
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.ipynb"))
+if os.environ.get("XLA_MAGIC_CI"):
+    EXAMPLES.remove("kaggle")  # It runs under papermill, on Kaggle's stack.
 
 
 def check(printed):
