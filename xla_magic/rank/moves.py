@@ -1,6 +1,6 @@
 """Makes `model.to(device)` keep tied weights tied, and optimizers pointed at the model.
 
-A move to or from XLA makes new parameters, where a move to CUDA keeps them. So does --out.
+--out and a move to or from XLA make new parameters, where a move to CUDA keeps them.
 """
 
 from __future__ import annotations

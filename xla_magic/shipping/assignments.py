@@ -12,7 +12,7 @@ import functools
 import linecache
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from xla_magic.patching import when_imported
@@ -52,7 +52,7 @@ def capture(namespace: Mapping[str, Any]) -> dict[Target, Any]:
         for origin in _origins(root.key, imports) if root.key in namespace else ():
             # The statement may never have run, and a library's attribute may raise anything.
             with contextlib.suppress(Exception):
-                if _follow(origin) is namespace[root.key]:
+                if _follow(sys.modules[origin.module], origin.path) is namespace[root.key]:
                     target = _from_nearest_module(origin.module, (*origin.path, *path))
                     found[target] = _value_at(target)
     return found
@@ -68,7 +68,7 @@ def _assign(path: tuple[Step, ...], value: object, module: object) -> None:
     *way, last = path
     # The user may have edited the module since, and taken the place away.
     with contextlib.suppress(AttributeError, LookupError):
-        owner: Any = functools.reduce(lambda owner, step: step.take(owner), way, module)
+        owner = _follow(module, way)
         if last.is_item:
             owner[last.key] = value
         else:
@@ -90,16 +90,15 @@ def _from_nearest_module(module: str, path: tuple[Step, ...]) -> Target:
     return Target(module, path)
 
 
-def _follow(target: Target) -> Any:
-    found: Any = sys.modules[target.module]
-    for step in target.path:
+def _follow(found: Any, path: Iterable[Step]) -> Any:
+    for step in path:
         found = step.take(found)
     return found
 
 
 def _value_at(target: Target) -> Any:
     *way, last = target.path
-    owner = _follow(Target(target.module, tuple(way)))
+    owner = _follow(sys.modules[target.module], way)
     return vars(owner)[last.key] if isinstance(owner, type) else last.take(owner)
 
 

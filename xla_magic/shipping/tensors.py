@@ -25,13 +25,11 @@ def reduce_tensor(value: Any) -> Reduced | None:
         return _device, ()
     if type(value) is torch.nn.Parameter and value._backward_hooks:  # Its own reduction drops them.
         return *value.__reduce_ex__(5), list(value._backward_hooks.values()), None, None, _hook
+    if isinstance(value, torch.nn.Parameter):
+        return None  # Its own reduction keeps it a Parameter, and comes back here for the data.
     if isinstance(value, torch.Tensor) and value.device.type in _ACCELERATORS:
-        if isinstance(value, torch.nn.Parameter):
-            return None  # Its own reduction keeps it a Parameter, and comes back here for the data.
         return _placed, (value.detach().cpu(), value.requires_grad)
     if isinstance(value, torch.Tensor) and str(value.dtype).startswith(_NEWER_DTYPES):
-        if isinstance(value, torch.nn.Parameter):
-            return None
         as_signed = getattr(torch, f"int{8 * value.element_size()}")
         return torch.Tensor.view, (value.detach().view(as_signed), value.dtype)
     if isinstance(value, torch.storage.TypedStorage):
