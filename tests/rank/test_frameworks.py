@@ -4,6 +4,15 @@ from tests.cells import IMPORTS, LIGHTNING, PROBLEM
 
 SHARDED = "sorted(sum(seen, [])) == list(range(32)) and all(len(one) == 16 for one in seen)"
 DATA = "data = TensorDataset(X, Y, torch.arange(32))\nseen = []\n"
+LOOP = """
+for epoch in range(3):
+    for x, y, index in loader:
+        seen = index.tolist()
+        optimizer.zero_grad()
+        {}.backward(F.cross_entropy(net(x), y))
+        optimizer.step()
+states = model.state_dict()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -49,20 +58,13 @@ def test_lightning_names_a_wrong_number_of_devices(kernel):
 
 
 def test_fabric_trains(kernel):
-    kernel.run("""%%xla_spawn -n 2 --gather seen,states
+    kernel.run(f"""%%xla_spawn -n 2 --gather seen,states
 import lightning as L
 fabric = L.Fabric(accelerator='tpu', devices=2)
 fabric.launch()
 net, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.5))
 loader = fabric.setup_dataloaders(DataLoader(data, 16))
-for epoch in range(3):
-    for x, y, index in loader:
-        seen = index.tolist()
-        optimizer.zero_grad()
-        fabric.backward(F.cross_entropy(net(x), y))
-        optimizer.step()
-states = model.state_dict()
-""")
+{LOOP.format("fabric")}""")
     assert kernel.value(SHARDED)
     assert max(kernel.value("[distance(one) for one in states]")) < 1e-4
 
@@ -74,14 +76,7 @@ from accelerate import Accelerator
 accelerator = Accelerator()
 sgd = torch.optim.SGD(model.parameters(), 0.5)
 net, optimizer, loader = accelerator.prepare(model, sgd, DataLoader(data, 16))
-for epoch in range(3):
-    for x, y, index in loader:
-        seen = index.tolist()
-        optimizer.zero_grad()
-        accelerator.backward(F.cross_entropy(net(x), y))
-        optimizer.step()
-states = model.state_dict()
-""")
+{LOOP.format("accelerator")}""")
     assert kernel.value(SHARDED)
     assert max(kernel.value("[distance(one) for one in states]")) < 1e-4
 
