@@ -81,6 +81,12 @@ def test_two_ranks_in_one_process_are_kept_apart(new_kernel):
     assert all(
         f"own {n}\n" in out and ("master" in out) == (n == 0) for n, out in enumerate(outputs)
     )
+    kernel.run(
+        "%%xla_spawn\ntotal = torch.zeros((), device=device)\nfor step in range(50):\n"
+        "    total += rank + 2\n    torch_xla.sync()\n    xla_magic.log(total=total)"
+    )
+    totals = kernel.value(f"[one.metrics['total'] for one in {RANKS}]")
+    assert totals == [[(n + 2) * step for step in range(1, 51)] for n in range(8)]
     for fault in ("1 / 0", "import ctypes; ctypes.string_at(0)"):
         error = kernel.fail(
             f"%%xla_spawn\nif rank == 5:\n    {fault}\nwhile True: time.sleep(0.01)"

@@ -45,6 +45,45 @@ executions = met.metric_data("ExecuteTime")[0]
     assert "Compiles" in cell.html
 
 
+@pytest.mark.stacks
+def test_a_scalar_that_changes_in_place_is_logged_as_it_was(kernel):
+    kernel.run(f"""%%xla_spawn -n 2\n{IMPORTS}
+weight = torch.ones((), device=device, requires_grad=True)
+for epoch in range(2):
+    running = 0
+    for step in range(3):
+        loss = weight * torch.tensor(step + 2.0).to(device)
+        running += loss
+        reduced = loss.detach() * 1
+        torch_xla.sync()
+        xla_magic.log(running=running, own=reduced, loss=loss.detach())
+        xm.all_reduce("sum", [reduced])
+""")
+    losses = [2, 3, 4] * 2
+    expected = {"running": [2, 5, 9] * 2, "own": losses, "loss": losses}
+    assert kernel.value(f"{RANKS}[0].metrics") == expected
+
+
+@pytest.mark.parametrize("flags", ["-n 2", "--spmd"])
+@pytest.mark.stacks
+def test_a_synced_scalar_keeps_its_value_whatever_is_done_to_it(kernel, flags):
+    kernel.run(f"""%%xla_spawn {flags}\n{IMPORTS}
+changes = [
+    "pass", "loss /= 100", "loss.data.add_(1)", "loss.copy_(loss * 3)", "loss += 1; loss.item()",
+    "xm.all_reduce('sum', [loss] * (world_size > 1))", "loss += 1; xm.save(loss, os.devnull)",
+    "torch_xla.experimental.eager_mode(True); loss += 1",
+]
+for step, change in enumerate(changes):
+    loss = torch.tensor(step + 2.0).to(device) * 2
+    torch_xla.sync()
+    xla_magic.log(loss=loss, constant=torch.tensor(1.0).to(device))
+    exec(change)
+    torch_xla.sync()
+""")
+    expected = {"loss": [4, 6, 8, 10, 12, 14, 16, 18], "constant": [1] * 8}
+    assert kernel.value(f"{RANKS}[0].metrics") == expected
+
+
 def test_curves_survive_nan_and_a_million_points(kernel):
     cell = kernel.run(
         "%%xla_spawn -n 1\nfor n in range(1_000_000): xla_magic.log(loss=1 / (n + 1))\n"

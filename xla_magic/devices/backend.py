@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from xla_magic.devices.scalars import Scalars
 from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import BackendName, ProcessPlan
 
@@ -53,6 +54,7 @@ class Backend(abc.ABC):
 
     def __init__(self, peers: Callable[[], Peers]) -> None:
         self.peers = peers
+        self.scalars = Scalars()
 
     @abc.abstractmethod
     def open(self, plan: ProcessPlan) -> None:
@@ -87,13 +89,6 @@ class Backend(abc.ABC):
 
     def compilations(self) -> int:
         return 0
-
-    def is_computed(self, tensor: Any) -> bool:
-        """Whether the tensor can be read without running anything."""
-        return True
-
-    def read(self, tensors: list[Any]) -> list[float]:
-        return [float(tensor) for tensor in tensors]
 
 
 def load(name: BackendName, peers: Callable[[], Peers]) -> Backend:

@@ -19,6 +19,7 @@ from torch_xla._internal import pjrt, rendezvous, tpu
 from xla_magic.devices import process_groups, xla_cache, xla_on_cpu
 from xla_magic.devices.backend import Backend, Peers, Seat
 from xla_magic.devices.gloo_world import GlooWorld
+from xla_magic.devices.xla_scalars import XlaScalars
 from xla_magic.patching import Original, replace, wrap
 from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
@@ -30,6 +31,7 @@ _LAUNCH_BARRIER = "xla_tpu_use_enhanced_launch_barrier"
 class XlaBackend(Backend):
     def __init__(self, peers: Callable[[], Peers]) -> None:
         super().__init__(peers)
+        self.scalars = XlaScalars()
         self._step_marker = _XLAC._xla_step_marker
         self._reports_memory = True
         self._stores: list[dist.Store] = []
@@ -102,12 +104,6 @@ class XlaBackend(Backend):
 
     def compilations(self) -> int:
         return _XLAC._xla_counter_value("UncachedCompile") or 0
-
-    def is_computed(self, tensor: Any) -> bool:
-        return not (tensor.is_xla and _XLAC._check_tensor_need_materialization([tensor])[0])
-
-    def read(self, tensors: list[Any]) -> list[float]:
-        return [float(tensor) for tensor in _XLAC._xla_get_cpu_tensors(tensors)]
 
     def _prepare_tpu(self) -> None:
         plan = self.plan

@@ -13,29 +13,29 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from xla_magic.devices.backend import Backend
+from xla_magic.devices.scalars import Scalar, Scalars
 
-_READ_EVERY_SECONDS = 0.2
+_READ_EVERY_SECONDS = 0.4
 _MOST_WAITING = 1024
 _MOST_IN_A_MESSAGE = 20_000
 
 
 class Metrics:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, scalars: Scalars) -> None:
+        self._scalars = scalars
         self._ready: collections.deque[tuple[str, float]] = collections.deque()
-        self._waiting: list[tuple[str, Any]] = []
+        self._waiting: list[tuple[str, Scalar]] = []
         self._old = 0
         """How many of those waiting were logged before the last step but one."""
         self._read_at = 0.0
 
     def add(self, name: str, value: Any) -> None:
-        if type(value) is not float:
-            value = self._checked(name, value)
-        if type(value) is float and not self._waiting:
-            self._ready.append((name, value))
+        number = value if type(value) is float else as_number(name, value)
+        if number is not None and not self._waiting:
+            self._ready.append((name, number))
             return
-        self._waiting.append((name, value))
+        scalar = self._scalars.keep(value.detach()) if number is None else Scalar(number)
+        self._waiting.append((name, scalar))
         if len(self._waiting) % _MOST_WAITING == 0:  # A loop with no step, as on CUDA.
             self.collect()
 
@@ -47,18 +47,17 @@ class Metrics:
 
     def collect(self, count: int | None = None, *, at_end: bool = False) -> None:
         self._read_at = time.monotonic()
-        done: list[tuple[str, Any]] = []
-        for name, value in self._waiting[:count]:
-            if type(value) is float or self._backend.is_computed(value):
-                done.append((name, value))
+        done: list[tuple[str, Scalar]] = []
+        for name, scalar in self._waiting[:count]:
+            if self._scalars.is_computed(scalar):
+                done.append((name, scalar))
             elif not at_end:
                 break
         del self._waiting[: len(done)]
         self._old = 0
-        tensors = [value for _, value in done if type(value) is not float]
         with contextlib.suppress(RuntimeError):  # The step failed, and says so by itself.
-            read = iter(self._backend.read(tensors) if tensors else ())
-            self._ready.extend((n, v if type(v) is float else next(read)) for n, v in done)
+            self._scalars.read([scalar for _, scalar in done])
+            self._ready.extend((name, scalar.value) for name, scalar in done)
 
     def take(self) -> Iterator[dict[str, list[float]]]:
         for start in range(len(self._ready), 0, -_MOST_IN_A_MESSAGE):
@@ -67,15 +66,6 @@ class Metrics:
                 name, value = self._ready.popleft()
                 values[name].append(value)
             yield values
-
-    def _checked(self, name: str, value: Any) -> Any:
-        number = as_number(name, value)
-        if number is not None:
-            return number
-        if not value.is_xla or not self._backend.is_computed(value):
-            return value.detach().clone()  # A running total may change in place later.
-        # A copy of a computed tensor would be a graph of its own. A loss is not changed in place.
-        return value.detach() if value.grad_fn else self._backend.read([value.detach()])[0]
 
 
 def as_number(name: str, value: Any) -> float | None:

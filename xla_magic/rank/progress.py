@@ -36,7 +36,7 @@ class Progress:
 
     def _reset(self) -> None:
         self.bars = Bars()
-        self.metrics = Metrics(self._rank.backend)
+        self.metrics = Metrics(self._rank.backend.scalars)
         self._steps = self.updates = 0
         self._updates_by: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._streaks: dict[tuple[str, int], tuple[int, int]] = {}
