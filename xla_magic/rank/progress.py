@@ -6,6 +6,7 @@ The training loop only counts and appends. All formatting and sending happens he
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import threading
 import weakref
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from xla_magic.rank.context import Rank
 
 _BEAT_SECONDS = 0.25
+_BEATS_A_REPORT = 2
 _SUSPICIOUS_STREAK = 10
 
 
@@ -40,6 +42,7 @@ class Progress:
         self._steps = self.updates = 0
         self._updates_by: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._streaks: dict[tuple[str, int], tuple[int, int]] = {}
+        self._beats = itertools.count()
         self._sent = Pulse()
         self._seen: object = None
         self._reported: object = None
@@ -103,7 +106,8 @@ class Progress:
             if not self._resting.wait(_BEAT_SECONDS):
                 with self._lock:
                     if self._running.is_set():
-                        self._send()
+                        if next(self._beats) % _BEATS_A_REPORT == 0:
+                            self._send()
                         self._watch_collectives()
 
     def _send(self) -> None:

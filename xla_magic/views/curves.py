@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -30,21 +31,20 @@ def _chart(name: str, ranks: Sequence[Rank]) -> str:
     longest = max(map(len, every))
     step = math.ceil(longest / _POINTS)
     lines = [_thinned(values, step) for values in every[:: math.ceil(len(every) / _MOST_LINES)]]
-    mean = [
-        _mean([line[n] for line in lines if n < len(line)]) for n in range(max(map(len, lines)))
-    ]
+    mean = [_mean(column) for column in itertools.zip_longest(*lines, fillvalue=math.nan)]
     finite = [value for line in lines for value in line if math.isfinite(value)]
     low, high = min(finite, default=0), max(finite, default=0)
 
+    across = [f"{2 + (_WIDTH - 4) * n / max(len(mean) - 1, 1):.0f}" for n in range(len(mean))]
+    span = high / 2 - low / 2  # In halves, which cannot overflow.
+
     def path(values: list[float], kind: str) -> str:
-        commands, pen = [], "M"
-        for n, value in enumerate(values):
-            if math.isfinite(value):
-                height = (value / 2 - low / 2) / (high / 2 - low / 2 or 1) if high > low else 0.5
-                x = 2 + (_WIDTH - 4) * n / max(len(mean) - 1, 1)
-                point = f"{x:.0f} {_HEIGHT - 3 - height * (_HEIGHT - 6):.1f}"
-                commands.append(f"M{point}h0" if pen == "M" else f"L{point}")
-            pen = "L" if math.isfinite(value) else "M"
+        commands, is_drawing = [], False
+        for x, value in zip(across, values, strict=False):
+            if is_finite := math.isfinite(value):
+                y = _HEIGHT - 3 - ((value / 2 - low / 2) / span if span else 0.5) * (_HEIGHT - 6)
+                commands.append(f"L{x} {y:.1f}" if is_drawing else f"M{x} {y:.1f}h0")
+            is_drawing = is_finite
         return f'<path class="{kind}" fill="none" d="{"".join(commands)}"/>'
 
     faint = "".join(path(line, "xm-each") for line in lines) if len(lines) > 1 else ""
@@ -62,10 +62,14 @@ def _chart(name: str, ranks: Sequence[Rank]) -> str:
 
 
 def _thinned(values: Sequence[float], step: int) -> list[float]:
+    if step == 1:
+        return list(values)
     stride = math.ceil(step / _SAMPLES)
     return [_mean(values[start : start + step : stride]) for start in range(0, len(values), step)]
 
 
 def _mean(values: Sequence[float]) -> float:
+    if math.isfinite(total := sum(values)):
+        return total / len(values)
     finite = [value for value in values if math.isfinite(value)]
     return sum(value / len(finite) for value in finite) if finite else math.nan

@@ -15,7 +15,7 @@ from xla_magic.runner.run import Run
 from xla_magic.views import dashboard, logs
 from xla_magic.views.rich import RichOutputs
 
-_SECONDS_A_FRAME = 0.25
+_SECONDS_A_FRAME = 0.5
 
 
 class LiveViewer(abc.ABC):
