@@ -79,7 +79,7 @@ def training_loop() -> Figures:
             f"{IMPORTS}import time, torch_xla.core.xla_model as xm\nfrom tqdm.auto import tqdm"
         )
         kernel.run(f"%%xla_spawn -n 8 --keep{LOOP}")
-        for label, steps, together in (("all-reduce", 20, True), ("no collective", 60, False)):
+        for label, steps, together in (("all-reduce", 40, True), ("no collective", 160, False)):
             cells = {
                 "none": f"train(range({steps}), lambda loss: None, {together})",
                 "widget": f"train(tqdm(range({steps})), xla_magic.log, {together})",
@@ -91,11 +91,12 @@ def training_loop() -> Figures:
                     kernel.run(f"%%xla_spawn {flags}\nseconds = {cells[mode]}")
                     times[mode].append(kernel.value("seconds"))
             ratios = [ours / bare - 1 for bare, ours in zip(*times.values(), strict=True)][1:]
-            low, middle, high = statistics.quantiles(ratios)
+            # Of 60 pairs, these two enclose the true median with 95% confidence.
+            low, middle, high = sorted(ratios)[21], statistics.median(ratios), sorted(ratios)[38]
             step = statistics.median(times["none"]) / steps * 1000
             yield (
                 f"{label}, {step:.0f} ms a step: with tqdm, log and the widget",
-                f"{middle:+.1%} (quartiles {low:+.1%}, {high:+.1%})",
+                f"{middle:+.1%} (95%: {low:+.1%} to {high:+.1%})",
             )
 
 
