@@ -1,5 +1,7 @@
 """What --out means for the notebook's other variables."""
 
+import pytest
+
 from tests.cells import IMPORTS, PROBLEM
 
 STEP = """
@@ -36,6 +38,34 @@ def test_a_parameters_hooks_go_there_and_back(kernel):
     grad = "float(torch.autograd.grad(net(torch.ones(1)), net.bias)[0])"
     kernel.run(f"%%xla_spawn -n 1 --out net,seen\nseen = {grad}")
     assert kernel.value(f"seen, {grad}") == (5, 5)
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        "nn.Sequential(parametrizations.weight_norm(nn.Linear(3, 4)), nn.Linear(4, 1))",
+        "nn.Sequential(parametrizations.spectral_norm(nn.Linear(3, 4)), nn.Linear(4, 1))",
+        "torch.jit.script(nn.Sequential(nn.Linear(3, 4), nn.Dropout().eval(), nn.Linear(4, 1)))",
+        "torch.jit.trace(nn.Sequential(nn.Linear(3, 1)), torch.ones(1, 3))",
+    ],
+)
+def test_models_that_torch_will_not_pickle_train_and_come_back(kernel, wrapped):
+    kernel.run(f"""{IMPORTS}
+from torch.nn.utils import parametrizations
+@torch.jit.script
+def mish(x): return x * torch.tanh(F.softplus(x))
+torch.manual_seed(0)
+model, x = {wrapped}, torch.randn(8, 3)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def train(model, x):
+    for _ in range(2):
+        optimizer.zero_grad(); (mish(model(x)) - 1).square().mean().backward(); optimizer.step()
+    return model
+""")
+    kernel.run("%%xla_spawn -n 1 --out back\nback = train(model.to(device), x.to(device))")
+    kernel.run("train(model, x)")
+    kernel.run("torch.testing.assert_close(back.state_dict(), model.state_dict())")
+    kernel.run("torch.testing.assert_close(back(x), model(x))")
 
 
 def test_home_made_configuration_objects_go_there_and_back(kernel):

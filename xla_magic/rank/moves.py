@@ -58,7 +58,8 @@ def _move(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
         _moving.now = False
     successors: dict[int, Any] = {}
     for owner, name, old in before:
-        if owner.get(name) is not None and owner[name] is not old:
+        # In TorchScript, the owner is no dict.
+        if name in owner and owner[name] is not None and owner[name] is not old:
             owner[name] = successors.setdefault(id(old), owner[name])
     for optimizer in list(optimizers) if successors else ():
         _repoint(optimizer, successors)

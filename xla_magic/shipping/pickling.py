@@ -11,7 +11,14 @@ from typing import Any
 
 import cloudpickle
 
-from xla_magic.shipping import ambient, attribute_dicts, definitions, tensors, world_of_one
+from xla_magic.shipping import (
+    ambient,
+    attribute_dicts,
+    definitions,
+    tensors,
+    torch_modules,
+    world_of_one,
+)
 from xla_magic.shipping.arrival import Definitions
 from xla_magic.shipping.definitions import Reduced
 from xla_magic.shipping.parcel import Parcel
@@ -67,6 +74,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(type(value), type | FunctionType):
             return self.reduce_definition(value)
         reduced = tensors.reduce_tensor(value) or tensors.reduce_array(value)
+        reduced = reduced or torch_modules.reduce(value)
         if reduced is None and self._namespace is not None:
             reduced = ambient.reduce_output(value) or world_of_one.reduce_for_rank(value)
         return reduced or attribute_dicts.reduce(value) or NotImplemented
