@@ -20,6 +20,67 @@ def test_assignments_into_the_users_module_arrive_and_the_latest_wins(kernel):
     assert kernel.value("seen") == (0, 8, 7)
 
 
+SETTINGS = """
+import argparse
+args, SIZES, SEEN = argparse.Namespace(lr=1), {"a": [1], "b": [2]}, []
+class C:
+    depth = width = 1
+"""
+TRAINING = """
+from settings import SEEN, SIZES, C, args
+def look(): return args.lr, SIZES, SEEN, C.depth, C.width
+"""
+
+
+@pytest.fixture
+def project(kernel):
+    (kernel.folder / "settings.py").write_text(SETTINGS)
+    (kernel.folder / "training.py").write_text(TRAINING)
+    kernel.run("import settings, training\nfrom settings import C, args")
+    yield kernel
+    kernel.run("import sys\ndel sys.modules['settings'], sys.modules['training']")
+
+
+def test_what_calls_did_to_the_users_module_arrives(project):
+    project.run("""
+settings.SEEN.append(3); del settings.SIZES['b']
+for key in ['a']: settings.SIZES[key].append(2)
+for name, value in {'depth': 4}.items(): setattr(C, name, value); setattr(args, 'l' + 'r', value)
+setattr(C, 'width', 5)
+""")
+    cell = project.run("%%xla_spawn -n 2 --gather seen\nseen = training.look()")
+    assert project.value("seen") == [(4, {"a": [1, 2]}, [3], 4, 5)] * 2
+    assert "Warning" not in cell.text
+
+
+@pytest.mark.parametrize("keep", ["", "--keep"])
+def test_the_cell_and_the_module_have_the_same_object(project, keep):
+    project.run(f"%%xla_spawn -n 2 {keep}\nargs.lr")
+    project.run(f"%%xla_spawn -n 2 --gather lr {keep}\nargs.lr += rank\nlr = training.look()[0]")
+    assert project.value("lr, args.lr") == ([1, 2], 1)
+    project.run("args.lr = 7")
+    project.run(f"%%xla_spawn -n 2 --gather lr {keep}\nargs.lr += rank\nlr = training.look()[0]")
+    assert project.value("lr") == [7, 8]
+
+
+def test_an_object_that_nobody_changed_follows_an_edit_of_its_module(project):
+    (project.folder / "settings.py").write_text(SETTINGS.replace("lr=1", "lr=222"))
+    project.run("from settings import args as untouched\ndel args")
+    project.run("%%xla_spawn -n 1 --out lr\nprint(untouched)\nlr = training.look()[0]")
+    assert project.value("lr") == 222
+
+
+def test_an_imported_object_that_cannot_be_pickled_is_imported_by_the_rank(kernel):
+    (kernel.folder / "locks.py").write_text("import threading\nLOCK = threading.Lock()")
+    kernel.run("from locks import LOCK\nfrom threading import _active_limbo_lock as librarys")
+    cell = kernel.run(
+        "%%xla_spawn -n 1 --out same\nimport locks\nwith librarys: same = LOCK is locks.LOCK"
+    )
+    assert kernel.value("same") is True
+    assert "`LOCK` cannot be pickled, so each rank imports its own" in cell.text
+    assert "`librarys`" not in cell.text
+
+
 def test_patches_and_settings_of_libraries_arrive(new_kernel):
     kernel = new_kernel()
     kernel.run("""
@@ -33,14 +94,14 @@ nn.GELU.forward = lambda self, x: plain(self, x) + BIAS
 plt.style.use('ggplot'); plt.rcParams['figure.dpi'] = 31
 tqdm.pandas(); np.seterr(all='raise'); np.set_printoptions(precision=2); sys.setrecursionlimit(4321)
 sklearn.set_config(transform_output='pandas'); torch.set_grad_enabled(False)
-torch.multiprocessing.set_sharing_strategy('file_system')
+torch.multiprocessing.set_sharing_strategy('file_system'); pd.set_option('display.precision', 2)
 def look():
     return (
         ImageFile.LOAD_TRUNCATED_IMAGES, nn.GELU()(torch.zeros(())).item(),
         plt.rcParams['axes.facecolor'], plt.rcParams['figure.dpi'],
         pd.Series([-1]).progress_apply(abs).tolist(), np.geterr(), str(np.ones(1) / 3),
         sys.getrecursionlimit(), sklearn.get_config(), torch.is_grad_enabled(),
-        torch.multiprocessing.get_sharing_strategy(),
+        torch.multiprocessing.get_sharing_strategy(), str(pd.Series([1 / 3])),
     )
 """)
     cell = kernel.run("%%xla_spawn -n 2 --gather seen\nseen = look()")

@@ -17,9 +17,9 @@ from xla_magic.errors import UsageError
 from xla_magic.hosts import archives
 from xla_magic.hosts.fleet import Ready
 from xla_magic.hosts.link import LinkLost
+from xla_magic.origins import is_users
 from xla_magic.protocol.hosts import Archive, Chunk, Extract, Hold, Reply, Shell
 from xla_magic.protocol.wire import CHUNK_BYTES, Message
-from xla_magic.rank.stacks import is_users
 from xla_magic.shipping.names import analyse
 
 _LARGEST_DATA_FILE = 1 << 20

@@ -115,7 +115,7 @@ def _load(rank: Rank, job: Job) -> dict[str, Any]:
         if {"torch", "torch seed"} & values["<ambient>"].keys():
             rank.backend.seed()
         ambient.restore_on_device(values["<ambient>"], seat.device)
-    assignments.restore(values["<assignments>"])
+    assignments.restore(values["<assignments>"], arrival.namespace)
     if job.item >= 0:
         name, items = values["<each>"]
         arrival.namespace[name] = items[job.item]

@@ -11,6 +11,7 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any
 
+from xla_magic import origins
 from xla_magic.patching import replace
 from xla_magic.protocol.ranks import Prompt, YieldInput
 from xla_magic.rank import context, stacks
@@ -101,7 +102,7 @@ class _Debugger(pdb.Pdb):
             self.stack = self.stack[: self.curindex + 1]
         shown = [one for one in self.stack if self._rank.cells.places([one])]
         self.stack = shown or self.stack
-        own = [n for n, one in enumerate(self.stack) if stacks.is_users(one[0].f_code.co_filename)]
+        own = [n for n, one in enumerate(self.stack) if origins.is_users(one[0].f_code.co_filename)]
         self.curindex = own[-1] if own and f is None else len(self.stack) - 1
         self.curframe = self.stack[self.curindex][0]
         self.curframe_locals = self.curframe.f_locals

@@ -6,16 +6,14 @@ import contextlib
 import linecache
 import os
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterable
 from types import FrameType
 
 from xla_magic import phrases
+from xla_magic.origins import OURS, STDLIB, is_users
 from xla_magic.protocol.ranks import THIS_CELL, Place, Raised
 
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
 _MOST_FRAMES = 400
 
 
@@ -44,7 +42,7 @@ class Cells:
 
     def _place(self, frame: FrameType, line: int) -> Place | None:
         path, function = frame.f_code.co_filename, frame.f_code.co_name
-        if path.startswith((_OURS, "<frozen", "<string>", contextlib.__file__)):
+        if path.startswith((OURS, "<frozen", "<string>", contextlib.__file__)):
             return None
         if path not in self.labels:
             return outside_cells(path, line, function, self.folder)
@@ -67,7 +65,7 @@ def outside_cells(path: str, line: int, function: str, folder: str) -> Place:
     if is_users(path):
         short = path.removeprefix(folder + os.sep) if folder else path
         return Place(short, line, function, _code(path, line), "user")
-    inside = path.rpartition(f"-packages{os.sep}")[2].removeprefix(_STDLIB)
+    inside = path.rpartition(f"-packages{os.sep}")[2].removeprefix(STDLIB)
     return Place(inside, line, function, _code(path, line), "library")
 
 
@@ -81,11 +79,7 @@ def innermost_own(stack: list[Place]) -> Place | None:
 
 
 def is_ours(path: str) -> bool:
-    return path.startswith(_OURS)
-
-
-def is_users(path: str) -> bool:
-    return not path.startswith((_OURS, _STDLIB)) and f"-packages{os.sep}" not in path
+    return path.startswith(OURS)
 
 
 def chain_of(error: BaseException) -> list[BaseException]:

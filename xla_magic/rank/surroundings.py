@@ -6,12 +6,11 @@ import importlib
 import os
 import sys
 
-from xla_magic import system
+from xla_magic import origins, system
 from xla_magic.devices.backend import Seat
 from xla_magic.protocol.forks import Fork
 from xla_magic.protocol.hosts import ProcessPlan, Surroundings
 from xla_magic.protocol.ranks import Job
-from xla_magic.rank import stacks
 
 _applied = Surroundings({}, "", [])
 _files: dict[str, tuple[str, float]] = {}
@@ -67,10 +66,9 @@ def note_modules() -> None:
     if _noted == len(sys.modules):
         return
     _noted = len(sys.modules)
-    for name, module in list(sys.modules.items()):
-        path = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(path, str) and name != "__main__" and stacks.is_users(path):
-            _files.setdefault(name, (path, _modified(path)))
+    for name, module in origins.users_modules().items():
+        path = str(module.__file__)
+        _files.setdefault(name, (path, _modified(path)))
 
 
 def edited_modules() -> list[str]:

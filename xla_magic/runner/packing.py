@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xla_magic import phrases
 from xla_magic.errors import UsageError
 from xla_magic.options import GIVEN_NAMES, Options
 from xla_magic.shipping import ambient, assignments, variables
+from xla_magic.shipping.assignments import Target, Variable
 from xla_magic.shipping.ledger import Ledger
 from xla_magic.shipping.module import CellModule, leading_environment
 from xla_magic.shipping.names import Names, analyse
@@ -48,27 +49,48 @@ def pack(work: Work, options: Options, ledger: Ledger | None, is_first: bool) ->
     if options.each:
         extras["<each>"] = options.each.name, options.each.items
     withheld = frozenset([*options.skip, *_given(options)])
-    assigned = assignments.capture(work.namespace)
-    extras["<assignments>"] = assigned = (
-        ledger.changed_assignments(assigned) if ledger else assigned
+    imports = assignments.Imports(work.namespace)
+    assigned = imports.capture(work.cell.tree if work.cell else None)
+    order = Order(work.namespace, work.names, extras, options.in_, withheld, imports)
+    shipment = _pack_with(
+        order, ledger.changed_assignments(assigned) if ledger else assigned, ledger
     )
-    order = Order(work.namespace, work.names, extras, options.in_, withheld)
-    try:
-        shipment = variables.pack(order, ledger)
-    except UsageError:  # The cell may have no use for these, so they do not stop it.
-        unfit = [one for one in assigned if not _can_send(order, assigned[one])]
-        if not unfit:
-            raise
-        extras["<assignments>"] = {k: v for k, v in assigned.items() if k not in unfit}
-        shipment = variables.pack(order, ledger)
-        shipment.warnings += [
-            f"What the notebook assigned to `{one}` cannot be pickled, so the ranks have the "
-            "original. If they need it, assign it in the cell."
-            for one in unfit
-        ]
+    shipment.warnings += [
+        f"`{name}` cannot be pickled, so each rank imports its own, without what the notebook did "
+        "to it. If they need that, repeat it in the cell."
+        for name, imported in shipment.imported.items()
+        if imports.may_differ(name, imported.home)
+    ]
     _check_results(work, options, shipment, ledger)
     shipment.warnings += _hidden_names(work, options, shipment)
     shipment.warnings += _left_behind(work, options, shipment)
+    return shipment
+
+
+def _pack_with(order: Order, assigned: dict[Target, Any], ledger: Ledger | None) -> Shipment:
+    """The cell may have no use for the assignments, so one that cannot be sent does not stop it."""
+
+    def attempt(chosen: dict[Target, Any]) -> Shipment:
+        sendable = {k: v for k, v in order.namespace.items() if k not in order.withheld}
+        sent = assignments.by_name(chosen, sendable)
+        named = [one.name for one in sent.values() if isinstance(one, Variable)]
+        reads = order.names.reads | dict.fromkeys(named, frozenset[str]())
+        names = replace(order.names, reads=reads, certain={*order.names.certain, *named})
+        extras = {**order.extras, "<assignments>": sent}
+        return variables.pack(replace(order, names=names, extras=extras), ledger)
+
+    try:
+        return attempt(assigned)
+    except UsageError:
+        unfit = [one for one in assigned if not _can_send(order, assigned[one])]
+        if not unfit:
+            raise
+    shipment = attempt({k: v for k, v in assigned.items() if k not in unfit})
+    shipment.warnings += [
+        f"What the notebook assigned to `{one}` cannot be pickled, so the ranks have the "
+        "original. If they need it, assign it in the cell."
+        for one in unfit
+    ]
     return shipment
 
 

@@ -1,7 +1,11 @@
-"""What the notebook assigned into things that it imported, such as `config.LR = 6`.
+"""What the notebook did to things that it imported, such as `config.LR = 6`.
 
 Ranks import modules afresh, which would undo that. The cells' text says where to look, and the
 value that is there now is sent.
+
+An object of the user's own module that is changed in some other way, as by `cfg.update(...)`, is
+sent whole and takes the place of the fresh one. So is one that the spawned cell changes, since the
+cell and the module must then have the same object.
 """
 
 from __future__ import annotations
@@ -9,62 +13,133 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import importlib
 import linecache
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from xla_magic import origins
 from xla_magic.patching import when_imported
+from xla_magic.shipping import statements
+from xla_magic.shipping.statements import Path, Step
 
 _EACH_PROCESS_OWN = {"os", "sys", "__main__", "xla_magic", "IPython", "ipykernel", "ipywidgets"}
 
 
-class Step(NamedTuple):
-    key: Any
-    is_item: bool = False
-
-    def take(self, owner: Any) -> Any:
-        return owner[self.key] if self.is_item else getattr(owner, self.key)
-
-
 class Target(NamedTuple):
     module: str
-    path: tuple[Step, ...]
+    path: Path
 
     def __str__(self) -> str:
         steps = (f"[{key!r}]" if is_item else f".{key}" for key, is_item in self.path)
         return "".join([self.module, *steps])
 
 
-class _Cell(NamedTuple):
-    imports: list[tuple[str, str]]
-    """Each name with the dotted path that it came from. A star import has the name `*`."""
-    targets: list[tuple[Step, ...]]
+class Variable(NamedTuple):
+    """Stands for the rank's variable of this name, which kept ranks may have already."""
+
+    name: str
 
 
-def capture(namespace: Mapping[str, Any]) -> dict[Target, Any]:
-    texts = namespace.get("_ih") or ["".join(linecache.getlines(namespace.get("__file__") or ""))]
-    cells = [_read(text) for text in texts]
-    imports = list(dict.fromkeys(one for cell in cells for one in cell.imports))
-    found = {}
-    for root, *path in dict.fromkeys(one for cell in cells for one in cell.targets):
-        for origin in _origins(root.key, imports) if root.key in namespace else ():
-            # The statement may never have run, and a library's attribute may raise anything.
-            with contextlib.suppress(Exception):
-                if _follow(sys.modules[origin.module], origin.path) is namespace[root.key]:
-                    target = _from_nearest_module(origin.module, (*origin.path, *path))
-                    found[target] = _value_at(target)
-    return found
+class Imports:
+    """The notebook's names for what it has imported."""
+
+    def __init__(self, namespace: Mapping[str, Any]) -> None:
+        self._namespace = namespace
+        script = namespace.get("__file__") or ""
+        texts = namespace.get("_ih") or ["".join(linecache.getlines(script))]
+        self._cells = [statements.of_text(text) for text in texts]
+        self._imports = list(dict.fromkeys(one for cell in self._cells for one in cell.imports))
+
+    def home(self, name: str) -> Target | None:
+        """Where the variable was imported from, if it is still that object."""
+        for bound, dotted in self._imports if name in self._namespace else ():
+            first, *rest = dotted.replace("*", name).split(".")
+            if bound in (name, "*") and first not in _EACH_PROCESS_OWN:
+                # The statement may never have run, and a library's attribute may raise anything.
+                with contextlib.suppress(Exception):
+                    home = Target(first, tuple(map(Step, rest)))
+                    if _follow(sys.modules[first], home.path) is self._namespace[name]:
+                        return home
+        return None
+
+    def may_differ(self, name: str, home: Target) -> bool:
+        """Whether importing this variable afresh may lose something that the notebook did."""
+        paths = (path for cell in self._cells for path in (*cell.changed, *cell.set_by_name))
+        is_users = origins.is_users_module(sys.modules[home.module])
+        return is_users or any(path[0].key == name for path in paths)
+
+    def capture(self, spawned: ast.AST | None) -> dict[Target, Any]:
+        cells = self._cells
+        whole = [path for cell in cells for path in (*cell.changed, *cell.set_by_name)]
+        if spawned:  # Only a variable is a copy. What it reaches through a module is the rank's.
+            own = statements.of_tree(spawned)
+            whole += [path[:1] for path in (*own.assigned, *own.changed, *own.set_by_name)]
+        found: dict[Target, Any] = {}
+        for read, paths in (
+            (_whole_object, whole),
+            (_plain_attributes, [path for cell in cells for path in cell.set_by_name]),
+            (_one_value, [path for cell in cells for path in cell.assigned]),
+        ):
+            for root, *path in dict.fromkeys(paths):
+                with contextlib.suppress(Exception):  # As above.
+                    if home := self.home(root.key):
+                        found.update(read(_from_nearest_module(home.module, (*home.path, *path))))
+        return found
 
 
-def restore(assigned: Mapping[Target, Any]) -> None:
+def by_name(assigned: Mapping[Target, Any], variables: Mapping[str, Any]) -> dict[Target, Any]:
+    """Refer to each changeable object that is also one of these variables by its name."""
+    names = {id(value): name for name, value in variables.items() if name[:1] != "_"}
+    return {
+        target: Variable(names[id(value)]) if id(value) in names and _is_state(value) else value
+        for target, value in assigned.items()
+    }
+
+
+def restore(assigned: Mapping[Target, Any], namespace: Mapping[str, Any]) -> None:
     """Repeat each when its module is imported, which the cell may never need."""
     for target, value in assigned.items():
-        when_imported(target.module, functools.partial(_assign, target.path, value))
+        own = namespace[value.name] if isinstance(value, Variable) else value
+        when_imported(target.module, functools.partial(_assign, target.path, own))
 
 
-def _assign(path: tuple[Step, ...], value: object, module: object) -> None:
+def _one_value(target: Target) -> Iterator[tuple[Target, Any]]:
+    *way, last = target.path
+    owner = _follow(sys.modules[target.module], way)
+    yield target, vars(owner)[last.key] if isinstance(owner, type) else last.take(owner)
+
+
+def _whole_object(target: Target) -> Iterator[tuple[Target, Any]]:
+    """The outermost changeable object on the path, wherever the user's modules have it."""
+    value = sys.modules[target.module]
+    for count, step in enumerate(target.path if origins.is_users_module(value) else (), 1):
+        if _is_state(value := step.take(value)):
+            yield Target(target.module, target.path[:count]), value
+            for name, module in origins.users_modules().items():
+                for key in [key for key, one in vars(module).items() if one is value]:
+                    yield Target(name, (Step(key),)), value
+            return
+
+
+def _plain_attributes(target: Target) -> Iterator[tuple[Target, Any]]:
+    module = sys.modules[target.module]
+    owner = _follow(module, target.path)
+    if origins.is_users_module(module) and isinstance(owner, type | ModuleType):
+        for key, value in vars(owner).items():
+            if key[:1] != "_" and isinstance(value, str | int | float | tuple | list | dict | None):
+                yield Target(target.module, (*target.path, Step(key))), value
+
+
+def _is_state(value: object) -> bool:
+    kind = type(value)
+    is_changeable = issubclass(kind, dict | list | set) or bool(kind.__dictoffset__)
+    return is_changeable and not issubclass(kind, type | FunctionType | ModuleType)
+
+
+def _assign(path: Path, value: object, module: object) -> None:
     *way, last = path
     # The user may have edited the module since, and taken the place away.
     with contextlib.suppress(AttributeError, LookupError):
@@ -75,15 +150,8 @@ def _assign(path: tuple[Step, ...], value: object, module: object) -> None:
             setattr(owner, last.key, value)
 
 
-def _origins(name: str, imports: list[tuple[str, str]]) -> Iterator[Target]:
-    for bound, dotted in imports:
-        first, *rest = dotted.replace("*", name).split(".")
-        if bound in (name, "*") and first not in _EACH_PROCESS_OWN:
-            yield Target(first, tuple(map(Step, rest)))
-
-
-def _from_nearest_module(module: str, path: tuple[Step, ...]) -> Target:
-    while len(path) > 1 and (inner := f"{module}.{path[0].key}") in sys.modules:
+def _from_nearest_module(module: str, path: Path) -> Target:
+    while path and (inner := f"{module}.{path[0].key}") in sys.modules:
         if path[0].take(sys.modules[module]) is not sys.modules[inner]:
             break
         module, path = inner, path[1:]
@@ -96,37 +164,15 @@ def _follow(found: Any, path: Iterable[Step]) -> Any:
     return found
 
 
-def _value_at(target: Target) -> Any:
-    *way, last = target.path
-    owner = _follow(sys.modules[target.module], way)
-    return vars(owner)[last.key] if isinstance(owner, type) else last.take(owner)
+class Imported:
+    """Pickles as the object that a rank finds at this place."""
+
+    def __init__(self, home: Target) -> None:
+        self.home = _from_nearest_module(*home)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _import, (self.home,)
 
 
-@functools.cache
-def _read(text: str) -> _Cell:
-    cell = _Cell([], [])
-    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for node in ast.walk(ast.parse(text)):
-            match node:
-                case ast.Import(names):
-                    for one in names:
-                        root = one.name.partition(".")[0]
-                        cell.imports.append((one.asname, one.name) if one.asname else (root, root))
-                case ast.ImportFrom(str(module), names, 0):
-                    cell.imports.extend((n.asname or n.name, f"{module}.{n.name}") for n in names)
-                case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
-                    cell.targets.extend(filter(None, [_path(node)]))
-    return cell
-
-
-def _path(node: ast.expr) -> tuple[Step, ...]:
-    """From a name through attributes and constant keys. Empty for any other expression."""
-    match node:
-        case ast.Name(name):
-            return (Step(name),)
-        case ast.Attribute(owner, name) if way := _path(owner):
-            return *way, Step(name)
-        case ast.Subscript(owner, ast.Constant(key)) if way := _path(owner):
-            return *way, Step(key, is_item=True)
-    return ()
+def _import(home: Target) -> Any:
+    return _follow(importlib.import_module(home.module), home.path)

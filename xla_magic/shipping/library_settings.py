@@ -24,6 +24,17 @@ def _changed_rc(matplotlib: Any) -> dict[str, object]:
     return {key: changed[key] for key in changed.keys() - {"backend", "interactive"}}
 
 
+def _changed_pandas_options(pandas: Any) -> dict[str, object]:
+    config = pandas._config.config
+    first = {key: option.defval for key, option in config._registered_options.items()}
+    keys = first.keys() - config._deprecated_options.keys()
+    now = {
+        key: functools.reduce(dict.__getitem__, key.split("."), config._global_config)
+        for key in keys
+    }
+    return {key: value for key, value in now.items() if value != first[key]}
+
+
 _SETTINGS = {
     "recursion": _Setting(
         "sys", lambda m: m.getrecursionlimit(), lambda m, limit: m.setrecursionlimit(limit)
@@ -48,6 +59,9 @@ _SETTINGS = {
     ),
     "sklearn": _Setting("sklearn", lambda m: m.get_config(), lambda m, c: m.set_config(**c)),
     "matplotlib": _Setting("matplotlib", _changed_rc, lambda m, rc: m.rcParams.update(rc)),
+    "pandas": _Setting(
+        "pandas", _changed_pandas_options, lambda m, own: [m.set_option(*o) for o in own.items()]
+    ),
     "tqdm.pandas": _Setting(
         "pandas",
         lambda m: hasattr(m.DataFrame, "progress_apply") or None,

@@ -13,6 +13,7 @@ from xla_magic import phrases
 from xla_magic.errors import UsageError
 from xla_magic.shipping import culprit, sources
 from xla_magic.shipping.arrival import Arrival
+from xla_magic.shipping.assignments import Imported, Imports
 from xla_magic.shipping.ledger import Ledger
 from xla_magic.shipping.names import Names, names_in_code
 from xla_magic.shipping.parcel import Parcel
@@ -32,6 +33,8 @@ class Order:
     """Values that are in no variable, such as a function to call. Never named like one."""
     forced: tuple[str, ...] = ()
     withheld: frozenset[str] = frozenset()
+    imports: Imports | None = None
+    """A variable that was imported and cannot be pickled is imported by the rank."""
 
 
 @dataclass
@@ -45,6 +48,7 @@ class Shipment:
     helper_writes: set[str] = field(default_factory=set)
     dropped: dict[str, str] = field(default_factory=dict)
     """Why each of these was left behind. The cell sets them too, so it may not miss them."""
+    imported: dict[str, Imported] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     modules: set[str] = field(default_factory=set)
     definitions: dict[str, Any] = field(default_factory=dict)
@@ -54,9 +58,10 @@ class Shipment:
 def pack(order: Order, ledger: Ledger | None = None) -> Shipment:
     """Pack the order. With a ledger, leave out what the kept ranks have in its latest form."""
     dropped: dict[str, str] = {}
+    imported: dict[str, Imported] = {}
     while True:
         try:
-            return _Packing(order, ledger, dropped).run()
+            return _Packing(order, ledger, Shipment(dropped=dropped, imported=imported)).run()
         except _Dropped:  # The pickler is spoiled by a failure, so begin again.
             continue
 
@@ -80,10 +85,10 @@ class _Dropped(Exception):
 
 
 class _Packing:
-    def __init__(self, order: Order, ledger: Ledger | None, dropped: dict[str, str]) -> None:
+    def __init__(self, order: Order, ledger: Ledger | None, shipment: Shipment) -> None:
         self.order = order
         self.ledger = ledger
-        self.shipment = Shipment(dropped=dropped)
+        self.shipment = shipment
         self.packer = ledger.packer(order.forced) if ledger else Packer(order.namespace)
         self.attributes = set(order.names.attributes)
         # Earliest read first, so that a helper is judged by the least that the cell has set.
@@ -104,13 +109,14 @@ class _Packing:
             if name not in seen and self.is_sendable(name):
                 seen.add(name)
                 if not (ledger and ledger.is_current(name)):
-                    self.add(name, order.namespace[name], sure)
+                    self.add(name, shipment.imported.get(name, order.namespace[name]), sure)
         submodules = sorted(self.submodules(order.namespace[name] for name in seen))
         self.add("<submodules>", [sys.modules[name] for name in submodules], frozenset())
         shipment.definitions = self.packer.sent
         shipment.sources = sources.defining(self.packer.sent.values())
         self.add("<sources>", shipment.sources, frozenset())
         shipment.modules |= self.packer.modules | order.names.imports
+        shipment.modules |= {one.home.module for one in shipment.imported.values()}
         shipment.parcel = self.packer.parcel()
         return shipment
 
@@ -137,6 +143,10 @@ class _Packing:
             self.packer.dump(name)
             self.packer.dump(value)
         except Exception as error:  # A __reduce__ may raise anything.
+            imports = None if isinstance(error, BuiltInKernel) else self.order.imports
+            if imports and (home := imports.home(name)) and name not in self.shipment.imported:
+                self.shipment.imported[name] = Imported(home)
+                raise _Dropped from None
             reason = self.explain(name, value, error)
             names = self.order.names
             if name in names.binds and name not in {*names.certain, *self.order.forced}:
