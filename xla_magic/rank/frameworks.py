@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from xla_magic.devices.backend import Seat
@@ -22,6 +22,8 @@ def install() -> None:
         when_imported(f"{package}.strategies.xla", lambda module: _launched(module.XLAStrategy))
         when_imported(f"{package}.strategies.single_xla", _warn_of_single_device)
     when_imported("transformers.training_args", _unfuse_optimizer)
+    when_imported("transformers.modeling_utils", _skip_hub_kernels)
+    when_imported("accelerate.data_loader", _follow_the_loop)
     when_imported("accelerate.launchers", _launch_here)
 
 
@@ -83,6 +85,55 @@ def _unfuse_optimizer(module: Any) -> None:
         if arguments.optim == "adamw_torch_fused":
             arguments.optim = "adamw_torch"
         original(arguments)
+
+
+def _skip_hub_kernels(module: Any) -> None:
+    """A pretrained model looks for them in `train()` and `eval()`, and raises on XLA."""
+
+    def unless_on_xla(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if model.device.type == "xla" else original(model, *args, **kwargs)
+
+    if hasattr(module, "kernelize"):
+        wrap(module, "kernelize")(unless_on_xla)
+
+
+class _Position:
+    """What Accelerate asks of the loader that is being read."""
+
+    end_of_dataloader, remainder = False, -1
+
+    def _add_dataloader(self, _: object) -> None:
+        """It also takes the reports of the thread that prefetches, and ignores them."""
+
+    _remove_dataloader = _add_dataloader
+
+
+def _follow_the_loop(module: Any) -> None:
+    """Accelerate must know the last batch, to drop its padding and to end an accumulation.
+
+    On XLA it goes by the thread that prefetches, which is several batches ahead.
+    """
+
+    def batches(original: Original, wrapper: Any) -> Iterator[Any]:
+        import torch_xla
+
+        state, position, end = module.GradientState(), _Position(), object()
+        wrapper.dataloader.gradient_state = position
+        source = original(wrapper)
+        state._add_dataloader(position)
+        try:
+            following = next(source, end)
+            while (batch := following) is not end:
+                following = next(source, end)
+                position.end_of_dataloader = following is end
+                position.remainder = wrapper.dataloader.remainder
+                yield batch
+            torch_xla.sync()
+        finally:
+            state._remove_dataloader(position)
+
+    if hasattr(module, "MpDeviceLoaderWrapper"):
+        wrap(module.MpDeviceLoaderWrapper, "__iter__")(batches)
 
 
 def _launch_here(module: Any) -> None:
