@@ -84,6 +84,19 @@ for step, change in enumerate(changes):
     assert kernel.value(f"{RANKS}[0].metrics") == expected
 
 
+def test_log_takes_a_dict_and_works_under_torch_compile(kernel):
+    kernel.run(f"""%%xla_spawn -n 1\n{IMPORTS}
+@torch.compile(backend="openxla")
+def double(x):
+    y = x * 2
+    xla_magic.log({{"train/y": y}}, one=1)
+    return y + 1
+for n in range(3):
+    double(torch.tensor([n + 2.0]).to(device))
+""")
+    assert kernel.value(f"{RANKS}[0].metrics") == {"train/y": [4, 6, 8], "one": [1] * 3}
+
+
 def test_curves_survive_nan_and_a_million_points(kernel):
     cell = kernel.run(
         "%%xla_spawn -n 1\nfor n in range(1_000_000): xla_magic.log(loss=1 / (n + 1))\n"

@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
-from typing import SupportsFloat
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
 
+from xla_magic.patching import when_imported
 from xla_magic.rank import context
 from xla_magic.rank.metrics import as_number
 
 
-def log(**metrics: SupportsFloat) -> None:
-    """Add a point to each of these curves, as in `log(loss=loss)`.
+def log(values: Mapping[str, SupportsFloat] | None = None, /, **metrics: SupportsFloat) -> None:
+    """Add a point to each of these curves, as in `log(loss=loss)` or `log({"val/loss": loss})`.
 
-    An XLA scalar is read after the step that computes it, so no graph runs early. Outside a rank
-    the numbers are checked and dropped, so that the same code runs in an ordinary cell.
+    An XLA scalar is read after the step that computes it, so no graph runs early. Outside a rank,
+    as in an ordinary cell or a DataLoader worker, the numbers are checked and dropped.
     """
+    if values is not None and not isinstance(values, Mapping):
+        raise TypeError("log() needs a name for each number, as in log(loss=loss).")
+    _add({**values, **metrics} if values else metrics)
+
+
+def install() -> None:
+    """torch.compile must not trace what logging does to a tensor."""
+
+    def exempt(dynamo: Any) -> None:
+        globals()["_add"] = dynamo.disable(_add)
+
+    when_imported("torch._dynamo", exempt)
+
+
+def _add(metrics: Mapping[str, SupportsFloat]) -> None:
     rank = context.find()
     for name, value in metrics.items():
         if rank and rank.channel.is_open:
-            rank.progress.metrics.add(name, value)
+            rank.progress.metrics.add(str(name), value)
         else:
             as_number(name, value)
 

@@ -81,4 +81,5 @@ def as_number(name: str, value: Any) -> float | None:
         return float(value.item())
     else:
         kind = type(value).__name__
-    raise TypeError(f"log() takes single numbers, but `{name}` is a {kind}. Try its .mean().")
+    fix = "Log its .mean()" if hasattr(value, "mean") else "Give each number its own name"
+    raise TypeError(f"log() takes single numbers, but `{name}` is a {kind}. {fix}.")

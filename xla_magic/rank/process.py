@@ -23,6 +23,7 @@ from xla_magic.protocol.hosts import BackendName
 from xla_magic.protocol.ranks import Job, Leaving, Opened, PostMortem
 from xla_magic.rank import (
     bars,
+    calls,
     context,
     frameworks,
     jobs,
@@ -48,7 +49,7 @@ def prepare(name: BackendName) -> backends.Backend:
         import numpy.random  # noqa: F401
     process_groups.watch(context.current)
     bars.install(lambda: rank.progress.bars if (rank := context.find()) else None)
-    for module in (mistakes, notebook_code, prompts, rich_output):
+    for module in (calls, mistakes, notebook_code, prompts, rich_output):
         module.install()
     if name == "xla":
         moves.install()
