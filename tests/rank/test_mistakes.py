@@ -58,6 +58,20 @@ def test_sound_code_gets_no_warning(kernel, cell):
     assert warnings_of(kernel, f"%%xla_spawn -n 2 {cell}") == []
 
 
+def test_an_average_that_is_not_returned_is_named(kernel):
+    kernel.run(IMPORTS + PROBLEM + "smooth = torch.optim.swa_utils.AveragedModel(model)")
+    cell = kernel.run(f"%%xla_spawn -n 2 --out model{TRAIN}smooth.update_parameters(model)")
+    assert "Add --out smooth" in cell.text
+
+
+@pytest.mark.parametrize("last", ["pass", "xm.save(net.state_dict(), 'net.pt')"])
+def test_a_function_that_trains_its_argument_must_return_or_save_it(kernel, last):
+    body = TRAIN.replace("model", "net").replace("\n", "\n    ")
+    kernel.run(f"{IMPORTS}{PROBLEM}def train(rank, net):{body}{last}")
+    cell = kernel.run("xla_magic.spawn(train, (Net(),), 2)")
+    assert ("`args[0]` was trained in the ranks but not returned" in cell.text) == (last == "pass")
+
+
 def test_steps_are_the_optimizers_and_not_the_loaders_syncs(kernel):
     kernel.run(IMPORTS + PROBLEM)
     assert "3 steps" in kernel.run(f"%%xla_spawn -n 2 --out model{TRAIN}").text

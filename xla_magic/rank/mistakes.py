@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import gc
 import hashlib
+import re
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,16 +21,22 @@ _SAMPLE_BYTES = 1 << 20
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _STEPS_OF_PATIENCE = 3
 """Some scripts take an empty step first, to quiet a scheduler."""
+_AVERAGE = re.compile(r"(?<![a-zA-Z])ema(?![a-z])|Ema(?![a-z])|EMA|Averaged")
+"""The names of a model that follows another, with no optimizer of its own."""
+_exported: set[int] = set()
+"""The ids of the models whose state_dict was taken."""
 _evaluating: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install() -> None:
+    from torch.nn import Module
     from torch.optim.optimizer import register_optimizer_step_post_hook
     from torch.utils.data import DataLoader, dataloader
 
     # A scheduler's mark on its optimizer is not pickled, so torch would raise a false alarm.
     warnings.filterwarnings("ignore", r"Seems like `optimizer\.step\(\)` has been overridden")
     register_optimizer_step_post_hook(_after_step)
+    wrap(Module, "state_dict")(_export)
     wrap(DataLoader, "__iter__")(_begin_loading)
     wrap(dataloader._BaseDataLoaderIter, "__next__")(_next_batch)
     when_imported(
@@ -51,9 +58,12 @@ class Watch:
         self._before: dict[str, tuple[Any, dict[str, Any]]] = {}
         if job.keep or rank.backend.plan.spmd or rank.seat.rank != job.active[0]:
             return
-        for name, value in arrived.items():
-            stays = name.isidentifier() and name not in (*job.outs, *job.gathers)
-            if stays and isinstance(value, torch.nn.Module):
+        sent = {name: value for name, value in arrived.items() if name.isidentifier()}
+        for number, value in enumerate(arrived.get("<function>", (None, ()))[1]):
+            if not any(value is one for one in sent.values()):
+                sent[f"args[{number}]"] = value
+        for name, value in sent.items():
+            if name not in (*job.outs, *job.gathers) and isinstance(value, torch.nn.Module):
                 self._before[name] = value, _sample(_weights(value))
 
     def finish(self, *, is_first: bool) -> None:
@@ -69,7 +79,13 @@ class Watch:
             rank.channel.send(clue)
         returned = [namespace.get(name) for name in (*job.outs, *job.gathers)]
         for name, (model, before) in self._before.items() if is_first else ():
-            if _was_trained(model, before) and not any(_holds(one, model) for one in returned):
+            # A function may save its weights, and a result may be a part of them, like an adapter.
+            is_taken = id(model) in _exported and (
+                RETURN_VALUE in job.gathers or any(map(_weights, returned))
+            )
+            if is_taken or any(_holds(one, model) for one in returned):
+                continue
+            if _was_trained(name, model, before):
                 fix = f"Add --out {name}."
                 if RETURN_VALUE in job.gathers:
                     fix = "Return it from the function, or save it there."
@@ -110,13 +126,15 @@ def _sample(weights: Mapping[str, Any]) -> dict[str, Any]:
     return sample
 
 
-def _was_trained(model: Any, before: dict[str, Any]) -> bool:
+def _was_trained(name: str, model: Any, before: dict[str, Any]) -> bool:
     import torch
 
     weights = _weights(model)
-    after = _sample({name: weights[name] for name in before.keys() & weights.keys()})
-    if all(one.equal(before[name].to(one.dtype)) for name, one in after.items()):
+    after = _sample({key: weights[key] for key in before.keys() & weights.keys()})
+    if all(one.equal(before[key].to(one.dtype)) for key, one in after.items()):
         return False
+    if _AVERAGE.search(f"{name} {type(model).__name__}"):
+        return True
     own = {id(one) for one in weights.values()}
     optimizers = (one for one in gc.get_objects() if issubclass(type(one), torch.optim.Optimizer))
     groups = [group for one in optimizers for group in vars(one).get("param_groups", ())]
@@ -148,6 +166,11 @@ def _digest(values: Iterable[Any]) -> str:
             value = ctypes.string_at(start.data_ptr(), start.nbytes) if start.numel() else b""
         digest.update(value if isinstance(value, bytes) else repr(value).encode())
     return digest.hexdigest()
+
+
+def _export(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    _exported.add(id(model))
+    return original(model, *args, **kwargs)
 
 
 def _after_step(optimizer: Any, *_: object) -> None:
