@@ -27,7 +27,8 @@ assert (run.wait(), run.state, run.ranks[1].output) == ([0, 10], 'succeeded', 'w
 calls = 0
 assert [xla_magic.spawn(count, keep=True) for _ in range(2)] == [[1, 1], [2, 2]]
 assert xla_magic.spawn(count, keep=True, ranks=1, out='calls') == [3] and calls == 3
-assert len(xla_magic.runs()) == 6 and 'IPython' not in sys.modules
+assert xla_magic.spawn(lambda _: (sys.argv, __file__), nprocs=1) == [(sys.argv, __file__)]
+assert len(xla_magic.runs()) == 7 and 'IPython' not in sys.modules
 xla_magic.spawn(lambda rank: 1 / rank)
 """
 

@@ -105,6 +105,37 @@ heads = bert.classifier.weight
     assert "\nWarning" not in cell.text
 
 
+def test_a_pretrained_model_gives_its_hidden_states_in_the_ranks_and_afterwards(kernel):
+    kernel.run("""
+from transformers import BertConfig, BertModel
+config = BertConfig(vocab_size=32, hidden_size=8, num_hidden_layers=1, num_attention_heads=1,
+                    intermediate_size=8)
+BertModel(config).save_pretrained('tiny')
+unused, used, ids = BertModel.from_pretrained('tiny'), BertModel.from_pretrained('tiny'), Y[None]
+def states(bert): return bert.eval()(ids.to(bert.device), output_hidden_states=True).hidden_states
+first = states(used)
+""")
+    kernel.run("""%%xla_spawn -n 1 --out seen,unused
+seen = [states(one.to(device).train()) for one in (unused, used)]
+""")
+    kernel.run("torch.testing.assert_close([*seen, states(unused)], [first] * 3)")
+
+
+def test_accelerate_knows_the_last_batch_despite_prefetching(kernel):
+    kernel.run("""%%xla_spawn -n 2 --out seen,synced
+from accelerate import Accelerator
+accelerator = Accelerator(gradient_accumulation_steps=2)
+net, loader = accelerator.prepare(model, DataLoader(torch.arange(21.), 4))
+seen, synced = [], []
+for batch in loader:
+    time.sleep(0.1)
+    with accelerator.accumulate(net):
+        synced.append(accelerator.sync_gradients)
+    seen += accelerator.gather_for_metrics(batch).tolist()
+""")
+    assert kernel.value("seen, synced") == (list(range(21)), [False, True, True])
+
+
 @pytest.mark.parametrize(
     "made",
     [

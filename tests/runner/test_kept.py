@@ -62,6 +62,28 @@ def test_an_optimizer_made_later_in_the_notebook_trains_the_kept_model(kernel):
     ]
 
 
+@pytest.mark.parametrize("flags", ["", "--out model"])
+@pytest.mark.parametrize(
+    "change", ["model.eval()", "sgd.param_groups[0]['name'] = 1", "model.eval(); sgd.name = 1"]
+)
+def test_training_goes_on_after_a_small_change_in_the_notebook(kernel, change, flags):
+    kernel.run(IMPORTS + PROBLEM + "sgd = torch.optim.SGD(model.parameters(), 0.5)")
+    step = STEP.replace("torch.optim.SGD(model.parameters(), 0.5)", "sgd")
+    kernel.run(f"%%xla_spawn -n 2 --keep {flags}{step}")
+    kernel.run(f"%%xla_spawn --keep{step}")
+    kernel.run(change)
+    kernel.run(f"%%xla_spawn --keep --out model{step}")
+    assert kernel.value("distance(model)") < 1e-4
+    assert kernel.value("model.training") == ("eval" not in change)
+
+
+def test_weights_that_the_notebook_changed_win(kernel):
+    kernel.run(IMPORTS + PROBLEM)
+    kernel.run("%%xla_spawn -n 2 --keep" + STEP)
+    kernel.run("model.out.bias.data.fill_(3)")
+    assert in_ranks(kernel, "model.out.bias.tolist()") == [[3] * 3] * 2
+
+
 def test_a_ranks_own_seed_and_directory_last(kernel):
     kernel.run(IMPORTS)
     kernel.run("%%xla_spawn -n 2 --keep\ntorch.manual_seed(rank); os.chdir('/')")

@@ -72,3 +72,11 @@ def test_kept_ranks_take_one_cell_at_a_time(kernel):
     (kernel.folder / "go").touch()
     kernel.run("%xla_wait")
     assert "3" in kernel.run("%%xla_spawn --keep\nx").outputs[-1]["text/plain"]
+
+
+def test_each_item_gets_a_port_of_its_own_for_its_process_group(kernel):
+    kernel.run(
+        "%%xla_spawn -n 2 --backend torch --each fold=range(3) --out port\n"
+        "import os\nport = os.environ['MASTER_PORT']"
+    )
+    assert kernel.value("len(set(port))") == 3

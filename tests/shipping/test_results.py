@@ -28,6 +28,28 @@ def test_a_scheduler_that_would_keep_the_old_optimizer_is_named(kernel):
     assert "`decay` will still hold the old one. Add `decay` to --out." in cell.text
 
 
+def test_layers_lists_and_schedulers_follow_a_result(kernel):
+    kernel.run(IMPORTS + PROBLEM + "sgd = torch.optim.SGD(model.parameters(), 0.5)")
+    kernel.run("decay = torch.optim.lr_scheduler.StepLR(sgd, 1)")
+    kernel.run("head, bias, every = model.out, model.out.bias, list(model.parameters())")
+    kernel.run(f"%%xla_spawn -n 1 --out model,sgd{STEP}")
+    same = "head is model.out, bias is head.bias, every[-1] is bias, decay.optimizer is sgd"
+    assert kernel.value(same) == (True,) * 4
+
+
+def test_parameters_stay_the_same_objects_on_the_device(kernel):
+    kernel.run(IMPORTS + PROBLEM + "every = list(model.parameters())")
+    kernel.run("every[0].register_hook(lambda grad: grad * 0)")
+    kernel.run("""%%xla_spawn -n 1 --out norms
+model.to(device)
+F.cross_entropy(model(X.to(device)), Y.to(device)).backward()
+norms = [float(one.grad.norm()) for one in every]""")
+    kernel.run("F.cross_entropy(model(X), Y).backward()")
+    expected = kernel.value("[float(one.grad.norm()) for one in every]")
+    assert expected[0] == 0 < expected[1]
+    assert kernel.value("norms") == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_notebook_class_is_no_result(kernel):
     kernel.run("class CFG:\n    lr = 0.1")
     assert "stay untouched" in kernel.fail("%%xla_spawn --out CFG\nCFG.lr = 3", "UsageError").error

@@ -11,7 +11,7 @@ import sys
 
 from xla_magic import phrases, system
 from xla_magic.devices import packages, tpu
-from xla_magic.protocol.hosts import Holder, HostFacts, Probe, Surroundings
+from xla_magic.protocol.hosts import STORE_PORTS, Holder, HostFacts, Probe, Surroundings
 
 _SECRET = re.compile(r"(?i)((?:token|secret|passw|key|auth|credential)[\w.-]*[= ])\S+|(://)[^/ ]+@")
 
@@ -29,7 +29,7 @@ def gather(surroundings: Surroundings, peer: str = "") -> HostFacts:
         tpu=found,
         gpus=_gpus(surroundings.env.get("CUDA_VISIBLE_DEVICES")),
         holders=[Holder(node, pid, _without_secrets(command)) for node, pid, command in holders],
-        ports=system.free_ports(1 + (len(found.nodes) if found else 0)),
+        ports=system.free_ports(STORE_PORTS + (len(found.nodes) if found else 0)),
         memory=system.available_memory(),
         shared_memory=space[1] if space else None,
         surroundings=surroundings,

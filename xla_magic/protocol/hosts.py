@@ -7,6 +7,8 @@ from typing import Literal
 
 from xla_magic.protocol.wire import Message
 
+STORE_PORTS = 8
+"""The last of a host's free ports. Attempts take turns, since the last ranks may be exiting."""
 BackendName = Literal["xla", "torch"]
 DeviceName = Literal["tpu", "cpu", "cuda"]
 

@@ -7,6 +7,7 @@ import ctypes
 import gc
 import io
 import os
+import sys
 import threading
 import time
 import traceback
@@ -18,7 +19,7 @@ from xla_magic.protocol.ranks import RETURN_VALUE, Failed, Finished, Job, Reache
 from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.rank import cell, mistakes, prompts, rich_output, stacks, surroundings, threads
 from xla_magic.rank.context import Rank
-from xla_magic.shipping import ambient, assignments, results, variables
+from xla_magic.shipping import ambient, assignments, results, succession, variables
 from xla_magic.shipping.parcel import Parcel
 
 _WRITERS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
@@ -102,7 +103,12 @@ def _load(rank: Rank, job: Job) -> dict[str, Any]:
     arrival.namespace.update(zip(GIVEN_NAMES, given, strict=True), __file__=job.path)
     arrival.namespace.setdefault("get_ipython", cell.get_ipython)
     known = set(arrival.definitions.by_token)
+    before = dict(arrival.namespace)
     values = dict(variables.unpack(Parcel.mapped(job.parcel), arrival))
+    for name, has_same_weights in values.get("<changed in place>", {}).items():
+        succession.take_over(arrival.namespace, name, before.get(name), has_same_weights)
+    if "<script>" in values:
+        sys.argv[:], arrival.namespace["__file__"] = values["<script>"]
     for token in arrival.definitions.by_token.keys() - known:
         # torch.save(model) finds a class by its name, also if the cell never mentions it.
         definition = arrival.definitions.by_token[token]

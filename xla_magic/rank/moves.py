@@ -1,17 +1,17 @@
-"""Makes `model.to(device)` keep tied weights tied, and optimizers pointed at the model.
+"""Makes `model.to(device)` keep its parameters, as a move to CUDA does.
 
---out and a move to or from XLA make new parameters, where a move to CUDA keeps them.
+On XLA, torch makes new ones, which unties weights and leaves optimizers and lists with the old.
 """
 
 from __future__ import annotations
 
-import sys
+import contextlib
 import threading
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
 from xla_magic.patching import Original, wrap
+from xla_magic.shipping import succession
 
 optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 _moving = threading.local()
@@ -27,19 +27,6 @@ def install() -> None:
     wrap(torch.optim.Optimizer, "__init__")(note)
     wrap(torch.optim.Optimizer, "__setstate__")(note)
     wrap(torch.nn.Module, "_apply")(_move)
-
-
-def hand_over(namespace: Mapping[str, Any], name: str, returned: object) -> None:
-    """In the notebook: point the optimizers of the model `name` at its copy from a rank."""
-    torch, sent = sys.modules.get("torch"), namespace.get(name)
-    if not torch or not isinstance(sent, torch.nn.Module) or type(returned) is not type(sent):
-        return
-    before, after = (dict(torch.nn.Module.named_parameters(one)) for one in (sent, returned))
-    if before.keys() == after.keys():
-        successors = {id(before[path]): after[path] for path in before}
-        for value in list(namespace.values()):
-            if issubclass(type(value), torch.optim.Optimizer):
-                _repoint(value, successors)
 
 
 def _move(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -58,26 +45,26 @@ def _move(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
         _moving.now = False
     successors: dict[int, Any] = {}
     for owner, name, old in before:
-        # In TorchScript, the owner is no dict.
-        if name in owner and owner[name] is not None and owner[name] is not old:
-            owner[name] = successors.setdefault(id(old), owner[name])
+        if name in owner and (new := owner[name]) is not None and new is not old:
+            if id(old) not in successors:
+                # In TorchScript the owner is no dict, and holds the tensor from native code.
+                successors[id(old)] = _become(old, new) if isinstance(owner, dict) else new
+            owner[name] = successors[id(old)]
     for optimizer in list(optimizers) if successors else ():
-        _repoint(optimizer, successors)
+        succession.repoint(optimizer, successors)
     return moved
 
 
-def _repoint(optimizer: Any, successors: dict[int, Any]) -> None:
+def _become(old: Any, new: Any) -> Any:
+    """`old` with the contents of `new`, or else `new`, where torch cannot swap them."""
     import torch
 
-    for group in vars(optimizer).get("param_groups", ()):
-        for position, old in enumerate(group["params"]):
-            if (new := successors.get(id(old))) is None:
-                continue
-            group["params"][position] = new
-            if old in optimizer.state:
-                optimizer.state[new] = {
-                    key: value.to(new.device)
-                    if torch.is_tensor(value) and (key != "step" or group.get("capturable"))
-                    else value
-                    for key, value in optimizer.state.pop(old).items()
-                }
+    if type(old) is type(new) and (old.is_xla or new.is_xla) and not old.is_meta:
+        with contextlib.suppress(RuntimeError):
+            torch.utils.swap_tensors(old, new)
+            vars(old).update(vars(new))
+            for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+                if getattr(old, hooks) is not None:  # Setting them ties them to the new contents.
+                    setattr(old, hooks, getattr(old, hooks))
+            return old
+    return new

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+import time
 
 from xla_magic import origins, system
 from xla_magic.devices.backend import Seat
@@ -29,6 +30,8 @@ def enter(fork: Fork) -> None:
     sys.path[:] = _applied.path
     # A .pyc file is trusted by size and whole seconds, which would hide a quick edit.
     sys.dont_write_bytecode = True
+    # A hook that arrives with a model must not share its number with one that is added here.
+    torch.utils.hooks.RemovableHandle.next_id = time.time_ns() // 1000
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(system.cores() // (fork.plan.siblings * fork.plan.threads), 1))
 

@@ -14,6 +14,7 @@ from xla_magic.errors import UsageError
 from xla_magic.hosts import hub, transfers
 from xla_magic.options import Options
 from xla_magic.protocol.events import AttemptBegan, AttemptEnded, Notice, RankChanged, RunEnded
+from xla_magic.protocol.hosts import STORE_PORTS
 from xla_magic.protocol.ranks import RETURN_VALUE, Job
 from xla_magic.runner import advice, folder, harvest, history, kept, packing, report, site, spares
 from xla_magic.runner.desk import Desk
@@ -62,6 +63,7 @@ class Drive:
             ledger = self.kept.ledger
             ledger.settle(self.shipment.sizes, self.shipment.definitions.values())
             ledger.settle_ambient(ambient.capture())
+            ledger.sent |= self.shipment.sizes.keys()
             ledger.watched |= self.shipment.helper_reads | self.work.names.deferred
             self.kept.env |= self.options.env
             kept.current = self.kept
@@ -186,10 +188,11 @@ class Drive:
             )
             for start, parcel in zip(self._starts, self._parcels, strict=True)
         ]
+        turn = len(self.recorder.run.attempts) % STORE_PORTS
         return await Supervisor(
             team,
             jobs,
-            [host.facts.ports[-1] for host in hosts],
+            [host.facts.ports[-1 - turn] for host in hosts],
             options,
             self.recorder.emit,
             self.desk,

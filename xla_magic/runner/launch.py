@@ -18,14 +18,13 @@ from xla_magic.hosts import fleet, hub, transfers
 from xla_magic.options import Options
 from xla_magic.protocol.events import FORMAT_VERSION, Notice, RunBegan
 from xla_magic.protocol.ranks import RETURN_VALUE
-from xla_magic.rank import moves
 from xla_magic.runner import folder, kept, packing, site
 from xla_magic.runner.desk import Desk, Question
 from xla_magic.runner.drive import Drive
 from xla_magic.runner.kept import Kept
 from xla_magic.runner.packing import Work
 from xla_magic.runner.site import Site
-from xla_magic.shipping import variables
+from xla_magic.shipping import succession, variables
 from xla_magic.shipping.arrival import Definitions
 from xla_magic.shipping.ledger import Ledger
 
@@ -56,7 +55,8 @@ class Launch:
             raise UsageError(f"--ranks {max(options.ranks)}: the ranks are 0 to {world_size - 1}.")
         ledger = self._kept.ledger if self._kept else None
         is_first = not (self._kept and self._kept.team)
-        shipment = packing.pack(work, options, ledger, is_first)
+        is_local = all(host.link.route.is_local for host in place.hosts)
+        shipment = packing.pack(work, options, ledger, is_first=is_first, is_local=is_local)
         per_host = world_size // len(place.hosts)
         variables.check_fit(shipment, per_host, min(host.facts.memory for host in place.hosts))
         self._wake = threading.Event()
@@ -157,18 +157,28 @@ class Launch:
         self._thread.join()
         if self in Launch.unjoined:
             Launch.unjoined.remove(self)
-        drive, names = self._drive, self.options.results
+        drive = self._drive
         if self.run.state != "succeeded":
             raise SpawnError(self.run.report, drive.rank, self.run) from drive.cause
         if not self._is_delivered:
             self._is_delivered = True
-            if not self._kept:  # Kept ranks have their own optimizers, which this would reset.
-                for name in {*self.options.out} & drive.shipment.sizes.keys():
-                    moves.hand_over(self.work.namespace, name, self.results[name])
-            self.work.namespace.update({name: self.results[name] for name in names})
-            if self._kept:
-                self._kept.ledger.settle(names)
+            self._deliver()
         return self.results[RETURN_VALUE] if self.work.call else self.results
+
+    def _deliver(self) -> None:
+        namespace, names = self.work.namespace, self.options.results
+        ledger = self._kept.ledger if self._kept else None
+        sent = ledger.sent if ledger else self._drive.shipment.sizes.keys()
+        known: dict[int, Any] = {}
+        for name in {*self.options.out} & sent & namespace.keys():
+            known |= succession.successors(namespace[name], self.results[name])
+        others = succession.dependents(namespace, known)
+        # To kept ranks, being pointed at a result is no change of the notebook's.
+        unchanged = [name for name in others if ledger and ledger.is_unchanged(name)]
+        succession.hand_over(namespace, known)
+        namespace.update({name: self.results[name] for name in names})
+        if ledger:
+            ledger.settle([*names, *unchanged])
 
     def _go(self) -> None:
         try:

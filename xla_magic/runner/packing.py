@@ -11,7 +11,7 @@ from xla_magic import phrases
 from xla_magic.errors import UsageError
 from xla_magic.options import GIVEN_NAMES, Options
 from xla_magic.shipping import ambient, assignments, variables
-from xla_magic.shipping.assignments import Target, Variable
+from xla_magic.shipping.assignments import Target, Variable, cell_texts
 from xla_magic.shipping.ledger import Ledger
 from xla_magic.shipping.module import CellModule, leading_environment
 from xla_magic.shipping.names import Names, analyse
@@ -36,7 +36,9 @@ class Work:
         return leading_environment(self.cell.tree) if self.cell else {}
 
 
-def pack(work: Work, options: Options, ledger: Ledger | None, is_first: bool) -> Shipment:
+def pack(
+    work: Work, options: Options, ledger: Ledger | None, *, is_first: bool, is_local: bool
+) -> Shipment:
     for name in options.in_:
         if name not in work.namespace:
             known = phrases.suggestion(name, work.namespace)
@@ -46,12 +48,14 @@ def pack(work: Work, options: Options, ledger: Ledger | None, is_first: bool) ->
     extras: dict[str, object] = {"<ambient>": changed | (ambient.seeds(state) if is_first else {})}
     if work.call:
         extras["<function>"] = work.call
+        if "get_ipython" not in work.namespace:
+            extras["<script>"] = sys.argv, work.namespace.get("__file__")
     if options.each:
         extras["<each>"] = options.each.name, options.each.items
     withheld = frozenset([*options.skip, *_given(options)])
     imports = assignments.Imports(work.namespace)
     assigned = imports.capture(work.cell.tree if work.cell else None)
-    order = Order(work.namespace, work.names, extras, options.in_, withheld, imports)
+    order = Order(work.namespace, work.names, extras, options.in_, withheld, imports, is_local)
     shipment = _pack_with(
         order, ledger.changed_assignments(assigned) if ledger else assigned, ledger
     )
@@ -63,6 +67,7 @@ def pack(work: Work, options: Options, ledger: Ledger | None, is_first: bool) ->
     ]
     _check_results(work, options, shipment, ledger)
     shipment.warnings += _hidden_names(work, options, shipment)
+    shipment.warnings += _in_shared_memory(work, shipment)
     shipment.warnings += _left_behind(work, options, shipment)
     return shipment
 
@@ -122,6 +127,22 @@ def _hidden_names(work: Work, options: Options, shipment: Shipment) -> Iterator[
                     f"The notebook's `{name}` is hidden by each rank's own. To use the notebook's, "
                     f"add --in {name}."
                 )
+
+
+def _in_shared_memory(work: Work, shipment: Shipment) -> Iterator[str]:
+    """Forked ranks could write to such a tensor. A loader's batch is one too, and harmless."""
+    torch = sys.modules.get("torch")
+    if not torch or not any("share_memory_" in text for text in cell_texts(work.namespace)):
+        return
+    sent = {name: work.namespace[name] for name in filter(str.isidentifier, shipment.sizes)}
+    sent |= {f"args[{n}]": one for n, one in enumerate(work.call[1] if work.call else ())}
+    for name, value in sent.items():
+        is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+        if is_dense and value.is_shared():
+            yield (
+                f"`{name}` is in shared memory, but each rank gets a copy, so what they write to "
+                "it stays there. Return it with --gather, or use np.memmap."
+            )
 
 
 def _left_behind(work: Work, options: Options, shipment: Shipment) -> Iterator[str]:

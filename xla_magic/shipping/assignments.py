@@ -48,9 +48,7 @@ class Imports:
 
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self._namespace = namespace
-        script = namespace.get("__file__") or ""
-        texts = namespace.get("_ih") or ["".join(linecache.getlines(script))]
-        self._cells = [statements.of_text(text) for text in texts]
+        self._cells = [statements.of_text(text) for text in cell_texts(namespace)]
         self._imports = list(dict.fromkeys(one for cell in self._cells for one in cell.imports))
 
     def home(self, name: str) -> Target | None:
@@ -88,6 +86,11 @@ class Imports:
                     if home := self.home(root.key):
                         found.update(read(_from_nearest_module(home.module, (*home.path, *path))))
         return found
+
+
+def cell_texts(namespace: Mapping[str, Any]) -> list[str]:
+    """The cells that have run, or else the script."""
+    return namespace.get("_ih") or ["".join(linecache.getlines(namespace.get("__file__") or ""))]
 
 
 def by_name(assigned: Mapping[Target, Any], variables: Mapping[str, Any]) -> dict[Target, Any]:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from xla_magic.origins import is_users
 from xla_magic.shipping import arrival
 
 Reduced = tuple[Any, ...]
@@ -35,6 +36,18 @@ _CACHED_FUNCTION = type(functools.lru_cache(len))
 def reduce_function(function: FunctionType) -> Reduced:
     state = {name: getattr(function, name) for name in _ATTRIBUTES}
     return _function, (function.__code__, function.__closure__), state, None, None, _set_attributes
+
+
+def reduce_library_function(function: FunctionType) -> Reduced | None:
+    """A closure that a library made, such as a hook, must see that library's own globals."""
+    name, path = (function.__globals__.get(key) or "" for key in ("__name__", "__file__"))
+    module = sys.modules.get(name)
+    if getattr(module, "__dict__", None) is not function.__globals__:
+        return None
+    if name == "__main__" or not path or is_users(path):
+        return None
+    make, arguments, *rest = reduce_function(function)
+    return make, (*arguments, module), *rest
 
 
 def untracked(reduced: Reduced) -> Reduced:
@@ -90,8 +103,10 @@ def reduce_wrapper(value: object) -> Reduced | None:
     return None
 
 
-def _function(code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:
-    namespace = arrival.current().namespace
+def _function(
+    code: CodeType, closure: tuple[CellType, ...] | None, home: ModuleType | None = None
+) -> FunctionType:
+    namespace = vars(home) if home else arrival.current().namespace
     namespace.setdefault("__builtins__", builtins)
     return FunctionType(code, namespace, closure=closure)
 

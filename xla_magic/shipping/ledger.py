@@ -25,8 +25,11 @@ class Ledger:
         self.watched: set[str] = set()
         """Globals read by functions that live in the ranks. Any cell may call those."""
         self.in_ranks: set[str] = set()
+        self.sent: set[str] = set()
         self.edited: list[Any] = []
         self._variables: dict[str, tuple[object, bytes]] = {}
+        self._weights: dict[str, bytes] = {}
+        self._forced: set[str] = set()
         self._definitions: dict[int, bytes] = {}
         self._ambient: dict[str, object] = {}
         self._assigned: dict[Target, bytes] = {}
@@ -36,6 +39,7 @@ class Ledger:
     def packer(self, forced: Iterable[str]) -> Packer:
         """Begin a cell: a packer that refers to what the ranks have instead of copying it."""
         self._verdicts = dict.fromkeys(forced, False)
+        self._forced = set(self._verdicts)
         resent = {id(self.namespace[name]) for name in self._verdicts}
         self.edited = [
             one
@@ -52,10 +56,22 @@ class Ledger:
 
     def is_current(self, name: str) -> bool:
         if name not in self._verdicts:
-            value = self.namespace.get(name)
-            known, digest = self._variables.get(name, (self, b""))
-            self._verdicts[name] = known is value and digest == self._digest([value])
+            self._verdicts[name] = self.is_unchanged(name)
         return self._verdicts[name]
+
+    def is_unchanged(self, name: str) -> bool:
+        value = self.namespace.get(name)
+        known, digest = self._variables.get(name, (self, b""))
+        return known is value and digest == self._digest([value])
+
+    def changed_in_place(self, resent: Iterable[str]) -> dict[str, bool]:
+        """Each with whether it is a model whose weights the notebook has left alone."""
+        return {
+            name: name not in self._forced
+            and self._weights[name] == self._weights_digest(self.namespace[name]) != b""
+            for name in resent
+            if name in self._variables and self._variables[name][0] is self.namespace[name]
+        }
 
     def settle(self, names: Iterable[str], definitions: Iterable[Any] = ()) -> None:
         """Note that the ranks' values of these are now at least as new as the notebook's."""
@@ -64,6 +80,7 @@ class Ledger:
             if name in self.namespace:
                 value = self.namespace[name]
                 self._variables[name] = value, self._digest([value])
+                self._weights[name] = self._weights_digest(value)
         for definition in definitions:
             self._definitions[id(definition)] = self._digest(definition)
 
@@ -91,6 +108,12 @@ class Ledger:
         self._assigned |= self._offered
         self._ambient |= {name: ambient.comparable(value) for name, value in state.items()}
 
+    def _weights_digest(self, value: Any) -> bytes:
+        torch = sys.modules.get("torch")
+        if not torch or not issubclass(type(value), torch.nn.Module):
+            return b""
+        return self._digest([one.data for one in (*value.parameters(), *value.buffers())])
+
     def _digest(self, value: object) -> bytes:
         packer = _DigestPacker(self.namespace, value)
         try:
@@ -109,6 +132,7 @@ class _DigestPacker(Packer):
     def __init__(self, namespace: dict[str, Any], root: object) -> None:
         super().__init__(namespace)
         self._root = root
+        self.shares_files = True
 
     def reduce_definition(self, value: Any) -> Any:
         if value is not self._root and value.__module__ == "__main__":

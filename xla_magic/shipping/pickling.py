@@ -15,6 +15,7 @@ from xla_magic.shipping import (
     ambient,
     attribute_dicts,
     definitions,
+    library_objects,
     tensors,
     torch_modules,
     world_of_one,
@@ -50,6 +51,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._known = known or Definitions()
         self._changed = changed
         self._stand_ins = {} if stand_ins is None else stand_ins
+        self.shares_files = False
+        """Whether the other side is on this machine."""
         self.sent: dict[str, Any] = {}
         """The definitions that went by value, by token."""
         self.functions: list[FunctionType] = []
@@ -74,7 +77,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(type(value), type | FunctionType):
             return self.reduce_definition(value)
         reduced = tensors.reduce_tensor(value) or tensors.reduce_array(value)
-        reduced = reduced or torch_modules.reduce(value)
+        reduced = reduced or torch_modules.reduce(value) or library_objects.reduce(value)
+        if reduced is None and self.shares_files:
+            reduced = library_objects.reduce_mapped_file(value)
         if reduced is None and self._namespace is not None:
             reduced = ambient.reduce_output(value) or world_of_one.reduce_for_rank(value)
         return reduced or attribute_dicts.reduce(value) or NotImplemented
@@ -92,7 +97,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 self.modules.add(str(value.__module__))
                 return reduced
             if isinstance(value, FunctionType):
-                return reduced
+                return definitions.reduce_library_function(value) or reduced
             reduced = definitions.untracked(reduced)
         token = token or self.new_token(value)
         self.sent[token] = value

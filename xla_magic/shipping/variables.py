@@ -35,6 +35,7 @@ class Order:
     withheld: frozenset[str] = frozenset()
     imports: Imports | None = None
     """A variable that was imported and cannot be pickled is imported by the rank."""
+    shares_files: bool = False
 
 
 @dataclass
@@ -90,6 +91,7 @@ class _Packing:
         self.ledger = ledger
         self.shipment = shipment
         self.packer = ledger.packer(order.forced) if ledger else Packer(order.namespace)
+        self.packer.shares_files = order.shares_files
         self.attributes = set(order.names.attributes)
         # Earliest read first, so that a helper is judged by the least that the cell has set.
         self.queue: list[tuple[int, str, frozenset[str]]] = []
@@ -112,6 +114,8 @@ class _Packing:
                     self.add(name, shipment.imported.get(name, order.namespace[name]), sure)
         submodules = sorted(self.submodules(order.namespace[name] for name in seen))
         self.add("<submodules>", [sys.modules[name] for name in submodules], frozenset())
+        if ledger:
+            self.add("<changed in place>", ledger.changed_in_place(shipment.sizes), frozenset())
         shipment.definitions = self.packer.sent
         shipment.sources = sources.defining(self.packer.sent.values())
         self.add("<sources>", shipment.sources, frozenset())

@@ -1,0 +1,62 @@
+"""Objects whose own pickle would lose something."""
+
+from tests.cells import IMPORTS, PROBLEM
+
+
+def test_an_optimizer_keeps_its_hooks_and_what_a_subclass_added(kernel):
+    kernel.run(f"""{IMPORTS}{PROBLEM}
+class Twice(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {{}})
+        self.inner = torch.optim.SGD(self.param_groups, 0.25)
+        self.param_groups = self.inner.param_groups
+    def step(self):
+        self.inner.step(); self.inner.step()
+optimizer, calls = Twice(model.parameters()), []
+optimizer.register_step_post_hook(lambda *_: calls.append("notebook"))
+decay = torch.optim.lr_scheduler.StepLR(optimizer, 9)
+""")
+    kernel.run("""%%xla_spawn -n 1 --out model,optimizer,calls
+model.to(device)
+optimizer.register_step_post_hook(lambda *_: calls.append("cell"))
+for _ in range(3):
+    optimizer.zero_grad()
+    F.cross_entropy(model(X.to(device)), Y.to(device)).backward()
+    optimizer.step()
+""")
+    assert kernel.value("distance(model)") < 1e-4
+    assert kernel.value("calls") == ["notebook", "cell"] * 3
+    assert kernel.value("optimizer.inner.param_groups is optimizer.param_groups")
+
+
+def test_hooks_added_in_the_cell_do_not_replace_the_notebooks(kernel):
+    kernel.run(IMPORTS + "torch.utils.hooks.RemovableHandle.next_id = 0\nlayer = nn.Identity()")
+    kernel.run("for _ in range(50): layer.register_forward_hook(lambda _, __, x: x + 1)")
+    kernel.run(
+        "%%xla_spawn -n 1 --out seen\nlayer.register_forward_hook(lambda _, __, x: x * 2)\n"
+        "seen = layer(0)"
+    )
+    assert kernel.value("seen") == 100
+
+
+def test_ranks_write_to_the_file_of_a_memmap(kernel):
+    kernel.run(
+        IMPORTS + "table = np.lib.format.open_memmap('table.npy', 'w+', 'i4', (3, 2))\n"
+        "column, readable = table[::-1, 1], np.load('table.npy', mmap_mode='r')\ntable[2] = 7"
+    )
+    kernel.run(
+        "%%xla_spawn -n 2 --gather seen\ntable[rank, 0] = rank + 1\ncolumn[rank + 1] = rank + 3\n"
+        "column.flush()\nseen = readable[2].tolist()"
+    )
+    assert kernel.value("table.tolist(), seen") == ([[1, 4], [2, 3], [7, 7]], [[7, 7]] * 2)
+
+
+def test_a_managers_objects_work_and_shared_tensors_get_a_warning(kernel):
+    kernel.run(
+        IMPORTS + "import multiprocessing\nmanager = multiprocessing.Manager()\n"
+        "scores, shared = manager.dict(), torch.zeros(2).share_memory_()"
+    )
+    cell = kernel.run("%%xla_spawn -n 2\nscores[rank] = shared[rank] = 5")
+    scores = kernel.value("scores.copy(), manager.shutdown()")[0]
+    assert scores == {0: 5, 1: 5}
+    assert "`shared` is in shared memory, but each rank gets a copy" in cell.text
