@@ -77,6 +77,31 @@ def test_training_goes_on_after_a_small_change_in_the_notebook(kernel, change, f
     assert kernel.value("model.training") == ("eval" not in change)
 
 
+def test_a_result_does_not_reset_what_holds_the_optimizer(kernel):
+    kernel.run(IMPORTS + PROBLEM + "sgd = torch.optim.SGD(model.parameters(), 8)")
+    kernel.run("decay, state = torch.optim.lr_scheduler.StepLR(sgd, 1, 0.5), {'sgd': sgd, 'n': 0}")
+    for _ in range(3):
+        kernel.run(
+            "%%xla_spawn -n 1 --keep --out model\nsgd.step(); decay.step(); state['n'] += 1\nmodel.to(device)"
+        )
+    seen = "sgd.param_groups[0]['lr'], state['n'], state['sgd'] is decay.optimizer is sgd"
+    assert in_ranks(kernel, seen) == [(1, 3, True)]
+
+
+def test_loading_the_first_weights_again_resets_the_ranks(kernel):
+    kernel.run(IMPORTS + PROBLEM + "first = copy.deepcopy(model.state_dict())")
+    kernel.run("%%xla_spawn -n 2 --keep" + STEP)
+    kernel.run("model.load_state_dict(first)")
+    assert in_ranks(kernel, "model.out.bias.tolist()")[0] == kernel.value("model.out.bias.tolist()")
+
+
+def test_a_lazy_model_keeps_the_weights_that_the_ranks_gave_it(kernel):
+    kernel.run(IMPORTS + "lazy = nn.LazyLinear(2)")
+    before = in_ranks(kernel, "lazy(torch.ones(3)).tolist()", "-n 1")
+    kernel.run("lazy.eval()")
+    assert in_ranks(kernel, "lazy(torch.ones(3)).tolist(), lazy.training") == [(before[0], False)]
+
+
 def test_weights_that_the_notebook_changed_win(kernel):
     kernel.run(IMPORTS + PROBLEM)
     kernel.run("%%xla_spawn -n 2 --keep" + STEP)

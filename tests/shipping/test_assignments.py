@@ -63,6 +63,28 @@ def test_the_cell_and_the_module_have_the_same_object(project, keep):
     assert project.value("lr") == [7, 8]
 
 
+def test_a_changed_object_stays_the_one_that_its_module_holds_elsewhere(kernel):
+    (kernel.folder / "linked.py").write_text("""
+import torch
+net, history = torch.nn.Linear(1, 1, bias=False), [0]
+sgd = torch.optim.SGD(net.parameters(), 1)
+def step(log=history):
+    net.weight.sum().backward(); sgd.step(); log.append(net.weight.item())
+""")
+    kernel.run("import linked, torch\nlinked.history.clear()")
+    kernel.run("linked.net.load_state_dict({'weight': torch.full((1, 1), 5.)})")
+    kernel.run("%%xla_spawn -n 1 --out seen\nlinked.step()\nseen = linked.history")
+    assert kernel.value("seen") == [4]
+
+
+def test_what_kept_ranks_put_into_a_module_stays(kernel):
+    (kernel.folder / "diary.py").write_text("NOTES = []\ndef note(x): NOTES.append(x)")
+    kernel.run("import diary\nfrom diary import NOTES, note")
+    kernel.run("%%xla_spawn -n 1 --keep\nnote(1)")
+    kernel.run("%%xla_spawn --keep --out seen\nNOTES.append(2); note(3)\nseen = NOTES, diary.NOTES")
+    assert kernel.value("seen") == ([1, 2, 3], [1, 2, 3])
+
+
 def test_an_object_that_nobody_changed_follows_an_edit_of_its_module(project):
     (project.folder / "settings.py").write_text(SETTINGS.replace("lr=1", "lr=222"))
     project.run("from settings import args as untouched\ndel args")

@@ -51,6 +51,13 @@ def test_ranks_write_to_the_file_of_a_memmap(kernel):
     assert kernel.value("table.tolist(), seen") == ([[1, 4], [2, 3], [7, 7]], [[7, 7]] * 2)
 
 
+def test_a_memmap_whose_name_is_another_files_by_now_is_copied(kernel):
+    kernel.run(IMPORTS + "old = np.memmap('data', 'u1', 'w+', shape=2)\nold[:] = 5")
+    kernel.run("os.remove('data')\npathlib.Path('data').write_bytes(b'xy')")
+    kernel.run("%%xla_spawn -n 1 --out seen\nseen = old.tolist()")
+    assert kernel.value("seen") == [5, 5]
+
+
 def test_a_managers_objects_work_and_shared_tensors_get_a_warning(kernel):
     kernel.run(
         IMPORTS + "import multiprocessing\nmanager = multiprocessing.Manager()\n"

@@ -37,6 +37,19 @@ def test_layers_lists_and_schedulers_follow_a_result(kernel):
     assert kernel.value(same) == (True,) * 4
 
 
+def test_a_layer_of_another_model_stays_that_models(kernel):
+    kernel.run(IMPORTS + PROBLEM + "base, head = model, model.out")
+    kernel.run("%%xla_spawn -n 1 --out model\nmodel = copy.deepcopy(model)")
+    assert kernel.value("head is base.out, head is model.out") == (True, False)
+
+
+def test_the_optimizer_of_a_parametrized_layer_follows_it(kernel):
+    kernel.run(IMPORTS + "layer = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))")
+    kernel.run("sgd = torch.optim.SGD(layer.parameters())")
+    kernel.run("%%xla_spawn -n 1 --out layer\nlayer.to(device)")
+    assert kernel.value("sgd.param_groups[0]['params'][0] is layer.bias")
+
+
 def test_parameters_stay_the_same_objects_on_the_device(kernel):
     kernel.run(IMPORTS + PROBLEM + "every = list(model.parameters())")
     kernel.run("every[0].register_hook(lambda grad: grad * 0)")

@@ -57,6 +57,8 @@ class Launch:
         is_first = not (self._kept and self._kept.team)
         is_local = all(host.link.route.is_local for host in place.hosts)
         shipment = packing.pack(work, options, ledger, is_first=is_first, is_local=is_local)
+        sent = {*shipment.sizes, *(ledger.sent if ledger else ())} & work.namespace.keys()
+        self._originals = {name: work.namespace[name] for name in options.out if name in sent}
         per_host = world_size // len(place.hosts)
         variables.check_fit(shipment, per_host, min(host.facts.memory for host in place.hosts))
         self._wake = threading.Event()
@@ -168,15 +170,15 @@ class Launch:
     def _deliver(self) -> None:
         namespace, names = self.work.namespace, self.options.results
         ledger = self._kept.ledger if self._kept else None
-        sent = ledger.sent if ledger else self._drive.shipment.sizes.keys()
         known: dict[int, Any] = {}
-        for name in {*self.options.out} & sent & namespace.keys():
-            known |= succession.successors(namespace[name], self.results[name])
-        others = succession.dependents(namespace, known)
+        while self._originals:
+            name, original = self._originals.popitem()
+            known |= succession.successors(original, self.results[name])
         # To kept ranks, being pointed at a result is no change of the notebook's.
-        unchanged = [name for name in others if ledger and ledger.is_unchanged(name)]
-        succession.hand_over(namespace, known)
+        trainers = ledger.trainers - {*names} if ledger and known else ()
+        unchanged = [name for name in trainers if ledger and ledger.is_unchanged(name)]
         namespace.update({name: self.results[name] for name in names})
+        succession.hand_over(namespace, known)
         if ledger:
             ledger.settle([*names, *unchanged])
 

@@ -94,7 +94,7 @@ def _pack_with(order: Order, assigned: dict[Target, Any], ledger: Ledger | None)
     shipment.warnings += [
         f"What the notebook assigned to `{one}` cannot be pickled, so the ranks have the "
         "original. If they need it, assign it in the cell."
-        for one in unfit
+        for one in dict.fromkeys(map(str, unfit))
     ]
     return shipment
 

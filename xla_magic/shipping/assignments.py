@@ -4,8 +4,7 @@ Ranks import modules afresh, which would undo that. The cells' text says where t
 value that is there now is sent.
 
 An object of the user's own module that is changed in some other way, as by `cfg.update(...)`, is
-sent whole and takes the place of the fresh one. So is one that the spawned cell changes, since the
-cell and the module must then have the same object.
+sent whole. So is one that the spawned cell changes, since the cell and the module must agree on it.
 """
 
 from __future__ import annotations
@@ -17,12 +16,12 @@ import importlib
 import linecache
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
 
 from xla_magic import origins
 from xla_magic.patching import when_imported
-from xla_magic.shipping import statements
+from xla_magic.shipping import refills, statements
 from xla_magic.shipping.statements import Path, Step
 
 _EACH_PROCESS_OWN = {"os", "sys", "__main__", "xla_magic", "IPython", "ipykernel", "ipywidgets"}
@@ -31,6 +30,7 @@ _EACH_PROCESS_OWN = {"os", "sys", "__main__", "xla_magic", "IPython", "ipykernel
 class Target(NamedTuple):
     module: str
     path: Path
+    how: Literal["assign", "refill", "share"] = "assign"
 
     def __str__(self) -> str:
         steps = (f"[{key!r}]" if is_item else f".{key}" for key, is_item in self.path)
@@ -70,22 +70,28 @@ class Imports:
         return is_users or any(path[0].key == name for path in paths)
 
     def capture(self, spawned: ast.AST | None) -> dict[Target, Any]:
-        cells = self._cells
-        whole = [path for cell in cells for path in (*cell.changed, *cell.set_by_name)]
-        if spawned:  # Only a variable is a copy. What it reaches through a module is the rank's.
-            own = statements.of_tree(spawned)
-            whole += [path[:1] for path in (*own.assigned, *own.changed, *own.set_by_name)]
-        found: dict[Target, Any] = {}
+        cells, found = self._cells, dict[Target, Any]()
+        by_name = [path for cell in cells for path in cell.set_by_name]
         for read, paths in (
-            (_whole_object, whole),
-            (_plain_attributes, [path for cell in cells for path in cell.set_by_name]),
+            (_whole_object, [*(path for cell in cells for path in cell.changed), *by_name]),
+            (_plain_attributes, by_name),
             (_one_value, [path for cell in cells for path in cell.assigned]),
         ):
             for root, *path in dict.fromkeys(paths):
                 with contextlib.suppress(Exception):  # As above.
                     if home := self.home(root.key):
                         found.update(read(_from_nearest_module(home.module, (*home.path, *path))))
+        own = statements.of_tree(spawned or ast.Pass())
+        for name in {path[0].key for path in (*own.assigned, *own.changed, *own.set_by_name)}:
+            found.update(self._shared_with_cell(name))
         return found
+
+    def _shared_with_cell(self, name: str) -> Iterator[tuple[Target, Any]]:
+        home, value = self.home(name), self._namespace.get(name)
+        if home and refills.is_state(value) and not refills.has_weights(value):
+            for module, loaded in origins.users_modules().items():
+                for key in [key for key, one in vars(loaded).items() if one is value]:
+                    yield Target(module, (Step(key),), "share"), value
 
 
 def cell_texts(namespace: Mapping[str, Any]) -> list[str]:
@@ -94,10 +100,12 @@ def cell_texts(namespace: Mapping[str, Any]) -> list[str]:
 
 
 def by_name(assigned: Mapping[Target, Any], variables: Mapping[str, Any]) -> dict[Target, Any]:
-    """Refer to each changeable object that is also one of these variables by its name."""
+    """Refer by its name to each object that the module must share with one of these variables."""
     names = {id(value): name for name, value in variables.items() if name[:1] != "_"}
     return {
-        target: Variable(names[id(value)]) if id(value) in names and _is_state(value) else value
+        target: Variable(names[id(value)])
+        if id(value) in names and target.how != "refill" and refills.is_state(value)
+        else value
         for target, value in assigned.items()
     }
 
@@ -106,7 +114,7 @@ def restore(assigned: Mapping[Target, Any], namespace: Mapping[str, Any]) -> Non
     """Repeat each when its module is imported, which the cell may never need."""
     for target, value in assigned.items():
         own = namespace[value.name] if isinstance(value, Variable) else value
-        when_imported(target.module, functools.partial(_assign, target.path, own))
+        when_imported(target.module, functools.partial(_assign, target, own))
 
 
 def _one_value(target: Target) -> Iterator[tuple[Target, Any]]:
@@ -116,14 +124,11 @@ def _one_value(target: Target) -> Iterator[tuple[Target, Any]]:
 
 
 def _whole_object(target: Target) -> Iterator[tuple[Target, Any]]:
-    """The outermost changeable object on the path, wherever the user's modules have it."""
+    """The outermost changeable object on the path."""
     value = sys.modules[target.module]
     for count, step in enumerate(target.path if origins.is_users_module(value) else (), 1):
-        if _is_state(value := step.take(value)):
-            yield Target(target.module, target.path[:count]), value
-            for name, module in origins.users_modules().items():
-                for key in [key for key, one in vars(module).items() if one is value]:
-                    yield Target(name, (Step(key),)), value
+        if refills.is_state(value := step.take(value)):
+            yield Target(target.module, target.path[:count], "refill"), value
             return
 
 
@@ -136,17 +141,17 @@ def _plain_attributes(target: Target) -> Iterator[tuple[Target, Any]]:
                 yield Target(target.module, (*target.path, Step(key))), value
 
 
-def _is_state(value: object) -> bool:
-    kind = type(value)
-    is_changeable = issubclass(kind, dict | list | set) or bool(kind.__dictoffset__)
-    return is_changeable and not issubclass(kind, type | FunctionType | ModuleType)
-
-
-def _assign(path: Path, value: object, module: object) -> None:
-    *way, last = path
+def _assign(target: Target, value: Any, module: object) -> None:
+    *way, last = target.path
     # The user may have edited the module since, and taken the place away.
     with contextlib.suppress(AttributeError, LookupError):
         owner = _follow(module, way)
+        if target.how == "share" and isinstance(value, refills.CONTAINERS):
+            # Two containers cannot share their contents. An empty one has nothing to tell.
+            own = last.take(owner)
+            refills.refill(*((own, value) if value else (value, own)))
+        elif target.how != "assign" and refills.refill(last.take(owner), value):
+            return
         if last.is_item:
             owner[last.key] = value
         else:
@@ -171,7 +176,7 @@ class Imported:
     """Pickles as the object that a rank finds at this place."""
 
     def __init__(self, home: Target) -> None:
-        self.home = _from_nearest_module(*home)
+        self.home = _from_nearest_module(home.module, home.path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _import, (self.home,)

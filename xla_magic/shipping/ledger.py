@@ -6,9 +6,10 @@ sent, returned, or set by the ranks. A change in place shows as a new digest of 
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from xla_magic.shipping import ambient, arrival
@@ -26,6 +27,8 @@ class Ledger:
         """Globals read by functions that live in the ranks. Any cell may call those."""
         self.in_ranks: set[str] = set()
         self.sent: set[str] = set()
+        self.trainers: set[str] = set()
+        """The variables that hold a parameter or an optimizer, however deep."""
         self.edited: list[Any] = []
         self._variables: dict[str, tuple[object, bytes]] = {}
         self._weights: dict[str, bytes] = {}
@@ -62,7 +65,7 @@ class Ledger:
     def is_unchanged(self, name: str) -> bool:
         value = self.namespace.get(name)
         known, digest = self._variables.get(name, (self, b""))
-        return known is value and digest == self._digest([value])
+        return known is value and digest == self._variable_digest(name)
 
     def changed_in_place(self, resent: Iterable[str]) -> dict[str, bool]:
         """Each with whether it is a model whose weights the notebook has left alone."""
@@ -79,7 +82,7 @@ class Ledger:
             self.in_ranks.add(name)
             if name in self.namespace:
                 value = self.namespace[name]
-                self._variables[name] = value, self._digest([value])
+                self._variables[name] = value, self._variable_digest(name)
                 self._weights[name] = self._weights_digest(value)
         for definition in definitions:
             self._definitions[id(definition)] = self._digest(definition)
@@ -108,14 +111,16 @@ class Ledger:
         self._assigned |= self._offered
         self._ambient |= {name: ambient.comparable(value) for name, value in state.items()}
 
-    def _weights_digest(self, value: Any) -> bytes:
-        torch = sys.modules.get("torch")
-        if not torch or not issubclass(type(value), torch.nn.Module):
-            return b""
-        return self._digest([one.data for one in (*value.parameters(), *value.buffers())])
+    def _variable_digest(self, name: str) -> bytes:
+        value = self.namespace.get(name)
+        return self._digest([value, _writes(value)], lambda: self.trainers.add(name))
 
-    def _digest(self, value: object) -> bytes:
-        packer = _DigestPacker(self.namespace, value)
+    def _weights_digest(self, value: Any) -> bytes:
+        weights = [one.data for one in _weights(value)]
+        return self._digest([weights, _writes(value)]) if weights else b""
+
+    def _digest(self, value: object, on_trainable: Callable[[], None] = lambda: None) -> bytes:
+        packer = _DigestPacker(self.namespace, value, on_trainable)
         try:
             packer.dump(value)
         except Exception:  # A __reduce__ may raise anything. Then only rebinding counts.
@@ -126,13 +131,35 @@ class Ledger:
         return digest.digest()
 
 
+def _weights(value: Any) -> list[Any]:
+    torch = sys.modules.get("torch")
+    is_model = torch and issubclass(type(value), torch.nn.Module)
+    return [*value.parameters(), *value.buffers()] if is_model else []
+
+
+def _writes(value: object) -> list[int]:
+    """Loading the first weights into a model again is a change, although no number differs."""
+    with contextlib.suppress(RuntimeError, ValueError):  # Lazy and inference tensors do not count.
+        return [one._version for one in _weights(value)]
+    return []
+
+
 class _DigestPacker(Packer):
     """Counts definitions by identity, so that editing a class does not reset its instances."""
 
-    def __init__(self, namespace: dict[str, Any], root: object) -> None:
+    def __init__(
+        self, namespace: dict[str, Any], root: object, on_trainable: Callable[[], None]
+    ) -> None:
         super().__init__(namespace)
         self._root = root
+        self._on_trainable = on_trainable
         self.shares_files = True
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and issubclass(type(value), (torch.nn.Parameter, torch.optim.Optimizer)):
+            self._on_trainable()
+        return super().reducer_override(value)
 
     def reduce_definition(self, value: Any) -> Any:
         if value is not self._root and value.__module__ == "__main__":

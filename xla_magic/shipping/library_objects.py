@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import mmap
-import os
 import sys
 from typing import Any
 
@@ -30,13 +31,22 @@ def reduce_mapped_file(value: Any) -> Reduced | None:
     whole = value
     while not isinstance(whole.base, mmap.mmap | None):
         whole = whole.base
-    if whole.base is None or not os.path.isfile(whole.filename or ""):
+    if whole.base is None or not _still_has_its_file(whole):
         return None
     if whole is not value:
         start = value.ctypes.data - whole.ctypes.data
         return _part_of, (whole, value.shape, value.dtype, start, value.strides)
     mode, order = "r" if value.mode == "r" else "r+", "C" if value.flags.c_contiguous else "F"
     return type(value), (value.filename, value.dtype, mode, value.offset, value.shape, order)
+
+
+def _still_has_its_file(whole: Any) -> bool:
+    """The name may be gone by now, or be another file's."""
+    start = ctypes.string_at(whole.ctypes.data, min(whole.nbytes, 1 << 16))
+    with contextlib.suppress(OSError), open(whole.filename or "", "rb") as file:
+        file.seek(whole.offset)
+        return file.read(len(start)) == start
+    return False
 
 
 def _is_a(kind: type, module: str, name: str) -> bool:
@@ -47,7 +57,7 @@ def _is_a(kind: type, module: str, name: str) -> bool:
 def _reduce_optimizer(optimizer: Any) -> Reduced | None:
     """torch keeps three attributes, and drops the hooks and all that a subclass has added."""
     kind, base = type(optimizer), sys.modules["torch.optim"].Optimizer
-    if kind.__getstate__ is not base.__getstate__:
+    if kind.__getstate__ is not base.__getstate__ or hasattr(optimizer, "process_group"):
         return None
     make, arguments, own, *_ = optimizer.__reduce_ex__(5)
     state = vars(optimizer) | own

@@ -10,8 +10,8 @@ import warnings
 from typing import Any, NamedTuple
 
 _CHANGING_METHOD = re.compile(
-    r"(add|append|clear|discard|extend|insert|merge|pop|remove|reverse|set|sort|update)(_\w+)?"
-    r"|setdefault|load_state_dict"
+    r"add|append|clear|discard|extend|insert|pop|remove|reverse|set|setdefault|sort|update"
+    r"|load_state_dict|(merge_from|set|update)_(?!index|axis)\w+"
 )
 
 

@@ -17,7 +17,7 @@ _LONGEST_LIST = 10_000
 def successors(old: Any, new: Any) -> Successors:
     """An optimizer's, or those of a model's layers and parameters. Empty if the two are unlike."""
     torch = sys.modules.get("torch")
-    if not torch or type(old) is not type(new) or old is new:
+    if not torch or not _is_copy(new, old):
         return {}
     if isinstance(old, torch.optim.Optimizer):
         return {id(old): new}
@@ -31,26 +31,30 @@ def successors(old: Any, new: Any) -> Successors:
     return {id(before[path]): after[path] for path in before if path} if is_alike else {}
 
 
-def dependents(namespace: Mapping[str, Any], known: Successors) -> list[str]:
-    """The variables that `hand_over` would change."""
-    return [
-        name
-        for name, value in (list(namespace.items()) if known else ())
-        if name[:1] != "_" and any(id(one) in known for one in _held_by(value))
-    ]
-
-
 def hand_over(namespace: dict[str, Any], known: Successors) -> None:
-    for name in dependents(namespace, known):
-        torch, value = sys.modules["torch"], namespace[name]
+    """Call it once the copies are in the namespace."""
+    if not known:
+        return
+    torch = sys.modules["torch"]
+    variables = {name: value for name, value in namespace.items() if name[:1] != "_"}
+    in_other_models = {
+        id(part)
+        for value in variables.values()
+        if issubclass(type(value), torch.nn.Module) and id(value) not in known
+        for part in (*value.modules(), *value.parameters())
+    }
+    free = {key: new for key, new in known.items() if key not in in_other_models}
+    for name, value in variables.items():
+        if not any(id(one) in known for one in _held_by(value)):
+            continue
         if isinstance(value, torch.optim.Optimizer):
             for one in (value, *vars(value).values()):  # SAM and Lookahead wrap another.
                 if isinstance(one, torch.optim.Optimizer):
                     repoint(one, known)
         elif isinstance(value, list):
-            value[:] = [known.get(id(one), one) for one in value]
+            value[:] = [free.get(id(one), one) for one in value]
         elif isinstance(value, torch.nn.Module | torch.Tensor):
-            namespace[name] = known[id(value)]
+            namespace[name] = free.get(id(value), value)
         else:
             value.optimizer = known[id(value.optimizer)]
 
@@ -61,14 +65,28 @@ def take_over(namespace: dict[str, Any], name: str, old: Any, has_same_weights: 
     If it changed a model but not its weights, as `eval()` does, the rank's are the latest.
     """
     new = namespace[name]
-    if has_same_weights and type(old) is type(new) and _shapes(old) == _shapes(new) != {}:
-        weights = old.state_dict()
-        new.to(next(iter(weights.values())).device).load_state_dict(weights)
+    is_model = has_same_weights and isinstance(old, sys.modules["torch"].nn.Module)
+    if is_model and _fits(weights := old.state_dict(), new):
+        new.load_state_dict(weights)
+        new.to(next(iter(weights.values())).device)
     hand_over(namespace, successors(old, new))
 
 
-def _shapes(model: Any) -> dict[str, object]:
-    return {key: getattr(one, "shape", None) for key, one in model.state_dict().items()}
+def _is_copy(new: object, old: object) -> bool:
+    # Each parametrized module has a class of its own.
+    return new is not old and type(new).__qualname__ == type(old).__qualname__
+
+
+def _fits(weights: dict[str, Any], model: Any) -> bool:
+    import torch
+
+    is_lazy, own = torch.nn.parameter.is_lazy, model.state_dict()
+    return (
+        bool(weights)
+        and own.keys() == weights.keys()
+        and all(torch.is_tensor(one) and not is_lazy(one) for one in weights.values())
+        and all(is_lazy(own[key]) or own[key].shape == weights[key].shape for key in own)
+    )
 
 
 def repoint(optimizer: Any, known: Successors) -> None:
