@@ -153,7 +153,8 @@ class Kernel:
         return [one for one in psutil.Process(self.pid).children(True) if is_alive(one.pid)]
 
     def reset(self):
-        self.run("%xla_stop\n%reset -f\nimport xla_magic")
+        # %reset collects garbage, which takes a second unless torch's objects are frozen.
+        self.run("%xla_stop\n%reset -f\n__import__('gc').freeze()\nimport xla_magic")
 
     def close(self):
         self.client.stop_channels()
