@@ -101,8 +101,7 @@ class Drive:
 
     def _carry(self) -> None:
         hosts, modules = self.site.hosts, self.shipment.modules
-        is_local = all(host.link.route.is_local for host in hosts)
-        if is_local:
+        if self.site.is_local:
             folders, self._parcels = [""] * len(hosts), [self.payload.path] * len(hosts)
         else:
             files = transfers.local_modules(modules)

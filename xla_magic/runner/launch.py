@@ -55,8 +55,7 @@ class Launch:
             raise UsageError(f"--ranks {max(options.ranks)}: the ranks are 0 to {world_size - 1}.")
         ledger = self._kept.ledger if self._kept else None
         is_first = not (self._kept and self._kept.team)
-        is_local = all(host.link.route.is_local for host in place.hosts)
-        shipment = packing.pack(work, options, ledger, is_first=is_first, is_local=is_local)
+        shipment = packing.pack(work, options, ledger, is_first=is_first, is_local=place.is_local)
         sent = {*shipment.sizes, *(ledger.sent if ledger else ())} & work.namespace.keys()
         self._originals = {name: work.namespace[name] for name in options.out if name in sent}
         per_host = world_size // len(place.hosts)

@@ -134,7 +134,7 @@ def _in_shared_memory(work: Work, shipment: Shipment) -> Iterator[str]:
     torch = sys.modules.get("torch")
     if not torch or not any("share_memory_" in text for text in cell_texts(work.namespace)):
         return
-    sent = {name: work.namespace[name] for name in filter(str.isidentifier, shipment.sizes)}
+    sent = _sent(work, shipment)
     sent |= {f"args[{n}]": one for n, one in enumerate(work.call[1] if work.call else ())}
     for name, value in sent.items():
         is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
@@ -150,7 +150,7 @@ def _left_behind(work: Work, options: Options, shipment: Shipment) -> Iterator[s
     torch = sys.modules.get("torch")
     if not torch or options.keep or options.each:
         return
-    sent = {name: work.namespace[name] for name in filter(str.isidentifier, shipment.sizes)}
+    sent = _sent(work, shipment)
     for out in options.out:
         if isinstance(sent.get(out), torch.nn.Module | torch.optim.Optimizer):
             for name in sorted(sent.keys() - {*options.results}):
@@ -170,6 +170,10 @@ def about_name(work: Work, options: Options, shipment: Shipment, name: str) -> s
     if name in work.namespace and name not in shipment.sizes:
         return f"The notebook has `{name}`, but the cell seemed not to need it. Add --in {name}."
     return ""
+
+
+def _sent(work: Work, shipment: Shipment) -> dict[str, Any]:
+    return {name: work.namespace[name] for name in filter(str.isidentifier, shipment.sizes)}
 
 
 def _given(options: Options) -> tuple[str, ...]:

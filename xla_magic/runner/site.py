@@ -24,6 +24,10 @@ class Site:
     hosts: list[Ready]
     layout: Layout
 
+    @property
+    def is_local(self) -> bool:
+        return all(host.link.route.is_local for host in self.hosts)
+
     def starts(self, modules: Iterable[str], carried: Sequence[str]) -> list[Start]:
         """`carried` is each host's folder of the notebook's local modules."""
         found = []
