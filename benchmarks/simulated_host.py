@@ -3,7 +3,9 @@
 import re
 import sys
 
-from xla_magic.hosts import facts, fleet, routes
+from xla_magic.controller.hosts import connections as fleet
+from xla_magic.controller.hosts import transports as routes
+from xla_magic.machine import facts
 from xla_magic.protocol import events, hosts, ranks
 from xla_magic.protocol.wire import AGENT, Frame, Message, read_frame
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.controller import faults
 from tests.kernel import Kernel, eventually, is_alive
-from tests.runner import faults
 
 
 def main(runs=500, seed=0):

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 from xla_magic.errors import SpawnError, UsageError
 
 if TYPE_CHECKING:
-    from xla_magic.api import last_run, runs, spawn, stop
-    from xla_magic.on_hosts import fetch, put, shell
-    from xla_magic.rank.calls import attempt, log
-    from xla_magic.runner.run import Rank, Run
+    from xla_magic.client.api import last_run, runs, spawn, stop
+    from xla_magic.client.host_commands import fetch, put, shell
+    from xla_magic.store.run import Rank, Run
+    from xla_magic.worker.calls import attempt, log
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,19 +36,19 @@ __all__ = [
 
 # Imported on first use, since agents and ranks import this package too, and need little of it.
 _HOMES = {
-    **dict.fromkeys(("last_run", "runs", "spawn", "stop"), "api"),
-    **dict.fromkeys(("fetch", "put", "shell"), "on_hosts"),
-    **dict.fromkeys(("attempt", "log"), "rank.calls"),
-    **dict.fromkeys(("Rank", "Run"), "runner.run"),
+    **dict.fromkeys(("last_run", "runs", "spawn", "stop"), "client.api"),
+    **dict.fromkeys(("fetch", "put", "shell"), "client.host_commands"),
+    **dict.fromkeys(("attempt", "log"), "worker.calls"),
+    **dict.fromkeys(("Rank", "Run"), "store.run"),
 }
 
 
 def load_ipython_extension(ipython: Any) -> None:
-    _import("notebook.extension").load(ipython)
+    _import("ipython.extension").load(ipython)
 
 
 def unload_ipython_extension(ipython: Any) -> None:
-    _import("notebook.extension").unload(ipython)
+    _import("ipython.extension").unload(ipython)
 
 
 def _import(module: str) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from xla_magic.runner.run import Run
+    from xla_magic.store.run import Run
 
 
 class _ShownPlainly(Exception):

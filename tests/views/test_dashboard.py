@@ -12,8 +12,8 @@ from xla_magic.protocol.events import (
     RankChanged,
     RunBegan,
 )
-from xla_magic.runner.run import Run
-from xla_magic.runner.screen import Line
+from xla_magic.store.run import Run
+from xla_magic.store.screen import Line
 from xla_magic.views import dashboard, readings
 from xla_magic.views.merging import merge
 

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from xla_magic.runner.run import Rank
+from xla_magic.store.run import Rank
 from xla_magic.views import markup, readings
 
 _WIDTH, _HEIGHT = 260, 64

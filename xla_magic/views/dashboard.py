@@ -9,7 +9,7 @@ from importlib import resources
 
 from xla_magic import phrases
 from xla_magic.protocol.events import Bar
-from xla_magic.runner.run import Attempt, Rank, Run
+from xla_magic.store.run import Attempt, Rank, Run
 from xla_magic.views import curves, logs, readings
 from xla_magic.views.markup import escape
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from xla_magic.runner.run import Run
+from xla_magic.store.run import Run
 from xla_magic.views import dashboard, logs
 from xla_magic.views.rich import RichOutputs
 

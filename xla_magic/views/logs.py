@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from xla_magic import phrases
-from xla_magic.runner.run import Rank, Run
+from xla_magic.store.run import Rank, Run
 from xla_magic.views import markup, readings
 from xla_magic.views.merging import Merged, merge
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 
-from xla_magic.runner.screen import Line, Screen, Style
+from xla_magic.store.screen import Line, Screen, Style
 
 # Mid tones, so that each reads on a light and on a dark page. Black and white follow the page.
 _BASIC = ("", "#e5534b", "#2da44e", "#b88217", "#3f86f0", "#b267e6", "#1b9aaa", "")

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from xla_magic.runner.screen import Line
+from xla_magic.store.screen import Line
 
 
 @dataclass(eq=False)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from xla_magic import phrases
 from xla_magic.protocol.events import Bar
-from xla_magic.runner.run import Attempt, Rank, Run
+from xla_magic.store.run import Attempt, Rank, Run
 
 GLYPHS = {
     "starting": "◌",

@@ -8,8 +8,8 @@ from typing import Any
 
 from xla_magic import phrases
 from xla_magic.protocol.ranks import LITERAL
-from xla_magic.runner import folder
-from xla_magic.runner.run import Run
+from xla_magic.store import recorder as folder
+from xla_magic.store.run import Run
 
 _MOST_OUTPUTS = 100
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from xla_magic import phrases
 from xla_magic.errors import UsageError
-from xla_magic.runner.run import Rank, Run
-from xla_magic.runner.screen import plain_lines
+from xla_magic.store.run import Rank, Run
+from xla_magic.store.screen import plain_lines
 from xla_magic.views import readings
 
 _MOST_BYTES = 300_000

@@ -7,8 +7,8 @@ import time
 from typing import TextIO
 
 from xla_magic import phrases
-from xla_magic.runner.run import Rank, Run
-from xla_magic.runner.screen import WIDTH, plain_lines
+from xla_magic.store.run import Rank, Run
+from xla_magic.store.screen import WIDTH, plain_lines
 from xla_magic.views import dashboard, readings
 from xla_magic.views.rich import RichOutputs
 

@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable
 
 from xla_magic import system
+from xla_magic.client.handle import Viewer
 from xla_magic.options import DisplayName
-from xla_magic.runner.launch import Viewer
-from xla_magic.runner.run import Run
+from xla_magic.store.run import Run
 from xla_magic.views import dashboard, readings
 from xla_magic.views.live import HtmlViewer, LiveViewer, WidgetViewer
 from xla_magic.views.text import QuietViewer, TextViewer

@@ -1,0 +1,149 @@
+import dataclasses
+
+import pytest
+
+from xla_magic import UsageError
+from xla_magic.backends import layout
+from xla_magic.machine import packages, tpu
+from xla_magic.options import Options
+from xla_magic.protocol.hosts import HostFacts, Surroundings, Tpu
+
+PAIR = {"torch": "2.9.0+cpu", "torch_xla": "2.9.0"}
+
+
+def host(chips=None, versions=PAIR, gpus=0, **env):
+    surroundings = Surroundings(env, "/", [])
+    ports = list(range(9000, 9009))
+    return HostFacts(
+        "h",
+        "10.0.0.1",
+        "3.12",
+        "python",
+        versions,
+        chips,
+        gpus,
+        [],
+        ports,
+        1 << 34,
+        None,
+        surroundings,
+    )
+
+
+def chips(generation, count, bounds="", **more):
+    return Tpu(generation, [f"/dev/vfio/{n}" for n in range(count)], chip_bounds=bounds, **more)
+
+
+@pytest.mark.parametrize(
+    ("found", "nprocs", "processes", "threads", "bounds"),
+    [
+        (chips("v5e", 8, "2,4,1"), None, 8, 1, "2,4,1"),
+        (chips("v5e", 8, "4,2,1"), None, 8, 1, "4,2,1"),
+        (chips("v5e", 8, "2,4,1"), 4, 4, 1, "2,2,1"),
+        (chips("v5e", 8, "2,4,1"), 2, 2, 1, "1,2,1"),
+        (chips("v5e", 1, "2,2,1"), None, 1, 1, "1,1,1"),
+        (chips("v3", 4), None, 4, 2, "2,2,1"),
+        (chips("v2", 4), 2, 1, 2, "1,1,1"),
+        (chips("v3", 4), 1, 1, 1, "1,1,1"),
+        (chips("v5p", 4, "2,2,1"), None, 4, 1, "2,2,1"),
+        (chips("7x", 8, "2,2,1"), None, 8, 1, "2,2,1,2"),
+        (chips("7x", 8, "2,2,1"), 2, 2, 1, "1,1,1,2"),
+    ],
+)
+def test_each_generation_gets_its_processes_and_bounds(found, nprocs, processes, threads, bounds):
+    (plans,) = layout.plan(Options(nprocs=nprocs), [host(found)]).processes
+    assert [(one.threads, one.world_size) for one in plans] == [
+        (threads, processes * threads)
+    ] * processes
+    for index, one in enumerate(plans):
+        assert one.env["TPU_PROCESS_BOUNDS"] == bounds
+        assert one.env["TPU_VISIBLE_CHIPS"] == one.env["CLOUD_TPU_TASK_ID"] == str(index)
+        addresses = one.env["TPU_PROCESS_ADDRESSES"].split(",")
+        assert len(addresses) == processes
+        assert addresses[index] == f"localhost:{one.env['TPU_PROCESS_PORT']}"
+
+
+def test_a_pods_task_ids_follow_its_workers_in_whatever_order_they_are_named():
+    worker = chips("v4", 4, "2,2,1", host_bounds="1,1,2", workers=["a", "b"])
+    hosts = [host(dataclasses.replace(worker, worker=1)), host(worker)]
+    second, first = layout.plan(Options(), hosts).processes
+    assert [one.env["CLOUD_TPU_TASK_ID"] for one in first + second] == list("01234567")
+    assert first[0].env["TPU_PROCESS_BOUNDS"] == "2,2,2"
+    assert first[0].env["TPU_PROCESS_ADDRESSES"].split(",")[3:5] == ["a:9003", "b:9000"]
+    with pytest.raises(UsageError, match="Use --nprocs 8, or --hosts local"):
+        layout.plan(Options(nprocs=4), hosts)
+    with pytest.raises(UsageError, match="every host of one slice exactly once"):
+        layout.plan(Options(), [hosts[0], hosts[0]])
+
+
+@pytest.mark.parametrize(
+    ("facts", "options", "message"),
+    [
+        (host(chips("v5e", 1)), Options(nprocs=8), "has 1 device. Use --nprocs 1, or --device cpu"),
+        (host(chips("v5e", 8)), Options(nprocs=3), "Use --nprocs 1, 2, 4 or 8"),
+        (host(chips("v4", 4)), Options(nprocs=8), "has 4 devices"),
+        (host(versions={"torch": "2.9.0"}), Options(backend="xla"), "torch_xla is not installed"),
+        (host(chips("v5e", 8), {"torch": "2.9.0"}), Options(), "torch_xla is not installed"),
+        (host(versions={**PAIR, "torch": "2.10.0"}), Options(), 'pip install "torch==2.9.*"'),
+        (host(versions={}), Options(), "pip install torch"),
+        (host(gpus=2), Options(nprocs=4, device="cuda"), "Use --nprocs 2"),
+        (host(XLA_USE_SPMD="1"), Options(), "Add --spmd"),
+        (host(CPU_NUM_DEVICES="many"), Options(), "CPU_NUM_DEVICES"),
+    ],
+)
+def test_what_cannot_run_is_refused_with_what_would(facts, options, message):
+    with pytest.raises(UsageError) as refusal:
+        layout.plan(options, [facts])
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("facts", "backend", "device", "ranks", "warning"),
+    [
+        (host(), "xla", "cpu", 2, ""),
+        (host(CPU_NUM_DEVICES="5"), "xla", "cpu", 5, ""),
+        (host(PJRT_DEVICE="TPU"), "xla", "cpu", 2, "no TPU chips were found"),
+        (host(versions={"torch": "2.9.0"}), "torch", "cpu", 2, "runs on plain PyTorch"),
+        (host(versions={"torch": "2.9.0"}, gpus=2), "torch", "cuda", 2, "runs on plain PyTorch"),
+        (host(gpus=2), "xla", "cpu", 2, "--backend torch"),
+        (
+            host(chips("v6e", 4), {"torch": "2.13.0", "torch_tpu": "0.2.0"}),
+            "torch",
+            "tpu",
+            4,
+            "plain",
+        ),
+    ],
+)
+def test_the_default_is_what_the_machine_has_and_says_so(facts, backend, device, ranks, warning):
+    plan = layout.plan(Options(), [facts])
+    assert (plan.first.backend, plan.first.device, plan.first.world_size) == (
+        backend,
+        device,
+        ranks,
+    )
+    assert warning in "".join(plan.warnings)
+    assert bool(warning) == bool(plan.warnings)
+
+
+def test_torch_tpu_gets_its_own_topology_variables():
+    facts = host(chips("v5e", 4, "2,2,1"), {"torch": "2.13.0", "torch_tpu": "0.2.0"})
+    env = layout.plan(Options(), [facts]).first.env
+    assert env["TORCH_TPU_TOPOLOGY"] == "2,2,1"
+    assert env["TORCH_TPU_SLICEBUILDER_ADDRESSES"].count("localhost:") == 4
+
+
+def test_versions_come_from_the_first_folder_that_has_the_package(tmp_path):
+    for name in (
+        "a/torch-2.8.0+cpu.dist-info",
+        "b/torch-2.9.0.dist-info",
+        "b/torch_xla-2.9.0.dist-info",
+    ):
+        (tmp_path / name).mkdir(parents=True)
+    found = packages.installed([str(tmp_path / "a"), "/missing", str(tmp_path / "b")])
+    assert found == {"torch": "2.8.0+cpu", "torch_xla": "2.9.0"}
+
+
+@pytest.mark.parametrize("text", ["w-0:7:a,w-1:8:b", "a,b", " a, b\n"])
+def test_both_endpoint_formats_give_the_workers(text):
+    assert tpu.parse_workers(text) == ["a", "b"]

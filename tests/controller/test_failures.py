@@ -1,0 +1,43 @@
+"""Each kind of failure at each stage, on CPU and on the virtual TPU."""
+
+import psutil
+import pytest
+
+from tests.conftest import require_virtual_tpu, require_xla
+from tests.controller import faults
+from tests.kernel import Kernel, eventually, is_alive, on_virtual_tpu
+
+
+@pytest.fixture(scope="module", params=["cpu", "kaggle"])
+def kernel(request, tmp_path_factory):
+    is_cpu = request.param == "cpu"
+    require_xla() if is_cpu else require_virtual_tpu()
+    folder, hook = tmp_path_factory.mktemp("faults"), tmp_path_factory.mktemp("hook")
+    (hook / "sitecustomize.py").write_text(faults.SITECUSTOMIZE)
+    env = {"PYTHONPATH": str(hook), "XLA_MAGIC_SPARE_RANKS": "0"}
+    with Kernel(folder, () if is_cpu else on_virtual_tpu("kaggle"), env) as kernel:
+        kernel.run("%%xla_spawn -n 2\n1")
+        assert eventually(lambda: len(kernel.descendants()) == 2)
+        kernel.idle = descriptors(kernel)
+        yield kernel
+
+
+def descriptors(kernel):
+    try:
+        return [one.num_fds() for one in (psutil.Process(kernel.pid), *kernel.descendants())]
+    except psutil.NoSuchProcess:
+        return None
+
+
+@pytest.mark.parametrize("stage", faults.STAGES)
+@pytest.mark.parametrize("kind", faults.KINDS)
+def test_a_fault_is_blamed_and_leaves_nothing_behind(kernel, kind, stage):
+    cell = faults.plant(kernel, kind, stage)
+    faults.check(kernel, cell, kind, stage)
+    if stage in ("running", "returning", "shutdown"):
+        assert "last words" in kernel.value("xla_magic.last_run().ranks[1].output")
+    assert eventually(lambda: not any(map(is_alive, faults.pids(kernel))))
+    kernel.run("%%xla_spawn -n 2 --gather after\nafter = rank")
+    assert kernel.value("after") == [0, 1]
+    assert eventually(lambda: len(kernel.descendants()) == 2), "only the agent and fork server stay"
+    assert eventually(lambda: sum(descriptors(kernel) or [1e9]) <= sum(kernel.idle))

@@ -1,0 +1,105 @@
+import pytest
+
+from xla_magic import UsageError
+from xla_magic.ipython.flags import parse
+from xla_magic.options import Each, Options
+
+NOTEBOOK = {"n": 8, "names": ["a", "b"], "text": "x; rm -rf $HOME --keep", "folds": (0, 1)}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--nprocs 8",
+        "--nprocs=8",
+        "-n 8",
+        "-n8",
+        "-n=8",
+        "--nprocs $n",
+        "-n {2 * 4}",
+        " -n\t8  # it's all",
+    ],
+)
+def test_the_ways_to_type_nprocs(line):
+    assert parse(line, NOTEBOOK) == Options(nprocs=8)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--out a,b",
+        "--out a b",
+        "--out a, b",
+        "--out a --out b",
+        "--out=a,b,",
+        "--out 'a, b'",
+        "--out $names",
+    ],
+)
+def test_the_ways_to_list_names(line):
+    assert parse(line, NOTEBOOK).out == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("line", "env"),
+    [
+        ("--env A=1 --env B=2", {"A": "1", "B": "2"}),
+        ("--env A='two words' B=", {"A": "two words", "B": ""}),
+        ("--env=A=--flag=1#2", {"A": "--flag=1#2"}),
+        ("--env A=$text", {"A": NOTEBOOK["text"]}),
+        ("""--env A='{"$n": 1}'""", {"A": '{"$n": 1}'}),
+    ],
+)
+def test_env_values_stay_text(line, env):
+    assert parse(line, NOTEBOOK) == Options(env=env)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "k=range(2)",
+        "k=[0, 1]",
+        "k=0,1",
+        "k=folds",
+        "k=$folds",
+        "k={folds}",
+        '"k=range(0, 2)"',
+        "k = folds",
+    ],
+)
+def test_the_ways_to_type_each(text):
+    assert parse(f"--each {text} -n 2", NOTEBOOK) == Options(nprocs=2, each=Each("k", (0, 1)))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("8", "Did you mean --nprocs 8?"),
+        ("—nprocs 8", "Did you mean --nprocs?"),
+        ("--nprocs", "needs a value"),
+        ("-n 2.5", "whole number"),
+        ("-n 2 -n 4", "given twice"),
+        ("-n $missing", "NameError"),
+        ("--keep yes", "takes no value"),
+        ("--out a.b", "variable names"),
+        ("--out a --gather a", "both"),
+        ("--env A", "KEY=VALUE"),
+        ("--env A='open", "closing"),
+        ("--timeout nan", "number of seconds"),
+        ("--display fancy", "auto, widget, html, text or none"),
+        ("--each k=5", "a list or a range"),
+        ("--each k=[]", "no items"),
+        ("--each k=iter(int, 1)", "over 10,000"),
+        ("--each rank=[1]", "each rank is given"),
+        ("--ranks 0", "needs --keep"),
+        ("--keep --ranks 3-1", "0,2-3"),
+        ("--keep --each k=[1]", "fresh ranks"),
+        ("--keep --retries 1", "fresh ranks"),
+        ("--debug --background", "no input box"),
+        ("--spmd --backend torch", "--backend xla"),
+    ],
+)
+def test_a_bad_line_is_refused_with_the_reason(line, message):
+    with pytest.raises(UsageError) as refusal:
+        parse(line, NOTEBOOK)
+    assert message in str(refusal.value)

@@ -1,0 +1,162 @@
+"""One topic's rank processes on this host, as the agent sees them: pipes, signals and exits."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import signal
+import socket
+from collections.abc import Callable
+
+from xla_magic import phrases, system
+from xla_magic.agent.fork_servers import CannotStart, ForkServer, ForkServers
+from xla_magic.protocol.events import Output
+from xla_magic.protocol.hosts import Exited, Signal, Start, Started, StartFailed, Traced
+from xla_magic.protocol.stream import FrameStream
+from xla_magic.protocol.wire import AGENT, CHUNK_BYTES, EVERY_SLOT, Frame, Message
+
+_GATHER_SECONDS = 0.01
+"""Output waits this long for more, so that a chatty rank costs few frames."""
+_MOST_BACKLOG = 4 << 20
+"""Beyond it, ranks wait for the kernel to catch up."""
+
+
+class Crew:
+    def __init__(self, topic: int, uplink: FrameStream) -> None:
+        self.server: ForkServer | None = None
+        self._topic, self._uplink = topic, uplink
+        self._channels: dict[int, FrameStream] = {}
+        self._pids: dict[int, int] = {}
+        self._forgotten = False
+        self._kills_before = system.out_of_memory_kills()
+
+    async def start(self, order: Start, servers: ForkServers) -> None:
+        try:
+            self.server = await servers.ready(order.warm)
+            for process in range(len(order.processes)):
+                if not self._forgotten:
+                    await self._fork(self.server, order, process)
+        except (CannotStart, OSError) as error:
+            self._send(StartFailed(str(error)), AGENT)
+        if self._forgotten:
+            self.forget()
+
+    def relay(self, frame: Frame) -> None:
+        for slot, channel in self._channels.items():
+            if frame.slot in (slot, EVERY_SLOT):
+                channel.send(frame)
+
+    def signal(self, order: Signal) -> None:
+        if pid := self._pids.get(order.process):
+            if order.name == "SIGKILL":
+                system.kill_tree(pid)
+            else:
+                system.send_signal(pid, signal.Signals[order.name])
+
+    def forget(self) -> None:
+        self._forgotten = True
+        for pid in self._pids.values():
+            system.kill_tree(pid)
+
+    async def _fork(self, server: ForkServer, order: Start, process: int) -> None:
+        plan = order.processes[process]
+        slots = range(process * plan.threads, (process + 1) * plan.threads)
+        pipes = [_Pipe(self._uplink, lambda data: self._send(Traced(data), slots[0]))]
+        theirs = [pipes[0].write_end]
+        for slot in slots:
+            pipes.append(_Pipe(self._uplink, functools.partial(self._send_output, slot)))
+            ours, other = (end.detach() for end in socket.socketpair())
+            theirs += [pipes[-1].write_end, other]
+            on_frame = functools.partial(self._pass_on, slot, pipes[-1])
+            self._channels[slot] = FrameStream(ours, ours, on_frame, lambda: None)
+
+        def close() -> None:
+            for slot in slots:
+                channel = self._channels.pop(slot, None)
+                while channel and channel.read():
+                    pass
+                if channel:
+                    channel.close()
+            for pipe in pipes:
+                pipe.close()
+
+        def exited(code: int | None) -> None:
+            self._pids.pop(process, None)
+            close()
+            for slot in slots:
+                self._send(Exited(code, self._evidence(code)), slot)
+
+        try:
+            pid = await server.fork(plan, order.warm.surroundings, theirs, exited)
+        except CannotStart:
+            close()
+            raise
+        finally:
+            for descriptor in theirs:
+                os.close(descriptor)
+        if pid in server.exits:
+            self._pids[process] = pid
+        for slot in slots:
+            self._send(Started(pid), slot)
+
+    def _pass_on(self, slot: int, output: _Pipe, frame: Frame) -> None:
+        output.drain()  # What a rank printed comes before what it says next.
+        self._uplink.send(frame._replace(topic=self._topic, slot=slot))
+        if self._uplink.backlog > _MOST_BACKLOG and slot in self._channels:
+            self._channels[slot].pause_until_drained(self._uplink)
+
+    def _send_output(self, slot: int, data: bytes) -> None:
+        self._send(Output(data), slot)
+
+    def _send(self, message: Message, slot: int) -> None:
+        self._uplink.send(Frame.of(message, self._topic, slot))
+
+    def _evidence(self, code: int | None) -> str:
+        if code == -signal.SIGKILL and system.out_of_memory_kills() > self._kills_before:
+            return "The system ran out of memory and killed it."
+        space = system.shared_memory_space() if code == -signal.SIGBUS else None
+        if space and (space[0] < space[1] // 10 or space[1] <= 64 << 20):
+            free, total = map(phrases.size, space)
+            return f"/dev/shm is probably full: it holds {total}, and {free} is free now."
+        return ""
+
+
+class _Pipe:
+    """Read until its process exits, and not to the end: a child may hold it open for ever."""
+
+    def __init__(self, uplink: FrameStream, on_data: Callable[[bytes], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._uplink, self._on_data = uplink, on_data
+        self._read_end, self.write_end = os.pipe()
+        self._is_open = True
+        os.set_blocking(self._read_end, False)
+        system.widen_pipe(self._read_end)
+        self._listen()
+
+    def drain(self) -> int:
+        try:
+            data = os.read(self._read_end, CHUNK_BYTES) if self._is_open else b""
+        except BlockingIOError:
+            return -1
+        if data:
+            self._on_data(data)
+        return len(data)
+
+    def close(self) -> None:
+        if self._is_open:
+            self.drain()
+            self._loop.remove_reader(self._read_end)
+            os.close(self._read_end)
+            self._is_open = False
+
+    def _listen(self) -> None:
+        if self._is_open and self._uplink.backlog > _MOST_BACKLOG:
+            self._loop.call_later(_GATHER_SECONDS, self._listen)
+        elif self._is_open:
+            self._loop.add_reader(self._read_end, self._on_readable)
+
+    def _on_readable(self) -> None:
+        self._loop.remove_reader(self._read_end)
+        if count := self.drain():
+            self._loop.call_later(_GATHER_SECONDS if count < 1 << 16 else 0, self._listen)

@@ -1,0 +1,110 @@
+"""One agent for each host. It runs no user code, and nothing that it started outlives it.
+
+kernel <-- frames on stdin and stdout --> agent --> fork server --fork--> rank
+                                            ^------- output, trace, channel --'
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import resource
+import shutil
+import signal
+import subprocess
+from collections.abc import Coroutine
+from typing import Any
+
+from xla_magic import system
+from xla_magic.agent.fork_servers import CannotStart, ForkServers
+from xla_magic.agent.host_processes import Crew
+from xla_magic.agent.requests import Errands
+from xla_magic.protocol.hosts import CheckFresh, Forget, Ping, Reply, Signal, Start, Warm
+from xla_magic.protocol.stream import FrameStream
+from xla_magic.protocol.wire import AGENT, Frame
+
+
+def main(carried: str = "") -> None:
+    """`carried` is the folder that this copy was unpacked into, on another host."""
+    if not carried:
+        system.signal_on_parent_death(signal.SIGTERM)
+    system.adopt_orphans()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # Each rank takes three, and gloo one a peer.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
+    reading, writing = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    try:
+        asyncio.run(_Agent().serve(reading, writing))
+    finally:
+        for child in system.children(os.getpid()):
+            system.kill_tree(child)
+        if carried:
+            shutil.rmtree(carried, ignore_errors=True)
+
+
+class _Agent:
+    async def serve(self, reading: int, writing: int) -> None:
+        self._done = asyncio.Event()
+        self._uplink = FrameStream(reading, writing, self._on_frame, self._done.set)
+        self._servers = ForkServers()
+        self._errands = Errands(self._uplink, self._servers.commands)
+        self._crews: dict[int, Crew] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_watching = False
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._done.set)
+        await self._done.wait()
+        for crew in self._crews.values():
+            crew.forget()
+        self._errands.close()
+        for server in self._servers.living:
+            server.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.process.wait(0.5)
+
+    def _on_frame(self, frame: Frame) -> None:
+        crew = self._crews.get(frame.topic)
+        if frame.slot != AGENT:
+            if crew:
+                crew.relay(frame)
+            return
+        match message := frame.message():
+            case Warm():
+                self._begin(self._warm(message))
+            case Start():
+                crew = self._crews[frame.topic] = Crew(frame.topic, self._uplink)
+                self._begin(crew.start(message, self._servers))
+            case Signal():
+                if crew:
+                    crew.signal(message)
+            case CheckFresh(topic):
+                server = self._crews[topic].server if topic in self._crews else None
+                is_fresh = server is None or server.is_installed()
+                self._uplink.send(Frame.of(Reply(ok=is_fresh), frame.topic))
+            case Forget():
+                self._errands.forget(frame.topic)
+                if crew:
+                    self._crews.pop(frame.topic).forget()
+            case Ping(patience):
+                if not self._is_watching:
+                    self._is_watching = True
+                    self._begin(self._watch(patience))
+            case _:
+                if work := self._errands.take(frame.topic, message):
+                    self._begin(work)
+
+    def _begin(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _warm(self, warm: Warm) -> None:
+        with contextlib.suppress(CannotStart):  # The next run meets the same fault, and reports it.
+            await self._servers.ready(warm)
+
+    async def _watch(self, patience: float) -> None:
+        await self._uplink.until_silent(patience)
+        self._done.set()

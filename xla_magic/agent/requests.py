@@ -1,0 +1,112 @@
+"""What an agent does besides ranks: facts, files and shell commands."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Coroutine
+from typing import Any
+
+from xla_magic import system
+from xla_magic.machine import archives, facts
+from xla_magic.protocol.hosts import Archive, Chunk, Extract, Hold, Probe, Reply, Shell
+from xla_magic.protocol.stream import FrameStream
+from xla_magic.protocol.wire import CHUNK_BYTES, Frame, Message
+
+
+class Errands:
+    def __init__(self, uplink: FrameStream, commands: set[int]) -> None:
+        self._uplink = uplink
+        self._commands = commands
+        self._command_of: dict[int, int] = {}
+        self._files: dict[int, system.SharedFile] = {}
+        self._problems: dict[int, OSError] = {}
+        self._folders: list[str] = []
+
+    def take(self, topic: int, message: Message) -> Coroutine[Any, Any, None] | None:
+        """Store a chunk now, or give the work that answers a request."""
+        if not isinstance(message, Chunk):
+            return self._answer(topic, message)
+        try:
+            self._file(topic).file.write(message.data)
+        except OSError as error:
+            self._problems[topic] = error
+        return None
+
+    def forget(self, topic: int) -> None:
+        if topic in self._files:
+            self._files.pop(topic).close()
+        if topic in self._command_of:
+            system.kill_tree(self._command_of[topic])
+
+    def close(self) -> None:
+        for topic in {*self._files, *self._command_of}:
+            self.forget(topic)
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _file(self, topic: int) -> system.SharedFile:
+        if topic not in self._files:
+            self._files[topic] = system.SharedFile()
+        return self._files[topic]
+
+    async def _answer(self, topic: int, request: Message) -> None:
+        try:
+            if topic in self._problems:
+                raise self._problems.pop(topic)
+            reply = await self._do(topic, request)
+        except (OSError, ValueError, tarfile.TarError) as error:
+            reply = Reply(str(error), ok=False)
+        self._uplink.send(Frame.of(reply, topic))
+
+    async def _do(self, topic: int, request: Message) -> Reply:
+        match request:
+            case Probe():
+                found = await asyncio.to_thread(facts.of_agent, request)
+                self._uplink.send(Frame.of(found, topic))
+            case Hold():
+                self._file(topic).file.flush()
+                return Reply(self._file(topic).path)
+            case Extract(folder):
+                if not folder:
+                    self._folders.append(folder := tempfile.mkdtemp(prefix="xla-magic-"))
+                await asyncio.to_thread(archives.extract, self._file(topic).file, folder)
+                return Reply(folder)
+            case Archive(folder, patterns):
+                with tempfile.TemporaryFile() as file:
+                    await asyncio.to_thread(archives.write, file, archives.match(folder, patterns))
+                    while data := file.read(CHUNK_BYTES):
+                        await self._send_chunk(topic, data)
+            case Shell():
+                return await self._run(topic, request)
+        return Reply()
+
+    async def _run(self, topic: int, request: Shell) -> Reply:
+        # So that `pip` is the one that belongs to the ranks' Python.
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+        with subprocess.Popen(
+            request.command,
+            shell=True,
+            cwd=request.folder,
+            env={**os.environ, "PATH": path},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        ) as process:
+            assert process.stdout is not None
+            self._command_of[topic] = process.pid
+            self._commands.add(process.pid)
+            while data := await asyncio.to_thread(os.read, process.stdout.fileno(), CHUNK_BYTES):
+                await self._send_chunk(topic, data)
+            code = await asyncio.to_thread(process.wait)
+        self._commands.discard(self._command_of.pop(topic))
+        return Reply(f"exit code {code}", ok=code == 0)
+
+    async def _send_chunk(self, topic: int, data: bytes) -> None:
+        self._uplink.send(Frame.of(Chunk(data), topic))
+        await self._uplink.drained()

@@ -1,0 +1,1 @@
+"""Plain PyTorch with torch.distributed, on CPU or CUDA."""

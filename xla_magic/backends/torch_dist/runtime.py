@@ -1,0 +1,109 @@
+"""The plain PyTorch backend: torchrun's variables, and a process group that is ready."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from xla_magic import system
+from xla_magic.backends import process_groups
+from xla_magic.backends.process_groups import FOREVER, without_gloo_banner
+from xla_magic.backends.runtime import Backend, Peers, Seat
+from xla_magic.patching import Original, wrap
+from xla_magic.protocol.events import Health
+from xla_magic.protocol.hosts import ProcessPlan
+
+_GROUP_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "tpu": "tpu_dist"}
+
+
+class TorchBackend(Backend):
+    def __init__(self, peers: Callable[[], Peers]) -> None:
+        super().__init__(peers)
+        self._store: dist.Store | None = None
+        self._groups = 0
+        wrap(dist, "init_process_group")(self._init_unless_ready)
+        register_optimizer_step_post_hook(self._step)
+
+    def open(self, plan: ProcessPlan) -> None:
+        self.plan = plan
+        os.environ.update(
+            RANK=str(plan.rank),
+            LOCAL_RANK=str(plan.index),
+            WORLD_SIZE=str(plan.world_size),
+            GROUP_RANK=str(plan.host),
+            GROUP_WORLD_SIZE=str(plan.world_size // plan.siblings),
+            ROLE_RANK=str(plan.rank),
+            ROLE_WORLD_SIZE=str(plan.world_size),
+            TORCHELASTIC_RUN_ID="xla_magic",
+        )
+        if interface := system.interface_of(plan.address):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if plan.device == "cpu":  # Else each rank's Accelerator is a world of one.
+            os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+        elif plan.device == "cuda":
+            torch.cuda.set_device(plan.index)
+        elif plan.device == "tpu":
+            import torch_tpu  # noqa: F401  Registers the device and tpu_dist.
+
+    def enter(self, thread: int) -> Seat:
+        plan = self.plan
+        name = f"cuda:{plan.index}" if plan.device == "cuda" else plan.device
+        return Seat(plan.rank or 0, plan.index, torch.device(name))
+
+    def begin(self) -> None:
+        if not dist.is_initialized():
+            dist.init_process_group()
+
+    def sync(self) -> None:
+        if self.plan.device != "cpu":
+            getattr(torch, self.plan.device).synchronize()
+
+    def close(self) -> None:
+        if self.plan.device != "cpu" and dist.is_initialized():
+            dist.destroy_process_group()
+
+    def seed(self) -> None:
+        if self.plan.device == "cuda":
+            torch.cuda.manual_seed(torch.initial_seed())
+
+    def is_broken(self) -> bool:
+        try:
+            self.sync()
+        except RuntimeError:  # After a failed CUDA kernel, every call raises.
+            return True
+        return False
+
+    def health(self, seat: Seat) -> Health:
+        if self.plan.device != "cuda":
+            return Health()
+        return Health(
+            device_memory=torch.cuda.memory_allocated(seat.device),
+            device_memory_limit=torch.cuda.get_device_properties(seat.device).total_memory,
+        )
+
+    def _init_unless_ready(self, original: Original, *_: Any, **__: Any) -> None:
+        """A script's own call gets the group that suits this machine, whatever it asks for."""
+        if dist.is_initialized():
+            return
+        plan = self.plan
+        self._store = self._store or process_groups.tcp_store(self.peers(), plan.rank or 0)
+        self._groups += 1
+        store = dist.PrefixStore(f"xla_magic/{self._groups}", self._store)
+        with without_gloo_banner():
+            original(
+                _GROUP_BACKENDS[plan.device],
+                store=store,
+                rank=plan.rank,
+                world_size=plan.world_size,
+                timeout=FOREVER,
+                device_id=torch.device("cuda", plan.index) if plan.device == "cuda" else None,
+            )
+
+    def _step(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.peers().stepped()

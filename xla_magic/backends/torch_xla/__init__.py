@@ -1,0 +1,1 @@
+"""PyTorch/XLA, on a TPU or on CPU."""

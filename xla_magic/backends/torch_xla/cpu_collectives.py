@@ -1,0 +1,301 @@
+"""Gives XLA:CPU the collectives that it lacks, so that N processes are a world of N.
+
+The replacements sit under xla_model, at the native bindings and at the functional collectives, so
+torch_xla's own argument handling, autograd, DDP and FSDP run as they do on a TPU.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+from torch import Tensor
+
+from xla_magic.backends.torch_xla.gloo_world import Call, GlooWorld
+from xla_magic.patching import Original, replace, when_imported, wrap
+
+Groups = Sequence[Sequence[int]]
+_XLAC = torch_xla._XLAC
+_KINDS = {"product": "mul", "band": "and", "bor": "or"}
+_libraries: list[Any] = []
+"""A library's registrations end when it is collected."""
+
+
+def install(world: GlooWorld, flush: Callable[[], None]) -> None:
+    replace(
+        xr,
+        _WORLD_SIZE=world.size,
+        _ORDINAL=world.rank,
+        global_device_count=lambda: world.size,
+        global_runtime_device_count=lambda: world.size,
+        process_count=lambda: world.size,
+        process_index=lambda: world.rank,
+    )
+    collectives = _Collectives(world, flush)
+    for name in filter(lambda name: name.startswith("_xla_"), vars(_Collectives)):
+        setattr(_XLAC, name, getattr(collectives, name))
+    replace(xm, xla_rendezvous=collectives.rendezvous)
+    collectives.take_over_functional()
+    when_imported("torch_xla._dynamo.dynamo_bridge", collectives.keep_out_of_graphs)
+    for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute"):
+        setattr(xm, name, torch.compiler.disable(getattr(xm, name)))
+
+
+class _Collectives:
+    def __init__(self, world: GlooWorld, flush: Callable[[], None]) -> None:
+        self._world, self._flush = world, flush
+        self._tracing = threading.local()
+
+    def _xla_all_reduce(
+        self, kind: str, value: Tensor, scale: float, groups: Groups, *_: object
+    ) -> Tensor:
+        return self._reduced("all_reduce", kind, [value], scale, groups)[0].to(value.device)
+
+    def _xla_all_reduce_inplace(
+        self, kind: str, values: list[Tensor], scale: float, groups: Groups, *_: object
+    ) -> None:
+        _assign(values, self._reduced("all_reduce", kind, values, scale, groups))
+
+    def _xla_all_gather(
+        self, value: Tensor, dim: int, count: int, groups: Groups, *_: object
+    ) -> Any:
+        return self._xla_all_gather_coalesced([value], None, dim, count, groups)[0]
+
+    def _xla_all_gather_out(self, output: Tensor, value: Tensor, *args: Any) -> Any:
+        return self._xla_all_gather_coalesced_out([output], [value], *args)
+
+    def _xla_all_gather_coalesced(
+        self, values: list[Tensor], token: Any, dim: int, count: int, groups: Groups, *_: object
+    ) -> list[Any]:
+        call = Call("all_gather", self._members(groups, count), f"dim={dim}")
+        gathered = self._gathered(call, values)
+        return [*(torch.cat(same, dim).to(values[0].device) for same in gathered), token]
+
+    def _xla_all_gather_coalesced_out(self, outputs: list[Tensor], *args: Any) -> Any:
+        *results, token = self._xla_all_gather_coalesced(*args)
+        _assign(outputs, results)
+        return token
+
+    def _xla_reduce_scatter(self, kind: str, value: Tensor, *args: Any) -> list[Any]:
+        return self._xla_reduce_scatter_coalesced(kind, [value], *args)
+
+    def _xla_reduce_scatter_out(self, kind: str, output: Tensor, value: Tensor, *args: Any) -> Any:
+        return self._xla_reduce_scatter_coalesced_out(kind, [output], [value], *args)
+
+    def _xla_reduce_scatter_coalesced(
+        self,
+        kind: str,
+        values: list[Tensor],
+        token: Any,
+        scale: float,
+        dim: int,
+        count: int,
+        groups: Groups,
+        *_: object,
+    ) -> list[Any]:
+        own = self._members(groups, count).index(self._world.rank)
+        reduced = self._reduced(f"reduce_scatter[dim={dim}]", kind, values, scale, groups)
+        return [*(_shard(one, dim, count, own).to(values[0].device) for one in reduced), token]
+
+    def _xla_reduce_scatter_coalesced_out(
+        self, kind: str, outputs: list[Tensor], *args: Any
+    ) -> Any:
+        *results, token = self._xla_reduce_scatter_coalesced(kind, *args)
+        _assign(outputs, results)
+        return token
+
+    def _xla_all_to_all(
+        self,
+        value: Tensor,
+        token: Any,
+        split: int,
+        concat: int,
+        count: int,
+        groups: Groups,
+        *_: Any,
+    ) -> tuple[Tensor, Any]:
+        call = Call("all_to_all", self._members(groups, count), f"split={split}, concat={concat}")
+        own = call.members.index(self._world.rank)
+        parts = [_shard(one, split, count, own) for one in self._gathered(call, [value])[0]]
+        return torch.cat(parts, concat).to(value.device), token
+
+    def _xla_collective_permute(
+        self, value: Tensor, token: Any, pairs: Groups
+    ) -> tuple[Tensor, Any]:
+        sources = {target: source for source, target in pairs}
+        if not len(pairs) == len(sources) == len(set(sources.values())):
+            raise ValueError(f"In pairs={pairs}, a rank is a source or a target twice.")
+        members = tuple(sorted({*sources, *sources.values()}))
+        self._check_ranks(members)
+        result = torch.zeros_like(value)
+        if self._world.rank in members:
+            call = Call("collective_permute", members, f"pairs={sorted(map(list, pairs))}")
+            (gathered,) = self._gathered(call, [value])
+            if self._world.rank in sources:
+                result = gathered[members.index(sources[self._world.rank])].to(value.device)
+        return result, token
+
+    def _xla_send(self, *_: object) -> None:
+        raise NotImplementedError(
+            "xm.send and xm.recv do not run on CPU. Use xm.collective_permute."
+        )
+
+    _xla_recv = _xla_send
+
+    def rendezvous(
+        self, payload: bytes = b"", ordinals: list[int] | None = None, tag: str | None = None
+    ) -> list[bytes]:
+        if ordinals and len(ordinals) != self._world.size:
+            raise ValueError("A rendezvous takes all ranks: leave `replicas` out.")
+        if not isinstance(payload, bytes):
+            raise TypeError(f"A rendezvous's payload is bytes, not {type(payload).__name__}.")
+        self._flush()
+        xm._run_step_closures()
+        return self._world.gather_bytes(Call("rendezvous", self._members(())), payload)
+
+    def take_over_functional(self) -> None:
+        """These are what torch.compile turns torch.distributed's calls into."""
+
+        def all_reduce(value: Tensor, kind: str, name: str) -> Tensor:
+            groups = self._named(name)
+            scale = 1 / len(groups[0]) if kind == "avg" else 1
+            return self._xla_all_reduce(_kind(kind), value, scale, groups)
+
+        def all_gather_into_tensor(value: Tensor, count: int, name: str) -> Any:
+            return self._xla_all_gather(value, 0, count, self._named(name))
+
+        def reduce_scatter_tensor(value: Tensor, kind: str, count: int, name: str) -> Any:
+            scale = 1 / count if kind == "avg" else 1
+            groups = self._named(name)
+            return self._xla_reduce_scatter(_kind(kind), value, None, scale, 0, count, groups)[0]
+
+        def all_to_all_single(value: Tensor, out: list[int], own: list[int], name: str) -> Tensor:
+            if len({*out, *own}) > 1:
+                raise NotImplementedError("XLA's all_to_all takes equal splits only.")
+            groups = self._named(name)
+            return self._xla_all_to_all(value, None, 0, 0, len(groups[0]), groups)[0]
+
+        def broadcast(value: Tensor, source: int, name: str) -> Tensor:
+            call = Call("broadcast", self._members(self._named(name)), f"src={source}")
+            return self._gathered(call, [value])[0][source].to(value.device)
+
+        library = torch.library.Library("_c10d_functional", "IMPL")
+        _libraries.append(library)
+        functions: list[Callable[..., Any]] = [all_reduce, all_gather_into_tensor, broadcast]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns of a kernel that is overridden.
+            for function in (*functions, reduce_scatter_tensor, all_to_all_single):
+                library.impl(function.__name__, function, "XLA", allow_override=True)
+
+    def keep_out_of_graphs(self, bridge: Any) -> None:
+        """torch.compile runs a graph twice to study it, and would freeze a collective's result.
+
+        So those runs talk to nobody, and the collective is left outside the compiled parts.
+        """
+
+        @wrap(bridge, "partition_fx_graph_for_cpu_fallback")
+        def _(original: Original, module: Any, *args: Any) -> Any:
+            if _has_collective(module):
+                _protect_copies(module)
+            self._tracing.met = []
+            try:
+                return original(module, *args)
+            finally:
+                del self._tracing.met
+
+        @wrap(bridge, "extract_internal")
+        def _(original: Original, module: Any) -> Any:
+            if _has_collective(module):  # A graph with dynamic shapes is compiled whole.
+                raise NotImplementedError(
+                    "On CPU, a collective can be compiled only with torch.compile(dynamic=False)."
+                )
+            return original(module)
+
+        @wrap(bridge, "get_fallback_ops")
+        def _(original: Original) -> Any:
+            met = getattr(self._tracing, "met", [])
+            found = [*original(), *met]
+            met.clear()
+            return found
+
+    def _reduced(
+        self, operation: str, kind: str, values: list[Tensor], scale: float, groups: Groups
+    ) -> list[Tensor]:
+        call = Call(operation, self._members(groups), kind)
+        if self._is_rehearsal(call) or not values:
+            return [torch.zeros_like(value, device="cpu") for value in values]
+        results = self._world.reduce(call, kind, self._fetched(values))
+        if scale == 1:
+            return results
+        # XLA gives the scale the tensor's own type.
+        return [one * torch.tensor(scale, device="cpu").to(one.dtype) for one in results]
+
+    def _gathered(self, call: Call, values: list[Tensor]) -> list[list[Tensor]]:
+        if self._is_rehearsal(call):
+            return [[torch.zeros_like(one, device="cpu")] * len(call.members) for one in values]
+        return self._world.gather(call, self._fetched(values))
+
+    def _is_rehearsal(self, call: Call) -> bool:
+        getattr(self._tracing, "met", []).append(call.operation)
+        return hasattr(self._tracing, "met")
+
+    def _fetched(self, values: list[Tensor]) -> list[Tensor]:
+        if not all(value.device.type == "xla" for value in values):
+            raise RuntimeError("Input tensor is not an XLA tensor: move it with .to(device) first.")
+        self._flush()  # Else what the values depend on would be computed again at the next step.
+        return [value.detach().cpu() for value in values]
+
+    def _members(self, groups: Groups, count: int | None = None) -> tuple[int, ...]:
+        own = [one for one in groups or [range(self._world.size)] if self._world.rank in one]
+        if len(own) != 1:
+            raise ValueError(f"Rank {self._world.rank} must be in exactly one of groups={groups}.")
+        self._check_ranks(own[0])
+        if count not in (None, len(own[0])):
+            raise ValueError(f"The count of shards is {count}, but {len(own[0])} ranks take part.")
+        return tuple(own[0])
+
+    def _check_ranks(self, ranks: Sequence[int]) -> None:
+        if not all(0 <= rank < self._world.size for rank in ranks):
+            raise ValueError(f"Not all of {list(ranks)} are among the {self._world.size} ranks.")
+
+    def _named(self, name: str) -> Groups:
+        if not name:
+            return [range(self._world.size)]
+        groups = torch.distributed.distributed_c10d._world.pg_names
+        group = next(group for group, known in groups.items() if known == name)
+        return [torch.distributed.get_process_group_ranks(group)]
+
+
+def _has_collective(module: Any) -> bool:
+    names = [str(node.target) for node in module.graph.nodes]
+    return any(name.startswith("_c10d_functional") and "wait_tensor" not in name for name in names)
+
+
+def _protect_copies(module: Any) -> None:
+    """XLA's aten.copy writes to its first argument, which confuses the inputs of a split graph."""
+    graph, aten = module.graph, torch.ops.aten
+    for node in graph.find_nodes(op="call_function", target=aten.copy.default):
+        with graph.inserting_before(node):
+            node.update_arg(0, graph.call_function(aten.clone.default, node.args[:1]))
+    module.recompile()
+
+
+def _kind(name: str) -> str:
+    return "sum" if name == "avg" else _KINDS.get(name, name)
+
+
+def _shard(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
+    if tensor.size(dim) % count:
+        raise ValueError(f"Dimension {dim} of {list(tensor.shape)} does not split into {count}.")
+    return tensor.chunk(count, dim)[index].contiguous()
+
+
+def _assign(targets: list[Tensor], results: list[Tensor]) -> None:
+    for target, result in zip(targets, results, strict=True):
+        target.data.copy_(result.to(target.device))  # Unseen by autograd, as the native call is.

@@ -1,0 +1,166 @@
+"""Moves CPU tensors between ranks over private gloo groups, checking that all ask the same."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from xla_magic import phrases
+from xla_magic.backends.process_groups import FOREVER, RelayedStore, without_gloo_banner
+from xla_magic.backends.runtime import Peers
+from xla_magic.protocol.hosts import ProcessPlan
+
+_DIGEST_BYTES = 16
+_ENVELOPE_BYTES = 2048
+"""The first exchange has a fixed size, since gloo aborts when sizes differ. Small data fit in."""
+_BREATH = timedelta(milliseconds=50)
+_SUMMED_BY_GLOO = (torch.float32, torch.float64, torch.int32, torch.int64)
+_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "mul": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+}
+
+
+class CollectiveMismatch(RuntimeError):
+    """On a TPU this would hang, or mix up unrelated numbers."""
+
+
+@dataclass(frozen=True)
+class Call:
+    operation: str
+    members: tuple[int, ...]
+    details: str = ""
+    """The arguments that must be the same on every member."""
+
+
+class GlooWorld:
+    def __init__(self, plan: ProcessPlan, peers: Callable[[], Peers]) -> None:
+        self.rank = plan.rank or 0
+        self.size = plan.world_size
+        self._address = plan.address
+        self._peers = peers
+        # Never emptied: destroying a group waits for a collective that was abandoned.
+        self._groups: dict[str, tuple[Any, RelayedStore]] = {}
+
+    def gather(self, call: Call, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+        """For each tensor, every member's, in the order of the members."""
+        with self._entered(call, tensors) as (group, rows):
+            rows = self._rows(group, call, tensors) if rows is None else rows
+        by_member = [_split(rows[sorted(call.members).index(one)], tensors) for one in call.members]
+        return [list(same) for same in zip(*by_member, strict=True)]
+
+    def reduce(self, call: Call, kind: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if kind not in _REDUCTIONS:
+            raise ValueError(f"The reduce type is one of {', '.join(_REDUCTIONS)}, not {kind!r}.")
+        dtypes = {tensor.dtype for tensor in tensors}
+        if kind != "sum" or len(dtypes) != 1 or not dtypes <= set(_SUMMED_BY_GLOO):
+            return [_fold(kind, same) for same in self.gather(call, tensors)]
+        with self._entered(call, tensors) as (group, rows):
+            if rows is None:
+                flat = _join(tensors).view(*dtypes)
+                _finish(group.allreduce([flat]))
+            else:
+                flat = _fold(kind, [row.clone().view(*dtypes) for row in rows])
+        return _split(flat.view(torch.uint8), tensors)
+
+    def gather_bytes(self, call: Call, payload: bytes) -> list[bytes]:
+        (sizes,) = self.gather(call, [torch.tensor(len(payload))])
+        longest = max(map(int, sizes))
+        if not longest:
+            return [b""] * len(sizes)
+        (padded,) = self.gather(call, [_tensor(payload.ljust(longest))])
+        return [bytes(one[:size].tolist()) for one, size in zip(padded, sizes, strict=True)]
+
+    @contextlib.contextmanager
+    def _entered(self, call: Call, tensors: Sequence[Tensor]) -> Iterator[tuple[Any, Any]]:
+        """Meet the other members. Gives the group, and all their bytes if those were few."""
+        if len(call.members) == 1:
+            yield None, _join(tensors)[None]
+            return
+        shapes = [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in tensors]
+        text = f"{call.operation}({', '.join(filter(None, [*shapes, call.details]))})"
+        digest = _tensor(hashlib.blake2b(text.encode(), digest_size=_DIGEST_BYTES).digest())
+        end = _DIGEST_BYTES + sum(tensor.nbytes for tensor in tensors)
+        outgoing = torch.zeros(len(call.members), _ENVELOPE_BYTES, dtype=torch.uint8, device="cpu")
+        outgoing[:, :_DIGEST_BYTES] = digest
+        if end <= _ENVELOPE_BYTES:
+            outgoing[:, _DIGEST_BYTES:end] = _join(tensors)
+        incoming = torch.empty_like(outgoing)
+        with self._peers().collective(call.members, call.operation) as number:
+            group, store = self._group(call.members)
+            _finish(group.alltoall_base(incoming, outgoing, [], []))
+            if not bool((incoming[:, :_DIGEST_BYTES] == digest).all()):
+                raise CollectiveMismatch(self._disagreement(store, number, call, text))
+            yield group, incoming[:, _DIGEST_BYTES:end] if end <= _ENVELOPE_BYTES else None
+
+    def _rows(self, group: Any, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+        own = _join(tensors)
+        rows = [torch.empty_like(own) for _ in call.members]
+        _finish(group.allgather([rows], [own]))
+        return rows
+
+    def _group(self, members: Sequence[int]) -> tuple[Any, RelayedStore]:
+        name = f"{self._peers().era()}/{phrases.spans(members)}"
+        if name not in self._groups:
+            store = RelayedStore(self._peers, name)
+            store.set(f"here/{self.rank}", b"")
+            store.wait([f"here/{member}" for member in members])
+            gloo: Any = dist.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices = [gloo.create_device(hostname=self._address)]
+            options._timeout, options._threads = FOREVER, 1
+            with without_gloo_banner():
+                group = gloo(store, sorted(members).index(self.rank), len(members), options)
+            self._groups[name] = group, store
+        return self._groups[name]
+
+    def _disagreement(self, store: RelayedStore, number: int, call: Call, text: str) -> str:
+        own = f"{phrases.shortened(text, 160)} at {self._peers().place()}"
+        store.set(f"call/{number}/{self.rank}", own)
+        sides: dict[str, list[int]] = {}
+        for member in sorted(call.members):
+            sides.setdefault(store.get(f"call/{number}/{member}").decode(), []).append(member)
+        lines = [f"  {phrases.ranks(ranks)}: {side}" for side, ranks in sides.items()]
+        return "\n".join(["the ranks entered different collectives, or shapes differ.", *lines[:8]])
+
+
+def _finish(work: Any) -> None:
+    """Wait in short breaths, so that an interrupt gets through."""
+    while not work.is_completed():
+        with contextlib.suppress(RuntimeError):
+            work.wait(_BREATH)
+    work.wait()
+
+
+def _fold(kind: str, same: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(_REDUCTIONS[kind], same)
+
+
+def _tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _join(tensors: Sequence[Tensor]) -> Tensor:
+    parts = [one.contiguous().view(-1).view(torch.uint8) for one in tensors if one.numel()]
+    return torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def _split(raw: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = raw.split([tensor.nbytes for tensor in like])
+    return [
+        part.clone().view(tensor.dtype).view(tensor.shape) if len(part) else tensor.clone()
+        for part, tensor in zip(parts, like, strict=True)
+    ]

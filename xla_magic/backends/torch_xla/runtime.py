@@ -1,0 +1,165 @@
+"""The torch_xla backend: what xmp.spawn does for a rank, on TPU or on XLA:CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.parallel_loader
+import torch_xla.runtime as xr
+from torch_xla._internal import pjrt, rendezvous, tpu
+
+from xla_magic.backends import process_groups
+from xla_magic.backends.runtime import Backend, Peers, Seat
+from xla_magic.backends.torch_xla import cache as xla_cache
+from xla_magic.backends.torch_xla import cpu_collectives as xla_on_cpu
+from xla_magic.backends.torch_xla.gloo_world import GlooWorld
+from xla_magic.backends.torch_xla.scalars import XlaScalars
+from xla_magic.patching import Original, replace, wrap
+from xla_magic.protocol.events import Health
+from xla_magic.protocol.hosts import ProcessPlan
+
+_XLAC = torch_xla._XLAC
+_LAUNCH_BARRIER = "xla_tpu_use_enhanced_launch_barrier"
+
+
+class XlaBackend(Backend):
+    def __init__(self, peers: Callable[[], Peers]) -> None:
+        super().__init__(peers)
+        self.scalars = XlaScalars()
+        self._step_marker = _XLAC._xla_step_marker
+        self._reports_memory = True
+        self._stores: list[dist.Store] = []
+        wrap(_XLAC, "_xla_step_marker")(self._step)
+        wrap(xr, "use_spmd")(self._use_spmd)
+        wrap(pjrt, "spawn")(self._spawn_here)
+        replace(rendezvous, pjrt_rendezvous_handler=self._meet)
+        sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["xla"] = self._meet
+
+    def open(self, plan: ProcessPlan) -> None:
+        self.plan = plan
+        os.environ.update(
+            PJRT_DEVICE=plan.device.upper(),
+            PJRT_LOCAL_PROCESS_RANK=str(plan.index),
+            PJRT_LOCAL_PROCESS_COUNT=str(plan.siblings),
+        )
+        replace(xr, host_index=lambda: plan.host)
+        if plan.device == "tpu":
+            self._prepare_tpu()
+        if plan.spmd:
+            os.environ.pop("XLA_USE_SPMD", None)
+            xr.use_spmd.__wrapped__()
+        self._devices = xm.get_xla_supported_devices()
+        if plan.spmd:
+            return
+        if plan.device == "tpu":
+            xm.set_replication(torch_xla.device(), self._devices if plan.world_size > 1 else [])
+        else:
+            xla_on_cpu.install(GlooWorld(plan, self.peers), self._flush)
+
+    def enter(self, thread: int) -> Seat:
+        plan = self.plan
+        if plan.spmd:
+            in_one_world = plan.device == "tpu" and xr.process_count() == plan.world_size
+            rank = xr.process_index() if in_one_world else plan.host
+        else:
+            _XLAC._xla_set_default_device(self._devices[thread])
+            xr._init_world_size_ordinal()
+            rank = xr.global_ordinal()
+        if plan.device == "tpu":
+            xla_cache.use(torch_xla.__version__, rank)
+        return Seat(rank, plan.index * plan.threads + thread, torch_xla.device())
+
+    def begin(self) -> None:
+        """torch_xla needs nothing between cells."""
+
+    def sync(self) -> None:
+        self._flush()
+        xm._run_step_closures()
+        xm.wait_device_ops()
+
+    def close(self) -> None:
+        if self.plan.device == "tpu" or os.environ.get("PT_XLA_DEBUG"):
+            torch_xla._prepare_to_exit()
+
+    def seed(self) -> None:
+        xm.set_rng_state(torch.initial_seed())
+
+    def health(self, seat: Seat) -> Health:
+        count, nanoseconds, _ = _XLAC._xla_metric_data("CompileTime") or (0, 0, ())
+        fallbacks = set(_XLAC._get_executed_fallback_ops()) - {"aten::_local_scalar_dense"}
+        memory = {}
+        if self.plan.device == "tpu" and self._reports_memory:
+            self._reports_memory = False
+            with contextlib.suppress(RuntimeError):
+                memory = xm.get_memory_info(seat.device)
+                self._reports_memory = True
+        used, limit = memory.get("bytes_used"), memory.get("bytes_limit")
+        return Health(0, count, nanoseconds / 1e9, sorted(fallbacks), used, limit)
+
+    def compilations(self) -> int:
+        return _XLAC._xla_counter_value("UncachedCompile") or 0
+
+    def _prepare_tpu(self) -> None:
+        plan = self.plan
+        # Importing jax turns this on, and torch_xla hangs with it.
+        flags = os.environ.get("LIBTPU_INIT_ARGS", "")
+        os.environ["LIBTPU_INIT_ARGS"] = flags.replace(
+            f"{_LAUNCH_BARRIER}=true", f"{_LAUNCH_BARRIER}=false"
+        )
+        replace(tpu, worker_id=lambda: plan.host)  # Its own takes the task id for the worker's.
+        if plan.index == 0:
+            xla_cache.prune()
+
+        @wrap(xm, "xla_rendezvous")
+        def _(original: Original, *args: Any, **kwargs: Any) -> Any:
+            if plan.spmd:
+                return original(*args, **kwargs)
+            with self.peers().collective(range(plan.world_size), "rendezvous", holds_gil=True):
+                return original(*args, **kwargs)
+
+    def _flush(self) -> None:
+        """Run what is pending, without counting a step or running step closures."""
+        self._step_marker(_XLAC._xla_get_default_device(), [], wait=False, reset_scope=False)
+
+    def _step(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self.peers().stepped()
+
+    def _use_spmd(self, original: Original, auto: bool = False) -> None:
+        if not self.plan.spmd and self.plan.world_size > 1:
+            raise RuntimeError(
+                f"xr.use_spmd() needs one process that owns all of a host's devices, but this cell "
+                f"has {self.plan.world_size} separate ranks. Run it with %%xla_spawn --spmd."
+            )
+        if auto or not self.plan.spmd:
+            original(auto)
+
+    def _spawn_here(
+        self,
+        _: Original,
+        fn: Callable[..., object],
+        nprocs: int | None = None,
+        start_method: str = "spawn",
+        args: tuple[object, ...] = (),
+    ) -> None:
+        if nprocs not in (None, self.plan.world_size):
+            raise ValueError(
+                f"The cell asks xmp.spawn for nprocs={nprocs}, but is already running on "
+                f"{self.plan.world_size} ranks. Drop nprocs, or use %%xla_spawn --nprocs {nprocs}."
+            )
+        fn(xr.global_ordinal(), *args)
+
+    def _meet(self, url: str, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
+        """xla://, served by rank 0. torch_xla's own needs a collective to find the server."""
+        rank = int(os.environ["RANK"]) if self.plan.spmd else xr.global_ordinal()
+        store = process_groups.tcp_store(self.peers(), rank)
+        self._stores.append(store)  # The others may still need it after rank 0 has let go.
+        yield store, rank, self.plan.world_size

@@ -1,0 +1,67 @@
+"""Keeps an XLA scalar's value for later, with no extra graph and no wait for the device.
+
+A pending scalar is copied in its graph. A computed one is kept as a second tensor on its buffer.
+But a sync may give that buffer away to the result of a change in place, and torch_xla 2.8 aborts
+on reading it then. So if the user's tensor has changed, the value is read before the sync.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch_xla
+import torch_xla.runtime as xr
+
+from xla_magic.backends.scalars import Scalar, Scalars
+from xla_magic.patching import Original, wrap
+
+_XLAC = torch_xla._XLAC
+_SYNCS = ("_xla_step_marker", "_xla_sync_multi", "_xla_sync_live_tensors")
+
+
+class XlaScalars(Scalars):
+    def __init__(self) -> None:
+        self._sources: dict[str, dict[Scalar, Any]] = {}
+        """By device, the user's tensor for each scalar that shares its buffer."""
+        for name in _SYNCS:
+            wrap(_XLAC, name)(self._sync)
+
+    def keep(self, tensor: Any) -> Scalar:
+        # Under SPMD, asking for a buffer that is still being computed is a segmentation fault.
+        if not tensor.is_xla or _is_pending([tensor]) or xr.is_spmd():
+            return super().keep(tensor)
+        _, shared = _XLAC._get_tensors_xla_device_data_node([tensor])
+        if not shared:  # A constant that has not left the host.
+            return Scalar(_numbers([tensor])[0])
+        scalar = Scalar(shared[0])
+        self._own_sources()[scalar] = tensor
+        return scalar
+
+    def is_computed(self, scalar: Scalar) -> bool:
+        return scalar.is_read or not (scalar.value.is_xla and _is_pending([scalar.value]))
+
+    def read(self, scalars: Sequence[Scalar]) -> None:
+        unread, sources = [one for one in scalars if not one.is_read], self._own_sources()
+        for one in unread:
+            sources.pop(one, None)
+        for one, number in zip(unread, _numbers([one.value for one in unread]), strict=True):
+            one.value = number
+
+    def _own_sources(self) -> dict[Scalar, Any]:
+        """On TPU v2 and v3, another rank has another device in this process."""
+        return self._sources.setdefault(_XLAC._xla_get_default_device(), {})
+
+    def _sync(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        sources = self._own_sources() if self._sources else None
+        if sources and _is_pending(list(sources.values())):
+            self.read([one for one, own in list(sources.items()) if _is_pending([own])])
+        return original(*args, **kwargs)
+
+
+def _is_pending(tensors: list[Any]) -> bool:
+    return any(_XLAC._check_tensor_need_materialization(tensors))
+
+
+def _numbers(tensors: list[Any]) -> list[float]:
+    return [float(one) for one in _XLAC._xla_get_cpu_tensors(tensors)] if tensors else []

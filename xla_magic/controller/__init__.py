@@ -1,0 +1,1 @@
+"""Takes a RunSpec through its attempts. It imports neither IPython nor torch."""

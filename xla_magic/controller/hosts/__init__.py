@@ -1,0 +1,1 @@
+"""Finding hosts, reaching their agents, and checking them."""

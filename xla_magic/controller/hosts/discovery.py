@@ -1,0 +1,131 @@
+"""Turns --hosts into routes."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from typing import Any
+
+from xla_magic import phrases
+from xla_magic.controller.hosts import transports as routes
+from xla_magic.controller.hosts.transports import Route
+from xla_magic.errors import UsageError
+from xla_magic.protocol.hosts import Tpu
+
+_NAME = re.compile(r"\w[\w.@:%-]*")
+_ASK_SECONDS = 18
+
+
+def find(spec: str, tpu: Tpu | None) -> list[Route]:
+    """May run gcloud or Ray, so it can take some seconds."""
+    if spec == "local" or (spec == "auto" and not (tpu and len(tpu.workers) > 1)):
+        return [routes.local()]
+    if spec == "auto" and tpu:
+        return _own_slice(tpu)
+    if spec == "ray":
+        return _ray_nodes()
+    if spec.startswith("gcloud:"):
+        return _gcloud_workers(spec.removeprefix("gcloud:"))
+    names = [_checked(name.strip()) for name in spec.split(",")]
+    if len(set(names)) < len(names):
+        raise UsageError(f"--hosts names a host twice: {spec}")
+    return [routes.local() if name == "local" else routes.ssh(name) for name in names]
+
+
+def _checked(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise UsageError(
+            f"{name!r} is not a host name. --hosts takes auto, local, ray, gcloud:NAME, or ssh "
+            "host names such as a,b."
+        )
+    return name
+
+
+def _own_slice(tpu: Tpu) -> list[Route]:
+    in_cluster = os.environ.get("RAY_ADDRESS") or os.environ.get("KUBERNETES_SERVICE_HOST")
+    if in_cluster and importlib.util.find_spec("ray"):
+        return _ray_nodes()
+    found = []
+    for worker, host in enumerate(tpu.workers):
+        fallback = None
+        if tpu.gcloud_name and shutil.which("gcloud"):
+            name, place = _gcloud_place(tpu.gcloud_name)
+            fallback = routes.gcloud(name, worker, [*place, "--internal-ip"], host)
+        found.append(
+            routes.local() if worker == tpu.worker else routes.ssh(_checked(host), fallback)
+        )
+    return found
+
+
+def _gcloud_place(text: str) -> tuple[str, list[str]]:
+    name, *rest = map(_checked, text.split("/", 2))
+    return name, [
+        f"--{flag}={value}" for flag, value in zip(("zone", "project"), rest, strict=False)
+    ]
+
+
+def _gcloud_workers(text: str) -> list[Route]:
+    name, place = _gcloud_place(text)
+    describe = ["gcloud", "compute", "tpus", "tpu-vm", "describe", name.rpartition("@")[2], *place]
+    node = _ask(
+        [*describe, "--quiet", "--format=json"],
+        f"gcloud could not describe {name}",
+        "Check `gcloud auth list`, and name the zone: --hosts gcloud:NAME/ZONE/PROJECT.",
+    )
+    endpoints = node.get("networkEndpoints", [])
+    if node.get("state", "READY") != "READY" or not endpoints:
+        raise UsageError(f"The TPU {name} is {node.get('state')}, not READY. Start it, or wait.")
+    return [
+        routes.gcloud(name, worker, place, endpoint.get("ipAddress", ""))
+        for worker, endpoint in enumerate(endpoints)
+    ]
+
+
+def _ray_nodes() -> list[Route]:
+    if not importlib.util.find_spec("ray"):
+        raise UsageError("--hosts ray needs Ray, at the cluster's version: pip install ray")
+    nodes = _ask(
+        routes.ray_bridge(),
+        "No Ray cluster answered",
+        "Start one with `ray start`, or set RAY_ADDRESS.",
+    )
+    slices = sorted({node["slice"] for node in nodes if node["chips"]})
+    wanted = os.environ.get("TPU_NAME", "")
+    if len(slices) > 1 and wanted not in slices:
+        raise UsageError(
+            f"The Ray cluster has the TPU slices {phrases.listed(slices)}. Choose one by setting "
+            "os.environ['TPU_NAME']."
+        )
+    if slices:
+        wanted = wanted if wanted in slices else slices[0]
+        nodes = [node for node in nodes if node["chips"] and node["slice"] == wanted]
+    else:
+        nodes = [node for node in nodes if node["cores"]] or nodes
+    return [routes.ray(node["id"], node["address"]) for node in nodes]
+
+
+def _ask(command: Sequence[str], what: str, way_out: str) -> Any:
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_ASK_SECONDS,
+            start_new_session=True,
+            check=False,
+        )
+        if done.returncode == 0:
+            return json.loads(done.stdout)
+        reason = "".join(done.stderr.decode(errors="replace").strip().splitlines()[-1:])
+    except subprocess.TimeoutExpired:
+        reason = f"no answer in {_ASK_SECONDS} s"
+    except FileNotFoundError:
+        raise UsageError(f"{command[0]} is not installed, or is not on PATH.") from None
+    except ValueError:
+        reason = "its answer is not JSON"
+    raise UsageError(f"{what}: {reason}\n{way_out}")

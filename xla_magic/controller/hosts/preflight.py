@@ -1,0 +1,117 @@
+"""What is wrong with each host, and the command that fixes it. Pure functions of the facts."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from xla_magic import phrases
+from xla_magic.controller.hosts.connections import Host, Ready
+from xla_magic.controller.hosts.transports import Route
+from xla_magic.errors import UsageError
+from xla_magic.protocol.hosts import HostFacts
+
+
+@dataclass(frozen=True)
+class Problem:
+    host: str
+    why: str
+    fix: str
+
+
+def passed(hosts: Sequence[Host], problems: Sequence[Problem]) -> list[Ready]:
+    if problems and len(hosts) == 1 and hosts[0].route.is_local:
+        raise UsageError("\n".join(f"{one.why}.\n{one.fix}" for one in problems))
+    if problems:
+        bad = len({problem.host for problem in problems})
+        alone = "\nTo use this host alone: --hosts local" * any(h.route.is_local for h in hosts)
+        raise UsageError(f"Hosts not ready: {bad} of {len(hosts)}.\n{table(problems)}{alone}")
+    return [Ready(host.link, host.facts) for host in hosts if host.link and host.facts]
+
+
+def table(problems: Sequence[Problem]) -> str:
+    width = max(len(one.host) for one in [Problem("host", "", ""), *problems])
+    rows = [f"  {'host':{width}}  problem"]
+    for one in problems:
+        rows += [f"  {one.host:{width}}  {one.why}", f"  {'':{width}}  fix: {one.fix}"]
+    return "\n".join(rows)
+
+
+def unreachable(hosts: Sequence[Host]) -> list[Problem]:
+    return [_explain(host.route, host.complaint) for host in hosts if host.facts is None]
+
+
+def mismatched(hosts: Sequence[Host], own: Mapping[str, str], spec: str) -> list[Problem]:
+    """Hosts must agree with the notebook, which unpickles their tensors, or with each other."""
+    found = []
+    known = [host.facts.versions for host in hosts if host.facts]
+    for name in ("torch", "torch_xla"):
+        wanted = next((one[name] for one in (own, *known) if name in one), "").partition("+")[0]
+        if name == "torch_xla" and not any(name in one for one in known):
+            continue
+        for host in hosts:
+            has = host.facts.versions.get(name, "") if host.facts else wanted
+            if has.partition("+")[0] != wanted:
+                extra = "[tpu]" if name == "torch_xla" and host.facts and host.facts.tpu else ""
+                line = f"pip install {shlex.quote(f'{name}{extra}=={wanted}')}"
+                why = f"{name} {has}, not {wanted}" if has else f"{name} is not installed"
+                found.append(Problem(host.route.name, why, f"%xla_sh --hosts {spec} {line}"))
+    return found
+
+
+def held(route: Route, facts: HostFacts, chips: Collection[str]) -> list[Problem]:
+    owners = {one.pid: one for one in facts.holders if one.node in chips}
+    found = []
+    for pid, owner in owners.items():
+        if route.is_local and pid == os.getpid():
+            why = "This kernel holds the TPU, and cannot give it back while it runs"
+            fix = "Restart the kernel, and run %load_ext xla_magic first, before any XLA code."
+        else:
+            why = f"The TPU ({owner.node}) is held by pid {pid}: {owner.command}"
+            kill = f"!kill {pid}" if route.is_local else f"{route.by_hand} 'kill {pid}'"
+            fix = f"Wait for it, or end it if it is yours: {kill}"
+        found.append(Problem(route.name, why, fix))
+    return found[:3]
+
+
+def uneven(hosts: Sequence[Host]) -> list[Problem]:
+    """A TPU run needs chips on every host."""
+    return [
+        Problem(host.route.name, "it has no TPU", "leave it out of --hosts, or use --device cpu")
+        for host in hosts
+        if host.facts and not host.facts.tpu and any(h.facts and h.facts.tpu for h in hosts)
+    ]
+
+
+def _explain(route: Route, said: str) -> Problem:
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    login = f"{route.by_hand} true"
+    is_ssh = route.command[0] == "ssh"
+    python = f"install Python {version} there, or set XLA_MAGIC_PYTHON to its path"
+    for pattern, why, fix in (
+        (r"wrong Python: (.*)", rf"Python \1, not {version}", python),
+        (r"no Python found", "it has no Python", python),
+        (
+            r"Host key verification failed",
+            "its host key is unknown, or has changed",
+            f"check the key and accept it in a terminal: {login}",
+        ),
+        (
+            r"Permission denied \(.*",
+            "it does not accept your ssh key",
+            f"ssh-copy-id {shlex.quote(route.name)}"
+            if is_ssh
+            else f"run once in a terminal: {login}",
+        ),
+        (r"^(ssh|gcloud): No such file", r"\1 is not installed here", "install it, on PATH"),
+    ):
+        if match := re.search(pattern, said, re.MULTILINE):
+            return Problem(route.name, match.expand(why), fix)
+    lines = [line for line in said.splitlines() if line.strip() and not line.startswith("#####")]
+    return Problem(
+        route.name, phrases.shortened("; ".join(lines[-2:]), 200), f"make this work: {login}"
+    )

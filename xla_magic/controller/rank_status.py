@@ -1,0 +1,72 @@
+"""What is known of one rank during one attempt. Blame and hang reports are functions of these."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from xla_magic.protocol.hosts import Exited
+from xla_magic.protocol.ranks import THIS_CELL, Failed, Finished, Place, Stage, Waiting
+from xla_magic.serialization.sources import Source
+from xla_magic.worker import stacks
+
+_THREAD = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+@dataclass(eq=False)
+class Standing:
+    rank: int
+    is_numbered: bool = True
+    """False if its device never opened, so that `rank` only names its log."""
+    host: str = ""
+    is_active: bool = True
+    stage: Stage = "opening"
+    finished: Finished | None = None
+    failed: Failed | None = None
+    exit: Exited | None = None
+    rested: list[str] | None = None
+    """The names that it set, once it is at rest."""
+    waiting: Waiting | None = None
+    stack: list[Place] | None = None
+    order: int = 0
+    """Its place in the order of failures."""
+    is_signalled: bool = False
+    is_blameless: bool = False
+    """It died because we stopped it, or with the other rank of its process."""
+    has_left: bool = False
+    tail: bytes = b""
+    results: bytearray = field(default_factory=bytearray)
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.rested is not None or self.exit is not None
+
+    @property
+    def is_faulty(self) -> bool:
+        if self.failed:
+            return not self.failed.interrupted
+        return bool(self.exit and not self.finished and not self.is_blameless)
+
+
+def traced_threads(
+    trace: bytes, sources: Mapping[str, Source], running: str
+) -> dict[int | None, list[Place]]:
+    """The stacks in faulthandler's text, by thread. None also gives the one that was running."""
+    cells = {path.encode("ascii", "backslashreplace").decode(): path for path in sources}
+    found: dict[int | None, list[Place]] = {}
+    for kind, thread, frames in _THREAD.findall(trace.decode(errors="replace")):
+        stack = []
+        for path, line, function in reversed(_FRAME.findall(frames)):
+            if path in cells:
+                label, text = sources[cells[path]]
+                code = "".join(text.split("\n")[int(line) - 1 : int(line)]).strip()
+                label = THIS_CELL if cells[path] == running else label
+                stack.append(Place(label, int(line), function, code, "cell"))
+            elif "/xla_magic/" not in path and not path.startswith("<"):
+                stack.append(stacks.outside_cells(path, int(line), function, ""))
+        found[int(thread, 16)] = stacks.from_first_own(stack)
+        if kind == "Current thread":
+            found[None] = found[int(thread, 16)]
+    return found

@@ -1,0 +1,195 @@
+"""Says in one screen which rank failed, at which line, and what to do."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import signal
+from collections.abc import Callable, Sequence
+
+from xla_magic import phrases
+from xla_magic.controller import advice
+from xla_magic.controller.hangs import STAGES
+from xla_magic.controller.rank_status import Standing
+from xla_magic.protocol.ranks import THIS_CELL, Place, Raised
+from xla_magic.store.screen import plain_lines
+from xla_magic.worker.stacks import innermost_own
+
+_ROOM = 24
+"""Lines for the errors. With advice and the footer, a report stays within 30."""
+_MOST_GROUPS = 7
+
+
+def culprits(standings: Sequence[Standing]) -> list[Standing]:
+    """The ranks that failed by themselves, first cause first."""
+    faulty = sorted((one for one in standings if one.is_faulty), key=lambda one: one.order)
+    causes = [one for one in faulty if not _lost_its_peer(one)]
+    if any(one.stage == "opening" for one in causes):  # The rest only waited for those.
+        causes = [one for one in causes if "SliceBuilder grpc" not in text_of(one)] or causes
+    mismatched = [one for one in causes if text_of(one).startswith("CollectiveMismatch")]
+    if mismatched:  # Each side's message names both lines, so the odd ones out speak for all.
+        odd = min(groups_of(mismatched), key=len)
+        causes = [one for one in causes if one in odd or one not in mismatched]
+    return causes or faulty
+
+
+def groups_of(causes: Sequence[Standing]) -> list[list[Standing]]:
+    groups: dict[object, list[Standing]] = {}
+    for one in causes:
+        last = one.failed.chain[-1] if one.failed else None
+        what = (last.type, *last.stack) if last else (one.exit, *(one.stack or ()))
+        groups.setdefault((one.stage, what), []).append(one)
+    return [sorted(group, key=lambda one: one.rank) for group in groups.values()]
+
+
+def explain(causes: Sequence[Standing], about_name: Callable[[str], str]) -> str:
+    """`about_name` gives advice on a name that a rank lacked."""
+    groups = groups_of(causes)
+    shown = groups[:_MOST_GROUPS]
+    lines = [line for group in shown for line in _section(group, _ROOM // len(shown))]
+    if rest := [one.rank for group in groups[_MOST_GROUPS:] for one in group]:
+        lines.append(f"{phrases.ranks(rest)} failed in other ways: see report.txt.")
+    hints = [about_name(one.failed.missing_name) for one in causes if one.failed]
+    hints += [hint for group in shown for hint in advice.for_text(text_of(group[0]))]
+    return "\n".join([*lines, *list(dict.fromkeys(filter(None, hints)))[:2]])
+
+
+def in_full(causes: Sequence[Standing]) -> str:
+    """Every error with every frame, for the run's folder."""
+    return "\n\n".join("\n".join(_section(group, 10_000, True)) for group in groups_of(causes))
+
+
+def text_of(one: Standing) -> str:
+    if one.failed:
+        return "\n".join(
+            f"{link.type}: {link.text}\n{' '.join(f'{p.file} {p.function}' for p in link.stack)}"
+            for link in one.failed.chain
+        )
+    return f"{one.exit.evidence if one.exit else ''}\n{one.tail.decode(errors='replace')}"
+
+
+def death(one: Standing) -> str:
+    code = one.exit.code if one.exit else None
+    if code is None:
+        return "died with the fork server, which was killed,"
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+def in_number(fate: str, ranks: int) -> str:
+    return fate if ranks == 1 else re.sub("(^|and )was ", r"\1were ", fate)
+
+
+def _lost_its_peer(one: Standing) -> bool:
+    return bool(re.search(advice.LOST_PEER, text_of(one)))
+
+
+def _section(group: Sequence[Standing], room: int, whole: bool = False) -> list[str]:
+    first = group[0]
+    stack = first.failed.chain[-1].stack if first.failed else first.stack or []
+    place = innermost_own([one for one in stack if one.file == THIS_CELL] or stack)
+    when = f" at {place.where()}" if place else ""
+    if first.stage != "running":
+        when = f" while {STAGES[first.stage]}"
+    if not first.failed:
+        return _died(group, when, room, whole)
+    last = first.failed.chain[-1]
+    what = (
+        f"called sys.exit({_line(last.text)})"
+        if last.type == "SystemExit"
+        else f"raised {last.type}"
+    )
+    lines = [f"{_who(group)} {what}{when}"]
+    messages = _messages(group, max(room // 3, 1), whole)
+    room -= 1 + len(messages)
+    earlier = first.failed.chain[:-1] if whole else first.failed.chain[:-1][-max(room // 6, 1) :]
+    earlier = earlier if room >= 4 else []
+    share = room // (len(earlier) + 1)
+    for link in earlier:
+        text = _text(link, max(share // 3, 1), whole)
+        lines += [*_frames(link.stack, share - len(text) - 1, whole), *text]
+        lines.append("  which caused:" if link.caused_next else "  and while handling that:")
+    return [*lines, *_frames(last.stack, share, whole), *messages]
+
+
+def _died(group: Sequence[Standing], when: str, room: int, whole: bool) -> list[str]:
+    first = group[0]
+    assert first.exit
+    verb = in_number(death(first), len(group))
+    notes = [first.exit.evidence] if first.exit.evidence else []
+    if first.exit.code == -signal.SIGKILL and not notes:
+        notes.append("Something outside the run killed it. Lack of memory is the usual reason.")
+    if first.exit.code == 0:
+        notes.append("It left before the end of the cell. To finish a rank early, use sys.exit(0).")
+    said = [line for line in plain_lines(first.tail) if line.strip()][-min(room // 3, 6) :]
+    if said and room >= 6:
+        notes += ["Its last output:", *(f"  | {phrases.shortened(line, 200)}" for line in said)]
+    frames = _frames(first.stack or [], room - 1 - len(notes), whole)
+    return [f"{_who(group)} {verb}{when}".rstrip(","), *frames, *notes]
+
+
+def _who(group: Sequence[Standing]) -> str:
+    hosts = sorted({one.host for one in group if one.host})
+    on = f" (on {phrases.shortened(phrases.listed(hosts), 60)})" if hosts else ""
+    if all(one.is_numbered for one in group):
+        return phrases.ranks(one.rank for one in group) + on
+    return ("a rank" if len(group) == 1 else f"{len(group)} ranks") + on
+
+
+def _messages(group: Sequence[Standing], room: int, whole: bool) -> list[str]:
+    """One line of code can fail with a different message on each rank."""
+    by_text: dict[str, tuple[Raised, list[Standing]]] = {}
+    for one in group:
+        assert one.failed
+        by_text.setdefault(one.failed.chain[-1].text, (one.failed.chain[-1], []))[1].append(one)
+    lines = []
+    for link, same in by_text.values():
+        text = _text(link, max(room // len(by_text), 1), whole)
+        label = f"[{phrases.spans(one.rank for one in same)}] " * (len(by_text) > 1)
+        lines += [label * same[0].is_numbered + text[0], *text[1:]]
+    if len(lines) > max(room, 2):
+        lines[max(room - 1, 1) :] = ["(the other ranks' messages are in report.txt)"]
+    return lines
+
+
+def _text(link: Raised, room: int, whole: bool) -> list[str]:
+    lines = (f"{link.type}: {link.text}" if link.text else link.type).splitlines()
+    if whole:
+        return lines
+    lines = [phrases.shortened(line, 400) for line in lines if line.strip()]
+    if len(lines) > room:
+        lines = lines[:room]
+        lines[-1] += " … (more in report.txt)"
+    return lines
+
+
+def _frames(stack: Sequence[Place], room: int, whole: bool) -> list[str]:
+    lines: list[str] = []
+    for is_library, run in itertools.groupby(stack, lambda place: place.kind == "library"):
+        places = list(run)
+        if is_library and not whole:
+            is_innermost = places[-1] is stack[-1]
+            hidden, places = (places[:-1], places[-1:]) if is_innermost else (places, [])
+            if hidden:
+                names = dict.fromkeys(re.split(r"[/.]", place.file)[0] for place in hidden)
+                lines.append(f"  … {phrases.count(len(hidden), 'frame')} in {', '.join(names)}")
+        for place, same in itertools.groupby(places):
+            inside = "" if place.function == "<module>" else f", in {place.function}"
+            times = len(list(same))
+            repeats = f"  ({times} times)" if times > 1 else ""
+            lines.append(f"  {place.where()}{inside}: {place.text}{repeats}".rstrip(": "))
+    if len(lines) <= room:
+        return lines
+    if room < 3:
+        own = innermost_own(list(stack))
+        return _frames([own], 1, whole) if own and room > 0 else []
+    head = (room - 1) // 2
+    return [*lines[:head], "  … (more in report.txt)", *lines[head + 1 - room :]]
+
+
+def _line(text: str) -> str:
+    return phrases.shortened(text.partition("\n")[0], 80)

@@ -1,0 +1,186 @@
+"""A set of rank processes over all hosts. It may serve one cell or many. Lives on the hub."""
+
+from __future__ import annotations
+
+import asyncio
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from xla_magic import system
+from xla_magic.controller.hosts.link import Link, LinkLost
+from xla_magic.protocol.events import Output
+from xla_magic.protocol.hosts import (
+    CheckFresh,
+    Exited,
+    ProcessPlan,
+    Signal,
+    Start,
+    Started,
+    StartFailed,
+)
+from xla_magic.protocol.ranks import Answer, Get, Opened, Put
+from xla_magic.protocol.wire import AGENT, Message
+from xla_magic.serialization.sources import Source
+
+_MOST_UNHEARD_OUTPUTS = 200
+
+
+@dataclass(eq=False)
+class Member:
+    """A place for one rank. On a TPU, which rank is known only once its device is open."""
+
+    link: Link
+    topic: int
+    slot: int
+    plan: ProcessPlan
+    rank: int | None
+    pid: int | None = None
+    thread: int | None = None
+    exit: Exited | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.thread is not None
+
+    def send(self, message: Message) -> None:
+        self.link.send(message, self.topic, self.slot)
+
+
+class Team:
+    def __init__(self, links: Sequence[Link], starts: Sequence[Start]) -> None:
+        self.links, self.starts = list(links), list(starts)
+        self.members: list[Member] = []
+        self.mishap = ""
+        """What went wrong with a whole host."""
+        self.sources: dict[str, Source] = {}
+        """The cells whose code the ranks have, by path."""
+        self.generation = 0
+        self.master = ""
+        self._topics: list[int] = []
+        self._listener: Callable[[Member, Message], None] | None = None
+        self._unheard: collections.deque[tuple[Member, Message]] = collections.deque()
+        self._store: dict[str, bytes] = {}
+        self._getting: dict[str, list[tuple[Member, int]]] = {}
+        self._changed = asyncio.Event()
+        for link, start in zip(links, starts, strict=True):
+            self._start(link, start)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.mishap and not any(member.exit for member in self.members)
+
+    def listen(self, listener: Callable[[Member, Message], None] | None) -> None:
+        self._listener = listener
+        while listener and self._unheard:
+            listener(*self._unheard.popleft())
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Wait until `condition` holds, looking again at each wake(). Says whether it does."""
+        late: list[bool] = []
+
+        def expire() -> None:
+            late.append(True)
+            self.wake()
+
+        timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, expire)
+        while not condition() and not late:
+            self._changed.clear()
+            await self._changed.wait()
+        if timer:
+            timer.cancel()
+        return bool(condition())
+
+    def signal(self, members: Iterable[Member], name: str) -> None:
+        processes = {(one.link, one.topic, one.plan.index) for one in members if not one.exit}
+        for link, topic, process in processes:
+            link.send(Signal(name, process), topic)
+
+    async def is_fresh(self) -> bool:
+        try:
+            for link, topic in zip(self.links, self._topics, strict=True):
+                if not (await link.request(CheckFresh(topic))).ok:
+                    return False
+        except LinkLost:
+            return False
+        return self.is_whole
+
+    async def kill(self, seconds: float) -> None:
+        """Kill every process, and wait until they are gone and their chips are free."""
+        self.signal(self.members, "SIGKILL")
+        await self.until(lambda: all(one.exit or not one.pid for one in self.members), seconds)
+        self.disband()
+
+    def disband(self) -> None:
+        """Have the agents kill whatever is left, without waiting."""
+        for link, topic in zip(self.links, self._topics, strict=True):
+            link.forget(topic)
+
+    def _start(self, link: Link, start: Start) -> None:
+        own: list[Member] = []
+        topic = link.open_topic(lambda slot, message: self._hear(link, own, slot, message))
+        for plan in start.processes:
+            own += [Member(link, topic, len(own) + n, plan, plan.rank) for n in range(plan.threads)]
+        self.members += own
+        self._topics.append(topic)
+        link.send(start, topic)
+
+    def _hear(self, link: Link, own: list[Member], slot: int, message: Message | None) -> None:
+        if message is None or slot == AGENT:
+            self._lose(link, own, message)
+            return
+        member = own[slot]
+        match message:
+            case Put(key, data):
+                self._store[key] = data
+                for asker, ticket in self._getting.pop(key, ()):
+                    asker.send(Answer(ticket, data=data))
+                return
+            case Get(ticket, key) if key in self._store:
+                member.send(Answer(ticket, data=self._store[key]))
+                return
+            case Get(ticket, key):
+                self._getting.setdefault(key, []).append((member, ticket))
+                return
+            case Started(pid):
+                member.pid = pid
+            case Opened(rank, thread):
+                member.rank, member.thread = rank, thread
+            case Exited():
+                member.exit = message
+        if self._listener:
+            self._listener(member, message)
+        elif not isinstance(message, Output) or len(self._unheard) < _MOST_UNHEARD_OUTPUTS:
+            self._unheard.append((member, message))
+        if isinstance(message, Started | Opened | Exited):
+            self.wake()
+
+    def _lose(self, link: Link, own: list[Member], message: Message | None) -> None:
+        name = "This machine" if link.route.is_local else f"Host {link.route.name}"
+        if isinstance(message, StartFailed):
+            text = message.text if link.route.is_local else f"{name}: {message.text}"
+        elif link.route.is_local:
+            text = f"The ranks were lost: {link.lost.replace('its', 'their')}."
+        else:
+            text = f"{name} was lost: {link.lost}."
+        last_words = link.said.splitlines()[-1:] if link.route.is_local else []
+        self.mishap = self.mishap or "\n".join([text, *last_words])
+        for member in own if message is None else ():
+            if member.pid and not member.exit and link.route.is_local:
+                system.kill_group(member.pid)  # In case the fork server went with the agent.
+            member.exit = member.exit or Exited(None)
+        self.wake()
+
+
+def same_but_for_modules(have: Sequence[Start], want: Sequence[Start]) -> bool:
+    """Whether ranks started one way will do for the other."""
+    return len(have) == len(want) and all(
+        set(ours.warm.modules) >= set(theirs.warm.modules)
+        and ours.processes == theirs.processes
+        and dataclasses.replace(ours.warm, modules=theirs.warm.modules) == theirs.warm
+        for ours, theirs in zip(have, want, strict=True)
+    )

@@ -1,1 +1,0 @@
-"""All knowledge of devices: finding them, planning processes for them, and entering them."""

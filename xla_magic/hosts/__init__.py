@@ -1,1 +1,0 @@
-"""Reaching hosts: transports, each host's agent, and its fork server."""

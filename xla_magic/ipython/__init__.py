@@ -1,0 +1,1 @@
+"""In the kernel: the magics, their completion, the doctor and the kernel's guard."""

@@ -1,0 +1,153 @@
+"""%xla_doctor: what this set-up is, what is wrong with it, and a self-test."""
+
+from __future__ import annotations
+
+import platform
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import xla_magic
+from xla_magic import phrases
+from xla_magic.backends import layout, tpu_layout
+from xla_magic.client import api, kept
+from xla_magic.controller import event_loop as hub
+from xla_magic.controller.hosts import connections as fleet
+from xla_magic.controller.hosts import preflight
+from xla_magic.controller.hosts.connections import Host
+from xla_magic.controller.hosts.preflight import Problem
+from xla_magic.errors import SpawnError, UsageError
+from xla_magic.machine import packages
+from xla_magic.options import Options
+from xla_magic.protocol.hosts import HostFacts
+
+_SHOWN = re.compile(
+    r"TPU_(ACCELERATOR_TYPE|\w*BOUNDS|WORKER_\w+|PROCESS_\w+|VISIBLE_\w+|SKIP_MDS_QUERY|TOPOLOGY)"
+    r"|CLOUD_TPU_TASK_ID|PJRT_DEVICE|CPU_NUM_DEVICES|LIBTPU_INIT_ARGS|ISTPUVM|COLAB_TPU_1VM"
+    r"|XLA_(FLAGS|USE_\w+|DOWNCAST_BF16|\w+_DEBUG|MAGIC_(TAKEOVER|\w+_(GB|MB|SECONDS|RUNS|RANKS)))"
+)
+"""A list of what is known to be harmless, since any other variable may hold a secret."""
+_REPLACED = (
+    "TPU_PROCESS_ADDRESSES",
+    "CLOUD_TPU_TASK_ID",
+    "TPU_PROCESS_BOUNDS",
+    "TPU_VISIBLE_CHIPS",
+)
+_SELF_TEST_SECONDS = 60
+
+
+def examine(spec: str) -> None:
+    here = fleet.here({})
+    hosts = hub.wait(fleet.survey(spec, here, {}))
+    lines = [f"xla_magic {xla_magic.__version__} on {platform.system()} {platform.machine()}"]
+    problems = preflight.unreachable(hosts) + preflight.uneven(hosts)
+    if len(hosts) > 1 or not hosts[0].route.is_local:
+        problems += preflight.mismatched(hosts, packages.installed(here.path), spec)
+    by_description: dict[tuple[str, ...], list[str]] = {}
+    for host in hosts:
+        if host.facts:
+            by_description.setdefault(tuple(_describe(host.facts)), []).append(host.route.name)
+            problems += _problems(host, host.facts)
+    for description, names in by_description.items():
+        lines += ["", f"Host {', '.join(names)}", *description]
+    if kept.current:
+        lines += ["", f"{kept.current.describe()}. %xla_stop frees them."]
+    found = (
+        f"{phrases.count(len(problems), 'problem')}:\n{preflight.table(problems)}"
+        if problems
+        else ""
+    )
+    print("\n".join([*lines, "", found or "No problems found."]))
+
+
+def self_test(spec: str) -> None:
+    print("\nSelf-test")
+    for name in ("launch", "launch again"):
+        began = time.monotonic()
+        try:
+            found = api.spawn(_exercise, hosts=spec, display="none", timeout=_SELF_TEST_SECONDS / 2)
+        except (SpawnError, UsageError):
+            print(f"  {name}: FAILED")
+            raise
+        size = len(found)
+        wrong = [n for n, one in enumerate(found) if one != (n, size, size * (size + 1) / 2, 8)]
+        if wrong:
+            print(f"  {name}: FAILED")
+            raise SpawnError(
+                f"{phrases.ranks(wrong)} computed wrong values. As (rank, world size, all-reduce, "
+                f"matmul), the first has {found[wrong[0]]}.",
+                wrong[0],
+            )
+        run = api.last_run()
+        took = phrases.duration(time.monotonic() - began)
+        ranks = f"{phrases.count(size, 'rank')} on {run.hardware if run else ''}"
+        print(f"  {name}: passed in {took}. An all-reduce is right with {ranks}.")
+
+
+def _exercise(rank: int) -> tuple[int, int, float, float]:
+    import torch
+
+    given: Any = __import__("__main__")
+    ones = torch.ones(8, 8, device=given.device)
+    total = ones[0, 0] * (rank + 1)
+    if given.device.type == "xla":
+        import torch_xla.core.xla_model as xm
+
+        total = xm.all_reduce(xm.REDUCE_SUM, total)
+    else:
+        torch.distributed.all_reduce(total)
+    return rank, given.world_size, float(total), float((ones @ ones)[0, 0])
+
+
+def _describe(facts: HostFacts) -> Iterator[str]:
+    hardware = f"{phrases.count(facts.gpus, 'GPU')}, no TPU" if facts.gpus else "CPU only, no TPU"
+    if tpu := facts.tpu:
+        fits = phrases.listed(tpu_layout.counts(tpu), "or")
+        pod = f", one of {len(tpu.workers)} hosts" if len(tpu.workers) > 1 else ""
+        kind = f" ({tpu.accelerator_type})" if tpu.accelerator_type else ""
+        chips = phrases.count(len(tpu.nodes), "core" if tpu.generation == "7x" else "chip")
+        hardware = f"TPU {tpu.generation}{kind}, {chips}{pod}. It takes --nprocs {fits}"
+    yield f"  hardware   {hardware}"
+    if facts.tpu:
+        pids = sorted({holder.pid for holder in facts.holders})
+        yield f"  chips      {f'held by pid {phrases.listed(pids)}' if pids else 'free'}"
+    shared = f", /dev/shm {phrases.size(facts.shared_memory)}" if facts.shared_memory else ""
+    yield f"  memory     {facts.memory / 2**30:.0f} GiB free{shared}"
+    versions = [
+        f"{name} {facts.versions[name]}" for name in packages.WATCHED if name in facts.versions
+    ]
+    yield f"  versions   {', '.join([f'Python {facts.python}', *versions])}"
+    shown = sorted(filter(_SHOWN.fullmatch, facts.surroundings.env))
+    for number, name in enumerate(shown):
+        note = "  (replaced in the ranks)" if name in _REPLACED else ""
+        value = phrases.shortened(facts.surroundings.env[name], 160)
+        yield f"  {'' if number else 'variables':9}  {name}={value}{note}"
+
+
+def _problems(host: Host, facts: HostFacts) -> Iterator[Problem]:
+    name, versions = host.route.name, facts.versions
+    backend, device = layout.choose(Options(), facts)
+    if problem := packages.problem(versions, backend, device):
+        yield Problem(name, *problem)
+    if facts.memory < 1 << 30:
+        yield Problem(name, "under 1 GiB of memory is free", "delete large variables, or restart")
+    if "tensorflow" in versions and "torch_xla" in versions:
+        fix = "pip uninstall -y tensorflow && pip install tensorflow-cpu"
+        yield Problem(name, "tensorflow can take the TPU from torch_xla", fix)
+    if not facts.tpu:
+        return
+    own = (
+        {one.pid for one in kept.current.team.members} if kept.current and kept.current.team else ()
+    )
+    others = [holder.node for holder in facts.holders if holder.pid not in own]
+    yield from preflight.held(host.route, facts, others)
+    wanted = packages.LIBTPU_FOR.get(packages.minor(versions.get("torch_xla", "")))
+    has = versions.get("libtpu", "")
+    is_elsewhere = "TPU_LIBRARY_PATH" in facts.surroundings.env
+    if wanted and not is_elsewhere and has.split(".")[:3] != wanted.split("."):
+        why = f"torch_xla expects libtpu {wanted}, but {has or 'none'} is installed"
+        yield Problem(name, why, f'pip install "libtpu=={wanted}.*"')
+    if facts.shared_memory and facts.shared_memory <= 64 << 20:
+        why = "/dev/shm is too small for DataLoader workers with large batches"
+        yield Problem(name, why, "use num_workers=0, or start the container with --shm-size=8g")

@@ -1,1 +1,0 @@
-"""The IPython extension: magics, and care for the kernel that they run in."""

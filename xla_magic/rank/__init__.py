@@ -1,1 +1,0 @@
-"""What runs inside a rank: the cell, and everything that makes it feel like a notebook's."""

@@ -1,0 +1,1 @@
+"""What crosses between the notebook and the ranks: code, variables and results."""

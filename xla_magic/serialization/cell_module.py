@@ -1,0 +1,79 @@
+"""Turns a cell into the source of a Python module with the same line numbers."""
+
+from __future__ import annotations
+
+import ast
+import re
+import warnings
+from dataclasses import dataclass
+
+from xla_magic.errors import UsageError
+
+_HEADER = "# %%xla_spawn: generated from a notebook cell. This line stands for the magic's.\n"
+
+
+@dataclass(frozen=True)
+class CellModule:
+    source: str
+    tree: ast.Module
+    flags: int
+    """Compiler flags, for the notebook's `from __future__` imports."""
+
+
+def generate(body: str, flags: int = 0) -> CellModule:
+    source = _HEADER + re.sub(r"\r\n?", "\n", body).rstrip() + "\n"
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The ranks compile it too, and warn there.
+            source = _HEADER + to_python(source.removeprefix(_HEADER))
+            tree = ast.parse(source)
+            compile(tree, "<cell>", "exec", flags, dont_inherit=True)
+    except SyntaxError as error:
+        raise UsageError(_describe(error, source)) from None
+    except ValueError as error:
+        raise UsageError(f"The cell is not valid Python: {error}.") from None
+    if not tree.body:
+        raise UsageError("The cell is empty. Put the code to run below the %%xla_spawn line.")
+    return CellModule(source, tree, flags)
+
+
+def leading_environment(tree: ast.Module) -> dict[str, str]:
+    """The variables that a script sets among its imports, meant to be in force for them."""
+    found = {}
+    for statement in tree.body:
+        match statement:
+            case ast.Assign(
+                [ast.Subscript(ast.Attribute(ast.Name("os"), "environ"), ast.Constant(str(key)))],
+                ast.Constant(str(value)),
+            ):
+                found[key] = value
+            case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant()):
+                continue
+            case _:
+                break
+    return found
+
+
+def to_python(text: str) -> str:
+    """Rewrite IPython's own syntax as calls, leaving every statement on its line."""
+    try:
+        ast.parse(text)
+    except SyntaxError:
+        pass
+    else:
+        return text
+    from xla_magic.serialization import ipython_syntax
+
+    return ipython_syntax.rewrite(text)
+
+
+def _describe(error: SyntaxError, source: str) -> str:
+    line = error.lineno or 1
+    text = "".join(source.split("\n")[line - 1 : line])
+    indent = len(text) - len(text.lstrip())
+    caret = " " * max((error.offset or 1) - 1 - indent, 0) + "^"
+    return (
+        f"{type(error).__name__} at line {line} of the cell: {error.msg}\n"
+        f"    {text.strip()}\n    {caret}"
+    )

@@ -1,0 +1,75 @@
+"""Finds the part of a value that cannot be pickled, and names it by its path."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, MethodType
+from typing import Any
+
+from xla_magic import phrases
+from xla_magic.serialization.pickling import Packer
+from xla_magic.serialization.rank_dependent_objects import is_refused
+
+_MOST_TRIES = 20_000
+
+
+def find(name: str, value: object, packer: Callable[[], Packer]) -> tuple[str, object]:
+    """The path of the innermost part that fails, such as `config.hooks['lock']`, and that part."""
+    seen = {id(value): value}
+    tries = itertools.count()
+    while not is_refused(value):
+        for step, part in _parts(value):
+            if id(part) in seen or next(tries) > _MOST_TRIES:
+                continue
+            seen[id(part)] = part
+            if _fails(part, packer(), seen):
+                name, value = step.replace("\0", name), part
+                break
+        else:
+            break
+    return name, value
+
+
+def describe(path: str, part: object, error: BaseException) -> str:
+    reason = phrases.shortened(str(error), 200)
+    return f"`{path}` ({type(part).__name__}) cannot be pickled: {reason}"
+
+
+def _fails(part: object, packer: Packer, seen: dict[int, object]) -> bool:
+    # A part that merely points back at its parent is not the culprit.
+    packer.persistent_id = lambda one: 0 if one is not part and id(one) in seen else None
+    try:
+        packer.dump(part)
+    except Exception:  # A __reduce__ may raise anything.
+        return True
+    return False
+
+
+def _parts(value: Any) -> Iterator[tuple[str, object]]:
+    """Each part with its path, in which a null stands for the path of `value`."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield f"\0[{phrases.shortened(repr(key), 40)}]", item
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield f"\0[{index}]", item
+    elif isinstance(value, MethodType):
+        yield "\0.__self__", value.__self__
+    elif isinstance(value, FunctionType):
+        yield "\0.__defaults__", value.__defaults__
+        yield "\0.__kwdefaults__", value.__kwdefaults__
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                yield f"\0.<closure>.{name}", cell.cell_contents
+    attributes = dict(getattr(value, "__dict__", {}))
+    if isinstance(attributes.get("_modules"), dict):  # How torch.nn.Module holds its layers.
+        attributes |= attributes.pop("_modules")
+    for name in getattr(type(value), "__slots__", ()):
+        attributes[name] = getattr(value, name, None)
+    for name, item in attributes.items():
+        if not (isinstance(value, type) and name in ("__dict__", "__weakref__", "_abc_impl")):
+            yield f"\0.{name}", item
+    if type(value).__module__ == "__main__":
+        yield "type(\0)", type(value)

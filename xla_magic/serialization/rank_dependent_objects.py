@@ -1,0 +1,89 @@
+"""Objects that took their rank and world size from the kernel, which is a world of one.
+
+Each is rebuilt for its rank or refused, because as it is it would train wrongly in silence.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import tempfile
+from typing import Any
+
+from xla_magic.serialization import unpickling as arrival
+from xla_magic.serialization.definitions import Reduced
+
+_SAMPLER = "torch.DistributedSampler"
+_REFUSED = {
+    "transformers.TrainingArguments",
+    "transformers.Trainer",
+    "accelerate.Accelerator",
+    "accelerate.PartialState",
+    "accelerate.AcceleratorState",
+    "accelerate.AcceleratedOptimizer",
+    "accelerate.DataLoaderShard",
+    "lightning.Trainer",
+    "lightning.Fabric",
+    "pytorch_lightning.Trainer",
+    "lightning_fabric.Fabric",
+    _SAMPLER,
+}
+
+
+class BuiltInKernel(Exception):
+    """The value cannot be made right for a rank."""
+
+
+def is_refused(value: object) -> bool:
+    kind: type = type(value)
+    return _lineage(kind)[0] != _SAMPLER and not _REFUSED.isdisjoint(_lineage(kind))
+
+
+def reduce_for_rank(value: Any) -> Reduced | None:
+    kind: type = type(value)
+    lineage = _lineage(kind)
+    if lineage[0] == _SAMPLER:
+        return _sampler, (value.dataset, value.shuffle, value.seed, value.drop_last, value.epoch)
+    if is_refused(value):
+        raise BuiltInKernel(kind.__name__)
+    if lineage[0] == "torch_xla.MpDeviceLoader":
+        state = {**vars(value), "_parallel_loader": None}
+        return object.__new__, (kind,), state
+    if lineage[0] in ("torch_xla.MpModelWrapper", "torch_xla.MpSerialExecutor"):
+        state = {**vars(value), "_lock": HostLock(f"{os.getpid()}-{id(value)}")}
+        return object.__new__, (kind,), state
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _lineage(kind: type) -> tuple[str, ...]:
+    bases = type.mro(kind) if not issubclass(kind, type) else [type]
+    return tuple(f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in bases)
+
+
+def _sampler(dataset: Any, shuffle: bool, seed: int, drop_last: bool, epoch: int) -> Any:
+    from torch.utils.data import DistributedSampler
+
+    here = arrival.current()
+    sampler: Any = DistributedSampler(dataset, here.world_size, here.rank, shuffle, seed, drop_last)
+    sampler.set_epoch(epoch)
+    return sampler
+
+
+class HostLock:
+    """Stands for a multiprocessing lock, which only a fork of the kernel could share."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        import fcntl
+
+        path = os.path.join(tempfile.gettempdir(), f"xla-magic-{os.getuid()}-{self._name}.lock")
+        self._descriptor = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            os.close(vars(self).pop("_descriptor"))

@@ -1,0 +1,83 @@
+"""Packs a rank's results and exceptions for the way back to the notebook."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from xla_magic import phrases
+from xla_magic.protocol.ranks import RETURN_VALUE
+from xla_magic.serialization import find_unpicklable as culprit
+from xla_magic.serialization.pickle_buffers import Parcel
+from xla_magic.serialization.pickling import Packer
+from xla_magic.serialization.unpickling import Arrival
+
+
+class _ResultPacker(Packer):
+    def __init__(self, rank: Arrival, run: str) -> None:
+        super().__init__(None, rank.definitions)
+        self._rank = rank
+        self._run = run
+
+    def new_token(self, definition: Any) -> str:
+        """A class that the cell defined is one class in the notebook, from whichever rank."""
+        name = definition.__qualname__
+        if self._rank.namespace.get(name) is definition:
+            return f"{self._run}:{name}"
+        return f"{self._run}:{self._rank.rank}:{id(definition)}"
+
+
+def pack(names: Iterable[str], rank: Arrival, run: str) -> tuple[Parcel, dict[str, str]]:
+    """A parcel of the values that can be returned, and why each of the others cannot."""
+    names = list(names)
+    problems = {
+        name: f"`{name}` was never set.{phrases.suggestion(name, rank.namespace)}"
+        for name in names
+        if name not in rank.namespace
+    }
+    while True:
+        packer = _ResultPacker(rank, run)
+        for name in (name for name in names if name not in problems):
+            try:
+                packer.dump(name)
+                packer.dump(rank.namespace[name])
+            except Exception as error:  # A __reduce__ may raise anything.
+                root = "result" if name == RETURN_VALUE else name
+                found = culprit.find(root, rank.namespace[name], lambda: _ResultPacker(rank, run))
+                problems[name] = culprit.describe(*found, error)
+                break  # The pickler is spoiled by a failure, so begin again.
+        else:
+            return packer.parcel(), problems
+
+
+def unpack(data: bytearray, notebook: Arrival) -> tuple[dict[str, Any], dict[str, str]]:
+    """The values that load, and why one does not. Those packed after it are lost with it."""
+    loaded: dict[str, Any] = {}
+    values = notebook.unpack(Parcel.within(data))
+    for name in values:
+        try:
+            loaded[name] = next(values)
+        except Exception as error:  # A __setstate__ may raise anything.
+            reason = f"{type(error).__name__}: {error}"
+            return loaded, {name: f"`{name}` could not be loaded in the notebook: {reason}"}
+    return loaded, {}
+
+
+def pack_exceptions(chain: list[BaseException], rank: Arrival, run: str) -> bytes:
+    packer = _ResultPacker(rank, run)
+    try:
+        packer.dump(chain)
+    except Exception:  # The report does not depend on it.
+        return b""
+    return b"".join(packer.parcel().pieces()) if sum(packer.size) < 1 << 24 else b""
+
+
+def unpack_exception(data: bytes, explicit: list[bool], notebook: Arrival) -> BaseException | None:
+    """The last exception of a packed chain, linked to the earlier ones as it was."""
+    with contextlib.suppress(Exception):  # Many exception classes pickle but do not load.
+        chain: list[BaseException] = next(notebook.unpack(Parcel.within(bytearray(data))))
+        for earlier, later, caused in zip(chain, chain[1:], explicit, strict=False):
+            setattr(later, "__cause__" if caused else "__context__", earlier)
+        return chain[-1]
+    return None

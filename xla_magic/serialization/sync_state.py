@@ -1,0 +1,199 @@
+"""What kept ranks already have, so that the latest change to a variable wins.
+
+A variable is sent again only if the notebook rebound it or changed it in place since it was last
+sent, returned, or set by the ranks. A change in place shows as a new digest of its pickle.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from xla_magic.serialization import process_state as ambient
+from xla_magic.serialization import unpickling as arrival
+from xla_magic.serialization.assignments import Target
+from xla_magic.serialization.definitions import Reduced
+from xla_magic.serialization.pickling import Packer
+from xla_magic.serialization.unpickling import Definitions
+
+
+class Ledger:
+    def __init__(self, namespace: dict[str, Any], definitions: Definitions) -> None:
+        self.namespace = namespace
+        self.definitions = definitions
+        self.watched: set[str] = set()
+        """Globals read by functions that live in the ranks. Any cell may call those."""
+        self.in_ranks: set[str] = set()
+        self.sent: set[str] = set()
+        self.trainers: set[str] = set()
+        """The variables that hold a parameter or an optimizer, however deep."""
+        self.edited: list[Any] = []
+        self._variables: dict[str, tuple[object, bytes]] = {}
+        self._weights: dict[str, bytes] = {}
+        self._forced: set[str] = set()
+        self._definitions: dict[int, bytes] = {}
+        self._ambient: dict[str, object] = {}
+        self._assigned: dict[Target, bytes] = {}
+        self._offered: dict[Target, bytes] = {}
+        self._verdicts: dict[str, bool] = {}
+
+    def packer(self, forced: Iterable[str]) -> Packer:
+        """Begin a cell: a packer that refers to what the ranks have instead of copying it."""
+        self._verdicts = dict.fromkeys(forced, False)
+        self._forced = set(self._verdicts)
+        resent = {id(self.namespace[name]) for name in self._verdicts}
+        self.edited = [
+            one
+            for one in self.definitions.by_token.values()
+            if id(one) in self._definitions
+            and (id(one) in resent or self._definitions[id(one)] != self._digest(one))
+        ]
+        return Packer(
+            self.namespace,
+            self.definitions,
+            changed={id(one) for one in self.edited},
+            stand_ins=_Residents(self),
+        )
+
+    def is_current(self, name: str) -> bool:
+        if name not in self._verdicts:
+            self._verdicts[name] = self.is_unchanged(name)
+        return self._verdicts[name]
+
+    def is_unchanged(self, name: str) -> bool:
+        value = self.namespace.get(name)
+        known, digest = self._variables.get(name, (self, b""))
+        return known is value and digest == self._variable_digest(name)
+
+    def changed_in_place(self, resent: Iterable[str]) -> dict[str, bool]:
+        """Each with whether it is a model whose weights the notebook has left alone."""
+        return {
+            name: name not in self._forced
+            and self._weights[name] == self._weights_digest(self.namespace[name]) != b""
+            for name in resent
+            if name in self._variables and self._variables[name][0] is self.namespace[name]
+        }
+
+    def settle(self, names: Iterable[str], definitions: Iterable[Any] = ()) -> None:
+        """Note that the ranks' values of these are now at least as new as the notebook's."""
+        for name in filter(str.isidentifier, names):
+            self.in_ranks.add(name)
+            if name in self.namespace:
+                value = self.namespace[name]
+                self._variables[name] = value, self._variable_digest(name)
+                self._weights[name] = self._weights_digest(value)
+        for definition in definitions:
+            self._definitions[id(definition)] = self._digest(definition)
+
+    def unsettle(self, names: Iterable[str], tokens: Iterable[str]) -> None:
+        """These were packed, but may not have arrived."""
+        self.rebound(names)
+        self._ambient.clear()
+        self._assigned, self._offered = {}, {}
+        for token in tokens:
+            self.definitions.discard(token)
+
+    def rebound(self, names: Iterable[str]) -> None:
+        """The notebook assigned these. `epoch = 0` gives the same object, but is a change."""
+        for name in names:
+            self._variables.pop(name, None)
+
+    def changed_ambient(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in state.items() if self._ambient.get(k) != ambient.comparable(v)}
+
+    def changed_assignments(self, assigned: dict[Target, Any]) -> dict[Target, Any]:
+        self._offered = {target: self._digest([value]) for target, value in assigned.items()}
+        return {k: v for k, v in assigned.items() if self._assigned.get(k) != self._offered[k]}
+
+    def settle_ambient(self, state: dict[str, Any]) -> None:
+        self._assigned |= self._offered
+        self._ambient |= {name: ambient.comparable(value) for name, value in state.items()}
+
+    def _variable_digest(self, name: str) -> bytes:
+        value = self.namespace.get(name)
+        return self._digest([value, _writes(value)], lambda: self.trainers.add(name))
+
+    def _weights_digest(self, value: Any) -> bytes:
+        weights = [one.data for one in _weights(value)]
+        return self._digest([weights, _writes(value)]) if weights else b""
+
+    def _digest(self, value: object, on_trainable: Callable[[], None] = lambda: None) -> bytes:
+        packer = _DigestPacker(self.namespace, value, on_trainable)
+        try:
+            packer.dump(value)
+        except Exception:  # A __reduce__ may raise anything. Then only rebinding counts.
+            return b"unpicklable"
+        digest = hashlib.sha1(usedforsecurity=False)
+        for segment in packer.parcel().segments:
+            digest.update(segment)
+        return digest.digest()
+
+
+def _weights(value: Any) -> list[Any]:
+    torch = sys.modules.get("torch")
+    is_model = torch and issubclass(type(value), torch.nn.Module)
+    return [*value.parameters(), *value.buffers()] if is_model else []
+
+
+def _writes(value: object) -> list[int]:
+    """Loading the first weights into a model again is a change, although no number differs."""
+    with contextlib.suppress(RuntimeError, ValueError):  # Lazy and inference tensors do not count.
+        return [one._version for one in _weights(value)]
+    return []
+
+
+class _DigestPacker(Packer):
+    """Counts definitions by identity, so that editing a class does not reset its instances."""
+
+    def __init__(
+        self, namespace: dict[str, Any], root: object, on_trainable: Callable[[], None]
+    ) -> None:
+        super().__init__(namespace)
+        self._root = root
+        self._on_trainable = on_trainable
+        self.shares_files = True
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and issubclass(type(value), (torch.nn.Parameter, torch.optim.Optimizer)):
+            self._on_trainable()
+        return super().reducer_override(value)
+
+    def reduce_definition(self, value: Any) -> Any:
+        if value is not self._root and value.__module__ == "__main__":
+            return int, (id(value),)
+        return super().reduce_definition(value)
+
+
+class _Residents(dict[int, Reduced]):
+    """Stand-ins for the unchanged models that the ranks hold, and for their parameters.
+
+    With them, an optimizer that is made in the notebook later trains the ranks' model.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+        self._owners: dict[int, tuple[str, str]] = {}
+        torch = sys.modules.get("torch")
+        for name in ledger.in_ranks & ledger.namespace.keys() if torch else ():
+            model = ledger.namespace[name]
+            if torch and isinstance(model, torch.nn.Module):
+                for path, part in (*model.named_modules(), *model.named_parameters()):
+                    self._owners[id(part)] = name, path
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._owners and self._ledger.is_current(self._owners[key][0])
+
+    def __missing__(self, key: int) -> Reduced:
+        return _resident, self._owners[key]
+
+
+def _resident(name: str, path: str) -> Any:
+    part = arrival.current().namespace[name]
+    for step in filter(None, path.split(".")):
+        part = getattr(part, step)
+    return part

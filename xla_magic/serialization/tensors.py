@@ -1,0 +1,94 @@
+"""Pickling for tensors and arrays: bytes go out of band, and devices are translated."""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+import sys
+from typing import Any
+
+from xla_magic.serialization import unpickling as arrival
+from xla_magic.serialization.definitions import Reduced
+
+LARGE_BYTES = 1 << 16
+"""Smaller buffers stay in the pickle stream."""
+_ACCELERATORS = ("xla", "cuda", "tpu")
+_NEWER_DTYPES = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")
+"""Tensors of these load only through torch.load, so they travel as integers."""
+
+
+def reduce_tensor(value: Any) -> Reduced | None:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return None
+    if isinstance(value, torch.device) and value.type in _ACCELERATORS:
+        return _device, ()
+    if type(value) is torch.nn.Parameter and value._backward_hooks:  # Its own reduction drops them.
+        return *value.__reduce_ex__(5), list(value._backward_hooks.values()), None, None, _hook
+    if isinstance(value, torch.nn.Parameter):
+        return None  # Its own reduction keeps it a Parameter, and comes back here for the data.
+    if isinstance(value, torch.Tensor) and value.device.type in _ACCELERATORS:
+        return _placed, (value.detach().cpu(), value.requires_grad)
+    if isinstance(value, torch.Tensor) and str(value.dtype).startswith(_NEWER_DTYPES):
+        as_signed = getattr(torch, f"int{8 * value.element_size()}")
+        return torch.Tensor.view, (value.detach().view(as_signed), value.dtype)
+    if isinstance(value, torch.storage.TypedStorage):
+        return _typed_storage, (value._untyped_storage, value.dtype)
+    if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
+        memory = (ctypes.c_char * value.nbytes()).from_address(value.data_ptr())
+        vars(memory)["owner"] = value
+        return _storage, (pickle.PickleBuffer(memory) if value.nbytes() else b"",)
+    if isinstance(value, torch.Generator) and value.device.type == "cpu":
+        return _generator, (value.get_state(), value is torch.default_generator)
+    return None
+
+
+def reduce_array(value: Any) -> Reduced | None:
+    """NumPy puts only contiguous arrays of plain numbers out of band by itself."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or type(value) is not numpy.ndarray:
+        return None
+    if value.nbytes < LARGE_BYTES or value.dtype.hasobject:
+        return None
+    if value.dtype.kind in "mM":
+        return numpy.ndarray.view, (value.view("i8"), value.dtype)
+    if not (value.flags.c_contiguous or value.flags.f_contiguous):
+        return numpy.asarray, (numpy.ascontiguousarray(value),)
+    return None
+
+
+def _device() -> Any:
+    import torch
+
+    return arrival.current().device or torch.device("cpu")
+
+
+def _placed(tensor: Any, requires_grad: bool) -> Any:
+    return tensor.to(_device()).requires_grad_(requires_grad)
+
+
+def _hook(parameter: Any, hooks: list[Any]) -> None:
+    for hook in hooks:
+        parameter.register_hook(hook)
+
+
+def _storage(buffer: Any) -> Any:
+    import torch
+
+    if not len(buffer):
+        return torch.UntypedStorage(0)
+    raw = torch.frombuffer(buffer, dtype=torch.uint8)
+    borrow = len(buffer) >= LARGE_BYTES and arrival.current().shares_memory
+    return (raw if borrow else raw.clone()).untyped_storage()
+
+
+def _typed_storage(storage: Any, dtype: Any) -> Any:
+    import torch
+
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _generator(state: Any, is_default: bool) -> Any:
+    import torch
+
+    return torch.default_generator if is_default else torch.Generator().set_state(state)

@@ -1,0 +1,1 @@
+"""The fork server, and what runs inside each rank."""

@@ -1,0 +1,45 @@
+"""The functions of xla_magic that a cell calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, SupportsFloat
+
+from xla_magic.patching import when_imported
+from xla_magic.worker import context
+from xla_magic.worker.metrics import as_number
+
+
+def log(values: Mapping[str, SupportsFloat] | None = None, /, **metrics: SupportsFloat) -> None:
+    """Add a point to each of these curves, as in `log(loss=loss)` or `log({"val/loss": loss})`.
+
+    An XLA scalar is read after the step that computes it, so no graph runs early. Outside a rank,
+    as in an ordinary cell or a DataLoader worker, the numbers are checked and dropped.
+    """
+    if values is not None and not isinstance(values, Mapping):
+        raise TypeError("log() needs a name for each number, as in log(loss=loss).")
+    _add({**values, **metrics} if values else metrics)
+
+
+def install() -> None:
+    """torch.compile must not trace what logging does to a tensor."""
+
+    def exempt(dynamo: Any) -> None:
+        globals()["_add"] = dynamo.disable(_add)
+
+    when_imported("torch._dynamo", exempt)
+
+
+def _add(metrics: Mapping[str, SupportsFloat]) -> None:
+    rank = context.find()
+    for name, value in metrics.items():
+        if rank and rank.channel.is_open:
+            rank.progress.metrics.add(str(name), value)
+        else:
+            as_number(name, value)
+
+
+def attempt() -> int:
+    """Which attempt this is under --retries, counting from 1."""
+    rank = context.find()
+    return rank.job.attempt if rank else 1

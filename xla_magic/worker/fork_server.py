@@ -1,0 +1,165 @@
+"""A process that has imported torch and opened no device, and forks ranks in milliseconds.
+
+It has one thread, so that forking is safe, and it adopts and kills whatever a rank leaves behind.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from xla_magic import system
+from xla_magic.patching import Original, wrap
+from xla_magic.protocol.forks import Fork, Imported, Preload, Reaped
+from xla_magic.protocol.hosts import Started, StartFailed
+from xla_magic.protocol.wire import Frame, Message, read_frame
+
+if TYPE_CHECKING:
+    from xla_magic.protocol.hosts import BackendName
+
+
+def main() -> None:
+    name: Any
+    name, descriptor = sys.argv[1:]
+    del sys.argv[1:]
+    system.signal_on_parent_death(signal.SIGTERM)
+    system.adopt_orphans()
+    signal.signal(signal.SIGTERM, _quit)
+    streams: list[Any] = [sys.stdout, sys.stderr]
+    for stream in streams:
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    with contextlib.suppress(EOFError, ConnectionError):
+        _Server(name, socket.socket(fileno=int(descriptor))).serve()
+    _quit()
+
+
+def _quit(*_: object) -> NoReturn:
+    for child in system.children(os.getpid()):
+        system.kill_tree(child)
+    vars(weakref.finalize)["_exitfunc"].__func__(
+        weakref.finalize
+    )  # Imports made temporary folders.
+    os._exit(0)
+
+
+class _Server:
+    def __init__(self, name: BackendName, line: socket.socket) -> None:
+        self._line = line
+        self._descriptors: list[int] = []
+        self._ranks: set[int] = set()
+        self._reaped: list[Reaped] = []
+        self._env = dict(os.environ)
+        self._reads: set[str] = set()
+        with self._importing():
+            from xla_magic.worker import process
+
+            self._backend = process.prepare(name)
+        self._run_rank = process.main
+
+    def serve(self) -> None:
+        self._wakeups = socket.socketpair()
+        self._wakeups[1].setblocking(False)
+        signal.set_wakeup_fd(self._wakeups[1].fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        while True:
+            ready, _, _ = select.select([self._line, self._wakeups[0]], [], [])
+            if self._wakeups[0] in ready:
+                self._wakeups[0].recv(4096)
+                self._reap()
+            if self._line in ready:
+                request = read_frame(self._receive).message()
+                if isinstance(request, Preload):
+                    sys.path += request.folders
+                    self._send(self._preload(request.modules))
+                elif isinstance(request, Fork):
+                    self._send(self._fork(request))
+
+    def _receive(self, count: int) -> bytes:
+        data, descriptors, _, _ = socket.recv_fds(self._line, count, 16)
+        self._descriptors += descriptors
+        return data
+
+    def _send(self, message: Message) -> None:
+        self._line.sendall(Frame.of(message).encode())
+
+    @contextlib.contextmanager
+    def _importing(self) -> Iterator[None]:
+        @wrap(type(os.environ), "__getitem__")
+        def undo(original: Original, environ: Any, key: Any) -> Any:
+            copies_all = sys._getframe(2).f_code.co_name in ("__iter__", "copy")
+            if not copies_all:
+                self._reads.add(os.fsdecode(key))
+            return original(environ, key)
+
+        gc.disable()  # Collecting while importing is slow, and finds next to nothing.
+        try:
+            yield
+        finally:
+            undo()
+            gc.freeze()  # Else each rank's first collection would copy every page.
+            gc.enable()
+
+    def _preload(self, modules: list[str]) -> Imported:
+        with self._importing():
+            for name in modules:
+                with contextlib.suppress(Exception):  # A rank that needs it will show the error.
+                    first, *rest = name.split(".")
+                    found = importlib.import_module(first)
+                    for part in rest:  # The last may be a class that a lazy package imports.
+                        within = f"{found.__name__}.{part}"
+                        found = getattr(found, part, None) or importlib.import_module(within)
+        writes = {key: value for key, value in os.environ.items() if self._env.get(key) != value}
+        packages = {name.partition(".")[0] for name in sys.modules} - sys.stdlib_module_names
+        return Imported(sorted(self._reads), writes, sorted(packages - {"xla_magic", "__main__"}))
+
+    def _fork(self, request: Fork) -> Message:
+        descriptors, self._descriptors = self._descriptors, []
+        try:
+            pid = os.fork()
+            if pid == 0:
+                self._become_rank(request, descriptors)
+        except OSError as error:
+            return StartFailed(f"A rank's process could not be started: {error}")
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        self._ranks.add(pid)
+        return Started(pid)
+
+    def _become_rank(self, request: Fork, descriptors: list[int]) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)
+            for number in (signal.SIGCHLD, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+            for inherited in (self._line, *self._wakeups):
+                inherited.close()
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            self._run_rank(self._backend, request, descriptors)
+        except BaseException:  # Nothing may unwind into the server's loop.
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                if found[0] in self._ranks:
+                    self._ranks.remove(found[0])
+                    system.kill_group(found[0])
+                    self._reaped.append(Reaped(found[0], os.waitstatus_to_exitcode(found[1])))
+        orphans = set(system.children(os.getpid())) - self._ranks
+        for orphan in orphans:
+            system.kill_tree(orphan)
+        while self._reaped and not orphans:  # A rank's children hold its chip too.
+            self._send(self._reaped.pop(0))

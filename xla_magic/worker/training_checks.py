@@ -1,0 +1,235 @@
+"""Notices the mistakes that train wrongly without any error."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import hashlib
+import re
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from xla_magic.patching import Original, replace, when_imported, wrap
+from xla_magic.protocol.ranks import RETURN_VALUE, Clue
+from xla_magic.worker import context
+from xla_magic.worker.context import Rank
+
+_SAMPLE_BYTES = 1 << 20
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_STEPS_OF_PATIENCE = 3
+"""Some scripts take an empty step first, to quiet a scheduler."""
+_AVERAGE = re.compile(r"(?<![a-zA-Z])ema(?![a-z])|Ema(?![a-z])|EMA|Averaged")
+"""The names of a model that follows another, with no optimizer of its own."""
+_exported: set[int] = set()
+"""The ids of the models whose state_dict was taken."""
+_evaluating: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def install() -> None:
+    from torch.nn import Module
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+    from torch.utils.data import DataLoader, dataloader
+
+    # A scheduler's mark on its optimizer is not pickled, so torch would raise a false alarm.
+    warnings.filterwarnings("ignore", r"Seems like `optimizer\.step\(\)` has been overridden")
+    register_optimizer_step_post_hook(_after_step)
+    wrap(Module, "state_dict")(_export)
+    wrap(DataLoader, "__iter__")(_begin_loading)
+    wrap(dataloader._BaseDataLoaderIter, "__next__")(_next_batch)
+    when_imported(
+        "torch_xla.distributed.parallel_loader",
+        lambda module: wrap(module.ParallelLoader, "__init__")(_begin_prefetching),
+    )
+
+
+class Watch:
+    """Looks at the notebook's models before and after one cell."""
+
+    def __init__(self, rank: Rank, arrived: Mapping[str, Any]) -> None:
+        import torch
+
+        self._rank = rank
+        job = rank.job
+        rank.extras.pop("first batch", None)
+        rank.extras.pop("read on", None)
+        self._before: dict[str, tuple[Any, dict[str, Any]]] = {}
+        if job.keep or rank.backend.plan.spmd or rank.seat.rank != job.active[0]:
+            return
+        sent = {name: value for name, value in arrived.items() if name.isidentifier()}
+        for number, value in enumerate(arrived.get("<function>", (None, ()))[1]):
+            if not any(value is one for one in sent.values()):
+                sent[f"args[{number}]"] = value
+        for name, value in sent.items():
+            if name not in (*job.outs, *job.gathers) and isinstance(value, torch.nn.Module):
+                self._before[name] = value, _sample(_weights(value))
+
+    def finish(self, *, is_first: bool) -> None:
+        rank, job = self._rank, self._rank.job
+        namespace = rank.arrival.namespace
+        if len(job.active) > 1 and not rank.backend.plan.spmd:
+            for name in job.outs:
+                if sample := _sample(_weights(namespace.get(name))):
+                    rank.channel.send(Clue("model", name, _digest(sample.values())))
+        # With no optimizer to go by, more than a peek counts, unless a model is being evaluated.
+        clue = rank.extras.get("read on")
+        if clue and not rank.progress.updates and not any(map(_is_evaluated, namespace.values())):
+            rank.channel.send(clue)
+        returned = [namespace.get(name) for name in (*job.outs, *job.gathers)]
+        for name, (model, before) in self._before.items() if is_first else ():
+            # A function may save its weights, and a result may be a part of them, like an adapter.
+            is_taken = id(model) in _exported and (
+                RETURN_VALUE in job.gathers or any(map(_weights, returned))
+            )
+            if is_taken or any(_holds(one, model) for one in returned):
+                continue
+            if _was_trained(name, model, before):
+                fix = f"Add --out {name}."
+                if RETURN_VALUE in job.gathers:
+                    fix = "Return it from the function, or save it there."
+                rank.warn(
+                    f"`{name}` was trained in the ranks but not returned, so the notebook's "
+                    f"`{name}` is still untrained. {fix}"
+                )
+
+
+def _is_evaluated(value: object) -> bool:
+    import torch
+
+    return issubclass(type(value), torch.nn.Module) and not vars(value).get("training")
+
+
+def _weights(value: Any) -> dict[str, Any]:
+    """The tensors of a model or of its state_dict that all ranks should agree on."""
+    import torch
+
+    if isinstance(value, torch.nn.Module):
+        named = dict(value.named_parameters())
+        return {name: one for name, one in named.items() if one.requires_grad} or named
+    if isinstance(value, Mapping) and any(str(key).endswith("weight") for key in value):
+        tensors = {str(key): one for key, one in value.items() if torch.is_tensor(one)}
+        return {key: one for key, one in tensors.items() if not key.endswith(_STATISTICS)}
+    return {}
+
+
+def _sample(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """CPU copies of the smallest few. Slicing a large one would cost a compilation."""
+    sample, size = dict[str, Any](), 0
+    with contextlib.suppress(RuntimeError, ValueError):  # Lazy, meta or freed parameters.
+        for name in sorted(weights, key=lambda name: weights[name].numel()):
+            size += weights[name].nbytes
+            if sample and size > _SAMPLE_BYTES:
+                break
+            sample[name] = weights[name].detach().cpu().clone()
+    return sample
+
+
+def _was_trained(name: str, model: Any, before: dict[str, Any]) -> bool:
+    import torch
+
+    weights = _weights(model)
+    after = _sample({key: weights[key] for key in before.keys() & weights.keys()})
+    if all(one.equal(before[key].to(one.dtype)) for key, one in after.items()):
+        return False
+    if _AVERAGE.search(f"{name} {type(model).__name__}"):
+        return True
+    own = {id(one) for one in weights.values()}
+    optimizers = (one for one in gc.get_objects() if issubclass(type(one), torch.optim.Optimizer))
+    groups = [group for one in optimizers for group in vars(one).get("param_groups", ())]
+    return any(one.grad is not None for one in weights.values()) or any(
+        id(parameter) in own for group in groups for parameter in group["params"]
+    )
+
+
+def _holds(result: Any, model: Any, depth: int = 3) -> bool:
+    import torch
+
+    if isinstance(result, torch.nn.Module):
+        own = {id(one) for one in model.parameters()}
+        return type(result) is type(model) or any(id(one) in own for one in result.parameters())
+    if _weights(result).keys() & _weights(model).keys():
+        return True
+    parts = result.values() if isinstance(result, Mapping) else result
+    is_container = isinstance(result, Mapping | list | tuple) and len(result) < 100
+    return bool(depth and is_container and any(_holds(one, model, depth - 1) for one in parts))
+
+
+def _digest(values: Iterable[Any]) -> str:
+    import torch
+
+    digest = hashlib.blake2b(digest_size=16)
+    for value in values:
+        if torch.is_tensor(value):
+            start = value.detach().reshape(-1)[:_SAMPLE_BYTES].contiguous()
+            value = ctypes.string_at(start.data_ptr(), start.nbytes) if start.numel() else b""
+        digest.update(value if isinstance(value, bytes) else repr(value).encode())
+    return digest.hexdigest()
+
+
+def _export(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    _exported.add(id(model))
+    return original(model, *args, **kwargs)
+
+
+def _after_step(optimizer: Any, *_: object) -> None:
+    import torch
+
+    if torch.compiler.is_compiling() or not (rank := context.find()):
+        return
+    count = rank.progress.optimized(optimizer)
+    if count == 1 and (clue := rank.extras.pop("first batch", None)):
+        rank.channel.send(clue)
+    if count == _STEPS_OF_PATIENCE and all(
+        one.grad is None for group in optimizer.param_groups for one in group["params"]
+    ):
+        rank.warn(
+            f"The optimizer ({rank.place()}) has no gradients, so it trains nothing. If it was "
+            "made for an earlier model, create it in the cell."
+        )
+
+
+def _begin_prefetching(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+    import torch
+
+    with contextlib.suppress(TypeError, IndexError):  # Its own thread would not know the mode.
+        (_evaluating.discard if torch.is_grad_enabled() else _evaluating.add)(args[0])
+    original(self, *args, **kwargs)
+
+
+def _begin_loading(original: Original, loader: Any) -> Any:
+    """The last pass to begin before an optimizer's first step trains. Others may well be alike."""
+    import torch
+    from torch.utils.data import DistributedSampler
+
+    batches, rank = original(loader), context.find()
+    if rank and len(rank.job.active) > 1 and torch.is_grad_enabled() and loader not in _evaluating:
+        rank.extras.pop("first batch", None)
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        is_sharded = isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
+        if not is_sharded and not rank.backend.plan.spmd:
+            replace(batches, _xla_magic_place=rank.place())
+    return batches
+
+
+def _next_batch(original: Original, batches: Any) -> Any:
+    if clue := vars(batches).pop("_xla_magic_clue", None):
+        context.current().extras["read on"] = clue
+    batch = original(batches)
+    place = vars(batches).pop("_xla_magic_place", None)
+    if place and (leaves := list(_leaves(batch))):
+        with contextlib.suppress(RuntimeError):  # Sparse and nested tensors have no plain bytes.
+            clue = context.current().extras["first batch"] = Clue("loader", place, _digest(leaves))
+            replace(batches, _xla_magic_clue=clue)
+    return batch
+
+
+def _leaves(batch: Any) -> Iterator[Any]:
+    import torch
+
+    if isinstance(batch, Mapping | list | tuple):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _leaves(part)
+    elif isinstance(batch, str | int | float) or (torch.is_tensor(batch) and batch.is_cpu):
+        yield batch
