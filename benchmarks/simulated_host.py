@@ -3,8 +3,7 @@
 import re
 import sys
 
-from xla_magic.controller.hosts import connections as fleet
-from xla_magic.controller.hosts import transports as routes
+from xla_magic.controller.hosts import connections, transports
 from xla_magic.machine import facts
 from xla_magic.protocol import events, hosts, ranks
 from xla_magic.protocol.wire import AGENT, Frame, Message, read_frame
@@ -24,12 +23,12 @@ def run_cell(count: int, topic: int, slots: range) -> None:
             send(events.Pulse([events.Bar("train", step, count // 3, 1.0)]), topic, slot)
     for slot in slots:
         send(ranks.Finished({}), topic, slot)
-        send(ranks.Rested([]), topic, slot)
+        send(ranks.Idle([]), topic, slot)
 
 
 def main() -> None:
     stdin, slots = sys.stdin.buffer, range(0)
-    sys.stdout.buffer.write(routes.ssh("any").greeting)
+    sys.stdout.buffer.write(transports.ssh("any").greeting)
     sys.stdout.buffer.flush()
     stdin.readline()
     stdin.read(int(re.findall(rb"len\(data\) < (\d+)", stdin.readline())[0]))
@@ -39,7 +38,7 @@ def main() -> None:
             case hosts.Ping():
                 send(message, 0)
             case hosts.Probe():
-                send(facts.gather(fleet.here({})), frame.topic)
+                send(facts.gather(connections.here({})), frame.topic)
                 send(hosts.Reply(), frame.topic)
             case hosts.Hold():
                 send(hosts.Reply(), frame.topic)

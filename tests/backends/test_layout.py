@@ -6,13 +6,13 @@ from xla_magic import UsageError
 from xla_magic.backends import layout
 from xla_magic.machine import packages, tpu
 from xla_magic.options import Options
-from xla_magic.protocol.hosts import HostFacts, Surroundings, Tpu
+from xla_magic.protocol.hosts import Environment, HostFacts, Tpu
 
 PAIR = {"torch": "2.9.0+cpu", "torch_xla": "2.9.0"}
 
 
 def host(chips=None, versions=PAIR, gpus=0, **env):
-    surroundings = Surroundings(env, "/", [])
+    environment = Environment(env, "/", [])
     ports = list(range(9000, 9009))
     return HostFacts(
         "h",
@@ -26,7 +26,7 @@ def host(chips=None, versions=PAIR, gpus=0, **env):
         ports,
         1 << 34,
         None,
-        surroundings,
+        environment,
     )
 
 

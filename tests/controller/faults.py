@@ -31,15 +31,15 @@ SITECUSTOMIZE = """
 import os, sys
 
 def plant():
-    backend = getattr(sys.modules.get('xla_magic.backends.torch_xla.runtime'), 'XlaBackend', None)
+    backend = getattr(sys.modules.get('xla_magic.backends.torch_xla.runtime'), 'XlaRuntime', None)
     if backend:
         def enter(self, thread, original=backend.enter):
-            seat = original(self, thread)
-            if seat.rank == 1 and os.environ.get('FAULT'):
+            rank_device = original(self, thread)
+            if rank_device.rank == 1 and os.environ.get('FAULT'):
                 import ctypes, time
                 open('reached', 'w').close()
                 exec(os.environ['FAULT'])
-            return seat
+            return rank_device
         backend.enter = enter
 
 os.register_at_fork(after_in_child=plant)

@@ -3,7 +3,7 @@ import pytest
 
 from tests.cells import IMPORTS, PROBLEM
 from xla_magic import UsageError
-from xla_magic.serialization.variables import Shipment, check_fit
+from xla_magic.serialization.variables import PackedVariables, check_fit
 
 
 def test_only_what_the_cell_uses_is_sent(kernel):
@@ -133,10 +133,12 @@ def test_large_data_is_one_mapping_that_each_rank_may_write_to(kernel):
 
 
 def test_a_payload_that_cannot_fit_names_the_largest_variables():
-    shipment = Shipment(sizes={"small": (10, 0), "texts": (1 << 30, 0), "images": (0, 2 << 30)})
-    check_fit(shipment, 1, 5 << 30)
+    packed = PackedVariables(
+        sizes={"small": (10, 0), "texts": (1 << 30, 0), "images": (0, 2 << 30)}
+    )
+    check_fit(packed, 1, 5 << 30)
     with pytest.raises(UsageError, match=r"`texts` \(9.0 GiB\), `images` \(2.0 GiB\)"):
-        check_fit(shipment, 8, 5 << 30)
+        check_fit(packed, 8, 5 << 30)
 
 
 @pytest.mark.stacks

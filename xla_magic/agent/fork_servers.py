@@ -15,7 +15,7 @@ from xla_magic import system
 from xla_magic.agent import freshness
 from xla_magic.machine import boot
 from xla_magic.protocol.forks import Fork, Imported, Preload, Reaped
-from xla_magic.protocol.hosts import ProcessPlan, Started, StartFailed, Surroundings, Warm
+from xla_magic.protocol.hosts import Environment, ProcessPlan, Started, StartFailed, Warm
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import Frame, Message
 
@@ -36,8 +36,8 @@ class CannotStart(Exception):
 class ForkServer:
     def __init__(self, warm: Warm, on_end: Callable[[ForkServer], None]) -> None:
         self._backend = warm.backend
-        self._env = warm.surroundings.env
-        self._path = boot.without_folder(warm.surroundings.path, warm.surroundings.cwd)
+        self._env = warm.environment.env
+        self._path = boot.without_folder(warm.environment.path, warm.environment.cwd)
         self._installs = freshness.installs(self._path)
         self._on_end = on_end
         self._imported = Imported([], {}, [])
@@ -56,7 +56,7 @@ class ForkServer:
                     "xla_magic.worker.fork_server", self._path, warm.backend, str(theirs.fileno())
                 ),
                 env={**_ALIKE_ON_ALL_HOSTS, **self._env, **_FOR_FORKING},
-                cwd=warm.surroundings.cwd,
+                cwd=warm.environment.cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -73,7 +73,7 @@ class ForkServer:
         return warm.backend == self._backend and not self.is_retired and self.is_installed()
 
     def suits(self, warm: Warm) -> bool:
-        now = warm.surroundings
+        now = warm.environment
         path = boot.without_folder(now.path, now.cwd)
         return (
             warm.backend == self._backend
@@ -86,7 +86,7 @@ class ForkServer:
         async with self._turn:
             if self._modules is None or not self._modules.issuperset(modules):
                 # A library looks for its optional parts once, so it needs the folders added since.
-                path = boot.without_folder(warm.surroundings.path, warm.surroundings.cwd)
+                path = boot.without_folder(warm.environment.path, warm.environment.cwd)
                 added = [folder for folder in path if folder not in self._path]
                 self._path += added
                 self._installs |= freshness.installs(added)
@@ -98,12 +98,12 @@ class ForkServer:
     async def fork(
         self,
         plan: ProcessPlan,
-        surroundings: Surroundings,
+        environment: Environment,
         descriptors: list[int],
         on_exit: Callable[[int | None], None],
     ) -> int:
-        writes = freshness.writes_for(self._env, self._imported, surroundings.env)
-        encoded = Frame.of(Fork(plan, surroundings, writes)).encode()
+        writes = freshness.writes_for(self._env, self._imported, environment.env)
+        encoded = Frame.of(Fork(plan, environment, writes)).encode()
         async with self._turn:
             self._on_exit = on_exit
             with contextlib.suppress(OSError):  # If it has died, the answer says so.

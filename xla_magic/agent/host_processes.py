@@ -22,7 +22,7 @@ _MOST_BACKLOG = 4 << 20
 """Beyond it, ranks wait for the kernel to catch up."""
 
 
-class Crew:
+class HostProcesses:
     def __init__(self, topic: int, uplink: FrameStream) -> None:
         self.server: ForkServer | None = None
         self._topic, self._uplink = topic, uplink
@@ -88,7 +88,7 @@ class Crew:
                 self._send(Exited(code, self._evidence(code)), slot)
 
         try:
-            pid = await server.fork(plan, order.warm.surroundings, theirs, exited)
+            pid = await server.fork(plan, order.warm.environment, theirs, exited)
         except CannotStart:
             close()
             raise

@@ -18,8 +18,8 @@ from typing import Any
 
 from xla_magic import system
 from xla_magic.agent.fork_servers import CannotStart, ForkServers
-from xla_magic.agent.host_processes import Crew
-from xla_magic.agent.requests import Errands
+from xla_magic.agent.host_processes import HostProcesses
+from xla_magic.agent.requests import RequestHandler
 from xla_magic.protocol.hosts import CheckFresh, Forget, Ping, Reply, Signal, Start, Warm
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import AGENT, Frame
@@ -50,50 +50,52 @@ class _Agent:
         self._done = asyncio.Event()
         self._uplink = FrameStream(reading, writing, self._on_frame, self._done.set)
         self._servers = ForkServers()
-        self._errands = Errands(self._uplink, self._servers.commands)
-        self._crews: dict[int, Crew] = {}
+        self._requests = RequestHandler(self._uplink, self._servers.commands)
+        self._process_sets: dict[int, HostProcesses] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_watching = False
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._done.set)
         await self._done.wait()
-        for crew in self._crews.values():
-            crew.forget()
-        self._errands.close()
+        for processes in self._process_sets.values():
+            processes.forget()
+        self._requests.close()
         for server in self._servers.living:
             server.process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 server.process.wait(0.5)
 
     def _on_frame(self, frame: Frame) -> None:
-        crew = self._crews.get(frame.topic)
+        processes = self._process_sets.get(frame.topic)
         if frame.slot != AGENT:
-            if crew:
-                crew.relay(frame)
+            if processes:
+                processes.relay(frame)
             return
         match message := frame.message():
             case Warm():
                 self._begin(self._warm(message))
             case Start():
-                crew = self._crews[frame.topic] = Crew(frame.topic, self._uplink)
-                self._begin(crew.start(message, self._servers))
+                processes = self._process_sets[frame.topic] = HostProcesses(
+                    frame.topic, self._uplink
+                )
+                self._begin(processes.start(message, self._servers))
             case Signal():
-                if crew:
-                    crew.signal(message)
+                if processes:
+                    processes.signal(message)
             case CheckFresh(topic):
-                server = self._crews[topic].server if topic in self._crews else None
+                server = self._process_sets[topic].server if topic in self._process_sets else None
                 is_fresh = server is None or server.is_installed()
                 self._uplink.send(Frame.of(Reply(ok=is_fresh), frame.topic))
             case Forget():
-                self._errands.forget(frame.topic)
-                if crew:
-                    self._crews.pop(frame.topic).forget()
+                self._requests.forget(frame.topic)
+                if processes:
+                    self._process_sets.pop(frame.topic).forget()
             case Ping(patience):
                 if not self._is_watching:
                     self._is_watching = True
                     self._begin(self._watch(patience))
             case _:
-                if work := self._errands.take(frame.topic, message):
+                if work := self._requests.take(frame.topic, message):
                     self._begin(work)
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> None:

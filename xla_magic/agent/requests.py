@@ -19,7 +19,7 @@ from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import CHUNK_BYTES, Frame, Message
 
 
-class Errands:
+class RequestHandler:
     def __init__(self, uplink: FrameStream, commands: set[int]) -> None:
         self._uplink = uplink
         self._commands = commands

@@ -62,7 +62,7 @@ def plan(options: Options, hosts: Sequence[HostFacts]) -> Layout:
     else:
         processes, devices = _plan_evenly(options, hosts, backend, device)
         hardware = device.upper()
-    if first.surroundings.env.get("XLA_USE_SPMD") == "1" and not options.spmd and devices > 1:
+    if first.environment.env.get("XLA_USE_SPMD") == "1" and not options.spmd and devices > 1:
         raise UsageError(
             "SPMD is on in the notebook (XLA_USE_SPMD=1), and needs one process for each host. "
             "Add --spmd, or --env XLA_USE_SPMD=0 for separate ranks."
@@ -120,7 +120,7 @@ def _plan_evenly(
 def _default_count(host: HostFacts, device: DeviceName) -> int:
     if device == "cuda":
         return host.gpus
-    text = host.surroundings.env.get("CPU_NUM_DEVICES", "").strip() or "2"
+    text = host.environment.env.get("CPU_NUM_DEVICES", "").strip() or "2"
     if not text.isdecimal() or int(text) < 1:
         raise UsageError(f"CPU_NUM_DEVICES is {text!r}. Make it 1 or more, or give --nprocs.")
     return int(text)
@@ -138,7 +138,7 @@ def _warnings(
     if device == "cpu" and not options.device:
         if first.tpu:
             found.append("This runs on CPU: plain PyTorch needs torch_tpu to use the TPU.")
-        elif first.surroundings.env.get("PJRT_DEVICE") == "TPU":
+        elif first.environment.env.get("PJRT_DEVICE") == "TPU":
             found.append("PJRT_DEVICE is TPU, but no TPU chips were found, so this runs on CPU.")
         elif first.gpus:
             found.append("This runs on CPU. For the GPUs, add --backend torch.")

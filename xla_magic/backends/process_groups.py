@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from xla_magic.backends.runtime import Peers
+from xla_magic.backends.runtime import RankServices
 from xla_magic.patching import Original, wrap
 
 FOREVER = timedelta(days=20)
@@ -23,7 +23,7 @@ _point_to_point = 0
 class RelayedStore(dist.Store):
     """Keys kept by the kernel. Enough for a process group to connect."""
 
-    def __init__(self, peers: Callable[[], Peers], prefix: str) -> None:
+    def __init__(self, peers: Callable[[], RankServices], prefix: str) -> None:
         super().__init__()
         self._peers, self._prefix = peers, prefix
 
@@ -39,7 +39,7 @@ class RelayedStore(dist.Store):
             self.get(key)
 
 
-def tcp_store(peers: Peers, rank: int) -> dist.Store:
+def tcp_store(peers: RankServices, rank: int) -> dist.Store:
     """torch's own store at MASTER_ADDR and MASTER_PORT, served by rank 0."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if rank:
@@ -66,7 +66,7 @@ def without_gloo_banner() -> Iterator[None]:
             os.write(1, re.sub(rb"\[Gloo\] Rank .*\n", b"", held.read()))
 
 
-def watch(peers: Callable[[], Peers]) -> None:
+def watch(peers: Callable[[], RankServices]) -> None:
     """Keep `entered` true, and refuse a collective that not every rank will reach."""
 
     def count(original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:

@@ -14,13 +14,13 @@ from xla_magic.protocol.hosts import BackendName, ProcessPlan
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankDevice:
     rank: int
     local_rank: int
     device: Any
 
 
-class Peers(Protocol):
+class RankServices(Protocol):
     """What the calling thread's rank does for its device."""
 
     def put(self, key: str, value: bytes) -> None:
@@ -47,12 +47,12 @@ class Peers(Protocol):
         """A training step has ended."""
 
 
-class Backend(abc.ABC):
+class Runtime(abc.ABC):
     """Made in the fork server, which must not open a device. The rest happens after the fork."""
 
     plan: ProcessPlan
 
-    def __init__(self, peers: Callable[[], Peers]) -> None:
+    def __init__(self, peers: Callable[[], RankServices]) -> None:
         self.peers = peers
         self.scalars = Scalars()
 
@@ -61,7 +61,7 @@ class Backend(abc.ABC):
         """Open this process's devices."""
 
     @abc.abstractmethod
-    def enter(self, thread: int) -> Seat:
+    def enter(self, thread: int) -> RankDevice:
         """Make one of them the calling thread's."""
 
     @abc.abstractmethod
@@ -83,7 +83,7 @@ class Backend(abc.ABC):
         """After an error: whether this process can never use its device again."""
         return False
 
-    def health(self, seat: Seat) -> Health:
+    def health(self, rank_device: RankDevice) -> Health:
         """May be called from any thread."""
         return Health()
 
@@ -91,11 +91,11 @@ class Backend(abc.ABC):
         return 0
 
 
-def load(name: BackendName, peers: Callable[[], Peers]) -> Backend:
+def load(name: BackendName, peers: Callable[[], RankServices]) -> Runtime:
     if name == "xla":
-        from xla_magic.backends.torch_xla.runtime import XlaBackend
+        from xla_magic.backends.torch_xla.runtime import XlaRuntime
 
-        return XlaBackend(peers)
-    from xla_magic.backends.torch_dist.runtime import TorchBackend
+        return XlaRuntime(peers)
+    from xla_magic.backends.torch_dist.runtime import TorchRuntime
 
-    return TorchBackend(peers)
+    return TorchRuntime(peers)

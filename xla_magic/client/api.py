@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
 from xla_magic import phrases
 from xla_magic.client import kept
-from xla_magic.client.handle import Launch
-from xla_magic.client.prepare import Work
+from xla_magic.client.handle import RunHandle
+from xla_magic.client.prepare import Program
 from xla_magic.errors import UsageError
 from xla_magic.options import DisplayName, Each, Options, parse_ranks
 from xla_magic.protocol.hosts import BackendName, DeviceName
@@ -107,44 +107,44 @@ def spawn(
         raise UsageError(f"args is a tuple, not a {type(args).__name__}. For one, write args=(x,).")
     own = getattr(fn, "__globals__", {})
     namespace = own if own.get("__name__") == "__main__" else vars(sys.modules["__main__"])
-    return start(Work(namespace, call=(fn, tuple(args))), _options(nprocs=nprocs, **options))[1]
+    return start(Program(namespace, call=(fn, tuple(args))), _options(nprocs=nprocs, **options))[1]
 
 
-def start(work: Work, options: Options) -> tuple[Launch, Any]:
+def start(work: Program, options: Options) -> tuple[RunHandle, Any]:
     """Launch, and follow the run unless it is in the background."""
     if context.find():
         raise UsageError(
             "This is a rank already, and cannot spawn more. Call the function directly."
         )
-    launch = Launch(work, options)
+    launch = RunHandle(work, options)
     if options.background:
-        viewers.show_in_background(launch.run, options.display, launch.brake)
+        viewers.show_in_background(launch.run, options.display, launch.stop_request)
         return launch, launch.run
     return launch, launch.follow(lambda: viewers.choose(launch.run, options.display))
 
 
 def last_run() -> Run | None:
     """This process's latest run, or else the latest that this directory has a record of."""
-    if Launch.last:
-        return Launch.last.run
+    if RunHandle.last:
+        return RunHandle.last.run
     return next(filter(None, map(history.load, reversed(history.directories(os.getcwd())))), None)
 
 
 def runs() -> list[Run]:
     """The runs of this directory, oldest first, also those from before a kernel restart."""
-    own = {one.run.directory: one.run for one in (*Launch.unjoined, Launch.last) if one}
+    own = {one.run.directory: one.run for one in (*RunHandle.unjoined, RunHandle.last) if one}
     found = (own.get(path) or history.load(path) for path in history.directories(os.getcwd()))
     return list(filter(None, found))
 
 
 def stop() -> list[str]:
     """Stop the background runs and free the kept ranks. Says what it ended."""
-    running = [launch for launch in Launch.unjoined if launch.is_running]
+    running = [launch for launch in RunHandle.unjoined if launch.is_running]
     for launch in running:
-        launch.brake()
+        launch.stop_request()
     for launch in running:
         launch.join()
-        Launch.unjoined.remove(launch)
+        RunHandle.unjoined.remove(launch)
     freed = kept.free()
     return [f"run {one.run.id}" for one in running] + ([freed.describe()] if freed else [])
 

@@ -8,10 +8,9 @@ from collections.abc import Coroutine
 from typing import Any
 
 from xla_magic import phrases
-from xla_magic.controller import event_loop as hub
-from xla_magic.controller import placement as site
+from xla_magic.controller import event_loop, placement
 from xla_magic.controller.hosts import transfers
-from xla_magic.controller.hosts.connections import Ready
+from xla_magic.controller.hosts.connections import ReadyHost
 from xla_magic.errors import SpawnError, UsageError
 from xla_magic.store.screen import Screen
 
@@ -24,14 +23,14 @@ def shell(command: str, hosts: str = "auto") -> dict[str, str]:
     """
     if not command.strip():
         raise UsageError("Give a command to run, as in %xla_sh pip install timm")
-    ready = hub.wait(site.reach(hosts, {}))
+    ready = event_loop.wait(placement.reach(hosts, {}))
     screens = {host.name: Screen() for host in ready}
 
     async def run_all() -> list[Any]:
         runs = (transfers.shell(host, command, screens[host.name].feed) for host in ready)
         return await asyncio.gather(*runs)
 
-    replies = hub.wait(run_all())
+    replies = event_loop.wait(run_all())
     outputs = {name: "".join(f"{one.text}\n" for one in own.lines) for name, own in screens.items()}
     failed = [(host.name, one.text) for host, one in zip(ready, replies, strict=True) if not one.ok]
     if failed:
@@ -52,16 +51,16 @@ def fetch(*paths: str, hosts: str = "auto") -> list[str]:
     return _copied(transfers.fetch(_reach(hosts, paths), os.getcwd(), paths), paths, "any host")
 
 
-def _reach(hosts: str, paths: tuple[str, ...]) -> list[Ready]:
+def _reach(hosts: str, paths: tuple[str, ...]) -> list[ReadyHost]:
     if not paths:
         raise UsageError("Name a file, a folder or a pattern to copy.")
     transfers.check_patterns(paths, "Copying")
-    return hub.wait(site.reach(hosts, {}))
+    return event_loop.wait(placement.reach(hosts, {}))
 
 
 def _copied(work: Coroutine[Any, Any, list[str]], paths: tuple[str, ...], where: str) -> list[str]:
     try:
-        names = hub.wait(work)
+        names = event_loop.wait(work)
     except (transfers.TransferFailed, OSError) as error:
         raise SpawnError(str(error)) from None
     if not names:

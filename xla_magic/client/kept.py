@@ -6,26 +6,25 @@ from dataclasses import dataclass
 
 from xla_magic import phrases
 from xla_magic.backends.layout import Layout
-from xla_magic.controller import event_loop as hub
-from xla_magic.controller import report
-from xla_magic.controller.rank_status import Standing
-from xla_magic.controller.worker_group import Team
+from xla_magic.controller import event_loop, report
+from xla_magic.controller.rank_status import RankStatus
+from xla_magic.controller.worker_group import WorkerGroup
 from xla_magic.errors import UsageError
 from xla_magic.options import Options
 from xla_magic.protocol.ranks import Release
-from xla_magic.serialization.sync_state import Ledger
+from xla_magic.serialization.sync_state import SyncState
 
 _LEAVE_SECONDS = 4.0
 GONE = "The kept ranks' state is gone. The next --keep cell starts fresh ranks."
 
 
 @dataclass
-class Kept:
+class KeptRanks:
     options: Options
     layout: Layout
-    ledger: Ledger
+    sync_state: SyncState
     env: dict[str, str]
-    team: Team | None = None
+    group: WorkerGroup | None = None
 
     def describe(self) -> str:
         ranks = phrases.count(self.layout.first.world_size, "rank")
@@ -50,28 +49,28 @@ class Kept:
 
     def loss(self) -> str:
         """How the ranks were lost while they were idle, if they were."""
-        if self.team is None or self.team.is_whole:
+        if self.group is None or self.group.is_whole:
             return ""
-        dead = next((one for one in self.team.members if one.exit), None)
-        if self.team.mishap or dead is None:
-            return self.team.mishap
-        return f"Kept rank {dead.rank} {report.death(Standing(0, exit=dead.exit))} while idle."
+        dead = next((one for one in self.group.workers if one.exit), None)
+        if self.group.host_failure or dead is None:
+            return self.group.host_failure
+        return f"Kept rank {dead.rank} {report.death(RankStatus(0, exit=dead.exit))} while idle."
 
 
-current: Kept | None = None
+current: KeptRanks | None = None
 
 
-def free() -> Kept | None:
+def free() -> KeptRanks | None:
     """End the kept ranks, and give what they were."""
     global current
     kept, current = current, None
-    if kept and kept.team:
-        hub.wait(_dismiss(kept.team))
+    if kept and kept.group:
+        event_loop.wait(_dismiss(kept.group))
     return kept
 
 
-async def _dismiss(team: Team) -> None:
-    for member in team.members:
-        member.send(Release())
-    await team.until(lambda: all(one.exit for one in team.members), _LEAVE_SECONDS)
-    await team.kill(_LEAVE_SECONDS)
+async def _dismiss(group: WorkerGroup) -> None:
+    for worker in group.workers:
+        worker.send(Release())
+    await group.until(lambda: all(one.exit for one in group.workers), _LEAVE_SECONDS)
+    await group.kill(_LEAVE_SECONDS)

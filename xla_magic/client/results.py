@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xla_magic import phrases
-from xla_magic.controller.rank_status import Standing
+from xla_magic.controller.rank_status import RankStatus
 from xla_magic.serialization import results
-from xla_magic.serialization.unpickling import Arrival
+from xla_magic.serialization.unpickling import UnpickleContext
 
 
 @dataclass
-class Crop:
+class LoadedResults:
     values: dict[str, Any] = field(default_factory=dict)
     value: dict[str, str] = field(default_factory=dict)
     problem: str = ""
@@ -21,9 +21,12 @@ class Crop:
 
 
 def gather(
-    standings: Sequence[Standing], outs: Sequence[str], gathers: Sequence[str], notebook: Arrival
-) -> Crop:
-    active = [one for one in standings if one.is_active]
+    statuses: Sequence[RankStatus],
+    outs: Sequence[str],
+    gathers: Sequence[str],
+    notebook: UnpickleContext,
+) -> LoadedResults:
+    active = [one for one in statuses if one.is_active]
     loaded: list[dict[str, Any]] = []
     problems: dict[str, list[int]] = {}
     for one in active:
@@ -34,16 +37,16 @@ def gather(
                 problems.setdefault(text, []).append(one.rank)
         one.results = bytearray()
         loaded.append(values)
-    crop = Crop()
+    loaded_results = LoadedResults()
     if active and active[0].finished:
-        crop.value = active[0].finished.value
-        crop.values = {name: loaded[0][name] for name in outs if name in loaded[0]}
+        loaded_results.value = active[0].finished.value
+        loaded_results.values = {name: loaded[0][name] for name in outs if name in loaded[0]}
     for name in gathers:
         if loaded and all(name in values for values in loaded):
-            crop.values[name] = [values[name] for values in loaded]
+            loaded_results.values[name] = [values[name] for values in loaded]
     if problems:
         lines = [f"  {phrases.ranks(ranks)}: {text}" for text, ranks in problems.items()]
         heading = "the cell ran, but not every result came back, so no variable was changed."
-        crop.problem = "\n".join([heading, *lines[:10]])
-        crop.rank = next(iter(problems.values()))[0]
-    return crop
+        loaded_results.problem = "\n".join([heading, *lines[:10]])
+        loaded_results.rank = next(iter(problems.values()))[0]
+    return loaded_results

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xla_magic import phrases
-from xla_magic.controller.rank_status import Standing
+from xla_magic.controller.rank_status import RankStatus
 from xla_magic.protocol.ranks import Place
 from xla_magic.worker.stacks import innermost_own
 
@@ -18,11 +18,11 @@ STAGES = {
 _MOST_GROUPS = 10
 
 
-def picture(standings: Sequence[Standing]) -> str:
+def picture(statuses: Sequence[RankStatus]) -> str:
     """One line for each place where ranks are, the most crowded first."""
-    groups: dict[str, list[Standing]] = {}
-    for one in standings:
-        if one.is_active or not one.is_at_rest:
+    groups: dict[str, list[RankStatus]] = {}
+    for one in statuses:
+        if one.is_active or not one.is_idle:
             groups.setdefault(_whereabouts(one), []).append(one)
     ordered = sorted(groups.items(), key=lambda group: (-len(group[1]), group[1][0].rank))
     lines = [f"  {_who(group)} {place}" for place, group in ordered]
@@ -31,11 +31,11 @@ def picture(standings: Sequence[Standing]) -> str:
     return "\n".join(lines)
 
 
-def stranded(standings: Sequence[Standing]) -> tuple[int | None, str] | None:
+def stranded(statuses: Sequence[RankStatus]) -> tuple[int | None, str] | None:
     """The rank to blame and the report, if some ranks wait for what cannot come."""
-    by_rank = {one.rank: one for one in standings}
-    waiters = [one for one in standings if one.waiting and not one.is_at_rest]
-    finished = [one for one in standings if one.finished]
+    by_rank = {one.rank: one for one in statuses}
+    waiters = [one for one in statuses if one.waiting and not one.is_idle]
+    finished = [one for one in statuses if one.finished]
     left = {one.rank for waiter in waiters for one in finished if _is_behind(one, waiter)}
     if left:
         stuck = [one for one in waiters if any(_is_behind(by_rank[n], one) for n in left)]
@@ -59,7 +59,7 @@ def stranded(standings: Sequence[Standing]) -> tuple[int | None, str] | None:
     return None
 
 
-def _is_behind(one: Standing, waiter: Standing) -> bool:
+def _is_behind(one: RankStatus, waiter: RankStatus) -> bool:
     """Whether `one` had yet to enter the collective that `waiter` is in, when it last spoke."""
     wait, last = waiter.waiting, one.finished or one.waiting
     if not wait or not last:
@@ -68,7 +68,7 @@ def _is_behind(one: Standing, waiter: Standing) -> bool:
     return is_short and one.rank in wait.members
 
 
-def _who(group: Sequence[Standing]) -> str:
+def _who(group: Sequence[RankStatus]) -> str:
     if not all(one.is_numbered for one in group):
         hosts = sorted({one.host for one in group if one.host})
         return phrases.count(len(group), "rank") + (f" on {phrases.listed(hosts)}" if hosts else "")
@@ -77,7 +77,7 @@ def _who(group: Sequence[Standing]) -> str:
     return f"{len(group)} ranks ({phrases.shortened(phrases.spans(o.rank for o in group), 40)})"
 
 
-def _whereabouts(one: Standing) -> str:
+def _whereabouts(one: RankStatus) -> str:
     if one.finished:
         return "finished"
     if one.failed or one.exit:

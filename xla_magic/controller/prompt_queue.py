@@ -1,6 +1,6 @@
 """The notebook's one input box, lent to one rank at a time.
 
-Ranks ask on the hub's thread. The cell's own thread puts the questions to the user.
+Ranks ask on the event loop. The cell's own thread puts the questions to the user.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ class Question:
     answer: Callable[[str, str], None] = lambda line, refusal: None
 
 
-class Desk:
+class PromptQueue:
     def __init__(self, wake: threading.Event, refusal: str = "") -> None:
         self._wake, self._refusal = wake, refusal
         self._lock = threading.Lock()

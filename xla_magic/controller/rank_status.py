@@ -16,7 +16,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 @dataclass(eq=False)
-class Standing:
+class RankStatus:
     rank: int
     is_numbered: bool = True
     """False if its device never opened, so that `rank` only names its log."""
@@ -26,7 +26,7 @@ class Standing:
     finished: Finished | None = None
     failed: Failed | None = None
     exit: Exited | None = None
-    rested: list[str] | None = None
+    rebound: list[str] | None = None
     """The names that it set, once it is at rest."""
     waiting: Waiting | None = None
     stack: list[Place] | None = None
@@ -40,8 +40,8 @@ class Standing:
     results: bytearray = field(default_factory=bytearray)
 
     @property
-    def is_at_rest(self) -> bool:
-        return self.rested is not None or self.exit is not None
+    def is_idle(self) -> bool:
+        return self.rebound is not None or self.exit is not None
 
     @property
     def is_faulty(self) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from xla_magic import phrases
 from xla_magic.controller import advice
 from xla_magic.controller.hangs import STAGES
-from xla_magic.controller.rank_status import Standing
+from xla_magic.controller.rank_status import RankStatus
 from xla_magic.protocol.ranks import THIS_CELL, Place, Raised
 from xla_magic.store.screen import plain_lines
 from xla_magic.worker.stacks import innermost_own
@@ -20,9 +20,9 @@ _ROOM = 24
 _MOST_GROUPS = 7
 
 
-def culprits(standings: Sequence[Standing]) -> list[Standing]:
+def culprits(statuses: Sequence[RankStatus]) -> list[RankStatus]:
     """The ranks that failed by themselves, first cause first."""
-    faulty = sorted((one for one in standings if one.is_faulty), key=lambda one: one.order)
+    faulty = sorted((one for one in statuses if one.is_faulty), key=lambda one: one.order)
     causes = [one for one in faulty if not _lost_its_peer(one)]
     if any(one.stage == "opening" for one in causes):  # The rest only waited for those.
         causes = [one for one in causes if "SliceBuilder grpc" not in text_of(one)] or causes
@@ -33,8 +33,8 @@ def culprits(standings: Sequence[Standing]) -> list[Standing]:
     return causes or faulty
 
 
-def groups_of(causes: Sequence[Standing]) -> list[list[Standing]]:
-    groups: dict[object, list[Standing]] = {}
+def groups_of(causes: Sequence[RankStatus]) -> list[list[RankStatus]]:
+    groups: dict[object, list[RankStatus]] = {}
     for one in causes:
         last = one.failed.chain[-1] if one.failed else None
         what = (last.type, *last.stack) if last else (one.exit, *(one.stack or ()))
@@ -42,7 +42,7 @@ def groups_of(causes: Sequence[Standing]) -> list[list[Standing]]:
     return [sorted(group, key=lambda one: one.rank) for group in groups.values()]
 
 
-def explain(causes: Sequence[Standing], about_name: Callable[[str], str]) -> str:
+def explain(causes: Sequence[RankStatus], about_name: Callable[[str], str]) -> str:
     """`about_name` gives advice on a name that a rank lacked."""
     groups = groups_of(causes)
     shown = groups[:_MOST_GROUPS]
@@ -54,12 +54,12 @@ def explain(causes: Sequence[Standing], about_name: Callable[[str], str]) -> str
     return "\n".join([*lines, *list(dict.fromkeys(filter(None, hints)))[:2]])
 
 
-def in_full(causes: Sequence[Standing]) -> str:
+def in_full(causes: Sequence[RankStatus]) -> str:
     """Every error with every frame, for the run's folder."""
     return "\n\n".join("\n".join(_section(group, 10_000, True)) for group in groups_of(causes))
 
 
-def text_of(one: Standing) -> str:
+def text_of(one: RankStatus) -> str:
     if one.failed:
         return "\n".join(
             f"{link.type}: {link.text}\n{' '.join(f'{p.file} {p.function}' for p in link.stack)}"
@@ -68,7 +68,7 @@ def text_of(one: Standing) -> str:
     return f"{one.exit.evidence if one.exit else ''}\n{one.tail.decode(errors='replace')}"
 
 
-def death(one: Standing) -> str:
+def death(one: RankStatus) -> str:
     code = one.exit.code if one.exit else None
     if code is None:
         return "died with the fork server, which was killed,"
@@ -84,11 +84,11 @@ def in_number(fate: str, ranks: int) -> str:
     return fate if ranks == 1 else re.sub("(^|and )was ", r"\1were ", fate)
 
 
-def _lost_its_peer(one: Standing) -> bool:
+def _lost_its_peer(one: RankStatus) -> bool:
     return bool(re.search(advice.LOST_PEER, text_of(one)))
 
 
-def _section(group: Sequence[Standing], room: int, whole: bool = False) -> list[str]:
+def _section(group: Sequence[RankStatus], room: int, whole: bool = False) -> list[str]:
     first = group[0]
     stack = first.failed.chain[-1].stack if first.failed else first.stack or []
     place = innermost_own([one for one in stack if one.file == THIS_CELL] or stack)
@@ -116,7 +116,7 @@ def _section(group: Sequence[Standing], room: int, whole: bool = False) -> list[
     return [*lines, *_frames(last.stack, share, whole), *messages]
 
 
-def _died(group: Sequence[Standing], when: str, room: int, whole: bool) -> list[str]:
+def _died(group: Sequence[RankStatus], when: str, room: int, whole: bool) -> list[str]:
     first = group[0]
     assert first.exit
     verb = in_number(death(first), len(group))
@@ -132,7 +132,7 @@ def _died(group: Sequence[Standing], when: str, room: int, whole: bool) -> list[
     return [f"{_who(group)} {verb}{when}".rstrip(","), *frames, *notes]
 
 
-def _who(group: Sequence[Standing]) -> str:
+def _who(group: Sequence[RankStatus]) -> str:
     hosts = sorted({one.host for one in group if one.host})
     on = f" (on {phrases.shortened(phrases.listed(hosts), 60)})" if hosts else ""
     if all(one.is_numbered for one in group):
@@ -140,9 +140,9 @@ def _who(group: Sequence[Standing]) -> str:
     return ("a rank" if len(group) == 1 else f"{len(group)} ranks") + on
 
 
-def _messages(group: Sequence[Standing], room: int, whole: bool) -> list[str]:
+def _messages(group: Sequence[RankStatus], room: int, whole: bool) -> list[str]:
     """One line of code can fail with a different message on each rank."""
-    by_text: dict[str, tuple[Raised, list[Standing]]] = {}
+    by_text: dict[str, tuple[Raised, list[RankStatus]]] = {}
     for one in group:
         assert one.failed
         by_text.setdefault(one.failed.chain[-1].text, (one.failed.chain[-1], []))[1].append(one)

@@ -1,4 +1,4 @@
-"""A set of rank processes over all hosts. It may serve one cell or many. Lives on the hub."""
+"""A set of rank processes over all hosts. It may serve one cell or many."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _MOST_UNHEARD_OUTPUTS = 200
 
 
 @dataclass(eq=False)
-class Member:
+class Worker:
     """A place for one rank. On a TPU, which rank is known only once its device is open."""
 
     link: Link
@@ -48,30 +48,30 @@ class Member:
         self.link.send(message, self.topic, self.slot)
 
 
-class Team:
+class WorkerGroup:
     def __init__(self, links: Sequence[Link], starts: Sequence[Start]) -> None:
         self.links, self.starts = list(links), list(starts)
-        self.members: list[Member] = []
-        self.mishap = ""
+        self.workers: list[Worker] = []
+        self.host_failure = ""
         """What went wrong with a whole host."""
         self.sources: dict[str, Source] = {}
         """The cells whose code the ranks have, by path."""
         self.generation = 0
         self.master = ""
         self._topics: list[int] = []
-        self._listener: Callable[[Member, Message], None] | None = None
-        self._unheard: collections.deque[tuple[Member, Message]] = collections.deque()
+        self._listener: Callable[[Worker, Message], None] | None = None
+        self._unheard: collections.deque[tuple[Worker, Message]] = collections.deque()
         self._store: dict[str, bytes] = {}
-        self._getting: dict[str, list[tuple[Member, int]]] = {}
+        self._getting: dict[str, list[tuple[Worker, int]]] = {}
         self._changed = asyncio.Event()
         for link, start in zip(links, starts, strict=True):
             self._start(link, start)
 
     @property
     def is_whole(self) -> bool:
-        return not self.mishap and not any(member.exit for member in self.members)
+        return not self.host_failure and not any(worker.exit for worker in self.workers)
 
-    def listen(self, listener: Callable[[Member, Message], None] | None) -> None:
+    def listen(self, listener: Callable[[Worker, Message], None] | None) -> None:
         self._listener = listener
         while listener and self._unheard:
             listener(*self._unheard.popleft())
@@ -95,8 +95,8 @@ class Team:
             timer.cancel()
         return bool(condition())
 
-    def signal(self, members: Iterable[Member], name: str) -> None:
-        processes = {(one.link, one.topic, one.plan.index) for one in members if not one.exit}
+    def signal(self, workers: Iterable[Worker], name: str) -> None:
+        processes = {(one.link, one.topic, one.plan.index) for one in workers if not one.exit}
         for link, topic, process in processes:
             link.send(Signal(name, process), topic)
 
@@ -111,29 +111,29 @@ class Team:
 
     async def kill(self, seconds: float) -> None:
         """Kill every process, and wait until they are gone and their chips are free."""
-        self.signal(self.members, "SIGKILL")
-        await self.until(lambda: all(one.exit or not one.pid for one in self.members), seconds)
-        self.disband()
+        self.signal(self.workers, "SIGKILL")
+        await self.until(lambda: all(one.exit or not one.pid for one in self.workers), seconds)
+        self.close()
 
-    def disband(self) -> None:
+    def close(self) -> None:
         """Have the agents kill whatever is left, without waiting."""
         for link, topic in zip(self.links, self._topics, strict=True):
             link.forget(topic)
 
     def _start(self, link: Link, start: Start) -> None:
-        own: list[Member] = []
+        own: list[Worker] = []
         topic = link.open_topic(lambda slot, message: self._hear(link, own, slot, message))
         for plan in start.processes:
-            own += [Member(link, topic, len(own) + n, plan, plan.rank) for n in range(plan.threads)]
-        self.members += own
+            own += [Worker(link, topic, len(own) + n, plan, plan.rank) for n in range(plan.threads)]
+        self.workers += own
         self._topics.append(topic)
         link.send(start, topic)
 
-    def _hear(self, link: Link, own: list[Member], slot: int, message: Message | None) -> None:
+    def _hear(self, link: Link, own: list[Worker], slot: int, message: Message | None) -> None:
         if message is None or slot == AGENT:
             self._lose(link, own, message)
             return
-        member = own[slot]
+        worker = own[slot]
         match message:
             case Put(key, data):
                 self._store[key] = data
@@ -141,38 +141,38 @@ class Team:
                     asker.send(Answer(ticket, data=data))
                 return
             case Get(ticket, key) if key in self._store:
-                member.send(Answer(ticket, data=self._store[key]))
+                worker.send(Answer(ticket, data=self._store[key]))
                 return
             case Get(ticket, key):
-                self._getting.setdefault(key, []).append((member, ticket))
+                self._getting.setdefault(key, []).append((worker, ticket))
                 return
             case Started(pid):
-                member.pid = pid
+                worker.pid = pid
             case Opened(rank, thread):
-                member.rank, member.thread = rank, thread
+                worker.rank, worker.thread = rank, thread
             case Exited():
-                member.exit = message
+                worker.exit = message
         if self._listener:
-            self._listener(member, message)
+            self._listener(worker, message)
         elif not isinstance(message, Output) or len(self._unheard) < _MOST_UNHEARD_OUTPUTS:
-            self._unheard.append((member, message))
+            self._unheard.append((worker, message))
         if isinstance(message, Started | Opened | Exited):
             self.wake()
 
-    def _lose(self, link: Link, own: list[Member], message: Message | None) -> None:
-        name = "This machine" if link.route.is_local else f"Host {link.route.name}"
+    def _lose(self, link: Link, own: list[Worker], message: Message | None) -> None:
+        name = "This machine" if link.transport.is_local else f"Host {link.transport.name}"
         if isinstance(message, StartFailed):
-            text = message.text if link.route.is_local else f"{name}: {message.text}"
-        elif link.route.is_local:
+            text = message.text if link.transport.is_local else f"{name}: {message.text}"
+        elif link.transport.is_local:
             text = f"The ranks were lost: {link.lost.replace('its', 'their')}."
         else:
             text = f"{name} was lost: {link.lost}."
-        last_words = link.said.splitlines()[-1:] if link.route.is_local else []
-        self.mishap = self.mishap or "\n".join([text, *last_words])
-        for member in own if message is None else ():
-            if member.pid and not member.exit and link.route.is_local:
-                system.kill_group(member.pid)  # In case the fork server went with the agent.
-            member.exit = member.exit or Exited(None)
+        last_words = link.said.splitlines()[-1:] if link.transport.is_local else []
+        self.host_failure = self.host_failure or "\n".join([text, *last_words])
+        for worker in own if message is None else ():
+            if worker.pid and not worker.exit and link.transport.is_local:
+                system.kill_group(worker.pid)  # In case the fork server went with the agent.
+            worker.exit = worker.exit or Exited(None)
         self.wake()
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from xla_magic.backends.runtime import Seat
+from xla_magic.backends.runtime import RankDevice
 from xla_magic.patching import Original, replace, when_imported, wrap
 from xla_magic.worker import context
 
@@ -27,10 +27,10 @@ def install() -> None:
     when_imported("accelerate.launchers", _launch_here)
 
 
-def enter(seat: Seat) -> None:
+def enter(rank_device: RankDevice) -> None:
     """Lightning reads its rank as it is imported, which may have been in the fork server."""
     if module := sys.modules.get("lightning_utilities.core.rank_zero"):
-        module.rank_zero_only.rank = seat.rank
+        module.rank_zero_only.rank = rank_device.rank
 
 
 def _count_ranks_as_devices(module: Any) -> None:
@@ -46,7 +46,9 @@ def _count_ranks_as_devices(module: Any) -> None:
 
     @wrap(module, "_parse_tpu_devices")
     def _(original: Original, devices: Any) -> Any:
-        if devices == context.current().arrival.world_size:  # On a pod, Lightning counts one host.
+        if (
+            devices == context.current().unpickle_context.world_size
+        ):  # On a pod, Lightning counts one host.
             return on_this_host()
         if isinstance(devices, int) and devices not in (1, on_this_host()):
             raise ValueError(

@@ -11,7 +11,7 @@ import weakref
 from typing import Any
 
 from xla_magic.patching import Original, wrap
-from xla_magic.serialization import rebind_references as succession
+from xla_magic.serialization import rebind_references
 
 optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 _moving = threading.local()
@@ -51,7 +51,7 @@ def _move(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
                 successors[id(old)] = _become(old, new) if isinstance(owner, dict) else new
             owner[name] = successors[id(old)]
     for optimizer in list(optimizers) if successors else ():
-        succession.repoint(optimizer, successors)
+        rebind_references.repoint(optimizer, successors)
     return moved
 
 

@@ -12,9 +12,8 @@ import xla_magic
 from xla_magic import phrases
 from xla_magic.backends import layout, tpu_layout
 from xla_magic.client import api, kept
-from xla_magic.controller import event_loop as hub
-from xla_magic.controller.hosts import connections as fleet
-from xla_magic.controller.hosts import preflight
+from xla_magic.controller import event_loop
+from xla_magic.controller.hosts import connections, preflight
 from xla_magic.controller.hosts.connections import Host
 from xla_magic.controller.hosts.preflight import Problem
 from xla_magic.errors import SpawnError, UsageError
@@ -38,16 +37,16 @@ _SELF_TEST_SECONDS = 60
 
 
 def examine(spec: str) -> None:
-    here = fleet.here({})
-    hosts = hub.wait(fleet.survey(spec, here, {}))
+    here = connections.here({})
+    hosts = event_loop.wait(connections.survey(spec, here, {}))
     lines = [f"xla_magic {xla_magic.__version__} on {platform.system()} {platform.machine()}"]
     problems = preflight.unreachable(hosts) + preflight.uneven(hosts)
-    if len(hosts) > 1 or not hosts[0].route.is_local:
+    if len(hosts) > 1 or not hosts[0].transport.is_local:
         problems += preflight.mismatched(hosts, packages.installed(here.path), spec)
     by_description: dict[tuple[str, ...], list[str]] = {}
     for host in hosts:
         if host.facts:
-            by_description.setdefault(tuple(_describe(host.facts)), []).append(host.route.name)
+            by_description.setdefault(tuple(_describe(host.facts)), []).append(host.transport.name)
             problems += _problems(host, host.facts)
     for description, names in by_description.items():
         lines += ["", f"Host {', '.join(names)}", *description]
@@ -118,15 +117,15 @@ def _describe(facts: HostFacts) -> Iterator[str]:
         f"{name} {facts.versions[name]}" for name in packages.WATCHED if name in facts.versions
     ]
     yield f"  versions   {', '.join([f'Python {facts.python}', *versions])}"
-    shown = sorted(filter(_SHOWN.fullmatch, facts.surroundings.env))
+    shown = sorted(filter(_SHOWN.fullmatch, facts.environment.env))
     for number, name in enumerate(shown):
         note = "  (replaced in the ranks)" if name in _REPLACED else ""
-        value = phrases.shortened(facts.surroundings.env[name], 160)
+        value = phrases.shortened(facts.environment.env[name], 160)
         yield f"  {'' if number else 'variables':9}  {name}={value}{note}"
 
 
 def _problems(host: Host, facts: HostFacts) -> Iterator[Problem]:
-    name, versions = host.route.name, facts.versions
+    name, versions = host.transport.name, facts.versions
     backend, device = layout.choose(Options(), facts)
     if problem := packages.problem(versions, backend, device):
         yield Problem(name, *problem)
@@ -138,13 +137,15 @@ def _problems(host: Host, facts: HostFacts) -> Iterator[Problem]:
     if not facts.tpu:
         return
     own = (
-        {one.pid for one in kept.current.team.members} if kept.current and kept.current.team else ()
+        {one.pid for one in kept.current.group.workers}
+        if kept.current and kept.current.group
+        else ()
     )
     others = [holder.node for holder in facts.holders if holder.pid not in own]
-    yield from preflight.held(host.route, facts, others)
+    yield from preflight.held(host.transport, facts, others)
     wanted = packages.LIBTPU_FOR.get(packages.minor(versions.get("torch_xla", "")))
     has = versions.get("libtpu", "")
-    is_elsewhere = "TPU_LIBRARY_PATH" in facts.surroundings.env
+    is_elsewhere = "TPU_LIBRARY_PATH" in facts.environment.env
     if wanted and not is_elsewhere and has.split(".")[:3] != wanted.split("."):
         why = f"torch_xla expects libtpu {wanted}, but {has or 'none'} is installed"
         yield Problem(name, why, f'pip install "libtpu=={wanted}.*"')

@@ -11,10 +11,8 @@ from typing import Any
 
 from xla_magic import settings
 from xla_magic.client import api, kept
-from xla_magic.controller import event_loop as hub
-from xla_magic.controller import placement as site
-from xla_magic.controller import prewarm as spares
-from xla_magic.controller.hosts import connections as fleet
+from xla_magic.controller import event_loop, placement, prewarm
+from xla_magic.controller.hosts import connections
 from xla_magic.errors import UsageError
 from xla_magic.ipython.kernel_guard import KernelGuard
 from xla_magic.ipython.magics import FLAGS, XlaMagics
@@ -26,8 +24,10 @@ _undo = contextlib.ExitStack()
 
 def load(shell: Any) -> None:
     takes_over = settings.TAKEOVER.get()
-    with contextlib.suppress(UsageError):  # Before the next cell's imports keep the hub waiting.
-        hub.wait(site.warm_up(_libraries(shell.user_ns)))
+    with contextlib.suppress(
+        UsageError
+    ):  # Before the next cell's imports keep the event loop waiting.
+        event_loop.wait(placement.warm_up(_libraries(shell.user_ns)))
     magics = XlaMagics(shell)
     shell.register_magics(magics)
     for kind, names in magics.magics.items():
@@ -45,8 +45,8 @@ def load(shell: Any) -> None:
 def unload(shell: Any) -> None:
     api.stop()
     _undo.close()
-    hub.call(spares.drop)
-    hub.call(fleet.close)
+    event_loop.call(prewarm.drop)
+    event_loop.call(connections.close)
 
 
 def _after_cell(shell: Any, guard: KernelGuard | None, result: Any) -> None:
@@ -58,8 +58,8 @@ def _after_cell(shell: Any, guard: KernelGuard | None, result: Any) -> None:
         return
     if kept.current and result and result.success:
         with contextlib.suppress(SyntaxError, ValueError):
-            kept.current.ledger.rebound(analyse(ast.parse(shell.transform_cell(source))).sure)
-    hub.submit(site.warm_up(_libraries(shell.user_ns)))
+            kept.current.sync_state.rebound(analyse(ast.parse(shell.transform_cell(source))).sure)
+    event_loop.submit(placement.warm_up(_libraries(shell.user_ns)))
 
 
 def _libraries(namespace: dict[str, Any]) -> set[str]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xla_magic import system
-from xla_magic.backends.torch_xla import kernel_guard as xla_in_kernel
+from xla_magic.backends.torch_xla import kernel_guard
 from xla_magic.client import api
 from xla_magic.machine import tpu
 from xla_magic.patching import when_imported
@@ -31,7 +31,7 @@ class KernelGuard:
     def after_cell(self, *, is_ours: bool) -> None:
         if not self._is_on_cpu:
             return
-        before, self._executions = self._executions, xla_in_kernel.executions()
+        before, self._executions = self._executions, kernel_guard.executions()
         steps = self._executions - before
         if not tpu.chips()[1] and os.environ.get("PJRT_DEVICE") != "TPU":
             return
@@ -45,7 +45,7 @@ class KernelGuard:
             )
 
     def _take_over(self, torch_xla: Any) -> None:
-        self._is_on_cpu = xla_in_kernel.start_on_cpu(torch_xla)
+        self._is_on_cpu = kernel_guard.start_on_cpu(torch_xla)
         if not self._is_on_cpu and any(
             pid == os.getpid() for _, pid, _ in system.holders(tpu.chips()[1])
         ):
@@ -53,7 +53,7 @@ class KernelGuard:
                 "This kernel holds the TPU already, so no rank can open it. Restart the kernel, "
                 "and run %load_ext xla_magic first."
             )
-        for undo in xla_in_kernel.redirect(torch_xla, _spawn, self._asked_for_rank):
+        for undo in kernel_guard.redirect(torch_xla, _spawn, self._asked_for_rank):
             self._undo.callback(undo)
 
     def _asked_for_rank(self, function: str) -> None:

@@ -11,14 +11,13 @@ from typing import Any
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from xla_magic import phrases
-from xla_magic.client import api, kept
-from xla_magic.client import host_commands as on_hosts
-from xla_magic.client.handle import Launch
-from xla_magic.client.prepare import Work
+from xla_magic.client import api, host_commands, kept
+from xla_magic.client.handle import RunHandle
+from xla_magic.client.prepare import Program
 from xla_magic.errors import UsageError
 from xla_magic.ipython import doctor, flags, words
 from xla_magic.options import parse_ranks
-from xla_magic.serialization import cell_module as module
+from xla_magic.serialization import cell_module
 from xla_magic.store import history
 from xla_magic.store.run import Run
 from xla_magic.views import rich, stored_logs, viewers
@@ -91,7 +90,7 @@ class XlaMagics(Magics):
         shell = self.shell
         options = flags.parse(line, shell.user_ns)
         futures = shell.compile.flags & __future__.annotations.compiler_flag
-        work = Work(shell.user_ns, module.generate(cell, futures), label=_label(shell))
+        work = Program(shell.user_ns, cell_module.generate(cell, futures), label=_label(shell))
         launch, _ = api.start(work, options)
         return None if options.background else rich.last_value(launch.value)
 
@@ -107,7 +106,7 @@ class XlaMagics(Magics):
         if run:
             viewers.show_once(run)
         print(f"Run {run.id}" if run else "No run has been made in this directory.")
-        for launch in Launch.unjoined:
+        for launch in RunHandle.unjoined:
             print(f"Background run {launch.run.id}: {launch.run.state}. %xla_wait joins it.")
         if held := kept.current:
             print(held.loss() or f"{held.describe()}. %xla_stop frees them.")
@@ -180,7 +179,7 @@ class XlaMagics(Magics):
         found = re.fullmatch(r"\s*(?:--hosts[= ]\s*(\S+))?(.*)", line, re.DOTALL)
         assert found
         by_output: dict[str, list[str]] = {}
-        for host, output in on_hosts.shell(found[2], found[1] or "auto").items():
+        for host, output in host_commands.shell(found[2], found[1] or "auto").items():
             by_output.setdefault(output, []).append(host)
         for output, hosts in by_output.items():
             print(f"--- {', '.join(hosts)}\n{output}", end="")
@@ -190,14 +189,14 @@ class XlaMagics(Magics):
     def xla_put(self, line: str) -> None:
         """Copy files to every host. Usage: %xla_put PATH... [--hosts WHICH]"""
         paths, given = self._read(line, "%xla_put")
-        print(_copied(on_hosts.put(*paths, **given), "now on every host"))
+        print(_copied(host_commands.put(*paths, **given), "now on every host"))
 
     @no_var_expand
     @line_magic
     def xla_fetch(self, line: str) -> None:
         """Copy files here from the hosts. Usage: %xla_fetch PATH... [--hosts WHICH]"""
         paths, given = self._read(line, "%xla_fetch")
-        print(_copied(on_hosts.fetch(*paths, **given), "now here"))
+        print(_copied(host_commands.fetch(*paths, **given), "now here"))
 
     def _read(self, line: str, magic: str) -> tuple[list[str], dict[str, str]]:
         loose, groups = flags.group(line, FLAGS.get(magic, ()), magic)
@@ -214,12 +213,12 @@ class XlaMagics(Magics):
         directory = history.find(os.getcwd(), " ".join(names))
         return history.load(directory)
 
-    def _background(self, line: str, magic: str) -> list[Launch]:
+    def _background(self, line: str, magic: str) -> list[RunHandle]:
         names, _ = self._read(line, magic)
         if not names:
-            return list(Launch.unjoined)
+            return list(RunHandle.unjoined)
         directory = history.find(os.getcwd(), " ".join(names))
-        if found := [one for one in Launch.unjoined if one.run.directory == directory]:
+        if found := [one for one in RunHandle.unjoined if one.run.directory == directory]:
             return found
         raise UsageError(f"Run {directory.name} is not one of this kernel's background runs.")
 

@@ -11,13 +11,13 @@ import sys
 
 from xla_magic import phrases, system
 from xla_magic.machine import packages, tpu
-from xla_magic.protocol.hosts import STORE_PORTS, Holder, HostFacts, Probe, Surroundings
+from xla_magic.protocol.hosts import STORE_PORTS, Environment, Holder, HostFacts, Probe
 
 _SECRET = re.compile(r"(?i)((?:token|secret|passw|key|auth|credential)[\w.-]*[= ])\S+|(://)[^/ ]+@")
 
 
-def gather(surroundings: Surroundings, peer: str = "") -> HostFacts:
-    found = tpu.find(surroundings.env)
+def gather(environment: Environment, peer: str = "") -> HostFacts:
+    found = tpu.find(environment.env)
     holders = system.holders(found.nodes if found else ())
     space = system.shared_memory_space()
     return HostFacts(
@@ -25,14 +25,14 @@ def gather(surroundings: Surroundings, peer: str = "") -> HostFacts:
         address=_address_facing(peer) if peer else "127.0.0.1",
         python=f"{sys.version_info.major}.{sys.version_info.minor}",
         executable=sys.executable,
-        versions=packages.installed(surroundings.path),
+        versions=packages.installed(environment.path),
         tpu=found,
-        gpus=_gpus(surroundings.env.get("CUDA_VISIBLE_DEVICES")),
+        gpus=_gpus(environment.env.get("CUDA_VISIBLE_DEVICES")),
         holders=[Holder(node, pid, _without_secrets(command)) for node, pid, command in holders],
         ports=system.free_ports(STORE_PORTS + (len(found.nodes) if found else 0)),
         memory=system.available_memory(),
         shared_memory=space[1] if space else None,
-        surroundings=surroundings,
+        environment=environment,
     )
 
 
@@ -40,7 +40,7 @@ def of_agent(probe: Probe) -> HostFacts:
     """Ranks work in the notebook's directory if this host has one of that name."""
     cwd = probe.cwd if os.path.isdir(probe.cwd) else os.getcwd()
     path = [entry for entry in sys.path if entry]
-    return gather(Surroundings({**os.environ, **probe.env}, cwd, [*path, cwd]), probe.peer)
+    return gather(Environment({**os.environ, **probe.env}, cwd, [*path, cwd]), probe.peer)
 
 
 def _address_facing(peer: str) -> str:

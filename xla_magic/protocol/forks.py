@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from xla_magic.protocol.hosts import ProcessPlan, Surroundings
+from xla_magic.protocol.hosts import Environment, ProcessPlan
 from xla_magic.protocol.wire import Message
 
 
@@ -32,9 +32,9 @@ class Fork(Message):
     """Comes with descriptors: a trace pipe, then each rank's output pipe and channel."""
 
     plan: ProcessPlan
-    surroundings: Surroundings
+    environment: Environment
     writes: dict[str, str]
-    """What importing would have added to these surroundings' environment."""
+    """What importing would have added to these environment' environment."""
 
 
 @dataclass(frozen=True)

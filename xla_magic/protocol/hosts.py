@@ -14,7 +14,7 @@ DeviceName = Literal["tpu", "cpu", "cuda"]
 
 
 @dataclass(frozen=True)
-class Surroundings(Message):
+class Environment(Message):
     """The environment, directory and import path that a cell runs in."""
 
     env: dict[str, str]
@@ -24,10 +24,10 @@ class Surroundings(Message):
 
 @dataclass(frozen=True)
 class Warm(Message):
-    """Has a fork server made ready for ranks in these surroundings."""
+    """Has a fork server made ready for ranks in these environment."""
 
     backend: BackendName
-    surroundings: Surroundings
+    environment: Environment
     modules: list[str] = field(default_factory=list)
 
 
@@ -198,4 +198,4 @@ class HostFacts(Message):
     ports: list[int]
     memory: int
     shared_memory: int | None
-    surroundings: Surroundings
+    environment: Environment

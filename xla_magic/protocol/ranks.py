@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from xla_magic.protocol.hosts import Surroundings
+from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.wire import Message
 
 Stage = Literal["opening", "loading", "running", "returning"]
@@ -34,8 +34,8 @@ class Job(Message):
     """What later cells call this one in their tracebacks."""
     source: str | None
     flags: int
-    parcel: str
-    surroundings: Surroundings
+    buffers: str
+    environment: Environment
     outs: list[str]
     gathers: list[str]
     active: list[int]
@@ -105,7 +105,7 @@ class Finished(Message):
 
 
 @dataclass(frozen=True)
-class Rested(Message):
+class Idle(Message):
     """The rank is ready for another cell, however this one ended."""
 
     rebound: list[str]
@@ -124,7 +124,7 @@ class Waiting(Message):
 
 
 @dataclass(frozen=True)
-class Clue(Message):
+class Digest(Message):
     """A digest for the kernel to compare between ranks."""
 
     kind: Literal["loader", "model"]

@@ -21,8 +21,7 @@ from typing import Any, Literal, NamedTuple
 
 from xla_magic import origins
 from xla_magic.patching import when_imported
-from xla_magic.serialization import statements
-from xla_magic.serialization import update_in_place as refills
+from xla_magic.serialization import statements, update_in_place
 from xla_magic.serialization.statements import Path, Step
 
 _EACH_PROCESS_OWN = {"os", "sys", "__main__", "xla_magic", "IPython", "ipykernel", "ipywidgets"}
@@ -89,7 +88,7 @@ class Imports:
 
     def _shared_with_cell(self, name: str) -> Iterator[tuple[Target, Any]]:
         home, value = self.home(name), self._namespace.get(name)
-        if home and refills.is_state(value) and not refills.has_weights(value):
+        if home and update_in_place.is_state(value) and not update_in_place.has_weights(value):
             for module, loaded in origins.users_modules().items():
                 for key in [key for key, one in vars(loaded).items() if one is value]:
                     yield Target(module, (Step(key),), "share"), value
@@ -105,7 +104,7 @@ def by_name(assigned: Mapping[Target, Any], variables: Mapping[str, Any]) -> dic
     names = {id(value): name for name, value in variables.items() if name[:1] != "_"}
     return {
         target: Variable(names[id(value)])
-        if id(value) in names and target.how != "refill" and refills.is_state(value)
+        if id(value) in names and target.how != "refill" and update_in_place.is_state(value)
         else value
         for target, value in assigned.items()
     }
@@ -128,7 +127,7 @@ def _whole_object(target: Target) -> Iterator[tuple[Target, Any]]:
     """The outermost changeable object on the path."""
     value = sys.modules[target.module]
     for count, step in enumerate(target.path if origins.is_users_module(value) else (), 1):
-        if refills.is_state(value := step.take(value)):
+        if update_in_place.is_state(value := step.take(value)):
             yield Target(target.module, target.path[:count], "refill"), value
             return
 
@@ -147,11 +146,11 @@ def _assign(target: Target, value: Any, module: object) -> None:
     # The user may have edited the module since, and taken the place away.
     with contextlib.suppress(AttributeError, LookupError):
         owner = _follow(module, way)
-        if target.how == "share" and isinstance(value, refills.CONTAINERS):
+        if target.how == "share" and isinstance(value, update_in_place.CONTAINERS):
             # Two containers cannot share their contents. An empty one has nothing to tell.
             own = last.take(owner)
-            refills.refill(*((own, value) if value else (value, own)))
-        elif target.how != "assign" and refills.refill(last.take(owner), value):
+            update_in_place.refill(*((own, value) if value else (value, own)))
+        elif target.how != "assign" and update_in_place.refill(last.take(owner), value):
             return
         if last.is_item:
             owner[last.key] = value

@@ -16,7 +16,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from xla_magic.origins import is_users
-from xla_magic.serialization import unpickling as arrival
+from xla_magic.serialization import unpickling
 
 Reduced = tuple[Any, ...]
 _ATTRIBUTES = (
@@ -61,7 +61,7 @@ def untracked(reduced: Reduced) -> Reduced:
 
 
 def under_token(token: str, reduced: Reduced) -> Reduced:
-    """Make a definition register itself on arrival, or update the one that is already there."""
+    """Make a definition register itself when loaded, or update the one that is there."""
     make, arguments, *rest = reduced
     return _define, (token, make, arguments), *rest
 
@@ -106,20 +106,20 @@ def reduce_wrapper(value: object) -> Reduced | None:
 def _function(
     code: CodeType, closure: tuple[CellType, ...] | None, home: ModuleType | None = None
 ) -> FunctionType:
-    namespace = vars(home) if home else arrival.current().namespace
+    namespace = vars(home) if home else unpickling.current().namespace
     namespace.setdefault("__builtins__", builtins)
     return FunctionType(code, namespace, closure=closure)
 
 
 def _define(token: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    definitions = arrival.current().definitions
+    definitions = unpickling.current().definitions
     if token not in definitions.by_token:
         definitions.add(token, make(*arguments))
     return definitions.by_token[token]
 
 
 def _look_up(token: str) -> Any:
-    return arrival.current().definitions.by_token[token]
+    return unpickling.current().definitions.by_token[token]
 
 
 def _cell() -> CellType:

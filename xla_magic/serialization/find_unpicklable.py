@@ -9,13 +9,13 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from xla_magic import phrases
-from xla_magic.serialization.pickling import Packer
+from xla_magic.serialization.pickling import Pickler
 from xla_magic.serialization.rank_dependent_objects import is_refused
 
 _MOST_TRIES = 20_000
 
 
-def find(name: str, value: object, packer: Callable[[], Packer]) -> tuple[str, object]:
+def find(name: str, value: object, pickler: Callable[[], Pickler]) -> tuple[str, object]:
     """The path of the innermost part that fails, such as `config.hooks['lock']`, and that part."""
     seen = {id(value): value}
     tries = itertools.count()
@@ -24,7 +24,7 @@ def find(name: str, value: object, packer: Callable[[], Packer]) -> tuple[str, o
             if id(part) in seen or next(tries) > _MOST_TRIES:
                 continue
             seen[id(part)] = part
-            if _fails(part, packer(), seen):
+            if _fails(part, pickler(), seen):
                 name, value = step.replace("\0", name), part
                 break
         else:
@@ -37,11 +37,11 @@ def describe(path: str, part: object, error: BaseException) -> str:
     return f"`{path}` ({type(part).__name__}) cannot be pickled: {reason}"
 
 
-def _fails(part: object, packer: Packer, seen: dict[int, object]) -> bool:
+def _fails(part: object, pickler: Pickler, seen: dict[int, object]) -> bool:
     # A part that merely points back at its parent is not the culprit.
-    packer.persistent_id = lambda one: 0 if one is not part and id(one) in seen else None
+    pickler.persistent_id = lambda one: 0 if one is not part and id(one) in seen else None
     try:
-        packer.dump(part)
+        pickler.dump(part)
     except Exception:  # A __reduce__ may raise anything.
         return True
     return False

@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PickleBuffers:
     segments: Sequence[memoryview]
     """The pickle stream, then the buffers that it refers to."""
 
@@ -29,7 +29,7 @@ class Parcel:
                 yield bytes(padding)
 
     @classmethod
-    def within(cls, whole: bytearray | mmap.mmap) -> Parcel:
+    def within(cls, whole: bytearray | mmap.mmap) -> PickleBuffers:
         (count,) = struct.unpack_from("!Q", whole)
         view, end, segments = memoryview(whole), 8 * (count + 1), []
         for size in struct.unpack_from(f"!{count}Q", whole, 8):
@@ -39,6 +39,6 @@ class Parcel:
         return cls(segments)
 
     @classmethod
-    def mapped(cls, path: str) -> Parcel:
+    def mapped(cls, path: str) -> PickleBuffers:
         with open(path, "rb") as file:
             return cls.within(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))

@@ -15,18 +15,18 @@ from xla_magic.serialization import (
     attribute_dicts,
     definitions,
     library_objects,
+    process_state,
+    rank_dependent_objects,
     tensors,
     torch_modules,
 )
-from xla_magic.serialization import process_state as ambient
-from xla_magic.serialization import rank_dependent_objects as world_of_one
 from xla_magic.serialization.definitions import Reduced
-from xla_magic.serialization.pickle_buffers import Parcel
+from xla_magic.serialization.pickle_buffers import PickleBuffers
 from xla_magic.serialization.unpickling import Definitions
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Adds values to a parcel one by one, noting the code and modules that they depend on.
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Adds values to a buffers one by one, noting the code and modules that they depend on.
 
     Args:
         namespace: Functions with these globals are rebuilt on the namespace where they arrive.
@@ -63,8 +63,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         """Bytes so far: in the stream, which each rank copies, and in buffers, which they share."""
         return self._stream.tell(), self._buffers.size
 
-    def parcel(self) -> Parcel:
-        return Parcel([memoryview(self._stream.getvalue()), *self._buffers.views])
+    def buffers(self) -> PickleBuffers:
+        return PickleBuffers([memoryview(self._stream.getvalue()), *self._buffers.views])
 
     def reducer_override(self, value: Any) -> Any:
         if id(value) in self._stand_ins:
@@ -81,7 +81,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced is None and self.shares_files:
             reduced = library_objects.reduce_mapped_file(value)
         if reduced is None and self._namespace is not None:
-            reduced = ambient.reduce_output(value) or world_of_one.reduce_for_rank(value)
+            reduced = process_state.reduce_output(value) or rank_dependent_objects.reduce_for_rank(
+                value
+            )
         return reduced or attribute_dicts.reduce(value) or NotImplemented
 
     def reduce_definition(self, value: Any) -> Any:

@@ -11,7 +11,7 @@ import os
 import tempfile
 from typing import Any
 
-from xla_magic.serialization import unpickling as arrival
+from xla_magic.serialization import unpickling
 from xla_magic.serialization.definitions import Reduced
 
 _SAMPLER = "torch.DistributedSampler"
@@ -65,7 +65,7 @@ def _lineage(kind: type) -> tuple[str, ...]:
 def _sampler(dataset: Any, shuffle: bool, seed: int, drop_last: bool, epoch: int) -> Any:
     from torch.utils.data import DistributedSampler
 
-    here = arrival.current()
+    here = unpickling.current()
     sampler: Any = DistributedSampler(dataset, here.world_size, here.rank, shuffle, seed, drop_last)
     sampler.set_epoch(epoch)
     return sampler

@@ -8,14 +8,14 @@ from typing import Any
 
 from xla_magic import phrases
 from xla_magic.protocol.ranks import RETURN_VALUE
-from xla_magic.serialization import find_unpicklable as culprit
-from xla_magic.serialization.pickle_buffers import Parcel
-from xla_magic.serialization.pickling import Packer
-from xla_magic.serialization.unpickling import Arrival
+from xla_magic.serialization import find_unpicklable
+from xla_magic.serialization.pickle_buffers import PickleBuffers
+from xla_magic.serialization.pickling import Pickler
+from xla_magic.serialization.unpickling import UnpickleContext
 
 
-class _ResultPacker(Packer):
-    def __init__(self, rank: Arrival, run: str) -> None:
+class _ResultPickler(Pickler):
+    def __init__(self, rank: UnpickleContext, run: str) -> None:
         super().__init__(None, rank.definitions)
         self._rank = rank
         self._run = run
@@ -28,8 +28,10 @@ class _ResultPacker(Packer):
         return f"{self._run}:{self._rank.rank}:{id(definition)}"
 
 
-def pack(names: Iterable[str], rank: Arrival, run: str) -> tuple[Parcel, dict[str, str]]:
-    """A parcel of the values that can be returned, and why each of the others cannot."""
+def pack(
+    names: Iterable[str], rank: UnpickleContext, run: str
+) -> tuple[PickleBuffers, dict[str, str]]:
+    """A buffers of the values that can be returned, and why each of the others cannot."""
     names = list(names)
     problems = {
         name: f"`{name}` was never set.{phrases.suggestion(name, rank.namespace)}"
@@ -37,24 +39,26 @@ def pack(names: Iterable[str], rank: Arrival, run: str) -> tuple[Parcel, dict[st
         if name not in rank.namespace
     }
     while True:
-        packer = _ResultPacker(rank, run)
+        pickler = _ResultPickler(rank, run)
         for name in (name for name in names if name not in problems):
             try:
-                packer.dump(name)
-                packer.dump(rank.namespace[name])
+                pickler.dump(name)
+                pickler.dump(rank.namespace[name])
             except Exception as error:  # A __reduce__ may raise anything.
                 root = "result" if name == RETURN_VALUE else name
-                found = culprit.find(root, rank.namespace[name], lambda: _ResultPacker(rank, run))
-                problems[name] = culprit.describe(*found, error)
+                found = find_unpicklable.find(
+                    root, rank.namespace[name], lambda: _ResultPickler(rank, run)
+                )
+                problems[name] = find_unpicklable.describe(*found, error)
                 break  # The pickler is spoiled by a failure, so begin again.
         else:
-            return packer.parcel(), problems
+            return pickler.buffers(), problems
 
 
-def unpack(data: bytearray, notebook: Arrival) -> tuple[dict[str, Any], dict[str, str]]:
+def unpack(data: bytearray, notebook: UnpickleContext) -> tuple[dict[str, Any], dict[str, str]]:
     """The values that load, and why one does not. Those packed after it are lost with it."""
     loaded: dict[str, Any] = {}
-    values = notebook.unpack(Parcel.within(data))
+    values = notebook.unpack(PickleBuffers.within(data))
     for name in values:
         try:
             loaded[name] = next(values)
@@ -64,19 +68,21 @@ def unpack(data: bytearray, notebook: Arrival) -> tuple[dict[str, Any], dict[str
     return loaded, {}
 
 
-def pack_exceptions(chain: list[BaseException], rank: Arrival, run: str) -> bytes:
-    packer = _ResultPacker(rank, run)
+def pack_exceptions(chain: list[BaseException], rank: UnpickleContext, run: str) -> bytes:
+    pickler = _ResultPickler(rank, run)
     try:
-        packer.dump(chain)
+        pickler.dump(chain)
     except Exception:  # The report does not depend on it.
         return b""
-    return b"".join(packer.parcel().pieces()) if sum(packer.size) < 1 << 24 else b""
+    return b"".join(pickler.buffers().pieces()) if sum(pickler.size) < 1 << 24 else b""
 
 
-def unpack_exception(data: bytes, explicit: list[bool], notebook: Arrival) -> BaseException | None:
+def unpack_exception(
+    data: bytes, explicit: list[bool], notebook: UnpickleContext
+) -> BaseException | None:
     """The last exception of a packed chain, linked to the earlier ones as it was."""
     with contextlib.suppress(Exception):  # Many exception classes pickle but do not load.
-        chain: list[BaseException] = next(notebook.unpack(Parcel.within(bytearray(data))))
+        chain: list[BaseException] = next(notebook.unpack(PickleBuffers.within(bytearray(data))))
         for earlier, later, caused in zip(chain, chain[1:], explicit, strict=False):
             setattr(later, "__cause__" if caused else "__context__", earlier)
         return chain[-1]

@@ -12,15 +12,14 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from xla_magic.serialization import process_state as ambient
-from xla_magic.serialization import unpickling as arrival
+from xla_magic.serialization import process_state, unpickling
 from xla_magic.serialization.assignments import Target
 from xla_magic.serialization.definitions import Reduced
-from xla_magic.serialization.pickling import Packer
+from xla_magic.serialization.pickling import Pickler
 from xla_magic.serialization.unpickling import Definitions
 
 
-class Ledger:
+class SyncState:
     def __init__(self, namespace: dict[str, Any], definitions: Definitions) -> None:
         self.namespace = namespace
         self.definitions = definitions
@@ -35,13 +34,13 @@ class Ledger:
         self._weights: dict[str, bytes] = {}
         self._forced: set[str] = set()
         self._definitions: dict[int, bytes] = {}
-        self._ambient: dict[str, object] = {}
+        self._process_state: dict[str, object] = {}
         self._assigned: dict[Target, bytes] = {}
         self._offered: dict[Target, bytes] = {}
         self._verdicts: dict[str, bool] = {}
 
-    def packer(self, forced: Iterable[str]) -> Packer:
-        """Begin a cell: a packer that refers to what the ranks have instead of copying it."""
+    def pickler(self, forced: Iterable[str]) -> Pickler:
+        """Begin a cell: a pickler that refers to what the ranks have instead of copying it."""
         self._verdicts = dict.fromkeys(forced, False)
         self._forced = set(self._verdicts)
         resent = {id(self.namespace[name]) for name in self._verdicts}
@@ -51,7 +50,7 @@ class Ledger:
             if id(one) in self._definitions
             and (id(one) in resent or self._definitions[id(one)] != self._digest(one))
         ]
-        return Packer(
+        return Pickler(
             self.namespace,
             self.definitions,
             changed={id(one) for one in self.edited},
@@ -91,7 +90,7 @@ class Ledger:
     def unsettle(self, names: Iterable[str], tokens: Iterable[str]) -> None:
         """These were packed, but may not have arrived."""
         self.rebound(names)
-        self._ambient.clear()
+        self._process_state.clear()
         self._assigned, self._offered = {}, {}
         for token in tokens:
             self.definitions.discard(token)
@@ -101,16 +100,22 @@ class Ledger:
         for name in names:
             self._variables.pop(name, None)
 
-    def changed_ambient(self, state: dict[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in state.items() if self._ambient.get(k) != ambient.comparable(v)}
+    def changed_process_state(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {
+            k: v
+            for k, v in state.items()
+            if self._process_state.get(k) != process_state.comparable(v)
+        }
 
     def changed_assignments(self, assigned: dict[Target, Any]) -> dict[Target, Any]:
         self._offered = {target: self._digest([value]) for target, value in assigned.items()}
         return {k: v for k, v in assigned.items() if self._assigned.get(k) != self._offered[k]}
 
-    def settle_ambient(self, state: dict[str, Any]) -> None:
+    def settle_process_state(self, state: dict[str, Any]) -> None:
         self._assigned |= self._offered
-        self._ambient |= {name: ambient.comparable(value) for name, value in state.items()}
+        self._process_state |= {
+            name: process_state.comparable(value) for name, value in state.items()
+        }
 
     def _variable_digest(self, name: str) -> bytes:
         value = self.namespace.get(name)
@@ -121,13 +126,13 @@ class Ledger:
         return self._digest([weights, _writes(value)]) if weights else b""
 
     def _digest(self, value: object, on_trainable: Callable[[], None] = lambda: None) -> bytes:
-        packer = _DigestPacker(self.namespace, value, on_trainable)
+        pickler = _DigestPickler(self.namespace, value, on_trainable)
         try:
-            packer.dump(value)
+            pickler.dump(value)
         except Exception:  # A __reduce__ may raise anything. Then only rebinding counts.
             return b"unpicklable"
         digest = hashlib.sha1(usedforsecurity=False)
-        for segment in packer.parcel().segments:
+        for segment in pickler.buffers().segments:
             digest.update(segment)
         return digest.digest()
 
@@ -145,7 +150,7 @@ def _writes(value: object) -> list[int]:
     return []
 
 
-class _DigestPacker(Packer):
+class _DigestPickler(Pickler):
     """Counts definitions by identity, so that editing a class does not reset its instances."""
 
     def __init__(
@@ -174,26 +179,26 @@ class _Residents(dict[int, Reduced]):
     With them, an optimizer that is made in the notebook later trains the ranks' model.
     """
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, sync_state: SyncState) -> None:
         super().__init__()
-        self._ledger = ledger
+        self._sync_state = sync_state
         self._owners: dict[int, tuple[str, str]] = {}
         torch = sys.modules.get("torch")
-        for name in ledger.in_ranks & ledger.namespace.keys() if torch else ():
-            model = ledger.namespace[name]
+        for name in sync_state.in_ranks & sync_state.namespace.keys() if torch else ():
+            model = sync_state.namespace[name]
             if torch and isinstance(model, torch.nn.Module):
                 for path, part in (*model.named_modules(), *model.named_parameters()):
                     self._owners[id(part)] = name, path
 
     def __contains__(self, key: object) -> bool:
-        return key in self._owners and self._ledger.is_current(self._owners[key][0])
+        return key in self._owners and self._sync_state.is_current(self._owners[key][0])
 
     def __missing__(self, key: int) -> Reduced:
         return _resident, self._owners[key]
 
 
 def _resident(name: str, path: str) -> Any:
-    part = arrival.current().namespace[name]
+    part = unpickling.current().namespace[name]
     for step in filter(None, path.split(".")):
         part = getattr(part, step)
     return part

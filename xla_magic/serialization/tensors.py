@@ -7,7 +7,7 @@ import pickle
 import sys
 from typing import Any
 
-from xla_magic.serialization import unpickling as arrival
+from xla_magic.serialization import unpickling
 from xla_magic.serialization.definitions import Reduced
 
 LARGE_BYTES = 1 << 16
@@ -60,7 +60,7 @@ def reduce_array(value: Any) -> Reduced | None:
 def _device() -> Any:
     import torch
 
-    return arrival.current().device or torch.device("cpu")
+    return unpickling.current().device or torch.device("cpu")
 
 
 def _placed(tensor: Any, requires_grad: bool) -> Any:
@@ -78,7 +78,7 @@ def _storage(buffer: Any) -> Any:
     if not len(buffer):
         return torch.UntypedStorage(0)
     raw = torch.frombuffer(buffer, dtype=torch.uint8)
-    borrow = len(buffer) >= LARGE_BYTES and arrival.current().shares_memory
+    borrow = len(buffer) >= LARGE_BYTES and unpickling.current().shares_memory
     return (raw if borrow else raw.clone()).untyped_storage()
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from xla_magic.serialization.pickle_buffers import Parcel
+from xla_magic.serialization.pickle_buffers import PickleBuffers
 
 
 class Definitions:
@@ -35,7 +35,7 @@ class Definitions:
 
 
 @dataclass
-class Arrival:
+class UnpickleContext:
     namespace: dict[str, Any] = field(default_factory=dict)
     """The globals of the notebook's functions, once they are here."""
     definitions: Definitions = field(default_factory=Definitions)
@@ -44,13 +44,13 @@ class Arrival:
     rank: int = 0
     world_size: int = 1
     shares_memory: bool = False
-    """Whether tensors should stay in the parcel's pages instead of being copied out."""
+    """Whether tensors should stay in the buffers's pages instead of being copied out."""
 
-    def unpack(self, parcel: Parcel) -> Iterator[Any]:
-        """Load the parcel's values one by one. Objects that they share stay shared."""
-        stream, *buffers = parcel.segments
+    def unpack(self, buffers: PickleBuffers) -> Iterator[Any]:
+        """Load the buffers's values one by one. Objects that they share stay shared."""
+        stream, *large = buffers.segments
         file = io.BytesIO(stream)
-        unpickler = pickle.Unpickler(file, buffers=buffers)
+        unpickler = pickle.Unpickler(file, buffers=large)
         while file.tell() < stream.nbytes:
             token = _current.set(self)
             try:
@@ -60,9 +60,9 @@ class Arrival:
             yield value
 
 
-_current: contextvars.ContextVar[Arrival] = contextvars.ContextVar("arrival")
+_current: contextvars.ContextVar[UnpickleContext] = contextvars.ContextVar("unpickle_context")
 
 
-def current() -> Arrival:
+def current() -> UnpickleContext:
     """For the functions that a pickle calls to rebuild its objects."""
     return _current.get()

@@ -11,21 +11,20 @@ from typing import Any
 
 from xla_magic import phrases
 from xla_magic.errors import UsageError
-from xla_magic.serialization import find_unpicklable as culprit
-from xla_magic.serialization import sources
+from xla_magic.serialization import find_unpicklable, sources
 from xla_magic.serialization.assignments import Imported, Imports
 from xla_magic.serialization.names import Names, names_in_code
-from xla_magic.serialization.pickle_buffers import Parcel
-from xla_magic.serialization.pickling import Packer
+from xla_magic.serialization.pickle_buffers import PickleBuffers
+from xla_magic.serialization.pickling import Pickler
 from xla_magic.serialization.rank_dependent_objects import BuiltInKernel
-from xla_magic.serialization.sync_state import Ledger
-from xla_magic.serialization.unpickling import Arrival
+from xla_magic.serialization.sync_state import SyncState
+from xla_magic.serialization.unpickling import UnpickleContext
 
 _IPYTHONS_OWN = {"get_ipython", "exit", "quit", "open"}
 
 
 @dataclass(frozen=True)
-class Order:
+class PackRequest:
     """What to pack."""
 
     namespace: dict[str, Any]
@@ -40,8 +39,8 @@ class Order:
 
 
 @dataclass
-class Shipment:
-    parcel: Parcel = field(default_factory=lambda: Parcel(()))
+class PackedVariables:
+    buffers: PickleBuffers = field(default_factory=lambda: PickleBuffers(()))
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
     """For each variable, the bytes that every rank copies and the bytes that they share."""
     wanted: set[str] = field(default_factory=set)
@@ -57,20 +56,22 @@ class Shipment:
     sources: dict[str, sources.Source] = field(default_factory=dict)
 
 
-def pack(order: Order, ledger: Ledger | None = None) -> Shipment:
-    """Pack the order. With a ledger, leave out what the kept ranks have in its latest form."""
+def pack(order: PackRequest, sync_state: SyncState | None = None) -> PackedVariables:
+    """Pack the order. With a sync_state, leave out what the kept ranks have in its latest form."""
     dropped: dict[str, str] = {}
     imported: dict[str, Imported] = {}
     while True:
         try:
-            return _Packing(order, ledger, Shipment(dropped=dropped, imported=imported)).run()
+            return _Packing(
+                order, sync_state, PackedVariables(dropped=dropped, imported=imported)
+            ).run()
         except _Dropped:  # The pickler is spoiled by a failure, so begin again.
             continue
 
 
-def unpack(parcel: Parcel, arrival: Arrival) -> Iterator[tuple[str, Any]]:
+def unpack(buffers: PickleBuffers, unpickle_context: UnpickleContext) -> Iterator[tuple[str, Any]]:
     """Load what `pack` made. Variables go into the namespace, and all values are yielded."""
-    values = arrival.unpack(parcel)
+    values = unpickle_context.unpack(buffers)
     for name in values:
         try:
             value = next(values)
@@ -78,7 +79,7 @@ def unpack(parcel: Parcel, arrival: Arrival) -> Iterator[tuple[str, Any]]:
             what = f"The notebook's `{name}`" if name.isidentifier() else f"The {name[1:-1]}"
             raise RuntimeError(f"{what} could not be loaded in the rank") from error
         if name.isidentifier():
-            arrival.namespace[name] = value
+            unpickle_context.namespace[name] = value
         yield name, value
 
 
@@ -87,52 +88,54 @@ class _Dropped(Exception):
 
 
 class _Packing:
-    def __init__(self, order: Order, ledger: Ledger | None, shipment: Shipment) -> None:
+    def __init__(
+        self, order: PackRequest, sync_state: SyncState | None, packed: PackedVariables
+    ) -> None:
         self.order = order
-        self.ledger = ledger
-        self.shipment = shipment
-        self.packer = ledger.packer(order.forced) if ledger else Packer(order.namespace)
-        self.packer.shares_files = order.shares_files
+        self.sync_state = sync_state
+        self.packed = packed
+        self.pickler = sync_state.pickler(order.forced) if sync_state else Pickler(order.namespace)
+        self.pickler.shares_files = order.shares_files
         self.attributes = set(order.names.attributes)
         # Earliest read first, so that a helper is judged by the least that the cell has set.
         self.queue: list[tuple[int, str, frozenset[str]]] = []
 
-    def run(self) -> Shipment:
-        order, shipment, ledger = self.order, self.shipment, self.ledger
-        self.want([*order.forced, *(ledger.watched if ledger else ())], frozenset())
+    def run(self) -> PackedVariables:
+        order, packed, sync_state = self.order, self.packed, self.sync_state
+        self.want([*order.forced, *(sync_state.watched if sync_state else ())], frozenset())
         for name, sure in order.names.reads.items():
             self.want([name], sure)
         for name, value in order.extras.items():
             self.add(name, value, frozenset())
-        if ledger:
-            self.add("<edited definitions>", ledger.edited, frozenset())
+        if sync_state:
+            self.add("<edited definitions>", sync_state.edited, frozenset())
         seen = set()
         while self.queue:
             _, name, sure = heapq.heappop(self.queue)
             if name not in seen and self.is_sendable(name):
                 seen.add(name)
-                if not (ledger and ledger.is_current(name)):
-                    self.add(name, shipment.imported.get(name, order.namespace[name]), sure)
+                if not (sync_state and sync_state.is_current(name)):
+                    self.add(name, packed.imported.get(name, order.namespace[name]), sure)
         submodules = sorted(self.submodules(order.namespace[name] for name in seen))
         self.add("<submodules>", [sys.modules[name] for name in submodules], frozenset())
-        if ledger:
-            self.add("<changed in place>", ledger.changed_in_place(shipment.sizes), frozenset())
-        shipment.definitions = self.packer.sent
-        shipment.sources = sources.defining(self.packer.sent.values())
-        self.add("<sources>", shipment.sources, frozenset())
-        shipment.modules |= self.packer.modules | order.names.imports
-        shipment.modules |= {one.home.module for one in shipment.imported.values()}
-        shipment.parcel = self.packer.parcel()
-        return shipment
+        if sync_state:
+            self.add("<changed in place>", sync_state.changed_in_place(packed.sizes), frozenset())
+        packed.definitions = self.pickler.sent
+        packed.sources = sources.defining(self.pickler.sent.values())
+        self.add("<sources>", packed.sources, frozenset())
+        packed.modules |= self.pickler.modules | order.names.imports
+        packed.modules |= {one.home.module for one in packed.imported.values()}
+        packed.buffers = self.pickler.buffers()
+        return packed
 
     def want(self, names: Iterable[str], sure: frozenset[str]) -> None:
         for name in set(names) - sure:
-            self.shipment.wanted.add(name)
+            self.packed.wanted.add(name)
             heapq.heappush(self.queue, (len(sure), name, sure))
 
     def is_sendable(self, name: str) -> bool:
         order = self.order
-        if name not in order.namespace or name in self.shipment.dropped:
+        if name not in order.namespace or name in self.packed.dropped:
             return False
         if name in order.forced:
             return True
@@ -143,31 +146,31 @@ class _Packing:
         return name not in order.withheld and not (name.startswith("__") and name.endswith("__"))
 
     def add(self, name: str, value: object, sure: frozenset[str]) -> None:
-        before, functions = self.packer.size, len(self.packer.functions)
+        before, functions = self.pickler.size, len(self.pickler.functions)
         try:
-            self.packer.dump(name)
-            self.packer.dump(value)
+            self.pickler.dump(name)
+            self.pickler.dump(value)
         except Exception as error:  # A __reduce__ may raise anything.
             imports = None if isinstance(error, BuiltInKernel) else self.order.imports
-            if imports and (home := imports.home(name)) and name not in self.shipment.imported:
-                self.shipment.imported[name] = Imported(home)
+            if imports and (home := imports.home(name)) and name not in self.packed.imported:
+                self.packed.imported[name] = Imported(home)
                 raise _Dropped from None
             reason = self.explain(name, value, error)
             names = self.order.names
             if name in names.binds and name not in {*names.certain, *self.order.forced}:
-                self.shipment.dropped[name] = reason
+                self.packed.dropped[name] = reason
                 raise _Dropped from None
             raise UsageError(reason) from None
-        after = self.packer.size
-        self.shipment.sizes[name] = after[0] - before[0], after[1] - before[1]
-        for function in self.packer.functions[functions:]:
+        after = self.pickler.size
+        self.packed.sizes[name] = after[0] - before[0], after[1] - before[1]
+        for function in self.pickler.functions[functions:]:
             self.follow(function, sure)
 
     def follow(self, function: FunctionType, sure: frozenset[str]) -> None:
         used = names_in_code(function.__code__)
-        self.shipment.helper_reads |= used.reads
-        self.shipment.helper_writes |= used.writes
-        self.shipment.modules |= used.imports
+        self.packed.helper_reads |= used.reads
+        self.packed.helper_writes |= used.writes
+        self.packed.modules |= used.imports
         self.attributes |= used.attributes
         self.want(used.reads, sure)
 
@@ -184,7 +187,9 @@ class _Packing:
         return found
 
     def explain(self, name: str, value: object, error: Exception) -> str:
-        path, part = culprit.find(name.strip("<>"), value, lambda: Packer(self.order.namespace))
+        path, part = find_unpicklable.find(
+            name.strip("<>"), value, lambda: Pickler(self.order.namespace)
+        )
         if isinstance(error, BuiltInKernel):
             return (
                 f"The {error} `{path}` was built in the notebook, where there is only one rank. "
@@ -195,12 +200,12 @@ class _Packing:
             way_out += f", or leave it behind with --skip {name}"
         if type(part).__module__.startswith(("kaggle_secrets", "google.colab")):
             way_out = "Read secrets in the notebook, and use the plain string in the cell"
-        return f"{culprit.describe(path, part, error).rstrip('.')}.\n{way_out}."
+        return f"{find_unpicklable.describe(path, part, error).rstrip('.')}.\n{way_out}."
 
 
-def check_fit(shipment: Shipment, ranks: int, available: int) -> None:
+def check_fit(packed: PackedVariables, ranks: int, available: int) -> None:
     """Refuse variables that one host's memory cannot hold for this many ranks."""
-    costs = {name: own * (ranks + 1) + shared for name, (own, shared) in shipment.sizes.items()}
+    costs = {name: own * (ranks + 1) + shared for name, (own, shared) in packed.sizes.items()}
     if sum(costs.values()) > available:
         largest = sorted(costs, key=costs.__getitem__, reverse=True)[:3]
         named = [f"`{name}` ({phrases.size(costs[name])})" for name in largest]

@@ -15,7 +15,7 @@ from xla_magic import settings
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import FORMAT_VERSION, RunBegan, RunEnded
 from xla_magic.protocol.wire import from_json
-from xla_magic.store import recorder as folder
+from xla_magic.store import recorder
 from xla_magic.store.run import Run
 
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{6}")
@@ -31,7 +31,7 @@ _due: set[str] = set()
 def directories(cwd: str) -> list[Path]:
     """Oldest first."""
     found: list[Path] = []
-    for root in folder.roots(cwd):
+    for root in recorder.roots(cwd):
         with contextlib.suppress(OSError):
             found += [root / name for name in os.listdir(root) if _RUN_NAME.fullmatch(name)]
     return sorted(found, key=lambda path: path.name)
@@ -39,10 +39,10 @@ def directories(cwd: str) -> list[Path]:
 
 def load(directory: Path) -> Run | None:
     """The run as its folder tells it, or None if it tells of none."""
-    if live := folder.Recorder.live.get(directory):
+    if live := recorder.Recorder.live.get(directory):
         return live  # Opening its file, and closing it, would drop this process's lock.
-    run, is_live, moment = Run(directory), folder.is_live(directory), 0.0
-    with contextlib.suppress(OSError), open(directory / folder.EVENTS, "rb") as file:
+    run, is_live, moment = Run(directory), recorder.is_live(directory), 0.0
+    with contextlib.suppress(OSError), open(directory / recorder.EVENTS, "rb") as file:
         for line in file:
             # A full disk or a killed kernel leaves half a line.
             with contextlib.suppress(ValueError, TypeError, LookupError, ZeroDivisionError):
@@ -98,14 +98,14 @@ def prune(cwd: str) -> None:
     used = count = 0
     for directory in reversed(directories(cwd)):
         with contextlib.suppress(OSError):  # Another kernel may be pruning too.
-            if directory in folder.Recorder.live or directory.is_symlink():
+            if directory in recorder.Recorder.live or directory.is_symlink():
                 continue
-            status = (directory / folder.EVENTS).stat()
+            status = (directory / recorder.EVENTS).stat()
             count += 1
             used += _size(directory, status.st_mtime_ns)
             is_over = 0 < most < count or (0 < room < used and count > 1)
             is_being_made = not status.st_size and time.time() - status.st_mtime < 60
-            if is_over and not is_being_made and not folder.is_live(directory):
+            if is_over and not is_being_made and not recorder.is_live(directory):
                 _remove(directory)
 
 

@@ -23,7 +23,7 @@ _MOST_SHOWN = 24 << 20
 _MOST_NOTICES = 30
 
 
-class Driver(Protocol):
+class Owner(Protocol):
     """The side of a run that exists only in the process that launched it."""
 
     @property
@@ -113,7 +113,7 @@ class Run:
         """Output that no view has streamed yet. Beyond a bound, the oldest is dropped."""
         self.unread_size = 0
         self.has_gap = False
-        self.driver: Driver | None = None
+        self.driver: Owner | None = None
         self.lock = threading.RLock()
         self._shown_size = 0
 

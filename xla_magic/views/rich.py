@@ -8,7 +8,7 @@ from typing import Any
 
 from xla_magic import phrases
 from xla_magic.protocol.ranks import LITERAL
-from xla_magic.store import recorder as folder
+from xla_magic.store import recorder
 from xla_magic.store.run import Run
 
 _MOST_OUTPUTS = 100
@@ -40,7 +40,7 @@ class RichOutputs:
     def close(self) -> None:
         self.publish(_MOST_OUTPUTS + 1)
         if left_out := self._left_out + self._run.unshown:
-            where = phrases.nearby(str(self._run.directory / folder.EVENTS))
+            where = phrases.nearby(str(self._run.directory / recorder.EVENTS))
             print(f"{phrases.count(left_out, 'more output')} from display() are in {where}")
 
 

@@ -28,7 +28,7 @@ def execute(rank: Rank, source: str) -> object:
 
 
 def _run(rank: Rank, code: CodeType) -> object:
-    result = eval(code, rank.arrival.namespace)
+    result = eval(code, rank.unpickle_context.namespace)
     if not code.co_flags & inspect.CO_COROUTINE:
         return result
     import asyncio
@@ -77,7 +77,7 @@ def _make_shell(rank: Rank) -> Any:
             status = subprocess.call(command, shell=True, stdout=rank.output, stderr=rank.output)
             self.user_ns["_exit_code"] = status
 
-    namespace = rank.arrival.namespace
+    namespace = rank.unpickle_context.namespace
     before = dict(namespace)
     config = Config({"HistoryManager": {"enabled": False}})
     shell = RankShell(config=config, user_module=rank.module)

@@ -11,10 +11,10 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from xla_magic import phrases
-from xla_magic.backends.runtime import Backend, Seat
+from xla_magic.backends.runtime import RankDevice, Runtime
 from xla_magic.protocol.events import Notice
 from xla_magic.protocol.ranks import Get, Job, Place, Put, Stack, Waiting
-from xla_magic.serialization.unpickling import Arrival
+from xla_magic.serialization.unpickling import UnpickleContext
 from xla_magic.worker import stacks
 from xla_magic.worker.channel import Channel
 from xla_magic.worker.progress import Progress
@@ -36,16 +36,16 @@ def current() -> Rank:
 
 
 class Rank:
-    seat: Seat
+    rank_device: RankDevice
     job: Job
 
-    def __init__(self, backend: Backend, output: int, channel: int) -> None:
+    def __init__(self, backend: Runtime, output: int, channel: int) -> None:
         self.backend = backend
         self.output = output
         self.module = types.ModuleType("__main__")
         # A spawned DataLoader worker does not run a main module of this name again.
         self.module.__spec__ = ModuleSpec("__main__", None)
-        self.arrival = Arrival(vars(self.module), shares_memory=True)
+        self.unpickle_context = UnpickleContext(vars(self.module), shares_memory=True)
         self.cells = stacks.Cells()
         self.thread = threading.main_thread()
         self.channel = Channel(channel, lambda: self.channel.send(Stack(self.stack())))
@@ -68,7 +68,7 @@ class Rank:
 
     def begin(self, job: Job) -> None:
         self.job = job
-        self.cells.running, self.cells.folder = job.path, job.surroundings.cwd
+        self.cells.running, self.cells.folder = job.path, job.environment.cwd
         self.collectives = {}
         self._warned.clear()
         self.interrupted = False
@@ -91,7 +91,9 @@ class Rank:
         return f"{self.job.generation}{'!' * self.interrupted}"
 
     def require(self, members: Sequence[int], operation: str) -> None:
-        if len(self.job.active) < self.arrival.world_size and {*members} - {*self.job.active}:
+        if len(self.job.active) < self.unpickle_context.world_size and {*members} - {
+            *self.job.active
+        }:
             raise RuntimeError(
                 f"{operation} needs {phrases.ranks(members)}, but --ranks runs this cell on "
                 f"{phrases.ranks(self.job.active)} only. Run it without --ranks."

@@ -15,15 +15,25 @@ from typing import Any
 
 from xla_magic.options import GIVEN_NAMES
 from xla_magic.protocol.hosts import Chunk
-from xla_magic.protocol.ranks import RETURN_VALUE, Failed, Finished, Job, Reached, Rested
+from xla_magic.protocol.ranks import RETURN_VALUE, Failed, Finished, Idle, Job, Reached
 from xla_magic.protocol.wire import CHUNK_BYTES
-from xla_magic.serialization import assignments, results, variables
-from xla_magic.serialization import process_state as ambient
-from xla_magic.serialization import rebind_references as succession
-from xla_magic.serialization.pickle_buffers import Parcel
-from xla_magic.worker import cell, prompts, rich_output, stacks, threads
-from xla_magic.worker import process_environment as surroundings
-from xla_magic.worker import training_checks as mistakes
+from xla_magic.serialization import (
+    assignments,
+    process_state,
+    rebind_references,
+    results,
+    variables,
+)
+from xla_magic.serialization.pickle_buffers import PickleBuffers
+from xla_magic.worker import (
+    cell,
+    process_environment,
+    prompts,
+    rich_output,
+    stacks,
+    threads,
+    training_checks,
+)
 from xla_magic.worker.context import Rank
 
 _WRITERS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
@@ -33,7 +43,7 @@ _flush_c_streams = ctypes.CDLL(None).fflush
 
 
 def run(rank: Rank, job: Job) -> None:
-    namespace = rank.arrival.namespace
+    namespace = rank.unpickle_context.namespace
     before: dict[str, Any] = {}
     rank.extras.pop("failure", None)
     try:
@@ -42,7 +52,7 @@ def run(rank: Rank, job: Job) -> None:
             rank.channel.send(Reached("loading"))
             extras = _load(rank, job)
             before = dict(namespace)
-            if rank.seat.rank in job.active:
+            if rank.rank_device.rank in job.active:
                 _run_and_return(rank, job, extras)
         finally:
             rank.interruptible = False
@@ -55,14 +65,14 @@ def run(rank: Rank, job: Job) -> None:
     prompts.yield_input(rank)
     names = {*before, *namespace} if job.keep and before else ()
     rebound = [name for name in names if before.get(name, before) is not namespace.get(name)]
-    rank.channel.send(Rested(rebound))
+    rank.channel.send(Idle(rebound))
 
 
 def debug(rank: Rank) -> None:
     with contextlib.suppress(Exception, KeyboardInterrupt):  # The failure is what gets reported.
         prompts.post_mortem(rank.extras["failure"].__traceback__)
     prompts.yield_input(rank)
-    rank.channel.send(Rested([]))
+    rank.channel.send(Idle([]))
 
 
 def report_failure(rank: Rank, error: BaseException) -> None:
@@ -75,7 +85,7 @@ def report_failure(rank: Rank, error: BaseException) -> None:
             moment,
             interrupted=rank.interrupted,
             missing_name=_missing_name(error),
-            data=results.pack_exceptions(chain, rank.arrival, "failure"),
+            data=results.pack_exceptions(chain, rank.unpickle_context, "failure"),
         )
     )
 
@@ -99,37 +109,44 @@ def flush_files() -> None:
 
 
 def _load(rank: Rank, job: Job) -> dict[str, Any]:
-    arrival, seat = rank.arrival, rank.seat
+    unpickle_context, rank_device = rank.unpickle_context, rank.rank_device
     with _process_wide:
-        surroundings.update(job)
+        process_environment.update(job)
     rank.backend.begin()
-    given = seat.rank, seat.local_rank, arrival.world_size, seat.device
-    arrival.namespace.update(zip(GIVEN_NAMES, given, strict=True), __file__=job.path)
-    arrival.namespace.setdefault("get_ipython", cell.get_ipython)
-    known = set(arrival.definitions.by_token)
-    before = dict(arrival.namespace)
-    values = dict(variables.unpack(Parcel.mapped(job.parcel), arrival))
+    given = (
+        rank_device.rank,
+        rank_device.local_rank,
+        unpickle_context.world_size,
+        rank_device.device,
+    )
+    unpickle_context.namespace.update(zip(GIVEN_NAMES, given, strict=True), __file__=job.path)
+    unpickle_context.namespace.setdefault("get_ipython", cell.get_ipython)
+    known = set(unpickle_context.definitions.by_token)
+    before = dict(unpickle_context.namespace)
+    values = dict(variables.unpack(PickleBuffers.mapped(job.buffers), unpickle_context))
     for name, has_same_weights in values.get("<changed in place>", {}).items():
-        succession.take_over(arrival.namespace, name, before.get(name), has_same_weights)
+        rebind_references.take_over(
+            unpickle_context.namespace, name, before.get(name), has_same_weights
+        )
     if "<script>" in values:
-        sys.argv[:], arrival.namespace["__file__"] = values["<script>"]
-    for token in arrival.definitions.by_token.keys() - known:
+        sys.argv[:], unpickle_context.namespace["__file__"] = values["<script>"]
+    for token in unpickle_context.definitions.by_token.keys() - known:
         # torch.save(model) finds a class by its name, also if the cell never mentions it.
-        definition = arrival.definitions.by_token[token]
+        definition = unpickle_context.definitions.by_token[token]
         if isinstance(definition, type) and definition.__qualname__.isidentifier():
-            arrival.namespace.setdefault(definition.__qualname__, definition)
+            unpickle_context.namespace.setdefault(definition.__qualname__, definition)
     for path, (label, text) in values["<sources>"].items():
         rank.cells.add(path, label, text)
     with _process_wide, threads.own_generator(rank):
-        ambient.restore(values["<ambient>"])
-        if {"torch", "torch seed"} & values["<ambient>"].keys():
+        process_state.restore(values["<process_state>"])
+        if {"torch", "torch seed"} & values["<process_state>"].keys():
             rank.backend.seed()
-        ambient.restore_on_device(values["<ambient>"], seat.device)
-    assignments.restore(values["<assignments>"], arrival.namespace)
+        process_state.restore_on_device(values["<process_state>"], rank_device.device)
+    assignments.restore(values["<assignments>"], unpickle_context.namespace)
     if job.item >= 0:
         name, items = values["<each>"]
-        arrival.namespace[name] = items[job.item]
-    if job.keep and (edited := surroundings.edited_modules()):
+        unpickle_context.namespace[name] = items[job.item]
+    if job.keep and (edited := process_environment.edited_modules()):
         rank.warn(
             f"{edited[0]} was edited after the kept ranks imported it. To use the new code, call "
             f"importlib.reload({edited[0]}) in the cell, or start afresh with %xla_stop."
@@ -138,9 +155,9 @@ def _load(rank: Rank, job: Job) -> dict[str, Any]:
 
 
 def _run_and_return(rank: Rank, job: Job, values: dict[str, Any]) -> None:
-    namespace = rank.arrival.namespace
-    is_first = rank.seat.rank == job.active[0]
-    watch = mistakes.Watch(rank, values)
+    namespace = rank.unpickle_context.namespace
+    is_first = rank.rank_device.rank == job.active[0]
+    watch = training_checks.TrainingChecks(rank, values)
     rank.channel.send(Reached("running"))
     rank.progress.start()
     value = None
@@ -148,7 +165,7 @@ def _run_and_return(rank: Rank, job: Job, values: dict[str, Any]) -> None:
         if job.source is None:
             function, arguments = values["<function>"]
             namespace[RETURN_VALUE] = None
-            namespace[RETURN_VALUE] = function(rank.seat.rank, *arguments)
+            namespace[RETURN_VALUE] = function(rank.rank_device.rank, *arguments)
         else:
             value = cell.execute(rank, job.source)
     except SystemExit as stop:
@@ -158,17 +175,17 @@ def _run_and_return(rank: Rank, job: Job, values: dict[str, Any]) -> None:
         prompts.stop_tracing()
         rich_output.show_figures()
         if job.keep:
-            surroundings.note_modules()
+            process_environment.note_modules()
     rank.backend.sync()
     rank.progress.stop()
     rank.channel.send(Reached("returning"))
     # Under SPMD, reading a sharded tensor is a computation that every host must join.
     packs_all = is_first or rank.backend.plan.spmd
     names = [*job.outs, *job.gathers] if packs_all else job.gathers
-    parcel, problems = results.pack(names, rank.arrival, job.run) if names else (None, {})
+    buffers, problems = results.pack(names, rank.unpickle_context, job.run) if names else (None, {})
     shown = rich_output.last_value(value) if packs_all and value is not None else {}
     watch.finish(is_first=is_first)
-    for piece in parcel.pieces(CHUNK_BYTES) if parcel else ():
+    for piece in buffers.pieces(CHUNK_BYTES) if buffers else ():
         rank.channel.send(Chunk(bytes(piece)))
     namespace.pop(RETURN_VALUE, None)
     flush_files()

@@ -16,8 +16,8 @@ from typing import Any
 from xla_magic.patching import Original, replace, wrap
 from xla_magic.serialization import variables
 from xla_magic.serialization.names import Names
-from xla_magic.serialization.pickle_buffers import Parcel
-from xla_magic.serialization.unpickling import Arrival, Definitions
+from xla_magic.serialization.pickle_buffers import PickleBuffers
+from xla_magic.serialization.unpickling import Definitions, UnpickleContext
 from xla_magic.worker import context
 
 _spawner: int | None = None
@@ -48,13 +48,15 @@ def _reduce_for_worker(_: object, value: Any) -> Any:
         _spawner = os.getpid()
     if _spawner != os.getpid():  # A forked worker has them all.
         return NotImplemented
-    order = variables.Order(context.current().arrival.namespace, Names(), {"<definition>": value})
-    return _define_in_worker, (b"".join(variables.pack(order).parcel.pieces()),)
+    order = variables.PackRequest(
+        context.current().unpickle_context.namespace, Names(), {"<definition>": value}
+    )
+    return _define_in_worker, (b"".join(variables.pack(order).buffers.pieces()),)
 
 
 def _define_in_worker(data: bytes) -> Any:
     namespace = vars(sys.modules["__main__"])
-    parcel = Parcel.within(bytearray(data))
-    value = dict(variables.unpack(parcel, Arrival(namespace, _in_worker)))["<definition>"]
+    buffers = PickleBuffers.within(bytearray(data))
+    value = dict(variables.unpack(buffers, UnpickleContext(namespace, _in_worker)))["<definition>"]
     namespace.setdefault(value.__qualname__, value)
     return value

@@ -17,38 +17,45 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from xla_magic import system
-from xla_magic.backends import runtime as backends
-from xla_magic.integrations import bars, frameworks
-from xla_magic.integrations import torch_parameters as moves
+from xla_magic.backends import runtime
+from xla_magic.integrations import bars, frameworks, torch_parameters
 from xla_magic.protocol.forks import Fork
 from xla_magic.protocol.hosts import BackendName
 from xla_magic.protocol.ranks import Job, Leaving, Opened, PostMortem
-from xla_magic.worker import calls, context, jobs, notebook_code, prompts, rich_output, threads
-from xla_magic.worker import process_environment as surroundings
-from xla_magic.worker import training_checks as mistakes
+from xla_magic.worker import (
+    calls,
+    context,
+    jobs,
+    notebook_code,
+    process_environment,
+    prompts,
+    rich_output,
+    threads,
+    training_checks,
+)
 from xla_magic.worker.context import Rank
 
 _inherited: list[object] = []
 
 
-def prepare(name: BackendName) -> backends.Backend:
+def prepare(name: BackendName) -> runtime.Runtime:
     """Import and adapt everything once, in the fork server."""
-    backend = backends.load(name, context.current)
+    backend = runtime.load(name, context.current)
     from xla_magic.backends import process_groups
 
     with contextlib.suppress(ImportError):  # Its generator must be there to be seeded.
         import numpy.random  # noqa: F401
     process_groups.watch(context.current)
     bars.install(lambda: rank.progress.bars if (rank := context.find()) else None)
-    for module in (calls, mistakes, notebook_code, prompts, rich_output):
+    for module in (calls, training_checks, notebook_code, prompts, rich_output):
         module.install()
     if name == "xla":
-        moves.install()
+        torch_parameters.install()
         frameworks.install()
     return backend
 
 
-def main(backend: backends.Backend, fork: Fork, descriptors: Sequence[int]) -> NoReturn:
+def main(backend: runtime.Runtime, fork: Fork, descriptors: Sequence[int]) -> NoReturn:
     trace, *pairs = descriptors
     os.setpgid(0, 0)
     system.signal_on_parent_death(signal.SIGKILL)
@@ -62,7 +69,7 @@ def main(backend: backends.Backend, fork: Fork, descriptors: Sequence[int]) -> N
     context.everyone[:] = ranks
     signal.signal(signal.SIGINT, _interrupt)
     try:
-        surroundings.enter(fork)
+        process_environment.enter(fork)
         backend.open(fork.plan)
     except BaseException as error:
         for rank in ranks:
@@ -78,15 +85,15 @@ def main(backend: backends.Backend, fork: Fork, descriptors: Sequence[int]) -> N
 
 def _serve(rank: Rank, thread: int) -> None:
     try:
-        rank.seat = seat = rank.backend.enter(thread)
+        rank.rank_device = rank_device = rank.backend.enter(thread)
     except BaseException as error:
         jobs.report_failure(rank, error)
         os._exit(1)
-    rank.arrival.device, rank.arrival.rank = seat.device, seat.rank
-    rank.arrival.world_size = rank.backend.plan.world_size
-    surroundings.announce(seat, rank.backend.plan)
-    frameworks.enter(seat)
-    rank.channel.send(Opened(seat.rank, threading.get_ident()))
+    rank.unpickle_context.device, rank.unpickle_context.rank = rank_device.device, rank_device.rank
+    rank.unpickle_context.world_size = rank.backend.plan.world_size
+    process_environment.announce(rank_device, rank.backend.plan)
+    frameworks.enter(rank_device)
+    rank.channel.send(Opened(rank_device.rank, threading.get_ident()))
     while True:
         order = rank.channel.orders.get()
         if isinstance(order, Job):
@@ -127,7 +134,7 @@ def _forget_exit_hooks() -> None:
     atexit.register(vars(sys.modules["multiprocessing.util"])["_exit_function"])
 
 
-def _leave(backend: backends.Backend, ranks: list[Rank]) -> NoReturn:
+def _leave(backend: runtime.Runtime, ranks: list[Rank]) -> NoReturn:
     """Do what an interpreter does at exit, short of freeing memory. The kernel sets a deadline."""
     # This hook waits for compile workers that may still be importing torch. They die with the rank.
     inductor = sys.modules.get("torch._inductor.async_compile")

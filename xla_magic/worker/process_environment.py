@@ -8,12 +8,12 @@ import sys
 import time
 
 from xla_magic import origins, system
-from xla_magic.backends.runtime import Seat
+from xla_magic.backends.runtime import RankDevice
 from xla_magic.protocol.forks import Fork
-from xla_magic.protocol.hosts import ProcessPlan, Surroundings
+from xla_magic.protocol.hosts import Environment, ProcessPlan
 from xla_magic.protocol.ranks import Job
 
-_applied = Surroundings({}, "", [])
+_applied = Environment({}, "", [])
 _files: dict[str, tuple[str, float]] = {}
 _noted = 0
 
@@ -22,7 +22,7 @@ def enter(fork: Fork) -> None:
     import torch
 
     global _applied
-    _applied = fork.surroundings
+    _applied = fork.environment
     wanted = {**_applied.env, **fork.writes, **fork.plan.env}
     for name in {*os.environ, *wanted}:
         _set(name, wanted.get(name))
@@ -36,11 +36,11 @@ def enter(fork: Fork) -> None:
         torch.set_num_threads(max(system.cores() // (fork.plan.siblings * fork.plan.threads), 1))
 
 
-def announce(seat: Seat, plan: ProcessPlan) -> None:
+def announce(rank_device: RankDevice, plan: ProcessPlan) -> None:
     if plan.threads == 1:
         os.environ.update(
-            RANK=str(seat.rank),
-            LOCAL_RANK=str(seat.local_rank),
+            RANK=str(rank_device.rank),
+            LOCAL_RANK=str(rank_device.local_rank),
             WORLD_SIZE=str(plan.world_size),
             LOCAL_WORLD_SIZE=str(plan.siblings),
         )
@@ -49,7 +49,7 @@ def announce(seat: Seat, plan: ProcessPlan) -> None:
 def update(job: Job) -> None:
     """Apply what the notebook changed since the last cell. A kept rank's own changes stay."""
     global _applied
-    before, _applied = _applied, job.surroundings
+    before, _applied = _applied, job.environment
     for name in {*before.env, *_applied.env}:
         if before.env.get(name) != _applied.env.get(name):
             _set(name, _applied.env.get(name))

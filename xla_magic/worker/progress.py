@@ -51,7 +51,7 @@ class Progress:
     def start(self) -> None:
         with self._lock:
             self._reset()
-            self._before = self._rank.backend.health(self._rank.seat)
+            self._before = self._rank.backend.health(self._rank.rank_device)
             self._group_before = self._group_entered()
         self._resting.clear()
         self._running.set()
@@ -114,7 +114,7 @@ class Progress:
         rank = self._rank
         for values in self.metrics.take():
             rank.channel.send(Logged(values))
-        now = rank.backend.health(rank.seat)
+        now = rank.backend.health(rank.rank_device)
         health = dataclasses.replace(
             now,
             steps=self.updates or self._steps,  # A loader syncs more often than it gives batches.
@@ -135,7 +135,7 @@ class Progress:
             self.report_waiting()
         elif now == self._seen and isinstance(now, int) and now > self._counted:
             self._counted = now
-            everyone = list(range(rank.arrival.world_size))
+            everyone = list(range(rank.unpickle_context.world_size))
             rank.channel.send(Waiting("default", everyone, "", {"default": now}, rank.stack()))
         self._seen = now
 

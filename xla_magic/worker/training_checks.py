@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from xla_magic.patching import Original, replace, when_imported, wrap
-from xla_magic.protocol.ranks import RETURN_VALUE, Clue
+from xla_magic.protocol.ranks import RETURN_VALUE, Digest
 from xla_magic.worker import context
 from xla_magic.worker.context import Rank
 
@@ -45,7 +45,7 @@ def install() -> None:
     )
 
 
-class Watch:
+class TrainingChecks:
     """Looks at the notebook's models before and after one cell."""
 
     def __init__(self, rank: Rank, arrived: Mapping[str, Any]) -> None:
@@ -56,7 +56,7 @@ class Watch:
         rank.extras.pop("first batch", None)
         rank.extras.pop("read on", None)
         self._before: dict[str, tuple[Any, dict[str, Any]]] = {}
-        if job.keep or rank.backend.plan.spmd or rank.seat.rank != job.active[0]:
+        if job.keep or rank.backend.plan.spmd or rank.rank_device.rank != job.active[0]:
             return
         sent = {name: value for name, value in arrived.items() if name.isidentifier()}
         for number, value in enumerate(arrived.get("<function>", (None, ()))[1]):
@@ -68,15 +68,15 @@ class Watch:
 
     def finish(self, *, is_first: bool) -> None:
         rank, job = self._rank, self._rank.job
-        namespace = rank.arrival.namespace
+        namespace = rank.unpickle_context.namespace
         if len(job.active) > 1 and not rank.backend.plan.spmd:
             for name in job.outs:
                 if sample := _sample(_weights(namespace.get(name))):
-                    rank.channel.send(Clue("model", name, _digest(sample.values())))
+                    rank.channel.send(Digest("model", name, _digest(sample.values())))
         # With no optimizer to go by, more than a peek counts, unless a model is being evaluated.
-        clue = rank.extras.get("read on")
-        if clue and not rank.progress.updates and not any(map(_is_evaluated, namespace.values())):
-            rank.channel.send(clue)
+        digest = rank.extras.get("read on")
+        if digest and not rank.progress.updates and not any(map(_is_evaluated, namespace.values())):
+            rank.channel.send(digest)
         returned = [namespace.get(name) for name in (*job.outs, *job.gathers)]
         for name, (model, before) in self._before.items() if is_first else ():
             # A function may save its weights, and a result may be a part of them, like an adapter.
@@ -179,8 +179,8 @@ def _after_step(optimizer: Any, *_: object) -> None:
     if torch.compiler.is_compiling() or not (rank := context.find()):
         return
     count = rank.progress.optimized(optimizer)
-    if count == 1 and (clue := rank.extras.pop("first batch", None)):
-        rank.channel.send(clue)
+    if count == 1 and (digest := rank.extras.pop("first batch", None)):
+        rank.channel.send(digest)
     if count == _STEPS_OF_PATIENCE and all(
         one.grad is None for group in optimizer.param_groups for one in group["params"]
     ):
@@ -214,14 +214,16 @@ def _begin_loading(original: Original, loader: Any) -> Any:
 
 
 def _next_batch(original: Original, batches: Any) -> Any:
-    if clue := vars(batches).pop("_xla_magic_clue", None):
-        context.current().extras["read on"] = clue
+    if digest := vars(batches).pop("_xla_magic_digest", None):
+        context.current().extras["read on"] = digest
     batch = original(batches)
     place = vars(batches).pop("_xla_magic_place", None)
     if place and (leaves := list(_leaves(batch))):
         with contextlib.suppress(RuntimeError):  # Sparse and nested tensors have no plain bytes.
-            clue = context.current().extras["first batch"] = Clue("loader", place, _digest(leaves))
-            replace(batches, _xla_magic_clue=clue)
+            digest = context.current().extras["first batch"] = Digest(
+                "loader", place, _digest(leaves)
+            )
+            replace(batches, _xla_magic_digest=digest)
     return batch
 
 

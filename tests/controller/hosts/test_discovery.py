@@ -10,7 +10,7 @@ from tests.backends.test_xla import check_world
 from tests.conftest import require, require_virtual_tpu
 from tests.controller.hosts import pod
 from tests.kernel import on_virtual_tpu
-from xla_magic.controller.hosts import transports as routes
+from xla_magic.controller.hosts import transports
 
 ASK_METADATA = """
 import http.server, json, socket, sys, threading
@@ -86,7 +86,7 @@ def test_auto_runs_on_both_workers_of_the_virtual_pod(new_kernel, tmp_path):
 def test_our_flags_are_in_the_help_of_the_real_gcloud(tmp_path):
     gcloud = shutil.which("gcloud")
     require(gcloud and os.geteuid() == 0, "needs gcloud, and root for a network namespace")
-    route = routes.gcloud("name", 0, ["--zone=z", "--project=p", "--internal-ip"])
+    route = transports.gcloud("name", 0, ["--zone=z", "--project=p", "--internal-ip"])
     used = {"ssh": [word.partition("=")[0] for word in route.command if word.startswith("--")]}
     used["describe"] = ["--zone", "--project", "--quiet", "--format"]
     for verb, flags in used.items():

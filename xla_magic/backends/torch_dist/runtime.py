@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from xla_magic import system
 from xla_magic.backends import process_groups
 from xla_magic.backends.process_groups import FOREVER, without_gloo_banner
-from xla_magic.backends.runtime import Backend, Peers, Seat
+from xla_magic.backends.runtime import RankDevice, RankServices, Runtime
 from xla_magic.patching import Original, wrap
 from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
@@ -21,8 +21,8 @@ from xla_magic.protocol.hosts import ProcessPlan
 _GROUP_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "tpu": "tpu_dist"}
 
 
-class TorchBackend(Backend):
-    def __init__(self, peers: Callable[[], Peers]) -> None:
+class TorchRuntime(Runtime):
+    def __init__(self, peers: Callable[[], RankServices]) -> None:
         super().__init__(peers)
         self._store: dist.Store | None = None
         self._groups = 0
@@ -50,10 +50,10 @@ class TorchBackend(Backend):
         elif plan.device == "tpu":
             import torch_tpu  # noqa: F401  Registers the device and tpu_dist.
 
-    def enter(self, thread: int) -> Seat:
+    def enter(self, thread: int) -> RankDevice:
         plan = self.plan
         name = f"cuda:{plan.index}" if plan.device == "cuda" else plan.device
-        return Seat(plan.rank or 0, plan.index, torch.device(name))
+        return RankDevice(plan.rank or 0, plan.index, torch.device(name))
 
     def begin(self) -> None:
         if not dist.is_initialized():
@@ -78,12 +78,12 @@ class TorchBackend(Backend):
             return True
         return False
 
-    def health(self, seat: Seat) -> Health:
+    def health(self, rank_device: RankDevice) -> Health:
         if self.plan.device != "cuda":
             return Health()
         return Health(
-            device_memory=torch.cuda.memory_allocated(seat.device),
-            device_memory_limit=torch.cuda.get_device_properties(seat.device).total_memory,
+            device_memory=torch.cuda.memory_allocated(rank_device.device),
+            device_memory_limit=torch.cuda.get_device_properties(rank_device.device).total_memory,
         )
 
     def _init_unless_ready(self, original: Original, *_: Any, **__: Any) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from xla_magic import phrases
 from xla_magic.backends.process_groups import FOREVER, RelayedStore, without_gloo_banner
-from xla_magic.backends.runtime import Peers
+from xla_magic.backends.runtime import RankServices
 from xla_magic.protocol.hosts import ProcessPlan
 
 _DIGEST_BYTES = 16
@@ -47,7 +47,7 @@ class Call:
 
 
 class GlooWorld:
-    def __init__(self, plan: ProcessPlan, peers: Callable[[], Peers]) -> None:
+    def __init__(self, plan: ProcessPlan, peers: Callable[[], RankServices]) -> None:
         self.rank = plan.rank or 0
         self.size = plan.world_size
         self._address = plan.address

@@ -17,9 +17,8 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, rendezvous, tpu
 
 from xla_magic.backends import process_groups
-from xla_magic.backends.runtime import Backend, Peers, Seat
-from xla_magic.backends.torch_xla import cache as xla_cache
-from xla_magic.backends.torch_xla import cpu_collectives as xla_on_cpu
+from xla_magic.backends.runtime import RankDevice, RankServices, Runtime
+from xla_magic.backends.torch_xla import cache, cpu_collectives
 from xla_magic.backends.torch_xla.gloo_world import GlooWorld
 from xla_magic.backends.torch_xla.scalars import XlaScalars
 from xla_magic.patching import Original, replace, wrap
@@ -30,8 +29,8 @@ _XLAC = torch_xla._XLAC
 _LAUNCH_BARRIER = "xla_tpu_use_enhanced_launch_barrier"
 
 
-class XlaBackend(Backend):
-    def __init__(self, peers: Callable[[], Peers]) -> None:
+class XlaRuntime(Runtime):
+    def __init__(self, peers: Callable[[], RankServices]) -> None:
         super().__init__(peers)
         self.scalars = XlaScalars()
         self._step_marker = _XLAC._xla_step_marker
@@ -62,9 +61,9 @@ class XlaBackend(Backend):
         if plan.device == "tpu":
             xm.set_replication(torch_xla.device(), self._devices if plan.world_size > 1 else [])
         else:
-            xla_on_cpu.install(GlooWorld(plan, self.peers), self._flush)
+            cpu_collectives.install(GlooWorld(plan, self.peers), self._flush)
 
-    def enter(self, thread: int) -> Seat:
+    def enter(self, thread: int) -> RankDevice:
         plan = self.plan
         if plan.spmd:
             in_one_world = plan.device == "tpu" and xr.process_count() == plan.world_size
@@ -74,8 +73,8 @@ class XlaBackend(Backend):
             xr._init_world_size_ordinal()
             rank = xr.global_ordinal()
         if plan.device == "tpu":
-            xla_cache.use(torch_xla.__version__, rank)
-        return Seat(rank, plan.index * plan.threads + thread, torch_xla.device())
+            cache.use(torch_xla.__version__, rank)
+        return RankDevice(rank, plan.index * plan.threads + thread, torch_xla.device())
 
     def begin(self) -> None:
         """torch_xla needs nothing between cells."""
@@ -92,14 +91,14 @@ class XlaBackend(Backend):
     def seed(self) -> None:
         xm.set_rng_state(torch.initial_seed())
 
-    def health(self, seat: Seat) -> Health:
+    def health(self, rank_device: RankDevice) -> Health:
         count, nanoseconds, _ = _XLAC._xla_metric_data("CompileTime") or (0, 0, ())
         fallbacks = set(_XLAC._get_executed_fallback_ops()) - {"aten::_local_scalar_dense"}
         memory = {}
         if self.plan.device == "tpu" and self._reports_memory:
             self._reports_memory = False
             with contextlib.suppress(RuntimeError):
-                memory = xm.get_memory_info(seat.device)
+                memory = xm.get_memory_info(rank_device.device)
                 self._reports_memory = True
         used, limit = memory.get("bytes_used"), memory.get("bytes_limit")
         return Health(0, count, nanoseconds / 1e9, sorted(fallbacks), used, limit)
@@ -116,7 +115,7 @@ class XlaBackend(Backend):
         )
         replace(tpu, worker_id=lambda: plan.host)  # Its own takes the task id for the worker's.
         if plan.index == 0:
-            xla_cache.prune()
+            cache.prune()
 
         @wrap(xm, "xla_rendezvous")
         def _(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -9,13 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xla_magic import system
-from xla_magic.controller.hosts import discovery
-from xla_magic.controller.hosts import transports as routes
+from xla_magic.controller.hosts import discovery, transports
 from xla_magic.controller.hosts.link import Link, LinkLost
-from xla_magic.controller.hosts.transports import Route
+from xla_magic.controller.hosts.transports import Transport
 from xla_magic.errors import UsageError
 from xla_magic.machine import facts, tpu
-from xla_magic.protocol.hosts import HostFacts, Probe, Surroundings
+from xla_magic.protocol.hosts import Environment, HostFacts, Probe
 from xla_magic.protocol.wire import Message
 
 _REACH_SECONDS = 18
@@ -36,13 +35,13 @@ _FIGURES = {"MPLBACKEND": "module://xla_magic.worker.matplotlib_backend"}
 _FORCED_BY_KERNEL = ("FORCE_COLOR", "CLICOLOR_FORCE")
 """With these, libraries take a pipe for a terminal, and animate their bars into the log."""
 _env_at_start = system.environment_at_start()
-_links: dict[Route, Link] = {}
-_found: dict[str, list[Route]] = {}
+_links: dict[Transport, Link] = {}
+_found: dict[str, list[Transport]] = {}
 
 
 @dataclass(frozen=True)
 class Host:
-    route: Route
+    transport: Transport
     link: Link | None
     facts: HostFacts | None
     complaint: str = ""
@@ -50,7 +49,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Ready:
+class ReadyHost:
     """A host that has passed the checks."""
 
     link: Link
@@ -58,11 +57,11 @@ class Ready:
 
     @property
     def name(self) -> str:
-        return self.link.route.name
+        return self.link.transport.name
 
 
-def here(env: Mapping[str, str]) -> Surroundings:
-    """The notebook's surroundings as they are now, with `env` on top."""
+def here(env: Mapping[str, str]) -> Environment:
+    """The notebook's environment as they are now, with `env` on top."""
     try:
         cwd = os.getcwd()
     except FileNotFoundError:
@@ -71,37 +70,37 @@ def here(env: Mapping[str, str]) -> Surroundings:
         ) from None
     path = [entry for entry in sys.path if isinstance(entry, str)]
     own = {name: value for name, value in os.environ.items() if name not in _FORCED_BY_KERNEL}
-    return Surroundings({**own, **_FIGURES, **env}, cwd, path)
+    return Environment({**own, **_FIGURES, **env}, cwd, path)
 
 
 async def survey(
-    spec: str, surroundings: Surroundings, env: Mapping[str, str], *, on_cpu: bool = False
+    spec: str, environment: Environment, env: Mapping[str, str], *, on_cpu: bool = False
 ) -> list[Host]:
     """Reach every host at once, and bring back its facts or its complaint."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + _REACH_SECONDS
     if spec not in ("auto", "local") or (spec == "auto" and not on_cpu and tpu.chips()[1]):
-        own = await asyncio.to_thread(tpu.find, surroundings.env) if spec == "auto" else None
+        own = await asyncio.to_thread(tpu.find, environment.env) if spec == "auto" else None
         is_costly = spec.startswith(("gcloud:", "ray"))
         found = _found.get(spec) if is_costly else None
         found = found or await asyncio.to_thread(discovery.find, spec, own)
     else:
-        found = [routes.local()]
+        found = [transports.local()]
     changed = {
         name: value
-        for name, value in surroundings.env.items()
+        for name, value in environment.env.items()
         if name.startswith("XLA_MAGIC_")
         or (_env_at_start.get(name) != value and not name.startswith(_OWN_TO_EACH_HOST))
     }
-    peers = [route.peer for route in found if route.peer] if len(found) > 1 else []
+    peers = [transport.peer for transport in found if transport.peer] if len(found) > 1 else []
 
-    async def visit(route: Route) -> Host:
-        peer = next((one for one in peers if one != route.peer), "".join(peers[:1]))
-        if route.is_local:
-            return Host(route, await connect(route), facts.gather(surroundings, peer))
-        host = await _probe(route, Probe(surroundings.cwd, {**changed, **env}, peer), deadline)
-        if host.facts is None and route.fallback:
-            return await visit(route.fallback)
+    async def visit(transport: Transport) -> Host:
+        peer = next((one for one in peers if one != transport.peer), "".join(peers[:1]))
+        if transport.is_local:
+            return Host(transport, await connect(transport), facts.gather(environment, peer))
+        host = await _probe(transport, Probe(environment.cwd, {**changed, **env}, peer), deadline)
+        if host.facts is None and transport.fallback:
+            return await visit(transport.fallback)
         return host
 
     hosts = await asyncio.gather(*map(visit, found))
@@ -109,11 +108,11 @@ async def survey(
     return hosts
 
 
-async def connect(route: Route) -> Link:
-    if route not in _links or _links[route].lost:
-        _links[route] = Link(route)
-        await _links[route].connect()
-    return _links[route]
+async def connect(transport: Transport) -> Link:
+    if transport not in _links or _links[transport].lost:
+        _links[transport] = Link(transport)
+        await _links[transport].connect()
+    return _links[transport]
 
 
 def close() -> None:
@@ -121,12 +120,12 @@ def close() -> None:
         _links.popitem()[1].close("xla_magic was unloaded")
 
 
-async def _probe(route: Route, probe: Probe, deadline: float) -> Host:
+async def _probe(transport: Transport, probe: Probe, deadline: float) -> Host:
     answers: list[Message] = []
 
     async def ask() -> Link:
-        is_reused = route in _links and not _links[route].lost
-        link = await connect(route)
+        is_reused = transport in _links and not _links[transport].lost
+        link = await connect(transport)
         try:
             await asyncio.wait_for(
                 link.request(probe, (), answers.append), 5 if is_reused else None
@@ -141,11 +140,11 @@ async def _probe(route: Route, probe: Probe, deadline: float) -> Host:
     try:
         link = await asyncio.wait_for(ask(), max(deadline - asyncio.get_running_loop().time(), 1))
     except (LinkLost, asyncio.TimeoutError) as error:
-        _links[route].close("it did not answer")
+        _links[transport].close("it did not answer")
         late = "" if isinstance(error, LinkLost) else f"\nno answer in {_REACH_SECONDS} s"
-        return Host(route, None, None, f"{_links[route].said}{late}".strip() or str(error))
+        return Host(transport, None, None, f"{_links[transport].said}{late}".strip() or str(error))
     found = next((answer for answer in answers if isinstance(answer, HostFacts)), None)
-    return Host(route, link, found, "" if found else "it could not be examined")
+    return Host(transport, link, found, "" if found else "it could not be examined")
 
 
 def _disown() -> None:

@@ -1,4 +1,4 @@
-"""Turns --hosts into routes."""
+"""Turns --hosts into transports."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from xla_magic import phrases
-from xla_magic.controller.hosts import transports as routes
-from xla_magic.controller.hosts.transports import Route
+from xla_magic.controller.hosts import transports
+from xla_magic.controller.hosts.transports import Transport
 from xla_magic.errors import UsageError
 from xla_magic.protocol.hosts import Tpu
 
@@ -21,10 +21,10 @@ _NAME = re.compile(r"\w[\w.@:%-]*")
 _ASK_SECONDS = 18
 
 
-def find(spec: str, tpu: Tpu | None) -> list[Route]:
+def find(spec: str, tpu: Tpu | None) -> list[Transport]:
     """May run gcloud or Ray, so it can take some seconds."""
     if spec == "local" or (spec == "auto" and not (tpu and len(tpu.workers) > 1)):
-        return [routes.local()]
+        return [transports.local()]
     if spec == "auto" and tpu:
         return _own_slice(tpu)
     if spec == "ray":
@@ -34,7 +34,7 @@ def find(spec: str, tpu: Tpu | None) -> list[Route]:
     names = [_checked(name.strip()) for name in spec.split(",")]
     if len(set(names)) < len(names):
         raise UsageError(f"--hosts names a host twice: {spec}")
-    return [routes.local() if name == "local" else routes.ssh(name) for name in names]
+    return [transports.local() if name == "local" else transports.ssh(name) for name in names]
 
 
 def _checked(name: str) -> str:
@@ -46,7 +46,7 @@ def _checked(name: str) -> str:
     return name
 
 
-def _own_slice(tpu: Tpu) -> list[Route]:
+def _own_slice(tpu: Tpu) -> list[Transport]:
     in_cluster = os.environ.get("RAY_ADDRESS") or os.environ.get("KUBERNETES_SERVICE_HOST")
     if in_cluster and importlib.util.find_spec("ray"):
         return _ray_nodes()
@@ -55,9 +55,9 @@ def _own_slice(tpu: Tpu) -> list[Route]:
         fallback = None
         if tpu.gcloud_name and shutil.which("gcloud"):
             name, place = _gcloud_place(tpu.gcloud_name)
-            fallback = routes.gcloud(name, worker, [*place, "--internal-ip"], host)
+            fallback = transports.gcloud(name, worker, [*place, "--internal-ip"], host)
         found.append(
-            routes.local() if worker == tpu.worker else routes.ssh(_checked(host), fallback)
+            transports.local() if worker == tpu.worker else transports.ssh(_checked(host), fallback)
         )
     return found
 
@@ -69,7 +69,7 @@ def _gcloud_place(text: str) -> tuple[str, list[str]]:
     ]
 
 
-def _gcloud_workers(text: str) -> list[Route]:
+def _gcloud_workers(text: str) -> list[Transport]:
     name, place = _gcloud_place(text)
     describe = ["gcloud", "compute", "tpus", "tpu-vm", "describe", name.rpartition("@")[2], *place]
     node = _ask(
@@ -81,16 +81,16 @@ def _gcloud_workers(text: str) -> list[Route]:
     if node.get("state", "READY") != "READY" or not endpoints:
         raise UsageError(f"The TPU {name} is {node.get('state')}, not READY. Start it, or wait.")
     return [
-        routes.gcloud(name, worker, place, endpoint.get("ipAddress", ""))
+        transports.gcloud(name, worker, place, endpoint.get("ipAddress", ""))
         for worker, endpoint in enumerate(endpoints)
     ]
 
 
-def _ray_nodes() -> list[Route]:
+def _ray_nodes() -> list[Transport]:
     if not importlib.util.find_spec("ray"):
         raise UsageError("--hosts ray needs Ray, at the cluster's version: pip install ray")
     nodes = _ask(
-        routes.ray_bridge(),
+        transports.ray_bridge(),
         "No Ray cluster answered",
         "Start one with `ray start`, or set RAY_ADDRESS.",
     )
@@ -106,7 +106,7 @@ def _ray_nodes() -> list[Route]:
         nodes = [node for node in nodes if node["chips"] and node["slice"] == wanted]
     else:
         nodes = [node for node in nodes if node["cores"]] or nodes
-    return [routes.ray(node["id"], node["address"]) for node in nodes]
+    return [transports.ray(node["id"], node["address"]) for node in nodes]
 
 
 def _ask(command: Sequence[str], what: str, way_out: str) -> Any:

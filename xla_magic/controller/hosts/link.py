@@ -1,4 +1,4 @@
-"""The kernel's end of the line to one host's agent. Lives on the hub's loop."""
+"""The kernel's end of the line to one host's agent. Lives on the event loop."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 
 from xla_magic import settings, system
-from xla_magic.controller.hosts.transports import Route
+from xla_magic.controller.hosts.transports import Transport
 from xla_magic.protocol.hosts import Chunk, Forget, Reply
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import AGENT, Frame, Message
@@ -26,8 +26,8 @@ class LinkLost(Exception):
 
 
 class Link:
-    def __init__(self, route: Route) -> None:
-        self.route = route
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
         self.lost = ""
         """Why, once it is."""
         self.said = ""
@@ -41,27 +41,27 @@ class Link:
         self._watcher: asyncio.Task[None] | None = None
 
     async def connect(self) -> None:
-        route = self.route
+        transport = self.transport
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115  Closed with the link.
         (reading, their_output), (their_input, writing) = os.pipe(), os.pipe()
         system.widen_pipe(reading)
         try:
             # Its own session keeps the notebook's interrupts, and any password prompt, away.
             self._process = subprocess.Popen(
-                route.command,
+                transport.command,
                 stdin=their_input,
                 stdout=their_output,
                 stderr=self._errors,
                 start_new_session=True,
-                env={**os.environ, **route.env},
+                env={**os.environ, **transport.env},
             )
         except OSError as error:
-            self._errors.write(f"{route.command[0]}: {error.strerror}".encode())
+            self._errors.write(f"{transport.command[0]}: {error.strerror}".encode())
         finally:
             os.close(their_input)
             os.close(their_output)
         try:
-            is_there = not route.greeting or await _read_until(reading, route.greeting)
+            is_there = not transport.greeting or await _read_until(reading, transport.greeting)
         except asyncio.CancelledError:
             is_there = False
             raise
@@ -71,8 +71,8 @@ class Link:
                 self.close("it could not be reached")
         if self.lost:
             raise LinkLost(self.lost)
-        if not route.is_local:
-            self._stream.send_bytes(route.bootstrap())
+        if not transport.is_local:
+            self._stream.send_bytes(transport.bootstrap())
             self._watcher = asyncio.create_task(self._watch(self._stream))
 
     def open_topic(self, listener: Listener) -> int:
@@ -132,7 +132,7 @@ class Link:
             self.said = self._errors.read()[-4000:].decode(errors="replace").strip()
         if self._process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                if self._process.poll() is None and not self.route.is_local:
+                if self._process.poll() is None and not self.transport.is_local:
                     os.killpg(self._process.pid, signal.SIGTERM)
             self._reap(self._process, 40)
         for listener in list(self._listeners.values()):
@@ -159,7 +159,7 @@ class Link:
                 listener(frame.slot, message)
 
     def _on_end(self) -> None:
-        self.close("its agent was killed" if self.route.is_local else "its connection closed")
+        self.close("its agent was killed" if self.transport.is_local else "its connection closed")
 
     async def _watch(self, stream: FrameStream) -> None:
         patience = max(settings.LINK_SECONDS.get(), 1)

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from xla_magic import phrases
-from xla_magic.controller.hosts.connections import Host, Ready
-from xla_magic.controller.hosts.transports import Route
+from xla_magic.controller.hosts.connections import Host, ReadyHost
+from xla_magic.controller.hosts.transports import Transport
 from xla_magic.errors import UsageError
 from xla_magic.protocol.hosts import HostFacts
 
@@ -23,14 +23,14 @@ class Problem:
     fix: str
 
 
-def passed(hosts: Sequence[Host], problems: Sequence[Problem]) -> list[Ready]:
-    if problems and len(hosts) == 1 and hosts[0].route.is_local:
+def passed(hosts: Sequence[Host], problems: Sequence[Problem]) -> list[ReadyHost]:
+    if problems and len(hosts) == 1 and hosts[0].transport.is_local:
         raise UsageError("\n".join(f"{one.why}.\n{one.fix}" for one in problems))
     if problems:
         bad = len({problem.host for problem in problems})
-        alone = "\nTo use this host alone: --hosts local" * any(h.route.is_local for h in hosts)
+        alone = "\nTo use this host alone: --hosts local" * any(h.transport.is_local for h in hosts)
         raise UsageError(f"Hosts not ready: {bad} of {len(hosts)}.\n{table(problems)}{alone}")
-    return [Ready(host.link, host.facts) for host in hosts if host.link and host.facts]
+    return [ReadyHost(host.link, host.facts) for host in hosts if host.link and host.facts]
 
 
 def table(problems: Sequence[Problem]) -> str:
@@ -42,7 +42,7 @@ def table(problems: Sequence[Problem]) -> str:
 
 
 def unreachable(hosts: Sequence[Host]) -> list[Problem]:
-    return [_explain(host.route, host.complaint) for host in hosts if host.facts is None]
+    return [_explain(host.transport, host.complaint) for host in hosts if host.facts is None]
 
 
 def mismatched(hosts: Sequence[Host], own: Mapping[str, str], spec: str) -> list[Problem]:
@@ -59,38 +59,40 @@ def mismatched(hosts: Sequence[Host], own: Mapping[str, str], spec: str) -> list
                 extra = "[tpu]" if name == "torch_xla" and host.facts and host.facts.tpu else ""
                 line = f"pip install {shlex.quote(f'{name}{extra}=={wanted}')}"
                 why = f"{name} {has}, not {wanted}" if has else f"{name} is not installed"
-                found.append(Problem(host.route.name, why, f"%xla_sh --hosts {spec} {line}"))
+                found.append(Problem(host.transport.name, why, f"%xla_sh --hosts {spec} {line}"))
     return found
 
 
-def held(route: Route, facts: HostFacts, chips: Collection[str]) -> list[Problem]:
+def held(transport: Transport, facts: HostFacts, chips: Collection[str]) -> list[Problem]:
     owners = {one.pid: one for one in facts.holders if one.node in chips}
     found = []
     for pid, owner in owners.items():
-        if route.is_local and pid == os.getpid():
+        if transport.is_local and pid == os.getpid():
             why = "This kernel holds the TPU, and cannot give it back while it runs"
             fix = "Restart the kernel, and run %load_ext xla_magic first, before any XLA code."
         else:
             why = f"The TPU ({owner.node}) is held by pid {pid}: {owner.command}"
-            kill = f"!kill {pid}" if route.is_local else f"{route.by_hand} 'kill {pid}'"
+            kill = f"!kill {pid}" if transport.is_local else f"{transport.by_hand} 'kill {pid}'"
             fix = f"Wait for it, or end it if it is yours: {kill}"
-        found.append(Problem(route.name, why, fix))
+        found.append(Problem(transport.name, why, fix))
     return found[:3]
 
 
 def uneven(hosts: Sequence[Host]) -> list[Problem]:
     """A TPU run needs chips on every host."""
     return [
-        Problem(host.route.name, "it has no TPU", "leave it out of --hosts, or use --device cpu")
+        Problem(
+            host.transport.name, "it has no TPU", "leave it out of --hosts, or use --device cpu"
+        )
         for host in hosts
         if host.facts and not host.facts.tpu and any(h.facts and h.facts.tpu for h in hosts)
     ]
 
 
-def _explain(route: Route, said: str) -> Problem:
+def _explain(transport: Transport, said: str) -> Problem:
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
-    login = f"{route.by_hand} true"
-    is_ssh = route.command[0] == "ssh"
+    login = f"{transport.by_hand} true"
+    is_ssh = transport.command[0] == "ssh"
     python = f"install Python {version} there, or set XLA_MAGIC_PYTHON to its path"
     for pattern, why, fix in (
         (r"wrong Python: (.*)", rf"Python \1, not {version}", python),
@@ -103,15 +105,15 @@ def _explain(route: Route, said: str) -> Problem:
         (
             r"Permission denied \(.*",
             "it does not accept your ssh key",
-            f"ssh-copy-id {shlex.quote(route.name)}"
+            f"ssh-copy-id {shlex.quote(transport.name)}"
             if is_ssh
             else f"run once in a terminal: {login}",
         ),
         (r"^(ssh|gcloud): No such file", r"\1 is not installed here", "install it, on PATH"),
     ):
         if match := re.search(pattern, said, re.MULTILINE):
-            return Problem(route.name, match.expand(why), fix)
+            return Problem(transport.name, match.expand(why), fix)
     lines = [line for line in said.splitlines() if line.strip() and not line.startswith("#####")]
     return Problem(
-        route.name, phrases.shortened("; ".join(lines[-2:]), 200), f"make this work: {login}"
+        transport.name, phrases.shortened("; ".join(lines[-2:]), 200), f"make this work: {login}"
     )

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from xla_magic.controller.hosts.connections import Ready
+from xla_magic.controller.hosts.connections import ReadyHost
 from xla_magic.controller.hosts.link import LinkLost
 from xla_magic.errors import UsageError
 from xla_magic.machine import archives
@@ -66,15 +66,15 @@ def _files_of(name: str) -> Iterator[tuple[str, Path]]:
         yield Path(spec.origin).name, Path(spec.origin)
 
 
-async def carry_modules(hosts: Sequence[Ready], files: dict[str, Path]) -> list[str]:
+async def carry_modules(hosts: Sequence[ReadyHost], files: dict[str, Path]) -> list[str]:
     """A folder on each host that holds these files. Empty where none is needed."""
     packed = io.BytesIO()
     archives.write(packed, files)
     data = packed.getvalue()
     digest = hashlib.sha256(data).hexdigest()
 
-    async def carry(host: Ready) -> str:
-        if host.link.route.is_local or not files:
+    async def carry(host: ReadyHost) -> str:
+        if host.link.transport.is_local or not files:
             return ""
         if digest not in host.link.carried:
             host.link.carried[digest] = await _ask(host, Extract(), _pieces(io.BytesIO(data)))
@@ -83,11 +83,11 @@ async def carry_modules(hosts: Sequence[Ready], files: dict[str, Path]) -> list[
     return await asyncio.gather(*map(carry, hosts))
 
 
-async def hold(hosts: Sequence[Ready], path: str, held: contextlib.ExitStack) -> list[str]:
+async def hold(hosts: Sequence[ReadyHost], path: str, held: contextlib.ExitStack) -> list[str]:
     """Where each host's ranks can map the kernel's file at `path`, until `held` is closed."""
 
-    async def send(host: Ready) -> str:
-        if host.link.route.is_local:
+    async def send(host: ReadyHost) -> str:
+        if host.link.transport.is_local:
             return path
         with open(path, "rb") as file:
             return await _ask(host, Hold(), _pieces(file), held=held)
@@ -95,36 +95,36 @@ async def hold(hosts: Sequence[Ready], path: str, held: contextlib.ExitStack) ->
     return await asyncio.gather(*map(send, hosts))
 
 
-async def put(hosts: Sequence[Ready], folder: str, patterns: Sequence[str]) -> list[str]:
+async def put(hosts: Sequence[ReadyHost], folder: str, patterns: Sequence[str]) -> list[str]:
     files = archives.match(folder, patterns)
-    remote = [host for host in hosts if not host.link.route.is_local]
+    remote = [host for host in hosts if not host.link.transport.is_local]
     if files and remote:
         with tempfile.NamedTemporaryFile() as packed:
             await asyncio.to_thread(archives.write, packed, files)
 
-            async def send(host: Ready) -> None:
+            async def send(host: ReadyHost) -> None:
                 with open(packed.name, "rb") as file:
-                    await _ask(host, Extract(host.facts.surroundings.cwd), _pieces(file))
+                    await _ask(host, Extract(host.facts.environment.cwd), _pieces(file))
 
             await asyncio.gather(*map(send, remote))
     return sorted(files)
 
 
-async def fetch(hosts: Sequence[Ready], folder: str, patterns: Sequence[str]) -> list[str]:
+async def fetch(hosts: Sequence[ReadyHost], folder: str, patterns: Sequence[str]) -> list[str]:
     """Bring the files here, under their own names. Of two with one name, the newer wins."""
     found = set(archives.match(folder, patterns))
     for host in hosts:
-        if host.link.route.is_local:
+        if host.link.transport.is_local:
             continue
         with tempfile.TemporaryFile() as packed:
-            request = Archive(host.facts.surroundings.cwd, list(patterns))
+            request = Archive(host.facts.environment.cwd, list(patterns))
             await _ask(host, request, on_data=packed.write)
             found |= set(await asyncio.to_thread(archives.extract, packed, folder, keep_newer=True))
     return sorted(found)
 
 
-async def shell(host: Ready, command: str, on_data: Callable[[bytes], object]) -> Reply:
-    request = Shell(command, host.facts.surroundings.cwd)
+async def shell(host: ReadyHost, command: str, on_data: Callable[[bytes], object]) -> Reply:
+    request = Shell(command, host.facts.environment.cwd)
     try:
         return await host.link.request(request, (), lambda chunk: _take(chunk, on_data))
     except LinkLost as error:
@@ -132,7 +132,7 @@ async def shell(host: Ready, command: str, on_data: Callable[[bytes], object]) -
 
 
 async def _ask(
-    host: Ready,
+    host: ReadyHost,
     request: Message,
     pieces: Iterable[bytes] = (),
     on_data: Callable[[bytes], object] = len,

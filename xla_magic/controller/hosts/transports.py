@@ -38,7 +38,7 @@ agent.main(folder)
 
 
 @dataclass(frozen=True)
-class Route:
+class Transport:
     name: str
     command: tuple[str, ...]
     by_hand: str = ""
@@ -46,7 +46,7 @@ class Route:
     peer: str = ""
     """The name by which other hosts know it, if there is one."""
     env: Mapping[str, str] = field(default_factory=dict, hash=False)
-    fallback: Route | None = None
+    fallback: Transport | None = None
 
     @property
     def is_local(self) -> bool:
@@ -63,14 +63,14 @@ class Route:
 
 
 @functools.cache
-def local() -> Route:
+def local() -> Transport:
     path = boot.without_folder(sys.path, os.getcwd())
-    return Route("local", tuple(boot.command("xla_magic.agent.main", path)))
+    return Transport("local", tuple(boot.command("xla_magic.agent.main", path)))
 
 
-def ssh(host: str, fallback: Route | None = None) -> Route:
+def ssh(host: str, fallback: Transport | None = None) -> Transport:
     options = ("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10")
-    return Route(
+    return Transport(
         host,
         ("ssh", *options, "--", host, start_agent()),
         by_hand=f"ssh {shlex.quote(host)}",
@@ -79,12 +79,12 @@ def ssh(host: str, fallback: Route | None = None) -> Route:
     )
 
 
-def gcloud(name: str, worker: int, place: Sequence[str], address: str = "") -> Route:
+def gcloud(name: str, worker: int, place: Sequence[str], address: str = "") -> Transport:
     extra = shlex.split(os.environ.get("XLA_MAGIC_GCLOUD_FLAGS", ""))
     track = ["alpha"] if "--tunnel-through-iap" in extra else []
     base = ["gcloud", *track, "compute", "tpus", "tpu-vm", "ssh", name, f"--worker={worker}"]
     base += [*place, *extra]
-    return Route(
+    return Transport(
         f"{name}:{worker}",
         (*base, "--quiet", "--ssh-flag=-oBatchMode=yes", f"--command={start_agent()}"),
         by_hand=f"{shlex.join(base)} --command",
@@ -92,8 +92,8 @@ def gcloud(name: str, worker: int, place: Sequence[str], address: str = "") -> R
     )
 
 
-def ray(node: str, address: str) -> Route:
-    return Route(
+def ray(node: str, address: str) -> Transport:
+    return Transport(
         address,
         tuple(ray_bridge(node, start_agent())),
         by_hand="%xla_sh --hosts ray",
