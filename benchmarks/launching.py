@@ -58,7 +58,7 @@ def first_result() -> Figures:
         "ours, importing in the spawned cell only",
         beside(statistics.median(map(sum, lean)), peer),
     )
-    yield "%load_ext alone", f"{statistics.median(one[0] for one in ours):.3f} s"
+    yield "%load_ext alone", f"{statistics.median(seconds[0] for seconds in ours):.3f} s"
 
 
 def kept_ranks() -> Figures:

@@ -3,10 +3,12 @@
 import re
 import sys
 
-from xla_magic.controller.hosts import connections, transports
+from xla_magic.client.environment import capture
+from xla_magic.controller.hosts import transports
 from xla_magic.machine import facts
 from xla_magic.protocol import events, hosts, ranks
-from xla_magic.protocol.wire import AGENT, Frame, Message, read_frame
+from xla_magic.protocol.messages import Message
+from xla_magic.protocol.wire import AGENT, Frame, read_frame
 
 
 def send(message: Message, topic: int, slot: int = AGENT) -> None:
@@ -15,7 +17,7 @@ def send(message: Message, topic: int, slot: int = AGENT) -> None:
 
 def run_cell(count: int, topic: int, slots: range) -> None:
     for slot in slots:
-        send(ranks.Reached("running"), topic, slot)
+        send(ranks.Reached(ranks.Stage.RUNNING), topic, slot)
     for step in range(count // 3):
         for slot in slots:
             send(events.Output(b"step %d\n" % step), topic, slot)
@@ -28,7 +30,7 @@ def run_cell(count: int, topic: int, slots: range) -> None:
 
 def main() -> None:
     stdin, slots = sys.stdin.buffer, range(0)
-    sys.stdout.buffer.write(transports.ssh("any").greeting)
+    sys.stdout.buffer.write(transports.ssh("any", capture()).greeting)
     sys.stdout.buffer.flush()
     stdin.readline()
     stdin.read(int(re.findall(rb"len\(data\) < (\d+)", stdin.readline())[0]))
@@ -38,7 +40,7 @@ def main() -> None:
             case hosts.Ping():
                 send(message, 0)
             case hosts.Probe():
-                send(facts.gather(connections.here({})), frame.topic)
+                send(facts.gather(capture()), frame.topic)
                 send(hosts.Reply(), frame.topic)
             case hosts.Hold():
                 send(hosts.Reply(), frame.topic)
@@ -47,7 +49,7 @@ def main() -> None:
                 for slot, plan in enumerate(plans):
                     send(hosts.Started(1), frame.topic, slot)
                     send(ranks.Opened(plan.rank or 0, 1), frame.topic, slot)
-            case ranks.Job(source=str(source)):
+            case ranks.Job(cell=ranks.Source(text=source)):
                 run_cell(int(source.split()[-1]), frame.topic, slots)
             case ranks.Release():
                 send(ranks.Leaving(), frame.topic, frame.slot)

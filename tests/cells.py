@@ -1,11 +1,13 @@
 """Notebook cells that many tests begin with."""
 
-IMPORTS = """
+TORCH = """
 import os, sys, time, pathlib
 import numpy as np
 import torch, torch.nn as nn, torch.nn.functional as F, torch.distributed as dist
-import torch_xla, torch_xla.core.xla_model as xm, torch_xla.runtime as xr
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+"""
+IMPORTS = f"""{TORCH}\
+import torch_xla, torch_xla.core.xla_model as xm, torch_xla.runtime as xr
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 """
 

@@ -13,6 +13,32 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="only the tests that start no kernel")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--fast"):
+        slow = [item for item in items if _is_slow(item)]
+        items[:] = [item for item in items if not _is_slow(item)]
+        config.hook.pytest_deselected(items=slow)
+
+
+def _is_slow(item):
+    return item.get_closest_marker("slow") or {"shared_kernels", "new_kernel"} & {
+        *item.fixturenames
+    }
+
+
+@pytest.fixture(autouse=True)
+def _no_kernel_in_a_fast_test(request, monkeypatch):
+    def refuse(*_, **__):
+        pytest.fail("A test that starts a kernel needs the mark `slow`.")
+
+    if not _is_slow(request.node):
+        monkeypatch.setattr(Kernel, "__init__", refuse)
+
+
 def require(condition, reason):
     """Skip on a machine that lacks something. CI must have it all, wherever it can exist."""
     if not condition:

@@ -50,35 +50,35 @@ class Cell:
     prompts: list = field(default_factory=list)
 
     def of_type(self, *kinds):
-        return [one["content"] for one in self.messages if one["msg_type"] in kinds]
+        return [message["content"] for message in self.messages if message["msg_type"] in kinds]
 
     @property
     def outputs(self):
         """The MIME bundles that a saved notebook would hold."""
         shown = {}
-        for one in self.of_type("display_data", "update_display_data", "execute_result"):
-            shown[one.get("transient", {}).get("display_id") or len(shown)] = one["data"]
+        for message in self.of_type("display_data", "update_display_data", "execute_result"):
+            shown[message.get("transient", {}).get("display_id") or len(shown)] = message["data"]
         return list(shown.values())
 
     @property
     def printed(self):
-        return "".join(one["text"] for one in self.of_type("stream"))
+        return "".join(message["text"] for message in self.of_type("stream"))
 
     @property
     def text(self):
-        return self.printed + "\n".join(one.get("text/plain", "") for one in self.outputs)
+        return self.printed + "\n".join(bundle.get("text/plain", "") for bundle in self.outputs)
 
     @property
     def html(self):
-        return "".join(one.get("text/html", "") for one in self.outputs)
+        return "".join(bundle.get("text/html", "") for bundle in self.outputs)
 
     @property
     def error_name(self):
-        return next((one["ename"] for one in self.of_type("error")), None)
+        return next((message["ename"] for message in self.of_type("error")), None)
 
     @property
     def error(self):
-        lines = [line for one in self.of_type("error") for line in one["traceback"]]
+        lines = [line for message in self.of_type("error") for line in message["traceback"]]
         return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(lines))
 
 
@@ -139,7 +139,7 @@ class Kernel:
 
     def value(self, expression):
         streams = self.run(f"print(repr(({expression})))").of_type("stream")
-        printed = "".join(one["text"] for one in streams if one["name"] == "stdout")
+        printed = "".join(message["text"] for message in streams if message["name"] == "stdout")
         return ast.literal_eval(printed.splitlines()[-1])
 
     def interrupt(self):
@@ -150,7 +150,7 @@ class Kernel:
         assert eventually(lambda: all((self.folder / name).exists() for name in names), 120), names
 
     def descendants(self):
-        return [one for one in psutil.Process(self.pid).children(True) if is_alive(one.pid)]
+        return [child for child in psutil.Process(self.pid).children(True) if is_alive(child.pid)]
 
     def reset(self):
         # %reset collects garbage, which takes a second unless torch's objects are frozen.

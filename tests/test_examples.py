@@ -21,6 +21,7 @@ def check(printed):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.slow
 def test_an_example_learns_the_digits_with_no_warning(name):
     # The virtual TPU runs no collectives, so only the example for one chip can train on it.
     require_virtual_tpu() if name == "colab" else require_xla()
@@ -32,14 +33,15 @@ def test_an_example_learns_the_digits_with_no_warning(name):
 
 
 @pytest.mark.stacks
+@pytest.mark.slow
 def test_under_papermill_the_kaggle_example_prints_text(tmp_path):
     if not importlib.util.find_spec("papermill"):
         pytest.skip("papermill is in Kaggle's stack only")
     out = tmp_path / "out.ipynb"
     command = [sys.executable, "-m", "papermill", ROOT / "examples/kaggle.ipynb", out]
     subprocess.run(command, cwd=tmp_path, check=True)
-    outputs = [one for cell in nbformat.read(out, 4).cells for one in cell.get("outputs", ())]
-    printed = "".join(one.get("text", "") for one in outputs)
+    outputs = [output for cell in nbformat.read(out, 4).cells for output in cell.get("outputs", ())]
+    printed = "".join(output.get("text", "") for output in outputs)
     check(printed)
     assert "[1] epoch 15" in printed
 
@@ -57,4 +59,6 @@ def test_every_link_in_the_docs_leads_somewhere():
             target = page.parent / path
             assert target.exists(), f"{page.name}: {path}"
             headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [one.lower().replace(" ", "-") for one in headings]
+            assert not anchor or anchor in [
+                heading.lower().replace(" ", "-") for heading in headings
+            ]

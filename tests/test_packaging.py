@@ -9,6 +9,8 @@ from tests.cells import IMPORTS, PROBLEM, TRAIN
 from tests.conftest import require, require_xla
 from tests.kernel import ROOT, Kernel
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_runs_the_main_job(tmp_path, source):

@@ -9,11 +9,11 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from xla_magic import aliases
 from xla_magic.errors import SpawnError, UsageError
 
 if TYPE_CHECKING:
-    from xla_magic.client.api import last_run, runs, spawn, stop
-    from xla_magic.client.host_commands import fetch, put, shell
+    from xla_magic.api import fetch, last_run, put, runs, shell, spawn, stop
     from xla_magic.store.run import Rank, Run
     from xla_magic.worker.calls import attempt, log
 
@@ -36,11 +36,11 @@ __all__ = [
 
 # Imported on first use, since agents and ranks import this package too, and need little of it.
 _HOMES = {
-    **dict.fromkeys(("last_run", "runs", "spawn", "stop"), "client.api"),
-    **dict.fromkeys(("fetch", "put", "shell"), "client.host_commands"),
+    **dict.fromkeys(("last_run", "runs", "spawn", "stop", "fetch", "put", "shell"), "api"),
     **dict.fromkeys(("attempt", "log"), "worker.calls"),
     **dict.fromkeys(("Rank", "Run"), "store.run"),
 }
+sys.meta_path.append(aliases.AliasFinder())
 
 
 def load_ipython_extension(ipython: Any) -> None:
@@ -64,7 +64,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
-            raise AttributeError(f"module 'xla_magic' has no attribute {name!r}")
+            return aliases.submodule(__name__, name)
         globals()[name] = getattr(_import(_HOMES[name]), name)
         return globals()[name]
 

@@ -3,16 +3,33 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import sysconfig
 from types import ModuleType
 
 OURS = os.path.dirname(__file__) + os.sep
 STDLIB = sysconfig.get_path("stdlib") + os.sep
+_PACKAGES = re.compile(r"(?:^|/)(?:site|dist)-packages(?:/|$)")
 
 
 def is_users(path: str) -> bool:
-    return not path.startswith((OURS, STDLIB)) and f"-packages{os.sep}" not in path
+    return not path.startswith((OURS, STDLIB)) and not _PACKAGES.search(path)
+
+
+def is_ours(path: str) -> bool:
+    """Also in the copy of this package on another host."""
+    _, found, inside = path.rpartition(f"{os.sep}xla_magic{os.sep}")
+    return path.startswith(OURS) or bool(found and os.path.isfile(OURS + inside))
+
+
+def holds_packages(folder: str) -> bool:
+    return os.path.basename(folder.rstrip(os.sep)) in ("site-packages", "dist-packages")
+
+
+def within_library(path: str) -> str:
+    """Shortens `/usr/lib/python3/dist-packages/a/b.py` to `a/b.py`."""
+    return _PACKAGES.split(path)[-1].removeprefix(STDLIB)
 
 
 def is_users_module(module: object) -> bool:
@@ -24,4 +41,6 @@ def is_users_module(module: object) -> bool:
 def users_modules() -> dict[str, ModuleType]:
     """Those that are imported, apart from the main one."""
     loaded = list(sys.modules.items())
-    return {name: one for name, one in loaded if name != "__main__" and is_users_module(one)}
+    return {
+        name: module for name, module in loaded if name != "__main__" and is_users_module(module)
+    }

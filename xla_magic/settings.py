@@ -1,9 +1,8 @@
-"""Settings that rarely change, read from XLA_MAGIC_* environment variables when needed."""
+"""Settings that rarely change, read from XLA_MAGIC_* environment variables."""
 
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ class Setting:
     name: str
     default: float
 
-    def get(self, env: Mapping[str, str] = os.environ) -> float:
+    def get(self, env: Mapping[str, str]) -> float:
         text = env.get(self.name, "").strip()
         try:
             value = float(text or self.default)

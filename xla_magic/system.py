@@ -6,15 +6,17 @@ XLA_MAGIC_PORTABLE=1 takes the fallbacks on Linux, which is how they are tested.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import signal
 import socket
+import struct
 import sys
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
+
+from xla_magic.diagnostics import suppress
 
 LINUX = sys.platform == "linux" and os.environ.get("XLA_MAGIC_PORTABLE") != "1"
 _PR_SET_PDEATHSIG = 1
@@ -64,13 +66,25 @@ def kill_tree(pid: int) -> None:
 
 
 def kill_group(leader: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
 
 
 def send_signal(pid: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def is_running(pid: int) -> bool:
+    """A zombie is not."""
+    if LINUX:
+        return read(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("", "Z", "X")
+    import psutil
+
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False
 
 
 def widen_pipe(descriptor: int) -> None:
@@ -78,7 +92,7 @@ def widen_pipe(descriptor: int) -> None:
     if LINUX:
         import fcntl
 
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
@@ -100,6 +114,24 @@ class SharedFile:
         self.file.close()
 
 
+def lock(descriptor: int, *, shared: bool = False) -> None:
+    """Lock a file until this descriptor and its copies are closed.
+
+    A POSIX lock would end when any code in the process closes the file. These locks do not, and
+    they conflict with POSIX locks, which format 1 was first written with.
+
+    Raises:
+        BlockingIOError: Someone else has the lock.
+    """
+    import fcntl
+
+    if LINUX:
+        whole = struct.pack("hhqqi4x", fcntl.F_RDLCK if shared else fcntl.F_WRLCK, 0, 0, 0, 0)
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, whole)
+    else:
+        fcntl.flock(descriptor, fcntl.LOCK_NB | (fcntl.LOCK_SH if shared else fcntl.LOCK_EX))
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
 
@@ -115,7 +147,7 @@ def interface_of(address: str) -> str | None:
 
     with socket.socket() as handle:
         for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 answer = fcntl.ioctl(handle, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
                 if socket.inet_ntoa(answer[20:24]) == address:
                     return name
@@ -127,7 +159,7 @@ def free_ports(count: int) -> list[int]:
     found: set[int] = set()
     for _ in range(100 * count):
         port = 10_000 + int.from_bytes(os.urandom(2), "big") % 20_000
-        with contextlib.suppress(OSError), socket.socket() as trial:
+        with suppress(OSError), socket.socket() as trial:
             trial.bind(("", port))
             found.add(port)
         if len(found) == count:
@@ -185,9 +217,9 @@ def holders(paths: Collection[str]) -> list[tuple[str, int, str]]:
     """The (path, pid, command line) of each visible process that has one of `paths` open."""
     found = set()
     for pid in filter(str.isdigit, os.listdir("/proc") if paths and LINUX else ()):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     link = f"/proc/{pid}/fd/{descriptor}"
                     if (target := os.readlink(link)) in paths and _is_same_node(link, target):
                         found.add((target, int(pid), command_line(int(pid))))

@@ -8,6 +8,7 @@ import pytest
 from tests.conftest import require_xla
 from tests.kernel import ROOT, Kernel
 from xla_magic.agent import freshness
+from xla_magic.controller import preloading
 from xla_magic.protocol.forks import Imported
 
 
@@ -40,7 +41,7 @@ def test_the_notebooks_own_imports_do_not_replace_the_server(new_kernel):
     kernel.run("import torch_xla, sklearn.datasets")
     kernel.run("%%xla_spawn -n 1 --out server\nimport os\nserver = os.getppid()")
     (agent,) = psutil.Process(kernel.pid).children()
-    assert [one.pid for one in agent.children()] == [kernel.value("server")]
+    assert [child.pid for child in agent.children()] == [kernel.value("server")]
 
 
 def test_only_known_libraries_are_imported_early():
@@ -52,9 +53,10 @@ def test_only_known_libraries_are_imported_early():
         "jax",
         "torch_xla.experimental.pjrt_backend",
     ]
-    assert freshness.preloadable(names) == ["sklearn.datasets", "tqdm"]
+    assert preloading.preloadable(names) == ["sklearn.datasets", "tqdm"]
 
 
+@pytest.mark.slow
 def test_an_import_time_variable_and_a_package_just_installed_take_effect(tmp_path):
     require_xla()
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)

@@ -47,7 +47,7 @@ CASES = {
     "after(lambda both: xm.all_reduce('sum', both), [own(), own().long()])": lambda r: [SUM, SUM],
     "xm.all_gather(own())": lambda r: np.concatenate(V),
     "xm.all_gather(own().repeat(500, 1), pin_layout=False)": lambda r: np.concatenate(
-        [np.tile(one, (500, 1)) for one in V]
+        [np.tile(row, (500, 1)) for row in V]
     ),
     f"xm.all_gather(own(), dim=-1, {PAIRS}, pin_layout=False)": lambda r: np.hstack(
         [V[n] for n in GROUP[r]]
@@ -69,14 +69,19 @@ CASES = {
         lambda r: [SUM[r : r + 1]]
     ),
     "xm.reduce_scatter_bucketized('sum', [own(), own()], 1, 0, 4)": lambda r: [SUM[r : r + 1]] * 2,
-    "xm.all_to_all(own(), 0, 1, 4)": lambda r: np.hstack([one[r : r + 1] for one in V]),
+    "xm.all_to_all(own(), 0, 1, 4)": lambda r: np.hstack([row[r : r + 1] for row in V]),
     "xm.collective_permute(own(), [[0, 1], [1, 2]])": lambda r: V[r - 1] * (r in (1, 2)),
     "after(lambda x: xm.collective_broadcast([x], 2), own())": lambda r: V[2],
     "after(lambda x: xm.all_reduce_bucketized_gradients([x], 0.25, None, True, 1), own())": (
         lambda r: SUM / 4
     ),
     "xm.mesh_reduce('tag', rank * 2, list)": lambda r: [0, 2, 4, 6],
-    "[len(one) for one in xm.rendezvous('tag', b'x' * 900 * rank)]": lambda r: [0, 900, 1800, 2700],
+    "[len(item) for item in xm.rendezvous('tag', b'x' * 900 * rank)]": lambda r: [
+        0,
+        900,
+        1800,
+        2700,
+    ],
     "xm.do_on_ordinals(lambda x: x.sum(), (own(),), (1,)) or 0": lambda r: V[1].sum() * (r == 1),
     "[xr.world_size(), xr.global_ordinal(), xr.local_ordinal(), xm.is_master_ordinal()]": (
         lambda r: [N, r, r, r == 0]
@@ -113,7 +118,7 @@ def test_every_collective_in_every_form(kernel):
     kernel.run(
         f"%%xla_spawn -n {N} --gather got{SETUP}"
         "halves = [dist.new_group([0, 1]), dist.new_group([2, 3])]\ngot = []\n"
-        "def plain(x):\n    if isinstance(x, list | tuple): return [plain(one) for one in x]\n"
+        "def plain(x):\n    if isinstance(x, list | tuple): return [plain(item) for item in x]\n"
         f"    return x.cpu().tolist() if torch.is_tensor(x) else x\n{calls}"
     )
     for rank, values in enumerate(kernel.value("got")):
@@ -171,7 +176,7 @@ def test_data_parallel_wrappers_train_as_one_process_does(kernel, wrapper):
         "    optimizer.step()\n    torch_xla.sync()\n"
         "with torch.no_grad(): logits = net(X.to(device))"
     )
-    assert kernel.value("max(float((one - expected(X)).abs().max()) for one in logits)") < 1e-4
+    assert kernel.value("max(float((item - expected(X)).abs().max()) for item in logits)") < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ GPUS = len(glob.glob("/dev/nvidia[0-9]*"))
 SPAWN = "%%xla_spawn --device cuda"
 IMPORTS = "import os, torch, torch.nn as nn, torch.nn.functional as F, torch.distributed as dist\n"
 
-pytestmark = pytest.mark.skipif(not GPUS, reason="needs an NVIDIA GPU")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not GPUS, reason="needs an NVIDIA GPU")]
 
 
 @pytest.fixture
@@ -60,11 +60,11 @@ for step in range(3):
     F.cross_entropy(model(inputs), labels).backward()
     sgd.step()
 seen = gpu == device == inputs.device, torch.backends.cudnn.deterministic
-drawn = [torch.rand(3, device=gpu, generator=one).tolist() for one in (None, generator)]
+drawn = [torch.rand(3, device=gpu, generator=item).tolist() for item in (None, generator)]
 """)
     assert kernel.value("distance(model)") < 1e-4
     assert kernel.value("seen") == [(True, True)] * GPUS
-    here = "[torch.rand(3, device=gpu, generator=one).tolist() for one in (None, generator)]"
+    here = "[torch.rand(3, device=gpu, generator=item).tolist() for item in (None, generator)]"
     assert kernel.value("drawn") == kernel.value(here)
 
 
@@ -84,7 +84,7 @@ def test_failures_are_explained_and_leave_the_gpu_free(kernel):
     kernel.run(f"{SPAWN} --gather pids\npids = os.getpid(); X.to(device)")
     pids = kernel.value("pids")
     assert eventually(lambda: not any(map(is_alive, pids)))
-    maps = [one.path for child in kernel.descendants() for one in memory_maps(child)]
+    maps = [mapping.path for child in kernel.descendants() for mapping in memory_maps(child)]
     assert "/dev/nvidia-uvm" not in maps
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from xla_magic import UsageError
 from xla_magic.backends import layout
+from xla_magic.backends.request import DeviceRequest
 from xla_magic.machine import packages, tpu
-from xla_magic.options import Options
 from xla_magic.protocol.hosts import Environment, HostFacts, Tpu
 
 PAIR = {"torch": "2.9.0+cpu", "torch_xla": "2.9.0"}
@@ -51,44 +51,52 @@ def chips(generation, count, bounds="", **more):
     ],
 )
 def test_each_generation_gets_its_processes_and_bounds(found, nprocs, processes, threads, bounds):
-    (plans,) = layout.plan(Options(nprocs=nprocs), [host(found)]).processes
-    assert [(one.threads, one.world_size) for one in plans] == [
+    (plans,) = layout.plan(DeviceRequest(nprocs=nprocs), [host(found)]).processes
+    assert [(plan.threads, plan.world_size) for plan in plans] == [
         (threads, processes * threads)
     ] * processes
-    for index, one in enumerate(plans):
-        assert one.env["TPU_PROCESS_BOUNDS"] == bounds
-        assert one.env["TPU_VISIBLE_CHIPS"] == one.env["CLOUD_TPU_TASK_ID"] == str(index)
-        addresses = one.env["TPU_PROCESS_ADDRESSES"].split(",")
+    for index, plan in enumerate(plans):
+        assert plan.env["TPU_PROCESS_BOUNDS"] == bounds
+        assert plan.env["TPU_VISIBLE_CHIPS"] == plan.env["CLOUD_TPU_TASK_ID"] == str(index)
+        addresses = plan.env["TPU_PROCESS_ADDRESSES"].split(",")
         assert len(addresses) == processes
-        assert addresses[index] == f"localhost:{one.env['TPU_PROCESS_PORT']}"
+        assert addresses[index] == f"localhost:{plan.env['TPU_PROCESS_PORT']}"
 
 
 def test_a_pods_task_ids_follow_its_workers_in_whatever_order_they_are_named():
     worker = chips("v4", 4, "2,2,1", host_bounds="1,1,2", workers=["a", "b"])
     hosts = [host(dataclasses.replace(worker, worker=1)), host(worker)]
-    second, first = layout.plan(Options(), hosts).processes
-    assert [one.env["CLOUD_TPU_TASK_ID"] for one in first + second] == list("01234567")
+    second, first = layout.plan(DeviceRequest(), hosts).processes
+    assert [plan.env["CLOUD_TPU_TASK_ID"] for plan in first + second] == list("01234567")
     assert first[0].env["TPU_PROCESS_BOUNDS"] == "2,2,2"
     assert first[0].env["TPU_PROCESS_ADDRESSES"].split(",")[3:5] == ["a:9003", "b:9000"]
     with pytest.raises(UsageError, match="Use --nprocs 8, or --hosts local"):
-        layout.plan(Options(nprocs=4), hosts)
+        layout.plan(DeviceRequest(nprocs=4), hosts)
     with pytest.raises(UsageError, match="every host of one slice exactly once"):
-        layout.plan(Options(), [hosts[0], hosts[0]])
+        layout.plan(DeviceRequest(), [hosts[0], hosts[0]])
 
 
 @pytest.mark.parametrize(
     ("facts", "options", "message"),
     [
-        (host(chips("v5e", 1)), Options(nprocs=8), "has 1 device. Use --nprocs 1, or --device cpu"),
-        (host(chips("v5e", 8)), Options(nprocs=3), "Use --nprocs 1, 2, 4 or 8"),
-        (host(chips("v4", 4)), Options(nprocs=8), "has 4 devices"),
-        (host(versions={"torch": "2.9.0"}), Options(backend="xla"), "torch_xla is not installed"),
-        (host(chips("v5e", 8), {"torch": "2.9.0"}), Options(), "torch_xla is not installed"),
-        (host(versions={**PAIR, "torch": "2.10.0"}), Options(), 'pip install "torch==2.9.*"'),
-        (host(versions={}), Options(), "pip install torch"),
-        (host(gpus=2), Options(nprocs=4, device="cuda"), "Use --nprocs 2"),
-        (host(XLA_USE_SPMD="1"), Options(), "Add --spmd"),
-        (host(CPU_NUM_DEVICES="many"), Options(), "CPU_NUM_DEVICES"),
+        (
+            host(chips("v5e", 1)),
+            DeviceRequest(nprocs=8),
+            "has 1 device. Use --nprocs 1, or --device cpu",
+        ),
+        (host(chips("v5e", 8)), DeviceRequest(nprocs=3), "Use --nprocs 1, 2, 4 or 8"),
+        (host(chips("v4", 4)), DeviceRequest(nprocs=8), "has 4 devices"),
+        (
+            host(versions={"torch": "2.9.0"}),
+            DeviceRequest(backend="xla"),
+            "torch_xla is not installed",
+        ),
+        (host(chips("v5e", 8), {"torch": "2.9.0"}), DeviceRequest(), "torch_xla is not installed"),
+        (host(versions={**PAIR, "torch": "2.10.0"}), DeviceRequest(), 'pip install "torch==2.9.*"'),
+        (host(versions={}), DeviceRequest(), "pip install torch"),
+        (host(gpus=2), DeviceRequest(nprocs=4, device="cuda"), "Use --nprocs 2"),
+        (host(XLA_USE_SPMD="1"), DeviceRequest(), "Add --spmd"),
+        (host(CPU_NUM_DEVICES="many"), DeviceRequest(), "CPU_NUM_DEVICES"),
     ],
 )
 def test_what_cannot_run_is_refused_with_what_would(facts, options, message):
@@ -116,8 +124,8 @@ def test_what_cannot_run_is_refused_with_what_would(facts, options, message):
     ],
 )
 def test_the_default_is_what_the_machine_has_and_says_so(facts, backend, device, ranks, warning):
-    plan = layout.plan(Options(), [facts])
-    assert (plan.first.backend, plan.first.device, plan.first.world_size) == (
+    plan = layout.plan(DeviceRequest(), [facts])
+    assert (plan.backend.flag_value, plan.first.device, plan.first.world_size) == (
         backend,
         device,
         ranks,
@@ -128,7 +136,7 @@ def test_the_default_is_what_the_machine_has_and_says_so(facts, backend, device,
 
 def test_torch_tpu_gets_its_own_topology_variables():
     facts = host(chips("v5e", 4, "2,2,1"), {"torch": "2.13.0", "torch_tpu": "0.2.0"})
-    env = layout.plan(Options(), [facts]).first.env
+    env = layout.plan(DeviceRequest(), [facts]).first.env
     assert env["TORCH_TPU_TOPOLOGY"] == "2,2,1"
     assert env["TORCH_TPU_SLICEBUILDER_ADDRESSES"].count("localhost:") == 4
 

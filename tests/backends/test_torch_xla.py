@@ -19,11 +19,11 @@ HOLD = "subprocess.Popen(['flock', '-F', '/dev/vfio/3', 'sleep', '600'])"
 def check_world(kernel, flags, ranks, processes, hosts=1):
     cell = kernel.run(f"%%xla_spawn --gather who {flags}" + WHO)
     who = kernel.value("who")
-    assert [one[:4] for one in who] == [(n, n, ranks, "TPU") for n in range(ranks)]
-    assert sorted(one[4] for one in who) == sorted([*range(ranks // hosts)] * hosts)
-    assert len({one[5] for one in who}) == processes
-    assert not any(is_alive(one[5]) for one in who)
-    outputs = kernel.value(f"[one.output for one in {RANKS}]")
+    assert [row[:4] for row in who] == [(n, n, ranks, "TPU") for n in range(ranks)]
+    assert sorted(row[4] for row in who) == sorted([*range(ranks // hosts)] * hosts)
+    assert len({row[5] for row in who}) == processes
+    assert not any(is_alive(row[5]) for row in who)
+    outputs = kernel.value(f"[item.output for item in {RANKS}]")
     assert all(f"I am {n}" in output for n, output in enumerate(outputs))
     assert " on TPU " in cell.text
     return who
@@ -76,7 +76,7 @@ def test_two_ranks_in_one_process_are_kept_apart(new_kernel):
     )
     assert kernel.value("seen") == [([n], n, f"xla:{n % 2}", n) for n in range(8)]
     assert kernel.value("drawn") == [kernel.value(draw)] * 8
-    outputs = kernel.value(f"[one.output for one in {RANKS}]")
+    outputs = kernel.value(f"[item.output for item in {RANKS}]")
     assert [out.count("own ") for out in outputs] == [1] * 8
     assert all(
         f"own {n}\n" in out and ("master" in out) == (n == 0) for n, out in enumerate(outputs)
@@ -85,7 +85,7 @@ def test_two_ranks_in_one_process_are_kept_apart(new_kernel):
         "%%xla_spawn\ntotal = torch.zeros((), device=device)\nfor step in range(50):\n"
         "    total += rank + 2\n    torch_xla.sync()\n    xla_magic.log(total=total)"
     )
-    totals = kernel.value(f"[one.metrics['total'] for one in {RANKS}]")
+    totals = kernel.value(f"[item.metrics['total'] for item in {RANKS}]")
     assert totals == [[(n + 2) * step for step in range(1, 51)] for n in range(8)]
     for fault in ("1 / 0", "import ctypes; ctypes.string_at(0)"):
         error = kernel.fail(

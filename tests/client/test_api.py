@@ -40,6 +40,7 @@ def run_script(text, folder, **env):
 
 
 @pytest.mark.parametrize("portable", ["0", "1"], ids=["linux", "portable"])
+@pytest.mark.slow
 def test_a_plain_script_spawns_without_ipython(tmp_path, portable):
     require_xla()
     done = run_script(SCRIPT, tmp_path, XLA_MAGIC_PORTABLE=portable)

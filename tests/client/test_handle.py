@@ -56,9 +56,9 @@ def test_the_stop_magic_and_the_stop_button_end_a_background_run(kernel):
     assert kernel.value("xla_magic.last_run().state") == "stopped"
     cell = kernel.run("%%xla_spawn -n 1 --background" + WAIT)
     (button,) = [
-        one["comm_id"]
-        for one in cell.of_type("comm_open")
-        if one["data"]["state"].get("description") == "Stop"
+        opened["comm_id"]
+        for opened in cell.of_type("comm_open")
+        if opened["data"]["state"].get("description") == "Stop"
     ]
     click = {"comm_id": button, "data": {"method": "custom", "content": {"event": "click"}}}
     kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", click))
@@ -80,3 +80,48 @@ def test_each_item_gets_a_port_of_its_own_for_its_process_group(kernel):
         "import os\nport = os.environ['MASTER_PORT']"
     )
     assert kernel.value("len(set(port))") == 3
+
+
+def test_a_module_that_is_edited_during_a_run_changes_no_later_item(kernel):
+    for name in ("early", "late"):
+        (kernel.folder / f"{name}.py").write_text("VALUE = 'launch'")
+    kernel.run("import early")
+    kernel.run(
+        f"%%xla_spawn -n 1 --each k=range(2) --background --out seen{WAIT}"
+        "import importlib\nseen = early.VALUE, importlib.import_module('la' + 'te').VALUE"
+    )
+    for name in ("early", "late"):
+        (kernel.folder / f"{name}.py").write_text("VALUE = 'edited'")
+    (kernel.folder / "go").touch()
+    assert "late was edited after the launch" in kernel.run("%xla_wait").text
+    assert kernel.value("seen") == [("launch", "launch")] * 2
+
+
+def test_a_cell_that_writes_a_module_gets_its_own_text_by_reloading(kernel):
+    (kernel.folder / "made.py").write_text("K = None")
+    kernel.run(
+        "%%xla_spawn -n 1 --each k=[1, 2] --out seen\nimport importlib, pathlib\n"
+        "pathlib.Path('made.py').write_text(f'K = {k}')\nimport made\nseen = importlib.reload(made).K"
+    )
+    assert kernel.value("seen") == [1, 2]
+
+
+def test_a_result_that_exits_as_it_loads_fails_the_run(kernel):
+    kernel.run("class Leaver:\n    def __setstate__(self, state): raise SystemExit(4)")
+    error = kernel.fail("%%xla_spawn -n 1 --out x\nx = Leaver(); x.a = 1").error
+    assert "`x` could not be loaded in the notebook: SystemExit: 4" in error
+    assert kernel.value("xla_magic.last_run().state") == "failed"
+
+
+def test_a_slow_result_can_be_interrupted_and_still_arrives(kernel):
+    kernel.run(
+        "import os, time\nclass Slow:\n    def __setstate__(self, state):\n"
+        "        open('loading', 'w').close()\n        while not os.path.exists('go'): time.sleep(0.02)"
+    )
+    cell = kernel.start("%%xla_spawn -n 1 --out x\nx = Slow(); x.a = 1")
+    kernel.wait_for("loading")
+    kernel.interrupt()
+    assert kernel.finish(cell).error_name == "KeyboardInterrupt"
+    (kernel.folder / "go").touch()
+    assert eventually(lambda: kernel.value("list(xla_magic.last_run().results)") == ["x"])
+    assert kernel.value("'x' in globals()") is False

@@ -181,3 +181,28 @@ def test_in_sends_an_unchanged_class_again(kernel):
     for flag, expected in (("", 7), ("--in CFG", 1)):
         kernel.run(f"%%xla_spawn --keep --out lr {flag}\nlr = CFG.lr")
         assert kernel.value("lr") == expected
+
+
+def test_a_setting_that_is_switched_back_reaches_kept_ranks(kernel):
+    kernel.run("import torch")
+    seen = []
+    for is_on in (False, True, False, True):
+        kernel.run(f"torch.set_grad_enabled({is_on})")
+        seen += in_ranks(kernel, "torch.is_grad_enabled()", "-n 1")
+    assert seen == [False, True, False, True]
+
+
+def test_what_the_notebook_changes_during_a_background_cell_is_sent_with_the_next(kernel):
+    kernel.run("import os, time, torch\nconfig, count = {'lr': 1}, 0")
+    kernel.run(
+        "%%xla_spawn -n 1 --keep --background\nconfig['lr']; count = 1\n"
+        "while not os.path.exists('go'): time.sleep(0.02)"
+    )
+    kernel.run(
+        "torch.set_grad_enabled(False); config['lr'] = 2; count = 5; open('go', 'w').close()"
+    )
+    try:
+        kernel.run("%xla_wait")
+        assert in_ranks(kernel, "torch.is_grad_enabled(), config['lr'], count") == [(False, 2, 5)]
+    finally:
+        kernel.run("torch.set_grad_enabled(True)")

@@ -7,6 +7,8 @@ from tests.conftest import require_virtual_tpu, require_xla
 from tests.controller import faults
 from tests.kernel import Kernel, eventually, is_alive, on_virtual_tpu
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=["cpu", "kaggle"])
 def kernel(request, tmp_path_factory):
@@ -24,7 +26,9 @@ def kernel(request, tmp_path_factory):
 
 def descriptors(kernel):
     try:
-        return [one.num_fds() for one in (psutil.Process(kernel.pid), *kernel.descendants())]
+        return [
+            process.num_fds() for process in (psutil.Process(kernel.pid), *kernel.descendants())
+        ]
     except psutil.NoSuchProcess:
         return None
 

@@ -21,7 +21,7 @@ def test_the_first_cause_is_blamed_with_the_source_of_both_cells(kernel):
     assert lines[3] == "ZeroDivisionError: division by zero"
     assert len(lines) == 5
     assert (
-        kernel.value(f"[one.state for one in {RANKS}]")
+        kernel.value(f"[item.state for item in {RANKS}]")
         == ["stopped"] * 5 + ["failed"] + ["stopped"] * 2
     )
 

@@ -2,7 +2,9 @@ import pytest
 
 from tests.cells import IMPORTS, LIGHTNING, PROBLEM
 
-SHARDED = "sorted(sum(seen, [])) == list(range(32)) and all(len(one) == 16 for one in seen)"
+pytestmark = pytest.mark.slow
+
+SHARDED = "sorted(sum(seen, [])) == list(range(32)) and all(len(item) == 16 for item in seen)"
 DATA = "data = TensorDataset(X, Y, torch.arange(32))\nseen = []\n"
 LOOP = """
 for epoch in range(3):
@@ -43,7 +45,7 @@ trainer.fit(module, loader)
 states, is_zero = module.state_dict(), trainer.is_global_zero
 """)
     assert kernel.value(SHARDED)
-    assert max(kernel.value("[distance(one) for one in (module, *states)]")) < 1e-4
+    assert max(kernel.value("[distance(item) for item in (module, *states)]")) < 1e-4
     assert kernel.value("is_zero, type(module) is Module") == ([True, False], True)
     assert len(list(kernel.folder.glob("checkpoints/*.ckpt"))) == 1
     assert "Epoch 2" in kernel.value("xla_magic.last_run().ranks[0].pulse.bars[0].label")
@@ -66,7 +68,7 @@ net, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.5))
 loader = fabric.setup_dataloaders(DataLoader(data, 16))
 {LOOP.format("fabric")}""")
     assert kernel.value(SHARDED)
-    assert max(kernel.value("[distance(one) for one in states]")) < 1e-4
+    assert max(kernel.value("[distance(item) for item in states]")) < 1e-4
 
 
 @pytest.mark.parametrize("backend", ["xla", "torch"])
@@ -78,7 +80,7 @@ sgd = torch.optim.SGD(model.parameters(), 0.5)
 net, optimizer, loader = accelerator.prepare(model, sgd, DataLoader(data, 16))
 {LOOP.format("accelerator")}""")
     assert kernel.value(SHARDED)
-    assert max(kernel.value("[distance(one) for one in states]")) < 1e-4
+    assert max(kernel.value("[distance(item) for item in states]")) < 1e-4
 
 
 def test_the_transformers_trainer_trains_with_its_defaults(kernel):
@@ -116,7 +118,7 @@ def states(bert): return bert.eval()(ids.to(bert.device), output_hidden_states=T
 first = states(used)
 """)
     kernel.run("""%%xla_spawn -n 1 --out seen,unused
-seen = [states(one.to(device).train()) for one in (unused, used)]
+seen = [states(item.to(device).train()) for item in (unused, used)]
 """)
     kernel.run("torch.testing.assert_close([*seen, states(unused)], [first] * 3)")
 

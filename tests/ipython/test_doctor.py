@@ -28,7 +28,12 @@ def test_a_holders_command_line_is_shown_without_its_secrets():
 def test_each_problem_comes_with_its_fix():
     versions = {"torch": "2.9.0", "torch_xla": "2.8.0", "libtpu": "0.0.23", "tensorflow": "2.20.0"}
     found = dataclasses.replace(host(chips("v5e", 8), versions), shared_memory=64 << 20)
-    fixes = [one.fix for one in doctor._problems(Host(transports.local(), None, found), found)]
+    fixes = [
+        problem.fix
+        for problem in doctor._problems(
+            Host(transports.local(found.environment), None, found), found
+        )
+    ]
     for wanted in ("torch==2.8.*", "tensorflow-cpu", "libtpu==0.0.17", "num_workers=0"):
         assert sum(wanted in fix for fix in fixes) == 1
 

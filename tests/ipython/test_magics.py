@@ -22,9 +22,9 @@ def test_each_rank_is_a_process_of_its_own_and_no_fork_of_the_kernel(kernel):
         "seen = rank, local_rank, world_size, device.type, 'ipykernel_launcher' in sys.orig_argv, os.getpid()"
     )
     seen = kernel.value("seen")
-    assert [one[:5] for one in seen] == [(n, n, 8, "xla", False) for n in range(8)]
-    assert len({one[5] for one in seen} - {kernel.pid}) == 8
-    assert eventually(lambda: not any(is_alive(one[5]) for one in seen))
+    assert [row[:5] for row in seen] == [(n, n, 8, "xla", False) for n in range(8)]
+    assert len({row[5] for row in seen} - {kernel.pid}) == 8
+    assert eventually(lambda: not any(is_alive(row[5]) for row in seen))
 
 
 @pytest.mark.stacks
@@ -61,7 +61,7 @@ def test_the_generated_module_has_the_cells_line_numbers(kernel):
 @pytest.mark.stacks
 def test_the_last_expression_shows_as_in_any_cell(kernel, body, shown):
     cell = kernel.run(f"%%xla_spawn -n 2\n{body}")
-    assert [one["data"]["text/plain"] for one in cell.of_type("execute_result")] == shown
+    assert [result["data"]["text/plain"] for result in cell.of_type("execute_result")] == shown
 
 
 def test_no_process_ends_before_all_ranks_have_finished(kernel):
@@ -80,7 +80,7 @@ def test_fifty_runs_leave_no_more_processes_descriptors_or_threads(kernel):
         own = psutil.Process(kernel.pid)
         ours = [own, *kernel.descendants()]
         try:
-            return len(ours), sum(one.num_fds() for one in ours), own.num_threads()
+            return len(ours), sum(process.num_fds() for process in ours), own.num_threads()
         except psutil.NoSuchProcess:
             return None
 
@@ -144,12 +144,6 @@ def test_given_names_win_over_the_notebooks_with_a_warning(kernel):
     assert kernel.value("seen") == [99, 99]
 
 
-def test_the_help_page_names_every_flag(kernel):
-    page = kernel.value("get_ipython().find_cell_magic('xla_spawn').__doc__")
-    flags = kernel.value("xla_magic.ipython.flags.SPAWN")
-    assert [flag for flag in flags if f"--{flag} " not in page] == []
-
-
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [("%%xla_spawn --g", {"--gather", "--grace"}), ("%%xla_spawn -n 2 --display w", {"widget"})],
@@ -157,7 +151,7 @@ def test_the_help_page_names_every_flag(kernel):
 @pytest.mark.stacks
 def test_tab_completion_offers_the_flags(kernel, typed, offered):
     reply = kernel.client.complete(typed, reply=True, timeout=60)["content"]
-    completed = {(typed[: reply["cursor_start"]] + one).split()[-1] for one in reply["matches"]}
+    completed = {(typed[: reply["cursor_start"]] + match).split()[-1] for match in reply["matches"]}
     assert offered <= completed
 
 

@@ -15,10 +15,10 @@ MESSAGES = st.one_of(
 
 @given(st.lists(MESSAGES, max_size=5), st.lists(st.integers(0, 400)))
 def test_messages_survive_a_stream_that_is_cut_anywhere(messages, cuts):
-    stream = b"".join(Frame.of(one, 7, 3).encode() for one in messages)
+    stream = b"".join(Frame.of(message, 7, 3).encode() for message in messages)
     splitter = FrameSplitter()
     bounds = itertools.pairwise([0, *sorted(cuts), None])
     frames = [frame for start, end in bounds for frame in splitter.feed(stream[start:end])]
     assert [(frame.topic, frame.slot, frame.message()) for frame in frames] == [
-        (7, 3, one) for one in messages
+        (7, 3, message) for message in messages
     ]

@@ -1,6 +1,6 @@
 """Objects whose own pickle would lose something."""
 
-from tests.cells import IMPORTS, PROBLEM
+from tests.cells import IMPORTS, PROBLEM, TORCH
 
 
 def test_an_optimizer_keeps_its_hooks_and_what_a_subclass_added(kernel):
@@ -39,23 +39,23 @@ def test_hooks_added_in_the_cell_do_not_replace_the_notebooks(kernel):
     assert kernel.value("seen") == 100
 
 
-def test_ranks_write_to_the_file_of_a_memmap(kernel):
-    kernel.run(
-        IMPORTS + "table = np.lib.format.open_memmap('table.npy', 'w+', 'i4', (3, 2))\n"
+def test_ranks_write_to_the_file_of_a_memmap(notebook):
+    notebook.run(
+        TORCH + "table = np.lib.format.open_memmap('table.npy', 'w+', 'i4', (3, 2))\n"
         "column, readable = table[::-1, 1], np.load('table.npy', mmap_mode='r')\ntable[2] = 7"
     )
-    kernel.run(
+    notebook.run(
         "%%xla_spawn -n 2 --gather seen\ntable[rank, 0] = rank + 1\ncolumn[rank + 1] = rank + 3\n"
         "column.flush()\nseen = readable[2].tolist()"
     )
-    assert kernel.value("table.tolist(), seen") == ([[1, 4], [2, 3], [7, 7]], [[7, 7]] * 2)
+    assert notebook.value("table.tolist(), seen") == ([[1, 4], [2, 3], [7, 7]], [[7, 7]] * 2)
 
 
-def test_a_memmap_whose_name_is_another_files_by_now_is_copied(kernel):
-    kernel.run(IMPORTS + "old = np.memmap('data', 'u1', 'w+', shape=2)\nold[:] = 5")
-    kernel.run("os.remove('data')\npathlib.Path('data').write_bytes(b'xy')")
-    kernel.run("%%xla_spawn -n 1 --out seen\nseen = old.tolist()")
-    assert kernel.value("seen") == [5, 5]
+def test_a_memmap_whose_name_is_another_files_by_now_is_copied(notebook):
+    notebook.run(TORCH + "old = np.memmap('data', 'u1', 'w+', shape=2)\nold[:] = 5")
+    notebook.run("os.remove('data')\npathlib.Path('data').write_bytes(b'xy')")
+    notebook.run("%%xla_spawn -n 1 --out seen\nseen = old.tolist()")
+    assert notebook.value("seen") == [5, 5]
 
 
 def test_a_managers_objects_work_and_shared_tensors_get_a_warning(kernel):

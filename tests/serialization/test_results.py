@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cells import IMPORTS, PROBLEM
+from tests.cells import IMPORTS, PROBLEM, TORCH
 
 STEP = """
 model.to(device)
@@ -37,10 +37,10 @@ def test_layers_lists_and_schedulers_follow_a_result(kernel):
     assert kernel.value(same) == (True,) * 4
 
 
-def test_a_layer_of_another_model_stays_that_models(kernel):
-    kernel.run(IMPORTS + PROBLEM + "base, head = model, model.out")
-    kernel.run("%%xla_spawn -n 1 --out model\nmodel = copy.deepcopy(model)")
-    assert kernel.value("head is base.out, head is model.out") == (True, False)
+def test_a_layer_of_another_model_stays_that_models(notebook):
+    notebook.run(TORCH + PROBLEM + "base, head = model, model.out")
+    notebook.run("%%xla_spawn -n 1 --out model\nmodel = copy.deepcopy(model)")
+    assert notebook.value("head is base.out, head is model.out") == (True, False)
 
 
 def test_the_optimizer_of_a_parametrized_layer_follows_it(kernel):
@@ -56,9 +56,9 @@ def test_parameters_stay_the_same_objects_on_the_device(kernel):
     kernel.run("""%%xla_spawn -n 1 --out norms
 model.to(device)
 F.cross_entropy(model(X.to(device)), Y.to(device)).backward()
-norms = [float(one.grad.norm()) for one in every]""")
+norms = [float(item.grad.norm()) for item in every]""")
     kernel.run("F.cross_entropy(model(X), Y).backward()")
-    expected = kernel.value("[float(one.grad.norm()) for one in every]")
+    expected = kernel.value("[float(item.grad.norm()) for item in every]")
     assert expected[0] == 0 < expected[1]
     assert kernel.value("norms") == pytest.approx(expected, abs=1e-5)
 
@@ -68,11 +68,11 @@ def test_a_notebook_class_is_no_result(kernel):
     assert "stay untouched" in kernel.fail("%%xla_spawn --out CFG\nCFG.lr = 3", "UsageError").error
 
 
-def test_a_parameters_hooks_go_there_and_back(kernel):
-    kernel.run(IMPORTS + "net = nn.Linear(1, 1)\nnet.bias.register_hook(lambda grad: grad * 5);")
+def test_a_parameters_hooks_go_there_and_back(notebook):
+    notebook.run(TORCH + "net = nn.Linear(1, 1)\nnet.bias.register_hook(lambda grad: grad * 5);")
     grad = "float(torch.autograd.grad(net(torch.ones(1)), net.bias)[0])"
-    kernel.run(f"%%xla_spawn -n 1 --out net,seen\nseen = {grad}")
-    assert kernel.value(f"seen, {grad}") == (5, 5)
+    notebook.run(f"%%xla_spawn -n 1 --out net,seen\nseen = {grad}")
+    assert notebook.value(f"seen, {grad}") == (5, 5)
 
 
 @pytest.mark.parametrize(
@@ -103,8 +103,8 @@ def train(model, x):
     kernel.run("torch.testing.assert_close(back(x), model(x))")
 
 
-def test_home_made_configuration_objects_go_there_and_back(kernel):
-    kernel.run("""
+def test_home_made_configuration_objects_go_there_and_back(notebook):
+    notebook.run("""
 class Wrapper:
     def __init__(self, **values): self.values = values
     def __getattr__(self, key): return self.values[key]
@@ -116,5 +116,5 @@ class Own(dict):
         self.__dict__ = self
 wrapper, dotted, own = Wrapper(a=1), Dotted(a=2), Own(a=3)
 """)
-    kernel.run("%%xla_spawn -n 1 --out wrapper,dotted,own\nown.a += wrapper.a + dotted.a")
-    assert kernel.value("wrapper.a, dotted.a, own['a'], vars(own) is own") == (1, 2, 6, True)
+    notebook.run("%%xla_spawn -n 1 --out wrapper,dotted,own\nown.a += wrapper.a + dotted.a")
+    assert notebook.value("wrapper.a, dotted.a, own['a'], vars(own) is own") == (1, 2, 6, True)

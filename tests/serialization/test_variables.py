@@ -1,19 +1,19 @@
 import psutil
 import pytest
 
-from tests.cells import IMPORTS, PROBLEM
+from tests.cells import IMPORTS, PROBLEM, TORCH
 from xla_magic import UsageError
 from xla_magic.serialization.variables import PackedVariables, check_fit
 
 
-def test_only_what_the_cell_uses_is_sent(kernel):
-    kernel.run("used, unused, extra, skipped, inner = range(5)\ndef helper(): return inner")
-    kernel.run(
+def test_only_what_the_cell_uses_is_sent(notebook):
+    notebook.run("used, unused, extra, skipped, inner = range(5)\ndef helper(): return inner")
+    notebook.run(
         "%%xla_spawn -n 1 --out here --in extra --skip skipped\n"
         "helper(), used, lambda: skipped\n"
         "here = [n for n in 'used unused extra skipped inner'.split() if n in globals()]"
     )
-    assert kernel.value("here") == ["used", "extra", "inner"]
+    assert notebook.value("here") == ["used", "extra", "inner"]
 
 
 @pytest.mark.stacks
@@ -46,8 +46,8 @@ def test_a_name_that_analysis_missed_suggests_the_flag(kernel):
 
 
 @pytest.mark.stacks
-def test_results_are_instances_of_the_notebooks_own_untouched_classes(kernel):
-    kernel.run(
+def test_results_are_instances_of_the_notebooks_own_untouched_classes(notebook):
+    notebook.run(
         "import dataclasses, enum, typing\n"
         "class Kind(enum.Enum):\n    A = 1\n"
         "class Pair(typing.NamedTuple):\n    a: int\n"
@@ -55,18 +55,18 @@ def test_results_are_instances_of_the_notebooks_own_untouched_classes(kernel):
         "    def show(self): return self.lr\n"
         "config, show = Config(Kind.A), Config.show"
     )
-    kernel.run(
+    notebook.run(
         "%%xla_spawn -n 2 --out config,fields --gather pairs,made\n"
         "config, pairs = dataclasses.replace(config, lr=0.5), Pair(rank)\n"
         "fields = list(dataclasses.asdict(config))\nConfig.show = None\n"
         "class Made: pass\nmade = Made()"
     )
-    assert kernel.value("config == Config(Kind.A, 0.5), Config.show is show") == (True, True)
-    assert kernel.value("fields, [type(one) is Pair for one in pairs]") == (
+    assert notebook.value("config == Config(Kind.A, 0.5), Config.show is show") == (True, True)
+    assert notebook.value("fields, [type(item) is Pair for item in pairs]") == (
         ["kind", "lr"],
         [True] * 2,
     )
-    assert kernel.value("type(made[0]) is type(made[1])")
+    assert notebook.value("type(made[0]) is type(made[1])")
 
 
 @pytest.mark.stacks
@@ -99,7 +99,7 @@ def test_every_dtype_goes_there_and_back(kernel):
     )
     kernel.run(
         "%%xla_spawn -n 1 --out back,odd_back,arrays_back\n"
-        "back, odd_back, arrays_back = [one.to(device) for one in sent], odd, arrays"
+        "back, odd_back, arrays_back = [item.to(device) for item in sent], odd, arrays"
     )
     assert kernel.value("all(a.dtype == b.dtype and a.equal(b) for a, b in zip(sent, back))")
     assert kernel.value("repr(odd) == repr(odd_back)")
@@ -124,10 +124,10 @@ def test_large_data_is_one_mapping_that_each_rank_may_write_to(kernel):
     kernel.run(
         "%%xla_spawn -n 2 --gather seen\n"
         "spans = [[int(n, 16) for n in one.addr.split('-')]\n"
-        "         for one in psutil.Process().memory_maps(False) if 'xla-magic' in one.path]\n"
+        "         for item in psutil.Process().memory_maps(False) if 'xla-magic' in item.path]\n"
         "starts = array.ctypes.data, tensor.data_ptr(), frame['a'].values.ctypes.data\n"
         "array[0] = tensor[0] = rank\nxm.rendezvous('written')\n"
-        "seen = [any(a <= one < b for a, b in spans) for one in starts], float(array[0] + tensor[0])"
+        "seen = [any(a <= item < b for a, b in spans) for item in starts], float(array[0] + tensor[0])"
     )
     assert kernel.value("seen") == [([True] * 3, 0), ([True] * 3, 2)]
 
@@ -175,13 +175,13 @@ def test_every_rank_starts_from_the_notebooks_generators_and_defaults(kernel):
         )
 
 
-def test_a_sampler_built_in_the_kernel_is_rebuilt_for_each_rank(kernel):
-    kernel.run(IMPORTS + "data = list(range(8))")
-    kernel.run(
+def test_a_sampler_built_in_the_kernel_is_rebuilt_for_each_rank(notebook):
+    notebook.run(TORCH + "data = list(range(8))")
+    notebook.run(
         "loader = DataLoader(data, 8, sampler=DistributedSampler(data, 1, 0, shuffle=False))"
     )
-    kernel.run("%%xla_spawn -n 4 --gather own\nown = next(iter(loader)).tolist()")
-    assert kernel.value("own") == [[0, 4], [1, 5], [2, 6], [3, 7]]
+    notebook.run("%%xla_spawn -n 4 --gather own\nown = next(iter(loader)).tolist()")
+    assert notebook.value("own") == [[0, 4], [1, 5], [2, 6], [3, 7]]
 
 
 def test_a_model_saved_whole_in_a_rank_loads_in_the_notebook(kernel):
@@ -209,3 +209,24 @@ def test_names_in_strings_are_found_or_get_the_hint(kernel):
     assert kernel.value("seen") == (1, True)
     assert "--in resume" in kernel.fail("%%xla_spawn -n 1\nglobals()['RESUME'.lower()]").error
     assert "--in" not in kernel.fail("%%xla_spawn -n 1\n{}['resume']").error
+
+
+def test_what_variables_share_stays_shared_there_and_back(notebook):
+    notebook.run(TORCH + "base = torch.arange(70_000.)\nview, pair = base[5:], [base, {'b': base}]")
+    notebook.run("%%xla_spawn --out base,view,pair\nview[0] = -1\nassert pair[0] is base")
+    assert notebook.value("pair[0] is pair[1]['b'] is base, float(base[5])") == (True, -1)
+    assert notebook.value("view.untyped_storage().data_ptr() == base.data_ptr()")
+
+
+def test_a_function_is_rebuilt_on_the_ranks_globals(notebook):
+    notebook.run("scale = 1\ndef scaled(): return scale * rank")
+    notebook.run("%%xla_spawn -n 3 --gather seen\nscale = 10\nseen = scaled()")
+    assert notebook.value("seen, scale") == ([0, 10, 20], 1)
+
+
+def test_an_unpicklable_variable_that_the_cell_may_set_first_is_left_behind(notebook):
+    notebook.run("import threading\nlock = threading.Lock()")
+    notebook.run("%%xla_spawn --out x\nif rank == 0: lock = 5\nx = lock")
+    assert notebook.value("x") == 5
+    with pytest.raises(UsageError, match=r"`lock` \(lock\) cannot be pickled"):
+        notebook.run("%%xla_spawn\nlock.acquire()")

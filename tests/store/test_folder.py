@@ -1,22 +1,43 @@
+import os
+import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from tests.kernel import ROOT, eventually
-from xla_magic.protocol.events import FORMAT_VERSION, AttemptBegan, Output, RunBegan, RunEnded
-from xla_magic.store import history
+from xla_magic import UsageError
+from xla_magic.protocol import events as events_module
+from xla_magic.protocol.events import (
+    FORMAT_VERSION,
+    AttemptBegan,
+    Logged,
+    Output,
+    RunBegan,
+    RunEnded,
+    RunState,
+    Shown,
+)
+from xla_magic.protocol.hosts import Environment
+from xla_magic.store import folders, history, pruning
 from xla_magic.store.recorder import Recorder
+from xla_magic.views import stored_logs
+
+
+def environment(folder):
+    return Environment(dict(os.environ), str(folder), [])
 
 
 def record(folder, text=b"", *, ends=True):
-    recorder = Recorder(str(folder))
+    recorder = Recorder(environment(folder))
     recorder.emit(RunBegan(FORMAT_VERSION, "CPU", 1))
     recorder.emit(AttemptBegan(-1, 1, "", [0]))
     recorder.emit(Output(text), 0)
     if ends:
-        recorder.emit(RunEnded("succeeded"))
-        recorder.close()
+        recorder.close(RunEnded(RunState.SUCCEEDED)).result()
+    else:
+        recorder.run.catch_up()
     return recorder
 
 
@@ -36,7 +57,7 @@ def test_a_stored_folder_of_format_one_opens_whole(tmp_path):
     )
     run = history.load(history.find(str(tmp_path), "-1"))
     assert (run.state, run.hardware, run.items) == ("failed", "CPU (torch_xla)", ["k=1", "k=0"])
-    assert [(one.item, one.number, one.state) for one in run.attempts] == [
+    assert [(attempt.item, attempt.number, attempt.state) for attempt in run.attempts] == [
         (0, 1, "succeeded"),
         (1, 1, "failed"),
         (1, 2, "failed"),
@@ -62,7 +83,7 @@ def test_a_log_keeps_its_start_and_its_end_within_the_bound(tmp_path, monkeypatc
     recorder = record(tmp_path, ends=False)
     for number in range(5000):
         recorder.emit(Output(b"line %d\n" % number), 0)
-    recorder.close()
+    recorder.close().result()
     output = recorder.run.ranks[0].output
     assert len(output) <= 0.01 * 2**20
     assert output.startswith("line 0\n")
@@ -76,7 +97,7 @@ def test_pruning_spares_live_runs_and_the_users_files(tmp_path, monkeypatch, nam
     live = record(tmp_path, b"live", ends=False)
     annotated, old, *newest = (record(tmp_path, bytes(100_000)).run.directory for _ in range(4))
     (annotated / "notes.txt").write_text("mine")
-    history.prune(str(tmp_path))
+    pruning.prune(environment(tmp_path))
     live.close()
     assert live.run.ranks[0].log.exists()
     assert [path.name for path in annotated.iterdir()] == ["notes.txt"]
@@ -86,14 +107,14 @@ def test_pruning_spares_live_runs_and_the_users_files(tmp_path, monkeypatch, nam
 
 def test_another_kernels_live_run_is_seen_and_not_pruned(kernel, monkeypatch):
     kernel.run("%%xla_spawn -n 1 --background\nimport time\nprint('up')\ntime.sleep(600)")
-    (theirs,) = history.directories(str(kernel.folder))
+    (theirs,) = folders.directories(str(kernel.folder))
     assert eventually(
         lambda: (run := history.load(theirs)).state == "running" and run.ranks[0].output, 120
     )
     monkeypatch.setenv("XLA_MAGIC_KEEP_RUNS", "1")
     ours = record(kernel.folder).run.directory
-    history.prune(str(kernel.folder))
-    assert history.directories(str(kernel.folder)) == [theirs, ours]
+    pruning.prune(environment(kernel.folder))
+    assert folders.directories(str(kernel.folder)) == [theirs, ours]
 
 
 def test_a_read_only_directory_or_a_full_disk_gives_one_warning(kaggle):
@@ -108,3 +129,98 @@ def test_a_read_only_directory_or_a_full_disk_gives_one_warning(kaggle):
         (warning,) = [line for line in cell.text.splitlines() if line.startswith("Warning")]
         assert said in warning
         assert "[0] 49999" in cell.text
+
+
+def is_live_elsewhere(directory):
+    look = "import pathlib, sys; from xla_magic.store import folders; print(folders.is_live(pathlib.Path(sys.argv[1])))"
+    return subprocess.check_output([sys.executable, "-c", look, directory]) == b"True\n"
+
+
+def test_reading_a_live_runs_events_leaves_it_locked(tmp_path):
+    live = record(tmp_path, ends=False)
+    directory = live.run.directory
+    (directory / "events.jsonl").read_text()
+    assert history.load(directory).ended is None
+    assert is_live_elsewhere(directory)
+    live.close().result()
+    assert not is_live_elsewhere(directory)
+
+
+def test_the_events_stay_within_the_bound_and_keep_how_the_run_ended(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_MAGIC_LOG_MB", "1")
+    recorder = record(tmp_path, ends=False)
+    for step in range(300):
+        recorder.emit(Shown({"image/png": "x" * 200_000}), 0)
+        recorder.emit(Logged({"loss": [step]}), 0)
+    for _ in range(300):
+        recorder.emit(Logged({"noise": [0.123456789] * 1000}), 0)
+    recorder.close(RunEnded(RunState.FAILED, "the report")).result()
+    run = history.load(recorder.run.directory)
+    assert (run.directory / "events.jsonl").stat().st_size <= 2**20
+    assert (run.state, run.report, len(run.shown)) == ("failed", "the report", 2)
+    assert run.ranks[0].metrics["loss"] == list(range(300))
+    assert ["not stored" in notice.text for notice in run.notices] == [True, True]
+    assert len(recorder.run.ranks[0].metrics["noise"]) == 300_000
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: b"",
+        lambda text: b"\0" * 40 + text[40:],
+        lambda text: text.replace(b"AttemptBegan", b'"'),
+        lambda text: text.replace(b'"world_size":1', b'"world_size":1e30'),
+        lambda text: b"[]\n5\n\xff\n" + b"[" * 100_000 + b"\n",
+        None,
+    ],
+    ids=["empty", "first line", "second line", "absurd", "foreign", "deleted"],
+)
+def test_the_logs_open_whatever_became_of_the_events(tmp_path, damage):
+    events = record(tmp_path, b"whole\n").run.directory / "events.jsonl"
+    events.write_bytes(damage(events.read_bytes())) if damage else events.unlink()
+    run = history.load(history.find(str(tmp_path), events.parent.name))
+    assert "--- rank 0\nwhole\n" in stored_logs.text(run, None)
+
+
+def test_unknown_fields_and_events_are_skipped(tmp_path):
+    events = record(tmp_path).run.directory / "events.jsonl"
+    first, *rest = (
+        events.read_text().replace('"event":{', '"new":1,"event":{"new":[1],').splitlines()
+    )
+    unknown = '{"time":1,"rank":null,"event":{"@":"Later","anything":{"@":"Else"}}}'
+    events.write_text("\n".join([first, unknown, *rest, ""]))
+    run = history.load(events.parent)
+    assert (run.state, run.hardware, len(run.ranks)) == ("succeeded", "CPU", 1)
+
+
+def test_a_newer_format_asks_for_an_upgrade_and_is_never_pruned(tmp_path, monkeypatch):
+    events = record(tmp_path).run.directory / "events.jsonl"
+    events.write_text(events.read_text().replace(f'"format":{FORMAT_VERSION}', '"format":99'))
+    with pytest.raises(UsageError, match=r"format 99.*Upgrade xla_magic"):
+        stored_logs.text(history.load(events.parent), None)
+    monkeypatch.setenv("XLA_MAGIC_KEEP_RUNS", "1")
+    record(tmp_path)
+    pruning.prune(environment(tmp_path))
+    assert events.exists()
+
+
+def test_the_stored_tags_never_change():
+    stored = {
+        kind.tag for kind in vars(events_module).values() if "tag" in getattr(kind, "__dict__", ())
+    }
+    documented = re.findall(
+        r"^\| `(\w+)` \| `", (ROOT / "docs/run-folders.md").read_text(), re.MULTILINE
+    )
+    assert stored - {"Output", "Bar", "Health"} == set(documented)
+
+
+def test_the_debug_log_says_what_was_passed_over_and_quotes_no_value(kernel):
+    kernel.run(
+        "%%xla_spawn -n 1 --env TOKEN=hunter2\nimport os\nclass Odd:\n"
+        "    def _repr_html_(self): raise KeyError(os.environ['TOKEN'])\nOdd()"
+    )
+    (log,) = kernel.folder.glob(".xla_magic/runs/*/debug.log")
+    assert re.search(
+        r"rank 0: worker/rich_output.py:\d+ bundle went on after KeyError", log.read_text()
+    )
+    assert "hunter2" not in log.read_text()

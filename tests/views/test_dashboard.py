@@ -10,6 +10,7 @@ from xla_magic.protocol.events import (
     Output,
     Pulse,
     RankChanged,
+    RankState,
     RunBegan,
 )
 from xla_magic.store.run import Run
@@ -24,7 +25,7 @@ def running(size, slow=()):
     run.apply(0, None, AttemptBegan(-1, 1, "", list(range(size))))
     for rank in range(size):
         steps = 20 if rank in slow else 50
-        run.apply(0, rank, RankChanged("running"))
+        run.apply(0, rank, RankChanged(RankState.RUNNING))
         run.apply(0, rank, Pulse([Bar("train", steps, 100, 5.0)], Health(steps), 1 << 30))
         run.apply(0, rank, Output(b"same\nown %d\n" % rank * 400))
     return run
@@ -43,13 +44,13 @@ def test_stragglers_are_those_behind_or_waited_for():
     assert readings.stragglers(running(8, slow=[3]).ranks) == {3}
     run = running(4)
     for rank in (0, 1, 3):
-        run.apply(0, rank, RankChanged("waiting"))
+        run.apply(0, rank, RankChanged(RankState.WAITING))
     assert readings.stragglers(run.ranks) == {2}
 
 
 def test_with_256_ranks_each_has_a_tile_and_only_those_in_trouble_a_row():
     run = running(256, slow=[77])
-    run.apply(0, 200, RankChanged("failed"))
+    run.apply(0, 200, RankChanged(RankState.FAILED))
     html = dashboard.saved(run)["text/html"]
     assert html.count("--done:") == 256
     assert [rank.number for rank in readings.notable(run.ranks, 8)] == [0, 77, 200]
@@ -59,7 +60,7 @@ def test_with_256_ranks_each_has_a_tile_and_only_those_in_trouble_a_row():
 def test_the_merged_log_folds_identical_lines():
     logs = [(0, ["master", "shared", "end"]), (1, ["shared", "own", "end"])]
     merged = merge((rank, list(map(Line, lines))) for rank, lines in logs)
-    assert [(one.line.text, one.ranks) for one in merged] == [
+    assert [(entry.line.text, entry.ranks) for entry in merged] == [
         ("master", [0]),
         ("shared", [0, 1]),
         ("own", [1]),
@@ -70,4 +71,6 @@ def test_the_merged_log_folds_identical_lines():
 @given(st.lists(st.lists(st.sampled_from("abc").map(Line), max_size=8), max_size=4))
 def test_each_ranks_log_can_be_read_back_from_the_merged_one(logs):
     merged = merge(enumerate(logs))
-    assert [[one.line for one in merged if rank in one.ranks] for rank in range(len(logs))] == logs
+    assert [
+        [entry.line for entry in merged if rank in entry.ranks] for rank in range(len(logs))
+    ] == logs

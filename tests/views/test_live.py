@@ -5,6 +5,8 @@ import pytest
 from tests.conftest import require, require_xla
 from tests.views import lab
 
+pytestmark = pytest.mark.slow
+
 CELL = """%%xla_spawn -n 3 --display {}
 import os, time
 from tqdm.auto import tqdm

@@ -13,7 +13,7 @@ def test_a_flood_is_whole_in_the_logs_and_small_in_the_notebook(kernel, mode):
     cell = kernel.run(
         f"%%xla_spawn -n 8 --display {mode}\nfor n in range(20_000): print(rank, n, '<é>' * 9)"
     )
-    assert kernel.value(f"[one.output.count('\\n') for one in {RANKS}]") == [20_000] * 8
+    assert kernel.value(f"[item.output.count('\\n') for item in {RANKS}]") == [20_000] * 8
     assert len(json.dumps([cell.outputs, cell.printed])) < 1_000_000
     assert len(cell.messages) < 40 + 20 * cell.seconds
     assert mode == "none" or "All of it is in .xla_magic/runs/" in cell.text
@@ -37,10 +37,10 @@ def test_a_finished_run_leaves_static_html_and_text_in_which_markup_is_harmless(
         "print(evil); os.write(1, b'\\xff\\x00\\n'); xla_magic.log(**{evil: 1})\n"
         "for _ in tqdm(range(2), evil + '\\udcff', postfix=evil): time.sleep(0.3)"
     )
-    assert not any(WIDGET in one for one in cell.outputs)
+    assert not any(WIDGET in bundle for bundle in cell.outputs)
     assert (mode == "widget") == bool(cell.of_type("comm_open"))
     assert "<script" not in json.dumps(
-        [one["content"].get("data", {}).get("text/html") for one in cell.messages]
+        [message["content"].get("data", {}).get("text/html") for message in cell.messages]
     )
     assert "<script" not in json.dumps(cell.of_type("comm_msg"))
     assert "&lt;script&gt;" in cell.html

@@ -66,7 +66,7 @@ def test_inspect_finds_the_source_of_notebook_code(kernel):
     kernel.run("class Plain:\n    size = 1\n\ndef earlier():\n    return 'earlier'")
     kernel.run(
         "%%xla_spawn -n 1 --out sources\nimport inspect\nclass Own:\n    pass\n"
-        "sources = [inspect.getsource(one) for one in (Plain, earlier, Own)]"
+        "sources = [inspect.getsource(item) for item in (Plain, earlier, Own)]"
     )
     assert kernel.value("sources") == [
         "class Plain:\n    size = 1\n",
@@ -120,5 +120,26 @@ def test_rich_output_reaches_the_notebook_once(kernel):
     )
     assert "<b>from 0</b>" in cell.html
     assert "<b>from 1</b>" in cell.html
-    assert sum("image/png" in one for one in cell.outputs) == 1
+    assert sum("image/png" in bundle for bundle in cell.outputs) == 1
     assert "<th>column</th>" in cell.of_type("execute_result")[0]["data"]["text/html"]
+
+
+@pytest.mark.parametrize("error", ["ValueError('no repr')", "SystemExit(1)"])
+def test_a_last_expression_that_cannot_be_shown_loses_no_result(kernel, error):
+    cell = kernel.run(
+        f"%%xla_spawn -n 1 --out x\nclass Shy:\n    def __repr__(self): raise {error}\nx = 7\nShy()"
+    )
+    assert kernel.value("x") == 7
+    assert "last expression could not be shown (line 3" in cell.text
+
+
+def test_the_last_expression_is_found_wherever_it_starts(kernel):
+    for body in ("é = 40; (é +\n 2)  # ;", "*[4], 2", "if 0: pass\n'42'"):
+        assert "4" in kernel.run(f"%%xla_spawn -n 1\n{body}").outputs[-1]["text/plain"]
+
+
+def test_a_cell_as_deep_as_python_compiles_runs_and_returns_a_normalised_name(kernel):
+    chain = "if n == 0: µ = 0\n" + "".join(f"elif n == {n}: µ = {n}\n" for n in range(1, 600))
+    kernel.run("n = 599")
+    kernel.run(f"%%xla_spawn -n 1 --out µ\n{chain}")
+    assert kernel.value("µ") == 599

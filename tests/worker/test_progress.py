@@ -13,7 +13,7 @@ def test_nested_bars_reach_the_dashboard_and_not_the_log(kernel, module):
         "%%xla_spawn -n 2 --display html\nfor epoch in tqdm(range(2), 'outer'):\n"
         "    for step in tqdm(range(7), 'inner', leave=False):\n        time.sleep(0.1)"
     )
-    frames = [one["data"]["text/html"] for one in cell.of_type("update_display_data")]
+    frames = [update["data"]["text/html"] for update in cell.of_type("update_display_data")]
     assert any("outer" in frame and "inner" in frame and "/7" in frame for frame in frames)
     assert "rank 1: done, outer 2/2" in cell.text.replace("ranks 0-1", "rank 1")
     (line,) = kernel.value(f"{RANKS}[1].output").splitlines()

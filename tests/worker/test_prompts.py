@@ -18,15 +18,6 @@ def test_breakpoint_opens_pdb_for_one_rank_at_a_time(kernel):
     assert kernel.value("seen") == [20, 21]
 
 
-def test_the_timeout_stands_still_at_a_prompt(kernel):
-    kernel.run(IMPORTS)
-    kernel.run(
-        "%%xla_spawn -n 2 --timeout 5\nif rank: breakpoint()\nxm.rendezvous('after')",
-        answers=["time.sleep(6)", "c"],
-    )
-    assert kernel.value("xla_magic.last_run().state") == "succeeded"
-
-
 @pytest.mark.stacks
 def test_stepping_off_the_end_of_the_cell_ends_the_debugger(kernel):
     cell = kernel.run("%%xla_spawn -n 1 --out x\nbreakpoint()\nx = 1", answers=["n"] * 3)

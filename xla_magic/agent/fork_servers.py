@@ -11,13 +11,22 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 
-from xla_magic import system
+from xla_magic import diagnostics, system
 from xla_magic.agent import freshness
+from xla_magic.diagnostics import suppress
 from xla_magic.machine import boot
 from xla_magic.protocol.forks import Fork, Imported, Preload, Reaped
-from xla_magic.protocol.hosts import Environment, ProcessPlan, Started, StartFailed, Warm
+from xla_magic.protocol.hosts import (
+    Diagnostics,
+    Environment,
+    ProcessPlan,
+    Started,
+    StartFailed,
+    Warm,
+)
+from xla_magic.protocol.messages import Message
 from xla_magic.protocol.stream import FrameStream
-from xla_magic.protocol.wire import Frame, Message
+from xla_magic.protocol.wire import Frame
 
 _MOST_SERVERS = 2
 """Enough to alternate between two backends, or between runs with and without an --env."""
@@ -35,7 +44,7 @@ class CannotStart(Exception):
 
 class ForkServer:
     def __init__(self, warm: Warm, on_end: Callable[[ForkServer], None]) -> None:
-        self._backend = warm.backend
+        self._backend, self._package = warm.backend, warm.package
         self._env = warm.environment.env
         self._path = boot.without_folder(warm.environment.path, warm.environment.cwd)
         self._installs = freshness.installs(self._path)
@@ -90,7 +99,7 @@ class ForkServer:
                 added = [folder for folder in path if folder not in self._path]
                 self._path += added
                 self._installs |= freshness.installs(added)
-                self._stream.send(Frame.of(Preload(modules, added)))
+                self._stream.send(Frame.of(Preload(modules, added, warm.environment.cwd)))
                 imported = await self._answer()
                 assert isinstance(imported, Imported)
                 self._imported, self._modules = imported, {*(self._modules or ()), *modules}
@@ -106,7 +115,7 @@ class ForkServer:
         encoded = Frame.of(Fork(plan, environment, writes)).encode()
         async with self._turn:
             self._on_exit = on_exit
-            with contextlib.suppress(OSError):  # If it has died, the answer says so.
+            with suppress(OSError):  # If it has died, the answer says so.
                 socket.send_fds(self._line, [encoded[:1]], descriptors)
                 self._stream.send_bytes(encoded[1:])
             answer = await self._answer()
@@ -134,6 +143,9 @@ class ForkServer:
         message = frame.message()
         if isinstance(message, Reaped):
             self.exits.pop(message.pid)(message.code)
+        elif isinstance(message, Diagnostics):
+            for line in message.lines:
+                diagnostics.note(line)
         elif self._reply:
             if isinstance(message, Started) and self._on_exit:  # Reaped may be the next frame.
                 self.exits[message.pid] = self._on_exit
@@ -143,7 +155,7 @@ class ForkServer:
 
     def _ended(self) -> None:
         self._line.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with suppress(subprocess.TimeoutExpired):
             self.process.wait(0.5)
         self.process.kill()
         code = self.process.wait()
@@ -151,9 +163,10 @@ class ForkServer:
             self._log.seek(0)
             lines = self._log.read().decode(errors="replace").strip().splitlines()
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "failed"
-        what = "torch_xla" if self._backend == "xla" else "torch"
         said = [] if code == -signal.SIGKILL else lines[-3:]
-        self._failure = "\n".join([f"The process that imports {what} for the ranks {how}.", *said])
+        self._failure = "\n".join(
+            [f"The process that imports {self._package} for the ranks {how}.", *said]
+        )
         if self._reply and not self._reply.done():
             self._reply.set_result(StartFailed(self._failure))
         for pid, on_exit in self.exits.items():
@@ -173,9 +186,9 @@ class ForkServers:
     async def ready(self, warm: Warm) -> ForkServer:
         # What a server depends on, and what it writes itself, is known only once it has imported.
         # So a verdict on the latest one waits for that, and is checked again afterwards.
-        latest = next((one for one in self.living[::-1] if one.could_suit(warm)), None)
-        if latest and not any(one.suits(warm) for one in self.living):
-            with contextlib.suppress(CannotStart):
+        latest = next((other for other in self.living[::-1] if other.could_suit(warm)), None)
+        if latest and not any(other.suits(warm) for other in self.living):
+            with suppress(CannotStart):
                 await latest.preload(warm)
         while True:
             server, is_new = self._choose(warm)

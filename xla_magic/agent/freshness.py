@@ -1,11 +1,12 @@
-"""Whether a fork server still matches the notebook, and which libraries it may import early."""
+"""Whether a fork server still matches the notebook."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Collection, Iterable, Mapping
 
+from xla_magic import origins
+from xla_magic.diagnostics import suppress
 from xla_magic.protocol.forks import Imported
 
 _READ_BY_NATIVE_CODE = (
@@ -27,39 +28,6 @@ _READ_BY_NATIVE_CODE = (
     "LC_",
 )
 _READ_LATER = ("PJRT_DEVICE", "XLA_MAGIC_", "XLA_USE_SPMD", "PYTHONBREAKPOINT")
-_SAFE_TO_FORK_AFTER = (
-    "IPython",
-    "PIL",
-    "accelerate",
-    "datasets",
-    "einops",
-    "lightning",
-    "lightning_fabric",
-    "matplotlib",
-    "numpy",
-    "pandas",
-    "pytorch_lightning",
-    "scipy",
-    "sklearn",
-    "timm",
-    "torch.distributed.fsdp",
-    "torch_xla.amp",
-    "torch_xla.distributed.fsdp",
-    "torch_xla.distributed.zero_redundancy_optimizer",
-    "torchmetrics",
-    "torchvision",
-    "tqdm",
-    "transformers",
-)
-"""Heavy libraries whose import opens no device and leaves no thread that they need."""
-
-
-def preloadable(modules: Iterable[str]) -> list[str]:
-    return sorted(
-        name
-        for name in set(modules)
-        if any(name == safe or name.startswith(f"{safe}.") for safe in _SAFE_TO_FORK_AFTER)
-    )
 
 
 def same_environment(began: Mapping[str, str], imported: Imported, now: Mapping[str, str]) -> bool:
@@ -89,8 +57,8 @@ def installs(path: Iterable[str]) -> dict[str, int]:
     """When each folder of packages last changed. Installing or removing one changes it."""
     times = {}
     for folder in path:
-        with contextlib.suppress(OSError):
-            if folder.endswith("-packages"):
+        with suppress(OSError):
+            if origins.holds_packages(folder):
                 times[folder] = os.stat(folder).st_mtime_ns
     return times
 
@@ -107,7 +75,7 @@ def same_sources(began: list[str], now: list[str], packages: Collection[str]) ->
 def _homes(path: list[str], packages: Collection[str]) -> dict[str, str]:
     homes: dict[str, str] = {}
     for folder in reversed(path):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             names = {entry.removesuffix(".py") for entry in os.listdir(folder)}
             homes |= dict.fromkeys(names.intersection(packages), folder)
     return homes

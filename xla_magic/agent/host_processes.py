@@ -9,17 +9,27 @@ import signal
 import socket
 from collections.abc import Callable
 
-from xla_magic import phrases, system
+from xla_magic import diagnostics, phrases, system
 from xla_magic.agent.fork_servers import CannotStart, ForkServer, ForkServers
+from xla_magic.agent.shared_memory import SharedMemoryLeftovers
 from xla_magic.protocol.events import Output
-from xla_magic.protocol.hosts import Exited, Signal, Start, Started, StartFailed, Traced
+from xla_magic.protocol.hosts import (
+    Diagnostics,
+    Exited,
+    Signal,
+    Start,
+    Started,
+    StartFailed,
+    Traced,
+)
+from xla_magic.protocol.messages import Message
 from xla_magic.protocol.stream import FrameStream
-from xla_magic.protocol.wire import AGENT, CHUNK_BYTES, EVERY_SLOT, Frame, Message
+from xla_magic.protocol.wire import AGENT, CHUNK_BYTES, EVERY_SLOT, Frame
 
 _GATHER_SECONDS = 0.01
 """Output waits this long for more, so that a chatty rank costs few frames."""
 _MOST_BACKLOG = 4 << 20
-"""Beyond it, ranks wait for the kernel to catch up."""
+"""Beyond it, ranks wait for the controller to catch up."""
 
 
 class HostProcesses:
@@ -28,6 +38,7 @@ class HostProcesses:
         self._topic, self._uplink = topic, uplink
         self._channels: dict[int, FrameStream] = {}
         self._pids: dict[int, int] = {}
+        self._leftovers: dict[int, SharedMemoryLeftovers] = {}
         self._forgotten = False
         self._kills_before = system.out_of_memory_kills()
 
@@ -39,6 +50,7 @@ class HostProcesses:
                     await self._fork(self.server, order, process)
         except (CannotStart, OSError) as error:
             self._send(StartFailed(str(error)), AGENT)
+        self._send_diagnostics()
         if self._forgotten:
             self.forget()
 
@@ -59,11 +71,19 @@ class HostProcesses:
         for pid in self._pids.values():
             system.kill_tree(pid)
 
+    def remove_leftovers(self) -> None:
+        """For an agent that ends before it hears of its ranks' exits."""
+        for leftovers in self._leftovers.values():
+            leftovers.remove()
+
     async def _fork(self, server: ForkServer, order: Start, process: int) -> None:
         plan = order.processes[process]
         slots = range(process * plan.threads, (process + 1) * plan.threads)
+        leftovers = self._leftovers[process] = SharedMemoryLeftovers()
         pipes = [_Pipe(self._uplink, lambda data: self._send(Traced(data), slots[0]))]
-        theirs = [pipes[0].write_end]
+        pipes.append(_Pipe(self._uplink, leftovers.feed))
+        leftovers.catch_up = pipes[-1].drain
+        theirs = [pipe.write_end for pipe in pipes]
         for slot in slots:
             pipes.append(_Pipe(self._uplink, functools.partial(self._send_output, slot)))
             ours, other = (end.detach() for end in socket.socketpair())
@@ -84,6 +104,8 @@ class HostProcesses:
         def exited(code: int | None) -> None:
             self._pids.pop(process, None)
             close()
+            self._leftovers.pop(process).remove()
+            self._send_diagnostics()
             for slot in slots:
                 self._send(Exited(code, self._evidence(code)), slot)
 
@@ -111,6 +133,10 @@ class HostProcesses:
 
     def _send(self, message: Message, slot: int) -> None:
         self._uplink.send(Frame.of(message, self._topic, slot))
+
+    def _send_diagnostics(self) -> None:
+        if lines := diagnostics.take():
+            self._uplink.send(Frame.of(Diagnostics(lines)))
 
     def _evidence(self, code: int | None) -> str:
         if code == -signal.SIGKILL and system.out_of_memory_kills() > self._kills_before:

@@ -1,13 +1,12 @@
 """One agent for each host. It runs no user code, and nothing that it started outlives it.
 
-kernel <-- frames on stdin and stdout --> agent --> fork server --fork--> rank
-                                            ^------- output, trace, channel --'
+controller <-- frames on stdin and stdout --> agent --> fork server --fork--> rank
+                                                ^------- output, trace, channel --'
 """
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import os
 import resource
 import shutil
@@ -20,6 +19,7 @@ from xla_magic import system
 from xla_magic.agent.fork_servers import CannotStart, ForkServers
 from xla_magic.agent.host_processes import HostProcesses
 from xla_magic.agent.requests import RequestHandler
+from xla_magic.diagnostics import suppress
 from xla_magic.protocol.hosts import CheckFresh, Forget, Ping, Reply, Signal, Start, Warm
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import AGENT, Frame
@@ -31,7 +31,7 @@ def main(carried: str = "") -> None:
         system.signal_on_parent_death(signal.SIGTERM)
     system.adopt_orphans()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # Each rank takes three, and gloo one a peer.
+    with suppress(ValueError, OSError):  # Each rank takes three, and gloo one a peer.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
     reading, writing = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -62,8 +62,10 @@ class _Agent:
         self._requests.close()
         for server in self._servers.living:
             server.process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with suppress(subprocess.TimeoutExpired):
                 server.process.wait(0.5)
+        for processes in self._process_sets.values():
+            processes.remove_leftovers()
 
     def _on_frame(self, frame: Frame) -> None:
         processes = self._process_sets.get(frame.topic)
@@ -95,8 +97,7 @@ class _Agent:
                     self._is_watching = True
                     self._begin(self._watch(patience))
             case _:
-                if work := self._requests.take(frame.topic, message):
-                    self._begin(work)
+                self._requests.take(frame.topic, message)
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -104,7 +105,7 @@ class _Agent:
         task.add_done_callback(self._tasks.discard)
 
     async def _warm(self, warm: Warm) -> None:
-        with contextlib.suppress(CannotStart):  # The next run meets the same fault, and reports it.
+        with suppress(CannotStart):  # The next run meets the same fault, and reports it.
             await self._servers.ready(warm)
 
     async def _watch(self, patience: float) -> None:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Coroutine
-from typing import Any
 
 from xla_magic import system
 from xla_magic.machine import archives, facts
+from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.hosts import Archive, Chunk, Extract, Hold, Probe, Reply, Shell
+from xla_magic.protocol.messages import Message
 from xla_magic.protocol.stream import FrameStream
-from xla_magic.protocol.wire import CHUNK_BYTES, Frame, Message
+from xla_magic.protocol.wire import CHUNK_BYTES, Frame
 
 
 class RequestHandler:
@@ -27,25 +28,29 @@ class RequestHandler:
         self._files: dict[int, system.SharedFile] = {}
         self._problems: dict[int, OSError] = {}
         self._folders: list[str] = []
+        self._answering: dict[int, asyncio.Task[None]] = {}
 
-    def take(self, topic: int, message: Message) -> Coroutine[Any, Any, None] | None:
-        """Store a chunk now, or give the work that answers a request."""
+    def take(self, topic: int, message: Message) -> None:
+        """Store a chunk, or begin to answer a request."""
         if not isinstance(message, Chunk):
-            return self._answer(topic, message)
+            self._answering[topic] = asyncio.create_task(self._answer(topic, message))
+            return
         try:
             self._file(topic).file.write(message.data)
         except OSError as error:
             self._problems[topic] = error
-        return None
 
     def forget(self, topic: int) -> None:
+        answering = self._answering.pop(topic, None)
+        if answering and topic not in self._command_of:  # A command's task ends with it.
+            answering.cancel()
         if topic in self._files:
             self._files.pop(topic).close()
         if topic in self._command_of:
             system.kill_tree(self._command_of[topic])
 
     def close(self) -> None:
-        for topic in {*self._files, *self._command_of}:
+        for topic in {*self._files, *self._command_of, *self._answering}:
             self.forget(topic)
         for folder in self._folders:
             shutil.rmtree(folder, ignore_errors=True)
@@ -67,7 +72,7 @@ class RequestHandler:
     async def _do(self, topic: int, request: Message) -> Reply:
         match request:
             case Probe():
-                found = await asyncio.to_thread(facts.of_agent, request)
+                found = await in_thread(lambda: facts.of_agent(request))
                 self._uplink.send(Frame.of(found, topic))
             case Hold():
                 self._file(topic).file.flush()
@@ -75,12 +80,12 @@ class RequestHandler:
             case Extract(folder):
                 if not folder:
                     self._folders.append(folder := tempfile.mkdtemp(prefix="xla-magic-"))
-                await asyncio.to_thread(archives.extract, self._file(topic).file, folder)
+                await in_thread(functools.partial(archives.extract, self._file(topic).file, folder))
                 return Reply(folder)
             case Archive(folder, patterns):
                 with tempfile.TemporaryFile() as file:
-                    await asyncio.to_thread(archives.write, file, archives.match(folder, patterns))
-                    while data := file.read(CHUNK_BYTES):
+                    await in_thread(lambda: archives.write(file, archives.match(folder, patterns)))
+                    while data := await in_thread(lambda: file.read(CHUNK_BYTES)):
                         await self._send_chunk(topic, data)
             case Shell():
                 return await self._run(topic, request)

@@ -1,4 +1,4 @@
-"""Decides which processes each host runs. Pure: options and facts in, plans out."""
+"""Decides which processes each host runs. Pure: a request and facts in, plans out."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from xla_magic import phrases
-from xla_magic.backends import tpu_layout
+from xla_magic.backends import registry, topology
+from xla_magic.backends.backend import Backend
+from xla_magic.backends.request import DeviceRequest
 from xla_magic.errors import UsageError
-from xla_magic.machine import packages
-from xla_magic.options import Options
-from xla_magic.protocol.hosts import BackendName, DeviceName, HostFacts, ProcessPlan
+from xla_magic.protocol.hosts import DeviceName, HostFacts, ProcessPlan, Tpu
 
 MOST_CPU_RANKS = 64
 """For each host."""
@@ -29,57 +29,62 @@ class Layout:
     def first(self) -> ProcessPlan:
         return self.processes[0][0]
 
-
-def choose(options: Options, facts: HostFacts) -> tuple[BackendName, DeviceName]:
-    wants_xla = "torch_xla" in facts.versions or options.spmd
-    backend = options.backend
-    if backend is None and options.device == "cuda":
-        backend = "torch"
-    if backend is None and facts.tpu and options.device != "cpu":
-        backend = "torch" if "torch_tpu" in facts.versions and not wants_xla else "xla"
-    backend = backend or ("xla" if wants_xla else "torch")
-    if options.device:
-        return backend, options.device
-    if facts.tpu and (backend == "xla" or "torch_tpu" in facts.versions):
-        return backend, "tpu"
-    return backend, "cuda" if facts.gpus and backend == "torch" else "cpu"
+    @property
+    def backend(self) -> Backend:
+        return registry.named(self.first.backend)
 
 
-def plan(options: Options, hosts: Sequence[HostFacts]) -> Layout:
+def plan(request: DeviceRequest, hosts: Sequence[HostFacts]) -> Layout:
     first = hosts[0]
-    backend, device = choose(options, first)
-    if device == "cuda" and (backend == "xla" or options.spmd):
-        raise UsageError("torch_xla no longer runs on CUDA. Use --backend torch, without --spmd.")
+    backend, device = registry.choose(request, first)
     if device == "tpu" and not all(host.tpu for host in hosts):
         raise UsageError(
             "--device tpu: no TPU chips were found. On Kaggle or Colab, choose a TPU in the "
             "session's settings. To rehearse here, use --device cpu."
         )
-    if problem := packages.problem(first.versions, backend, device):
-        raise UsageError(f"{problem[0]}. Fix it with:\n    {problem[1]}")
-    if device == "tpu":
-        hardware, processes, devices = tpu_layout.plan(options, hosts, backend)
+    if obstacle := backend.obstacle(first.versions, device):
+        raise UsageError(f"{obstacle.why}. Fix it with:\n    {obstacle.fix}")
+    if device == "tpu" and first.tpu:
+        processes, devices = _plan_on_tpu(request, hosts, backend, first.tpu)
+        hardware = f"TPU {first.tpu.generation}"
     else:
-        processes, devices = _plan_evenly(options, hosts, backend, device)
+        processes, devices = _plan_evenly(request, hosts, backend, device)
         hardware = device.upper()
-    if first.environment.env.get("XLA_USE_SPMD") == "1" and not options.spmd and devices > 1:
+    if first.environment.env.get("XLA_USE_SPMD") == "1" and not request.spmd and devices > 1:
         raise UsageError(
             "SPMD is on in the notebook (XLA_USE_SPMD=1), and needs one process for each host. "
             "Add --spmd, or --env XLA_USE_SPMD=0 for separate ranks."
         )
     details = [
-        "torch_xla" if backend == "xla" else "plain PyTorch",
-        f"SPMD over {phrases.count(devices, 'device')}" if options.spmd else "",
+        backend.label,
+        f"SPMD over {phrases.count(devices, 'device')}" if request.spmd else "",
         phrases.count(len(hosts), "host") if len(hosts) > 1 else "",
     ]
     hardware += f" ({', '.join(filter(None, details))})"
-    return Layout(hardware, processes, devices, _warnings(options, hosts, backend, device))
+    return Layout(hardware, processes, devices, _warnings(request, hosts, backend, device))
+
+
+def rank_counts(backend: Backend, tpu: Tpu) -> list[int]:
+    return backend.rank_counts(tpu.generation, topology.counts(tpu))
+
+
+def _plan_on_tpu(
+    request: DeviceRequest, hosts: Sequence[HostFacts], backend: Backend, tpu: Tpu
+) -> tuple[list[list[ProcessPlan]], int]:
+    if not (fits := rank_counts(backend, tpu)):
+        able = next(other for other in registry.BACKENDS if "tpu" in other.devices)
+        raise UsageError(
+            f"{backend.package} does not support TPU {tpu.generation}. "
+            f"Use --backend {able.flag_value}."
+        )
+    shape, processes, devices = topology.split(request, hosts, backend.name, fits)
+    return [[backend.on_tpu(process, shape) for process in row] for row in processes], devices
 
 
 def _plan_evenly(
-    options: Options, hosts: Sequence[HostFacts], backend: BackendName, device: DeviceName
+    request: DeviceRequest, hosts: Sequence[HostFacts], backend: Backend, device: DeviceName
 ) -> tuple[list[list[ProcessPlan]], int]:
-    total = options.nprocs or _default_count(hosts[0], device) * len(hosts)
+    total = request.nprocs or _default_count(hosts[0], device) * len(hosts)
     most = min(host.gpus for host in hosts) if device == "cuda" else MOST_CPU_RANKS
     if device == "cuda" and not 0 < total <= most * len(hosts):
         way_out = f"--nprocs {most * len(hosts)} or " if most else ""
@@ -95,26 +100,27 @@ def _plan_evenly(
             f"--nprocs {total} does not divide evenly over {len(hosts)} hosts. Try --nprocs {fits}."
         )
     share = total // len(hosts)
-    siblings = 1 if options.spmd else share
-    env: dict[str, str | None] = {"CPU_NUM_DEVICES": str(share // siblings)}
-    return [
+    siblings = 1 if request.spmd else share
+    processes = [
         [
             ProcessPlan(
-                backend,
+                backend.name,
                 device,
                 world_size=siblings * len(hosts),
                 host=number,
                 index=index,
                 siblings=siblings,
-                env=env if backend == "xla" else {},
+                env={},
                 rank=number * siblings + index,
-                spmd=options.spmd,
+                spmd=request.spmd,
                 address=host.address if len(hosts) > 1 else "127.0.0.1",
             )
             for index in range(siblings)
         ]
         for number, host in enumerate(hosts)
-    ], total
+    ]
+    own = share // siblings
+    return [[backend.on_cpu_or_gpu(process, own) for process in row] for row in processes], total
 
 
 def _default_count(host: HostFacts, device: DeviceName) -> int:
@@ -127,21 +133,17 @@ def _default_count(host: HostFacts, device: DeviceName) -> int:
 
 
 def _warnings(
-    options: Options, hosts: Sequence[HostFacts], backend: BackendName, device: DeviceName
+    request: DeviceRequest, hosts: Sequence[HostFacts], backend: Backend, device: DeviceName
 ) -> list[str]:
-    first, found = hosts[0], []
-    if backend == "torch" and not options.backend and "torch_xla" not in first.versions:
-        found.append(
-            "torch_xla is not installed, so this runs on plain PyTorch. --backend torch says so "
-            f"for good; for XLA: {packages.INSTALL_PAIR}"
-        )
-    if device == "cpu" and not options.device:
+    first = hosts[0]
+    found = backend.warnings(request, first, device)
+    if device == "cpu" and not request.device:
         if first.tpu:
             found.append("This runs on CPU: plain PyTorch needs torch_tpu to use the TPU.")
         elif first.environment.env.get("PJRT_DEVICE") == "TPU":
             found.append("PJRT_DEVICE is TPU, but no TPU chips were found, so this runs on CPU.")
         elif first.gpus:
             found.append("This runs on CPU. For the GPUs, add --backend torch.")
-    if device == "cpu" and options.spmd and len(hosts) > 1:
+    if device == "cpu" and request.spmd and len(hosts) > 1:
         found.append("On CPU, each host's SPMD mesh is its own: no tensor is shared between hosts.")
     return found

@@ -1,4 +1,4 @@
-"""What both backends need of torch.distributed: a store with no port, and gloo's manners."""
+"""What all backends need of torch.distributed: a store with no port, and gloo's manners."""
 
 from __future__ import annotations
 
@@ -6,48 +6,49 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from xla_magic.backends.runtime import RankServices
-from xla_magic.patching import Original, wrap
+from xla_magic.diagnostics import suppress
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Editor, Original, Patcher
+from xla_magic.protocol.services import CurrentRank, RankServices
 
 FOREVER = timedelta(days=20)
 """A rank in a debugger, or in a long compilation, must not time the others out."""
-_point_to_point = 0
 
 
 class RelayedStore(dist.Store):
-    """Keys kept by the kernel. Enough for a process group to connect."""
+    """Keys kept by the controller. Enough for a process group to connect."""
 
-    def __init__(self, peers: Callable[[], RankServices], prefix: str) -> None:
+    def __init__(self, services: CurrentRank, prefix: str) -> None:
         super().__init__()
-        self._peers, self._prefix = peers, prefix
+        self._services, self._prefix = services, prefix
 
     def set(self, key: str, value: Any) -> None:
         data = value.encode() if isinstance(value, str) else bytes(value)
-        self._peers().put(f"{self._prefix}/{key}", data)
+        self._services().put(f"{self._prefix}/{key}", data)
 
     def get(self, key: str) -> bytes:
-        return self._peers().get(f"{self._prefix}/{key}")
+        return self._services().get(f"{self._prefix}/{key}")
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
             self.get(key)
 
 
-def tcp_store(peers: RankServices, rank: int) -> dist.Store:
+def tcp_store(services: RankServices, rank: int) -> dist.Store:
     """torch's own store at MASTER_ADDR and MASTER_PORT, served by rank 0."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if rank:
-        peers.get(f"store/{port}")  # A client that knocks too early backs off for a second.
+        services.get(f"store/{port}")  # A client that knocks too early backs off for a second.
     store = dist.TCPStore(
         address, port, None, rank == 0, FOREVER, wait_for_workers=False, multi_tenant=True
     )
-    peers.put(f"store/{port}", b"")
+    services.put(f"store/{port}", b"")
     return store
 
 
@@ -66,40 +67,39 @@ def without_gloo_banner() -> Iterator[None]:
             os.write(1, re.sub(rb"\[Gloo\] Rank .*\n", b"", held.read()))
 
 
-def watch(peers: Callable[[], RankServices]) -> None:
-    """Keep `entered` true, and refuse a collective that not every rank will reach."""
+class GroupWatch:
+    """Counts the default group's collectives, and refuses one that not every rank will reach."""
 
-    def count(original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
-        global _point_to_point
+    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
+        self._services = services
+        self._point_to_point = 0
+        patcher.apply(catalog.POINT_TO_POINT, self._leave_out_sends)
+        patcher.wrap(catalog.PARTIAL_COLLECTIVES, self._check)
+
+    def entered(self) -> int:
+        """How many this rank has begun, if the group is gloo's. It sees DDP's, in native code."""
+        return _sequence() - self._point_to_point if _is_gloo() else 0
+
+    def _leave_out_sends(self, editor: Editor) -> None:
+        for name in ("send", "recv", "recv_anysource"):
+            editor.wrap(f"ProcessGroup.{name}", self._count)
+        editor.wrap("destroy_process_group", self._forget)
+
+    def _count(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
         before = _sequence()
         try:
             return original(group, *args, **kwargs)
         finally:
-            _point_to_point += _sequence() - before
+            self._point_to_point += _sequence() - before
 
-    def check(original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.suppress(KeyError, ValueError):  # Not a group that torch.distributed made.
-            peers().require(dist.get_process_group_ranks(group), original.__name__)
-        return original(group, *args, **kwargs)
-
-    def forget(original: Original, group: Any = None) -> None:
-        global _point_to_point
+    def _forget(self, original: Original, group: Any = None) -> None:
         original(group)
-        _point_to_point *= dist.is_initialized()
+        self._point_to_point *= dist.is_initialized()
 
-    for name in ("send", "recv", "recv_anysource"):
-        wrap(dist.ProcessGroup, name)(count)
-    for name in ("allreduce", "allgather", "broadcast", "barrier", "reduce", "gather", "scatter"):
-        wrap(dist.ProcessGroup, name)(check)
-    wrap(dist, "destroy_process_group")(forget)
-
-
-def entered() -> int | None:
-    """How many collectives this rank has begun in the default group, if that is gloo's.
-
-    It counts those begun in native code too, such as DDP's.
-    """
-    return _sequence() - _point_to_point if _is_gloo() else None
+    def _check(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
+        with suppress(KeyError, ValueError):  # Not a group that torch.distributed made.
+            self._services().require(dist.get_process_group_ranks(group), original.__name__)
+        return original(group, *args, **kwargs)
 
 
 def _is_gloo() -> bool:

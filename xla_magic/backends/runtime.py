@@ -1,16 +1,17 @@
-"""The small interface between a rank and its device. Each backend is one class behind it."""
+"""The small interface between a rank and its device. Each backend has a Runtime."""
 
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import importlib
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from xla_magic.backends.scalars import Scalars
+from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.events import Health
-from xla_magic.protocol.hosts import BackendName, ProcessPlan
+from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.services import CurrentRank
 
 
 @dataclass(frozen=True)
@@ -20,40 +21,14 @@ class RankDevice:
     device: Any
 
 
-class RankServices(Protocol):
-    """What the calling thread's rank does for its device."""
-
-    def put(self, key: str, value: bytes) -> None:
-        """Set a key that every rank can get."""
-
-    def get(self, key: str) -> bytes:
-        """Wait for a key."""
-
-    def era(self) -> str:
-        """Changes, alike on all ranks, whenever they may have fallen out of step."""
-
-    def require(self, members: Sequence[int], operation: str) -> None:
-        """Raise if one of these ranks is not running this cell."""
-
-    def collective(
-        self, members: Sequence[int], operation: str, *, holds_gil: bool = False
-    ) -> AbstractContextManager[int]:
-        """Surround a wait for other ranks. Gives the collective's number in its group."""
-
-    def place(self) -> str:
-        """The user's line that is running."""
-
-    def stepped(self) -> None:
-        """A training step has ended."""
-
-
 class Runtime(abc.ABC):
     """Made in the fork server, which must not open a device. The rest happens after the fork."""
 
     plan: ProcessPlan
 
-    def __init__(self, peers: Callable[[], RankServices]) -> None:
-        self.peers = peers
+    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
+        self.services = services
+        self.patcher = patcher
         self.scalars = Scalars()
 
     @abc.abstractmethod
@@ -91,11 +66,7 @@ class Runtime(abc.ABC):
         return 0
 
 
-def load(name: BackendName, peers: Callable[[], RankServices]) -> Runtime:
-    if name == "xla":
-        from xla_magic.backends.torch_xla.runtime import XlaRuntime
-
-        return XlaRuntime(peers)
-    from xla_magic.backends.torch_dist.runtime import TorchRuntime
-
-    return TorchRuntime(peers)
+def load(backend: str, services: CurrentRank, patcher: Patcher) -> Runtime:
+    module = importlib.import_module(f"xla_magic.backends.{backend}.runtime")
+    runtime: Runtime = module.create(services, patcher)
+    return runtime

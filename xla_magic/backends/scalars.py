@@ -28,5 +28,5 @@ class Scalars:
         return True
 
     def read(self, scalars: Sequence[Scalar]) -> None:
-        for one in scalars:
-            one.value = float(one.value)
+        for scalar in scalars:
+            scalar.value = float(scalar.value)

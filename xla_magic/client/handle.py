@@ -1,105 +1,78 @@
-"""One run, from its checks to its results. The magic and spawn() are both a RunHandle.
-
-The caller's thread checks and packs, a thread of the run's own drives its attempts,
-and whoever waits shows the run, answers its prompts and takes delivery.
-"""
+"""A launched run, as the kernel holds it: to follow it, to stop it, and to take its results."""
 
 from __future__ import annotations
 
-import contextlib
 import getpass
 import threading
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
-from xla_magic import phrases, settings, system
-from xla_magic.client import kept, prepare
+from xla_magic.client import results
 from xla_magic.client.kept import KeptRanks
-from xla_magic.client.prepare import Program
-from xla_magic.controller import event_loop, placement
-from xla_magic.controller.hosts import connections, transfers
+from xla_magic.client.prepare import Prepared
+from xla_magic.client.program import Program
+from xla_magic.client.results import ResultLoader
+from xla_magic.controller.event_loop import EventLoop
+from xla_magic.controller.outcome import Outcome
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue, Question
+from xla_magic.controller.resources import Resources
 from xla_magic.controller.run_controller import RunController
 from xla_magic.errors import SpawnError, UsageError, interruption
-from xla_magic.options import Options
-from xla_magic.protocol.events import FORMAT_VERSION, Notice, RunBegan
-from xla_magic.protocol.ranks import RETURN_VALUE
-from xla_magic.serialization import rebind_references, variables
-from xla_magic.serialization.sync_state import SyncState
-from xla_magic.serialization.unpickling import Definitions
+from xla_magic.options.flags import Options
+from xla_magic.protocol.events import Cause
+from xla_magic.protocol.ranks import RETURN_VALUE, Stage
+from xla_magic.serialization.unpickling import Definitions, UnpickleContext
 from xla_magic.store.recorder import Recorder
+from xla_magic.views.viewers import Viewer
 
 _REFRESH_SECONDS = 0.1
 _IN_BACKGROUND = "a background run has no input box"
 
 
-class Viewer(Protocol):
-    def refresh(self, *, at_once: bool = False) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class RunHandle:
-    last: ClassVar[RunHandle | None] = None
-    unjoined: ClassVar[list[RunHandle]] = []
-    """Those whose end nobody has waited for yet."""
+    """Making one starts the run."""
 
-    def __init__(self, work: Program, options: Options) -> None:
-        self.work, self.options = work, options
-        cwd = connections.here({}).cwd
-        settings.check(connections.here(options.env).env)
-        transfers.check_patterns(options.put, "--put")
-        transfers.check_patterns(options.fetch, "--fetch")
-        self._kept, place = self._find_site()
-        world_size = place.layout.first.world_size
-        if options.ranks and max(options.ranks) >= world_size:
-            raise UsageError(f"--ranks {max(options.ranks)}: the ranks are 0 to {world_size - 1}.")
-        sync_state = self._kept.sync_state if self._kept else None
-        is_first = not (self._kept and self._kept.group)
-        packed = prepare.pack(work, options, sync_state, is_first=is_first, is_local=place.is_local)
-        sent = {*packed.sizes, *(sync_state.sent if sync_state else ())} & work.namespace.keys()
-        self._originals = {name: work.namespace[name] for name in options.out if name in sent}
-        per_host = world_size // len(place.hosts)
-        variables.check_fit(packed, per_host, min(host.facts.memory for host in place.hosts))
-        self._wake = threading.Event()
+    def __init__(
+        self,
+        loop: EventLoop,
+        resources: Resources,
+        program: Program,
+        options: Options,
+        prepared: Prepared,
+        placement: Placement,
+        kept: KeptRanks | None,
+    ) -> None:
+        self.program, self.options, self.layout = program, options, placement.layout
+        self.is_joined = False
+        """Whether someone has waited for its end."""
+        self._loop, self._kept = loop, kept
+        spec, packed, namespace = prepared.spec, prepared.packed, program.namespace
+        sent = {*packed.sizes, *(kept.sync_state.sent if kept else ())} & namespace.keys()
+        self._originals = {name: namespace[name] for name in options.out if name in sent}
+        self._is_delivered = self._has_noted_end = False
+        definitions = kept.sync_state.definitions if kept else Definitions()
+        for token, definition in packed.definitions.items():
+            definitions.add(token, definition)
+        self._loader = ResultLoader(spec, UnpickleContext(namespace, definitions))
+        self._wake, self._ended = threading.Event(), threading.Event()
         self._prompts = PromptQueue(self._wake, _IN_BACKGROUND if options.background else "")
-        self._is_delivered = False
-        with contextlib.ExitStack() as undo:
-            payload = undo.enter_context(contextlib.closing(system.SharedFile()))
-            try:
-                payload.file.writelines(packed.buffers.pieces())
-                payload.file.flush()
-            except OSError as error:
-                raise UsageError(f"The cell's variables could not be stored: {error}") from None
-            packed.buffers = type(packed.buffers)(())
-            recorder = undo.enter_context(contextlib.closing(Recorder(cwd)))
-            each = options.each
-            items = [f"{each.name}={_brief(item)}" for item in each.items] if each else []
-            recorder.emit(RunBegan(FORMAT_VERSION, place.layout.hardware, world_size, items))
-            warnings = place.layout.warnings if is_first else []
-            for text in (*warnings, *packed.warnings):
-                recorder.emit(Notice(text))
-            self._drive = RunController(
-                work, options, place, packed, payload, recorder, self._prompts, self._kept, cwd
-            )
-            undo.pop_all()
+        recorder = Recorder(spec.placement.environment)
         self.run = recorder.run
-        self.run.driver = self
-        self._thread = threading.Thread(target=self._go, name="xla_magic run", daemon=True)
-        self._ended = threading.Event()
-        RunHandle.last = self
-        RunHandle.unjoined.append(self)
-        self._thread.start()
+        self.run.owner = self
+        holder = kept.holder if kept else None
+        self._controller = RunController(
+            spec, placement, resources, recorder, self._prompts, self._loader, holder
+        )
+        self._outcome = loop.submit(self._drive(prepared))
 
     @property
     def results(self) -> dict[str, Any]:
-        return self._drive.results
+        return self._loader.values
 
     @property
-    def value(self) -> dict[str, str]:
-        """The cell's last expression, as a MIME bundle."""
-        return self._drive.value
+    def last_expression(self) -> dict[str, str]:
+        return self._loader.last_expression
 
     @property
     def is_running(self) -> bool:
@@ -108,25 +81,26 @@ class RunHandle:
     def wait(self, timeout: float | None) -> Any:
         if not self._ended.wait(timeout):
             raise TimeoutError(f"The run is still going after {timeout:g} s.")
-        return self.finish()
+        return self._finish()
 
     def stop(self) -> None:
-        self.stop_request()
-        self.join()
+        self.request_stop()
+        self.wait_until_ended()
 
-    def join(self) -> None:
+    def request_stop(self) -> None:
+        """Asking twice skips the ranks' grace."""
+        self._controller.stop_request.count += 1
+        self._loop.call(self._controller.wake)
+
+    def wait_until_ended(self) -> None:
         try:
             self._ended.wait()
         except KeyboardInterrupt:
-            self.stop_request()
+            self.request_stop()
             raise
 
-    def stop_request(self) -> None:
-        """Ask the ranks to stop. Asking twice skips their grace."""
-        self._drive.stop()
-
     def follow(self, make_viewer: Callable[[], Viewer]) -> Any:
-        """Show the run until it ends, and then finish it."""
+        """Show the run until it ends, and then give its results."""
         is_interrupted, viewer = False, None
         while True:
             try:
@@ -144,88 +118,53 @@ class RunHandle:
                 if self.options.background:
                     raise interruption("the run goes on in the background.") from None
                 is_interrupted = True
-                self.stop_request()
+                self.request_stop()
             except BaseException:
-                self.stop_request()
+                self.request_stop()
                 raise
         viewer.close()
+        self.update_kept(was_followed=not self.options.background)
         if not is_interrupted:
-            return self.finish()
-        with contextlib.suppress(SpawnError):
-            self.finish()
+            return self._finish()
+        self.is_joined = True
+        if not self._outcome.result().cause:
+            self._finish()
         raise interruption(self.run.report or "the run had just finished.") from None
 
-    def finish(self) -> Any:
-        """Deliver the results, all or none and only once, or raise the run's error."""
-        self._thread.join()
-        if self in RunHandle.unjoined:
-            RunHandle.unjoined.remove(self)
-        drive = self._drive
-        if self.run.state != "succeeded":
-            raise SpawnError(self.run.report, drive.rank, self.run) from drive.cause
-        if not self._is_delivered:
-            self._is_delivered = True
-            self._deliver()
-        return self.results[RETURN_VALUE] if self.work.call else self.results
+    def update_kept(self, *, was_followed: bool = False) -> None:
+        """Once the run has ended, note what the kept ranks now have. Reads the notebook."""
+        if self._kept and not self.is_running and not self._has_noted_end:
+            self._has_noted_end = True
+            self._kept.note_end(self._outcome.result(), was_followed=was_followed)
 
-    def _deliver(self) -> None:
-        namespace, names = self.work.namespace, self.options.results
-        sync_state = self._kept.sync_state if self._kept else None
-        known: dict[int, Any] = {}
-        while self._originals:
-            name, original = self._originals.popitem()
-            known |= rebind_references.successors(original, self.results[name])
-        # To kept ranks, being pointed at a result is no change of the notebook's.
-        trainers = sync_state.trainers - {*names} if sync_state and known else ()
-        unchanged = [name for name in trainers if sync_state and sync_state.is_unchanged(name)]
-        namespace.update({name: self.results[name] for name in names})
-        rebind_references.hand_over(namespace, known)
-        if sync_state:
-            sync_state.settle([*names, *unchanged])
-
-    def _go(self) -> None:
+    async def _drive(self, prepared: Prepared) -> Outcome:
         try:
-            self._drive.run()
+            with prepared.files:
+                outcome = await self._controller.run()
+            if outcome.cause:
+                self._originals = {}
+            return outcome
         finally:
             self._ended.set()
             self._wake.set()
 
-    def _find_site(self) -> tuple[KeptRanks | None, Placement]:
-        options, held = self.options, kept.current
-        running = [one for one in RunHandle.unjoined if one.is_running]
-        if options.keep and any(one.options.keep for one in running):
-            raise UsageError("The kept ranks are busy with a background run. %xla_wait for it.")
-        if held and (loss := held.loss()):
-            held = kept.free() and None
-            if options.keep:
-                raise UsageError(f"{loss} {kept.GONE}")
-        if held and options.keep:
-            held.check(options)
-            env = {**held.env, **options.env}
-            on_cpu = held.options.device == "cpu"
-            return held, Placement(
-                event_loop.wait(placement.reach(held.options.hosts, env, on_cpu=on_cpu)),
-                held.layout,
-            )
-        if options.ranks is not None:
-            raise UsageError(
-                "--ranks picks among kept ranks, and none are kept. Run a --keep cell first."
-            )
-        in_use = ""
-        if held and held.layout.first.device == "tpu":
-            in_use = (
-                f"The TPU is in use by {held.describe()}. Add --keep to continue in them, or free "
-                "them with %xla_stop."
-            )
-        if any(one._drive.site.layout.first.device == "tpu" for one in running):
-            in_use = "The TPU is in use by a background run. %xla_wait for it, or %xla_stop it."
-        env = {**self.work.environment, **options.env}
-        place = event_loop.wait(placement.prepare(options, env, in_use))
-        if not options.keep:
-            return None, place
-        return KeptRanks(
-            options, place.layout, SyncState(self.work.namespace, Definitions()), env
-        ), place
+    def _finish(self) -> Any:
+        """Deliver the results, all or none and only once, or raise the run's error."""
+        self.is_joined = True
+        self.update_kept()
+        outcome = self._outcome.result()
+        has_begun = any(status.stage is not Stage.OPENING for status in outcome.statuses)
+        if outcome.cause is Cause.PATCH and not has_begun:
+            raise UsageError(outcome.report)
+        if outcome.cause:
+            raise SpawnError(outcome.report, outcome.rank, self.run) from self._loader.exception
+        if not self._is_delivered:
+            self._is_delivered = True
+            originals, self._originals = self._originals, {}
+            values = {name: self.results[name] for name in self.options.results}
+            sync_state = self._kept.sync_state if self._kept else None
+            results.deliver(self.program.namespace, values, originals, sync_state)
+        return self.results[RETURN_VALUE] if self.program.call else self.results
 
 
 def _put_to_user(question: Question) -> None:
@@ -237,7 +176,3 @@ def _put_to_user(question: Question) -> None:
         question.answer(ask(f"[rank {question.rank}] {question.prompt}"), "")
     except (EOFError, NotImplementedError, OSError):  # ipykernel raises the second under papermill.
         question.answer("", "there is no front end to answer")
-
-
-def _brief(item: object) -> str:
-    return phrases.shortened(" ".join(repr(item).split()), 40)

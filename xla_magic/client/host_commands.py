@@ -4,35 +4,35 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from xla_magic import phrases
-from xla_magic.controller import event_loop, placement
+from xla_magic.client.session import Session
 from xla_magic.controller.hosts import transfers
 from xla_magic.controller.hosts.connections import ReadyHost
 from xla_magic.errors import SpawnError, UsageError
+from xla_magic.options.value_types import Paths
 from xla_magic.store.screen import Screen
 
 
-def shell(command: str, hosts: str = "auto") -> dict[str, str]:
-    """Run a shell command on every host at once, and give the end of each one's output.
-
-    Raises:
-        SpawnError: It failed on some host.
-    """
+def shell(session: Session, command: str, hosts: str) -> dict[str, str]:
     if not command.strip():
         raise UsageError("Give a command to run, as in %xla_sh pip install timm")
-    ready = event_loop.wait(placement.reach(hosts, {}))
+    ready = session.reach(hosts)
     screens = {host.name: Screen() for host in ready}
 
     async def run_all() -> list[Any]:
         runs = (transfers.shell(host, command, screens[host.name].feed) for host in ready)
         return await asyncio.gather(*runs)
 
-    replies = event_loop.wait(run_all())
-    outputs = {name: "".join(f"{one.text}\n" for one in own.lines) for name, own in screens.items()}
-    failed = [(host.name, one.text) for host, one in zip(ready, replies, strict=True) if not one.ok]
+    replies = session.loop.wait(run_all())
+    outputs = {
+        name: "".join(f"{line.text}\n" for line in own.lines) for name, own in screens.items()
+    }
+    failed = [
+        (host.name, reply.text) for host, reply in zip(ready, replies, strict=True) if not reply.ok
+    ]
     if failed:
         ends = [f"  {name}: {why}" for name, why in failed[:8]]
         said = [f"  | {line}" for line in outputs[failed[0][0]].splitlines()[-15:]]
@@ -41,26 +41,26 @@ def shell(command: str, hosts: str = "auto") -> dict[str, str]:
     return outputs
 
 
-def put(*paths: str, hosts: str = "auto") -> list[str]:
-    """Copy files, folders or patterns from the notebook's directory to every host's."""
-    return _copied(transfers.put(_reach(hosts, paths), os.getcwd(), paths), paths, "this machine")
+def put(session: Session, paths: Sequence[str], hosts: str) -> list[str]:
+    return _copy(session, transfers.put, paths, hosts, "this machine")
 
 
-def fetch(*paths: str, hosts: str = "auto") -> list[str]:
-    """Copy files, folders or patterns here from the hosts. Of two with one name, the newer wins."""
-    return _copied(transfers.fetch(_reach(hosts, paths), os.getcwd(), paths), paths, "any host")
+def fetch(session: Session, paths: Sequence[str], hosts: str) -> list[str]:
+    return _copy(session, transfers.fetch, paths, hosts, "any host")
 
 
-def _reach(hosts: str, paths: tuple[str, ...]) -> list[ReadyHost]:
+def _copy(
+    session: Session,
+    transfer: Callable[[list[ReadyHost], str, Sequence[str]], Coroutine[Any, Any, list[str]]],
+    paths: Sequence[str],
+    hosts: str,
+    where: str,
+) -> list[str]:
     if not paths:
         raise UsageError("Name a file, a folder or a pattern to copy.")
-    transfers.check_patterns(paths, "Copying")
-    return event_loop.wait(placement.reach(hosts, {}))
-
-
-def _copied(work: Coroutine[Any, Any, list[str]], paths: tuple[str, ...], where: str) -> list[str]:
+    Paths().checked("Copying", paths)
     try:
-        names = event_loop.wait(work)
+        names = session.loop.wait(transfer(session.reach(hosts), os.getcwd(), paths))
     except (transfers.TransferFailed, OSError) as error:
         raise SpawnError(str(error)) from None
     if not names:

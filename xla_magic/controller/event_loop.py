@@ -1,57 +1,81 @@
-"""The kernel's one background thread, whose event loop serves every host and every run.
-
-It never ends, because the system kills an agent when the thread that started it does.
-"""
+"""The controller's one thread, whose event loop serves every host and every run."""
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import os
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_lock = threading.Lock()
-_loop: asyncio.AbstractEventLoop | None = None
-_running: set[concurrent.futures.Future[Any]] = set()
-"""A loop holds its tasks only weakly."""
 
 
-def submit(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-    future = asyncio.run_coroutine_threadsafe(work, _started())
-    _running.add(future)
-    future.add_done_callback(_running.discard)
-    return future
+class EventLoop:
+    """It never ends, because the system kills an agent when the thread that started it does."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._started: asyncio.AbstractEventLoop | None = None
+        self._running: set[concurrent.futures.Future[Any]] = set()
+        """A loop holds its tasks only weakly."""
+
+    @property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._started is None:
+                self._started = loop = asyncio.SelectorEventLoop()
+                threading.Thread(target=loop.run_forever, name="xla_magic", daemon=True).start()
+            return self._started
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        self._running.add(future)
+        future.add_done_callback(self._running.discard)
+        return future
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work` there and wait for it here. An interrupt cancels it."""
+        future = self.submit(work)
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            future.cancel()
+            raise
+
+    def call(self, function: Callable[[], object]) -> None:
+        self._loop.call_soon_threadsafe(function)
 
 
-def wait(work: Coroutine[Any, Any, T]) -> T:
-    """Run `work` there and wait for it here. An interrupt cancels it."""
-    future = submit(work)
-    try:
-        return future.result()
-    except KeyboardInterrupt:
-        future.cancel()
-        raise
+class Waiter:
+    """Lets a coroutine wait for a condition over plain attributes."""
+
+    def __init__(self) -> None:
+        self._changed = asyncio.Event()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Wait until `condition` holds, looking again at each wake(). Says whether it does."""
+        is_late = False
+
+        def expire() -> None:
+            nonlocal is_late
+            is_late = True
+            self.wake()
+
+        timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, expire)
+        try:
+            while not condition() and not is_late:
+                self._changed.clear()
+                await self._changed.wait()
+        finally:
+            if timer:
+                timer.cancel()
+        return bool(condition())
 
 
-def call(function: Callable[[], object]) -> None:
-    _started().call_soon_threadsafe(function)
-
-
-def _started() -> asyncio.AbstractEventLoop:
-    global _loop
-    with _lock:
-        if _loop is None:
-            _loop = asyncio.SelectorEventLoop()
-            threading.Thread(target=_loop.run_forever, name="xla_magic", daemon=True).start()
-        return _loop
-
-
-def _forget() -> None:
-    global _loop, _lock
-    _loop, _lock = None, threading.Lock()
-
-
-os.register_at_fork(after_in_child=_forget)
+def now() -> float:
+    """The controller's only clock, so that tests can replace it with the loop."""
+    return asyncio.get_running_loop().time()

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xla_magic import phrases
+from xla_magic.controller.outcome import Outcome
 from xla_magic.controller.rank_status import RankStatus
-from xla_magic.protocol.ranks import Place
-from xla_magic.worker.stacks import innermost_own
+from xla_magic.protocol.events import Cause
+from xla_magic.protocol.places import Place, innermost_own
+from xla_magic.protocol.ranks import Stage
 
 STAGES = {
-    "opening": "opening the device",
-    "loading": "loading the notebook's variables",
-    "running": "running",
-    "returning": "returning results",
+    Stage.OPENING: "opening the device",
+    Stage.LOADING: "loading the notebook's variables",
+    Stage.RUNNING: "running",
+    Stage.RETURNING: "returning results",
 }
 _MOST_GROUPS = 10
 
@@ -21,9 +23,9 @@ _MOST_GROUPS = 10
 def picture(statuses: Sequence[RankStatus]) -> str:
     """One line for each place where ranks are, the most crowded first."""
     groups: dict[str, list[RankStatus]] = {}
-    for one in statuses:
-        if one.is_active or not one.is_idle:
-            groups.setdefault(_whereabouts(one), []).append(one)
+    for status in statuses:
+        if status.is_active or not status.is_idle:
+            groups.setdefault(_whereabouts(status), []).append(status)
     ordered = sorted(groups.items(), key=lambda group: (-len(group[1]), group[1][0].rank))
     lines = [f"  {_who(group)} {place}" for place, group in ordered]
     if len(lines) > _MOST_GROUPS:
@@ -31,62 +33,64 @@ def picture(statuses: Sequence[RankStatus]) -> str:
     return "\n".join(lines)
 
 
-def stranded(statuses: Sequence[RankStatus]) -> tuple[int | None, str] | None:
-    """The rank to blame and the report, if some ranks wait for what cannot come."""
-    by_rank = {one.rank: one for one in statuses}
-    waiters = [one for one in statuses if one.waiting and not one.is_idle]
-    finished = [one for one in statuses if one.finished]
-    left = {one.rank for waiter in waiters for one in finished if _is_behind(one, waiter)}
+def stranded(statuses: Sequence[RankStatus]) -> Outcome | None:
+    """The failure, if some ranks wait for what cannot come."""
+    by_rank = {status.rank: status for status in statuses}
+    waiters = [status for status in statuses if status.waiting and not status.is_idle]
+    finished = [status for status in statuses if status.finished]
+    left = {status.rank for waiter in waiters for status in finished if _is_behind(status, waiter)}
     if left:
-        stuck = [one for one in waiters if any(_is_behind(by_rank[n], one) for n in left)]
+        stuck = [status for status in waiters if any(_is_behind(by_rank[n], status) for n in left)]
         assert stuck[0].waiting
         operation = stuck[0].waiting.operation or "a collective"
-        return min(left), (
+        text = (
             f"{phrases.ranks(left)} finished the cell while the others wait in {operation}.\n"
             f"{picture(stuck)}\n"
             "Every rank must reach every collective. Look for `if rank == ...`, an early exit, or "
             "loaders of unequal length."
         )
-    blocked = [one for one in waiters if one.waiting and one.waiting.operation]
-    if len({one.waiting.group for one in blocked if one.waiting}) < 2:
+        return Outcome(Cause.HANG, text, min(left))
+    blocked = [status for status in waiters if status.waiting and status.waiting.operation]
+    if len({status.waiting.group for status in blocked if status.waiting}) < 2:
         return None
     while len(still := [w for w in blocked if any(_is_behind(o, w) for o in blocked)]) < len(
         blocked
     ):
         blocked = still
     if blocked:
-        return None, f"the ranks wait for each other in different collectives.\n{picture(blocked)}"
+        text = f"the ranks wait for each other in different collectives.\n{picture(blocked)}"
+        return Outcome(Cause.HANG, text)
     return None
 
 
-def _is_behind(one: RankStatus, waiter: RankStatus) -> bool:
+def _is_behind(status: RankStatus, waiter: RankStatus) -> bool:
     """Whether `one` had yet to enter the collective that `waiter` is in, when it last spoke."""
-    wait, last = waiter.waiting, one.finished or one.waiting
+    wait, last = waiter.waiting, status.finished or status.waiting
     if not wait or not last:
         return False
     is_short = last.collectives.get(wait.group, 0) < wait.collectives[wait.group]
-    return is_short and one.rank in wait.members
+    return is_short and status.rank in wait.members
 
 
 def _who(group: Sequence[RankStatus]) -> str:
-    if not all(one.is_numbered for one in group):
-        hosts = sorted({one.host for one in group if one.host})
+    if not all(status.is_numbered for status in group):
+        hosts = sorted({status.host for status in group if status.host})
         return phrases.count(len(group), "rank") + (f" on {phrases.listed(hosts)}" if hosts else "")
     if len(group) == 1:
         return f"rank {group[0].rank}"
     return f"{len(group)} ranks ({phrases.shortened(phrases.spans(o.rank for o in group), 40)})"
 
 
-def _whereabouts(one: RankStatus) -> str:
-    if one.finished:
+def _whereabouts(status: RankStatus) -> str:
+    if status.finished:
         return "finished"
-    if one.failed or one.exit:
+    if status.failed or status.exit:
         return "failed"
-    stack: list[Place] = one.stack or (one.waiting.stack if one.waiting else [])
+    stack: list[Place] = status.stack or (status.waiting.stack if status.waiting else [])
     place = innermost_own(stack)
-    doing = "" if one.stage == "running" else f", {STAGES[one.stage]}"
+    doing = "" if status.stage is Stage.RUNNING else f", {STAGES[status.stage]}"
     if place is None:
-        return STAGES[one.stage]
-    if one.waiting and one.waiting.operation:
-        doing = f", waiting in {one.waiting.operation}"
+        return STAGES[status.stage]
+    if status.waiting and status.waiting.operation:
+        doing = f", waiting in {status.waiting.operation}"
     return f"at {place.where()}{doing}: {phrases.shortened(place.text, 100)}"

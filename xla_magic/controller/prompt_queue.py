@@ -30,7 +30,7 @@ class PromptQueue:
 
     @property
     def is_busy(self) -> bool:
-        return self.holder is not None or any(one.prompt is not None for one in self._queue)
+        return self.holder is not None or any(queued.prompt is not None for queued in self._queue)
 
     def ask(self, question: Question) -> None:
         if self._refusal:
@@ -43,7 +43,9 @@ class PromptQueue:
 
     def release(self, rank: int, last_words: str = "") -> None:
         with self._lock:
-            self._queue = [one for one in self._queue if one.rank != rank or one.prompt is None]
+            self._queue = [
+                queued for queued in self._queue if queued.rank != rank or queued.prompt is None
+            ]
             if self.holder == rank:
                 self.holder = None
             if last_words:
@@ -54,16 +56,18 @@ class PromptQueue:
         """After a failure, the rank at the prompt may finish, but no other gets a turn."""
         with self._lock:
             self._takes_newcomers = newcomers
-            self._queue = [one for one in self._queue if one.rank == self.holder]
+            self._queue = [queued for queued in self._queue if queued.rank == self.holder]
 
     def take(self) -> Question | None:
         with self._lock:
             due = [
-                one for one in self._queue if self.holder in (None, one.rank) or one.prompt is None
+                queued
+                for queued in self._queue
+                if self.holder in (None, queued.rank) or queued.prompt is None
             ]
             if not due:
                 return None
-            question = min(due, key=lambda one: (one.prompt is not None, one.rank))
+            question = min(due, key=lambda queued: (queued.prompt is not None, queued.rank))
             self._queue.remove(question)
             if question.prompt is not None:
                 self.holder = question.rank

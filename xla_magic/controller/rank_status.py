@@ -6,10 +6,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from xla_magic import origins
+from xla_magic.protocol import places
 from xla_magic.protocol.hosts import Exited
-from xla_magic.protocol.ranks import THIS_CELL, Failed, Finished, Place, Stage, Waiting
-from xla_magic.serialization.sources import Source
-from xla_magic.worker import stacks
+from xla_magic.protocol.places import THIS_CELL, Place
+from xla_magic.protocol.ranks import Failed, Finished, Source, Stage, Waiting
 
 _THREAD = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -22,12 +23,12 @@ class RankStatus:
     """False if its device never opened, so that `rank` only names its log."""
     host: str = ""
     is_active: bool = True
-    stage: Stage = "opening"
+    stage: Stage = Stage.OPENING
     finished: Finished | None = None
     failed: Failed | None = None
     exit: Exited | None = None
     rebound: list[str] | None = None
-    """The names that it set, once it is at rest."""
+    """The names that it set, once it is idle."""
     waiting: Waiting | None = None
     stack: list[Place] | None = None
     order: int = 0
@@ -60,13 +61,13 @@ def traced_threads(
         stack = []
         for path, line, function in reversed(_FRAME.findall(frames)):
             if path in cells:
-                label, text = sources[cells[path]]
-                code = "".join(text.split("\n")[int(line) - 1 : int(line)]).strip()
-                label = THIS_CELL if cells[path] == running else label
+                source = sources[cells[path]]
+                code = "".join(source.text.split("\n")[int(line) - 1 : int(line)]).strip()
+                label = THIS_CELL if cells[path] == running else source.label
                 stack.append(Place(label, int(line), function, code, "cell"))
-            elif "/xla_magic/" not in path and not path.startswith("<"):
-                stack.append(stacks.outside_cells(path, int(line), function, ""))
-        found[int(thread, 16)] = stacks.from_first_own(stack)
+            elif not origins.is_ours(path) and not path.startswith("<"):
+                stack.append(places.outside_cells(path, int(line), function, ""))
+        found[int(thread, 16)] = places.from_first_own(stack)
         if kind == "Current thread":
             found[None] = found[int(thread, 16)]
     return found

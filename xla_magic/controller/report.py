@@ -11,9 +11,11 @@ from xla_magic import phrases
 from xla_magic.controller import advice
 from xla_magic.controller.hangs import STAGES
 from xla_magic.controller.rank_status import RankStatus
-from xla_magic.protocol.ranks import THIS_CELL, Place, Raised
+from xla_magic.protocol.events import Cause
+from xla_magic.protocol.hosts import Exited
+from xla_magic.protocol.places import THIS_CELL, Place, innermost_own
+from xla_magic.protocol.ranks import Raised, Stage
 from xla_magic.store.screen import plain_lines
-from xla_magic.worker.stacks import innermost_own
 
 _ROOM = 24
 """Lines for the errors. With advice and the footer, a report stays within 30."""
@@ -22,24 +24,35 @@ _MOST_GROUPS = 7
 
 def culprits(statuses: Sequence[RankStatus]) -> list[RankStatus]:
     """The ranks that failed by themselves, first cause first."""
-    faulty = sorted((one for one in statuses if one.is_faulty), key=lambda one: one.order)
-    causes = [one for one in faulty if not _lost_its_peer(one)]
-    if any(one.stage == "opening" for one in causes):  # The rest only waited for those.
-        causes = [one for one in causes if "SliceBuilder grpc" not in text_of(one)] or causes
-    mismatched = [one for one in causes if text_of(one).startswith("CollectiveMismatch")]
+    faulty = sorted(
+        (status for status in statuses if status.is_faulty), key=lambda status: status.order
+    )
+    causes = [status for status in faulty if not _lost_its_peer(status)]
+    if any(status.stage is Stage.OPENING for status in causes):  # The rest only waited for those.
+        causes = [
+            status for status in causes if "SliceBuilder grpc" not in text_of(status)
+        ] or causes
+    mismatched = [status for status in causes if _raised(status, "CollectiveMismatch")]
     if mismatched:  # Each side's message names both lines, so the odd ones out speak for all.
         odd = min(groups_of(mismatched), key=len)
-        causes = [one for one in causes if one in odd or one not in mismatched]
+        causes = [status for status in causes if status in odd or status not in mismatched]
     return causes or faulty
+
+
+def cause_of(culprits: Sequence[RankStatus]) -> Cause:
+    opening = [status for status in culprits if status.stage is Stage.OPENING]
+    if any(re.search(advice.BUSY, text_of(status)) for status in opening):
+        return Cause.CHIPS_BUSY
+    return Cause.EXCEPTION if groups_of(culprits)[0][0].failed else Cause.DEATH
 
 
 def groups_of(causes: Sequence[RankStatus]) -> list[list[RankStatus]]:
     groups: dict[object, list[RankStatus]] = {}
-    for one in causes:
-        last = one.failed.chain[-1] if one.failed else None
-        what = (last.type, *last.stack) if last else (one.exit, *(one.stack or ()))
-        groups.setdefault((one.stage, what), []).append(one)
-    return [sorted(group, key=lambda one: one.rank) for group in groups.values()]
+    for status in causes:
+        last = status.failed.chain[-1] if status.failed else None
+        what = (last.type, *last.stack) if last else (status.exit, *(status.stack or ()))
+        groups.setdefault((status.stage, what), []).append(status)
+    return [sorted(group, key=lambda status: status.rank) for group in groups.values()]
 
 
 def explain(causes: Sequence[RankStatus], about_name: Callable[[str], str]) -> str:
@@ -47,9 +60,9 @@ def explain(causes: Sequence[RankStatus], about_name: Callable[[str], str]) -> s
     groups = groups_of(causes)
     shown = groups[:_MOST_GROUPS]
     lines = [line for group in shown for line in _section(group, _ROOM // len(shown))]
-    if rest := [one.rank for group in groups[_MOST_GROUPS:] for one in group]:
+    if rest := [status.rank for group in groups[_MOST_GROUPS:] for status in group]:
         lines.append(f"{phrases.ranks(rest)} failed in other ways: see report.txt.")
-    hints = [about_name(one.failed.missing_name) for one in causes if one.failed]
+    hints = [about_name(status.failed.missing_name) for status in causes if status.failed]
     hints += [hint for group in shown for hint in advice.for_text(text_of(group[0]))]
     return "\n".join([*lines, *list(dict.fromkeys(filter(None, hints)))[:2]])
 
@@ -59,41 +72,39 @@ def in_full(causes: Sequence[RankStatus]) -> str:
     return "\n\n".join("\n".join(_section(group, 10_000, True)) for group in groups_of(causes))
 
 
-def text_of(one: RankStatus) -> str:
-    if one.failed:
+def text_of(status: RankStatus) -> str:
+    if status.failed:
         return "\n".join(
             f"{link.type}: {link.text}\n{' '.join(f'{p.file} {p.function}' for p in link.stack)}"
-            for link in one.failed.chain
+            for link in status.failed.chain
         )
-    return f"{one.exit.evidence if one.exit else ''}\n{one.tail.decode(errors='replace')}"
+    return f"{status.exit.evidence if status.exit else ''}\n{status.tail.decode(errors='replace')}"
 
 
-def death(one: RankStatus) -> str:
-    code = one.exit.code if one.exit else None
+def death(exit: Exited | None, ranks: int = 1) -> str:
+    code = exit.code if exit else None
     if code is None:
         return "died with the fork server, which was killed,"
     if code >= 0:
         return f"exited with code {code}"
-    try:
-        return f"was killed by {signal.Signals(-code).name}"
-    except ValueError:
-        return f"was killed by signal {-code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"{'was' if ranks == 1 else 'were'} killed by {names.get(-code, f'signal {-code}')}"
 
 
-def in_number(fate: str, ranks: int) -> str:
-    return fate if ranks == 1 else re.sub("(^|and )was ", r"\1were ", fate)
+def _raised(status: RankStatus, kind: str) -> bool:
+    return bool(status.failed and status.failed.chain[0].type == kind)
 
 
-def _lost_its_peer(one: RankStatus) -> bool:
-    return bool(re.search(advice.LOST_PEER, text_of(one)))
+def _lost_its_peer(status: RankStatus) -> bool:
+    return bool(re.search(advice.LOST_PEER, text_of(status)))
 
 
 def _section(group: Sequence[RankStatus], room: int, whole: bool = False) -> list[str]:
     first = group[0]
     stack = first.failed.chain[-1].stack if first.failed else first.stack or []
-    place = innermost_own([one for one in stack if one.file == THIS_CELL] or stack)
+    place = innermost_own([frame for frame in stack if frame.file == THIS_CELL] or stack)
     when = f" at {place.where()}" if place else ""
-    if first.stage != "running":
+    if first.stage is not Stage.RUNNING:
         when = f" while {STAGES[first.stage]}"
     if not first.failed:
         return _died(group, when, room, whole)
@@ -119,7 +130,7 @@ def _section(group: Sequence[RankStatus], room: int, whole: bool = False) -> lis
 def _died(group: Sequence[RankStatus], when: str, room: int, whole: bool) -> list[str]:
     first = group[0]
     assert first.exit
-    verb = in_number(death(first), len(group))
+    verb = death(first.exit, len(group))
     notes = [first.exit.evidence] if first.exit.evidence else []
     if first.exit.code == -signal.SIGKILL and not notes:
         notes.append("Something outside the run killed it. Lack of memory is the usual reason.")
@@ -133,23 +144,25 @@ def _died(group: Sequence[RankStatus], when: str, room: int, whole: bool) -> lis
 
 
 def _who(group: Sequence[RankStatus]) -> str:
-    hosts = sorted({one.host for one in group if one.host})
+    hosts = sorted({status.host for status in group if status.host})
     on = f" (on {phrases.shortened(phrases.listed(hosts), 60)})" if hosts else ""
-    if all(one.is_numbered for one in group):
-        return phrases.ranks(one.rank for one in group) + on
+    if all(status.is_numbered for status in group):
+        return phrases.ranks(status.rank for status in group) + on
     return ("a rank" if len(group) == 1 else f"{len(group)} ranks") + on
 
 
 def _messages(group: Sequence[RankStatus], room: int, whole: bool) -> list[str]:
     """One line of code can fail with a different message on each rank."""
     by_text: dict[str, tuple[Raised, list[RankStatus]]] = {}
-    for one in group:
-        assert one.failed
-        by_text.setdefault(one.failed.chain[-1].text, (one.failed.chain[-1], []))[1].append(one)
+    for status in group:
+        assert status.failed
+        by_text.setdefault(status.failed.chain[-1].text, (status.failed.chain[-1], []))[1].append(
+            status
+        )
     lines = []
     for link, same in by_text.values():
         text = _text(link, max(room // len(by_text), 1), whole)
-        label = f"[{phrases.spans(one.rank for one in same)}] " * (len(by_text) > 1)
+        label = f"[{phrases.spans(status.rank for status in same)}] " * (len(by_text) > 1)
         lines += [label * same[0].is_numbered + text[0], *text[1:]]
     if len(lines) > max(room, 2):
         lines[max(room - 1, 1) :] = ["(the other ranks' messages are in report.txt)"]

@@ -1,280 +1,310 @@
-"""Drives a run's attempts, item by item and retry by retry, on a thread of the run's own."""
+"""Takes a RunSpec through its attempts, item by item and retry by retry, on the event loop."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-import re
 import time
 import traceback
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Awaitable
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
 
-from xla_magic import phrases, settings, system
-from xla_magic.client import kept, prepare, results
-from xla_magic.client.kept import KeptRanks
-from xla_magic.client.prepare import Program
-from xla_magic.controller import advice, event_loop, placement, prewarm, report
+from xla_magic import diagnostics, phrases, settings
+from xla_magic.controller import event_loop, placement, report
+from xla_magic.controller.event_loop import Waiter
 from xla_magic.controller.hosts import transfers
+from xla_magic.controller.outcome import Outcome, StopRequest
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue
-from xla_magic.controller.supervisor import Outcome, StopRequest, Supervisor
+from xla_magic.controller.rank_tracker import RankTracker
+from xla_magic.controller.resources import Resources
+from xla_magic.controller.spec import RunSpec
+from xla_magic.controller.supervisor import Supervisor
 from xla_magic.controller.worker_group import WorkerGroup
 from xla_magic.errors import UsageError
-from xla_magic.options import Options
-from xla_magic.protocol.events import AttemptBegan, AttemptEnded, Notice, RankChanged, RunEnded
+from xla_magic.machine.blocking import in_thread
+from xla_magic.protocol.events import (
+    FORMAT_VERSION,
+    AttemptBegan,
+    AttemptEnded,
+    Cause,
+    Notice,
+    RankChanged,
+    RankState,
+    RunBegan,
+    RunEnded,
+)
 from xla_magic.protocol.hosts import STORE_PORTS
-from xla_magic.protocol.ranks import RETURN_VALUE, Job
-from xla_magic.serialization import process_state
-from xla_magic.serialization.results import unpack_exception
-from xla_magic.serialization.sources import Source
-from xla_magic.serialization.unpickling import Definitions, UnpickleContext
-from xla_magic.serialization.variables import PackedVariables
-from xla_magic.store import history, recorder
+from xla_magic.protocol.ranks import Job
+from xla_magic.store import folders
+from xla_magic.store.recorder import Recorder
 
+T = TypeVar("T")
+KEPT_STATE_GONE = "The kept ranks' state is gone. The next --keep cell starts fresh ranks."
+KEPT_LEAVE_SECONDS = 4.0
 _BUSY_PAUSE_SECONDS = 1.5
+_LAST_CALL_SECONDS = 1.0
+_NOT_RETRIED = (None, Cause.STOP, Cause.PATCH, Cause.RESULTS)
+
+
+class Receiver(Protocol):
+    """Unpickles what the ranks sent, which the controller never does."""
+
+    @property
+    def names(self) -> list[str]:
+        """Those that have come back."""
+
+    def receive(self, outcome: Outcome) -> Outcome:
+        """Called on a thread of its own. A success turns into a failure if results are missing."""
+
+
+@dataclass
+class KeptGroup:
+    """Holds the ranks of --keep from one run to the next."""
+
+    group: WorkerGroup | None = None
+    is_gone: bool = False
+
+
+class _Stopped(Exception):
+    """The user did not want to wait for a step."""
 
 
 @dataclass
 class RunController:
-    work: Program
-    options: Options
-    site: Placement
-    packed: PackedVariables
-    payload: system.SharedFile
-    recorder: recorder.Recorder
+    spec: RunSpec
+    placement: Placement
+    resources: Resources
+    recorder: Recorder
     prompts: PromptQueue
-    kept: KeptRanks | None
-    cwd: str
-    results: dict[str, Any] = field(default_factory=dict)
-    value: dict[str, str] = field(default_factory=dict)
-    rank: int | None = None
-    cause: BaseException | None = None
+    receiver: Receiver
+    kept: KeptGroup | None = None
 
     def __post_init__(self) -> None:
-        self._stop_request = StopRequest()
+        spec, layout = self.spec, self.placement.layout
+        self.stop_request = StopRequest()
+        self._environment = spec.placement.environment
+        self._waiter = Waiter()
         self._group: WorkerGroup | None = None
         self._held = contextlib.ExitStack()
-        self._gathers = [*self.options.gather, *([RETURN_VALUE] if self.work.call else [])]
-        self._active = list(self.options.ranks or range(self.site.layout.first.world_size))
-        self._path = str(self.recorder.run.directory / recorder.MODULE)
-        definitions = self.kept.sync_state.definitions if self.kept else Definitions()
-        self._new_tokens = self.packed.definitions.keys() - definitions.by_token.keys()
-        for token, definition in self.packed.definitions.items():
-            definitions.add(token, definition)
-        self._notebook = UnpickleContext(self.work.namespace, definitions)
-        if self.kept:
-            sync_state = self.kept.sync_state
-            sync_state.settle(self.packed.sizes, self.packed.definitions.values())
-            sync_state.settle_process_state(process_state.capture())
-            sync_state.sent |= self.packed.sizes.keys()
-            sync_state.watched |= self.packed.helper_reads | self.work.names.deferred
-            self.kept.env |= self.options.env
-            kept.current = self.kept
+        self._active = list(spec.ranks or range(layout.first.world_size))
+        self._path = str(self.recorder.run.directory / folders.MODULE)
+        self.resources.recorders[self.recorder.run.directory] = self.recorder
+        self._emit = self.recorder.emit
+        self._emit(
+            RunBegan(FORMAT_VERSION, layout.hardware, layout.first.world_size, [*spec.items])
+        )
+        for text in spec.warnings:
+            self._emit(Notice(text))
+        if spec.cell:
+            self.recorder.write(folders.MODULE, spec.cell.text)
 
-    def stop(self) -> None:
-        self._stop_request.is_urgent, self._stop_request.stop = self._stop_request.stop, True
-        if group := self._group:  # A group that comes later sees the stop_request by itself.
-            event_loop.call(group.wake)
+    def wake(self) -> None:
+        """Call it on the event loop after a change to `stop_request`."""
+        self._waiter.wake()
+        if self._group:
+            self._group.wake()
 
-    def run(self) -> None:
-        if self.work.cell:
-            self.recorder.write(recorder.MODULE, self.work.cell.source)
+    async def run(self) -> Outcome:
         try:
-            outcome = self._run_items()
-        except transfers.TransferFailed as error:
-            outcome = Outcome("failed", [], str(error))
-        except Exception:  # Our own fault must not leave ranks, or a waiting cell, behind.
+            outcome = await self._run_items()
+        except _Stopped:
+            outcome = Outcome(Cause.STOP, "the run was stopped while it was sending to the hosts.")
+        except (transfers.TransferFailed, OSError) as error:
+            outcome = Outcome(Cause.TRANSFER, str(error))
+        except Exception as error:  # Our own fault must not leave ranks, or a waiting cell, behind.
+            diagnostics.note_error(error)
             text = f"xla_magic itself failed. Please report this:\n{traceback.format_exc()}"
-            outcome = Outcome("failed", [], text)
+            outcome = Outcome(Cause.INTERNAL, text)
             if self._group:
-                event_loop.call(self._group.close)
-        self._close(outcome)
+                self._group.close()
+        return await self._close(outcome)
 
-    def _run_items(self) -> Outcome:
-        self._carry()
-        each = self.options.each
-        for item in range(len(each.items)) if each else [-1]:
-            outcome = self._run_with_retries(item)
-            if outcome.state != "succeeded":
-                if each:
-                    label = self.recorder.run.items[item]
-                    outcome.report = f"{label}: {outcome.report}"
-                break
+    async def _run_items(self) -> Outcome:
+        await self._unless_stopped(self._send_inputs())
+        for item in range(len(self.spec.items)) or [-1]:
+            outcome = await self._run_with_retries(item)
+            if outcome.cause:
+                label = f"{self.spec.items[item]}: " if self.spec.items else ""
+                return replace(outcome, report=label + outcome.report)
         return outcome
 
-    def _carry(self) -> None:
-        hosts, modules = self.site.hosts, self.packed.modules
-        if self.site.is_local:
-            folders, self._payloads = [""] * len(hosts), [self.payload.path] * len(hosts)
-        else:
-            files = transfers.local_modules(modules)
-            folders = event_loop.wait(transfers.carry_modules(hosts, files))
-            self._payloads = event_loop.wait(transfers.hold(hosts, self.payload.path, self._held))
-        preloads = prepare.modules_to_preload(self.work, self.packed)
-        self._starts = self.site.starts(preloads, folders)
+    async def _send_inputs(self) -> None:
+        hosts = self.placement.hosts
+        carried = await transfers.carry_modules(hosts, self.spec.carried_modules)
+        self._payloads = await transfers.hold(hosts, self.spec.payload, self._held)
+        self._starts = self.placement.starts(self.spec.preloads, carried)
 
-    def _run_with_retries(self, item: int) -> Outcome:
-        for number in range(1, self.options.retries + 2):
-            parts = [f"item-{item}"] * (item >= 0) + [f"attempt-{number}"] * (number > 1)
-            self.recorder.emit(AttemptBegan(item, number, "/".join(parts), self._active))
-            if self.options.put:
-                event_loop.wait(transfers.put(self.site.hosts, self.cwd, self.options.put))
-            outcome = self._attempt_when_free(item, number)
-            is_retriable = outcome.state == "failed" and not self._stop_request.stop
-            self._harvest(outcome)
-            self._fetch()
-            self.recorder.emit(AttemptEnded(outcome.state))
-            if not is_retriable or number > self.options.retries or not self._reconnect():
+    async def _run_with_retries(self, item: int) -> Outcome:
+        spec = self.spec
+        for number in range(1, spec.retries + 2):
+            self._emit(
+                AttemptBegan(item, number, folders.attempt_folder(item, number), self._active)
+            )
+            if spec.put:
+                cwd = self._environment.cwd
+                await self._unless_stopped(transfers.put(self.placement.hosts, cwd, spec.put))
+            outcome = await self._receive(await self._attempt_when_free(item, number))
+            await self._fetch()
+            self._emit(AttemptEnded(outcome.state))
+            ending = f"attempt {number} ended: {outcome.cause or outcome.state}"
+            self.recorder.debug([*diagnostics.take(), ending])
+            is_last = outcome.cause in _NOT_RETRIED or number > spec.retries
+            if is_last or self.stop_request.is_set or not await self._reconnect():
                 break
             first_line = outcome.report.partition("\n")[0]
-            self.recorder.emit(Notice(f"Attempt {number} failed: {first_line}", "note"))
-            self.recorder.write(recorder.REPORT, f"Attempt {number}: {outcome.report}\n\n")
+            self._emit(Notice(f"Attempt {number} failed: {first_line}", "note"))
+            self.recorder.write(folders.REPORT, f"Attempt {number}: {outcome.report}\n\n")
         return outcome
 
-    def _reconnect(self) -> bool:
+    async def _reconnect(self) -> bool:
         """Before a retry: a lost host may be back. Says whether all of them are."""
-        if not any(host.link.lost for host in self.site.hosts):
+        if not any(host.link.lost for host in self.placement.hosts):
             return True
         try:
-            self.site = event_loop.wait(placement.prepare(self.options, self.options.env, ""))
+            placing = placement.place(self.resources.connections, self.spec.placement)
+            self.placement = await self._unless_stopped(placing)
         except UsageError as error:
-            self.recorder.emit(Notice(f"No retry is possible. {error}"))
+            self._emit(Notice(f"No retry is possible. {error}"))
             return False
-        self._carry()
+        await self._unless_stopped(self._send_inputs())
         return True
 
-    def _attempt_when_free(self, item: int, number: int) -> Outcome:
+    async def _attempt_when_free(self, item: int, number: int) -> Outcome:
         """Chips can stay busy for a while after a kill, with no owner to be seen."""
-        patience = settings.BUSY_SECONDS.get()
-        deadline = time.monotonic() + patience
+        patience = settings.BUSY_SECONDS.get(self._environment.env)
+        deadline = event_loop.now() + patience
         while True:
-            outcome = event_loop.wait(self._attempt(item, number))
-            opening = [one for one in outcome.causes if one.stage == "opening"]
-            is_busy = any(re.search(advice.BUSY, report.text_of(one)) for one in opening)
-            if not is_busy or time.monotonic() > deadline or self._stop_request.stop:
+            outcome = await self._attempt(item, number)
+            is_over = event_loop.now() > deadline or self.stop_request.is_set
+            if outcome.cause is not Cause.CHIPS_BUSY or is_over:
                 return outcome
             for rank in self._active:
-                self.recorder.emit(RankChanged("starting"), rank)
+                self._emit(RankChanged(RankState.STARTING), rank)
             text = (
                 f"The TPU is busy, with no owner in sight. Trying again for up to {patience:g} s."
             )
-            self.recorder.emit(Notice(text, "note"))
-            time.sleep(_BUSY_PAUSE_SECONDS)
+            self._emit(Notice(text, "note"))
+            await self._waiter.until(lambda: self.stop_request.is_set, _BUSY_PAUSE_SECONDS)
 
     async def _attempt(self, item: int, number: int) -> Outcome:
-        work, options, hosts = self.work, self.options, self.site.hosts
+        spec, hosts = self.spec, self.placement.hosts
         group = self.kept.group if self.kept else None
-        group = self._group = group or await prewarm.group_for(
-            [h.link for h in hosts], self._starts
-        )
+        if not (group and group.master):  # Kept ranks that never got a job have been dismissed.
+            links = [host.link for host in hosts]
+            group = await self.resources.prewarm.group_for(links, self._starts)
+        self._group = group
         if self.kept:
             self.kept.group = group
-        group.sources |= self.packed.sources
-        if work.cell:
-            group.sources[self._path] = Source(work.label, work.cell.source)
+        group.sources |= spec.sources | ({self._path: spec.cell} if spec.cell else {})
         jobs = [
             Job(
                 run=self.recorder.run.id,
                 path=self._path,
-                label=work.label,
-                source=work.cell.source if work.cell else None,
-                flags=work.cell.flags if work.cell else 0,
-                buffers=buffers,
+                cell=spec.cell,
+                payload=payload,
+                pinned_modules=spec.pinned_modules if host.is_local else "",
                 environment=start.warm.environment,
-                outs=list(options.out),
-                gathers=self._gathers,
+                outs=list(spec.outs),
+                gathers=list(spec.gathers),
                 active=self._active,
-                keep=options.keep,
+                keep=spec.keep,
                 attempt=number,
                 item=item,
                 generation=0,
                 master="",
             )
-            for start, buffers in zip(self._starts, self._payloads, strict=True)
+            for host, start, payload in zip(hosts, self._starts, self._payloads, strict=True)
         ]
         turn = len(self.recorder.run.attempts) % STORE_PORTS
-        return await Supervisor(
-            group,
-            jobs,
-            [host.facts.ports[-1 - turn] for host in hosts],
-            options,
-            self.recorder.emit,
-            self.prompts,
-            self._stop_request,
-            lambda name: prepare.about_name(work, options, self.packed, name),
-        ).run()
-
-    def _harvest(self, outcome: Outcome) -> None:
-        loaded_results = results.gather(
-            outcome.statuses, self.options.out, self._gathers, self._notebook
+        ports = [host.facts.ports[-1 - turn] for host in hosts]
+        tracker = RankTracker(
+            group, jobs[0], self.recorder, self.prompts, self.resources.failed_patches
         )
-        if loaded_results.problem and outcome.state == "succeeded":
-            outcome.state, outcome.rank, outcome.report = (
-                "failed",
-                loaded_results.rank,
-                loaded_results.problem,
+        return await Supervisor(spec, group, tracker, jobs, ports, self.stop_request).run()
+
+    async def _receive(self, outcome: Outcome) -> Outcome:
+        if not any(status.results or status.failed for status in outcome.statuses):
+            return self.receiver.receive(outcome)  # With nothing to unpickle, it cannot block.
+        try:
+            return await self._finish_unless_stopped(
+                in_thread(lambda: self.receiver.receive(outcome))
             )
-        self.value = loaded_results.value
-        if not self.options.each:
-            self.results = loaded_results.values
-        elif outcome.state == "succeeded":
-            for name, value in loaded_results.values.items():
-                self.results.setdefault(name, []).append(value)
+        except _Stopped:
+            text = (
+                "the run was stopped while its results were loading, so no variable was changed. "
+                "They will be in xla_magic.last_run().results once they have loaded."
+            )
+            return outcome if outcome.cause else replace(outcome, cause=Cause.STOP, report=text)
 
-    def _fetch(self) -> None:
-        if self.options.fetch:
-            hosts = [host for host in self.site.hosts if not host.link.lost]
-            try:
-                found = event_loop.wait(transfers.fetch(hosts, self.cwd, self.options.fetch))
-                text = (
-                    "" if found else f"--fetch: no host has {phrases.listed(self.options.fetch)}."
-                )
-            except (transfers.TransferFailed, OSError) as error:
-                text = f"--fetch failed. {error}"
-            if text:
-                self.recorder.emit(Notice(text))
+    async def _fetch(self) -> None:
+        if not self.spec.fetch:
+            return
+        hosts = [host for host in self.placement.hosts if not host.link.lost]
+        try:
+            fetching = transfers.fetch(hosts, self._environment.cwd, self.spec.fetch)
+            if not await self._finish_unless_stopped(fetching):
+                self._emit(Notice(f"--fetch: no host has {phrases.listed(self.spec.fetch)}."))
+        except _Stopped:
+            self._emit(Notice("--fetch was interrupted. %xla_fetch can still bring the files."))
+        except (transfers.TransferFailed, OSError) as error:
+            self._emit(Notice(f"--fetch failed. {error}"))
 
-    def _close(self, outcome: Outcome) -> None:
-        run, footer = self.recorder.run, []
-        if self.kept:
-            footer += self._update_kept(self.kept, outcome)
-        self.rank = outcome.rank
-        if outcome.causes and (failed := outcome.causes[0].failed):
-            explicit = [link.caused_next for link in failed.chain]
-            self.cause = unpack_exception(failed.data, explicit, self._notebook)
-        if outcome.state != "succeeded":
-            if names := [f"`{name}`" for name in self.results]:
+    async def _close(self, outcome: Outcome) -> Outcome:
+        run = self.recorder.run
+        footer = await self._settle_kept(self.kept, outcome) if self.kept else []
+        if outcome.cause:
+            if names := [f"`{name}`" for name in self.receiver.names]:
                 footer.append(f"xla_magic.last_run().results still has {phrases.listed(names)}.")
             rank = "" if outcome.rank is None else f" --rank {outcome.rank}"
-            footer.append(f"Logs: %xla_logs{rank}, or {phrases.nearby(str(run.directory))}")
-            whole = report.in_full(outcome.causes) or outcome.report
-            self.recorder.write(recorder.REPORT, f"{whole}\n")
-            outcome.report = "\n".join([outcome.report, *footer])
+            where = str(run.directory).removeprefix(f"{self._environment.cwd}/")
+            footer.append(f"Logs: %xla_logs{rank}, or {where}")
+            whole = report.in_full(outcome.culprits) or outcome.report
+            self.recorder.write(folders.REPORT, f"{whole}\n")
+            outcome = replace(outcome, report="\n".join([outcome.report, *footer]))
         elif footer:
-            self.recorder.emit(Notice(footer[0]))
-        self.recorder.emit(RunEnded(outcome.state, outcome.report))
-        self.recorder.close()
-        self.payload.close()
-        group, self._group = self._group, None
-        event_loop.call(lambda: self._tidy(group))
+            self._emit(Notice(footer[0]))
+        self.recorder.debug(diagnostics.take())
+        end = RunEnded(outcome.state, outcome.report, outcome.cause or "")
+        with contextlib.suppress(_Stopped):
+            await self._finish_unless_stopped(asyncio.wrap_future(self.recorder.close(end)))
+        run.apply(time.time(), None, end)
+        self._release()
+        return outcome
 
-    def _tidy(self, group: WorkerGroup | None) -> None:
+    def _release(self) -> None:
+        del self.resources.recorders[self.recorder.run.directory]
         self._held.close()
-        if group and not self.kept:
-            prewarm.prepare_like(group)
-        history.prune_soon(self.cwd)
+        group, self._group = self._group, None
+        if group and not self.kept and settings.SPARE_RANKS.get(self._environment.env):
+            self.resources.prewarm.prepare_like(group)
+        self.resources.prune_soon(self.spec.placement.notebook)
 
-    def _update_kept(self, held: KeptRanks, outcome: Outcome) -> list[str]:
-        was_never_sent = not outcome.statuses and held.group and held.group.is_whole
-        if not (outcome.is_kept or was_never_sent):
-            had_state = held.group is not None and held.group.master
-            kept.free()
-            return [kept.GONE] if had_state else []
-        sync_state = held.sync_state
-        if was_never_sent or any(one.stage == "loading" and one.failed for one in outcome.statuses):
-            sync_state.unsettle(self.packed.sizes, self._new_tokens)
-        sync_state.settle({name for one in outcome.statuses for name in one.rebound or ()})
-        sync_state.settle_process_state(process_state.capture())
-        return (
-            [] if outcome.state == "succeeded" else ["The kept ranks still have their variables."]
-        )
+    async def _settle_kept(self, kept: KeptGroup, outcome: Outcome) -> list[str]:
+        """End the kept ranks if they are of no more use. Gives what to tell the user."""
+        is_untouched = not outcome.statuses and not self._group
+        if outcome.is_kept or (is_untouched and kept.group and kept.group.is_whole):
+            return ["The kept ranks still have their variables."] if outcome.cause else []
+        kept.is_gone = True
+        if kept.group:
+            await kept.group.dismiss(KEPT_LEAVE_SECONDS)
+        return [KEPT_STATE_GONE] if kept.group and kept.group.master else []
+
+    async def _unless_stopped(
+        self, work: Awaitable[T], *, ignoring: int = 0, last_call: float = 0
+    ) -> T:
+        """Give up on `work` once there are more requests to stop than `ignoring`."""
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(lambda _: self._waiter.wake())
+        await self._waiter.until(lambda: task.done() or self.stop_request.count > ignoring)
+        if not await self._waiter.until(task.done, last_call):
+            task.cancel()
+            await asyncio.wait([task])
+            raise _Stopped
+        return task.result()
+
+    async def _finish_unless_stopped(self, work: Awaitable[T]) -> T:
+        """For steps that save work. The request that stopped the ranks does not count for them."""
+        ignoring = min(self.stop_request.count, 1)
+        return await self._unless_stopped(work, ignoring=ignoring, last_call=_LAST_CALL_SECONDS)

@@ -1,4 +1,4 @@
-"""Takes a group through one attempt at a cell, and brings it to rest however that ends.
+"""Takes a worker group through one attempt at a cell, however that ends.
 
 open -> send the job -> watch --all finished--> exit barrier -> leave
                           '--trouble--> settle -> look -> SIGINT -> grace -> SIGKILL
@@ -6,21 +6,23 @@ open -> send the job -> watch --all finished--> exit barrier -> leave
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
-import time
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from xla_magic import phrases, settings
 from xla_magic.controller import advice, hangs, report
-from xla_magic.controller.prompt_queue import PromptQueue, Question
+from xla_magic.controller.event_loop import now
+from xla_magic.controller.outcome import Outcome, StopRequest
+from xla_magic.controller.prompt_queue import Question
 from xla_magic.controller.rank_status import RankStatus
-from xla_magic.controller.rank_tracker import Emit, RankTracker
+from xla_magic.controller.rank_tracker import RankTracker
+from xla_magic.controller.shutdown import Shutdown
+from xla_magic.controller.spec import RunSpec
 from xla_magic.controller.worker_group import Worker, WorkerGroup
-from xla_magic.options import Options
-from xla_magic.protocol.events import Notice, RunState
-from xla_magic.protocol.ranks import Job, PostMortem, Release, Where
+from xla_magic.protocol.events import Cause, Notice, RankState
+from xla_magic.protocol.ranks import Job, PostMortem, Where
 from xla_magic.protocol.wire import EVERY_SLOT
 
 # A failure is reported within two seconds, and an interrupt is over within five.
@@ -30,296 +32,219 @@ _LOOK_SECONDS = 0.3
 _GRACE_AFTER_FAILURE = 0.5
 _GRACE = 3.0
 _LEAVE_SECONDS = 10.0
-_LAST_CALL_SECONDS = 1.5
-_KILL_SECONDS = 5.0
-
-
-@dataclass
-class StopRequest:
-    """Set from any thread, followed by WorkerGroup.wake() on the event loop."""
-
-    stop: bool = False
-    is_urgent: bool = False
-
-
-@dataclass
-class Outcome:
-    state: RunState
-    statuses: list[RankStatus]
-    report: str = ""
-    rank: int | None = None
-    causes: list[RankStatus] = field(default_factory=list)
-    is_kept: bool = False
 
 
 @dataclass
 class Supervisor:
+    spec: RunSpec
     group: WorkerGroup
+    tracker: RankTracker
     jobs: Sequence[Job]
     """One for each host."""
     ports: Sequence[int]
     """A free one on each host."""
-    options: Options
-    emit: Emit
-    prompts: PromptQueue
     stop_request: StopRequest
-    about_name: Callable[[str], str]
 
-    async def run(self) -> Outcome:
-        group, job = self.group, self.jobs[0]
-        self.prompts.admit(newcomers=True)
-        self._tracker = RankTracker(group, job.active, job.path, self.emit, self.prompts)
-        self._all = list(self._tracker.of.values())
+    def __post_init__(self) -> None:
+        self._statuses = list(self.tracker.of.values())
+        self._shutdown = Shutdown(self.group, self.tracker, self.stop_request)
         self._began: float | None = None
         self._is_sent = False
-        self._verdict: tuple[int | None, str] | None = None
+        self._verdict: Outcome | None = None
+        """A hang or a timeout, once one is certain."""
+
+    async def run(self) -> Outcome:
         try:
-            if await self._watch(lambda: all(one.is_open for one in group.workers)):
+            if await self._watch(lambda: all(worker.is_open for worker in self.group.workers)):
                 self._send_jobs()
-                if await self._watch(lambda: all(one.is_idle for one in self._all)):
+                if await self._watch(lambda: all(status.is_idle for status in self._statuses)):
                     return await self._succeed()
             return await self._fail()
         finally:
-            group.listen(None)
+            self.group.listen(None)
 
     def _send_jobs(self) -> None:
         group = self.group
         if not group.master:
-            first = next(one for one in group.workers if one.rank == 0)
+            first = next(worker for worker in group.workers if worker.rank == 0)
             group.master = f"{first.plan.address}:{self.ports[group.links.index(first.link)]}"
         for link, job in zip(group.links, self.jobs, strict=True):
+            topic = next(worker.topic for worker in group.workers if worker.link is link)
             job = dataclasses.replace(job, master=group.master, generation=group.generation)
-            link.send(job, next(one.topic for one in group.workers if one.link is link), EVERY_SLOT)
+            link.send(job, topic, EVERY_SLOT)
         self._is_sent = True
 
     def _is_troubled(self) -> bool:
-        if self.stop_request.stop or self.group.host_failure:
+        if self.stop_request.is_set or self.group.host_failure or self.tracker.refusal:
             return True
-        if self.prompts.holder is not None:  # Let the user finish at the prompt.
+        if self.tracker.prompts.holder is not None:  # Let the user finish at the prompt.
             return False
-        if self._tracker.last_fault:
+        if self.tracker.last_fault is not None:
             return True
-        self._verdict = self._verdict or hangs.stranded(self._all)
+        self._verdict = self._verdict or hangs.stranded(self._statuses)
         return self._verdict is not None
 
     async def _watch(self, is_done: Callable[[], bool]) -> bool:
         """Wait for `is_done`. Says no if trouble or the timeout comes first."""
-        tracker, timeout = self._tracker, self.options.timeout
-        quiet = settings.QUIET_SECONDS.get() or float("inf")
-        looked_at, was_busy = 0.0, False
+        tracker, timeout = self.tracker, self.spec.timeout or math.inf
+        quiet = settings.QUIET_SECONDS.get(self.spec.placement.environment.env) or math.inf
+        looked_at, was_prompting = -math.inf, False
+
+        def begins() -> bool:
+            return self._began is None and any(worker.pid for worker in self.group.workers)
 
         def wakes() -> bool:
-            begins = self._began is None and any(one.pid for one in self.group.workers)
-            return begins or self.prompts.is_busy != was_busy or is_done() or self._is_troubled()
+            is_prompting = tracker.prompts.is_busy
+            return begins() or is_prompting != was_prompting or is_done() or self._is_troubled()
 
         while not self._is_troubled():
             if is_done():
                 return True
-            now, was_busy = time.monotonic(), self.prompts.is_busy
-            if self._began is None and any(one.pid for one in self.group.workers):
-                self._began = tracker.last_activity = now  # Importing torch is not the cell's time.
-            if self._began is None or was_busy:
+            moment, was_prompting = now(), tracker.prompts.is_busy
+            if begins():  # Importing torch is not the cell's time.
+                self._began = tracker.last_activity = moment
+            if self._began is None or was_prompting:
                 await self.group.until(wakes)
-                self._began = self._began and self._began + time.monotonic() - now
+                if self._began is not None:
+                    self._began += now() - moment
                 continue
-            if timeout and now >= self._began + timeout:
+            if moment >= self._began + timeout:
                 await self._look()
                 late = f"the run timed out after {timeout:g} s (--timeout). Where the ranks were:"
-                self._verdict = None, f"{late}\n{hangs.picture(tracker.statuses)}"
+                self._verdict = Outcome(Cause.TIMEOUT, f"{late}\n{hangs.picture(tracker.statuses)}")
                 return False
-            silence = now - tracker.last_activity
+            silence = moment - tracker.last_activity
             due = max(tracker.last_activity + quiet, 2 * looked_at - tracker.last_activity)
-            if now >= due:
+            if moment >= due:
                 await self._look()
-                looked_at, tracker.is_quiet = now, True
+                looked_at, tracker.is_quiet = moment, True
                 text = f"No output or progress for {silence:.0f} s. Compiling is quiet too."
-                self.emit(Notice(f"{text}\n{hangs.picture(tracker.statuses)}", "status"), None)
+                tracker.recorder.emit(
+                    Notice(f"{text}\n{hangs.picture(tracker.statuses)}", "status")
+                )
             else:
-                end = min(due, self._began + timeout if timeout else due, now + 3600)
-                await self.group.until(wakes, end - now)
+                await self.group.until(
+                    wakes, min(due, self._began + timeout, moment + 3600) - moment
+                )
         return False
 
     async def _look(self) -> None:
         """Ask each rank for its stack. One whose native code holds the GIL needs a signal."""
-        tracker, group = self._tracker, self.group
+        tracker, group, stop = self.tracker, self.group, self.stop_request
         tracker.forget_stacks()
 
         def silent() -> list[Worker]:
-            busy = [(worker, one) for worker, one in tracker.of.items() if not one.is_idle]
-            return [worker for worker, one in busy if one.stack is None and worker.pid]
+            busy = [(worker, status) for worker, status in tracker.of.items() if not status.is_idle]
+            return [worker for worker, status in busy if status.stack is None and worker.pid]
 
         for worker in silent():
             worker.send(Where())
-        if not await group.until(
-            lambda: not silent() or self.stop_request.is_urgent, _LOOK_SECONDS
-        ):
+        if not await group.until(lambda: not silent() or stop.is_urgent, _LOOK_SECONDS):
             group.signal(signalled := silent(), "SIGUSR2")
-            await group.until(lambda: self.stop_request.is_urgent, _LOOK_SECONDS)
+            await group.until(lambda: stop.is_urgent, _LOOK_SECONDS)
             for worker in signalled:
                 tracker.read_traces(worker)
 
     async def _succeed(self) -> Outcome:
-        is_kept = self.options.keep and self.group.is_whole
-        if not is_kept:
-            grace = self.options.grace
-            await self._dismiss(_LEAVE_SECONDS if grace is None else max(grace, _GRACE))
-        deaths: dict[str, list[int]] = {}
-        for one in self._all if not is_kept else ():
-            if not one.has_left:
-                how = "hung and was killed" if one.is_signalled else report.death(one)
-                deaths.setdefault(how, []).append(one.rank)
-        for how, ranks in deaths.items():
-            how = report.in_number(how, len(ranks))
-            text = f"After finishing the cell, {phrases.ranks(ranks)} {how} during shutdown."
-            self.emit(Notice(f"{text} The results are complete."), None)
-        return Outcome("succeeded", self._tracker.statuses, is_kept=is_kept)
+        if self.spec.keep and self.group.is_whole:
+            return Outcome(statuses=self.tracker.statuses, is_kept=True)
+        grace = self.spec.grace
+        await self._shutdown.dismiss(_LEAVE_SECONDS if grace is None else max(grace, _GRACE))
+        alike: dict[object, list[RankStatus]] = {}
+        for status in self._statuses:
+            if not status.has_left:
+                alike.setdefault(status.is_signalled or status.exit, []).append(status)
+        for same in alike.values():
+            were = "was" if len(same) == 1 else "were"
+            how = f"hung and {were} killed"
+            if not same[0].is_signalled:
+                how = report.death(same[0].exit, len(same))
+            who = phrases.ranks(status.rank for status in same)
+            text = f"After finishing the cell, {who} {how} during shutdown."
+            self.tracker.recorder.emit(Notice(f"{text} The results are complete."))
+        return Outcome(statuses=self.tracker.statuses)
 
     async def _fail(self) -> Outcome:
-        tracker, group, options = self._tracker, self.group, self.options
-        is_stop = self.stop_request.stop and not tracker.last_fault and not self._verdict
-        host_failure, where = group.host_failure, ""
-        if tracker.last_fault and not host_failure:
-            await self._settle()
-        elif self._verdict and self._verdict[0] is not None:  # Let the other waiters speak up.
-            await group.until(self._is_settled, _SETTLE_SECONDS)
-            self._verdict = hangs.stranded(tracker.statuses) or self._verdict
-        elif is_stop and self._began is not None:
-            await self._look()
-            where = f" Where the ranks were:\n{hangs.picture(tracker.statuses)}"
-        self.prompts.admit(newcomers=False)
-        is_quick = not is_stop and not options.keep
-        grace = (
-            options.grace
-            if options.grace is not None
-            else _GRACE_AFTER_FAILURE
-            if is_quick
-            else _GRACE
-        )
-        deadline = time.monotonic() + grace
-        await self._interrupt(grace)
-        host_failure = host_failure or (
-            group.host_failure if not self._verdict and not is_stop else ""
-        )
+        tracker, group, spec = self.tracker, self.group, self.spec
+        known = await self._find_cause()
+        tracker.prompts.admit(newcomers=False)
+        is_quick = not spec.keep and not (known and known.cause is Cause.STOP)
+        usual = _GRACE_AFTER_FAILURE if is_quick else _GRACE
+        grace = usual if spec.grace is None else spec.grace
+        deadline = now() + grace
+        if self._is_sent:
+            await self._shutdown.interrupt(grace)
         tracker.number_the_rest()
-        outcome = self._judge(host_failure, where if is_stop else None)
-        if (
-            options.debug
-            and outcome.causes
-            and outcome.causes[0].failed
-            and not self.stop_request.stop
-        ):
+        # A rank's error may be only the echo of a host that was lost.
+        outcome = known or self._host_failure() or self._blame()
+        for worker, status in tracker.of.items():
+            is_lost = bool(worker.link.lost) and not status.finished
+            if status in outcome.culprits or status.rank == outcome.rank or is_lost:
+                tracker.show(status, RankState.FAILED)
+        if spec.debug and outcome.cause is Cause.EXCEPTION and not self.stop_request.is_set:
             await self._debug(outcome)
         group.generation += 1
-        are_whole = all(one.rebound is not None for one in self._all)
-        outcome.is_kept = options.keep and group.is_whole and are_whole
-        if not outcome.is_kept:
-            await self._dismiss(max(deadline - time.monotonic(), 0.2))
-        return outcome
+        are_idle = all(status.rebound is not None for status in self._statuses)
+        is_kept = spec.keep and group.is_whole and are_idle
+        if not is_kept:
+            await self._shutdown.dismiss(max(deadline - now(), 0.2))
+        return dataclasses.replace(outcome, statuses=tracker.statuses, is_kept=is_kept)
+
+    async def _find_cause(self) -> Outcome | None:
+        """Gives None if some rank is at fault, since more may be known once all have stopped."""
+        tracker = self.tracker
+        if tracker.refusal:
+            return Outcome(Cause.PATCH, tracker.refusal)
+        if self.stop_request.is_set and tracker.last_fault is None and not self._verdict:
+            if self._began is None:
+                return Outcome(Cause.STOP, "the run was stopped.")
+            await self._look()
+            where = hangs.picture(tracker.statuses)
+            return Outcome(Cause.STOP, f"the run was stopped. Where the ranks were:\n{where}")
+        if self.group.host_failure:
+            return self._host_failure()
+        if tracker.last_fault is not None:
+            await self._settle()
+        elif self._verdict and self._verdict.rank is not None:  # Let the other waiters speak up.
+            await self.group.until(self._is_settled, _SETTLE_SECONDS)
+            return hangs.stranded(tracker.statuses) or self._verdict
+        return self._verdict
+
+    def _host_failure(self) -> Outcome | None:
+        text = self.group.host_failure
+        return Outcome(Cause.HOST, "\n".join([text, *advice.for_text(text)])) if text else None
+
+    def _blame(self) -> Outcome:
+        culprits = report.culprits(self.tracker.statuses)
+        first = report.groups_of(culprits)[0][0]
+        return Outcome(
+            report.cause_of(culprits),
+            report.explain(culprits, self.spec.hint_for),
+            first.rank if first.is_numbered else None,
+            culprits=[first, *(status for status in culprits if status is not first)],
+        )
 
     def _is_settled(self) -> bool:
-        return self.stop_request.stop or all(
-            one.is_idle or (one.waiting and one.waiting.operation) for one in self._all
+        return self.stop_request.is_set or all(
+            status.is_idle or (status.waiting and status.waiting.operation)
+            for status in self._statuses
         )
 
     async def _settle(self) -> None:
         """Give the other ranks a moment to reach the same error, or their own."""
-        tracker = self._tracker
-        last = time.monotonic() + _MOST_SETTLE_SECONDS
-        while (left := min(tracker.last_fault + _SETTLE_SECONDS, last) - time.monotonic()) > 0:
+        last = now() + _MOST_SETTLE_SECONDS
+        while (left := min((self.tracker.last_fault or 0) + _SETTLE_SECONDS, last) - now()) > 0:
             if await self.group.until(self._is_settled, left):
                 return
 
-    async def _interrupt(self, grace: float) -> None:
-        tracker, group = self._tracker, self.group
-        if not self._is_sent:
-            return
-
-        def interrupt(worker: Worker) -> None:
-            tracker.of[worker].is_signalled = True
-            group.signal([worker], "SIGINT")
-
-        tracker.on_loading = interrupt  # A rank that has yet to take the job would miss the signal.
-        for worker, one in tracker.of.items():
-            if one.stage != "opening" and not (one.is_idle or one.failed or one.finished):
-                interrupt(worker)
-
-        def are_idle() -> bool:
-            return self.stop_request.is_urgent or all(
-                m.exit or one.is_idle for m, one in tracker.of.items()
-            )
-
-        await group.until(are_idle, grace)
-
-    def _judge(self, host_failure: str, where: str | None) -> Outcome:
-        statuses = self._tracker.statuses
-        causes = [] if host_failure or where is not None else report.culprits(statuses)
-        outcome = Outcome(
-            "failed", statuses, "\n".join([host_failure, *advice.for_text(host_failure)])
-        )
-        if where is not None:
-            outcome.state, outcome.report = "stopped", f"the run was stopped.{where}"
-        elif self._verdict and not host_failure:
-            outcome.rank, outcome.report = self._verdict
-        elif causes:
-            first = report.groups_of(causes)[0][0]
-            outcome.causes = [first, *(one for one in causes if one is not first)]
-            outcome.rank = first.rank if first.is_numbered else None
-            outcome.report = report.explain(causes, self.about_name)
-        for worker, one in self._tracker.of.items():
-            is_lost = bool(worker.link.lost) and not one.finished
-            if one in outcome.causes or one.rank == outcome.rank or is_lost:
-                self._tracker.show(one, "failed")
-        return outcome
-
     async def _debug(self, outcome: Outcome) -> None:
-        culprit = outcome.causes[0]
-        worker = next(worker for worker, one in self._tracker.of.items() if one is culprit)
+        culprit, prompts = outcome.culprits[0], self.tracker.prompts
+        worker = next(worker for worker, status in self.tracker.of.items() if status is culprit)
         if not await self.group.until(lambda: culprit.is_idle, _GRACE) or worker.exit:
             return
-        rested, culprit.rebound = culprit.rebound, None
-        self.prompts.admit(newcomers=True)
-        self.prompts.ask(Question(culprit.rank, f"{outcome.report}\n", None))
+        rebound, culprit.rebound = culprit.rebound, None
+        prompts.admit(newcomers=True)
+        prompts.ask(Question(culprit.rank, f"{outcome.report}\n", None))
         worker.send(PostMortem())
-        if await self.group.until(lambda: culprit.is_idle or worker.exit or self.stop_request.stop):
-            culprit.rebound = rested if culprit.rebound is not None else None
-
-    async def _dismiss(self, seconds: float) -> None:
-        """Open the exit barrier. Whatever has not left in time is killed."""
-        tracker, group = self._tracker, self.group
-        busy = {(m.link, m.plan.index) for m, one in tracker.of.items() if one.rebound is None}
-        stuck = [worker for worker in tracker.of if (worker.link, worker.plan.index) in busy]
-        self._kill(stuck)
-        for worker in tracker.of.keys() - set(stuck):
-            worker.send(Release())
-        holds_chips = group.workers[0].plan.device != "cpu"
-
-        def remaining() -> list[Worker]:
-            there = [worker for worker in tracker.of if worker.pid and not worker.exit]
-            return there if holds_chips else [one for one in there if not tracker.of[one].has_left]
-
-        was_stopped = self.stop_request.stop
-
-        def is_over() -> bool:
-            return (
-                not remaining()
-                or self.stop_request.is_urgent
-                or self.stop_request.stop != was_stopped
-            )
-
-        await group.until(is_over, seconds)
-        if (
-            self.stop_request.stop != was_stopped
-        ):  # Those that are on their way out are not to blame.
-            await group.until(
-                lambda: not remaining() or self.stop_request.is_urgent, _LAST_CALL_SECONDS
-            )
-        if remaining():
-            self._kill(remaining())
-            await group.kill(_KILL_SECONDS)
-        else:  # On CPU nothing is at stake, so the cell need not wait for the processes to end.
-            asyncio.get_running_loop().call_later(0 if holds_chips or stuck else 0.5, group.close)
-
-    def _kill(self, workers: list[Worker]) -> None:
-        for worker in workers:
-            self._tracker.of[worker].is_signalled = True
-        self.group.signal(workers, "SIGKILL")
+        await self.group.until(lambda: culprit.is_idle or worker.exit or self.stop_request.is_set)
+        culprit.rebound = rebound if culprit.rebound is not None else None

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import collections
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from xla_magic import system
+from xla_magic.controller.event_loop import Waiter
 from xla_magic.controller.hosts.link import Link, LinkLost
 from xla_magic.protocol.events import Output
 from xla_magic.protocol.hosts import (
@@ -20,9 +19,9 @@ from xla_magic.protocol.hosts import (
     Started,
     StartFailed,
 )
-from xla_magic.protocol.ranks import Answer, Get, Opened, Put
-from xla_magic.protocol.wire import AGENT, Message
-from xla_magic.serialization.sources import Source
+from xla_magic.protocol.messages import Message
+from xla_magic.protocol.ranks import Answer, Get, Opened, Put, Release, Source
+from xla_magic.protocol.wire import AGENT
 
 _MOST_UNHEARD_OUTPUTS = 200
 
@@ -44,12 +43,18 @@ class Worker:
     def is_open(self) -> bool:
         return self.thread is not None
 
+    @property
+    def process(self) -> tuple[Link, int, int]:
+        """The same for two ranks that share a process."""
+        return self.link, self.topic, self.plan.index
+
     def send(self, message: Message) -> None:
         self.link.send(message, self.topic, self.slot)
 
 
-class WorkerGroup:
+class WorkerGroup(Waiter):
     def __init__(self, links: Sequence[Link], starts: Sequence[Start]) -> None:
+        super().__init__()
         self.links, self.starts = list(links), list(starts)
         self.workers: list[Worker] = []
         self.host_failure = ""
@@ -63,7 +68,6 @@ class WorkerGroup:
         self._unheard: collections.deque[tuple[Worker, Message]] = collections.deque()
         self._store: dict[str, bytes] = {}
         self._getting: dict[str, list[tuple[Worker, int]]] = {}
-        self._changed = asyncio.Event()
         for link, start in zip(links, starts, strict=True):
             self._start(link, start)
 
@@ -76,27 +80,8 @@ class WorkerGroup:
         while listener and self._unheard:
             listener(*self._unheard.popleft())
 
-    def wake(self) -> None:
-        self._changed.set()
-
-    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        """Wait until `condition` holds, looking again at each wake(). Says whether it does."""
-        late: list[bool] = []
-
-        def expire() -> None:
-            late.append(True)
-            self.wake()
-
-        timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, expire)
-        while not condition() and not late:
-            self._changed.clear()
-            await self._changed.wait()
-        if timer:
-            timer.cancel()
-        return bool(condition())
-
     def signal(self, workers: Iterable[Worker], name: str) -> None:
-        processes = {(one.link, one.topic, one.plan.index) for one in workers if not one.exit}
+        processes = {worker.process for worker in workers if not worker.exit}
         for link, topic, process in processes:
             link.send(Signal(name, process), topic)
 
@@ -109,10 +94,19 @@ class WorkerGroup:
             return False
         return self.is_whole
 
+    async def dismiss(self, seconds: float) -> None:
+        """Let idle ranks exit in good order, and kill those that take too long."""
+        for worker in self.workers:
+            worker.send(Release())
+        await self.until(lambda: all(worker.exit for worker in self.workers), seconds)
+        await self.kill(seconds)
+
     async def kill(self, seconds: float) -> None:
         """Kill every process, and wait until they are gone and their chips are free."""
         self.signal(self.workers, "SIGKILL")
-        await self.until(lambda: all(one.exit or not one.pid for one in self.workers), seconds)
+        await self.until(
+            lambda: all(worker.exit or not worker.pid for worker in self.workers), seconds
+        )
         self.close()
 
     def close(self) -> None:
@@ -160,11 +154,11 @@ class WorkerGroup:
             self.wake()
 
     def _lose(self, link: Link, own: list[Worker], message: Message | None) -> None:
-        name = "This machine" if link.transport.is_local else f"Host {link.transport.name}"
+        name = f"Host {link.transport.name}"
         if isinstance(message, StartFailed):
             text = message.text if link.transport.is_local else f"{name}: {message.text}"
         elif link.transport.is_local:
-            text = f"The ranks were lost: {link.lost.replace('its', 'their')}."
+            text = f"The ranks were lost: {link.lost}."
         else:
             text = f"{name} was lost: {link.lost}."
         last_words = link.said.splitlines()[-1:] if link.transport.is_local else []
@@ -174,13 +168,3 @@ class WorkerGroup:
                 system.kill_group(worker.pid)  # In case the fork server went with the agent.
             worker.exit = worker.exit or Exited(None)
         self.wake()
-
-
-def same_but_for_modules(have: Sequence[Start], want: Sequence[Start]) -> bool:
-    """Whether ranks started one way will do for the other."""
-    return len(have) == len(want) and all(
-        set(ours.warm.modules) >= set(theirs.warm.modules)
-        and ours.processes == theirs.processes
-        and dataclasses.replace(ours.warm, modules=theirs.warm.modules) == theirs.warm
-        for ours, theirs in zip(have, want, strict=True)
-    )

@@ -5,20 +5,20 @@ from __future__ import annotations
 import platform
 import re
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Container, Iterator
 
 import xla_magic
-from xla_magic import phrases
-from xla_magic.backends import layout, tpu_layout
-from xla_magic.client import api, kept
-from xla_magic.controller import event_loop
-from xla_magic.controller.hosts import connections, preflight
+from xla_magic import api, phrases
+from xla_magic.backends import layout, registry
+from xla_magic.backends.request import DeviceRequest
+from xla_magic.backends.self_test import exercise
+from xla_magic.client import session
+from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Host
 from xla_magic.controller.hosts.preflight import Problem
 from xla_magic.errors import SpawnError, UsageError
 from xla_magic.machine import packages
-from xla_magic.options import Options
+from xla_magic.patches import catalog
 from xla_magic.protocol.hosts import HostFacts
 
 _SHOWN = re.compile(
@@ -37,21 +37,24 @@ _SELF_TEST_SECONDS = 60
 
 
 def examine(spec: str) -> None:
-    here = connections.here({})
-    hosts = event_loop.wait(connections.survey(spec, here, {}))
+    own = session.current()
+    request = own.request(spec)
+    hosts = own.loop.wait(own.resources.connections.survey(request))
     lines = [f"xla_magic {xla_magic.__version__} on {platform.system()} {platform.machine()}"]
     problems = preflight.unreachable(hosts) + preflight.uneven(hosts)
     if len(hosts) > 1 or not hosts[0].transport.is_local:
-        problems += preflight.mismatched(hosts, packages.installed(here.path), spec)
+        problems += preflight.mismatched(hosts, packages.installed(request.notebook.folders), spec)
     by_description: dict[tuple[str, ...], list[str]] = {}
     for host in hosts:
         if host.facts:
             by_description.setdefault(tuple(_describe(host.facts)), []).append(host.transport.name)
-            problems += _problems(host, host.facts)
+            problems += _problems(host, host.facts, own.kept.pids if own.kept else ())
     for description, names in by_description.items():
         lines += ["", f"Host {', '.join(names)}", *description]
-    if kept.current:
-        lines += ["", f"{kept.current.describe()}. %xla_stop frees them."]
+    lines += ["", "Patches, by the versions that they are known to fit. * marks a required one."]
+    lines += [*_patches(), *(f"  Failed: {text}" for text in own.resources.failed_patches)]
+    if own.kept:
+        lines += ["", f"{own.kept.describe()}. %xla_stop frees them."]
     found = (
         f"{phrases.count(len(problems), 'problem')}:\n{preflight.table(problems)}"
         if problems
@@ -65,12 +68,14 @@ def self_test(spec: str) -> None:
     for name in ("launch", "launch again"):
         began = time.monotonic()
         try:
-            found = api.spawn(_exercise, hosts=spec, display="none", timeout=_SELF_TEST_SECONDS / 2)
+            found = api.spawn(exercise, hosts=spec, display="none", timeout=_SELF_TEST_SECONDS / 2)
         except (SpawnError, UsageError):
             print(f"  {name}: FAILED")
             raise
         size = len(found)
-        wrong = [n for n, one in enumerate(found) if one != (n, size, size * (size + 1) / 2, 8)]
+        wrong = [
+            n for n, values in enumerate(found) if values != (n, size, size * (size + 1) / 2, 8)
+        ]
         if wrong:
             print(f"  {name}: FAILED")
             raise SpawnError(
@@ -84,25 +89,11 @@ def self_test(spec: str) -> None:
         print(f"  {name}: passed in {took}. An all-reduce is right with {ranks}.")
 
 
-def _exercise(rank: int) -> tuple[int, int, float, float]:
-    import torch
-
-    given: Any = __import__("__main__")
-    ones = torch.ones(8, 8, device=given.device)
-    total = ones[0, 0] * (rank + 1)
-    if given.device.type == "xla":
-        import torch_xla.core.xla_model as xm
-
-        total = xm.all_reduce(xm.REDUCE_SUM, total)
-    else:
-        torch.distributed.all_reduce(total)
-    return rank, given.world_size, float(total), float((ones @ ones)[0, 0])
-
-
 def _describe(facts: HostFacts) -> Iterator[str]:
     hardware = f"{phrases.count(facts.gpus, 'GPU')}, no TPU" if facts.gpus else "CPU only, no TPU"
     if tpu := facts.tpu:
-        fits = phrases.listed(tpu_layout.counts(tpu), "or")
+        backend, _ = registry.choose(DeviceRequest(), facts)
+        fits = phrases.listed(layout.rank_counts(backend, tpu) or ["none"], "or")
         pod = f", one of {len(tpu.workers)} hosts" if len(tpu.workers) > 1 else ""
         kind = f" ({tpu.accelerator_type})" if tpu.accelerator_type else ""
         chips = phrases.count(len(tpu.nodes), "core" if tpu.generation == "7x" else "chip")
@@ -124,31 +115,27 @@ def _describe(facts: HostFacts) -> Iterator[str]:
         yield f"  {'' if number else 'variables':9}  {name}={value}{note}"
 
 
-def _problems(host: Host, facts: HostFacts) -> Iterator[Problem]:
-    name, versions = host.transport.name, facts.versions
-    backend, device = layout.choose(Options(), facts)
-    if problem := packages.problem(versions, backend, device):
-        yield Problem(name, *problem)
+def _patches() -> Iterator[str]:
+    for library in dict.fromkeys(patch.library for patch in catalog.ALL):
+        yield f"  {library.name} {library.versions()}"
+        for patch in (patch for patch in catalog.ALL if patch.library == library):
+            first, *rest = (path for path in (*patch.targets, *patch.adds) if path != "*")
+            more = len(patch.modules) * (1 + len(rest)) - 1
+            target = f"{patch.modules[0]}.{first}" + f" and {more} more" * bool(more)
+            yield f"   {'*' if patch.is_required else ' '} {target}: to {patch.purpose}"
+
+
+def _problems(host: Host, facts: HostFacts, own_pids: Container[object] = ()) -> Iterator[Problem]:
+    name = host.transport.name
+    backend, device = registry.choose(DeviceRequest(), facts)
+    for obstacle in filter(None, [backend.obstacle(facts.versions, device), *backend.risks(facts)]):
+        yield Problem(name, obstacle.why, obstacle.fix)
     if facts.memory < 1 << 30:
         yield Problem(name, "under 1 GiB of memory is free", "delete large variables, or restart")
-    if "tensorflow" in versions and "torch_xla" in versions:
-        fix = "pip uninstall -y tensorflow && pip install tensorflow-cpu"
-        yield Problem(name, "tensorflow can take the TPU from torch_xla", fix)
     if not facts.tpu:
         return
-    own = (
-        {one.pid for one in kept.current.group.workers}
-        if kept.current and kept.current.group
-        else ()
-    )
-    others = [holder.node for holder in facts.holders if holder.pid not in own]
+    others = [holder.node for holder in facts.holders if holder.pid not in own_pids]
     yield from preflight.held(host.transport, facts, others)
-    wanted = packages.LIBTPU_FOR.get(packages.minor(versions.get("torch_xla", "")))
-    has = versions.get("libtpu", "")
-    is_elsewhere = "TPU_LIBRARY_PATH" in facts.environment.env
-    if wanted and not is_elsewhere and has.split(".")[:3] != wanted.split("."):
-        why = f"torch_xla expects libtpu {wanted}, but {has or 'none'} is installed"
-        yield Problem(name, why, f'pip install "libtpu=={wanted}.*"')
     if facts.shared_memory and facts.shared_memory <= 64 << 20:
         why = "/dev/shm is too small for DataLoader workers with large batches"
         yield Problem(name, why, "use num_workers=0, or start the container with --shm-size=8g")

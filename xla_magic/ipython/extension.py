@@ -1,65 +1,86 @@
-"""What %load_ext and %unload_ext do."""
+"""What %load_ext and %unload_ext do, and what happens after each cell."""
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import functools
+import os
+import sys
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from xla_magic import settings
-from xla_magic.client import api, kept
-from xla_magic.controller import event_loop, placement, prewarm
-from xla_magic.controller.hosts import connections
+from xla_magic import api, settings
+from xla_magic.backends import registry
+from xla_magic.backends.backend import Kernel, KernelGuard
+from xla_magic.client import session
+from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
-from xla_magic.ipython.kernel_guard import KernelGuard
+from xla_magic.ipython.completion import complete
 from xla_magic.ipython.magics import FLAGS, XlaMagics
-from xla_magic.options import CHOICES
+from xla_magic.patches.patcher import Patcher
+from xla_magic.protocol.ranks import PatchFailed
 from xla_magic.serialization.names import analyse
-
-_undo = contextlib.ExitStack()
 
 
 def load(shell: Any) -> None:
-    takes_over = settings.TAKEOVER.get()
-    with contextlib.suppress(
-        UsageError
-    ):  # Before the next cell's imports keep the event loop waiting.
-        event_loop.wait(placement.warm_up(_libraries(shell.user_ns)))
-    magics = XlaMagics(shell)
-    shell.register_magics(magics)
-    for kind, names in magics.magics.items():
-        for name in names:
-            _undo.callback(shell.magics_manager.magics[kind].pop, name, None)
-    for magic in FLAGS:
-        shell.set_hook("complete_command", _complete, str_key=magic)
-        _undo.callback(shell.strdispatchers["complete_command"].strs.pop, magic, None)
-    guard = _undo.enter_context(contextlib.closing(KernelGuard())) if takes_over else None
-    after_cell = functools.partial(_after_cell, shell, guard)
-    shell.events.register("post_run_cell", after_cell)
-    _undo.callback(shell.events.unregister, "post_run_cell", after_cell)
+    shell.meta["xla_magic"] = Extension(shell)
 
 
 def unload(shell: Any) -> None:
-    api.stop()
-    _undo.close()
-    event_loop.call(prewarm.drop)
-    event_loop.call(connections.close)
+    shell.meta.pop("xla_magic").close()
 
 
-def _after_cell(shell: Any, guard: KernelGuard | None, result: Any) -> None:
-    source = getattr(getattr(result, "info", None), "raw_cell", None) or ""
-    is_ours = source.lstrip().startswith(("%%xla_spawn", "%xla_"))
-    if guard:
-        guard.after_cell(is_ours=is_ours)
-    if is_ours:
-        return
-    if kept.current and result and result.success:
-        with contextlib.suppress(SyntaxError, ValueError):
-            kept.current.sync_state.rebound(analyse(ast.parse(shell.transform_cell(source))).sure)
-    event_loop.submit(placement.warm_up(_libraries(shell.user_ns)))
+class Extension:
+    def __init__(self, shell: Any) -> None:
+        takes_over = settings.TAKEOVER.get(os.environ)
+        self._shell, self._undo = shell, contextlib.ExitStack()
+        with suppress(UsageError):  # Before the next cell's imports keep the event loop waiting.
+            session.current().warm_up(_libraries(shell.user_ns), wait=True)
+        magics = XlaMagics(shell)
+        shell.register_magics(magics)
+        for kind, names in magics.magics.items():
+            for name in names:
+                self._undo.callback(shell.magics_manager.magics[kind].pop, name, None)
+        for magic in FLAGS:
+            shell.set_hook("complete_command", complete, str_key=magic)
+            self._undo.callback(shell.strdispatchers["complete_command"].strs.pop, magic, None)
+        self._guards = self._guard_kernel() if takes_over else []
+        shell.events.register("post_run_cell", self._after_cell)
+        self._undo.callback(shell.events.unregister, "post_run_cell", self._after_cell)
+
+    def close(self) -> None:
+        session.current().close()
+        self._undo.close()
+
+    def _guard_kernel(self) -> list[KernelGuard]:
+        patcher = self._undo.enter_context(contextlib.closing(Patcher()))
+        patcher.on_failure = _tell_of_failure
+        kernel = Kernel(patcher, api.spawn, _warn)
+        return list(filter(None, (backend.guard_kernel(kernel) for backend in registry.BACKENDS)))
+
+    def _after_cell(self, result: Any) -> None:
+        source = getattr(getattr(result, "info", None), "raw_cell", None) or ""
+        is_ours = source.lstrip().startswith(("%%xla_spawn", "%xla_"))
+        for guard in self._guards:
+            guard.after_cell(is_ours=is_ours)
+        if is_ours:
+            return
+        if (kept := session.current().kept) and result and result.success:
+            with suppress(SyntaxError, ValueError, RecursionError):
+                kept.note_assigned(analyse(self._shell.transform_cell(source)).sure)
+        with suppress(UsageError):  # The next run meets the same fault, and reports it.
+            session.current().warm_up(_libraries(self._shell.user_ns))
+
+
+def _tell_of_failure(failure: PatchFailed) -> None:
+    told = session.current().resources.failed_patches
+    if failure.text not in told:
+        told.append(failure.text)
+        _warn(failure.text)
+
+
+def _warn(text: str) -> None:
+    print(f"xla_magic: {text}", file=sys.stderr)
 
 
 def _libraries(namespace: dict[str, Any]) -> set[str]:
@@ -75,13 +96,3 @@ def _libraries(namespace: dict[str, Any]) -> set[str]:
                 yield getattr(value, "__module__", None)
 
     return {name for name in names() if isinstance(name, str)}
-
-
-def _complete(shell: Any, event: Any) -> list[str]:
-    before = event.text_until_cursor.removesuffix(event.symbol).split()
-    flag = before[-1].removeprefix("--").rstrip("=") if before else ""
-    if flag in (*CHOICES, "hosts") and not event.symbol.startswith("-"):
-        return list(CHOICES.get(flag, ("auto", "local", "ray", "gcloud:")))
-    if flag in ("out", "gather", "in", "skip") and not event.symbol.startswith("-"):
-        return [name for name in shell.user_ns if name not in shell.user_ns_hidden]
-    return [f"--{name}" for name in FLAGS.get(event.command, ())]

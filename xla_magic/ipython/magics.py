@@ -3,6 +3,8 @@
 from __future__ import annotations
 import __future__
 
+import functools
+import inspect
 import os
 import re
 import sys
@@ -10,20 +12,21 @@ from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
-from xla_magic import phrases
-from xla_magic.client import api, host_commands, kept
+from xla_magic import api, phrases
+from xla_magic.client import session
 from xla_magic.client.handle import RunHandle
-from xla_magic.client.prepare import Program
+from xla_magic.client.program import Program
 from xla_magic.errors import UsageError
-from xla_magic.ipython import doctor, flags, words
-from xla_magic.options import parse_ranks
+from xla_magic.ipython import doctor
+from xla_magic.options import flags, parsing, words
+from xla_magic.options.value_types import parse_ranks
 from xla_magic.serialization import cell_module
 from xla_magic.store import history
 from xla_magic.store.run import Run
 from xla_magic.views import rich, stored_logs, viewers
 
 FLAGS = {
-    "%%xla_spawn": flags.SPAWN,
+    "%%xla_spawn": tuple(flags.FLAGS),
     "%xla_logs": ("rank",),
     "%xla_doctor": ("check", "hosts"),
     "%xla_sh": ("hosts",),
@@ -51,48 +54,21 @@ class XlaMagics(Magics):
         functions, classes and data that it uses go along by themselves. What it sets stays in the
         ranks, unless you ask for it with --out or --gather.
 
-        Ranks::
-
-            -n, --nprocs N      How many, over all hosts. Default: every device, or 2 on CPU.
-            --device NAME       tpu, cpu or cuda. Default: what the machine has.
-            --backend NAME      xla or torch. Default: xla where torch_xla is installed.
-            --spmd              One process for each host, with all its devices and SPMD on.
-            --hosts WHICH       auto, local, a,b (ssh), gcloud:NAME or ray.
-
-        Variables and files::
-
-            --out a,b           Bring rank 0's values into the notebook, tensors on CPU.
-            --gather a,b        Bring every rank's, as a list in rank order.
-            --in a,b            Send these, although the cell does not seem to use them.
-            --skip a,b          Do not send these.
-            --env KEY=VALUE     Set a variable in the ranks. Repeatable.
-            --put PATH          Copy files to every host first.
-            --fetch PATH        Copy files from the hosts afterwards.
-
-        Across cells::
-
-            --keep              Leave the ranks alive. Later --keep cells continue in them.
-            --ranks 0,2-3       With --keep: run on these ranks only.
-            --each x=range(5)   One run for each item. Results become lists.
-            --background        Return at once. %xla_wait joins the run.
-
-        When things go wrong::
-
-            --debug             Open pdb on the rank that failed.
-            --timeout SECONDS   Stop the run, showing where each rank was.
-            --grace SECONDS     Time that ranks get to clean up before they are killed.
-            --retries N         Start fresh ranks after a failure, up to N times.
-            --display MODE      auto, widget, html, text or none.
+        {flags}
 
         Values may come from the notebook: --nprocs $n, --timeout {60 * minutes}.
         See also %xla_status, %xla_logs, %xla_wait, %xla_stop, %xla_doctor and xla_magic.log.
         """
         shell = self.shell
-        options = flags.parse(line, shell.user_ns)
+        options = parsing.from_line(line, shell.user_ns)
         futures = shell.compile.flags & __future__.annotations.compiler_flag
-        work = Program(shell.user_ns, cell_module.generate(cell, futures), label=_label(shell))
-        launch, _ = api.start(work, options)
-        return None if options.background else rich.last_value(launch.value)
+        program = Program(shell.user_ns, cell_module.generate(cell, futures), label=_label(shell))
+        handle, _ = api.start(program, options)
+        return None if options.background else rich.last_value(handle.last_expression)
+
+    xla_spawn.__doc__ = inspect.cleandoc(xla_spawn.__doc__ or "").replace(
+        "{flags}", flags.help_page()
+    )
 
     @no_var_expand
     @line_magic
@@ -106,10 +82,10 @@ class XlaMagics(Magics):
         if run:
             viewers.show_once(run)
         print(f"Run {run.id}" if run else "No run has been made in this directory.")
-        for launch in RunHandle.unjoined:
-            print(f"Background run {launch.run.id}: {launch.run.state}. %xla_wait joins it.")
-        if held := kept.current:
-            print(held.loss() or f"{held.describe()}. %xla_stop frees them.")
+        for handle in session.current().unjoined:
+            print(f"Background run {handle.run.id}: {handle.run.state}. %xla_wait joins it.")
+        if kept := session.current().kept:
+            print(kept.loss() or f"{kept.describe()}. %xla_stop frees them.")
 
     @no_var_expand
     @line_magic
@@ -132,13 +108,13 @@ class XlaMagics(Magics):
 
         Usage: %xla_wait [RUN]. Interrupting it leaves the runs going.
         """
-        launches = self._background(line, "%xla_wait")
-        if not launches:
+        handles = self._background(line, "%xla_wait")
+        if not handles:
             print("No background run is waiting to be joined.")
             return None
-        for launch in launches:
-            launch.follow(lambda one=launch: viewers.choose(one.run, one.options.display))  # type: ignore[misc]
-        return rich.last_value(launches[-1].value)
+        for handle in handles:
+            handle.follow(functools.partial(viewers.choose, handle.run, handle.options.display))
+        return rich.last_value(handles[-1].last_expression)
 
     @no_var_expand
     @line_magic
@@ -148,9 +124,9 @@ class XlaMagics(Magics):
         Usage: %xla_stop [RUN]. With RUN, stop that run alone.
         """
         if words.split(line):
-            for launch in self._background(line, "%xla_stop"):
-                launch.stop()
-                print(f"Run {launch.run.id}: {launch.run.state}.")
+            for handle in self._background(line, "%xla_stop"):
+                handle.stop()
+                print(f"Run {handle.run.id}: {handle.run.state}.")
         else:
             ended = api.stop()
             print(f"Stopped {phrases.listed(ended)}." if ended else "Nothing is running or kept.")
@@ -179,7 +155,7 @@ class XlaMagics(Magics):
         found = re.fullmatch(r"\s*(?:--hosts[= ]\s*(\S+))?(.*)", line, re.DOTALL)
         assert found
         by_output: dict[str, list[str]] = {}
-        for host, output in host_commands.shell(found[2], found[1] or "auto").items():
+        for host, output in api.shell(found[2], found[1] or "auto").items():
             by_output.setdefault(output, []).append(host)
         for output, hosts in by_output.items():
             print(f"--- {', '.join(hosts)}\n{output}", end="")
@@ -189,17 +165,17 @@ class XlaMagics(Magics):
     def xla_put(self, line: str) -> None:
         """Copy files to every host. Usage: %xla_put PATH... [--hosts WHICH]"""
         paths, given = self._read(line, "%xla_put")
-        print(_copied(host_commands.put(*paths, **given), "now on every host"))
+        print(_copied(api.put(*paths, **given), "now on every host"))
 
     @no_var_expand
     @line_magic
     def xla_fetch(self, line: str) -> None:
         """Copy files here from the hosts. Usage: %xla_fetch PATH... [--hosts WHICH]"""
         paths, given = self._read(line, "%xla_fetch")
-        print(_copied(host_commands.fetch(*paths, **given), "now here"))
+        print(_copied(api.fetch(*paths, **given), "now here"))
 
     def _read(self, line: str, magic: str) -> tuple[list[str], dict[str, str]]:
-        loose, groups = flags.group(line, FLAGS.get(magic, ()), magic)
+        loose, groups = parsing.group(line, FLAGS.get(magic, ()), magic)
         given = {flag: "".join(raw[:1]) for flag, raw in groups}
         loose += [word for _, raw in groups for word in raw[1:]]
         namespace = self.shell.user_ns
@@ -211,14 +187,16 @@ class XlaMagics(Magics):
         if not names:
             return api.last_run()
         directory = history.find(os.getcwd(), " ".join(names))
-        return history.load(directory)
+        return session.current().open_run(directory)
 
     def _background(self, line: str, magic: str) -> list[RunHandle]:
         names, _ = self._read(line, magic)
         if not names:
-            return list(RunHandle.unjoined)
+            return session.current().unjoined
         directory = history.find(os.getcwd(), " ".join(names))
-        if found := [one for one in RunHandle.unjoined if one.run.directory == directory]:
+        if found := [
+            handle for handle in session.current().unjoined if handle.run.directory == directory
+        ]:
             return found
         raise UsageError(f"Run {directory.name} is not one of this kernel's background runs.")
 

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 
-def is_inside(name: str) -> bool:
+def _is_inside(name: str) -> bool:
     return not name.startswith(("/", "~")) and ".." not in PurePosixPath(name).parts
 
 
@@ -41,7 +41,7 @@ def extract(file: IO[bytes], folder: str, *, keep_newer: bool = False) -> dict[s
     with tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
             source = archive.extractfile(member) if member.isfile() else None
-            if source is None or not is_inside(member.name):
+            if source is None or not _is_inside(member.name):
                 continue
             target = Path(folder, member.name)
             is_newer = target.exists() and target.stat().st_mtime > member.mtime + 1e-3

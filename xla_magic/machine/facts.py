@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import os
 import re
@@ -10,6 +9,7 @@ import socket
 import sys
 
 from xla_magic import phrases, system
+from xla_magic.diagnostics import suppress
 from xla_magic.machine import packages, tpu
 from xla_magic.protocol.hosts import STORE_PORTS, Environment, Holder, HostFacts, Probe
 
@@ -25,7 +25,7 @@ def gather(environment: Environment, peer: str = "") -> HostFacts:
         address=_address_facing(peer) if peer else "127.0.0.1",
         python=f"{sys.version_info.major}.{sys.version_info.minor}",
         executable=sys.executable,
-        versions=packages.installed(environment.path),
+        versions=packages.installed(environment.folders),
         tpu=found,
         gpus=_gpus(environment.env.get("CUDA_VISIBLE_DEVICES")),
         holders=[Holder(node, pid, _without_secrets(command)) for node, pid, command in holders],
@@ -44,12 +44,12 @@ def of_agent(probe: Probe) -> HostFacts:
 
 
 def _address_facing(peer: str) -> str:
-    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((peer, 9))  # Picks a route, and sends nothing.
         return str(probe.getsockname()[0])
     if len(connection := os.environ.get("SSH_CONNECTION", "").split()) == 4:
         return connection[2]
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         return socket.gethostbyname(socket.gethostname())
     return "127.0.0.1"
 
@@ -58,7 +58,9 @@ def _gpus(visible: str | None) -> int:
     present = len(glob.glob("/dev/nvidia[0-9]*"))
     if visible is None:
         return present
-    return min(present, len([one for one in visible.split(",") if one.strip() not in ("", "-1")]))
+    return min(
+        present, len([device for device in visible.split(",") if device.strip() not in ("", "-1")])
+    )
 
 
 def _without_secrets(command: str) -> str:

@@ -1,21 +1,52 @@
 """The events that build a Run. All but Output are stored in its folder, so they are a format:
-add fields with defaults, and never rename one. See docs/run-folders.md."""
-
-from __future__ import annotations
+never change a tag or a field's name, and give new fields defaults. See docs/run-folders.md."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from xla_magic.protocol.wire import Message
+from xla_magic.protocol.messages import Message, StrEnum
 
 FORMAT_VERSION = 1
 
-RunState = Literal["starting", "running", "succeeded", "failed", "stopped"]
-RankState = Literal["starting", "running", "waiting", "done", "failed", "stopped", "idle"]
+
+class RunState(StrEnum):
+    """Of a run, or of one attempt."""
+
+    STARTING = "starting"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    STOPPED = "stopped"
+
+
+class RankState(StrEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    WAITING = "waiting"
+    DONE = "done"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    IDLE = "idle"
+
+
+class Cause(StrEnum):
+    """Why an attempt did not succeed."""
+
+    EXCEPTION = "exception"
+    DEATH = "death"
+    HANG = "hang"
+    TIMEOUT = "timeout"
+    CHIPS_BUSY = "chips busy"
+    HOST = "host"
+    PATCH = "patch"
+    RESULTS = "results"
+    TRANSFER = "transfer"
+    STOP = "stop"
+    INTERNAL = "internal"
 
 
 @dataclass(frozen=True)
-class RunBegan(Message):
+class RunBegan(Message, tag="RunBegan"):
     format: int
     hardware: str
     world_size: int
@@ -24,7 +55,7 @@ class RunBegan(Message):
 
 
 @dataclass(frozen=True)
-class AttemptBegan(Message):
+class AttemptBegan(Message, tag="AttemptBegan"):
     item: int
     number: int
     folder: str
@@ -33,25 +64,34 @@ class AttemptBegan(Message):
 
 
 @dataclass(frozen=True)
-class AttemptEnded(Message):
+class AttemptEnded(Message, tag="AttemptEnded"):
     state: RunState
 
 
 @dataclass(frozen=True)
-class RunEnded(Message):
+class RunEnded(Message, tag="RunEnded"):
     state: RunState
     report: str = ""
+    cause: str = ""
+    """A value of Cause. It is stored as text, since later versions may know more causes."""
 
 
 @dataclass(frozen=True)
-class Notice(Message):
+class Unstored(Message, tag="Unstored"):
+    """From here on, some events with this tag were left out, to keep the file within its bound."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class Notice(Message, tag="Notice"):
     text: str
     level: Literal["status", "note", "warning"] = "warning"
     """A status holds only until the next one, which may be empty."""
 
 
 @dataclass(frozen=True)
-class RankChanged(Message):
+class RankChanged(Message, tag="RankChanged"):
     state: RankState
     host: str = ""
 
@@ -62,19 +102,19 @@ class Output(Message):
 
 
 @dataclass(frozen=True)
-class Shown(Message):
+class Shown(Message, tag="Shown"):
     """Rich output from display(): MIME types to text, or to base64 for images."""
 
     bundle: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Logged(Message):
+class Logged(Message, tag="Logged"):
     values: dict[str, list[float]]
 
 
 @dataclass(frozen=True)
-class Bar(Message):
+class Bar(Message, tag="Bar"):
     label: str
     done: float
     total: float | None
@@ -84,7 +124,7 @@ class Bar(Message):
 
 
 @dataclass(frozen=True)
-class Health(Message):
+class Health(Message, tag="Health"):
     steps: int = 0
     compilations: int = 0
     compile_seconds: float = 0
@@ -94,7 +134,7 @@ class Health(Message):
 
 
 @dataclass(frozen=True)
-class Pulse(Message):
+class Pulse(Message, tag="Pulse"):
     """A rank's progress, sent a few times a second while it changes."""
 
     bars: list[Bar] = field(default_factory=list)

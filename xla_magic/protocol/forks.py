@@ -1,11 +1,9 @@
 """Messages between an agent and its fork server."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from xla_magic.protocol.hosts import Environment, ProcessPlan
-from xla_magic.protocol.wire import Message
+from xla_magic.protocol.messages import Message
 
 
 @dataclass(frozen=True)
@@ -15,6 +13,7 @@ class Preload(Message):
     modules: list[str]
     folders: list[str]
     """To add to the import path first."""
+    cwd: str
 
 
 @dataclass(frozen=True)
@@ -29,12 +28,21 @@ class Imported(Message):
 
 @dataclass(frozen=True)
 class Fork(Message):
-    """Comes with descriptors: a trace pipe, then each rank's output pipe and channel."""
+    """Comes with descriptors: a trace pipe, a cleanup pipe, then each rank's output and channel."""
 
     plan: ProcessPlan
     environment: Environment
     writes: dict[str, str]
-    """What importing would have added to these environment' environment."""
+    """What importing would have added to this environment's variables."""
+
+
+@dataclass(frozen=True)
+class UsesSharedMemory(Message):
+    """Sent on the cleanup pipe: torch keeps files for this process, which the agent removes."""
+
+    pid: int
+    folder: str = ""
+    """That of torch's manager of these files, once there is one."""
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,13 @@
-"""Messages between the kernel and a host's agent."""
+"""Messages between the controller and a host's agent."""
 
-from __future__ import annotations
-
+import os
 from dataclasses import dataclass, field
 from typing import Literal
 
-from xla_magic.protocol.wire import Message
+from xla_magic.protocol.messages import Message
 
 STORE_PORTS = 8
 """The last of a host's free ports. Attempts take turns, since the last ranks may be exiting."""
-BackendName = Literal["xla", "torch"]
 DeviceName = Literal["tpu", "cpu", "cuda"]
 
 
@@ -21,12 +19,19 @@ class Environment(Message):
     cwd: str
     path: list[str]
 
+    @property
+    def folders(self) -> list[str]:
+        """The import path, with its relative entries resolved."""
+        return [os.path.normpath(os.path.join(self.cwd, entry)) for entry in self.path]
+
 
 @dataclass(frozen=True)
 class Warm(Message):
-    """Has a fork server made ready for ranks in these environment."""
+    """Has a fork server made ready for ranks in this environment."""
 
-    backend: BackendName
+    backend: str
+    package: str
+    """The backend's, to name if importing it fails."""
     environment: Environment
     modules: list[str] = field(default_factory=list)
 
@@ -35,7 +40,7 @@ class Warm(Message):
 class ProcessPlan(Message):
     """One rank process. It holds two ranks on TPU v2 and v3, and one elsewhere."""
 
-    backend: BackendName
+    backend: str
     device: DeviceName
     world_size: int
     host: int
@@ -142,6 +147,13 @@ class Archive(Message):
 class Shell(Message):
     command: str
     folder: str
+
+
+@dataclass(frozen=True)
+class Diagnostics(Message):
+    """Lines for the run's debug.log."""
+
+    lines: list[str]
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,43 @@
-"""Messages between the kernel and a rank, relayed by the rank's agent."""
-
-from __future__ import annotations
+"""Messages between the controller and a rank, relayed by the rank's agent."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from xla_magic.protocol.hosts import Environment
-from xla_magic.protocol.wire import Message
+from xla_magic.protocol.messages import Message, StrEnum
+from xla_magic.protocol.places import Place
 
-Stage = Literal["opening", "loading", "running", "returning"]
-THIS_CELL = "this cell"
+GIVEN_NAMES = ("rank", "local_rank", "world_size", "device")
 LITERAL = "literal"
 """The key of a last expression whose repr gives the value back."""
 RETURN_VALUE = "return"
 """The name under which a spawned function's result comes back."""
+
+
+class Stage(StrEnum):
+    OPENING = "opening"
+    LOADING = "loading"
+    RUNNING = "running"
+    RETURNING = "returning"
+
+
+@dataclass(frozen=True)
+class Source(Message):
+    """The text of a cell."""
+
+    label: str
+    """What other cells call this one in their tracebacks."""
+    text: str
+    flags: int = 0
+    """For the compiler: the notebook's `from __future__` imports."""
+    last_expression: int | None = None
+    """Where in the text the expression starts whose value the cell shows."""
+
+
+@dataclass(frozen=True)
+class PatchFailed(Message):
+    text: str
+    is_required: bool
 
 
 @dataclass(frozen=True)
@@ -26,15 +50,15 @@ class Opened(Message):
 
 @dataclass(frozen=True)
 class Job(Message):
-    """One cell, or one function call where `source` is None."""
+    """One cell, or one function call where `cell` is None."""
 
     run: str
     path: str
-    label: str
-    """What later cells call this one in their tracebacks."""
-    source: str | None
-    flags: int
-    buffers: str
+    cell: Source | None
+    payload: str
+    """The path of the pickled variables."""
+    pinned_modules: str
+    """The path of the user's modules as they were at the launch, if the run has them."""
     environment: Environment
     outs: list[str]
     gathers: list[str]
@@ -53,20 +77,6 @@ class Job(Message):
 @dataclass(frozen=True)
 class Reached(Message):
     stage: Stage
-
-
-@dataclass(frozen=True)
-class Place(Message):
-    """One frame of a stack. Cells go by their label, other code by its path."""
-
-    file: str
-    line: int
-    function: str
-    text: str
-    kind: Literal["cell", "user", "library"]
-
-    def where(self) -> str:
-        return f"line {self.line}" if self.file == THIS_CELL else f"{self.file}, line {self.line}"
 
 
 @dataclass(frozen=True)
@@ -125,7 +135,7 @@ class Waiting(Message):
 
 @dataclass(frozen=True)
 class Digest(Message):
-    """A digest for the kernel to compare between ranks."""
+    """A digest for the controller to compare between ranks."""
 
     kind: Literal["loader", "model"]
     name: str
@@ -144,7 +154,7 @@ class Stack(Message):
 
 @dataclass(frozen=True)
 class Put(Message):
-    """Sets a key in the small store that the kernel keeps for the ranks."""
+    """Sets a key in the small store that the controller keeps for the ranks."""
 
     key: str
     data: bytes = b""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import os
+import threading
 from collections.abc import Callable
 
 from xla_magic.protocol.hosts import Ping
@@ -28,6 +29,8 @@ class FrameStream:
         self._on_frame, self._on_end = on_frame, on_end
         self._splitter = FrameSplitter()
         self._queue: collections.deque[memoryview] = collections.deque()
+        self._queue_lock = threading.RLock()
+        """The thread of the heartbeats writes too."""
         self._empty = asyncio.Event()
         self._empty.set()
         self._when_drained: set[Callable[[], None]] = set()
@@ -46,11 +49,11 @@ class FrameStream:
         self.send_bytes(frame.encode())
 
     def send_bytes(self, data: bytes) -> None:
-        if not self.closed:
-            self._queue.append(memoryview(data))
-            self.backlog += len(self._queue[-1])
-            if len(self._queue) == 1:
-                self._write()
+        with self._queue_lock:
+            if not self.closed:
+                self._enqueue(data)
+                if len(self._queue) == 1:
+                    self._write()
 
     async def drained(self) -> None:
         await self._empty.wait()
@@ -59,13 +62,30 @@ class FrameStream:
         """Ping the peer until it has sent nothing for `patience` seconds.
 
         Beats are counted instead of seconds, so that this side's own stall is not held against it.
+        Pings come from a thread, so that the peer does not take such a stall for our death.
         """
-        silent_beats = 0
-        while silent_beats < _BEATS and not self.closed:
-            before = self._received
-            self.send(Frame.of(Ping(patience)))
-            await asyncio.sleep(patience / _BEATS)
-            silent_beats = silent_beats + 1 if self._received == before else 0
+        done = threading.Event()
+        arguments = Frame.of(Ping(patience)).encode(), patience / _BEATS, done
+        threading.Thread(None, self._beat, "xla_magic heartbeat", arguments, daemon=True).start()
+        try:
+            silent_beats = 0
+            while silent_beats < _BEATS and not self.closed:
+                before = self._received
+                await asyncio.sleep(patience / _BEATS)
+                silent_beats = silent_beats + 1 if self._received == before else 0
+        finally:
+            done.set()
+
+    def _beat(self, ping: bytes, seconds: float, done: threading.Event) -> None:
+        while not done.is_set():
+            with self._queue_lock:
+                if self.closed or self._loop.is_closed():
+                    return
+                if not self._queue:
+                    self._enqueue(ping)
+                if not self._write_what_fits():
+                    self._loop.call_soon_threadsafe(self._write)
+            done.wait(seconds)
 
     def pause_until_drained(self, other: FrameStream) -> None:
         if not self.closed:
@@ -94,27 +114,39 @@ class FrameStream:
         return bool(data)
 
     def close(self) -> None:
-        if not self.closed:
-            self._loop.remove_reader(self._reading)
-            self._discard()
-            for descriptor in self.descriptors:
-                os.close(descriptor)
-            self.closed = True
+        with self._queue_lock:
+            if not self.closed:
+                self._loop.remove_reader(self._reading)
+                self._discard()
+                for descriptor in self.descriptors:
+                    os.close(descriptor)
+                self.closed = True
+
+    def _enqueue(self, data: bytes) -> None:
+        self._queue.append(memoryview(data))
+        self.backlog += len(self._queue[-1])
 
     def _write(self) -> None:
+        with self._queue_lock:
+            if self._write_what_fits():
+                self._discard()
+            else:
+                self._empty.clear()
+                self._loop.add_writer(self._writing, self._write)
+
+    def _write_what_fits(self) -> bool:
+        """Says no if the rest has to wait."""
         while self._queue:
             try:
                 sent = os.write(self._writing, self._queue[0])
             except BlockingIOError:
-                self._empty.clear()
-                self._loop.add_writer(self._writing, self._write)
-                return
+                return False
             except OSError:  # The peer is gone. Its last frames may still be there to read.
-                break
+                sent = len(self._queue[0])
             self.backlog -= sent
             if rest := self._queue.popleft()[sent:]:
                 self._queue.appendleft(rest)
-        self._discard()
+        return True
 
     def _discard(self) -> None:
         self._queue.clear()

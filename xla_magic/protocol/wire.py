@@ -1,4 +1,4 @@
-"""Typed messages as JSON, in frames that an agent can relay without reading them.
+"""Messages in frames that an agent can relay without reading them.
 
 A frame is a header, a JSON body and raw bytes. The header names a topic (one set of ranks, or one
 request) and a slot (one rank on that host). Nothing here unpickles.
@@ -7,10 +7,11 @@ request) and a slot (one rank on that host). Nothing here unpickles.
 from __future__ import annotations
 
 import dataclasses
-import json
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from xla_magic.protocol.messages import Message, from_json, to_json
 
 AGENT = -1
 """The slot of the agent itself."""
@@ -18,38 +19,6 @@ EVERY_SLOT = -2
 CHUNK_BYTES = 1 << 20
 
 _HEADER = struct.Struct("!IIIi")
-_TYPES: dict[str, type[Message]] = {}
-
-
-class Message:
-    """Base of the frozen dataclasses that cross a process boundary or go on disk.
-
-    A field named `data` holds bytes and travels beside the JSON.
-    """
-
-    def __init_subclass__(cls) -> None:
-        _TYPES[cls.__name__] = cls
-
-
-def to_json(value: object) -> str:
-    return json.dumps(value, default=_as_dict, separators=(",", ":"))
-
-
-def from_json(text: str | bytes) -> Any:
-    return json.loads(text, object_hook=_from_dict)
-
-
-def _as_dict(message: Message) -> dict[str, object]:
-    fields = {name: value for name, value in vars(message).items() if name != "data"}
-    return {"@": type(message).__name__, **fields}
-
-
-def _from_dict(fields: dict[str, Any]) -> object:
-    name = fields.get("@")
-    if isinstance(name, str) and name in _TYPES:
-        del fields["@"]
-        return _TYPES[name](**fields)
-    return fields
 
 
 class Frame(NamedTuple):
@@ -63,7 +32,7 @@ class Frame(NamedTuple):
         return cls(topic, slot, to_json(message).encode(), getattr(message, "data", b""))
 
     def message(self) -> Message:
-        message: Message = from_json(self.body)
+        message = from_json(self.body)
         if self.data:
             message = dataclasses.replace(message, data=self.data)  # type: ignore[type-var]
         return message

@@ -10,7 +10,6 @@ sent whole. So is one that the spawned cell changes, since the cell and the modu
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import importlib
 import linecache
@@ -20,7 +19,8 @@ from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 from xla_magic import origins
-from xla_magic.patching import when_imported
+from xla_magic.diagnostics import suppress
+from xla_magic.patches.import_hook import when_imported
 from xla_magic.serialization import statements, update_in_place
 from xla_magic.serialization.statements import Path, Step
 
@@ -49,7 +49,7 @@ class Imports:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self._namespace = namespace
         self._cells = [statements.of_text(text) for text in cell_texts(namespace)]
-        self._imports = list(dict.fromkeys(one for cell in self._cells for one in cell.imports))
+        self._imports = list(dict.fromkeys(pair for cell in self._cells for pair in cell.imports))
 
     def home(self, name: str) -> Target | None:
         """Where the variable was imported from, if it is still that object."""
@@ -57,7 +57,7 @@ class Imports:
             first, *rest = dotted.replace("*", name).split(".")
             if bound in (name, "*") and first not in _EACH_PROCESS_OWN:
                 # The statement may never have run, and a library's attribute may raise anything.
-                with contextlib.suppress(Exception):
+                with suppress(Exception):
                     home = Target(first, tuple(map(Step, rest)))
                     if _follow(sys.modules[first], home.path) is self._namespace[name]:
                         return home
@@ -78,7 +78,7 @@ class Imports:
             (_one_value, [path for cell in cells for path in cell.assigned]),
         ):
             for root, *path in dict.fromkeys(paths):
-                with contextlib.suppress(Exception):  # As above.
+                with suppress(Exception):  # As above.
                     if home := self.home(root.key):
                         found.update(read(_from_nearest_module(home.module, (*home.path, *path))))
         own = statements.of_tree(spawned or ast.Pass())
@@ -90,7 +90,7 @@ class Imports:
         home, value = self.home(name), self._namespace.get(name)
         if home and update_in_place.is_state(value) and not update_in_place.has_weights(value):
             for module, loaded in origins.users_modules().items():
-                for key in [key for key, one in vars(loaded).items() if one is value]:
+                for key in [key for key, held in vars(loaded).items() if held is value]:
                     yield Target(module, (Step(key),), "share"), value
 
 
@@ -144,7 +144,7 @@ def _plain_attributes(target: Target) -> Iterator[tuple[Target, Any]]:
 def _assign(target: Target, value: Any, module: object) -> None:
     *way, last = target.path
     # The user may have edited the module since, and taken the place away.
-    with contextlib.suppress(AttributeError, LookupError):
+    with suppress(AttributeError, LookupError):
         owner = _follow(module, way)
         if target.how == "share" and isinstance(value, update_in_place.CONTAINERS):
             # Two containers cannot share their contents. An empty one has nothing to tell.

@@ -19,6 +19,16 @@ class CellModule:
     flags: int
     """Compiler flags, for the notebook's `from __future__` imports."""
 
+    @property
+    def last_expression(self) -> int | None:
+        """Where it starts in the source, unless there is none or a semicolon hides its value."""
+        last, lines = self.tree.body[-1], self.source.encode().split(b"\n")
+        after = lines[(last.end_lineno or 1) - 1][last.end_col_offset :]
+        if not isinstance(last, ast.Expr) or after.lstrip().startswith(b";"):
+            return None
+        before = [*lines[: last.lineno - 1], lines[last.lineno - 1][: last.col_offset]]
+        return len(b"\n".join(before).decode())
+
 
 def generate(body: str, flags: int = 0) -> CellModule:
     source = _HEADER + re.sub(r"\r\n?", "\n", body).rstrip() + "\n"
@@ -28,11 +38,13 @@ def generate(body: str, flags: int = 0) -> CellModule:
             warnings.simplefilter("ignore")  # The ranks compile it too, and warn there.
             source = _HEADER + to_python(source.removeprefix(_HEADER))
             tree = ast.parse(source)
-            compile(tree, "<cell>", "exec", flags, dont_inherit=True)
+            compile(source, "<cell>", "exec", flags, dont_inherit=True)
     except SyntaxError as error:
         raise UsageError(_describe(error, source)) from None
-    except ValueError as error:
-        raise UsageError(f"The cell is not valid Python: {error}.") from None
+    except (ValueError, RecursionError, MemoryError) as error:  # The last two: nested too deeply.
+        raise UsageError(
+            f"The cell is not valid Python: {str(error) or 'it is too complex'}."
+        ) from None
     if not tree.body:
         raise UsageError("The cell is empty. Put the code to run below the %%xla_spawn line.")
     return CellModule(source, tree, flags)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
 from xla_magic import phrases
+from xla_magic.diagnostics import suppress
 from xla_magic.serialization.pickling import Pickler
 from xla_magic.serialization.rank_dependent_objects import is_refused
 
@@ -39,7 +39,7 @@ def describe(path: str, part: object, error: BaseException) -> str:
 
 def _fails(part: object, pickler: Pickler, seen: dict[int, object]) -> bool:
     # A part that merely points back at its parent is not the culprit.
-    pickler.persistent_id = lambda one: 0 if one is not part and id(one) in seen else None
+    pickler.persistent_id = lambda met: 0 if met is not part and id(met) in seen else None
     try:
         pickler.dump(part)
     except Exception:  # A __reduce__ may raise anything.
@@ -61,7 +61,7 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
         yield "\0.__defaults__", value.__defaults__
         yield "\0.__kwdefaults__", value.__kwdefaults__
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
+            with suppress(ValueError):
                 yield f"\0.<closure>.{name}", cell.cell_contents
     attributes = dict(getattr(value, "__dict__", {}))
     if isinstance(attributes.get("_modules"), dict):  # How torch.nn.Module holds its layers.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import mmap
 import sys
 from typing import Any
 
+from xla_magic.diagnostics import suppress
 from xla_magic.serialization.definitions import Reduced
 
 
@@ -43,7 +43,7 @@ def reduce_mapped_file(value: Any) -> Reduced | None:
 def _still_has_its_file(whole: Any) -> bool:
     """The name may be gone by now, or be another file's."""
     start = ctypes.string_at(whole.ctypes.data, min(whole.nbytes, 1 << 16))
-    with contextlib.suppress(OSError), open(whole.filename or "", "rb") as file:
+    with suppress(OSError), open(whole.filename or "", "rb") as file:
         file.seek(whole.offset)
         return file.read(len(start)) == start
     return False

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from xla_magic.patching import replace, when_imported
+from xla_magic.patches.import_hook import when_imported
 
 
 class _Setting(NamedTuple):
@@ -35,6 +36,11 @@ def _changed_pandas_options(pandas: Any) -> dict[str, object]:
     return {key: value for key, value in now.items() if value != first[key]}
 
 
+def _set_attributes(module: object, values: dict[str, object]) -> None:
+    for name, value in values.items():
+        setattr(module, name, value)
+
+
 _SETTINGS = {
     "recursion": _Setting(
         "sys", lambda m: m.getrecursionlimit(), lambda m, limit: m.setrecursionlimit(limit)
@@ -46,7 +52,7 @@ _SETTINGS = {
     "cudnn": _Setting(
         "torch.backends.cudnn",
         lambda m: {name: getattr(m, name) for name in ("enabled", "benchmark", "deterministic")},
-        lambda m, flags: replace(m, **flags),
+        _set_attributes,
     ),
     "sharing": _Setting(
         "torch.multiprocessing",
@@ -91,4 +97,10 @@ def restore(state: Mapping[str, Any]) -> None:
 
 
 def _write(setting: _Setting, value: object, module: object) -> None:
-    setting.write(module, value)
+    try:
+        setting.write(module, value)
+    except Exception as error:  # This may run inside the user's `import`.
+        reason = f"{type(error).__name__}: {error}"
+        warnings.warn(
+            f"A setting of {setting.module} did not reach the rank. {reason}", stacklevel=1
+        )

@@ -2,30 +2,48 @@
 
 `model = Net()` needs no `model`, but `model = model.to(device)` does, so the analysis follows the
 order of execution. Where it is unsure, it asks for the name.
+
+It must take whatever Python compiles, in time near its length. So the tree is walked without
+recursion, sets of names are bits of an integer, and the source is compiled as text: compiling a
+tree has a lower limit of depth.
 """
 
 from __future__ import annotations
 
 import ast
 import contextlib
-import dis
-import functools
+import inspect
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
 from xla_magic.serialization.cell_module import to_python
+from xla_magic.serialization.code_names import inner_code, named_in_strings, names_in_code
 
 _DYNAMIC = {"exec", "eval", "globals", "locals", "vars", "get_ipython"}
 _MAGICS_THAT_RUN_CODE = {"time", "timeit", "prun", "capture"}
+_Steps = Iterator[ast.AST | None]
+"""A visit gives the nodes within it, and goes on once each has been visited."""
+
+
+@dataclass(frozen=True)
+class NameSet:
+    bits: int = 0
+    places: Mapping[str, int] = field(default_factory=dict)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.places and bool(self.bits >> self.places[name] & 1)
+
+    def __len__(self) -> int:
+        return self.bits.bit_count()
 
 
 @dataclass
 class Names:
-    reads: dict[str, frozenset[str]] = field(default_factory=dict)
+    reads: dict[str, NameSet] = field(default_factory=dict)
     """Each name that may be needed, with the names that are sure to be set whenever it is read."""
     certain: set[str] = field(default_factory=set)
     """The reads that the cell cannot have set first."""
@@ -40,137 +58,129 @@ class Names:
     """Whether the cell may set names that cannot be seen here."""
 
 
-def analyse(tree: ast.Module) -> Names:
+def analyse(source: str | bytes) -> Names:
+    """Raises SyntaxError or ValueError for what is not Python."""
     flow = _Flow()
-    flow.block(tree.body)
-    flow.names.sure = set(flow.sure)
-    for name in list(flow.functions):
-        flow.call(name)  # They may be called through a result, or by a later cell.
+    tree = flow.parse(source)
+    flow.walk(tree.body)
+    names = flow.names
+    names.sure = {name for name in flow.places if name in NameSet(flow.sure, flow.places)}
+    flow.mention(list(flow.functions))  # They may be called through a result, or by a later cell.
+    names.reads = {name: NameSet(bits, flow.places) for name, bits in flow.reads.items()}
+    constants = []
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute):
-            flow.names.attributes.add(node.attr)
+        if isinstance(node, ast.Constant):
+            constants.append(node.value)
+        elif isinstance(node, ast.Attribute):
+            names.attributes.add(node.attr)
         elif isinstance(node, ast.Import):
-            flow.names.imports.update(alias.name for alias in node.names)
+            names.imports.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            flow.names.imports.update(f"{node.module}.{alias.name}" for alias in node.names)
-            flow.names.imports.add(node.module)
-    used = {*flow.names.reads, *flow.names.deferred}
-    constants = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
-    for name in _named_in_strings(constants, used, flow.names.attributes):
-        flow.names.reads[name] = frozenset()
-    flow.names.dynamic |= bool(_DYNAMIC & (flow.names.reads.keys() | flow.names.deferred))
-    return flow.names
+            names.imports.update(f"{node.module}.{alias.name}" for alias in node.names)
+            names.imports.add(node.module)
+    used = {*names.reads, *names.deferred}
+    names.reads |= dict.fromkeys(named_in_strings(constants, used, names.attributes), NameSet())
+    names.dynamic |= bool(_DYNAMIC & (names.reads.keys() | names.deferred))
+    return names
 
 
-def _named_in_strings(
-    constants: Iterable[object], reads: set[str], attributes: set[str]
-) -> Iterator[str]:
-    """As in `'resume' in globals()`, and in pandas' `df.query('a > @limit')`."""
-    for text in (one for one in constants if isinstance(one, str)):
-        if "globals" in reads and text.isidentifier() and text not in ("In", "Out", "_"):
-            yield text
-        if {"query", "eval"} & attributes:
-            yield from re.findall(r"(?<!\w)@([^\W\d]\w*)", text)
-
-
-@dataclass(frozen=True)
-class CodeNames:
-    reads: frozenset[str]
-    writes: frozenset[str]
-    attributes: frozenset[str]
-    imports: frozenset[str]
-
-
-@functools.lru_cache(maxsize=1024)
-def names_in_code(code: CodeType) -> CodeNames:
-    """The globals that compiled code uses, nested functions and classes included."""
-    reads, writes, attributes, imports = set(), set(), set(code.co_names), set()
-    for step in dis.get_instructions(code):
-        if step.opname in (
-            "LOAD_GLOBAL",
-            "LOAD_NAME",
-            "LOAD_FROM_DICT_OR_GLOBALS",
-            "DELETE_GLOBAL",
-        ):
-            reads.add(step.argval)
-        elif step.opname == "STORE_GLOBAL":
-            writes.add(step.argval)
-        elif step.opname == "IMPORT_NAME":
-            imports.add(step.argval)
-    reads |= set(_named_in_strings(code.co_consts, reads, attributes))
-    for inner in (names_in_code(one) for one in code.co_consts if isinstance(one, CodeType)):
-        reads |= inner.reads
-        writes |= inner.writes
-        attributes |= inner.attributes
-        imports |= inner.imports
-    return CodeNames(*map(frozenset, (reads, writes, attributes, imports)))
-
-
-class _Flow(ast.NodeVisitor):
+class _Flow:
     """Walks module-level code in the order in which it runs."""
 
     def __init__(self) -> None:
         self.names = Names()
-        self.sure: set[str] = set()
+        self.places: dict[str, int] = {}
+        """Each name's bit."""
+        self.sure = 0
+        self.reads: dict[str, int] = {}
         self.functions: dict[str, set[str]] = {}
-        self._local: set[str] = set()
+        """What each function or class reads when it is called."""
+        self._called: dict[str, int] = {}
+        """What was sure at every mention of each. A mention with more that is sure adds nothing."""
+        self._read_by_functions: set[str] = set()
+        self._code: dict[tuple[str, int], list[CodeType]] = {}
+        self._local = 0
         self._class: set[str] | None = None
 
-    def block(self, nodes: Iterable[ast.AST | None]) -> None:
-        for node in filter(None, nodes):
-            self.visit(node)
+    def parse(self, source: str | bytes) -> ast.Module:
+        """Also compiles it, so that the compiler works out the scopes inside functions."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(source)
+            flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+            waiting = inner_code(compile(source, "", "exec", flags, dont_inherit=True))
+        self._code = {}
+        while waiting:
+            code = waiting.pop()
+            is_named = code.co_name.isidentifier() or code.co_name == "<lambda>"
+            if is_named and code.co_flags & inspect.CO_OPTIMIZED:
+                self._code.setdefault((code.co_name, code.co_firstlineno), []).append(code)
+            else:  # A class body, a comprehension, or the scope of type parameters.
+                waiting += inner_code(code)
+        return tree
+
+    def walk(self, nodes: Iterable[ast.AST]) -> None:
+        stack: list[_Steps] = [iter(nodes)]
+        while stack:
+            for node in filter(None, stack[-1]):
+                visit = getattr(self, f"visit_{type(node).__name__}", ast.iter_child_nodes)
+                stack.append(iter(visit(node) or ()))
+                break
+            else:
+                stack.pop()
 
     def read(self, name: str, *, now: bool = True) -> None:
-        if name not in self.sure:
-            before = self.names.reads.get(name, self.sure)
-            self.names.reads[name] = frozenset(self.sure.intersection(before))
-            if now and name not in self.names.binds:
-                self.names.certain.add(name)
-        self.call(name)
+        if self._note_read(name, self.sure) and now and name not in self.names.binds:
+            self.names.certain.add(name)
+        self.mention([name])
 
-    def call(self, name: str) -> None:
+    def mention(self, names: list[str]) -> None:
         """A function reads its globals no sooner than it is first mentioned."""
-        reads = self.functions.pop(name, None)
-        if reads is not None:
-            for inner in reads:
-                self.read(inner, now=False)
-            self.functions[name] = reads
+        while names:
+            name = names.pop()
+            before = self._called.get(name)
+            if name in self.functions and (before is None or before & ~self.sure):
+                self._called[name] = sure = self.sure if before is None else before & self.sure
+                for inner in self.functions[name]:
+                    self._note_read(inner, sure)
+                self._read_by_functions |= self.functions[name]
+                names += self.functions[name]
 
     def bind(self, name: str | None) -> None:
         if name and self._class is not None:
-            self._local.add(name)
+            self._local |= self._bit(name)
         elif name:
-            self.sure.add(name)
+            self.sure |= self._bit(name)
             self.names.binds.add(name)
 
-    def branches(self, *paths: Iterable[ast.AST | None]) -> None:
+    def branches(self, *paths: Iterable[ast.AST | None]) -> _Steps:
         """Exactly one of these runs, so only what all of them set is sure afterwards."""
-        start, ends = self.sure, []
+        start, common = self.sure, -1
         for path in paths:
-            self.sure = set(start)
-            self.block(path)
-            ends.append(self.sure)
-        self.sure = set.intersection(*ends)
+            self.sure = start
+            yield from path
+            common &= self.sure
+        self.sure = common
 
     def visit_Name(self, node: ast.Name) -> None:
         if isinstance(node.ctx, ast.Store):
             self.bind(node.id)
-        elif node.id not in self._local:
+        elif not self._local & self._bit(node.id):
             self.read(node.id)
 
-    def visit_Assign(self, node: ast.Assign) -> None:
-        self.block([node.value, *node.targets])
+    def visit_Assign(self, node: ast.Assign) -> _Steps:
+        yield from [node.value, *node.targets]
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+    def visit_AugAssign(self, node: ast.AugAssign) -> _Steps:
         if isinstance(node.target, ast.Name):
-            self.visit(ast.Name(node.target.id, ast.Load()))
-        self.block([node.value, node.target])
+            yield ast.Name(node.target.id, ast.Load())
+        yield from [node.value, node.target]
 
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
-        self.block([node.value, node.annotation, node.target if node.value else None])
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> _Steps:
+        yield from [node.value, node.annotation, node.target if node.value else None]
 
-    def visit_NamedExpr(self, node: ast.NamedExpr) -> None:
-        self.visit(node.value)
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> _Steps:
+        yield node.value
         self.names.binds.add(node.target.id)  # Possibly skipped, as in `a or (b := c)`.
 
     def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
@@ -185,90 +195,110 @@ class _Flow(ast.NodeVisitor):
 
     visit_ImportFrom = visit_Import
 
-    def visit_If(self, node: ast.If) -> None:
-        self.visit(node.test)
-        self.branches(node.body, node.orelse)
+    def visit_If(self, node: ast.If) -> _Steps:
+        yield node.test
+        yield from self.branches(node.body, node.orelse)
 
-    def visit_For(self, node: ast.For | ast.AsyncFor) -> None:
-        self.visit(node.iter)
-        self.branches([node.target, *node.body], node.orelse, [])
+    def visit_For(self, node: ast.For | ast.AsyncFor) -> _Steps:
+        yield node.iter
+        yield from self.branches([node.target, *node.body], node.orelse, [])
 
     visit_AsyncFor = visit_For
 
-    def visit_While(self, node: ast.While) -> None:
-        self.visit(node.test)
-        self.branches(node.body, node.orelse, [])
+    def visit_While(self, node: ast.While) -> _Steps:
+        yield node.test
+        yield from self.branches(node.body, node.orelse, [])
 
-    def visit_Try(self, node: Any) -> None:
-        start = set(self.sure)
-        self.branches([*node.body, *node.orelse], *([handler] for handler in node.handlers))
+    def visit_Try(self, node: Any) -> _Steps:
+        start = self.sure
+        handlers = ([handler] for handler in node.handlers)
+        yield from self.branches([*node.body, *node.orelse], *handlers)
         after, self.sure = self.sure, start
-        self.block(node.finalbody)
+        yield from node.finalbody
         self.sure |= after
 
     visit_TryStar = visit_Try
 
-    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> None:
-        self.block([node.type])
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> _Steps:
+        yield node.type
         self.bind(node.name)
-        self.block(node.body)
+        yield from node.body
 
-    def visit_Match(self, node: ast.Match) -> None:
-        self.visit(node.subject)
-        self.branches(*([case] for case in node.cases), [])
+    def visit_Match(self, node: ast.Match) -> _Steps:
+        yield node.subject
+        yield from self.branches(*([case] for case in node.cases), [])
 
-    def visit_MatchAs(self, node: ast.MatchAs | ast.MatchStar | ast.MatchMapping) -> None:
-        self.generic_visit(node)
+    def visit_MatchAs(self, node: ast.MatchAs | ast.MatchStar | ast.MatchMapping) -> _Steps:
+        yield from ast.iter_child_nodes(node)
         self.bind(node.rest if isinstance(node, ast.MatchMapping) else node.name)
 
     visit_MatchStar = visit_MatchMapping = visit_MatchAs
 
     def visit_ListComp(
         self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
-    ) -> None:
+    ) -> _Steps:
         first, *rest = node.generators
-        self.visit(first.iter)
-        body = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+        yield first.iter
         with self._inner_scope():
-            self.block([first.target, *first.ifs])
+            yield from [first.target, *first.ifs]
             for generator in rest:
-                self.block([generator.iter, generator.target, *generator.ifs])
-            self.block(body)
+                yield from [generator.iter, generator.target, *generator.ifs]
+            yield from [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
 
     visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
 
-    def visit_Lambda(self, node: ast.Lambda) -> None:
-        self.visit(node.args)
-        for name in self._body_reads(ast.Expr(node)):
+    def visit_Lambda(self, node: ast.Lambda) -> _Steps:
+        yield node.args
+        for name in self._body_reads("<lambda>", node.lineno):  # The first takes its whole line's.
             self.read(name, now=False)
 
-    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
-        self.block([*node.decorator_list, node.args, node.returns])
-        self._define(node, self._body_reads(node))
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> _Steps:
+        yield from [*node.decorator_list, node.args, node.returns]
+        first_line = min(part.lineno for part in (node, *node.decorator_list))
+        # A decorator in brackets may begin below its `@`, where the code is said to begin.
+        lines = range(first_line, 0, -1) if node.decorator_list else [first_line]
+        line = next((line for line in lines if (node.name, line) in self._code), 0)
+        self._define(node, self._body_reads(node.name, line))
 
     visit_AsyncFunctionDef = visit_FunctionDef
 
-    def visit_ClassDef(self, node: ast.ClassDef) -> None:
-        self.block([*node.decorator_list, *node.bases, *node.keywords])
+    def visit_ClassDef(self, node: ast.ClassDef) -> _Steps:
+        yield from [*node.decorator_list, *node.bases, *node.keywords]
         with self._inner_scope() as method_reads:
-            self.block(node.body)
+            yield from node.body
         self._define(node, method_reads)
 
-    def visit_Call(self, node: ast.Call) -> None:
-        self.generic_visit(node)
+    def visit_Call(self, node: ast.Call) -> _Steps:
+        yield from ast.iter_child_nodes(node)
         match node:
             case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments):
-                texts = [str(one.value) for one in arguments if isinstance(one, ast.Constant)]
+                texts = [str(part.value) for part in arguments if isinstance(part, ast.Constant)]
                 runs_code = method.endswith("_magic") and _MAGICS_THAT_RUN_CODE & set(texts[:1])
                 for text in texts:
                     for plain, braced in re.findall(r"\$(\w+)|\{([^{}]+)\}", text):
-                        self._embedded(plain or braced)
+                        yield from self._embedded(plain or braced)
                 for text in texts[1:] if runs_code else ():
-                    self._embedded(re.sub(r"^(\s*(-[nrp]\s*\d+|-\w+)\s)+", "", text).strip())
+                    code = re.sub(r"^(\s*(-[nrp]\s*\d+|-\w+)\s)+", "", text).strip()
+                    yield from self._embedded(code)
 
-    def _embedded(self, text: str) -> None:
-        with contextlib.suppress(SyntaxError, ValueError):
-            self.block(ast.parse(to_python(text)).body)
+    def _embedded(self, text: str) -> _Steps:
+        outer = self._code
+        try:
+            tree = self.parse(to_python(text))
+        except (SyntaxError, ValueError):  # Braces in a shell command need not hold Python.
+            return
+        yield from tree.body
+        self._code = outer
+
+    def _bit(self, name: str) -> int:
+        return 1 << self.places.setdefault(name, len(self.places))
+
+    def _note_read(self, name: str, sure: int) -> bool:
+        """Says whether the name may be needed."""
+        if sure & self._bit(name):
+            return False
+        self.reads[name] = self.reads.get(name, sure) & sure
+        return True
 
     def _define(
         self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, reads: set[str]
@@ -277,20 +307,17 @@ class _Flow(ast.NodeVisitor):
         if self._class is not None:
             self._class |= reads
             return
-        self.functions[node.name] = self.functions.get(node.name, set()) | reads
-        if node.decorator_list:
-            self.call(node.name)
+        self.functions.setdefault(node.name, set()).update(reads)
+        self._called.pop(node.name, None)
+        # A function that was mentioned earlier may call this one from now on.
+        if node.decorator_list or node.name in self._read_by_functions:
+            self.mention([node.name])
 
-    def _body_reads(self, node: ast.stmt) -> set[str]:
-        """Let the compiler work out the scopes inside a function."""
-        module = ast.fix_missing_locations(ast.Module([node], []))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            code = compile(module, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    def _body_reads(self, name: str, line: int) -> set[str]:
         reads: set[str] = set()
-        for inner in (names_in_code(one) for one in code.co_consts if isinstance(one, CodeType)):
-            reads |= inner.reads
-            self.names.binds |= inner.writes
+        for used in map(names_in_code, self._code.pop((name, line), ())):
+            reads |= used.reads
+            self.names.binds |= used.writes
         self.names.deferred |= reads
         return reads
 
@@ -298,6 +325,6 @@ class _Flow(ast.NodeVisitor):
     def _inner_scope(self) -> Iterator[set[str]]:
         """A class body or a comprehension, whose names are not the module's."""
         outer = self._local, self._class
-        self._local, self._class = set(self._local), set()
+        self._class = set()
         yield self._class
         self._local, self._class = outer

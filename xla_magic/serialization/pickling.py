@@ -26,7 +26,7 @@ from xla_magic.serialization.unpickling import Definitions
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Adds values to a buffers one by one, noting the code and modules that they depend on.
+    """Pickles values one by one, noting the code and modules that they depend on.
 
     Args:
         namespace: Functions with these globals are rebuilt on the namespace where they arrive.

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import logging
 import random
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
+from xla_magic.diagnostics import suppress
 from xla_magic.serialization import library_settings
 from xla_magic.serialization.definitions import Reduced
 
-State = dict[str, Any]
+State = Mapping[str, Any]
 _SINGLETONS = (("os", "environ"), ("numpy.random.mtrand", "_rand"), ("matplotlib", "rcParams"))
 
 
-def capture() -> State:
+def capture() -> dict[str, Any]:
     """Read the state without importing anything or advancing any generator."""
-    state: State = {
+    state: dict[str, Any] = {
         "random": random.getstate(),
-        "warnings": [one for one in warnings.filters if one[2].__module__ == "builtins"],
+        "warnings": [entry for entry in warnings.filters if entry[2].__module__ == "builtins"],
         "logging": _logger_state(logging.root),
         **library_settings.capture(),
     }
@@ -44,7 +44,7 @@ def capture() -> State:
 
 def _precision(torch: Any) -> Any:
     # torch 2.9 calls this deprecated, and will not say once per-backend settings are mixed in.
-    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+    with warnings.catch_warnings(), suppress(RuntimeError):
         warnings.simplefilter("ignore")
         return torch.get_float32_matmul_precision()
 
@@ -58,7 +58,7 @@ def comparable(value: Any) -> object:
     return value
 
 
-def seeds(state: State) -> State:
+def seeds(state: State) -> dict[str, Any]:
     """Generators that the notebook has not even imported still start alike on all ranks."""
     seed = random.SystemRandom().getrandbits(32)
     return {f"{name} seed": seed for name in ("numpy", "torch") if name not in state}
@@ -76,7 +76,7 @@ def restore(state: State) -> None:
             torch.set_float32_matmul_precision(precision)
 
     def set_filters(filters: list[Any]) -> None:
-        own = [one for one in warnings.filters if one not in filters]
+        own = [entry for entry in warnings.filters if entry not in filters]
         warnings.resetwarnings()
         warnings.filters[:] = [*filters, *own]  # type: ignore[index]
 
@@ -127,9 +127,9 @@ def _stream(name: str) -> object:
 
 def _logger_state(logger: logging.Logger) -> tuple[Any, ...]:
     handlers = [
-        (getattr(one, "baseFilename", None), one.level, _formatter(one))
-        for one in logger.handlers
-        if isinstance(one, logging.StreamHandler)
+        (getattr(handler, "baseFilename", None), handler.level, _formatter(handler))
+        for handler in logger.handlers
+        if isinstance(handler, logging.StreamHandler)
     ]
     return logger.level, logger.propagate, handlers
 

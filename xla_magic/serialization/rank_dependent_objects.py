@@ -5,12 +5,12 @@ Each is rebuilt for its rank or refused, because as it is it would train wrongly
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import tempfile
 from typing import Any
 
+from xla_magic.diagnostics import suppress
 from xla_magic.serialization import unpickling
 from xla_magic.serialization.definitions import Reduced
 
@@ -85,5 +85,5 @@ class HostLock:
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.close(vars(self).pop("_descriptor"))

@@ -25,7 +25,8 @@ def successors(old: Any, new: Any) -> Successors:
         return {}
     module = torch.nn.Module
     before, after = (
-        dict([*module.named_modules(one), *module.named_parameters(one)]) for one in (old, new)
+        dict([*module.named_modules(model), *module.named_parameters(model)])
+        for model in (old, new)
     )
     is_alike = before.keys() == after.keys()
     return {id(before[path]): after[path] for path in before if path} if is_alike else {}
@@ -45,14 +46,14 @@ def hand_over(namespace: dict[str, Any], known: Successors) -> None:
     }
     free = {key: new for key, new in known.items() if key not in in_other_models}
     for name, value in variables.items():
-        if not any(id(one) in known for one in _held_by(value)):
+        if not any(id(held) in known for held in _held_by(value)):
             continue
         if isinstance(value, torch.optim.Optimizer):
-            for one in (value, *vars(value).values()):  # SAM and Lookahead wrap another.
-                if isinstance(one, torch.optim.Optimizer):
-                    repoint(one, known)
+            for inner in (value, *vars(value).values()):  # SAM and Lookahead wrap another.
+                if isinstance(inner, torch.optim.Optimizer):
+                    repoint(inner, known)
         elif isinstance(value, list):
-            value[:] = [free.get(id(one), one) for one in value]
+            value[:] = [free.get(id(item), item) for item in value]
         elif isinstance(value, torch.nn.Module | torch.Tensor):
             namespace[name] = free.get(id(value), value)
         else:
@@ -84,7 +85,7 @@ def _fits(weights: dict[str, Any], model: Any) -> bool:
     return (
         bool(weights)
         and own.keys() == weights.keys()
-        and all(torch.is_tensor(one) and not is_lazy(one) for one in weights.values())
+        and all(torch.is_tensor(weight) and not is_lazy(weight) for weight in weights.values())
         and all(is_lazy(own[key]) or own[key].shape == weights[key].shape for key in own)
     )
 
@@ -94,9 +95,9 @@ def repoint(optimizer: Any, known: Successors) -> None:
 
     groups, state = (vars(optimizer).get(name, {}) for name in ("param_groups", "state"))
     for group in groups:
-        group["params"][:] = [known.get(id(one), one) for one in group["params"]]
+        group["params"][:] = [known.get(id(parameter), parameter) for parameter in group["params"]]
     is_capturable = any(group.get("capturable") for group in groups)
-    for old in [one for one in state if id(one) in known]:
+    for old in [parameter for parameter in state if id(parameter) in known]:
         new = known[id(old)]
         state[new] = {
             key: value.to(new.device)
@@ -110,9 +111,13 @@ def _held_by(value: Any) -> Iterator[object]:
     torch = sys.modules["torch"]
     kind = type(value)  # A proxy may do anything when it is asked for its class.
     if issubclass(kind, torch.optim.Optimizer):
-        yield from (one for group in vars(value).get("param_groups", ()) for one in group["params"])
+        yield from (
+            parameter
+            for group in vars(value).get("param_groups", ())
+            for parameter in group["params"]
+        )
     elif kind is list and len(value) <= _LONGEST_LIST:
-        yield from (one for one in value if issubclass(type(one), torch.Tensor))
+        yield from (item for item in value if issubclass(type(item), torch.Tensor))
     elif issubclass(kind, torch.nn.Module | torch.Tensor):
         yield value
     elif "scheduler" in str(kind.__module__).lower() or issubclass(

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-from xla_magic import phrases
+from xla_magic import diagnostics, phrases
+from xla_magic.diagnostics import suppress
 from xla_magic.protocol.ranks import RETURN_VALUE
 from xla_magic.serialization import find_unpicklable
 from xla_magic.serialization.pickle_buffers import PickleBuffers
@@ -31,7 +31,7 @@ class _ResultPickler(Pickler):
 def pack(
     names: Iterable[str], rank: UnpickleContext, run: str
 ) -> tuple[PickleBuffers, dict[str, str]]:
-    """A buffers of the values that can be returned, and why each of the others cannot."""
+    """The pickle of the values that can be returned, and why each of the others cannot."""
     names = list(names)
     problems = {
         name: f"`{name}` was never set.{phrases.suggestion(name, rank.namespace)}"
@@ -62,7 +62,7 @@ def unpack(data: bytearray, notebook: UnpickleContext) -> tuple[dict[str, Any], 
     for name in values:
         try:
             loaded[name] = next(values)
-        except Exception as error:  # A __setstate__ may raise anything.
+        except BaseException as error:  # A __setstate__ may raise anything, even SystemExit.
             reason = f"{type(error).__name__}: {error}"
             return loaded, {name: f"`{name}` could not be loaded in the notebook: {reason}"}
     return loaded, {}
@@ -72,7 +72,8 @@ def pack_exceptions(chain: list[BaseException], rank: UnpickleContext, run: str)
     pickler = _ResultPickler(rank, run)
     try:
         pickler.dump(chain)
-    except Exception:  # The report does not depend on it.
+    except BaseException as error:  # The report does not depend on it.
+        diagnostics.note_error(error)
         return b""
     return b"".join(pickler.buffers().pieces()) if sum(pickler.size) < 1 << 24 else b""
 
@@ -81,7 +82,7 @@ def unpack_exception(
     data: bytes, explicit: list[bool], notebook: UnpickleContext
 ) -> BaseException | None:
     """The last exception of a packed chain, linked to the earlier ones as it was."""
-    with contextlib.suppress(Exception):  # Many exception classes pickle but do not load.
+    with suppress(BaseException):  # Many exception classes pickle but do not load.
         chain: list[BaseException] = next(notebook.unpack(PickleBuffers.within(bytearray(data))))
         for earlier, later, caused in zip(chain, chain[1:], explicit, strict=False):
             setattr(later, "__cause__" if caused else "__context__", earlier)

@@ -8,12 +8,9 @@ import re
 import sys
 from collections.abc import Iterable
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Source(NamedTuple):
-    label: str
-    text: str
+from xla_magic.protocol.ranks import Source
 
 
 def defining(definitions: Iterable[object]) -> dict[str, Source]:

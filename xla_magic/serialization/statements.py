@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
+import itertools
 import re
 import warnings
 from typing import Any, NamedTuple
+
+from xla_magic.diagnostics import suppress
 
 _CHANGING_METHOD = re.compile(
     r"add|append|clear|discard|extend|insert|pop|remove|reverse|set|setdefault|sort|update"
@@ -39,7 +41,7 @@ class Statements(NamedTuple):
 
 @functools.cache
 def of_text(text: str) -> Statements:
-    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings():
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return of_tree(ast.parse(text))
     return Statements([], [], [], [])
@@ -51,11 +53,13 @@ def of_tree(tree: ast.AST) -> Statements:
     for node in ast.walk(tree):
         match node:
             case ast.Import(names):
-                for one in names:
-                    root = one.name.partition(".")[0]
-                    imports.append((one.asname, one.name) if one.asname else (root, root))
+                for alias in names:
+                    root = alias.name.partition(".")[0]
+                    imports.append((alias.asname, alias.name) if alias.asname else (root, root))
             case ast.ImportFrom(str(module), names, 0):
-                imports.extend((one.asname or one.name, f"{module}.{one.name}") for one in names)
+                imports.extend(
+                    (alias.asname or alias.name, f"{module}.{alias.name}") for alias in names
+                )
             case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()) if _path(node):
                 assigned.append(_path(node))
             case ast.Attribute(owner, ctx=ast.Store() | ast.Del()):
@@ -68,23 +72,30 @@ def of_tree(tree: ast.AST) -> Statements:
                 set_by_name.append(_path(owner))
             case ast.Call(ast.Attribute(owner, method)) if _CHANGING_METHOD.fullmatch(method):
                 changed.append(_start(owner))
-    return Statements(imports, *([*filter(None, one)] for one in (assigned, changed, set_by_name)))
+    return Statements(
+        imports, *([*filter(None, paths)] for paths in (assigned, changed, set_by_name))
+    )
 
 
 def _path(node: ast.expr) -> Path:
     """Empty for an expression that is no path."""
-    match node:
-        case ast.Name(name):
-            return (Step(name),)
-        case ast.Attribute(owner, name) if way := _path(owner):
-            return *way, Step(name)
-        case ast.Subscript(owner, ast.Constant(key)) if way := _path(owner):
-            return *way, Step(key, is_item=True)
-    return ()
+    steps = _steps(node)
+    return () if None in steps else tuple(filter(None, steps))
 
 
 def _start(node: ast.expr) -> Path:
     """As much of the expression as is a path: `config.TABLE` of `config.TABLE[key].sizes`."""
-    while not _path(node) and isinstance(node, ast.Attribute | ast.Subscript):
+    return tuple(filter(None, itertools.takewhile(bool, _steps(node))))
+
+
+def _steps(node: ast.expr) -> list[Step | None]:
+    """From the name on. None stands for a computed key, or for a start that is no name."""
+    steps: list[Step | None] = []
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        match node:
+            case ast.Attribute(_, name):
+                steps.append(Step(name))
+            case ast.Subscript(_, key):
+                steps.append(Step(key.value, True) if isinstance(key, ast.Constant) else None)
         node = node.value
-    return _path(node)
+    return [Step(node.id) if isinstance(node, ast.Name) else None, *reversed(steps)]

@@ -6,17 +6,25 @@ sent, returned, or set by the ranks. A change in place shows as a new digest of 
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
+from xla_magic import diagnostics
+from xla_magic.diagnostics import suppress
 from xla_magic.serialization import process_state, unpickling
 from xla_magic.serialization.assignments import Target
 from xla_magic.serialization.definitions import Reduced
 from xla_magic.serialization.pickling import Pickler
 from xla_magic.serialization.unpickling import Definitions
+
+
+class Snapshot(NamedTuple):
+    value: object
+    digest: bytes
+    weights: bytes
+    """The digest of a model's weights alone."""
 
 
 class SyncState:
@@ -30,8 +38,7 @@ class SyncState:
         self.trainers: set[str] = set()
         """The variables that hold a parameter or an optimizer, however deep."""
         self.edited: list[Any] = []
-        self._variables: dict[str, tuple[object, bytes]] = {}
-        self._weights: dict[str, bytes] = {}
+        self._variables: dict[str, Snapshot] = {}
         self._forced: set[str] = set()
         self._definitions: dict[int, bytes] = {}
         self._process_state: dict[str, object] = {}
@@ -45,15 +52,18 @@ class SyncState:
         self._forced = set(self._verdicts)
         resent = {id(self.namespace[name]) for name in self._verdicts}
         self.edited = [
-            one
-            for one in self.definitions.by_token.values()
-            if id(one) in self._definitions
-            and (id(one) in resent or self._definitions[id(one)] != self._digest(one))
+            definition
+            for definition in self.definitions.by_token.values()
+            if id(definition) in self._definitions
+            and (
+                id(definition) in resent
+                or self._definitions[id(definition)] != self._digest(definition)
+            )
         ]
         return Pickler(
             self.namespace,
             self.definitions,
-            changed={id(one) for one in self.edited},
+            changed={id(definition) for definition in self.edited},
             stand_ins=_Residents(self),
         )
 
@@ -64,27 +74,34 @@ class SyncState:
 
     def is_unchanged(self, name: str) -> bool:
         value = self.namespace.get(name)
-        known, digest = self._variables.get(name, (self, b""))
+        known, digest, _ = self._variables.get(name, (self, b"", b""))
         return known is value and digest == self._variable_digest(name)
 
     def changed_in_place(self, resent: Iterable[str]) -> dict[str, bool]:
         """Each with whether it is a model whose weights the notebook has left alone."""
         return {
             name: name not in self._forced
-            and self._weights[name] == self._weights_digest(self.namespace[name]) != b""
+            and self._variables[name].weights == self._weights_digest(self.namespace[name]) != b""
             for name in resent
-            if name in self._variables and self._variables[name][0] is self.namespace[name]
+            if name in self._variables and self._variables[name].value is self.namespace[name]
         }
 
-    def settle(self, names: Iterable[str], definitions: Iterable[Any] = ()) -> None:
-        """Note that the ranks' values of these are now at least as new as the notebook's."""
-        for name in filter(str.isidentifier, names):
-            self.in_ranks.add(name)
-            if name in self.namespace:
-                value = self.namespace[name]
-                self._variables[name] = value, self._variable_digest(name)
-                self._weights[name] = self._weights_digest(value)
-        for definition in definitions:
+    def snapshot(self, names: Iterable[str]) -> dict[str, Snapshot]:
+        """Those of these variables that the notebook has, as they are now."""
+        values = {name: self.namespace[name] for name in names if name in self.namespace}
+        return {
+            name: Snapshot(value, self._variable_digest(name), self._weights_digest(value))
+            for name, value in values.items()
+        }
+
+    def settle(self, snapshots: Mapping[str, Snapshot]) -> None:
+        """Note that the ranks' values of these variables are at least as new as the snapshots."""
+        self.in_ranks.update(snapshots)
+        self._variables.update(snapshots)
+
+    def settle_definitions(self, definitions: Mapping[str, Any]) -> None:
+        for token, definition in definitions.items():
+            self.definitions.add(token, definition)
             self._definitions[id(definition)] = self._digest(definition)
 
     def unsettle(self, names: Iterable[str], tokens: Iterable[str]) -> None:
@@ -122,14 +139,15 @@ class SyncState:
         return self._digest([value, _writes(value)], lambda: self.trainers.add(name))
 
     def _weights_digest(self, value: Any) -> bytes:
-        weights = [one.data for one in _weights(value)]
+        weights = [weight.data for weight in _weights(value)]
         return self._digest([weights, _writes(value)]) if weights else b""
 
     def _digest(self, value: object, on_trainable: Callable[[], None] = lambda: None) -> bytes:
         pickler = _DigestPickler(self.namespace, value, on_trainable)
         try:
             pickler.dump(value)
-        except Exception:  # A __reduce__ may raise anything. Then only rebinding counts.
+        except Exception as error:  # A __reduce__ may raise anything. Then only rebinding counts.
+            diagnostics.note_error(error)
             return b"unpicklable"
         digest = hashlib.sha1(usedforsecurity=False)
         for segment in pickler.buffers().segments:
@@ -145,8 +163,8 @@ def _weights(value: Any) -> list[Any]:
 
 def _writes(value: object) -> list[int]:
     """Loading the first weights into a model again is a change, although no number differs."""
-    with contextlib.suppress(RuntimeError, ValueError):  # Lazy and inference tensors do not count.
-        return [one._version for one in _weights(value)]
+    with suppress(RuntimeError, ValueError):  # Lazy and inference tensors do not count.
+        return [weight._version for weight in _weights(value)]
     return []
 
 

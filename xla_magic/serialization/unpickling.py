@@ -44,10 +44,10 @@ class UnpickleContext:
     rank: int = 0
     world_size: int = 1
     shares_memory: bool = False
-    """Whether tensors should stay in the buffers's pages instead of being copied out."""
+    """Whether tensors should stay in the buffers' pages instead of being copied out."""
 
     def unpack(self, buffers: PickleBuffers) -> Iterator[Any]:
-        """Load the buffers's values one by one. Objects that they share stay shared."""
+        """Load the values one by one. Objects that they share stay shared."""
         stream, *large = buffers.segments
         file = io.BytesIO(stream)
         unpickler = pickle.Unpickler(file, buffers=large)

@@ -1,61 +1,56 @@
-"""Writes a run's folder. A disk that refuses costs one warning, and never the run."""
+"""Applies each event to a live Run, and stores it. A failing disk costs a warning, not the run."""
 
 from __future__ import annotations
 
-import contextlib
-import datetime
-import fcntl
-import hashlib
-import os
-import tempfile
+import concurrent.futures
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable
 
 from xla_magic import phrases, settings
-from xla_magic.protocol.events import AttemptBegan, AttemptEnded, Notice, Output, Pulse
-from xla_magic.protocol.wire import CHUNK_BYTES, Message, to_json
+from xla_magic.protocol.events import (
+    AttemptBegan,
+    AttemptEnded,
+    Logged,
+    Notice,
+    Output,
+    Pulse,
+    RankChanged,
+    RankState,
+    RunEnded,
+    Shown,
+    Unstored,
+)
+from xla_magic.protocol.hosts import Environment
+from xla_magic.protocol.messages import Message, to_json
+from xla_magic.store import folders
 from xla_magic.store.run import Run
+from xla_magic.store.writer import FolderWriter
 
-EVENTS = "events.jsonl"
-MODULE = "cell.py"
-REPORT = "report.txt"
 _PULSE_EVERY_SECONDS = 30
-
-
-def roots(cwd: str) -> list[Path]:
-    """Where this directory's runs are kept: beside the notebook, or else in a temporary folder."""
-    name = hashlib.sha256(os.fsencode(cwd)).hexdigest()[:16]
-    spare = Path(tempfile.gettempdir(), f"xla-magic-{os.getuid()}-{name}")
-    is_anothers = os.path.lexists(spare) and spare.lstat().st_uid != os.getuid()
-    return [Path(cwd, ".xla_magic", "runs"), *([] if is_anothers else [spare / "runs"])]
-
-
-def is_live(directory: Path) -> bool:
-    """Whether some process is still writing this run."""
-    try:
-        with open(directory / EVENTS, "rb") as file:
-            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return True
-    except OSError:
-        return False
-    return False
+_READER_WAITS_SECONDS = 1
+_LEFT_OUT = {Shown.tag: "display() outputs", Logged.tag: "numbers from log()"}
 
 
 class Recorder:
-    """Applies each event to the Run, and stores it."""
-
-    live: dict[Path, Run] = {}  # noqa: RUF012  This process's own, which its lock does not show.
-
-    def __init__(self, cwd: str) -> None:
-        self._events: int | None = None
-        self._has_warned = False
-        self._limit = int(settings.LOG_MB.get() * 2**20)
+    def __init__(self, environment: Environment) -> None:
+        self._limit = int(settings.LOG_MB.get(environment.env) * 2**20)
+        self._events_size = 0
         self._pulses: dict[int, tuple[float, Pulse | None]] = {}
-        self._complaint = ""
-        self.run = Run(self._create(roots(cwd)))
-        self.live[self.run.directory] = self.run
+        self._has_warned = False
+        self._first_warning = ""
+        roots, events = folders.roots(environment.cwd), None
+        directory, problem = roots[0] / folders.new_name(), ""
+        for root in roots:
+            try:
+                directory, events = folders.create(root)
+                break
+            except OSError as error:
+                problem = problem or f"{root} is not writable ({error.strerror})"
+        if problem:
+            where = "The run goes on without logs" if events is None else f"Logs go to {directory}"
+            self._first_warning = f"{problem}. {where}."
+        self.run = Run(directory, self._catch_up)
+        self._writer = FolderWriter(directory, events, self._limit, self._report_problem)
 
     def emit(self, event: Message, rank: int | None = None) -> None:
         now = time.time()
@@ -63,114 +58,86 @@ class Recorder:
             if isinstance(event, Notice) and event in self.run.notices:
                 return
             self.run.apply(now, rank, event)
-            with self._tolerating_disk():
-                self._store(now, rank, event)
-            if self._complaint and not self._has_warned:
-                self._has_warned = True
-                self.emit(Notice(self._complaint))
+            self._store(now, rank, event)
+            if self._first_warning:
+                self._warn_once(self._first_warning)
 
     def write(self, name: str, text: str) -> None:
-        with self._tolerating_disk():
-            self._append(self.run.directory / name, text.encode(errors="backslashreplace"))
+        self._writer.append(name, text.encode(errors="backslashreplace"))
 
-    def close(self) -> None:
+    def debug(self, lines: Iterable[str], source: str = "kernel") -> None:
+        """Add to debug.log. The lines must hold no variables and no environment values."""
+        stamp = f"{self.run.elapsed:9.3f} {source}:"
+        if text := "".join(f"{stamp} {line}\n" for line in lines):
+            self.write(folders.DEBUG_LOG, text)
+
+    def close(self, end: RunEnded | None = None) -> concurrent.futures.Future[None]:
+        """Store the last event. Apply it only after this, so an ended run's logs are whole."""
+        if end:
+            with self.run.lock:
+                self._store(time.time(), None, end)
+        return self._writer.flush(close=True)
+
+    def disown(self) -> None:
+        self._writer.disown()
+
+    def _catch_up(self) -> None:
+        concurrent.futures.wait([self._writer.flush()], _READER_WAITS_SECONDS)
+
+    def _report_problem(self, reason: str) -> None:
+        where = self.run.directory
+        self._warn_once(f"The run's logs in {where} are incomplete ({reason}). The run goes on.")
+
+    def _warn_once(self, text: str) -> None:
         with self.run.lock:
-            if self._events is not None:
-                os.close(self._events)
-            self._events = None
-            self.live.pop(self.run.directory, None)
-
-    def _create(self, candidates: list[Path]) -> Path:
-        for root in candidates:
-            try:
-                directory = self._create_in(root)
-            except OSError as error:
-                self._complaint = self._complaint or f"{root} is not writable ({error.strerror})"
-            else:
-                self._complaint = self._complaint and f"{self._complaint}. Logs go to {directory}."
-                return directory
-        self._complaint += ". The run goes on without logs."
-        return candidates[0] / _new_name()
-
-    def _create_in(self, root: Path) -> Path:
-        for folder in (root.parent, root):
-            folder.mkdir(mode=0o700, exist_ok=True)
-        ignore = root.parent / ".gitignore"
-        if not ignore.exists() or not ignore.stat().st_size:
-            ignore.write_text("*\n")
-        while True:
-            with contextlib.suppress(FileExistsError):  # Another kernel, in the same microsecond.
-                (directory := root / _new_name()).mkdir(mode=0o700)
-                break
-        self._events = os.open(directory / EVENTS, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        # Unlike flock's, this lock does not pass to forks of the kernel, which may outlive it.
-        with contextlib.suppress(OSError):  # Some network drives have no locks.
-            fcntl.lockf(self._events, fcntl.LOCK_EX)
-        return directory
-
-    @contextlib.contextmanager
-    def _tolerating_disk(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._complaint = self._complaint or (
-                f"The run's logs in {self.run.directory} are incomplete ({error.strerror}). "
-                "The run goes on."
-            )
+            if not self._has_warned:
+                self._has_warned = True
+                self.emit(Notice(self._first_warning or text))
 
     def _store(self, now: float, rank: int | None, event: Message) -> None:
-        if isinstance(event, Output) and rank is not None:
-            self._append(self.run.ranks[rank].log, event.data)
-            return
-        if isinstance(event, Pulse) and rank is not None:
-            stored_at, _ = self._pulses.get(rank, (0, None))
-            is_due = now - stored_at > _PULSE_EVERY_SECONDS
-            self._pulses[rank] = (now, None) if is_due else (stored_at, event)
-            if not is_due:
+        match event:
+            case Output(data) if rank is not None:
+                self._writer.append(self.run.ranks[rank].log_name, data, may_drop=True)
                 return
-        if isinstance(event, AttemptEnded):
-            while self._pulses:
-                number, (_, pulse) = self._pulses.popitem()
-                if pulse:
-                    self._record(now, number, pulse)
-        self._record(now, rank, event)
-        if isinstance(event, AttemptBegan):
-            folder = self.run.directory
-            for part in Path(event.folder).parts:
-                (folder := folder / part).mkdir(mode=0o700, exist_ok=True)
-            for one in self.run.attempts[-1].active:
-                self._append(one.log, b"")
+            case Pulse() if rank is not None:
+                stored_at, _ = self._pulses.get(rank, (0, None))
+                is_due = now - stored_at > _PULSE_EVERY_SECONDS
+                self._pulses[rank] = (now, None) if is_due else (stored_at, event)
+                if not is_due:
+                    return
+            case AttemptEnded():
+                while self._pulses:
+                    number, (_, pulse) = self._pulses.popitem()
+                    if pulse:
+                        self._record(now, number, pulse, share=1)
+            case AttemptBegan():
+                for active in self.run.attempts[-1].active:
+                    self._writer.append(active.log_name, b"")
+        self._record(now, rank, event, _share_of_bound(event))
 
-    def _record(self, now: float, rank: int | None, event: Message) -> None:
-        if self._events is not None:
-            line = to_json({"time": round(now, 3), "rank": rank, "event": event})
-            _write_all(self._events, f"{line}\n".encode())
-
-    def _append(self, path: Path, data: bytes) -> None:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            size = os.lseek(descriptor, 0, os.SEEK_END) + len(data)
-            _write_all(descriptor, data)
-            if 0 < self._limit < size and path.suffix == ".log":
-                self._cut_middle(descriptor, size)
-        finally:
-            os.close(descriptor)
-
-    def _cut_middle(self, descriptor: int, size: int) -> None:
-        """Keep the first and the last quarter of the bound."""
-        quarter = self._limit // 4
-        note = f"\n[xla_magic: cut here, to keep this log under {phrases.size(self._limit)}]\n"
-        os.lseek(descriptor, quarter, os.SEEK_SET)
-        _write_all(descriptor, note.encode())
-        for start in range(size - quarter, size, CHUNK_BYTES):
-            _write_all(descriptor, os.pread(descriptor, CHUNK_BYTES, start))
-        os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR))
+    def _record(self, now: float, rank: int | None, event: Message, share: float | None) -> None:
+        """Store the event if the file then stays within this share of its bound."""
+        line = f"{to_json({'time': round(now, 3), 'rank': rank, 'event': event})}\n".encode()
+        is_over = share and 0 < self._limit * share < self._events_size + len(line)
+        if not is_over and event.tag not in self.run.unstored:
+            self._events_size += len(line)
+            self._writer.append(folders.EVENTS, line, may_drop=share is not None)
+        elif event.tag in _LEFT_OUT and event.tag not in self.run.unstored:
+            self.emit(Unstored(event.tag))
+            text = (
+                f"Further {_LEFT_OUT[event.tag]} are not stored in the run's folder, to keep "
+                f"{folders.EVENTS} under {phrases.size(self._limit)} ({settings.LOG_MB.name})."
+            )
+            self.emit(Notice(text, "note"))
 
 
-def _write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]
-
-
-def _new_name() -> str:
-    return datetime.datetime.now(datetime.timezone.utc).strftime("%Y%m%d-%H%M%S-%f")
+def _share_of_bound(event: Message) -> float | None:
+    """Images give way first, then progress. What says how the run went is always stored."""
+    match event:
+        case Shown():
+            return 0.5
+        case Logged() | Pulse() | Notice(level="status"):
+            return 0.9
+        case RankChanged(RankState.RUNNING | RankState.WAITING):
+            return 0.9
+    return None

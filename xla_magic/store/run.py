@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import threading
 import time
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from xla_magic import phrases
-from xla_magic.errors import SpawnError, UsageError
+from xla_magic.diagnostics import suppress
 from xla_magic.protocol import events
 from xla_magic.protocol.events import Notice, Pulse, RankState, RunState
-from xla_magic.protocol.wire import Message
+from xla_magic.protocol.messages import Message
+from xla_magic.store import folders
 from xla_magic.store.screen import Screen
 
 _MOST_UNREAD = 2 << 20
@@ -24,7 +25,7 @@ _MOST_NOTICES = 30
 
 
 class Owner(Protocol):
-    """The side of a run that exists only in the process that launched it."""
+    """What answers for a run: its handle in the kernel that launched it, or else its folder."""
 
     @property
     def results(self) -> dict[str, Any]: ...
@@ -42,19 +43,22 @@ class Rank:
         state: starting, running, waiting, done, failed, stopped, or idle if --ranks left it out.
     """
 
-    def __init__(self, number: int, log: Path, state: RankState, height: int) -> None:
+    def __init__(self, number: int, run: Run, folder: str, state: RankState) -> None:
         self.number = number
-        self.state = state
+        self.state: str = state.value
         self.host = ""
-        self.log = log
-        self.screen = Screen(height)
+        self.log_name = f"{folder}/rank-{number}.log".removeprefix("/")
+        self.log = run.directory / self.log_name
+        self.screen = Screen(max(min(4000 // run.world_size, 500), 20))
+        self._catch_up = run.catch_up
         self.pulse = Pulse()
         self.series: dict[str, array[float]] = {}
 
     @property
     def output(self) -> str:
         """All that it wrote, to stdout and stderr."""
-        with contextlib.suppress(OSError):
+        self._catch_up()
+        with suppress(OSError):
             if data := self.log.read_bytes():
                 return data.decode(errors="replace")
         return "".join(f"{line.text}\n" for line in self.screen.lines)  # The disk refused it.
@@ -77,11 +81,17 @@ class Attempt:
     ranks: list[Rank]
     started: float
     ended: float | None = None
-    state: RunState = "running"
+    state: str = RunState.RUNNING.value
 
     @property
     def active(self) -> list[Rank]:
-        return [rank for rank in self.ranks if rank.state != "idle"]
+        return [rank for rank in self.ranks if rank.state != RankState.IDLE]
+
+    def end(self, moment: float, state: RunState) -> None:
+        self.ended, self.state = moment, state.value
+        for rank in self.ranks:
+            if rank.state in (RankState.STARTING, RankState.RUNNING, RankState.WAITING):
+                rank.state = RankState.STOPPED.value
 
 
 class Run:
@@ -94,9 +104,14 @@ class Run:
         report: Why it failed or stopped.
     """
 
-    def __init__(self, directory: Path) -> None:
+    owner: Owner
+
+    def __init__(self, directory: Path, catch_up: Callable[[], None] = lambda: None) -> None:
         self.directory = directory
-        self.state: RunState = "starting"
+        self.catch_up = catch_up
+        """Waits for a live run's files to have all that has happened."""
+        self.state: str = RunState.STARTING.value
+        """States are plain text here, since users print, compare and save them."""
         self.hardware = ""
         self.world_size = 0
         self.items: list[str] = []
@@ -113,7 +128,8 @@ class Run:
         """Output that no view has streamed yet. Beyond a bound, the oldest is dropped."""
         self.unread_size = 0
         self.has_gap = False
-        self.driver: Owner | None = None
+        self.unstored: set[str] = set()
+        """The tags of the events that the folder no longer takes."""
         self.lock = threading.RLock()
         self._shown_size = 0
 
@@ -129,7 +145,7 @@ class Run:
     @property
     def results(self) -> dict[str, Any]:
         """The values that came back, by name, also if the run failed. They are not stored."""
-        return self.driver.results if self.driver else {}
+        return self.owner.results
 
     @property
     def elapsed(self) -> float:
@@ -137,19 +153,11 @@ class Run:
 
     def wait(self, timeout: float | None = None) -> Any:
         """Wait for the end, deliver the results, and give them. Raises SpawnError on a failure."""
-        if self.driver:
-            return self.driver.wait(timeout)
-        self._require_ended()
-        if self.state != "succeeded":
-            raise SpawnError(self.report, None, self)
-        return self.results
+        return self.owner.wait(timeout)
 
     def stop(self) -> None:
         """Stop the ranks as an interrupt would, and wait until they have."""
-        if self.driver:
-            self.driver.stop()
-        else:
-            self._require_ended()
+        self.owner.stop()
 
     def apply(self, moment: float, number: int | None, event: Message) -> None:
         with self.lock:
@@ -158,29 +166,40 @@ class Run:
             else:
                 self._apply_to_rank(self.ranks[number], event)
 
+    def recover_attempt(self, item: int, number: int, ranks: list[int]) -> None:
+        """Add an attempt of which only the logs are left."""
+        self.hardware = self.hardware or "unknown hardware"
+        self.world_size = max(self.world_size, max(ranks) + 1)
+        self.items += [f"item {index}" for index in range(len(self.items), item + 1)]
+        began = events.AttemptBegan(item, number, folders.attempt_folder(item, number), ranks)
+        attempt = self._new_attempt(self.started, began)
+        attempt.end(self.started, RunState.STOPPED)
+        self.attempts = sorted([*self.attempts, attempt], key=lambda own: (own.item, own.number))
+
+    def _new_attempt(self, moment: float, event: events.AttemptBegan) -> Attempt:
+        active = set(event.ranks)
+        if not active <= set(range(self.world_size)) or not -1 <= event.item < len(self.items):
+            raise ValueError("The attempt does not fit its run.")
+        states = (
+            RankState.STARTING if n in active else RankState.IDLE for n in range(self.world_size)
+        )
+        ranks = [Rank(number, self, event.folder, state) for number, state in enumerate(states)]
+        return Attempt(event.item, event.number, ranks, moment)
+
     def _apply_to_run(self, moment: float, event: Message) -> None:
         match event:
             case events.RunBegan():
                 self.started, self.hardware = moment, event.hardware
                 self.world_size, self.items = event.world_size, event.items
             case events.AttemptBegan():
-                height = max(min(4000 // self.world_size, 500), 20)
-                active = set(event.ranks)
-                ranks = [
-                    Rank(
-                        number,
-                        self.directory / event.folder / f"rank-{number}.log",
-                        "starting" if number in active else "idle",
-                        height,
-                    )
-                    for number in range(self.world_size)
-                ]
-                self.attempts.append(Attempt(event.item, event.number, ranks, moment))
+                self.attempts.append(self._new_attempt(moment, event))
             case events.AttemptEnded():
                 self._end_attempt(moment, event.state)
             case events.RunEnded():
                 self._end_attempt(moment, event.state)
-                self.state, self.report, self.ended = event.state, event.report, moment
+                self.state, self.report, self.ended = event.state.value, event.report, moment
+            case events.Unstored(kind):
+                self.unstored.add(kind)
             case Notice(text, "status"):
                 self.status = text
             case Notice():
@@ -197,9 +216,9 @@ class Run:
                     self.unread_size -= len(self.unread.popleft()[1])
                     self.has_gap = True
             case events.RankChanged(state, host):
-                rank.state, rank.host = state, host or rank.host
-                if state == "running" and self.state == "starting":
-                    self.state = "running"
+                rank.state, rank.host = state.value, host or rank.host
+                if state is RankState.RUNNING and self.state == RunState.STARTING:
+                    self.state = RunState.RUNNING.value
             case Pulse():
                 rank.pulse = event
             case events.Logged(values):
@@ -215,14 +234,7 @@ class Run:
     def _end_attempt(self, moment: float, state: RunState) -> None:
         self.status = ""
         if self.attempts and self.attempts[-1].ended is None:
-            self.attempts[-1].ended, self.attempts[-1].state = moment, state
-            for rank in self.ranks:
-                if rank.state in ("starting", "running", "waiting"):
-                    rank.state = "stopped"
-
-    def _require_ended(self) -> None:
-        if self.ended is None:
-            raise UsageError(f"Run {self.id} belongs to another kernel. Wait or stop it there.")
+            self.attempts[-1].end(moment, state)
 
     def __repr__(self) -> str:
         ranks = phrases.count(self.world_size, "rank")

@@ -73,7 +73,7 @@ class Screen:
         self._write(first)
         if rest:
             self._count += len(rest)
-            self._lines.extend(Line(_cut(one)) for one in rest[-(self._lines.maxlen or 0) :])
+            self._lines.extend(Line(_cut(piece)) for piece in rest[-(self._lines.maxlen or 0) :])
             self._column = min(len(rest[-1]), WIDTH + 1)
 
     def runs(self, line: Line) -> Iterator[tuple[str, Style]]:
@@ -86,7 +86,8 @@ class Screen:
                 self._write(plain)
             elif command:
                 self._obey(
-                    command, [int(one or 0) for one in re.findall(r"(\d*)(?:[;:]|$)", arguments)]
+                    command,
+                    [int(digits or 0) for digits in re.findall(r"(\d*)(?:[;:]|$)", arguments)],
                 )
             elif control == "\n":
                 self._column = 0

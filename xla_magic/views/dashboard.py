@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import resources
 
 from xla_magic import phrases
-from xla_magic.protocol.events import Bar
+from xla_magic.protocol.events import Bar, RankState
 from xla_magic.store.run import Attempt, Rank, Run
 from xla_magic.views import curves, logs, readings
 from xla_magic.views.markup import escape
@@ -61,9 +61,9 @@ def text(run: Run) -> str:
 
 
 def row_text(rank: Rank) -> str:
-    is_running = rank.state == "running"
+    is_running = rank.state == RankState.RUNNING
     bars = [
-        f"{one.label} {readings.bar_text(one, is_running=is_running)}" for one in rank.pulse.bars
+        f"{bar.label} {readings.bar_text(bar, is_running=is_running)}" for bar in rank.pulse.bars
     ]
     values = [f"{name} {value}" for name, value in readings.latest(rank)[:6]]
     parts = [rank.state, *(bars or [readings.steps_text(rank)]), *values]
@@ -139,18 +139,24 @@ def _items(run: Run) -> str:
     attempts = [latest.get(item) for item in items]
     columns = {
         "Item": [
-            escape(readings.attempt_name(run, one) if one else run.items[item])
-            for item, one in zip(items, attempts, strict=True)
+            escape(readings.attempt_name(run, attempt) if attempt else run.items[item])
+            for item, attempt in zip(items, attempts, strict=True)
         ],
-        "State": [_state(one.state if one else "queued") for one in attempts],
+        "State": [_state(attempt.state if attempt else "queued") for attempt in attempts],
         "Time": [
-            phrases.duration((one.ended or run.started + run.elapsed) - one.started) if one else ""
-            for one in attempts
+            phrases.duration((attempt.ended or run.started + run.elapsed) - attempt.started)
+            if attempt
+            else ""
+            for attempt in attempts
         ],
-        **_metrics([one.ranks[0] if one else None for one in attempts]),
-        "Last line": [(_last_line(one.ranks[0]) if one else "") or " " for one in attempts],
+        **_metrics([attempt.ranks[0] if attempt else None for attempt in attempts]),
+        "Last line": [
+            (_last_line(attempt.ranks[0]) if attempt else "") or " " for attempt in attempts
+        ],
     }
-    return _grid(columns, [f"xm-is-{one.state if one else 'queued'}" for one in attempts])
+    return _grid(
+        columns, [f"xm-is-{attempt.state if attempt else 'queued'}" for attempt in attempts]
+    )
 
 
 def _tiles(ranks: Sequence[Rank]) -> str:
@@ -170,7 +176,7 @@ def _tiles(ranks: Sequence[Rank]) -> str:
 
 
 def _progress(rank: Rank) -> str:
-    bars = "".join(_bar(bar, rank.state == "running") for bar in rank.pulse.bars)
+    bars = "".join(_bar(bar, rank.state == RankState.RUNNING) for bar in rank.pulse.bars)
     return bars or readings.steps_text(rank)
 
 
@@ -209,5 +215,7 @@ def _device_memory(rank: Rank) -> str:
 def _last_line(rank: Rank) -> str:
     """A finished bar leaves a line in the log, which the row shows already."""
     texts = (line.text.strip() for line in reversed(rank.screen.lines[-20:]))
-    last = next((one for one in texts if one and not (rank.pulse.bars and _BAR.search(one))), "")
+    last = next(
+        (text for text in texts if text and not (rank.pulse.bars and _BAR.search(text))), ""
+    )
     return escape(phrases.shortened(last, 160))

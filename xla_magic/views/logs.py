@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from xla_magic import phrases
+from xla_magic.protocol.events import RankState
 from xla_magic.store.run import Rank, Run
 from xla_magic.views import markup, readings
 from xla_magic.views.merging import Merged, merge
@@ -58,7 +59,9 @@ def folded(run: Run) -> str:
         name = markup.escape(readings.attempt_name(run, attempt))
         ranks = [rank for rank in attempt.active if rank.screen.size]
         shown = readings.notable(ranks, 8) if is_last else []
-        shown.sort(key=lambda rank: rank.state != "failed")  # The first is the one that is open.
+        shown.sort(
+            key=lambda rank: rank.state != RankState.FAILED
+        )  # The first is the one that is open.
         for rank in shown:
             text = _own(rank, _share(budget, rank, shown))
             sections.append(_section(f"Rank {rank.number}", text, is_open=rank is shown[0]))
@@ -71,7 +74,7 @@ def folded(run: Run) -> str:
 
 def as_text(ranks: Sequence[Rank]) -> list[str]:
     entries, is_whole = _merge_ends(ranks)
-    lines = [f"[{phrases.spans(one.ranks)}] {one.line.text}" for one in entries]
+    lines = [f"[{phrases.spans(entry.ranks)}] {entry.line.text}" for entry in entries]
     kept = _last_that_fit(reversed(lines), _MERGED_BYTES)
     return kept if is_whole and len(kept) == len(lines) else [_rest(ranks[0].log.parent), *kept]
 
@@ -95,7 +98,7 @@ def _section(name: str, text: str, is_open: bool) -> str:
 
 def _own(rank: Rank, budget: int) -> str:
     screen, lines = rank.screen, rank.screen.lines
-    kept = _last_that_fit((markup.line(one, screen) for one in reversed(lines)), budget)
+    kept = _last_that_fit((markup.line(line, screen) for line in reversed(lines)), budget)
     if len(kept) < len(lines) or not screen.is_whole:
         kept.insert(0, f"<i>{markup.escape(_rest(rank.log))}</i>")
     return "\n".join(kept)
@@ -105,8 +108,8 @@ def _merged(ranks: Sequence[Rank], budget: int = _MERGED_BYTES) -> str:
     entries, is_whole = _merge_ends(ranks)
     screens = {rank.number: rank.screen for rank in ranks}
     rendered = (
-        f"<i>[{phrases.spans(one.ranks)}]</i> {markup.line(one.line, screens[one.ranks[0]])}"
-        for one in reversed(entries)
+        f"<i>[{phrases.spans(entry.ranks)}]</i> {markup.line(entry.line, screens[entry.ranks[0]])}"
+        for entry in reversed(entries)
     )
     kept = _last_that_fit(rendered, budget)
     if len(kept) < len(entries) or not is_whole:

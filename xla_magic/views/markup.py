@@ -14,12 +14,12 @@ def escape(text: str) -> str:
     return html.escape(text.encode(errors="replace").decode())
 
 
-def line(one: Line, screen: Screen) -> str:
-    if not one.styles:
-        return escape(one.text)
+def line(screen_line: Line, screen: Screen) -> str:
+    if not screen_line.styles:
+        return escape(screen_line.text)
     return "".join(
         f'<span style="{css}">{escape(text)}</span>' if (css := _css(style)) else escape(text)
-        for text, style in screen.runs(one)
+        for text, style in screen.runs(screen_line)
     )
 
 

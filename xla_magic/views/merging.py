@@ -36,6 +36,8 @@ def merge(logs: Iterable[tuple[int, Sequence[Line]]]) -> list[Merged]:
             else:
                 own.append(Merged(line, [rank]))
         merged = [
-            one for n, entry in enumerate(merged) for one in (*before.get(n, ()), entry)
+            merged_line
+            for n, entry in enumerate(merged)
+            for merged_line in (*before.get(n, ()), entry)
         ] + own
     return merged

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 
 from xla_magic import phrases
-from xla_magic.protocol.events import Bar
+from xla_magic.protocol.events import Bar, RankState
 from xla_magic.store.run import Attempt, Rank, Run
 
 GLYPHS = {
@@ -23,6 +23,8 @@ GLYPHS = {
 
 
 def title(run: Run) -> str:
+    if not run.world_size:
+        return f"Run {run.id}"
     active = run.attempts[-1].active if run.attempts else run.ranks
     ranks = phrases.count(run.world_size, "rank")
     if 0 < len(active) < run.world_size:
@@ -80,8 +82,8 @@ def fallbacks(ranks: Sequence[Rank]) -> str:
 
 def stragglers(ranks: Sequence[Rank]) -> set[int]:
     """The running ranks that are well behind the typical one, or that most others wait for."""
-    running = [rank for rank in ranks if rank.state == "running"]
-    if 2 * sum(rank.state == "waiting" for rank in ranks) > len(ranks):
+    running = [rank for rank in ranks if rank.state == RankState.RUNNING]
+    if 2 * sum(rank.state == RankState.WAITING for rank in ranks) > len(ranks):
         return {rank.number for rank in running}
     paces = {rank.number: float(rank.pulse.health.steps) for rank in ranks}
     if not ranks or statistics.median_high(paces.values()) < 10:
@@ -97,7 +99,12 @@ def notable(ranks: Sequence[Rank], most: int) -> list[Rank]:
         return list(ranks)
     slow = stragglers(ranks)
     by_trouble = sorted(
-        ranks, key=lambda one: (one is not ranks[0], one.state != "failed", one.number not in slow)
+        ranks,
+        key=lambda rank: (
+            rank is not ranks[0],
+            rank.state != RankState.FAILED,
+            rank.number not in slow,
+        ),
     )
-    chosen = [one for one in by_trouble if one.state == "failed" or one.number in slow]
+    chosen = [rank for rank in by_trouble if rank.state == RankState.FAILED or rank.number in slow]
     return sorted({ranks[0], *chosen[: most - 1]}, key=lambda rank: rank.number)

@@ -7,8 +7,9 @@ import sys
 from typing import Any
 
 from xla_magic import phrases
+from xla_magic.protocol.events import Shown
 from xla_magic.protocol.ranks import LITERAL
-from xla_magic.store import recorder
+from xla_magic.store import folders
 from xla_magic.store.run import Run
 
 _MOST_OUTPUTS = 100
@@ -40,8 +41,9 @@ class RichOutputs:
     def close(self) -> None:
         self.publish(_MOST_OUTPUTS + 1)
         if left_out := self._left_out + self._run.unshown:
-            where = phrases.nearby(str(self._run.directory / recorder.EVENTS))
-            print(f"{phrases.count(left_out, 'more output')} from display() are in {where}")
+            where = phrases.nearby(str(self._run.directory / folders.EVENTS))
+            fate = "are not shown" if Shown.tag in self._run.unstored else f"are in {where}"
+            print(f"{phrases.count(left_out, 'more output')} from display() {fate}")
 
 
 class RankValue:

@@ -15,6 +15,9 @@ _MOST_BYTES = 300_000
 
 
 def text(run: Run, numbers: Sequence[int] | None) -> str:
+    if not run.world_size:  # Its format is a later one.
+        raise UsageError(run.report)
+    run.catch_up()
     if numbers and max(numbers) >= run.world_size:
         raise UsageError(f"Run {run.id} has ranks 0 to {run.world_size - 1}, not {max(numbers)}.")
     chosen = [

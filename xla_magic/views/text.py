@@ -101,15 +101,17 @@ class TextViewer(QuietViewer):
     def _flushed(self) -> list[str]:
         partial, self._partial = self._partial, {}
         return [
-            one
+            text_line
             for rank, rest in partial.items()
             if rest
-            for one in self._prefixed(rank, rest + b"\n")
+            for text_line in self._prefixed(rank, rest + b"\n")
         ]
 
     def _attempt_heading(self, rank: Rank) -> list[str]:
         attempt = next(
-            one for one in reversed(self._run.attempts) if one.ranks[rank.number] is rank
+            attempt
+            for attempt in reversed(self._run.attempts)
+            if attempt.ranks[rank.number] is rank
         )
         if id(attempt) in self._attempts:
             return []
@@ -132,7 +134,7 @@ class TextViewer(QuietViewer):
 
     def _progress(self) -> list[str]:
         with self._run.lock:
-            moving = [one for one in self._run.ranks if dashboard.row_text(one) != one.state]
+            moving = [rank for rank in self._run.ranks if dashboard.row_text(rank) != rank.state]
             row = f"[{moving[0].number}] {dashboard.row_text(moving[0])}" if moving else ""
         is_news, self._row = row not in ("", self._row), row
         return [row] if is_news else []
@@ -145,6 +147,8 @@ def _write(stream: TextIO, lines: list[str]) -> None:
     if lines:
         encoding = stream.encoding or "utf-8"
         stream.write(
-            "".join(f"{one}\n" for one in lines).encode(encoding, "replace").decode(encoding)
+            "".join(f"{text_line}\n" for text_line in lines)
+            .encode(encoding, "replace")
+            .decode(encoding)
         )
         stream.flush()

@@ -10,10 +10,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from xla_magic import system
-from xla_magic.client.handle import Viewer
-from xla_magic.options import DisplayName
+from xla_magic.options.flags import DisplayName
 from xla_magic.store.run import Run
 from xla_magic.views import dashboard, readings
 from xla_magic.views.live import HtmlViewer, LiveViewer, WidgetViewer
@@ -21,6 +21,12 @@ from xla_magic.views.text import QuietViewer, TextViewer
 
 _BLINK_SECONDS = 0.3
 """A run that ends sooner shows only its result."""
+
+
+class Viewer(Protocol):
+    def refresh(self, *, at_once: bool = False) -> None: ...
+
+    def close(self) -> None: ...
 
 
 def choose(run: Run, display: DisplayName) -> Viewer:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
-from xla_magic.patching import when_imported
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Editor, Patcher
 from xla_magic.worker import context
 from xla_magic.worker.metrics import as_number
+from xla_magic.worker.progress import Progress
 
 
 def log(values: Mapping[str, SupportsFloat] | None = None, /, **metrics: SupportsFloat) -> None:
@@ -21,20 +23,21 @@ def log(values: Mapping[str, SupportsFloat] | None = None, /, **metrics: Support
     _add({**values, **metrics} if values else metrics)
 
 
-def install() -> None:
+def install(patcher: Patcher) -> None:
     """torch.compile must not trace what logging does to a tensor."""
 
-    def exempt(dynamo: Any) -> None:
-        globals()["_add"] = dynamo.disable(_add)
+    def exempt(editor: Editor) -> None:
+        globals()["_add"] = editor.module.disable(_add)
 
-    when_imported("torch._dynamo", exempt)
+    patcher.apply(catalog.UNTRACED_LOG, exempt)
 
 
 def _add(metrics: Mapping[str, SupportsFloat]) -> None:
     rank = context.find()
+    kept = rank.hooks.find(Progress).metrics if rank and not rank.is_child else None
     for name, value in metrics.items():
-        if rank and rank.channel.is_open:
-            rank.progress.metrics.add(str(name), value)
+        if kept:
+            kept.add(str(name), value)
         else:
             as_number(name, value)
 

@@ -2,51 +2,68 @@
 
 from __future__ import annotations
 
-import ast
+import functools
 import inspect
 import subprocess
 from types import CodeType
 from typing import Any
 
+from xla_magic.protocol.ranks import Source
 from xla_magic.worker import context
-from xla_magic.worker.context import Rank
+from xla_magic.worker.context import RankContext
+from xla_magic.worker.hooks import Hook
+
+_LAST_VALUE = "_xla_magic_last_value"
 
 
-def execute(rank: Rank, source: str) -> object:
+def execute(rank: RankContext, path: str, source: Source) -> object:
     """Run the cell, and give the value of its last expression."""
-    path, flags = rank.job.path, rank.job.flags
-    rank.cells.add(path, rank.job.label, source)
-    tree = ast.parse(source, path)
-    last = tree.body[-1]
-    if not isinstance(last, ast.Expr):
-        return _run(rank, compile(tree, path, "exec", flags, dont_inherit=True))
-    tree.body.pop()
-    _run(rank, compile(tree, path, "exec", flags, dont_inherit=True))
-    value = _run(rank, compile(ast.Expression(last.value), path, "eval", flags, dont_inherit=True))
-    after = source.split("\n")[(last.end_lineno or 1) - 1].encode()[last.end_col_offset :]
-    return None if after.lstrip().startswith(b";") else value
+    rank.cells.add(path, source)
+    try:
+        rank.hooks.find(Shell).run(_compile(path, source))
+        return rank.namespace.get(_LAST_VALUE)
+    finally:
+        rank.namespace.pop(_LAST_VALUE, None)
 
 
-def _run(rank: Rank, code: CodeType) -> object:
-    result = eval(code, rank.unpickle_context.namespace)
-    if not code.co_flags & inspect.CO_COROUTINE:
-        return result
-    import asyncio
-
-    if "loop" not in rank.extras:
-        rank.extras["loop"] = asyncio.new_event_loop()
-    return rank.extras["loop"].run_until_complete(result)
+def _compile(path: str, source: Source) -> CodeType:
+    """From text, since Python compiles deeper nesting from text than from a tree."""
+    text, start = source.text, source.last_expression
+    if start is not None:
+        text = f"{text[:start]}{_LAST_VALUE} = {text[start:]}"
+    code: CodeType = compile(text, path, "exec", source.flags, dont_inherit=True)
+    return code
 
 
 def get_ipython() -> Any:
-    """A shell on the rank's namespace, for `%time` and `!ls`. Made only when a cell needs it."""
-    rank = context.current()
-    if "shell" not in rank.extras:
-        rank.extras["shell"] = _make_shell(rank)
-    return rank.extras["shell"]
+    return context.current().hooks.find(Shell).ipython
 
 
-def _make_shell(rank: Rank) -> Any:
+class Shell(Hook):
+    """What a notebook has around its cells. Each part is made only when a cell needs it."""
+
+    def __init__(self, rank: RankContext) -> None:
+        self._rank = rank
+
+    def run(self, code: CodeType) -> None:
+        result = eval(code, self._rank.namespace)
+        if code.co_flags & inspect.CO_COROUTINE:
+            self._loop.run_until_complete(result)
+
+    @functools.cached_property
+    def ipython(self) -> Any:
+        """For `%time` and `!ls`."""
+        return _make_shell(self._rank)
+
+    @functools.cached_property
+    def _loop(self) -> Any:
+        """For `await`."""
+        import asyncio
+
+        return asyncio.new_event_loop()
+
+
+def _make_shell(rank: RankContext) -> Any:
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
@@ -77,7 +94,7 @@ def _make_shell(rank: Rank) -> Any:
             status = subprocess.call(command, shell=True, stdout=rank.output, stderr=rank.output)
             self.user_ns["_exit_code"] = status
 
-    namespace = rank.unpickle_context.namespace
+    namespace = rank.namespace
     before = dict(namespace)
     config = Config({"HistoryManager": {"enabled": False}})
     shell = RankShell(config=config, user_module=rank.module)

@@ -12,8 +12,10 @@ import threading
 from collections.abc import Callable
 
 from xla_magic import system
+from xla_magic.diagnostics import suppress
+from xla_magic.protocol.messages import Message
 from xla_magic.protocol.ranks import Answer, Where
-from xla_magic.protocol.wire import Frame, Message, read_frame
+from xla_magic.protocol.wire import Frame, read_frame
 
 
 class Channel:
@@ -36,7 +38,7 @@ class Channel:
             return
         encoded = Frame.of(message).encode()
         is_main = threading.current_thread() is threading.main_thread()
-        with self._lock, contextlib.suppress(ConnectionError):
+        with self._lock, suppress(ConnectionError):
             self.main_is_sending = is_main
             try:
                 self._socket.sendall(encoded)
@@ -61,7 +63,7 @@ class Channel:
             del self._asking[ticket]
 
     def _listen(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
+        with suppress(EOFError, OSError):
             while True:
                 message = read_frame(self._socket.recv).message()
                 if isinstance(message, Where):

@@ -2,61 +2,118 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from typing import Any
 
 from xla_magic import phrases
 from xla_magic.backends.runtime import RankDevice, Runtime
+from xla_magic.protocol import places
 from xla_magic.protocol.events import Notice
-from xla_magic.protocol.ranks import Get, Job, Place, Put, Stack, Waiting
+from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.places import Place
+from xla_magic.protocol.ranks import Get, Job, Put, Stack
+from xla_magic.protocol.services import OutsideRank
 from xla_magic.serialization.unpickling import UnpickleContext
 from xla_magic.worker import stacks
 from xla_magic.worker.channel import Channel
-from xla_magic.worker.progress import Progress
+from xla_magic.worker.collectives import CollectiveTracker
+from xla_magic.worker.hooks import H, Hook, Hooks
 
-everyone: list[Rank] = []
-"""This process's ranks. Empty in the kernel."""
+everyone: list[RankContext] = []
+"""This process's ranks. Empty in the kernel and in the fork server."""
 local = threading.local()
 
 
-def find() -> Rank | None:
+def find() -> RankContext | None:
     return getattr(local, "rank", everyone[0]) if everyone else None
 
 
-def current() -> Rank:
+def current() -> RankContext:
     rank = find()
     if rank is None:
-        raise RuntimeError("This works only in a rank.")
+        raise OutsideRank("This works only in a rank.")
     return rank
 
 
-class Rank:
+def hook(kind: type[H]) -> H | None:
+    """The calling thread's rank's, for patches and for the functions that a cell calls."""
+    rank = find()
+    return rank.hooks.find(kind) if rank else None
+
+
+class RankContext:
+    """It is the RankServices of its runtime."""
+
     rank_device: RankDevice
     job: Job
 
-    def __init__(self, backend: Runtime, output: int, channel: int) -> None:
-        self.backend = backend
-        self.output = output
+    def __init__(
+        self,
+        runtime: Runtime,
+        plan: ProcessPlan,
+        output: int,
+        channel: int,
+        hooks: Iterable[Callable[[RankContext], Hook]],
+    ) -> None:
+        """`output` and `channel` are descriptors."""
+        self.runtime, self.plan, self.output = runtime, plan, output
         self.module = types.ModuleType("__main__")
         # A spawned DataLoader worker does not run a main module of this name again.
         self.module.__spec__ = ModuleSpec("__main__", None)
-        self.unpickle_context = UnpickleContext(vars(self.module), shares_memory=True)
+        self.namespace: dict[str, Any] = vars(self.module)
+        self.unpickle_context = UnpickleContext(
+            self.namespace, world_size=plan.world_size, shares_memory=True
+        )
         self.cells = stacks.Cells()
         self.thread = threading.main_thread()
         self.channel = Channel(channel, lambda: self.channel.send(Stack(self.stack())))
-        self.progress = Progress(self)
-        self.interruptible = False
-        self.interrupted = False
-        self.collectives: dict[str, int] = {}
-        self.waiting: Waiting | None = None
-        self.extras: dict[str, Any] = {}
-        """What other modules keep for this rank, each under its own name."""
+        self.is_interruptible = self.is_interrupted = False
         self._warned: set[str] = set()
+        self.count_collectives(lambda: 0)
+        self.hooks = Hooks([make(self) for make in hooks], self.warn)
+
+    @property
+    def number(self) -> int:
+        return self.rank_device.rank
+
+    @property
+    def active(self) -> Sequence[int]:
+        return self.job.active
+
+    @property
+    def is_child(self) -> bool:
+        """Whether this process is a fork of the rank, such as a DataLoader worker."""
+        return not self.channel.is_open
+
+    def take_device(self, rank_device: RankDevice) -> None:
+        self.rank_device = rank_device
+        self.unpickle_context.device = rank_device.device
+        self.unpickle_context.rank = rank_device.rank
+
+    def begin(self, job: Job) -> None:
+        self.job = job
+        self.cells.running, self.cells.folder = job.path, job.environment.cwd
+        self._warned.clear()
+        self.is_interrupted, self.is_interruptible = False, True
+
+    def count_collectives(self, in_default_group: Callable[[], int]) -> None:
+        """Start counting afresh."""
+        self.collectives = CollectiveTracker(
+            self.plan.world_size, self.channel.send, self.stack, in_default_group
+        )
+
+    def take_interrupt(self) -> bool:
+        """Whether to raise KeyboardInterrupt: once a cell, so that `finally` blocks can run."""
+        if not self.is_interruptible or self.is_interrupted:
+            return False
+        self.is_interrupted = True
+        self.hooks.stop_requested()
+        return True
 
     def stack(self) -> list[Place]:
         return self.cells.stack(sys._current_frames().get(self.thread.ident or 0))
@@ -66,21 +123,6 @@ class Rank:
             self._warned.add(text)
             self.channel.send(Notice(text))
 
-    def begin(self, job: Job) -> None:
-        self.job = job
-        self.cells.running, self.cells.folder = job.path, job.environment.cwd
-        self.collectives = {}
-        self._warned.clear()
-        self.interrupted = False
-        self.interruptible = True
-
-    def take_interrupt(self) -> bool:
-        """Whether to raise KeyboardInterrupt: once a cell, so that `finally` blocks can run."""
-        if not self.interruptible or self.interrupted:
-            return False
-        self.interrupted = True
-        return True
-
     def put(self, key: str, value: bytes) -> None:
         self.channel.send(Put(key, value))
 
@@ -88,37 +130,25 @@ class Rank:
         return self.channel.ask(lambda ticket: Get(ticket, key)).data
 
     def era(self) -> str:
-        return f"{self.job.generation}{'!' * self.interrupted}"
+        return f"{self.job.generation}{'!' * self.is_interrupted}"
 
     def require(self, members: Sequence[int], operation: str) -> None:
-        if len(self.job.active) < self.unpickle_context.world_size and {*members} - {
-            *self.job.active
-        }:
+        if len(self.active) < self.plan.world_size and {*members} - {*self.active}:
             raise RuntimeError(
                 f"{operation} needs {phrases.ranks(members)}, but --ranks runs this cell on "
-                f"{phrases.ranks(self.job.active)} only. Run it without --ranks."
+                f"{phrases.ranks(self.active)} only. Run it without --ranks."
             )
 
-    @contextlib.contextmanager
     def collective(
         self, members: Sequence[int], operation: str, *, holds_gil: bool = False
-    ) -> Iterator[int]:
+    ) -> AbstractContextManager[int]:
         self.require(members, operation)
-        if not self.channel.is_open:
+        if self.is_child:
             raise RuntimeError(f"{operation} cannot run in a rank's child process.")
-        group = phrases.spans(members)
-        number = self.collectives[group] = self.collectives.get(group, 0) + 1
-        self.waiting = Waiting(group, list(members), operation, dict(self.collectives))
-        if holds_gil:
-            self.progress.report_waiting()
-        try:
-            yield number
-        finally:
-            self.waiting = None
-            self.progress.retract_waiting()
+        return self.collectives.enter(members, operation, holds_gil=holds_gil)
 
     def place(self) -> str:
-        return stacks.describe(self.stack())
+        return places.describe(self.stack())
 
     def stepped(self) -> None:
-        self.progress.stepped()
+        self.hooks.stepped()

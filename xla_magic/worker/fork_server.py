@@ -16,21 +16,20 @@ import sys
 import traceback
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from xla_magic import system
-from xla_magic.patching import Original, wrap
+from xla_magic import diagnostics, system
+from xla_magic.diagnostics import suppress
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.forks import Fork, Imported, Preload, Reaped
-from xla_magic.protocol.hosts import Started, StartFailed
-from xla_magic.protocol.wire import Frame, Message, read_frame
-
-if TYPE_CHECKING:
-    from xla_magic.protocol.hosts import BackendName
+from xla_magic.protocol.hosts import Diagnostics, Started, StartFailed
+from xla_magic.protocol.messages import Message
+from xla_magic.protocol.wire import Frame, read_frame
 
 
 def main() -> None:
-    name: Any
-    name, descriptor = sys.argv[1:]
+    backend, descriptor = sys.argv[1:]
     del sys.argv[1:]
     system.signal_on_parent_death(signal.SIGTERM)
     system.adopt_orphans()
@@ -38,33 +37,32 @@ def main() -> None:
     streams: list[Any] = [sys.stdout, sys.stderr]
     for stream in streams:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    with contextlib.suppress(EOFError, ConnectionError):
-        _Server(name, socket.socket(fileno=int(descriptor))).serve()
+    with suppress(EOFError, ConnectionError):
+        _Server(backend, socket.socket(fileno=int(descriptor))).serve()
     _quit()
 
 
 def _quit(*_: object) -> NoReturn:
     for child in system.children(os.getpid()):
         system.kill_tree(child)
-    vars(weakref.finalize)["_exitfunc"].__func__(
-        weakref.finalize
-    )  # Imports made temporary folders.
+    # Imports made temporary folders.
+    vars(weakref.finalize)["_exitfunc"].__func__(weakref.finalize)
     os._exit(0)
 
 
 class _Server:
-    def __init__(self, name: BackendName, line: socket.socket) -> None:
+    def __init__(self, backend: str, line: socket.socket) -> None:
         self._line = line
         self._descriptors: list[int] = []
         self._ranks: set[int] = set()
         self._reaped: list[Reaped] = []
         self._env = dict(os.environ)
         self._reads: set[str] = set()
+        self._patcher = Patcher()
         with self._importing():
-            from xla_magic.worker import process
+            from xla_magic.worker.process import RankProcess
 
-            self._backend = process.prepare(name)
-        self._run_rank = process.main
+            self._process = RankProcess(backend, self._patcher)
 
     def serve(self) -> None:
         self._wakeups = socket.socketpair()
@@ -80,7 +78,11 @@ class _Server:
                 request = read_frame(self._receive).message()
                 if isinstance(request, Preload):
                     sys.path += request.folders
-                    self._send(self._preload(request.modules))
+                    with suppress(OSError):  # The one that it started in may have been deleted.
+                        os.chdir(request.cwd)
+                    imported = self._preload(request.modules)
+                    self._send(Diagnostics(diagnostics.take()))
+                    self._send(imported)
                 elif isinstance(request, Fork):
                     self._send(self._fork(request))
 
@@ -94,25 +96,27 @@ class _Server:
 
     @contextlib.contextmanager
     def _importing(self) -> Iterator[None]:
-        @wrap(type(os.environ), "__getitem__")
-        def undo(original: Original, environ: Any, key: Any) -> Any:
+        def note_read(original: Original, environ: Any, key: Any) -> Any:
             copies_all = sys._getframe(2).f_code.co_name in ("__iter__", "copy")
             if not copies_all:
                 self._reads.add(os.fsdecode(key))
             return original(environ, key)
 
+        patcher = Patcher()
+        patcher.on_failure = self._patcher.failures.append
+        patcher.wrap(catalog.ENVIRONMENT_READS, note_read)
         gc.disable()  # Collecting while importing is slow, and finds next to nothing.
         try:
             yield
         finally:
-            undo()
+            patcher.close()
             gc.freeze()  # Else each rank's first collection would copy every page.
             gc.enable()
 
     def _preload(self, modules: list[str]) -> Imported:
         with self._importing():
             for name in modules:
-                with contextlib.suppress(Exception):  # A rank that needs it will show the error.
+                with suppress(Exception):  # A rank that needs it will show the error.
                     first, *rest = name.split(".")
                     found = importlib.import_module(first)
                     for part in rest:  # The last may be a class that a lazy package imports.
@@ -145,7 +149,7 @@ class _Server:
                 inherited.close()
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
-            self._run_rank(self._backend, request, descriptors)
+            self._process.run(request, descriptors)
         except BaseException:  # Nothing may unwind into the server's loop.
             traceback.print_exc()
         finally:

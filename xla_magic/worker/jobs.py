@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import gc
-import io
 import os
 import sys
-import threading
 import time
 import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
-from xla_magic.options import GIVEN_NAMES
-from xla_magic.protocol.hosts import Chunk
-from xla_magic.protocol.ranks import RETURN_VALUE, Failed, Finished, Idle, Job, Reached
+from xla_magic import diagnostics
+from xla_magic.diagnostics import suppress
+from xla_magic.protocol.hosts import Chunk, Diagnostics
+from xla_magic.protocol.ranks import (
+    GIVEN_NAMES,
+    RETURN_VALUE,
+    Failed,
+    Finished,
+    Idle,
+    Job,
+    Reached,
+    Stage,
+)
 from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.serialization import (
     assignments,
@@ -24,66 +32,149 @@ from xla_magic.serialization import (
     results,
     variables,
 )
+from xla_magic.serialization.payload import Payload
 from xla_magic.serialization.pickle_buffers import PickleBuffers
-from xla_magic.worker import (
-    cell,
-    process_environment,
-    prompts,
-    rich_output,
-    stacks,
-    threads,
-    training_checks,
-)
-from xla_magic.worker.context import Rank
-
-_WRITERS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
-_process_wide = threading.Lock()
-"""For what two ranks in one process both set."""
-_flush_c_streams = ctypes.CDLL(None).fflush
+from xla_magic.worker import cell, exits, prompts, rich_output, stacks
+from xla_magic.worker.context import RankContext
+from xla_magic.worker.process_environment import ProcessEnvironment
 
 
-def run(rank: Rank, job: Job) -> None:
-    namespace = rank.unpickle_context.namespace
-    before: dict[str, Any] = {}
-    rank.extras.pop("failure", None)
-    try:
+@dataclass
+class JobRunner:
+    rank: RankContext
+    environment: ProcessEnvironment
+    in_default_group: Callable[[], int]
+    """How many collectives torch.distributed has begun."""
+    own_process: Callable[[], AbstractContextManager[object]]
+    """Surrounds a change to what two ranks in one process share."""
+    _failure: BaseException | None = None
+
+    def run(self, job: Job) -> None:
+        rank, namespace = self.rank, self.rank.namespace
+        before: dict[str, Any] = {}
+        self._failure = None
         try:
-            rank.begin(job)
-            rank.channel.send(Reached("loading"))
-            extras = _load(rank, job)
-            before = dict(namespace)
-            if rank.rank_device.rank in job.active:
-                _run_and_return(rank, job, extras)
+            try:
+                rank.begin(job)
+                rank.channel.send(Reached(Stage.LOADING))
+                arrived, payload = self._load(job)
+                before = dict(namespace)
+                if rank.number in job.active:
+                    self._return(job, self._run_cell(job, arrived, payload))
+            finally:
+                rank.is_interruptible = False
+        except BaseException as error:
+            self._failure = error
+            rank.hooks.job_ended(error)
+            report_failure(rank, error)
+            if job.keep and rank.runtime.is_broken():
+                os._exit(1)
+        names = {*before, *namespace} if job.keep and before else ()
+        self._rest([name for name in names if before.get(name, before) is not namespace.get(name)])
+
+    def debug(self) -> None:
+        with suppress(Exception, KeyboardInterrupt):  # The failure is what gets reported.
+            prompts.post_mortem(self._failure.__traceback__ if self._failure else None)
+        self._rest([])
+
+    def _rest(self, rebound: list[str]) -> None:
+        self.rank.hooks.find(prompts.Prompts).yield_input()
+        send_diagnostics(self.rank)
+        self.rank.channel.send(Idle(rebound))
+
+    def _load(self, job: Job) -> tuple[dict[str, Any], Payload]:
+        rank, namespace, place = self.rank, self.rank.namespace, self.rank.rank_device
+        with self.own_process():
+            self.environment.update(job)
+        rank.hooks.job_started(job)
+        rank.runtime.begin()
+        given = (place.rank, place.local_rank, rank.plan.world_size, place.device)
+        namespace.update(zip(GIVEN_NAMES, given, strict=True), __file__=job.path)
+        namespace.setdefault("get_ipython", cell.get_ipython)
+        definitions = rank.unpickle_context.definitions.by_token
+        known, before = set(definitions), dict(namespace)
+        arrived, payload = variables.unpack(
+            PickleBuffers.mapped(job.payload), rank.unpickle_context
+        )
+        for name, has_same_weights in payload.changed_in_place.items():
+            rebind_references.take_over(namespace, name, before.get(name), has_same_weights)
+        if payload.script:
+            sys.argv[:], namespace["__file__"] = payload.script
+        for definition in (definitions[token] for token in definitions.keys() - known):
+            # torch.save(model) finds a class by its name, also if the cell never mentions it.
+            if isinstance(definition, type) and definition.__qualname__.isidentifier():
+                namespace.setdefault(definition.__qualname__, definition)
+        for path, source in payload.sources.items():
+            rank.cells.add(path, source)
+        with self.own_process():
+            process_state.restore(payload.process_state)
+            if {"torch", "torch seed"} & payload.process_state.keys():
+                rank.runtime.seed()
+            process_state.restore_on_device(payload.process_state, place.device)
+        assignments.restore(payload.assignments, namespace)
+        if job.item >= 0:
+            namespace[payload.item_name] = payload.items[job.item]
+        return arrived, payload
+
+    def _run_cell(self, job: Job, arrived: dict[str, Any], payload: Payload) -> object:
+        """Gives the value of the cell's last expression."""
+        rank, value = self.rank, None
+        rank.count_collectives(self.in_default_group)
+        rank.hooks.cell_started(arrived, payload)
+        rank.channel.send(Reached(Stage.RUNNING))
+        try:
+            if job.cell:
+                value = cell.execute(rank, job.path, job.cell)
+            elif payload.function is not None:
+                rank.namespace[RETURN_VALUE] = None
+                rank.namespace[RETURN_VALUE] = payload.function(rank.number, *payload.args)
+        except BaseException as error:
+            if rank.is_child:
+                exits.leave_child(error)
+            is_early_end = isinstance(error, SystemExit) and error.code in (None, 0)
+            if not is_early_end or rank.is_interrupted:
+                raise
         finally:
-            rank.interruptible = False
-    except BaseException as error:
-        rank.extras["failure"] = error
-        rank.progress.stop()
-        report_failure(rank, error)
-        if job.keep and rank.backend.is_broken():
-            os._exit(1)
-    prompts.yield_input(rank)
-    names = {*before, *namespace} if job.keep and before else ()
-    rebound = [name for name in names if before.get(name, before) is not namespace.get(name)]
-    rank.channel.send(Idle(rebound))
+            if rank.is_child:
+                exits.leave_child(None)
+            rank.hooks.cell_ended()
+        rank.runtime.sync()
+        return value
+
+    def _return(self, job: Job, value: object) -> None:
+        rank = self.rank
+        counts = rank.collectives.counts()
+        rank.channel.send(Reached(Stage.RETURNING))
+        rank.hooks.job_ended(None)
+        # Under SPMD, reading a sharded tensor is a computation that every host must join.
+        packs_all = rank.number == job.active[0] or rank.plan.spmd
+        names = [*job.outs, *job.gathers] if packs_all else job.gathers
+        buffers, problems = (
+            results.pack(names, rank.unpickle_context, job.run) if names else (None, {})
+        )
+        shown = rich_output.last_value(rank, value) if packs_all and value is not None else {}
+        for piece in buffers.pieces(CHUNK_BYTES) if buffers else ():
+            rank.channel.send(Chunk(bytes(piece)))
+        rank.namespace.pop(RETURN_VALUE, None)
+        exits.flush_files()
+        rank.is_interruptible = False
+        rank.channel.send(Finished(counts, problems, shown))
 
 
-def debug(rank: Rank) -> None:
-    with contextlib.suppress(Exception, KeyboardInterrupt):  # The failure is what gets reported.
-        prompts.post_mortem(rank.extras["failure"].__traceback__)
-    prompts.yield_input(rank)
-    rank.channel.send(Idle([]))
+def send_diagnostics(rank: RankContext) -> None:
+    if lines := diagnostics.take():
+        rank.channel.send(Diagnostics(lines))
 
 
-def report_failure(rank: Rank, error: BaseException) -> None:
+def report_failure(rank: RankContext, error: BaseException) -> None:
     moment = time.time()
     chain = stacks.chain_of(error)
-    flush_files()
+    exits.flush_files()
     rank.channel.send(
         Failed(
             rank.cells.raised(chain),
             moment,
-            interrupted=rank.interrupted,
+            interrupted=rank.is_interrupted,
             missing_name=_missing_name(error),
             data=results.pack_exceptions(chain, rank.unpickle_context, "failure"),
         )
@@ -97,98 +188,3 @@ def _missing_name(error: BaseException) -> str:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         return str(error.args[0]) if "globals" in frame.f_code.co_names else ""
     return ""
-
-
-def flush_files() -> None:
-    """A file that the cell wrote and left open should be whole when the cell returns."""
-    for candidate in gc.get_objects():  # Only the rank's own: the fork server's are frozen.
-        if type(candidate) in _WRITERS:
-            with contextlib.suppress(OSError, ValueError, RuntimeError):
-                candidate.flush()
-    _flush_c_streams(None)
-
-
-def _load(rank: Rank, job: Job) -> dict[str, Any]:
-    unpickle_context, rank_device = rank.unpickle_context, rank.rank_device
-    with _process_wide:
-        process_environment.update(job)
-    rank.backend.begin()
-    given = (
-        rank_device.rank,
-        rank_device.local_rank,
-        unpickle_context.world_size,
-        rank_device.device,
-    )
-    unpickle_context.namespace.update(zip(GIVEN_NAMES, given, strict=True), __file__=job.path)
-    unpickle_context.namespace.setdefault("get_ipython", cell.get_ipython)
-    known = set(unpickle_context.definitions.by_token)
-    before = dict(unpickle_context.namespace)
-    values = dict(variables.unpack(PickleBuffers.mapped(job.buffers), unpickle_context))
-    for name, has_same_weights in values.get("<changed in place>", {}).items():
-        rebind_references.take_over(
-            unpickle_context.namespace, name, before.get(name), has_same_weights
-        )
-    if "<script>" in values:
-        sys.argv[:], unpickle_context.namespace["__file__"] = values["<script>"]
-    for token in unpickle_context.definitions.by_token.keys() - known:
-        # torch.save(model) finds a class by its name, also if the cell never mentions it.
-        definition = unpickle_context.definitions.by_token[token]
-        if isinstance(definition, type) and definition.__qualname__.isidentifier():
-            unpickle_context.namespace.setdefault(definition.__qualname__, definition)
-    for path, (label, text) in values["<sources>"].items():
-        rank.cells.add(path, label, text)
-    with _process_wide, threads.own_generator(rank):
-        process_state.restore(values["<process_state>"])
-        if {"torch", "torch seed"} & values["<process_state>"].keys():
-            rank.backend.seed()
-        process_state.restore_on_device(values["<process_state>"], rank_device.device)
-    assignments.restore(values["<assignments>"], unpickle_context.namespace)
-    if job.item >= 0:
-        name, items = values["<each>"]
-        unpickle_context.namespace[name] = items[job.item]
-    if job.keep and (edited := process_environment.edited_modules()):
-        rank.warn(
-            f"{edited[0]} was edited after the kept ranks imported it. To use the new code, call "
-            f"importlib.reload({edited[0]}) in the cell, or start afresh with %xla_stop."
-        )
-    return values
-
-
-def _run_and_return(rank: Rank, job: Job, values: dict[str, Any]) -> None:
-    namespace = rank.unpickle_context.namespace
-    is_first = rank.rank_device.rank == job.active[0]
-    watch = training_checks.TrainingChecks(rank, values)
-    rank.channel.send(Reached("running"))
-    rank.progress.start()
-    value = None
-    try:
-        if job.source is None:
-            function, arguments = values["<function>"]
-            namespace[RETURN_VALUE] = None
-            namespace[RETURN_VALUE] = function(rank.rank_device.rank, *arguments)
-        else:
-            value = cell.execute(rank, job.source)
-    except SystemExit as stop:
-        if stop.code not in (None, 0) or rank.interrupted:
-            raise
-    finally:
-        prompts.stop_tracing()
-        rich_output.show_figures()
-        if job.keep:
-            process_environment.note_modules()
-    rank.backend.sync()
-    rank.progress.stop()
-    rank.channel.send(Reached("returning"))
-    # Under SPMD, reading a sharded tensor is a computation that every host must join.
-    packs_all = is_first or rank.backend.plan.spmd
-    names = [*job.outs, *job.gathers] if packs_all else job.gathers
-    buffers, problems = results.pack(names, rank.unpickle_context, job.run) if names else (None, {})
-    shown = rich_output.last_value(value) if packs_all and value is not None else {}
-    watch.finish(is_first=is_first)
-    for piece in buffers.pieces(CHUNK_BYTES) if buffers else ():
-        rank.channel.send(Chunk(bytes(piece)))
-    namespace.pop(RETURN_VALUE, None)
-    flush_files()
-    counts = {**rank.collectives, "default": rank.progress.group_count}
-    rank.interruptible = False
-    rank.channel.send(Finished(counts, problems, shown))

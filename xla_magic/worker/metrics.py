@@ -6,7 +6,6 @@ Reading a lazy XLA scalar would run its graph early, so it waits for the step th
 from __future__ import annotations
 
 import collections
-import contextlib
 import numbers
 import sys
 import time
@@ -14,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from xla_magic.backends.scalars import Scalar, Scalars
+from xla_magic.diagnostics import suppress
 
 _READ_EVERY_SECONDS = 0.4
 _MOST_WAITING = 1024
@@ -55,7 +55,7 @@ class Metrics:
                 break
         del self._waiting[: len(done)]
         self._old = 0
-        with contextlib.suppress(RuntimeError):  # The step failed, and says so by itself.
+        with suppress(RuntimeError):  # The step failed, and says so by itself.
             self._scalars.read([scalar for _, scalar in done])
             self._ready.extend((name, scalar.value) for name, scalar in done)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 import linecache
 import multiprocessing.context
 import multiprocessing.reduction
@@ -13,21 +13,19 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from xla_magic.patching import Original, replace, wrap
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.serialization import variables
 from xla_magic.serialization.names import Names
+from xla_magic.serialization.payload import Payload
 from xla_magic.serialization.pickle_buffers import PickleBuffers
-from xla_magic.serialization.unpickling import Definitions, UnpickleContext
+from xla_magic.serialization.unpickling import UnpickleContext
 from xla_magic.worker import context
 
-_spawner: int | None = None
-"""The pid of this process, once it has spawned a worker."""
-_in_worker = Definitions()
 
-
-def install() -> None:
-    wrap(inspect, "getfile")(_file_of)
-    replace(multiprocessing.reduction.ForkingPickler, reducer_override=_reduce_for_worker)
+def install(patcher: Patcher) -> None:
+    patcher.wrap(catalog.CLASS_SOURCE, _file_of)
+    patcher.replace(catalog.SPAWNED_WORKERS, _WorkerReducer().reduce)
 
 
 def _file_of(original: Original, value: Any) -> Any:
@@ -36,27 +34,40 @@ def _file_of(original: Original, value: Any) -> Any:
         return original(value)
     header = re.compile(rf"\s*class {re.escape(value.__name__)}\b")
     cells = [path for path in rank.cells.labels if any(map(header.match, linecache.getlines(path)))]
-    own = {one.__code__.co_filename for one in vars(value).values() if type(one) is FunctionType}
+    own = {
+        member.__code__.co_filename
+        for member in vars(value).values()
+        if type(member) is FunctionType
+    }
     return ([path for path in cells if path in own] or cells or [original(value)])[-1]
 
 
-def _reduce_for_worker(_: object, value: Any) -> Any:
-    global _spawner
-    if not isinstance(value, type | FunctionType) or value.__module__ != "__main__":
-        return NotImplemented
-    if multiprocessing.context.get_spawning_popen() is not None:
-        _spawner = os.getpid()
-    if _spawner != os.getpid():  # A forked worker has them all.
-        return NotImplemented
-    order = variables.PackRequest(
-        context.current().unpickle_context.namespace, Names(), {"<definition>": value}
-    )
-    return _define_in_worker, (b"".join(variables.pack(order).buffers.pieces()),)
+class _WorkerReducer:
+    def __init__(self) -> None:
+        self._spawner: int | None = None
+        """The pid of this process, once it has spawned a worker."""
+
+    def reduce(self, value: Any) -> Any:
+        if not isinstance(value, type | FunctionType) or value.__module__ != "__main__":
+            return NotImplemented
+        if multiprocessing.context.get_spawning_popen() is not None:
+            self._spawner = os.getpid()
+        if self._spawner != os.getpid():  # A forked worker has them all.
+            return NotImplemented
+        request = variables.PackRequest(
+            context.current().namespace, Names(), Payload(args=(value,))
+        )
+        return _define_in_worker, (b"".join(variables.pack(request).buffers.pieces()),)
 
 
 def _define_in_worker(data: bytes) -> Any:
-    namespace = vars(sys.modules["__main__"])
-    buffers = PickleBuffers.within(bytearray(data))
-    value = dict(variables.unpack(buffers, UnpickleContext(namespace, _in_worker)))["<definition>"]
-    namespace.setdefault(value.__qualname__, value)
+    here = _worker_context()
+    _, payload = variables.unpack(PickleBuffers.within(bytearray(data)), here)
+    value: Any = payload.args[0]
+    here.namespace.setdefault(value.__qualname__, value)
     return value
+
+
+@functools.cache
+def _worker_context() -> UnpickleContext:
+    return UnpickleContext(vars(sys.modules["__main__"]))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
-import getpass
 import io
 import os
 import pdb
@@ -12,22 +10,24 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from xla_magic import origins
-from xla_magic.patching import replace
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.ranks import Prompt, YieldInput
-from xla_magic.worker import context, stacks
-from xla_magic.worker.context import Rank
+from xla_magic.worker import context
+from xla_magic.worker.context import RankContext
+from xla_magic.worker.hooks import Hook
 
 
-def install() -> None:
-    replace(builtins, input=_input)
-    replace(getpass, getpass=lambda prompt="Password: ", stream=None: _input(prompt, secret=True))
-    replace(sys, breakpointhook=_breakpoint)
-    replace(pdb, set_trace=_breakpoint)
+def install(patcher: Patcher) -> None:
+    patcher.replace(catalog.INPUT, _input)
+    patcher.replace(catalog.GETPASS, _getpass)
+    patcher.replace(catalog.BREAKPOINT, _breakpoint)
+    patcher.replace(catalog.SET_TRACE, _breakpoint)
 
 
 def post_mortem(traceback: TracebackType | None) -> None:
     """Open on the deepest frame of the user's own code."""
-    while traceback and stacks.is_ours(traceback.tb_frame.f_code.co_filename):
+    while traceback and origins.is_ours(traceback.tb_frame.f_code.co_filename):
         traceback = traceback.tb_next
     if traceback:
         debugger = _Debugger(context.current())
@@ -35,34 +35,42 @@ def post_mortem(traceback: TracebackType | None) -> None:
         debugger.interaction(None, traceback)
 
 
-def stop_tracing() -> None:
-    """Stepping past the end of the cell would lead into the launcher."""
-    if isinstance(getattr(sys.gettrace(), "__self__", None), _Debugger):
-        sys.settrace(None)
+class Prompts(Hook):
+    def __init__(self, rank: RankContext) -> None:
+        self._channel = rank.channel
+        self._has_input = False
 
+    def cell_ended(self) -> None:
+        """Stepping past the end of the cell would lead into the launcher."""
+        if isinstance(getattr(sys.gettrace(), "__self__", None), _Debugger):
+            sys.settrace(None)
 
-def yield_input(rank: Rank, text: str = "") -> None:
-    if rank.extras.pop("has input", False):
-        rank.channel.send(YieldInput(text))
+    def ask(self, text: str, prompt: str, secret: bool = False) -> str:
+        self._has_input = True
+        answer = self._channel.ask(lambda ticket: Prompt(ticket, text, prompt, secret))
+        if answer.refusal:
+            raise RuntimeError(
+                f"The cell asked for input (input() or breakpoint()), but {answer.refusal}. "
+                "Remove the call, or run the cell in the foreground of an open notebook."
+            )
+        return answer.data.decode(errors="replace")
 
-
-def _ask(rank: Rank, text: str, prompt: str, secret: bool = False) -> str:
-    rank.extras["has input"] = True
-    answer = rank.channel.ask(lambda ticket: Prompt(ticket, text, prompt, secret))
-    if answer.refusal:
-        raise RuntimeError(
-            f"The cell asked for input (input() or breakpoint()), but {answer.refusal}. "
-            "Remove the call, or run the cell in the foreground of an open notebook."
-        )
-    return answer.data.decode(errors="replace")
+    def yield_input(self, text: str = "") -> None:
+        had_input, self._has_input = self._has_input, False
+        if had_input:
+            self._channel.send(YieldInput(text))
 
 
 def _input(prompt: object = "", secret: bool = False) -> str:
-    rank = context.current()
+    prompts = context.current().hooks.find(Prompts)
     try:
-        return _ask(rank, "", str(prompt), secret)
+        return prompts.ask("", str(prompt), secret)
     finally:
-        yield_input(rank)
+        prompts.yield_input()
+
+
+def _getpass(prompt: str = "Password: ", stream: object = None) -> str:
+    return _input(prompt, secret=True)
 
 
 def _breakpoint(*_: object, **__: object) -> None:
@@ -73,7 +81,7 @@ def _breakpoint(*_: object, **__: object) -> None:
 class _Console(io.StringIO):
     """What pdb has written goes along with its next prompt."""
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankContext) -> None:
         super().__init__()
         self._rank = rank
 
@@ -85,11 +93,11 @@ class _Console(io.StringIO):
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
         text, newline, prompt = self.take().rpartition("\n")
-        return _ask(self._rank, text + newline, prompt) + "\n"
+        return self._rank.hooks.find(Prompts).ask(text + newline, prompt) + "\n"
 
 
 class _Debugger(pdb.Pdb):
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankContext) -> None:
         self._rank, self._console = rank, _Console(rank)
         console: Any = self._console
         super().__init__(stdin=console, stdout=console, skip=["xla_magic.*"], nosigint=True)
@@ -100,9 +108,11 @@ class _Debugger(pdb.Pdb):
         super().setup(f, tb)
         if f is not None:
             self.stack = self.stack[: self.curindex + 1]
-        shown = [one for one in self.stack if self._rank.cells.places([one])]
+        shown = [entry for entry in self.stack if self._rank.cells.places([entry])]
         self.stack = shown or self.stack
-        own = [n for n, one in enumerate(self.stack) if origins.is_users(one[0].f_code.co_filename)]
+        own = [
+            n for n, entry in enumerate(self.stack) if origins.is_users(entry[0].f_code.co_filename)
+        ]
         self.curindex = own[-1] if own and f is None else len(self.stack) - 1
         self.curframe = self.stack[self.curindex][0]
         self.curframe_locals = self.curframe.f_locals
@@ -123,4 +133,4 @@ class _Debugger(pdb.Pdb):
 
     def set_continue(self) -> None:
         super().set_continue()
-        yield_input(self._rank, self._console.take())
+        self._rank.hooks.find(Prompts).yield_input(self._console.take())

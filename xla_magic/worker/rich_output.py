@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import ast
 import base64
-import builtins
 import contextlib
 import io
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from xla_magic import phrases
-from xla_magic.patching import replace, when_imported
+from xla_magic.diagnostics import suppress
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Patcher
+from xla_magic.protocol import places
 from xla_magic.protocol.events import Shown
 from xla_magic.protocol.ranks import LITERAL
 from xla_magic.worker import context
+from xla_magic.worker.context import RankContext
+from xla_magic.worker.hooks import Hook
 
 _METHODS = {
     "text/html": "_repr_html_",
@@ -28,10 +33,18 @@ _MOST_TEXT = 20_000
 _MOST_RICH = 8 << 20
 
 
-def install() -> None:
-    replace(builtins, display=display)
-    for name in ("IPython.core.display_functions", "IPython.core.display", "IPython.display"):
-        when_imported(name, lambda module: replace(module, display=display))
+def install(patcher: Patcher) -> None:
+    for patch in (catalog.BUILTIN_DISPLAY, catalog.IPYTHON_DISPLAY, catalog.IPYTHON_OLD_DISPLAY):
+        patcher.replace(patch, display)
+
+
+class Figures(Hook):
+    def __init__(self, rank: RankContext) -> None:
+        self._rank = rank
+
+    def cell_ended(self) -> None:
+        with _only_warn(self._rank, "A figure"):
+            show_figures()
 
 
 class _Handle:
@@ -47,7 +60,7 @@ def display(*values: Any, raw: bool = False, display_id: object = None, **_: Any
     for value in values:
         shown = _sendable(value) if raw else bundle(value)
         rank = context.find()
-        if rank and rank.channel.is_open and shown.keys() != {"text/plain"}:
+        if rank and not rank.is_child and shown.keys() != {"text/plain"}:
             rank.channel.send(Shown(shown))
         else:
             print(shown.get("text/plain", ""))
@@ -63,17 +76,21 @@ def bundle(value: Any) -> dict[str, str]:
         found["image/png"] = image.getvalue()
     elif not isinstance(value, type):
         for kind, name in {"": "_repr_mimebundle_", **_METHODS}.items():
-            with contextlib.suppress(Exception):  # As in IPython, the text form is the fallback.
-                made = getattr(type(value), name)(value)
-                made = made[0] if isinstance(made, tuple) else made
-                found = ({kind: made} if kind else dict(made)) | found
+            with suppress(Exception):  # As in IPython, the text form is the fallback.
+                made = method(value) if (method := getattr(type(value), name, None)) else None
+                if made := made[0] if isinstance(made, tuple) else made:
+                    found = ({kind: made} if kind else dict(made)) | found
     return _sendable({**found, "text/plain": repr(value)})
 
 
-def last_value(value: object) -> dict[str, str]:
+def last_value(rank: RankContext, value: object) -> dict[str, str]:
     """A plain value comes back as itself. Anything else comes back as how it looks."""
-    shown = bundle(value)
-    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+    shown = {}
+    with _only_warn(rank, "The cell's last expression"):
+        shown = bundle(value)
+    with contextlib.suppress(
+        KeyError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError
+    ):
         same = ast.literal_eval(shown["text/plain"])
         if type(same) is type(value):
             return {LITERAL: shown["text/plain"]}
@@ -89,6 +106,21 @@ def show_figures() -> None:
             pyplot.close(figure)
             if figure.axes:
                 display(figure)
+
+
+@contextlib.contextmanager
+def _only_warn(rank: RankContext, what: str) -> Iterator[None]:
+    """In an ordinary cell too, the variables are set although their display fails."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        (raised,) = rank.cells.raised([error])
+        if any(frame.file == "torch/_tensor_str.py" for frame in raised.stack):
+            raise  # A lazy tensor is computed as it is shown, so it is the cell that has failed.
+        place = places.innermost_own(raised.stack)
+        where = f" ({place.where()}: {place.text})" if place else ""
+        reason = phrases.shortened(f"{raised.type}: {raised.text}", 200)
+        rank.warn(f"{what} could not be shown{where}. {reason}")
 
 
 def _sendable(found: dict[str, Any]) -> dict[str, str]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import linecache
-import os
 import sys
 import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-from xla_magic import phrases
-from xla_magic.origins import OURS, STDLIB, is_users
-from xla_magic.protocol.ranks import THIS_CELL, Place, Raised
+from xla_magic import diagnostics, phrases
+from xla_magic.origins import OURS
+from xla_magic.protocol.places import THIS_CELL, Place, code_at, from_first_own, outside_cells
+from xla_magic.protocol.ranks import Raised, Source
 
 _MOST_FRAMES = 400
 
@@ -26,8 +26,8 @@ class Cells:
         self.folder = ""
         """The notebook's, which is left out of paths."""
 
-    def add(self, path: str, label: str, text: str) -> None:
-        self.labels[path] = label
+    def add(self, path: str, source: Source) -> None:
+        self.labels[path], text = source.label, source.text
         lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")]
         linecache.cache[path] = len(text), None, lines, path  # With no time, it is never checked.
 
@@ -47,7 +47,7 @@ class Cells:
         if path not in self.labels:
             return outside_cells(path, line, function, self.folder)
         label = THIS_CELL if path == self.running else self.labels[path]
-        return Place(label, line, function, _code(path, line), "cell")
+        return Place(label, line, function, code_at(path, line), "cell")
 
     def raised(self, chain: list[BaseException]) -> list[Raised]:
         return [
@@ -61,41 +61,15 @@ class Cells:
         ]
 
 
-def outside_cells(path: str, line: int, function: str, folder: str) -> Place:
-    if is_users(path):
-        short = path.removeprefix(folder + os.sep) if folder else path
-        return Place(short, line, function, _code(path, line), "user")
-    inside = path.rpartition(f"-packages{os.sep}")[2].removeprefix(STDLIB)
-    return Place(inside, line, function, _code(path, line), "library")
-
-
-def from_first_own(stack: list[Place]) -> list[Place]:
-    """Drop the frames that only led up to the user's code."""
-    return stack[next((n for n, place in enumerate(stack) if place.kind != "library"), 0) :]
-
-
-def innermost_own(stack: list[Place]) -> Place | None:
-    return next((place for place in reversed(stack) if place.kind != "library"), None)
-
-
-def is_ours(path: str) -> bool:
-    return path.startswith(OURS)
-
-
 def chain_of(error: BaseException) -> list[BaseException]:
     """The exception and those that led to it, oldest first."""
     chain = [error]
     while True:
         last = chain[0]
         earlier = last.__cause__ or (None if last.__suppress_context__ else last.__context__)
-        if earlier is None or any(earlier is one for one in chain):
+        if earlier is None or any(earlier is link for link in chain):
             return chain
         chain.insert(0, earlier)
-
-
-def describe(stack: list[Place]) -> str:
-    place = innermost_own(stack)
-    return f"{place.where()}: {place.text}" if place else "an unknown line"
 
 
 def calling_line(cells: Cells) -> tuple[str, int]:
@@ -106,15 +80,14 @@ def calling_line(cells: Cells) -> tuple[str, int]:
     return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
 
 
-def _code(path: str, line: int) -> str:
-    return phrases.shortened(linecache.getline(path, line).strip(), 200)
-
-
 def _text(error: BaseException) -> str:
     try:
         lines = [str(error), *getattr(error, "__notes__", ())]
         if type(error).__name__.endswith("ExceptionGroup"):
-            lines += [f"  {type(one).__name__}: {one}" for one in getattr(error, "exceptions", ())]
+            lines += [
+                f"  {type(inner).__name__}: {inner}" for inner in getattr(error, "exceptions", ())
+            ]
         return phrases.shortened("\n".join(lines), 20_000)
-    except Exception:  # A __str__ may raise anything.
+    except BaseException as problem:  # A __str__ may raise anything.
+        diagnostics.note_error(problem)
         return "<its message could not be read>"

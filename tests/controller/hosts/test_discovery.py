@@ -5,15 +5,19 @@ import subprocess
 import sys
 
 import pytest
-from tests.backends.test_xla import check_world
 
+from tests.backends.test_torch_xla import check_world
 from tests.conftest import require, require_virtual_tpu
 from tests.controller.hosts import pod
 from tests.kernel import on_virtual_tpu
+from xla_magic.client.environment import capture
 from xla_magic.controller.hosts import transports
+
+pytestmark = pytest.mark.slow
 
 ASK_METADATA = """
 import http.server, json, socket, sys, threading
+from xla_magic.client.environment import capture
 from xla_magic.machine import tpu
 from xla_magic.controller.hosts import discovery
 
@@ -28,7 +32,7 @@ server = http.server.HTTPServer(('127.0.0.1', 0), Metadata)
 if json.loads(sys.argv[1]):  # Else it accepts, and never answers.
     threading.Thread(target=server.serve_forever, daemon=True).start()
 found = tpu.find({'GCE_METADATA_HOST': f'127.0.0.1:{server.server_port}'})
-hosts = [[one.name, one.fallback and one.fallback.by_hand] for one in discovery.find('auto', found)]
+hosts = [[item.name, item.fallback and item.fallback.by_hand] for item in discovery.find('auto', found, capture())]
 print(json.dumps([found.host_bounds, hosts]))
 """
 TPU_ENV = (
@@ -86,7 +90,7 @@ def test_auto_runs_on_both_workers_of_the_virtual_pod(new_kernel, tmp_path):
 def test_our_flags_are_in_the_help_of_the_real_gcloud(tmp_path):
     gcloud = shutil.which("gcloud")
     require(gcloud and os.geteuid() == 0, "needs gcloud, and root for a network namespace")
-    route = transports.gcloud("name", 0, ["--zone=z", "--project=p", "--internal-ip"])
+    route = transports.gcloud("name", 0, ["--zone=z", "--project=p", "--internal-ip"], capture())
     used = {"ssh": [word.partition("=")[0] for word in route.command if word.startswith("--")]}
     used["describe"] = ["--zone", "--project", "--quiet", "--format"]
     for verb, flags in used.items():

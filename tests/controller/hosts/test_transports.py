@@ -12,6 +12,8 @@ from tests.conftest import require, require_xla
 from tests.controller.hosts.pod import ADDRESSES, SSHD, Pod
 from tests.kernel import Kernel, eventually, is_alive
 
+pytestmark = pytest.mark.slow
+
 SPECS = {"ssh": "a,b", "gcloud": "gcloud:my-pod/us-central2-b", "ray": "ray"}
 SECOND = {"ssh": "b", "gcloud": "my-pod:1", "ray": ADDRESSES["b"]}
 IDLE = "\nimport os, time\nos.system('printf x >> starts')\nprint(os.getpid(), flush=True)\ntime.sleep(600)"
@@ -50,7 +52,7 @@ def idle_ranks(kernel):
     outputs = eventually(
         lambda: all(found := kernel.value(f"[r.output for r in {RANKS}] or ['']")) and found, 120
     )
-    return [int(one) for one in outputs]
+    return [int(output) for output in outputs]
 
 
 def test_ranks_on_two_hosts_reach_the_weights_of_one_process(kernel, pod):
@@ -80,7 +82,7 @@ def test_local_modules_and_variables_are_carried_and_secrets_stay_off_command_li
         (pod.notebook / "inner.py").write_text(f"VALUE = {value}")
         kernel.run(
             f"%%xla_spawn {kernel.hosts} -n 2 --gather seen --env TRICKY=$tricky\nimport package, psutil\n"
-            "lines = str([one.info for one in psutil.process_iter(['cmdline'])])\n"
+            "lines = str([item.info for item in psutil.process_iter(['cmdline'])])\n"
             "seen = package.VALUE, os.environ['TRICKY'] == tricky, os.environ['SECRET'] in lines"
         )
         assert kernel.value("seen") == [(value, True, False)] * 2

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,21 +12,25 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from xla_magic import system
 from xla_magic.backends import process_groups
 from xla_magic.backends.process_groups import FOREVER, without_gloo_banner
-from xla_magic.backends.runtime import RankDevice, RankServices, Runtime
-from xla_magic.patching import Original, wrap
+from xla_magic.backends.runtime import RankDevice, Runtime
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.services import CurrentRank
 
-_GROUP_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "tpu": "tpu_dist"}
 
-
-class TorchRuntime(Runtime):
-    def __init__(self, peers: Callable[[], RankServices]) -> None:
-        super().__init__(peers)
+class TorchDistRuntime(Runtime):
+    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
+        super().__init__(services, patcher)
         self._store: dist.Store | None = None
         self._groups = 0
-        wrap(dist, "init_process_group")(self._init_unless_ready)
+        patcher.wrap(catalog.READY_PROCESS_GROUP, self._init_unless_ready)
         register_optimizer_step_post_hook(self._step)
+
+    @property
+    def group_backend(self) -> str:
+        return "nccl" if self.plan.device == "cuda" else "gloo"
 
     def open(self, plan: ProcessPlan) -> None:
         self.plan = plan
@@ -47,8 +50,6 @@ class TorchRuntime(Runtime):
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
         elif plan.device == "cuda":
             torch.cuda.set_device(plan.index)
-        elif plan.device == "tpu":
-            import torch_tpu  # noqa: F401  Registers the device and tpu_dist.
 
     def enter(self, thread: int) -> RankDevice:
         plan = self.plan
@@ -91,12 +92,12 @@ class TorchRuntime(Runtime):
         if dist.is_initialized():
             return
         plan = self.plan
-        self._store = self._store or process_groups.tcp_store(self.peers(), plan.rank or 0)
+        self._store = self._store or process_groups.tcp_store(self.services(), plan.rank or 0)
         self._groups += 1
         store = dist.PrefixStore(f"xla_magic/{self._groups}", self._store)
         with without_gloo_banner():
             original(
-                _GROUP_BACKENDS[plan.device],
+                self.group_backend,
                 store=store,
                 rank=plan.rank,
                 world_size=plan.world_size,
@@ -106,4 +107,7 @@ class TorchRuntime(Runtime):
 
     def _step(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
-            self.peers().stepped()
+            self.services().stepped()
+
+
+create = TorchDistRuntime

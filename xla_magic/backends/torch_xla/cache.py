@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
 
 from xla_magic import settings
+from xla_magic.diagnostics import suppress
 
 _VARIABLE = "XLA_PERSISTENT_CACHE_PATH"
 
@@ -17,10 +17,10 @@ def root() -> Path:
 
 def use(version: str, rank: int) -> None:
     """Turn the cache on, unless the user has turned it off or chosen a folder."""
-    if not settings.CACHE_GB.get() or _VARIABLE in os.environ:
+    if not settings.CACHE_GB.get(os.environ) or _VARIABLE in os.environ:
         return
     folder = root() / version / f"rank-{rank}"
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             os.environ[_VARIABLE] = str(folder)
@@ -28,12 +28,14 @@ def use(version: str, rank: int) -> None:
 
 def prune() -> None:
     """Remove the least recently used programs that exceed the bound."""
-    room = settings.CACHE_GB.get() * 2**30
+    room = settings.CACHE_GB.get(os.environ) * 2**30
     if not room:
         return
-    with contextlib.suppress(OSError):  # Another kernel may be pruning too.
+    with suppress(OSError):  # Another kernel may be pruning too.
         files = [(path.stat(), path) for path in root().glob("*/rank-*/*")]
-        for status, path in sorted(files, key=lambda one: -max(one[0].st_atime, one[0].st_mtime)):
+        for status, path in sorted(
+            files, key=lambda file: -max(file[0].st_atime, file[0].st_mtime)
+        ):
             room -= status.st_size
             if room < 0:
                 path.unlink()

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
-import torch_xla.runtime as xr
 from torch import Tensor
 
 from xla_magic.backends.torch_xla.gloo_world import Call, GlooWorld
-from xla_magic.patching import Original, replace, when_imported, wrap
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Editor, Original, Patcher
 
 Groups = Sequence[Sequence[int]]
 _XLAC = torch_xla._XLAC
@@ -27,24 +27,30 @@ _libraries: list[Any] = []
 """A library's registrations end when it is collected."""
 
 
-def install(world: GlooWorld, flush: Callable[[], None]) -> None:
-    replace(
-        xr,
-        _WORLD_SIZE=world.size,
-        _ORDINAL=world.rank,
-        global_device_count=lambda: world.size,
-        global_runtime_device_count=lambda: world.size,
-        process_count=lambda: world.size,
-        process_index=lambda: world.rank,
-    )
+def install(world: GlooWorld, flush: Callable[[], None], patcher: Patcher) -> None:
     collectives = _Collectives(world, flush)
-    for name in filter(lambda name: name.startswith("_xla_"), vars(_Collectives)):
-        setattr(_XLAC, name, getattr(collectives, name))
-    replace(xm, xla_rendezvous=collectives.rendezvous)
+
+    def describe_world(editor: Editor) -> None:
+        editor.replace("_WORLD_SIZE", world.size)
+        editor.replace("_ORDINAL", world.rank)
+        editor.replace("process_index", lambda: world.rank)
+        for name in ("global_device_count", "global_runtime_device_count", "process_count"):
+            editor.replace(name, lambda: world.size)
+
+    def replace_bindings(editor: Editor) -> None:
+        for path in catalog.XLA_CPU_COLLECTIVES.targets:
+            editor.replace(path, getattr(collectives, path.removeprefix("_XLAC.")))
+
+    def replace_functions(editor: Editor) -> None:
+        editor.replace("xla_rendezvous", collectives.rendezvous)
+        for name in set(catalog.XLA_CPU_FUNCTIONS.targets) - {"xla_rendezvous"}:
+            editor.replace(name, torch.compiler.disable(getattr(xm, name)))
+
+    patcher.apply(catalog.XLA_CPU_WORLD, describe_world)
+    patcher.apply(catalog.XLA_CPU_COLLECTIVES, replace_bindings)
+    patcher.apply(catalog.XLA_CPU_FUNCTIONS, replace_functions)
+    patcher.apply(catalog.XLA_CPU_COMPILE, collectives.keep_out_of_graphs)
     collectives.take_over_functional()
-    when_imported("torch_xla._dynamo.dynamo_bridge", collectives.keep_out_of_graphs)
-    for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute"):
-        setattr(xm, name, torch.compiler.disable(getattr(xm, name)))
 
 
 class _Collectives:
@@ -101,7 +107,7 @@ class _Collectives:
     ) -> list[Any]:
         own = self._members(groups, count).index(self._world.rank)
         reduced = self._reduced(f"reduce_scatter[dim={dim}]", kind, values, scale, groups)
-        return [*(_shard(one, dim, count, own).to(values[0].device) for one in reduced), token]
+        return [*(_shard(part, dim, count, own).to(values[0].device) for part in reduced), token]
 
     def _xla_reduce_scatter_coalesced_out(
         self, kind: str, outputs: list[Tensor], *args: Any
@@ -122,7 +128,7 @@ class _Collectives:
     ) -> tuple[Tensor, Any]:
         call = Call("all_to_all", self._members(groups, count), f"split={split}, concat={concat}")
         own = call.members.index(self._world.rank)
-        parts = [_shard(one, split, count, own) for one in self._gathered(call, [value])[0]]
+        parts = [_shard(part, split, count, own) for part in self._gathered(call, [value])[0]]
         return torch.cat(parts, concat).to(value.device), token
 
     def _xla_collective_permute(
@@ -193,14 +199,13 @@ class _Collectives:
             for function in (*functions, reduce_scatter_tensor, all_to_all_single):
                 library.impl(function.__name__, function, "XLA", allow_override=True)
 
-    def keep_out_of_graphs(self, bridge: Any) -> None:
+    def keep_out_of_graphs(self, editor: Editor) -> None:
         """torch.compile runs a graph twice to study it, and would freeze a collective's result.
 
         So those runs talk to nobody, and the collective is left outside the compiled parts.
         """
 
-        @wrap(bridge, "partition_fx_graph_for_cpu_fallback")
-        def _(original: Original, module: Any, *args: Any) -> Any:
+        def partition(original: Original, module: Any, *args: Any) -> Any:
             if _has_collective(module):
                 _protect_copies(module)
             self._tracing.met = []
@@ -209,20 +214,22 @@ class _Collectives:
             finally:
                 del self._tracing.met
 
-        @wrap(bridge, "extract_internal")
-        def _(original: Original, module: Any) -> Any:
+        def extract(original: Original, module: Any) -> Any:
             if _has_collective(module):  # A graph with dynamic shapes is compiled whole.
                 raise NotImplementedError(
                     "On CPU, a collective can be compiled only with torch.compile(dynamic=False)."
                 )
             return original(module)
 
-        @wrap(bridge, "get_fallback_ops")
-        def _(original: Original) -> Any:
+        def fallbacks(original: Original) -> Any:
             met = getattr(self._tracing, "met", [])
             found = [*original(), *met]
             met.clear()
             return found
+
+        editor.wrap("partition_fx_graph_for_cpu_fallback", partition)
+        editor.wrap("extract_internal", extract)
+        editor.wrap("get_fallback_ops", fallbacks)
 
     def _reduced(
         self, operation: str, kind: str, values: list[Tensor], scale: float, groups: Groups
@@ -234,11 +241,11 @@ class _Collectives:
         if scale == 1:
             return results
         # XLA gives the scale the tensor's own type.
-        return [one * torch.tensor(scale, device="cpu").to(one.dtype) for one in results]
+        return [part * torch.tensor(scale, device="cpu").to(part.dtype) for part in results]
 
     def _gathered(self, call: Call, values: list[Tensor]) -> list[list[Tensor]]:
         if self._is_rehearsal(call):
-            return [[torch.zeros_like(one, device="cpu")] * len(call.members) for one in values]
+            return [[torch.zeros_like(part, device="cpu")] * len(call.members) for part in values]
         return self._world.gather(call, self._fetched(values))
 
     def _is_rehearsal(self, call: Call) -> bool:
@@ -252,7 +259,11 @@ class _Collectives:
         return [value.detach().cpu() for value in values]
 
     def _members(self, groups: Groups, count: int | None = None) -> tuple[int, ...]:
-        own = [one for one in groups or [range(self._world.size)] if self._world.rank in one]
+        own = [
+            members
+            for members in groups or [range(self._world.size)]
+            if self._world.rank in members
+        ]
         if len(own) != 1:
             raise ValueError(f"Rank {self._world.rank} must be in exactly one of groups={groups}.")
         self._check_ranks(own[0])

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from xla_magic import phrases
 from xla_magic.backends.process_groups import FOREVER, RelayedStore, without_gloo_banner
-from xla_magic.backends.runtime import RankServices
+from xla_magic.diagnostics import suppress
 from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.services import CurrentRank
 
 _DIGEST_BYTES = 16
 _ENVELOPE_BYTES = 2048
@@ -47,11 +48,11 @@ class Call:
 
 
 class GlooWorld:
-    def __init__(self, plan: ProcessPlan, peers: Callable[[], RankServices]) -> None:
+    def __init__(self, plan: ProcessPlan, services: CurrentRank) -> None:
         self.rank = plan.rank or 0
         self.size = plan.world_size
         self._address = plan.address
-        self._peers = peers
+        self._services = services
         # Never emptied: destroying a group waits for a collective that was abandoned.
         self._groups: dict[str, tuple[Any, RelayedStore]] = {}
 
@@ -59,7 +60,9 @@ class GlooWorld:
         """For each tensor, every member's, in the order of the members."""
         with self._entered(call, tensors) as (group, rows):
             rows = self._rows(group, call, tensors) if rows is None else rows
-        by_member = [_split(rows[sorted(call.members).index(one)], tensors) for one in call.members]
+        by_member = [
+            _split(rows[sorted(call.members).index(member)], tensors) for member in call.members
+        ]
         return [list(same) for same in zip(*by_member, strict=True)]
 
     def reduce(self, call: Call, kind: str, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -82,7 +85,7 @@ class GlooWorld:
         if not longest:
             return [b""] * len(sizes)
         (padded,) = self.gather(call, [_tensor(payload.ljust(longest))])
-        return [bytes(one[:size].tolist()) for one, size in zip(padded, sizes, strict=True)]
+        return [bytes(row[:size].tolist()) for row, size in zip(padded, sizes, strict=True)]
 
     @contextlib.contextmanager
     def _entered(self, call: Call, tensors: Sequence[Tensor]) -> Iterator[tuple[Any, Any]]:
@@ -90,7 +93,9 @@ class GlooWorld:
         if len(call.members) == 1:
             yield None, _join(tensors)[None]
             return
-        shapes = [f"{str(one.dtype).removeprefix('torch.')}{list(one.shape)}" for one in tensors]
+        shapes = [
+            f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in tensors
+        ]
         text = f"{call.operation}({', '.join(filter(None, [*shapes, call.details]))})"
         digest = _tensor(hashlib.blake2b(text.encode(), digest_size=_DIGEST_BYTES).digest())
         end = _DIGEST_BYTES + sum(tensor.nbytes for tensor in tensors)
@@ -99,7 +104,7 @@ class GlooWorld:
         if end <= _ENVELOPE_BYTES:
             outgoing[:, _DIGEST_BYTES:end] = _join(tensors)
         incoming = torch.empty_like(outgoing)
-        with self._peers().collective(call.members, call.operation) as number:
+        with self._services().collective(call.members, call.operation) as number:
             group, store = self._group(call.members)
             _finish(group.alltoall_base(incoming, outgoing, [], []))
             if not bool((incoming[:, :_DIGEST_BYTES] == digest).all()):
@@ -113,9 +118,9 @@ class GlooWorld:
         return rows
 
     def _group(self, members: Sequence[int]) -> tuple[Any, RelayedStore]:
-        name = f"{self._peers().era()}/{phrases.spans(members)}"
+        name = f"{self._services().era()}/{phrases.spans(members)}"
         if name not in self._groups:
-            store = RelayedStore(self._peers, name)
+            store = RelayedStore(self._services, name)
             store.set(f"here/{self.rank}", b"")
             store.wait([f"here/{member}" for member in members])
             gloo: Any = dist.ProcessGroupGloo
@@ -128,7 +133,7 @@ class GlooWorld:
         return self._groups[name]
 
     def _disagreement(self, store: RelayedStore, number: int, call: Call, text: str) -> str:
-        own = f"{phrases.shortened(text, 160)} at {self._peers().place()}"
+        own = f"{phrases.shortened(text, 160)} at {self._services().place()}"
         store.set(f"call/{number}/{self.rank}", own)
         sides: dict[str, list[int]] = {}
         for member in sorted(call.members):
@@ -140,7 +145,7 @@ class GlooWorld:
 def _finish(work: Any) -> None:
     """Wait in short breaths, so that an interrupt gets through."""
     while not work.is_completed():
-        with contextlib.suppress(RuntimeError):
+        with suppress(RuntimeError):
             work.wait(_BREATH)
     work.wait()
 
@@ -154,7 +159,7 @@ def _tensor(data: bytes) -> Tensor:
 
 
 def _join(tensors: Sequence[Tensor]) -> Tensor:
-    parts = [one.contiguous().view(-1).view(torch.uint8) for one in tensors if one.numel()]
+    parts = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
     return torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8, device="cpu")
 
 

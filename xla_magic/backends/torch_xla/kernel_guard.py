@@ -1,4 +1,4 @@
-"""torch_xla's private side, as the kernel needs it: kept on CPU, and spawning through us."""
+"""Keeps the kernel's torch_xla on CPU, and sends its xmp.spawn calls through our launcher."""
 
 from __future__ import annotations
 
@@ -8,16 +8,81 @@ from collections.abc import Callable
 from typing import Any
 
 from xla_magic import system
-from xla_magic.patching import Original, Undo, wrap
+from xla_magic.backends.backend import Kernel
+from xla_magic.machine import tpu
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Editor, Original
+
+_MANY_STEPS = 20
 
 
-def start_on_cpu(torch_xla: Any) -> bool:
-    """Start the runtime on CPU, for good. Says no if it is too late.
+class XlaKernelGuard:
+    """Undoing its patches leaves a runtime that has started on CPU."""
 
-    PJRT_DEVICE is put back, so that `!python train.py` still gets the TPU.
-    """
-    if system.has_loaded("libtpu"):  # On 2.8, even asking a runtime that failed would abort.
-        return False
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._is_on_cpu = self._has_told = self._has_warned = False
+        self._executions = 0
+        kernel.patcher.apply(catalog.XLA_KERNEL_ON_CPU, self._keep_on_cpu)
+        kernel.patcher.wrap(catalog.XLA_SPAWN, self._spawn)
+        kernel.patcher.wrap(catalog.XLA_KERNEL_RANK, self._asked_for_rank)
+
+    def after_cell(self, *, is_ours: bool) -> None:
+        if not self._is_on_cpu:
+            return
+        data = sys.modules["torch_xla"]._XLAC._xla_metric_data("ExecuteTime")
+        before, self._executions = self._executions, int(data[0]) if data else 0
+        steps, has_chips = self._executions - before, bool(tpu.chips()[1])
+        if not has_chips and os.environ.get("PJRT_DEVICE") != "TPU":
+            return
+        if not self._has_told:
+            self._has_told = True
+            why = "to leave the TPU free for" if has_chips else "as there is no TPU. So do"
+            print(f"xla_magic: XLA in ordinary cells runs on CPU, {why} %%xla_spawn cells.")
+        if steps >= _MANY_STEPS and not is_ours and has_chips:
+            self._kernel.warn(
+                f"This cell ran {steps} XLA steps on CPU. For the TPU, begin it with %%xla_spawn."
+            )
+
+    def _keep_on_cpu(self, editor: Editor) -> None:
+        editor.wrap("runtime.set_device_type", _set_variable_only)
+        if not system.has_loaded("libtpu"):  # On 2.8, even asking a runtime that failed aborts.
+            _start_on_cpu(editor.module)
+            self._is_on_cpu = True
+        elif any(pid == os.getpid() for _, pid, _ in system.holders(tpu.chips()[1])):
+            self._kernel.warn(
+                "This kernel holds the TPU already, so no rank can open it. Restart the kernel, "
+                "and run %load_ext xla_magic first."
+            )
+
+    def _spawn(
+        self,
+        _: Original,
+        fn: Callable[..., object],
+        nprocs: int | None = None,
+        start_method: str = "spawn",
+        args: tuple[object, ...] = (),
+    ) -> None:
+        self._kernel.spawn(fn, args, nprocs)
+
+    def _asked_for_rank(self, original: Original) -> Any:
+        # Libraries ask all the time, and cope.
+        is_notebook = sys._getframe(2).f_globals.get("__name__") == "__main__"
+        if is_notebook and not self._has_warned:
+            self._has_warned = True
+            self._kernel.warn(
+                f"xr.{original.__name__}() in an ordinary cell describes the kernel, a world of "
+                "one. In a %%xla_spawn cell, use `rank` and `world_size`."
+            )
+        return original()
+
+
+def _set_variable_only(_: Original, pjrt_device: str) -> None:
+    os.environ["PJRT_DEVICE"] = pjrt_device
+
+
+def _start_on_cpu(torch_xla: Any) -> None:
+    """PJRT_DEVICE is put back, so that `!python train.py` still gets the TPU."""
     before = os.environ.get("PJRT_DEVICE")
     os.environ["PJRT_DEVICE"] = "CPU"
     try:
@@ -27,38 +92,3 @@ def start_on_cpu(torch_xla: Any) -> bool:
             del os.environ["PJRT_DEVICE"]
         else:
             os.environ["PJRT_DEVICE"] = before
-    return True
-
-
-def executions() -> int:
-    data = sys.modules["torch_xla"]._XLAC._xla_metric_data("ExecuteTime")
-    return int(data[0]) if data else 0
-
-
-def redirect(
-    torch_xla: Any,
-    spawn: Callable[[Callable[..., object], tuple[object, ...], int | None], object],
-    asked_for_rank: Callable[[str], None],
-) -> list[Undo]:
-    @wrap(sys.modules["torch_xla._internal.pjrt"], "spawn")
-    def undo_spawn(
-        _: Original,
-        fn: Callable[..., object],
-        nprocs: int | None = None,
-        start_method: str = "spawn",
-        args: tuple[object, ...] = (),
-    ) -> None:
-        spawn(fn, args, nprocs)
-
-    @wrap(torch_xla.runtime, "set_device_type")
-    def undo_device_type(_: Original, pjrt_device: str) -> None:
-        os.environ["PJRT_DEVICE"] = pjrt_device
-
-    def noticed(original: Original) -> Any:
-        caller = sys._getframe(2).f_globals.get("__name__", "")
-        if caller == "__main__":  # Libraries ask all the time, and cope.
-            asked_for_rank(original.__name__)
-        return original()
-
-    watched = [wrap(torch_xla.runtime, name)(noticed) for name in ("world_size", "global_ordinal")]
-    return [undo_spawn, undo_device_type, *watched]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,36 +10,42 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch_xla
+import torch_xla._internal.rendezvous
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.parallel_loader
 import torch_xla.runtime as xr
-from torch_xla._internal import pjrt, rendezvous, tpu
 
 from xla_magic.backends import process_groups
-from xla_magic.backends.runtime import RankDevice, RankServices, Runtime
+from xla_magic.backends.runtime import RankDevice, Runtime
 from xla_magic.backends.torch_xla import cache, cpu_collectives
 from xla_magic.backends.torch_xla.gloo_world import GlooWorld
 from xla_magic.backends.torch_xla.scalars import XlaScalars
-from xla_magic.patching import Original, replace, wrap
+from xla_magic.diagnostics import suppress
+from xla_magic.integrations import accelerate, lightning, torch_parameters, transformers
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.services import CurrentRank
 
 _XLAC = torch_xla._XLAC
 _LAUNCH_BARRIER = "xla_tpu_use_enhanced_launch_barrier"
 
 
 class XlaRuntime(Runtime):
-    def __init__(self, peers: Callable[[], RankServices]) -> None:
-        super().__init__(peers)
-        self.scalars = XlaScalars()
-        self._step_marker = _XLAC._xla_step_marker
+    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
+        super().__init__(services, patcher)
+        self.scalars = XlaScalars(patcher)
         self._reports_memory = True
         self._stores: list[dist.Store] = []
-        wrap(_XLAC, "_xla_step_marker")(self._step)
-        wrap(xr, "use_spmd")(self._use_spmd)
-        wrap(pjrt, "spawn")(self._spawn_here)
-        replace(rendezvous, pjrt_rendezvous_handler=self._meet)
+        patcher.apply(catalog.XLA_STEPS, self._count_steps)
+        patcher.wrap(catalog.XLA_SPMD, self._use_spmd)
+        patcher.wrap(catalog.XLA_SPAWN, self._spawn_here)
+        patcher.replace(catalog.XLA_STORE, self._meet)
         sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["xla"] = self._meet
+        torch_parameters.install(patcher)
+        for integration in (accelerate, lightning, transformers):
+            integration.adapt_to_xla(patcher, services)
 
     def open(self, plan: ProcessPlan) -> None:
         self.plan = plan
@@ -49,7 +54,7 @@ class XlaRuntime(Runtime):
             PJRT_LOCAL_PROCESS_RANK=str(plan.index),
             PJRT_LOCAL_PROCESS_COUNT=str(plan.siblings),
         )
-        replace(xr, host_index=lambda: plan.host)
+        self.patcher.replace(catalog.XLA_HOST_INDEX, lambda: plan.host)
         if plan.device == "tpu":
             self._prepare_tpu()
         if plan.spmd:
@@ -61,7 +66,7 @@ class XlaRuntime(Runtime):
         if plan.device == "tpu":
             xm.set_replication(torch_xla.device(), self._devices if plan.world_size > 1 else [])
         else:
-            cpu_collectives.install(GlooWorld(plan, self.peers), self._flush)
+            cpu_collectives.install(GlooWorld(plan, self.services), self._flush, self.patcher)
 
     def enter(self, thread: int) -> RankDevice:
         plan = self.plan
@@ -97,7 +102,7 @@ class XlaRuntime(Runtime):
         memory = {}
         if self.plan.device == "tpu" and self._reports_memory:
             self._reports_memory = False
-            with contextlib.suppress(RuntimeError):
+            with suppress(RuntimeError):
                 memory = xm.get_memory_info(rank_device.device)
                 self._reports_memory = True
         used, limit = memory.get("bytes_used"), memory.get("bytes_limit")
@@ -113,24 +118,29 @@ class XlaRuntime(Runtime):
         os.environ["LIBTPU_INIT_ARGS"] = flags.replace(
             f"{_LAUNCH_BARRIER}=true", f"{_LAUNCH_BARRIER}=false"
         )
-        replace(tpu, worker_id=lambda: plan.host)  # Its own takes the task id for the worker's.
+        # Its own takes the task id for the worker's.
+        self.patcher.replace(catalog.XLA_WORKER_ID, lambda: plan.host)
         if plan.index == 0:
             cache.prune()
+        if not plan.spmd:
+            self.patcher.wrap(catalog.XLA_RENDEZVOUS, self._rendezvous)
 
-        @wrap(xm, "xla_rendezvous")
-        def _(original: Original, *args: Any, **kwargs: Any) -> Any:
-            if plan.spmd:
-                return original(*args, **kwargs)
-            with self.peers().collective(range(plan.world_size), "rendezvous", holds_gil=True):
-                return original(*args, **kwargs)
+    def _rendezvous(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        everyone = range(self.plan.world_size)
+        with self.services().collective(everyone, "rendezvous", holds_gil=True):
+            return original(*args, **kwargs)
 
     def _flush(self) -> None:
         """Run what is pending, without counting a step or running step closures."""
         self._step_marker(_XLAC._xla_get_default_device(), [], wait=False, reset_scope=False)
 
+    def _count_steps(self, editor: Editor) -> None:
+        self._step_marker = _XLAC._xla_step_marker
+        editor.wrap("_XLAC._xla_step_marker", self._step)
+
     def _step(self, original: Original, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        self.peers().stepped()
+        self.services().stepped()
 
     def _use_spmd(self, original: Original, auto: bool = False) -> None:
         if not self.plan.spmd and self.plan.world_size > 1:
@@ -159,6 +169,9 @@ class XlaRuntime(Runtime):
     def _meet(self, url: str, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
         """xla://, served by rank 0. torch_xla's own needs a collective to find the server."""
         rank = int(os.environ["RANK"]) if self.plan.spmd else xr.global_ordinal()
-        store = process_groups.tcp_store(self.peers(), rank)
+        store = process_groups.tcp_store(self.services(), rank)
         self._stores.append(store)  # The others may still need it after rank 0 has let go.
         yield store, rank, self.plan.world_size
+
+
+create = XlaRuntime

@@ -14,18 +14,17 @@ import torch_xla
 import torch_xla.runtime as xr
 
 from xla_magic.backends.scalars import Scalar, Scalars
-from xla_magic.patching import Original, wrap
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Original, Patcher
 
 _XLAC = torch_xla._XLAC
-_SYNCS = ("_xla_step_marker", "_xla_sync_multi", "_xla_sync_live_tensors")
 
 
 class XlaScalars(Scalars):
-    def __init__(self) -> None:
+    def __init__(self, patcher: Patcher) -> None:
         self._sources: dict[str, dict[Scalar, Any]] = {}
         """By device, the user's tensor for each scalar that shares its buffer."""
-        for name in _SYNCS:
-            wrap(_XLAC, name)(self._sync)
+        patcher.wrap(catalog.XLA_SCALARS, self._sync)
 
     def keep(self, tensor: Any) -> Scalar:
         # Under SPMD, asking for a buffer that is still being computed is a segmentation fault.
@@ -42,11 +41,13 @@ class XlaScalars(Scalars):
         return scalar.is_read or not (scalar.value.is_xla and _is_pending([scalar.value]))
 
     def read(self, scalars: Sequence[Scalar]) -> None:
-        unread, sources = [one for one in scalars if not one.is_read], self._own_sources()
-        for one in unread:
-            sources.pop(one, None)
-        for one, number in zip(unread, _numbers([one.value for one in unread]), strict=True):
-            one.value = number
+        unread, sources = [scalar for scalar in scalars if not scalar.is_read], self._own_sources()
+        for scalar in unread:
+            sources.pop(scalar, None)
+        for scalar, number in zip(
+            unread, _numbers([scalar.value for scalar in unread]), strict=True
+        ):
+            scalar.value = number
 
     def _own_sources(self) -> dict[Scalar, Any]:
         """On TPU v2 and v3, another rank has another device in this process."""
@@ -55,7 +56,7 @@ class XlaScalars(Scalars):
     def _sync(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         sources = self._own_sources() if self._sources else None
         if sources and _is_pending(list(sources.values())):
-            self.read([one for one, own in list(sources.items()) if _is_pending([own])])
+            self.read([scalar for scalar, own in list(sources.items()) if _is_pending([own])])
         return original(*args, **kwargs)
 
 
@@ -64,4 +65,4 @@ def _is_pending(tensors: list[Any]) -> bool:
 
 
 def _numbers(tensors: list[Any]) -> list[float]:
-    return [float(one) for one in _XLAC._xla_get_cpu_tensors(tensors)] if tensors else []
+    return [float(tensor) for tensor in _XLAC._xla_get_cpu_tensors(tensors)] if tensors else []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -15,26 +14,29 @@ from xla_magic import phrases
 from xla_magic.controller.hosts import transports
 from xla_magic.controller.hosts.transports import Transport
 from xla_magic.errors import UsageError
-from xla_magic.protocol.hosts import Tpu
+from xla_magic.protocol.hosts import Environment, Tpu
 
 _NAME = re.compile(r"\w[\w.@:%-]*")
 _ASK_SECONDS = 18
 
 
-def find(spec: str, tpu: Tpu | None) -> list[Transport]:
+def find(spec: str, tpu: Tpu | None, notebook: Environment) -> list[Transport]:
     """May run gcloud or Ray, so it can take some seconds."""
     if spec == "local" or (spec == "auto" and not (tpu and len(tpu.workers) > 1)):
-        return [transports.local()]
+        return [transports.local(notebook)]
     if spec == "auto" and tpu:
-        return _own_slice(tpu)
+        return _own_slice(tpu, notebook)
     if spec == "ray":
-        return _ray_nodes()
+        return _ray_nodes(notebook)
     if spec.startswith("gcloud:"):
-        return _gcloud_workers(spec.removeprefix("gcloud:"))
+        return _gcloud_workers(spec.removeprefix("gcloud:"), notebook)
     names = [_checked(name.strip()) for name in spec.split(",")]
     if len(set(names)) < len(names):
         raise UsageError(f"--hosts names a host twice: {spec}")
-    return [transports.local() if name == "local" else transports.ssh(name) for name in names]
+    return [
+        transports.local(notebook) if name == "local" else transports.ssh(name, notebook)
+        for name in names
+    ]
 
 
 def _checked(name: str) -> str:
@@ -46,18 +48,20 @@ def _checked(name: str) -> str:
     return name
 
 
-def _own_slice(tpu: Tpu) -> list[Transport]:
-    in_cluster = os.environ.get("RAY_ADDRESS") or os.environ.get("KUBERNETES_SERVICE_HOST")
+def _own_slice(tpu: Tpu, notebook: Environment) -> list[Transport]:
+    in_cluster = notebook.env.get("RAY_ADDRESS") or notebook.env.get("KUBERNETES_SERVICE_HOST")
     if in_cluster and importlib.util.find_spec("ray"):
-        return _ray_nodes()
+        return _ray_nodes(notebook)
     found = []
     for worker, host in enumerate(tpu.workers):
         fallback = None
-        if tpu.gcloud_name and shutil.which("gcloud"):
+        if tpu.gcloud_name and shutil.which("gcloud", path=notebook.env.get("PATH")):
             name, place = _gcloud_place(tpu.gcloud_name)
-            fallback = transports.gcloud(name, worker, [*place, "--internal-ip"], host)
+            fallback = transports.gcloud(name, worker, [*place, "--internal-ip"], notebook, host)
         found.append(
-            transports.local() if worker == tpu.worker else transports.ssh(_checked(host), fallback)
+            transports.local(notebook)
+            if worker == tpu.worker
+            else transports.ssh(_checked(host), notebook, fallback)
         )
     return found
 
@@ -69,11 +73,12 @@ def _gcloud_place(text: str) -> tuple[str, list[str]]:
     ]
 
 
-def _gcloud_workers(text: str) -> list[Transport]:
+def _gcloud_workers(text: str, notebook: Environment) -> list[Transport]:
     name, place = _gcloud_place(text)
     describe = ["gcloud", "compute", "tpus", "tpu-vm", "describe", name.rpartition("@")[2], *place]
     node = _ask(
         [*describe, "--quiet", "--format=json"],
+        notebook,
         f"gcloud could not describe {name}",
         "Check `gcloud auth list`, and name the zone: --hosts gcloud:NAME/ZONE/PROJECT.",
     )
@@ -81,21 +86,22 @@ def _gcloud_workers(text: str) -> list[Transport]:
     if node.get("state", "READY") != "READY" or not endpoints:
         raise UsageError(f"The TPU {name} is {node.get('state')}, not READY. Start it, or wait.")
     return [
-        transports.gcloud(name, worker, place, endpoint.get("ipAddress", ""))
+        transports.gcloud(name, worker, place, notebook, endpoint.get("ipAddress", ""))
         for worker, endpoint in enumerate(endpoints)
     ]
 
 
-def _ray_nodes() -> list[Transport]:
+def _ray_nodes(notebook: Environment) -> list[Transport]:
     if not importlib.util.find_spec("ray"):
         raise UsageError("--hosts ray needs Ray, at the cluster's version: pip install ray")
     nodes = _ask(
-        transports.ray_bridge(),
+        transports.ray_bridge(notebook),
+        notebook,
         "No Ray cluster answered",
         "Start one with `ray start`, or set RAY_ADDRESS.",
     )
     slices = sorted({node["slice"] for node in nodes if node["chips"]})
-    wanted = os.environ.get("TPU_NAME", "")
+    wanted = notebook.env.get("TPU_NAME", "")
     if len(slices) > 1 and wanted not in slices:
         raise UsageError(
             f"The Ray cluster has the TPU slices {phrases.listed(slices)}. Choose one by setting "
@@ -106,13 +112,14 @@ def _ray_nodes() -> list[Transport]:
         nodes = [node for node in nodes if node["chips"] and node["slice"] == wanted]
     else:
         nodes = [node for node in nodes if node["cores"]] or nodes
-    return [transports.ray(node["id"], node["address"]) for node in nodes]
+    return [transports.ray(node["id"], node["address"], notebook) for node in nodes]
 
 
-def _ask(command: Sequence[str], what: str, way_out: str) -> Any:
+def _ask(command: Sequence[str], notebook: Environment, what: str, way_out: str) -> Any:
     try:
         done = subprocess.run(
             command,
+            env=notebook.env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_ASK_SECONDS,

@@ -1,21 +1,26 @@
-"""The kernel's end of the line to one host's agent. Lives on the event loop."""
+"""The controller's end of the line to one host's agent. Lives on the event loop."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import IO
 
-from xla_magic import settings, system
+from xla_magic import diagnostics, settings, system
 from xla_magic.controller.hosts.transports import Transport
-from xla_magic.protocol.hosts import Chunk, Forget, Reply
+from xla_magic.diagnostics import suppress
+from xla_magic.machine.blocking import in_thread
+from xla_magic.protocol.hosts import Chunk, Diagnostics, Environment, Forget, Reply
+from xla_magic.protocol.messages import Message
 from xla_magic.protocol.stream import FrameStream
-from xla_magic.protocol.wire import AGENT, Frame, Message
+from xla_magic.protocol.wire import AGENT, CHUNK_BYTES, Frame
 
 Listener = Callable[[int, Message | None], None]
 """Takes a slot and its message, or None when the link is lost."""
@@ -26,54 +31,28 @@ class LinkLost(Exception):
 
 
 class Link:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, notebook: Environment) -> None:
         self.transport = transport
+        self.has_answered = False
         self.lost = ""
         """Why, once it is."""
         self.said = ""
         """The last that the transport wrote to its standard error."""
         self.carried: dict[str, str] = {}
-        """The host's folder for each bundle of local modules, by digest."""
+        """The host's folder for each archive of the user's modules, by digest."""
         self._topics = itertools.count(1)
         self._listeners: dict[int, Listener] = {}
         self._stream: FrameStream | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self._watcher: asyncio.Task[None] | None = None
-
-    async def connect(self) -> None:
-        transport = self.transport
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115  Closed with the link.
-        (reading, their_output), (their_input, writing) = os.pipe(), os.pipe()
-        system.widen_pipe(reading)
-        try:
-            # Its own session keeps the notebook's interrupts, and any password prompt, away.
-            self._process = subprocess.Popen(
-                transport.command,
-                stdin=their_input,
-                stdout=their_output,
-                stderr=self._errors,
-                start_new_session=True,
-                env={**os.environ, **transport.env},
-            )
-        except OSError as error:
-            self._errors.write(f"{transport.command[0]}: {error.strerror}".encode())
-        finally:
-            os.close(their_input)
-            os.close(their_output)
-        try:
-            is_there = not transport.greeting or await _read_until(reading, transport.greeting)
-        except asyncio.CancelledError:
-            is_there = False
-            raise
-        finally:
-            self._stream = FrameStream(reading, writing, self._on_frame, self._on_end)
-            if not (is_there and self._process):
-                self.close("it could not be reached")
+        self._is_settled = asyncio.Event()
+        """Set once the link is up, or lost."""
+        self._task = asyncio.create_task(self._serve(notebook))
+
+    async def connected(self) -> None:
+        await self._is_settled.wait()
         if self.lost:
             raise LinkLost(self.lost)
-        if not transport.is_local:
-            self._stream.send_bytes(transport.bootstrap())
-            self._watcher = asyncio.create_task(self._watch(self._stream))
 
     def open_topic(self, listener: Listener) -> int:
         topic = next(self._topics)
@@ -93,11 +72,11 @@ class Link:
     async def request(
         self,
         message: Message,
-        pieces: Iterable[bytes | memoryview] = (),
+        file: IO[bytes] | None = None,
         on_message: Callable[[Message], object] = lambda message: None,
         held: contextlib.ExitStack | None = None,
     ) -> Reply:
-        """Send the pieces and then the message. With `held`, the topic lives until that closes."""
+        """Send the file and then the message. With `held`, the topic lives until that closes."""
         ended: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
 
         def listen(_: int, answer: Message | None) -> None:
@@ -109,10 +88,11 @@ class Link:
         with contextlib.ExitStack() as stack:
             topic = self.open_topic(listen)
             (held or stack).callback(self.forget, topic)
-            for piece in pieces:
-                if self._stream and not self.lost:
-                    self.send(Chunk(bytes(piece)), topic)
-                    await self._stream.drained()
+            while file and self._stream and not self.lost:
+                if not (piece := await in_thread(functools.partial(file.read, CHUNK_BYTES))):
+                    break
+                self.send(Chunk(piece), topic)
+                await self._stream.drained()
             self.send(message, topic)
             reply = await ended
         if reply is None:
@@ -125,13 +105,13 @@ class Link:
         self.lost = reason
         if self._stream:
             self._stream.close()
-        if self._watcher:
-            self._watcher.cancel()
+        self._task.cancel()
+        self._is_settled.set()
         with self._errors:
             self._errors.seek(0)
             self.said = self._errors.read()[-4000:].decode(errors="replace").strip()
         if self._process:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            with suppress(ProcessLookupError, PermissionError):
                 if self._process.poll() is None and not self.transport.is_local:
                     os.killpg(self._process.pid, signal.SIGTERM)
             self._reap(self._process, 40)
@@ -143,6 +123,44 @@ class Link:
         for descriptor in self._stream.descriptors if self._stream else ():
             os.close(descriptor)
 
+    async def _serve(self, notebook: Environment) -> None:
+        transport = self.transport
+        (reading, their_output), (their_input, writing) = os.pipe(), os.pipe()
+        system.widen_pipe(reading)
+        try:
+            # Its own session keeps the notebook's interrupts, and any password prompt, away.
+            self._process = subprocess.Popen(
+                transport.command,
+                stdin=their_input,
+                stdout=their_output,
+                stderr=self._errors,
+                start_new_session=True,
+                env=notebook.env,
+                cwd=notebook.cwd if os.path.isdir(notebook.cwd) else os.sep,
+            )
+        except OSError as error:
+            self._errors.write(f"{transport.command[0]}: {error.strerror}".encode())
+        finally:
+            os.close(their_input)
+            os.close(their_output)
+        is_there = False
+        try:
+            is_there = not transport.greeting or await _read_until(reading, transport.greeting)
+        finally:
+            if not (is_there and self._process):
+                os.close(reading)
+                os.close(writing)
+                self.close("it could not be reached")
+        if self.lost:
+            return
+        self._stream = FrameStream(reading, writing, self._on_frame, self._on_end)
+        self._is_settled.set()
+        if not transport.is_local:
+            self._stream.send_bytes(transport.bootstrap())
+            patience = max(settings.LINK_SECONDS.get(notebook.env), 1)
+            await self._stream.until_silent(patience)
+            self.close(f"it was silent for {patience:g} s")
+
     def _reap(self, process: subprocess.Popen[bytes], tries: int) -> None:
         if process.poll() is None:
             if tries <= 0:
@@ -150,21 +168,24 @@ class Link:
             asyncio.get_running_loop().call_later(0.05, self._reap, process, tries - 1)
 
     def _on_frame(self, frame: Frame) -> None:
-        if listener := self._listeners.get(frame.topic):
-            try:
-                message = frame.message()
-            except (ValueError, TypeError):
-                self.close("its connection was garbled")
-            else:
-                listener(frame.slot, message)
+        self.has_answered = True
+        listener = self._listeners.get(frame.topic)
+        if frame.topic and not listener:
+            return
+        try:
+            message = frame.message()
+        except ValueError as error:
+            diagnostics.note_error(error)
+            self.close("its connection was garbled")
+            return
+        if listener:
+            listener(frame.slot, message)
+        elif isinstance(message, Diagnostics):
+            for line in message.lines:
+                diagnostics.note(f"an agent: {line}")
 
     def _on_end(self) -> None:
-        self.close("its agent was killed" if self.transport.is_local else "its connection closed")
-
-    async def _watch(self, stream: FrameStream) -> None:
-        patience = max(settings.LINK_SECONDS.get(), 1)
-        await stream.until_silent(patience)
-        self.close(f"it was silent for {patience:g} s")
+        self.close("the agent was killed" if self.transport.is_local else "its connection closed")
 
 
 async def _read_until(descriptor: int, greeting: bytes) -> bool:

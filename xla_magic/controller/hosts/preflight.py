@@ -21,11 +21,13 @@ class Problem:
     host: str
     why: str
     fix: str
+    is_lasting: bool = False
+    """Whether looking again in a moment is sure to find it still there."""
 
 
 def passed(hosts: Sequence[Host], problems: Sequence[Problem]) -> list[ReadyHost]:
     if problems and len(hosts) == 1 and hosts[0].transport.is_local:
-        raise UsageError("\n".join(f"{one.why}.\n{one.fix}" for one in problems))
+        raise UsageError("\n".join(f"{problem.why}.\n{problem.fix}" for problem in problems))
     if problems:
         bad = len({problem.host for problem in problems})
         alone = "\nTo use this host alone: --hosts local" * any(h.transport.is_local for h in hosts)
@@ -34,10 +36,10 @@ def passed(hosts: Sequence[Host], problems: Sequence[Problem]) -> list[ReadyHost
 
 
 def table(problems: Sequence[Problem]) -> str:
-    width = max(len(one.host) for one in [Problem("host", "", ""), *problems])
+    width = max(len(problem.host) for problem in [Problem("host", "", ""), *problems])
     rows = [f"  {'host':{width}}  problem"]
-    for one in problems:
-        rows += [f"  {one.host:{width}}  {one.why}", f"  {'':{width}}  fix: {one.fix}"]
+    for problem in problems:
+        rows += [f"  {problem.host:{width}}  {problem.why}", f"  {'':{width}}  fix: {problem.fix}"]
     return "\n".join(rows)
 
 
@@ -50,8 +52,10 @@ def mismatched(hosts: Sequence[Host], own: Mapping[str, str], spec: str) -> list
     found = []
     known = [host.facts.versions for host in hosts if host.facts]
     for name in ("torch", "torch_xla"):
-        wanted = next((one[name] for one in (own, *known) if name in one), "").partition("+")[0]
-        if name == "torch_xla" and not any(name in one for one in known):
+        wanted = next(
+            (versions[name] for versions in (own, *known) if name in versions), ""
+        ).partition("+")[0]
+        if name == "torch_xla" and not any(name in versions for versions in known):
             continue
         for host in hosts:
             has = host.facts.versions.get(name, "") if host.facts else wanted
@@ -64,17 +68,18 @@ def mismatched(hosts: Sequence[Host], own: Mapping[str, str], spec: str) -> list
 
 
 def held(transport: Transport, facts: HostFacts, chips: Collection[str]) -> list[Problem]:
-    owners = {one.pid: one for one in facts.holders if one.node in chips}
+    owners = {holder.pid: holder for holder in facts.holders if holder.node in chips}
     found = []
     for pid, owner in owners.items():
-        if transport.is_local and pid == os.getpid():
+        is_kernel = transport.is_local and pid == os.getpid()
+        if is_kernel:
             why = "This kernel holds the TPU, and cannot give it back while it runs"
             fix = "Restart the kernel, and run %load_ext xla_magic first, before any XLA code."
         else:
             why = f"The TPU ({owner.node}) is held by pid {pid}: {owner.command}"
             kill = f"!kill {pid}" if transport.is_local else f"{transport.by_hand} 'kill {pid}'"
             fix = f"Wait for it, or end it if it is yours: {kill}"
-        found.append(Problem(transport.name, why, fix))
+        found.append(Problem(transport.name, why, fix, is_kernel))
     return found[:3]
 
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import io
-import os
 import shlex
 import sys
 import zipfile
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from xla_magic.machine import boot
+from xla_magic.protocol.hosts import Environment
 
 _GREETING = "xla-magic-agent-ready"
 _OPENING = "xla-magic-bootstrap"
@@ -32,8 +32,8 @@ while len(data) < {size}:
 folder = tempfile.mkdtemp(prefix="xla-magic-")
 zipfile.ZipFile(io.BytesIO(data)).extractall(folder)
 sys.path[0] = folder
-from xla_magic.agent import main as agent
-agent.main(folder)
+from xla_magic.agent.main import main
+main(folder)
 """
 
 
@@ -45,7 +45,6 @@ class Transport:
     """How the user can run a command there. Empty for this machine."""
     peer: str = ""
     """The name by which other hosts know it, if there is one."""
-    env: Mapping[str, str] = field(default_factory=dict, hash=False)
     fallback: Transport | None = None
 
     @property
@@ -62,53 +61,54 @@ class Transport:
         return f"{_OPENING}\n{stage!r}\n".encode() + code
 
 
-@functools.cache
-def local() -> Transport:
-    path = boot.without_folder(sys.path, os.getcwd())
+def local(notebook: Environment) -> Transport:
+    path = boot.without_folder(notebook.path, notebook.cwd)
     return Transport("local", tuple(boot.command("xla_magic.agent.main", path)))
 
 
-def ssh(host: str, fallback: Transport | None = None) -> Transport:
+def ssh(host: str, notebook: Environment, fallback: Transport | None = None) -> Transport:
     options = ("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10")
     return Transport(
         host,
-        ("ssh", *options, "--", host, start_agent()),
+        ("ssh", *options, "--", host, start_agent(notebook)),
         by_hand=f"ssh {shlex.quote(host)}",
         peer=host.rpartition("@")[2],
         fallback=fallback,
     )
 
 
-def gcloud(name: str, worker: int, place: Sequence[str], address: str = "") -> Transport:
-    extra = shlex.split(os.environ.get("XLA_MAGIC_GCLOUD_FLAGS", ""))
+def gcloud(
+    name: str, worker: int, place: Sequence[str], notebook: Environment, address: str = ""
+) -> Transport:
+    extra = shlex.split(notebook.env.get("XLA_MAGIC_GCLOUD_FLAGS", ""))
     track = ["alpha"] if "--tunnel-through-iap" in extra else []
     base = ["gcloud", *track, "compute", "tpus", "tpu-vm", "ssh", name, f"--worker={worker}"]
     base += [*place, *extra]
     return Transport(
         f"{name}:{worker}",
-        (*base, "--quiet", "--ssh-flag=-oBatchMode=yes", f"--command={start_agent()}"),
+        (*base, "--quiet", "--ssh-flag=-oBatchMode=yes", f"--command={start_agent(notebook)}"),
         by_hand=f"{shlex.join(base)} --command",
         peer=address,
     )
 
 
-def ray(node: str, address: str) -> Transport:
+def ray(node: str, address: str, notebook: Environment) -> Transport:
     return Transport(
         address,
-        tuple(ray_bridge(node, start_agent())),
+        tuple(ray_bridge(notebook, node, start_agent(notebook))),
         by_hand="%xla_sh --hosts ray",
         peer=address,
     )
 
 
-def ray_bridge(*arguments: str) -> list[str]:
-    path = boot.without_folder(sys.path, os.getcwd())
+def ray_bridge(notebook: Environment, *arguments: str) -> list[str]:
+    path = boot.without_folder(notebook.path, notebook.cwd)
     return boot.command("xla_magic.controller.hosts.ray_bridge", path, *arguments)
 
 
-def start_agent() -> str:
+def start_agent(notebook: Environment) -> str:
     """A shell command that starts the Python most like this one. It holds no secret."""
-    chosen = os.environ.get("XLA_MAGIC_PYTHON")
+    chosen = notebook.env.get("XLA_MAGIC_PYTHON")
     same = f"python{sys.version_info.major}.{sys.version_info.minor}"
     pythons = shlex.join([chosen] if chosen else [sys.executable, same, "python3"])
     script = (

@@ -1,8 +1,17 @@
+import re
+from types import SimpleNamespace
+
 import pytest
 
+import xla_magic
+from tests.kernel import ROOT
 from xla_magic import UsageError
-from xla_magic.ipython.flags import parse
-from xla_magic.options import Each, Options
+from xla_magic.ipython.completion import complete
+from xla_magic.ipython.magics import XlaMagics
+from xla_magic.options.flags import FLAGS, Options
+from xla_magic.options.parsing import from_arguments
+from xla_magic.options.parsing import from_line as parse
+from xla_magic.options.value_types import Each
 
 NOTEBOOK = {"n": 8, "names": ["a", "b"], "text": "x; rm -rf $HOME --keep", "folds": (0, 1)}
 
@@ -103,3 +112,21 @@ def test_a_bad_line_is_refused_with_the_reason(line, message):
     with pytest.raises(UsageError) as refusal:
         parse(line, NOTEBOOK)
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("typed", ["µ", "μ"])
+def test_a_name_is_normalised_as_python_does_it(typed):
+    options = parse(f"--out {typed} --gather ﬁt --each {typed}2=[1]", NOTEBOOK)
+    assert (options.out, options.gather, options.each.name) == (("μ",), ("fit",), "μ2")
+
+
+def test_every_flag_has_help_completion_an_option_of_spawn_and_a_line_in_the_reference():
+    event = SimpleNamespace(text_until_cursor="%%xla_spawn --", symbol="--", command="%%xla_spawn")
+    offered = complete(SimpleNamespace(user_ns={}, user_ns_hidden={}), event)
+    reference = (ROOT / "docs/reference.md").read_text()
+    for name, flag in FLAGS.items():
+        assert f"--{name}" in offered
+        assert f"--{name} " in XlaMagics.xla_spawn.__doc__
+        assert f"--{name} " in xla_magic.spawn.__doc__
+        assert re.search(rf"`--{name}\b", reference)
+        assert from_arguments({flag.option: None}) == Options()

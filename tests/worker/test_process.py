@@ -1,0 +1,66 @@
+"""A rank as a process: its directory, its forks, and what it leaves behind."""
+
+import json
+import os
+
+import pytest
+
+from tests.cells import RANKS
+from tests.kernel import eventually
+
+
+@pytest.mark.parametrize("keep", ["", "--keep"])
+@pytest.mark.parametrize("removal", ["shutil.rmtree(here)", "os.rename(here, here + '-old')"])
+def test_a_directory_that_was_made_again_is_the_one_that_the_cell_sees(kernel, keep, removal):
+    kernel.run("import os, shutil\nos.mkdir('work'); os.chdir('work'); here = os.getcwd()")
+    kernel.run(f"%%xla_spawn -n 2 {keep}\n1")
+    kernel.run(
+        f"import time; time.sleep(0.2)\n{removal}; os.mkdir(here); os.chdir(here)\n"
+        "with open('data', 'w') as file: file.write('new')"
+    )
+    kernel.run(
+        f"%%xla_spawn -n 2 {keep} --gather seen\nseen = open('data').read(), os.getcwd() == here"
+    )
+    assert kernel.value("seen") == [("new", True)] * 2
+
+
+def test_a_fork_ends_as_it_would_in_a_script(kernel):
+    kernel.run("""%%xla_spawn -n 1 --out codes --timeout 60
+import os, sys
+codes = []
+for ending in ['sys.exit(0)', 'sys.exit(3)', 'sys.exit("why")', '1 / 0', 'pass']:
+    if (pid := os.fork()) == 0:
+        left_open = open('written', 'a')
+        left_open.write('x')
+        exec(ending)
+        break
+    codes.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+""")
+    assert kernel.value("codes") == [0, 3, 1, 1, 0]
+    assert (kernel.folder / "written").read_text() == "x" * 5
+    output = kernel.value(f"{RANKS}[0].output")
+    assert "why\nTraceback" in output
+    assert "xla_magic/worker" not in output
+
+
+@pytest.mark.parametrize("end", ["", "os.kill(os.getpid(), 9)"], ids=["success", "killed"])
+def test_file_system_sharing_leaves_nothing_in_dev_shm(kernel, end):
+    kernel.attempt(f"""%%xla_spawn -n 2
+import glob, json, os, torch
+torch.multiprocessing.set_sharing_strategy('file_system')
+own = torch.ones(3).share_memory_()
+batches = iter(torch.utils.data.DataLoader(torch.ones(64, 2), num_workers=1))
+held = next(batches)
+pids = os.getpid(), batches._workers[0].pid
+files = [path for pid in pids for path in glob.glob(f'/dev/shm/torch_{{pid}}_*')]
+folder = os.path.dirname(own.untyped_storage()._share_filename_cpu_()[0].decode())
+with open(f'made-{{rank}}', 'w') as file: json.dump([folder, *files], file)
+while len(glob.glob('made-*')) < 2: pass
+{end}""")
+    made = [
+        path
+        for record in kernel.folder.glob("made-*")
+        for path in json.loads(record.read_text() or "[]")
+    ]
+    assert len(made) >= 3
+    assert eventually(lambda: not any(map(os.path.exists, made)))

@@ -1,0 +1,53 @@
+"""The backends, and the choice among them."""
+
+from __future__ import annotations
+
+from xla_magic import phrases
+from xla_magic.backends.backend import Backend
+from xla_magic.backends.request import DeviceRequest
+from xla_magic.backends.torch_dist.backend import TorchDistBackend
+from xla_magic.backends.torch_tpu.backend import TorchTpuBackend
+from xla_magic.backends.torch_xla.backend import TorchXlaBackend
+from xla_magic.errors import UsageError
+from xla_magic.protocol.hosts import DeviceName, HostFacts
+
+BACKENDS: tuple[Backend, ...] = (TorchXlaBackend(), TorchTpuBackend(), TorchDistBackend())
+"""The first that is installed and fits the request is the default."""
+FLAG_VALUES = tuple(dict.fromkeys(backend.flag_value for backend in BACKENDS))
+
+
+def named(name: str) -> Backend:
+    return next(backend for backend in BACKENDS if backend.name == name)
+
+
+def candidates(request: DeviceRequest) -> list[Backend]:
+    """The backends that can do what is asked. Refuses a request that none can."""
+    found = [backend for backend in BACKENDS if request.backend in (None, backend.flag_value)]
+    if request.spmd:
+        found = [backend for backend in found if backend.supports_spmd]
+    if not found:
+        able = next(backend for backend in BACKENDS if backend.supports_spmd)
+        raise UsageError(
+            f"--spmd is a mode of {able.label}, so it needs --backend {able.flag_value}."
+        )
+    if fitting := [backend for backend in found if request.device in (None, *backend.devices)]:
+        return fitting
+    others = [backend.flag_value for backend in BACKENDS if request.device in backend.devices]
+    raise UsageError(
+        f"{found[0].label} does not run on {str(request.device).upper()}. "
+        f"Use --backend {phrases.listed(others, 'or')}, without --spmd."
+    )
+
+
+def choose(request: DeviceRequest, host: HostFacts) -> tuple[Backend, DeviceName]:
+    """If none that fits is installed, this gives the first, whose obstacle then says so."""
+    present = {"tpu": bool(host.tpu), "cuda": bool(host.gpus), "cpu": True}
+    # A TPU is never left idle merely because a package is missing.
+    wanted = request.device or ("tpu" if host.tpu and not request.backend else None)
+    pairs = [
+        (backend, device)
+        for backend in candidates(request)
+        for device in backend.devices
+        if (device == wanted if wanted else present[device])
+    ]
+    return next((pair for pair in pairs if pair[0].is_available(host.versions)), pairs[0])

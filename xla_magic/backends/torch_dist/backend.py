@@ -1,0 +1,41 @@
+"""Plans plain PyTorch's processes, which need nothing beyond torchrun's variables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from xla_magic.backends.backend import Backend, Obstacle
+from xla_magic.backends.request import DeviceRequest
+from xla_magic.backends.torch_xla.backend import INSTALL_PAIR
+from xla_magic.protocol.hosts import DeviceName, HostFacts
+
+
+class TorchDistBackend(Backend):
+    name = "torch_dist"
+    flag_value = package = "torch"
+    label = "plain PyTorch"
+    devices: tuple[DeviceName, ...] = ("cuda", "cpu")
+
+    def is_available(self, versions: Mapping[str, str]) -> bool:
+        """It is the last resort, and the easiest to install."""
+        return True
+
+    def obstacle(self, versions: Mapping[str, str], device: DeviceName) -> Obstacle | None:
+        return (
+            None if "torch" in versions else Obstacle("torch is not installed", "pip install torch")
+        )
+
+    def warnings(self, request: DeviceRequest, host: HostFacts, device: DeviceName) -> list[str]:
+        if request.backend or "torch_xla" in host.versions:
+            return []
+        return [
+            "torch_xla is not installed, so this runs on plain PyTorch. --backend torch says so "
+            f"for good; for XLA: {INSTALL_PAIR}"
+        ]
+
+    def import_environment(self) -> dict[str, str]:
+        """Else accelerate and transformers choose XLA wherever it is installed."""
+        return {"USE_TORCH_XLA": "0"}
+
+    def may_preload(self, module: str) -> bool:
+        return not module.startswith("torch_xla")

@@ -1,0 +1,1 @@
+"""TorchTPU: plain PyTorch and torch.distributed, with the TPU as a device."""

@@ -1,0 +1,80 @@
+"""Checks that torch_xla can run, and plans its processes."""
+
+from __future__ import annotations
+
+import dataclasses
+import platform
+import sys
+from collections.abc import Mapping
+
+from xla_magic.backends.backend import Backend, Kernel, KernelGuard, Obstacle
+from xla_magic.backends.topology import Topology, as_text
+from xla_magic.backends.torch_xla.kernel_guard import XlaKernelGuard
+from xla_magic.machine.packages import minor
+from xla_magic.protocol.hosts import DeviceName, HostFacts, ProcessPlan
+
+INSTALL_PAIR = 'pip install torch==2.9.0 "torch_xla[tpu]==2.9.0"'
+_LIBTPU_FOR = {"2.6": "0.0.7", "2.7": "0.0.11", "2.8": "0.0.17", "2.9": "0.0.21"}
+
+
+class TorchXlaBackend(Backend):
+    name = label = package = "torch_xla"
+    flag_value = "xla"
+    devices = ("tpu", "cpu")
+    supports_spmd = True
+
+    def obstacle(self, versions: Mapping[str, str], device: DeviceName) -> Obstacle | None:
+        torch, xla = versions.get("torch"), versions.get("torch_xla")
+        if not xla and (sys.platform, platform.machine()) != ("linux", "x86_64"):
+            why = "torch_xla is not installed, and exists for x86-64 Linux only"
+            return Obstacle(why, "--backend torch")
+        if not xla:
+            install = INSTALL_PAIR if device == "tpu" else INSTALL_PAIR.replace("[tpu]", "")
+            return Obstacle("torch_xla is not installed", install)
+        if minor(torch or "") != minor(xla):
+            found = f"torch {torch} is installed" if torch else "torch is not installed"
+            why = f"torch_xla {xla} needs torch {minor(xla)}, but {found}"
+            return Obstacle(why, f'pip install "torch=={minor(xla)}.*"')
+        return None
+
+    def risks(self, host: HostFacts) -> list[Obstacle]:
+        versions, found = host.versions, []
+        if "tensorflow" in versions and "torch_xla" in versions:
+            fix = "pip uninstall -y tensorflow && pip install tensorflow-cpu"
+            found.append(Obstacle("tensorflow can take the TPU from torch_xla", fix))
+        wanted = _LIBTPU_FOR.get(minor(versions.get("torch_xla", "")))
+        has = versions.get("libtpu", "")
+        is_used = host.tpu and "TPU_LIBRARY_PATH" not in host.environment.env
+        if wanted and is_used and has.split(".")[:3] != wanted.split("."):
+            why = f"torch_xla expects libtpu {wanted}, but {has or 'none'} is installed"
+            found.append(Obstacle(why, f'pip install "libtpu=={wanted}.*"'))
+        return found
+
+    def on_tpu(self, plan: ProcessPlan, topology: Topology) -> ProcessPlan:
+        tpu, task = topology.tpu, plan.host * plan.siblings + plan.index
+        visible = ",".join(map(str, range(topology.nodes))) if plan.spmd else str(plan.index)
+        is_whole_host = plan.spmd and topology.nodes == len(tpu.nodes)
+        env = {
+            "TPU_PROCESS_BOUNDS": as_text(topology.host_bounds if plan.spmd else topology.bounds),
+            "TPU_CHIPS_PER_PROCESS_BOUNDS": as_text(topology.chip_bounds) if plan.spmd else "1,1,1",
+            "TPU_PROCESS_ADDRESSES": ",".join(topology.addresses),
+            "TPU_PROCESS_PORT": topology.addresses[task].rpartition(":")[2],
+            "TPU_VISIBLE_CHIPS": None if is_whole_host else visible,
+            "CLOUD_TPU_TASK_ID": str(task),
+        }
+        if topology.hosts == 1 and len(tpu.workers) > 1:  # One host of a pod, on its own.
+            env |= {
+                "TPU_SKIP_MDS_QUERY": "1",
+                "TPU_ACCELERATOR_TYPE": tpu.accelerator_type,
+                "TPU_HOST_BOUNDS": "1,1,1",
+                "TPU_CHIPS_PER_HOST_BOUNDS": as_text(topology.chip_bounds),
+                "TPU_WORKER_HOSTNAMES": "localhost",
+                "TPU_WORKER_ID": "0",
+            }
+        return dataclasses.replace(plan, env=env, rank=None)
+
+    def on_cpu_or_gpu(self, plan: ProcessPlan, devices: int) -> ProcessPlan:
+        return dataclasses.replace(plan, env={"CPU_NUM_DEVICES": str(devices)})
+
+    def guard_kernel(self, kernel: Kernel) -> KernelGuard:
+        return XlaKernelGuard(kernel)

@@ -1,0 +1,103 @@
+"""What can be seen to be wrong with a run before it starts: warnings, and refusals."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from xla_magic import phrases
+from xla_magic.client.program import Program
+from xla_magic.errors import UsageError
+from xla_magic.options.flags import Options
+from xla_magic.protocol.ranks import GIVEN_NAMES
+from xla_magic.serialization.assignments import cell_texts
+from xla_magic.serialization.sync_state import SyncState
+from xla_magic.serialization.variables import PackedVariables
+
+
+def check_inputs(program: Program, options: Options) -> None:
+    for name in options.in_:
+        if name not in program.namespace:
+            known = phrases.suggestion(name, program.namespace)
+            raise UsageError(f"--in {name}: the notebook has no such variable.{known}")
+
+
+def check_results(
+    program: Program, options: Options, packed: PackedVariables, sync_state: SyncState | None
+) -> None:
+    if program.names.dynamic or program.call or {"globals", "exec"} & packed.helper_reads:
+        return
+    settable = {*program.names.binds, *packed.helper_writes, *options.given_names}
+    settable |= {*packed.sizes, *(sync_state.in_ranks if sync_state else ())}
+    for flag, names in (("--out", options.out), ("--gather", options.gather)):
+        for name in names:
+            if name not in program.names.binds and _is_notebooks_class(program.namespace.get(name)):
+                raise UsageError(
+                    f"{flag} {name}: the notebook's classes stay untouched, so nothing would come "
+                    f"back. Return what you need in a variable, such as `lr = {name}.lr`."
+                )
+            if name not in settable:
+                hint = phrases.suggestion(name, settable)
+                raise UsageError(f"{flag} {name}: the cell never sets `{name}`.{hint}")
+
+
+def _is_notebooks_class(value: object) -> bool:
+    return isinstance(value, type) and value.__module__ == "__main__"
+
+
+def warnings(program: Program, options: Options, packed: PackedVariables) -> Iterator[str]:
+    yield from _hidden_names(program, options, packed)
+    yield from _in_shared_memory(program, packed)
+    yield from _left_behind(program, options, packed)
+
+
+def _hidden_names(program: Program, options: Options, packed: PackedVariables) -> Iterator[str]:
+    """A warning for each notebook variable that the cell reads and a given name hides."""
+    for name in GIVEN_NAMES:
+        is_read = name in packed.wanted and name not in (*options.in_, *options.skip)
+        if is_read and name in program.namespace:
+            value = program.namespace[name]
+            if name != "device" or not str(getattr(value, "type", value)).startswith("xla"):
+                yield (
+                    f"The notebook's `{name}` is hidden by each rank's own. To use the notebook's, "
+                    f"add --in {name}."
+                )
+
+
+def _in_shared_memory(program: Program, packed: PackedVariables) -> Iterator[str]:
+    """Forked ranks could write to such a tensor. A loader's batch is one too, and harmless."""
+    torch = sys.modules.get("torch")
+    if not torch or not any("share_memory_" in text for text in cell_texts(program.namespace)):
+        return
+    sent = _sent(program, packed)
+    sent |= {
+        f"args[{n}]": argument for n, argument in enumerate(program.call[1] if program.call else ())
+    }
+    for name, value in sent.items():
+        is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+        if is_dense and value.is_shared():
+            yield (
+                f"`{name}` is in shared memory, but each rank gets a copy, so what they write to "
+                "it stays there. Return it with --gather, or use np.memmap."
+            )
+
+
+def _left_behind(program: Program, options: Options, packed: PackedVariables) -> Iterator[str]:
+    """A warning for each variable, such as a scheduler, that holds what --out will replace."""
+    torch = sys.modules.get("torch")
+    if not torch or options.keep or options.each:
+        return
+    sent = _sent(program, packed)
+    for out in options.out:
+        if isinstance(sent.get(out), torch.nn.Module | torch.optim.Optimizer):
+            for name in sorted(sent.keys() - {*options.results}):
+                if any(held is sent[out] for held in getattr(sent[name], "__dict__", {}).values()):
+                    yield (
+                        f"--out replaces the notebook's `{out}`, and `{name}` will still hold the "
+                        f"old one. Add `{name}` to --out."
+                    )
+
+
+def _sent(program: Program, packed: PackedVariables) -> dict[str, Any]:
+    return {name: program.namespace[name] for name in packed.sizes}

@@ -1,0 +1,83 @@
+"""Finds the files of the user's own modules."""
+
+from __future__ import annotations
+
+import importlib.util
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+from xla_magic import origins
+from xla_magic.diagnostics import suppress
+from xla_magic.protocol.hosts import Environment
+from xla_magic.serialization.names import analyse
+
+_LARGEST_DATA_FILE = 1 << 20
+_MOST_PINNED_FILES = 3000
+_MOST_PINNED_BYTES = 32 << 20
+
+
+def files(names: Iterable[str]) -> dict[str, Path]:
+    """For other hosts: the user's among these modules, and among all that those import."""
+    found: dict[str, Path] = {}
+    waiting = {name.partition(".")[0] for name in names}
+    seen = {"__main__", "xla_magic"}
+    while waiting := waiting - seen:
+        seen.add(name := waiting.pop())
+        for inside, path in _files_of(name):
+            found[inside] = path
+            if path.suffix == ".py":
+                with suppress(SyntaxError, ValueError, OSError, RecursionError):
+                    imports = analyse(path.read_bytes()).imports
+                    waiting |= {module.partition(".")[0] for module in imports}
+    return found
+
+
+def sources(notebook: Environment, names: Iterable[str]) -> dict[str, bytes]:
+    """By real path, all that ranks may import, also by a computed name. The likeliest go first."""
+    loaded = [str(module.__file__) for module in origins.users_modules().values()]
+    specs = list(filter(None, map(_spec, {name.partition(".")[0] for name in names})))
+    named = [spec.origin for spec in specs if spec.has_location and spec.origin]
+    folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+    nearby = itertools.chain.from_iterable(map(_modules_in, [*folders, *notebook.folders]))
+    found, room = dict[str, bytes](), _MOST_PINNED_BYTES
+    for path in itertools.islice(itertools.chain(loaded, named, nearby), _MOST_PINNED_FILES):
+        real = os.path.realpath(path)
+        if path.endswith(".py") and origins.is_users(path) and real not in found:
+            with suppress(OSError):
+                if (size := os.path.getsize(real)) <= room:
+                    found[real], room = Path(real).read_bytes(), room - size
+    return found
+
+
+def _modules_in(folder: str) -> Iterator[str]:
+    """Only packages are entered, since any other folder may hold a million images."""
+    if not (origins.is_users(folder + os.sep) and os.path.isdir(folder)):
+        return
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.endswith(".py") and entry.is_file():
+                yield entry.path
+            elif entry.is_dir() and os.path.isfile(os.path.join(entry.path, "__init__.py")):
+                yield from _modules_in(entry.path)
+
+
+def _spec(name: str) -> ModuleSpec | None:
+    try:
+        return importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+
+
+def _files_of(name: str) -> Iterator[tuple[str, Path]]:
+    spec = _spec(name)
+    if spec and spec.submodule_search_locations:
+        for folder in map(Path, filter(origins.is_users, spec.submodule_search_locations)):
+            for path in filter(Path.is_file, folder.rglob("*")):
+                is_wanted = path.suffix == ".py" or path.stat().st_size <= _LARGEST_DATA_FILE
+                if is_wanted and "__pycache__" not in path.parts:
+                    yield str(name / path.relative_to(folder)), path
+    elif spec and spec.has_location and spec.origin and origins.is_users(spec.origin):
+        yield Path(spec.origin).name, Path(spec.origin)

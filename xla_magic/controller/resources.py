@@ -1,0 +1,48 @@
+"""What the runs of one process share. Apart from `disown`, it is used on the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from pathlib import Path
+
+from xla_magic.controller.hosts.connections import Connections
+from xla_magic.controller.prewarm import Prewarm
+from xla_magic.protocol.hosts import Environment
+from xla_magic.store import pruning
+from xla_magic.store.recorder import Recorder
+
+_PRUNE_AFTER_SECONDS = 0.5
+
+
+class Resources:
+    def __init__(self, connections: Connections | None = None) -> None:
+        self.connections = connections or Connections()
+        self.prewarm = Prewarm()
+        self.recorders: dict[Path, Recorder] = {}
+        """Those of the live runs."""
+        self.failed_patches: list[str] = []
+        """The notices given so far, since each is given once."""
+        self._to_prune: dict[str, Environment] = {}
+
+    def prune_soon(self, environment: Environment) -> None:
+        """Once the cell has returned. A burst of runs is pruned once."""
+        if environment.cwd not in self._to_prune:
+            loop = asyncio.get_running_loop()
+            loop.call_later(_PRUNE_AFTER_SECONDS, self._prune, environment.cwd)
+        self._to_prune[environment.cwd] = environment
+
+    def close(self) -> None:
+        """End the spare ranks and the agents. The next run starts new ones."""
+        self.prewarm.drop()
+        self.connections.close()
+
+    def disown(self) -> None:
+        """In a fork of this process: let go, so that others still see the parent's end."""
+        self.connections.disown()
+        for recorder in list(self.recorders.values()):
+            recorder.disown()
+
+    def _prune(self, cwd: str) -> None:
+        arguments = self._to_prune.pop(cwd), self.recorders
+        threading.Thread(None, pruning.prune, "xla_magic pruning", arguments, daemon=True).start()

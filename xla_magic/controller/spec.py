@@ -1,0 +1,70 @@
+"""All that the controller knows of a run. It is frozen before the run starts, and is plain JSON."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from xla_magic.backends.request import DeviceRequest
+from xla_magic.protocol.hosts import Environment
+from xla_magic.protocol.messages import Message
+from xla_magic.protocol.ranks import Source
+
+
+@dataclass(frozen=True)
+class PlacementRequest(Message):
+    """Where to run, and the notebook's environment at the launch."""
+
+    notebook: Environment
+    hosts: str = "auto"
+    devices: DeviceRequest = field(default_factory=DeviceRequest)
+    overrides: dict[str, str] = field(default_factory=dict)
+    """Variables for the ranks alone, as from --env."""
+    forwarded: dict[str, str] = field(default_factory=dict)
+    """Those of the notebook's variables that other hosts get too."""
+
+    @property
+    def environment(self) -> Environment:
+        """That of ranks on the notebook's machine."""
+        return dataclasses.replace(self.notebook, env={**self.notebook.env, **self.overrides})
+
+
+@dataclass(frozen=True)
+class RunSpec(Message):
+    """It names files, which stay as they are until the run has ended."""
+
+    placement: PlacementRequest
+    cell: Source | None
+    """None for a function, which is in the payload."""
+    payload: str
+    """The file of pickled variables."""
+    pinned_modules: str = ""
+    """The file of the user's modules for this machine's ranks, if they may be edited meanwhile."""
+    carried_modules: str = ""
+    """The tar file of the user's modules for other hosts, if they need any."""
+    preloads: tuple[str, ...] = ()
+    """Modules that the ranks will import."""
+    sources: dict[str, Source] = field(default_factory=dict)
+    """The earlier cells whose code is in the payload, by path."""
+    items: tuple[str, ...] = ()
+    """With --each, a label for each item."""
+    outs: tuple[str, ...] = ()
+    gathers: tuple[str, ...] = ()
+    ranks: tuple[int, ...] | None = None
+    keep: bool = False
+    debug: bool = False
+    timeout: float | None = None
+    grace: float | None = None
+    retries: int = 0
+    put: tuple[str, ...] = ()
+    fetch: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    hints: dict[str, str] = field(default_factory=dict)
+    """What to say if a rank misses one of these names."""
+    unsent: tuple[str, ...] = ()
+    """The notebook's other variables that are not in the payload."""
+
+    def hint_for(self, name: str) -> str:
+        if name in self.unsent and name not in self.hints:
+            return (
+                f"The notebook has `{name}`, but the cell seemed not to need it. Add --in {name}."
+            )
+        return self.hints.get(name, "")

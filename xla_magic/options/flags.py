@@ -1,0 +1,166 @@
+"""Every flag of %%xla_spawn. Its parsing, help, completion and spawn() option come from here."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from xla_magic.backends import registry
+from xla_magic.backends.request import DeviceRequest
+from xla_magic.errors import UsageError
+from xla_magic.options import value_types as takes
+from xla_magic.options.value_types import Each, ValueType
+from xla_magic.protocol.hosts import DeviceName
+from xla_magic.protocol.ranks import GIVEN_NAMES
+
+DisplayName = Literal["auto", "widget", "html", "text", "none"]
+_RANKS = "Ranks"
+_DATA = "Variables and files"
+_CELLS = "Across cells"
+_TROUBLE = "When things go wrong"
+_EXCLUSIVE = (
+    ("keep", "each", "every item gets fresh ranks"),
+    ("keep", "retries", "a retry starts fresh ranks, which lack the kept variables"),
+    ("debug", "background", "a background run has no input box for the debugger"),
+    ("debug", "retries", "the debugger stops at the first failure"),
+)
+
+
+@dataclass(frozen=True)
+class Flag:
+    option: str
+    """Its name in Options and in spawn()."""
+    type: ValueType
+    example: str
+    section: str
+    help: str
+    short: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.option.rstrip("_").replace("_", "-")
+
+
+def _flag(default: object, *declaration: Any, short: str = "") -> Any:
+    """`declaration` is a Flag's type, example, section and help."""
+    metadata = {"flag": (*declaration, short)}
+    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Options:
+    nprocs: int | None = _flag(
+        None, takes.Count(1, ("None", "auto")), "N", _RANKS,
+        "How many, over all hosts. Default: every device, or 2 on CPU.", short="n")
+    device: DeviceName | None = _flag(
+        None, takes.Choice(get_args(DeviceName)), "NAME", _RANKS,
+        "tpu, cpu or cuda. Default: what the machine has.")
+    backend: str | None = _flag(
+        None, takes.Choice(registry.FLAG_VALUES), "NAME", _RANKS,
+        f"{' or '.join(registry.FLAG_VALUES)}. Default: xla where torch_xla is installed.")
+    spmd: bool = _flag(
+        False, takes.Switch(), "", _RANKS,
+        "One process for each host, with all its devices and SPMD on.")
+    hosts: str = _flag(
+        "auto", takes.Hosts(), "WHICH", _RANKS,
+        "auto, local, a,b (ssh), gcloud:NAME or ray.")
+    out: tuple[str, ...] = _flag(
+        (), takes.VariableNames(), "a,b", _DATA,
+        "Bring rank 0's values into the notebook, tensors on CPU.")
+    gather: tuple[str, ...] = _flag(
+        (), takes.VariableNames(), "a,b", _DATA,
+        "Bring every rank's, as a list in rank order.")
+    in_: tuple[str, ...] = _flag(
+        (), takes.VariableNames(), "a,b", _DATA,
+        "Send these, although the cell does not seem to use them.")
+    skip: tuple[str, ...] = _flag(
+        (), takes.VariableNames(), "a,b", _DATA,
+        "Do not send these.")
+    env: Mapping[str, str] = _flag(
+        {}, takes.Assignments(), "KEY=VALUE", _DATA,
+        "Set a variable in the ranks. Repeatable.")
+    put: tuple[str, ...] = _flag(
+        (), takes.Paths(), "PATH", _DATA,
+        "Copy files to every host first.")
+    fetch: tuple[str, ...] = _flag(
+        (), takes.Paths(), "PATH", _DATA,
+        "Copy files from the hosts afterwards.")
+    keep: bool = _flag(
+        False, takes.Switch(), "", _CELLS,
+        "Leave the ranks alive. Later --keep cells continue in them.")
+    ranks: tuple[int, ...] | None = _flag(
+        None, takes.Ranks(), "0,2-3", _CELLS,
+        "With --keep: run on these ranks only.")
+    each: Each | None = _flag(
+        None, takes.Items(), "x=range(5)", _CELLS,
+        "One run for each item. Results become lists.")
+    background: bool = _flag(
+        False, takes.Switch(), "", _CELLS,
+        "Return at once. %xla_wait joins the run.")
+    debug: bool = _flag(
+        False, takes.Switch(), "", _TROUBLE,
+        "Open pdb on the rank that failed.")
+    timeout: float | None = _flag(
+        None, takes.Seconds(0.001), "SECONDS", _TROUBLE,
+        "Stop the run, showing where each rank was.")
+    grace: float | None = _flag(
+        None, takes.Seconds(0), "SECONDS", _TROUBLE,
+        "Time that ranks get to clean up before they are killed.")
+    retries: int = _flag(
+        0, takes.Count(0), "N", _TROUBLE,
+        "Start fresh ranks after a failure, up to N times.")
+    display: DisplayName = _flag(
+        "auto", takes.Choice(get_args(DisplayName)), "MODE", _TROUBLE,
+        "auto, widget, html, text or none.")
+
+
+    def __post_init__(self) -> None:
+        for flag in FLAGS.values():
+            if (value := getattr(self, flag.option)) is not None:
+                object.__setattr__(self, flag.option, flag.type.checked(f"--{flag.name}", value))
+        self._check_combinations()
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return (*self.out, *self.gather)
+
+    @property
+    def given_names(self) -> tuple[str, ...]:
+        """Those that each rank sets by itself."""
+        return (*GIVEN_NAMES, *([self.each.name] if self.each else []))
+
+    @property
+    def devices(self) -> DeviceRequest:
+        return DeviceRequest(self.nprocs, self.device, self.backend, self.spmd)
+
+    def _check_combinations(self) -> None:
+        for first, second, names in (
+            ("out", "gather", set(self.out) & set(self.gather)),
+            ("in", "skip", set(self.in_) & set(self.skip)),
+        ):
+            if names:
+                raise UsageError(f"`{min(names)}` is in both --{first} and --{second}. Choose one.")
+        if self.each and self.each.name in GIVEN_NAMES:
+            raise UsageError(f"--each cannot set `{self.each.name}`, which each rank is given.")
+        if self.ranks is not None and not self.keep:
+            raise UsageError("--ranks picks among kept ranks, so it needs --keep.")
+        for first, second, reason in _EXCLUSIVE:
+            if getattr(self, first) and getattr(self, second):
+                raise UsageError(f"--{first} cannot be combined with --{second}: {reason}.")
+        registry.candidates(self.devices)
+
+
+# fmt: on
+_DECLARED = (Flag(field.name, *field.metadata["flag"]) for field in dataclasses.fields(Options))
+FLAGS = {flag.name: flag for flag in _DECLARED}
+
+
+def help_page() -> str:
+    sections: dict[str, list[str]] = {}
+    for flag in FLAGS.values():
+        usage = f"{f'-{flag.short}, ' * bool(flag.short)}--{flag.name} {flag.example}"
+        sections.setdefault(flag.section, []).append(f"    {usage:19} {flag.help}")
+    return "\n\n".join("\n".join([f"{title}::", "", *rows]) for title, rows in sections.items())

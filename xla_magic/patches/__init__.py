@@ -1,0 +1,1 @@
+"""Every change that xla_magic makes to another library: declared, checked and then applied."""

@@ -1,0 +1,247 @@
+"""Every patch. It imports none of the libraries, so %xla_doctor can list them in the kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from xla_magic.patches.patch import Library, Patch
+
+
+def _patch(
+    library: Library,
+    purpose: str,
+    modules: str,
+    targets: str = "",
+    *,
+    adds: str = "",
+    required: bool = False,
+    only_if: Callable[[Any], bool] = lambda module: True,
+) -> Patch:
+    """Several modules or paths are separated by spaces."""
+    names, paths, added = (tuple(text.split()) for text in (modules, targets, adds))
+    return Patch(library, purpose, names, paths, added, required, only_if)
+
+
+_python = functools.partial(_patch, Library("Python", "3.10", "3.13"))
+ENVIRONMENT_READS = _python(
+    "see which variables imports read", "os", "_Environ.__getitem__", required=True
+)
+PINNED_MODULES = _python(
+    "hold your modules as they were at the launch",
+    "importlib.machinery",
+    "SourceFileLoader.get_code",
+)
+INPUT = _python("answer input() in the notebook", "builtins", "input")
+GETPASS = _python("answer getpass() in the notebook", "getpass", "getpass")
+BREAKPOINT = _python("open breakpoint() in the notebook", "sys", "breakpointhook")
+SET_TRACE = _python("open pdb in the notebook", "pdb", "set_trace")
+BUILTIN_DISPLAY = _python("offer display()", "builtins", adds="display")
+CLASS_SOURCE = _python("find the source of notebook classes", "inspect", "getfile")
+SPAWNED_WORKERS = _python(
+    "send notebook classes to spawned workers",
+    "multiprocessing.reduction",
+    adds="ForkingPickler.reducer_override",
+)
+THREAD_RANK = _python(
+    "tell which of two ranks a thread serves", "threading", "Thread.start", required=True
+)
+THREAD_OUTPUT = _python(
+    "keep the output of two ranks in one process apart", "sys", "stdout.write stderr.write"
+)
+THREAD_RANDOM = _python(
+    "give two ranks in one process their own generators", "random", "Random *", required=True
+)
+
+_torch = functools.partial(_patch, Library("torch", "2.8", "2.9"))
+KEEP_PARAMETERS = _torch(
+    "keep a model's parameters the same objects on the device",
+    "torch",
+    "nn.Module._apply optim.Optimizer.__init__ optim.Optimizer.__setstate__",
+    required=True,
+)
+READY_PROCESS_GROUP = _torch(
+    "set up the process group", "torch.distributed", "init_process_group", required=True
+)
+POINT_TO_POINT = _torch(
+    "tell sends from collectives when it looks for hangs",
+    "torch.distributed",
+    "ProcessGroup.send ProcessGroup.recv ProcessGroup.recv_anysource destroy_process_group",
+)
+PARTIAL_COLLECTIVES = _torch(
+    "refuse a collective under --ranks",
+    "torch.distributed",
+    "ProcessGroup.allreduce ProcessGroup.allgather ProcessGroup.broadcast ProcessGroup.barrier "
+    "ProcessGroup.reduce ProcessGroup.gather ProcessGroup.scatter",
+)
+SAVED_MODELS = _torch("see that a model was saved", "torch", "nn.Module.state_dict")
+SAME_BATCHES = _torch(
+    "notice ranks that read the same batches",
+    "torch.utils.data.dataloader",
+    "DataLoader.__iter__ _BaseDataLoaderIter.__next__",
+)
+UNTRACED_LOG = _torch("keep log() out of torch.compile", "torch._dynamo", "disable")
+SHARED_MEMORY = _torch(
+    "clean /dev/shm after the file_system sharing strategy",
+    "torch",
+    "UntypedStorage._share_filename_cpu_ UntypedStorage._new_using_filename_cpu "
+    "multiprocessing.reductions.rebuild_storage_filename",
+)
+THREAD_TORCH_RANDOM = _torch(
+    "give two ranks in one process their own generators",
+    "torch torch.random",
+    "manual_seed seed initial_seed get_rng_state set_rng_state",
+    required=True,
+)
+
+_xla = functools.partial(_patch, Library("torch_xla", "2.8", "2.9"))
+XLA_STEPS = _xla("see the end of a step", "torch_xla", "_XLAC._xla_step_marker", required=True)
+XLA_SCALARS = _xla(
+    "read a logged value before it changes",
+    "torch_xla",
+    "_XLAC._xla_step_marker _XLAC._xla_sync_multi _XLAC._xla_sync_live_tensors",
+    required=True,
+)
+XLA_SPMD = _xla("check use_spmd()", "torch_xla.runtime", "use_spmd", required=True)
+XLA_HOST_INDEX = _xla("number the hosts", "torch_xla.runtime", "host_index", required=True)
+XLA_WORKER_ID = _xla("number the hosts", "torch_xla._internal.tpu", "worker_id", required=True)
+XLA_SPAWN = _xla("take over xmp.spawn", "torch_xla._internal.pjrt", "spawn")
+XLA_STORE = _xla(
+    "serve init_method='xla://'", "torch_xla._internal.rendezvous", "pjrt_rendezvous_handler"
+)
+XLA_RENDEZVOUS = _xla("watch a rendezvous", "torch_xla.core.xla_model", "xla_rendezvous")
+XLA_PREFETCH = _xla(
+    "tell evaluation from training",
+    "torch_xla.distributed.parallel_loader",
+    "ParallelLoader.__init__",
+)
+XLA_CPU_WORLD = _xla(
+    "make CPU ranks one world",
+    "torch_xla.runtime",
+    "_WORLD_SIZE _ORDINAL global_device_count global_runtime_device_count process_count "
+    "process_index",
+    required=True,
+)
+XLA_CPU_COLLECTIVES = _xla(
+    "run collectives on CPU",
+    "torch_xla",
+    "_XLAC._xla_all_reduce _XLAC._xla_all_reduce_inplace _XLAC._xla_all_gather "
+    "_XLAC._xla_all_gather_out _XLAC._xla_all_gather_coalesced "
+    "_XLAC._xla_all_gather_coalesced_out _XLAC._xla_reduce_scatter _XLAC._xla_reduce_scatter_out "
+    "_XLAC._xla_reduce_scatter_coalesced _XLAC._xla_reduce_scatter_coalesced_out "
+    "_XLAC._xla_all_to_all _XLAC._xla_collective_permute _XLAC._xla_send _XLAC._xla_recv",
+    required=True,
+)
+XLA_CPU_FUNCTIONS = _xla(
+    "run xla_model's collectives on CPU",
+    "torch_xla.core.xla_model",
+    "xla_rendezvous all_reduce all_gather reduce_scatter all_to_all collective_permute",
+    required=True,
+)
+XLA_CPU_COMPILE = _xla(
+    "run collectives under torch.compile on CPU",
+    "torch_xla._dynamo.dynamo_bridge",
+    "partition_fx_graph_for_cpu_fallback extract_internal get_fallback_ops",
+    required=True,
+)
+XLA_KERNEL_ON_CPU = _xla(
+    "keep the kernel off the TPU",
+    "torch_xla",
+    "runtime.set_device_type _XLAC._xla_get_devices _XLAC._xla_metric_data",
+)
+XLA_KERNEL_RANK = _xla(
+    "warn that the kernel is no rank", "torch_xla.runtime", "world_size global_ordinal"
+)
+
+_lightning = functools.partial(_patch, Library("lightning", "2.6", "2.6"))
+LIGHTNING_DEVICES = _lightning(
+    "count the ranks as Lightning's devices",
+    "lightning.fabric.accelerators.xla lightning_fabric.accelerators.xla",
+    "XLAAccelerator.auto_device_count XLAAccelerator.is_available _parse_tpu_devices",
+)
+LIGHTNING_LAUNCHER = _lightning(
+    "keep Lightning from launching ranks of its own",
+    "lightning.fabric.strategies.xla lightning_fabric.strategies.xla "
+    "lightning.pytorch.strategies.xla pytorch_lightning.strategies.xla",
+    "XLAStrategy._configure_launcher",
+    adds="XLAStrategy._launched",
+)
+LIGHTNING_FSDP_LAUNCHER = _lightning(
+    "keep Lightning's FSDP from launching ranks of its own",
+    "lightning.fabric.strategies.xla_fsdp lightning_fabric.strategies.xla_fsdp",
+    "XLAFSDPStrategy._configure_launcher",
+    adds="XLAFSDPStrategy._launched",
+)
+LIGHTNING_ONE_DEVICE = _lightning(
+    "warn of devices=1",
+    "lightning.fabric.strategies.single_xla lightning_fabric.strategies.single_xla "
+    "lightning.pytorch.strategies.single_xla pytorch_lightning.strategies.single_xla",
+    "SingleDeviceXLAStrategy.__init__",
+)
+LIGHTNING_RANK_ZERO = _lightning(
+    "tell rank_zero_only its rank",
+    "lightning_utilities.core.rank_zero",
+    adds="rank_zero_only.rank",
+)
+
+_transformers = functools.partial(_patch, Library("transformers", "4.57", "5.27"))
+TRANSFORMERS_OPTIMIZER = _transformers(
+    "replace the fused optimizer on XLA",
+    "transformers.training_args",
+    "TrainingArguments.__post_init__",
+)
+TRANSFORMERS_KERNELS = _transformers(
+    "skip the Hub's kernels on XLA",
+    "transformers.modeling_utils",
+    "kernelize",
+    only_if=lambda module: hasattr(module, "kernelize"),  # The fault came with this function.
+)
+
+_accelerate = functools.partial(_patch, Library("accelerate", "1.16", "1.16"))
+ACCELERATE_LAST_BATCH = _accelerate(
+    "tell Accelerate which batch is the last",
+    "accelerate.data_loader",
+    "MpDeviceLoaderWrapper.__iter__ GradientState",
+    only_if=lambda module: getattr(module, "is_torch_xla_available", lambda: True)(),
+)
+ACCELERATE_LAUNCHER = _accelerate(
+    "take over notebook_launcher", "accelerate.launchers", "notebook_launcher"
+)
+
+_tqdm = functools.partial(_patch, Library("tqdm", "4.67", "4.70"))
+TQDM_BARS = _tqdm(
+    "show tqdm's bars in the dashboard",
+    "tqdm.std",
+    "tqdm.__init__ tqdm.close tqdm.display tqdm.clear tqdm.moveto",
+)
+TQDM_NOTEBOOK = _tqdm(
+    "show tqdm.notebook's bars in the dashboard", "tqdm.notebook", "tqdm tqdm_notebook std_tqdm"
+)
+
+RICH_BARS = _patch(
+    Library("rich", "15.0", "15.0"),
+    "show rich's bars in the dashboard",
+    "rich.progress",
+    "Progress.start Progress.stop",
+)
+
+_ipython = functools.partial(_patch, Library("ipython", "7.34", "9.19"))
+IPYTHON_OLD_DISPLAY = _ipython(
+    "offer display() where IPython 7 has it", "IPython.core.display", adds="display"
+)
+IPYTHON_DISPLAY = _ipython(
+    "send display() to the notebook",
+    "IPython.core.display_functions IPython.display",
+    "display",
+)
+
+THREAD_NUMPY_RANDOM = _patch(
+    Library("numpy", "2.4", "2.4"),
+    "give two ranks in one process their own generators",
+    "numpy.random",
+    "RandomState mtrand._rand *",
+    required=True,
+)
+
+ALL = tuple(value for value in globals().values() if isinstance(value, Patch))

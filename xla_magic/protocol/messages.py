@@ -1,0 +1,107 @@
+"""Typed messages, and their form as JSON.
+
+A message's fields are read back by their annotations, so modules that define messages must not
+postpone them with `from __future__ import annotations`.
+"""
+
+import dataclasses
+import enum
+import functools
+import json
+import types
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, Union, get_args, get_origin
+
+TAG = "@"
+_TYPES: dict[str, type["Message"]] = {}
+_SCALARS: dict[object, type | tuple[type, ...]] = {
+    str: str,
+    int: int,
+    bool: bool,
+    float: (int, float),
+}
+
+
+class StrEnum(str, enum.Enum):
+    """Python has its own from 3.11 on."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class UnknownMessage(ValueError):
+    """Its tag belongs to no message of this version."""
+
+
+class Message:
+    """Base of the frozen dataclasses that cross a process boundary or go on disk.
+
+    A field named `data` holds bytes and travels beside the JSON. The tag is the class's name
+    unless one is given, as it must be for anything that is stored.
+    """
+
+    tag: ClassVar[str]
+
+    def __init_subclass__(cls, tag: str = "") -> None:
+        cls.tag = tag or cls.__name__
+        _TYPES[cls.tag] = cls
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, default=_as_dict, separators=(",", ":"))
+
+
+def from_json(text: str | bytes) -> Message:
+    return decode(json.loads(text))
+
+
+def decode(fields: Any) -> Message:
+    """The message in a JSON object. Fields that this version does not know are skipped.
+
+    Raises:
+        UnknownMessage: A later version may know it.
+        ValueError: It is damaged.
+    """
+    try:
+        kind: Any = _TYPES.get(fields[TAG])
+        if kind is None:
+            raise UnknownMessage(fields[TAG])
+        message: Message = _decoder(kind)(fields)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError("a malformed message") from error
+    return message
+
+
+def _as_dict(message: Message) -> dict[str, object]:
+    return {TAG: message.tag, **{k: v for k, v in vars(message).items() if k != "data"}}
+
+
+@functools.cache
+def _decoder(annotation: Any) -> Callable[[Any], Any]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, types.UnionType):
+        present = _decoder(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin in (list, tuple):
+        if arguments[0] in _SCALARS:  # A run logs millions of numbers.
+            return origin  # type: ignore[no-any-return]
+        item = _decoder(arguments[0])
+        return lambda values: origin(map(item, values))
+    if origin is dict:
+        item = _decoder(arguments[1])
+        return lambda values: {key: item(value) for key, value in values.items()}
+    if origin is Literal:
+        return _decoder(str)
+    if annotation in _SCALARS:
+        return functools.partial(_checked, _SCALARS[annotation])
+    if issubclass(annotation, enum.Enum):
+        return annotation  # type: ignore[no-any-return]
+    declared: Any = dataclasses.fields(annotation)
+    known = {field.name: _decoder(field.type) for field in declared if field.name != "data"}
+    return lambda given: annotation(**{k: known[k](v) for k, v in given.items() if k in known})
+
+
+def _checked(kind: type | tuple[type, ...], value: object) -> object:
+    if not isinstance(value, kind):
+        raise TypeError(f"{type(value).__name__} is not {kind}")
+    return value

@@ -1,0 +1,51 @@
+"""What a rank does for its backend's runtime and for integrations, which import no worker code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from xla_magic.protocol.hosts import ProcessPlan
+
+
+class OutsideRank(RuntimeError):
+    """The caller is the kernel or the fork server."""
+
+
+class RankServices(Protocol):
+    @property
+    def plan(self) -> ProcessPlan: ...
+
+    @property
+    def active(self) -> Sequence[int]:
+        """The ranks that run this cell."""
+
+    def warn(self, text: str) -> None: ...
+
+    def put(self, key: str, value: bytes) -> None:
+        """Set a key that every rank can get."""
+
+    def get(self, key: str) -> bytes:
+        """Wait for a key."""
+
+    def era(self) -> str:
+        """Changes, alike on all ranks, whenever they may have fallen out of step."""
+
+    def require(self, members: Sequence[int], operation: str) -> None:
+        """Raise if one of these ranks is not running this cell."""
+
+    def collective(
+        self, members: Sequence[int], operation: str, *, holds_gil: bool = False
+    ) -> AbstractContextManager[int]:
+        """Surround a wait for other ranks. Gives the collective's number in its group."""
+
+    def place(self) -> str:
+        """The user's line that is running."""
+
+    def stepped(self) -> None:
+        """A training step has ended."""
+
+
+CurrentRank = Callable[[], RankServices]
+"""Gives the calling thread's rank, or raises OutsideRank."""

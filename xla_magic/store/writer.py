@@ -1,0 +1,127 @@
+"""Writes a run's files on a thread of its own, so that a stalled disk holds up nothing else."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from xla_magic import phrases
+from xla_magic.protocol.wire import CHUNK_BYTES
+from xla_magic.store import folders
+
+MOST_BACKLOG = 64 << 20
+"""Bytes that may wait for the disk. Beyond them, logs lose text."""
+_GATHER_SECONDS = 0.02
+_GAP = b"\n[xla_magic: text is missing here, since the disk did not keep up]\n"
+
+
+class FolderWriter:
+    """`events` is the events file's descriptor. `on_problem` hears why a write was lost."""
+
+    def __init__(
+        self, directory: Path, events: int | None, limit: int, on_problem: Callable[[str], None]
+    ) -> None:
+        self._directory, self._events, self._limit = directory, events, limit
+        self._on_problem = on_problem
+        self._changed = threading.Condition()
+        self._pending: dict[str, list[bytes]] = {}
+        self._flushes: list[concurrent.futures.Future[None]] = []
+        self._is_closing = self._is_closed = False
+        self.backlog = 0
+        threading.Thread(target=self._serve, name="xla_magic writer", daemon=True).start()
+
+    def append(self, name: str, data: bytes, *, may_drop: bool = False) -> None:
+        """`name` is the file's path within the run's folder."""
+        with self._changed:
+            if not self._pending:
+                self._changed.notify()
+            parts = self._pending.setdefault(name, [])
+            is_dropped = may_drop and self.backlog > MOST_BACKLOG
+            if not is_dropped:
+                parts.append(data)
+                self.backlog += len(data)
+            elif name != folders.EVENTS and parts[-1:] != [_GAP]:
+                parts.append(_GAP)
+                self.backlog += len(_GAP)
+        if is_dropped:
+            self._on_problem("the disk did not keep up")
+
+    def flush(self, *, close: bool = False) -> concurrent.futures.Future[None]:
+        """Done once all that was appended is written. Closing also releases the folder's lock."""
+        done: concurrent.futures.Future[None] = concurrent.futures.Future()
+        done.set_running_or_notify_cancel()  # So that a caller who gives up cannot cancel it.
+        with self._changed:
+            self._is_closing |= close
+            if self._is_closed:
+                done.set_result(None)
+            else:
+                self._flushes.append(done)
+                self._changed.notify()
+        return done
+
+    def disown(self) -> None:
+        """In a fork of the kernel, which must not keep the folder locked after the run."""
+        events, self._events = self._events, None
+        if events is not None:
+            os.close(events)
+
+    def _serve(self) -> None:
+        while not self._is_closed:
+            with self._changed:
+                self._changed.wait_for(lambda: self._pending or self._flushes)
+                self._changed.wait_for(lambda: self._flushes, _GATHER_SECONDS)
+                pending, self._pending = self._pending, {}
+                flushes, self._flushes = self._flushes, []
+                is_last = self._is_closing
+            for name, parts in pending.items():
+                self._write(name, parts)
+            if is_last:
+                self.disown()
+                with self._changed:
+                    self._is_closed = True
+                    flushes += self._flushes
+            for done in flushes:
+                done.set_result(None)
+
+    def _write(self, name: str, parts: list[bytes]) -> None:
+        data = b"".join(parts)
+        try:
+            if name != folders.EVENTS:
+                self._append_to_file(self._directory / name, data)
+            elif self._events is not None:
+                _write_all(self._events, data)
+        except OSError as error:
+            self._on_problem(str(error.strerror))
+        with self._changed:
+            self.backlog -= len(data)
+
+    def _append_to_file(self, path: Path, data: bytes) -> None:
+        for inner in reversed(path.relative_to(self._directory).parents[:-1]):
+            (self._directory / inner).mkdir(mode=0o700, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            size = os.lseek(descriptor, 0, os.SEEK_END) + len(data)
+            _write_all(descriptor, data)
+            if 0 < self._limit < size and path.suffix == ".log":
+                self._cut_middle(descriptor, size)
+        finally:
+            os.close(descriptor)
+
+    def _cut_middle(self, descriptor: int, size: int) -> None:
+        """Keep the first and the last quarter of the bound."""
+        quarter = self._limit // 4
+        note = f"\n[xla_magic: cut here, to keep this log under {phrases.size(self._limit)}]\n"
+        os.lseek(descriptor, quarter, os.SEEK_SET)
+        _write_all(descriptor, note.encode())
+        for start in range(size - quarter, size, CHUNK_BYTES):
+            _write_all(descriptor, os.pread(descriptor, min(CHUNK_BYTES, size - start), start))
+        os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR))
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]

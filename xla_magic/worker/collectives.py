@@ -1,0 +1,69 @@
+"""Counts a rank's collectives and reports its long waits, from which the controller finds hangs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+from xla_magic import phrases
+from xla_magic.protocol.messages import Message
+from xla_magic.protocol.places import Place
+from xla_magic.protocol.ranks import Waiting
+
+
+class CollectiveTracker:
+    """For one job. `in_default_group` counts the collectives that torch.distributed has begun."""
+
+    def __init__(
+        self,
+        world_size: int,
+        send: Callable[[Message], None],
+        stack: Callable[[], list[Place]],
+        in_default_group: Callable[[], int],
+    ) -> None:
+        self._everyone = list(range(world_size))
+        self._send, self._stack, self._in_default_group = send, stack, in_default_group
+        self._entered: dict[str, int] = {}
+        self._waiting: Waiting | None = None
+        self._reported: Waiting | None = None
+        self._seen: Waiting | int | None = None
+        self._default_before = in_default_group()
+        self._default_reported = 0
+
+    def counts(self) -> dict[str, int]:
+        """How many the rank has entered, by group."""
+        return {**self._entered, "default": self._in_default_group() - self._default_before}
+
+    @contextlib.contextmanager
+    def enter(self, members: Sequence[int], operation: str, *, holds_gil: bool) -> Iterator[int]:
+        group = phrases.spans(members)
+        number = self._entered[group] = self._entered.get(group, 0) + 1
+        self._waiting = Waiting(group, list(members), operation, dict(self._entered))
+        if holds_gil:
+            self._report()
+        try:
+            yield number
+        finally:
+            self._waiting = None
+            if self._reported:
+                self._reported = None
+                self._send(Waiting())
+
+    def poll(self) -> None:
+        """Call it at intervals from another thread. It reports a wait that lasts a whole one."""
+        now = self._waiting or self._in_default_group() - self._default_before
+        if now == self._seen and isinstance(now, Waiting):
+            self._report()
+        elif now == self._seen and isinstance(now, int) and now > self._default_reported:
+            self._default_reported = now
+            self._send(Waiting("default", self._everyone, "", {"default": now}, self._stack()))
+        self._seen = now
+
+    def _report(self) -> None:
+        waiting = self._waiting
+        if waiting and waiting is not self._reported:
+            self._reported = waiting
+            self._send(dataclasses.replace(waiting, stack=self._stack()))
+            if self._waiting is None:  # It ended while this was on its way.
+                self._send(Waiting())

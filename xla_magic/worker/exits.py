@@ -1,0 +1,76 @@
+"""Ends a process as the interpreter would, short of freeing its memory, which is slow."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import gc
+import io
+import logging
+import os
+import sys
+import threading
+import traceback
+import weakref
+from typing import NoReturn
+
+from xla_magic import origins
+from xla_magic.diagnostics import suppress
+
+_WRITERS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
+_flush_c_streams = ctypes.CDLL(None).fflush
+
+
+def flush_files() -> None:
+    """A file that the cell wrote and left open should be whole when the cell returns."""
+    for candidate in gc.get_objects():  # Only the rank's own: the fork server's are frozen.
+        if type(candidate) in _WRITERS and not _is_closed(candidate):
+            with suppress(OSError, ValueError, RuntimeError):
+                candidate.flush()
+    _flush_c_streams(None)
+
+
+def _is_closed(file: io.IOBase) -> bool:
+    try:
+        return file.closed
+    except ValueError:  # It was detached.
+        return True
+
+
+def forget_inherited_hooks() -> object:
+    """The fork server's are its own to run. Keep what this gives, or its objects are finalised."""
+    inherited = vars(weakref.finalize)["_registry"]
+    for name, value in (("_registry", {}), ("_registered_with_atexit", False)):
+        setattr(weakref.finalize, name, value)
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    atexit.register(vars(sys.modules["multiprocessing.util"])["_exit_function"])
+    return inherited
+
+
+def run_hooks() -> None:
+    # This hook waits for compile workers that may still be importing torch. They die with the rank.
+    inductor = sys.modules.get("torch._inductor.async_compile")
+    if hook := getattr(inductor, "shutdown_compile_workers", None):
+        atexit.unregister(hook)
+    vars(threading)["_shutdown"]()
+    atexit._run_exitfuncs()
+    flush_files()
+
+
+def leave_child(error: BaseException | None) -> NoReturn:
+    """For a fork that the cell made, once it has left the cell's code. The rest is the rank's."""
+    code = int(error is not None)
+    try:
+        if isinstance(error, SystemExit):
+            code = error.code if isinstance(error.code, int) else int(error.code is not None)
+            if not isinstance(error.code, int | None):
+                print(error.code, file=sys.stderr)
+        elif error is not None:
+            trace = error.__traceback__
+            while trace and origins.is_ours(trace.tb_frame.f_code.co_filename):
+                trace = trace.tb_next
+            traceback.print_exception(type(error), error, trace)
+        flush_files()
+    finally:
+        os._exit(code & 0xFF)

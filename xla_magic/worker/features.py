@@ -1,0 +1,43 @@
+"""Every feature of a rank: its hook, and its changes to other libraries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from xla_magic.integrations import rich, tqdm
+from xla_magic.patches.patcher import Patcher
+from xla_magic.worker import (
+    calls,
+    cell,
+    context,
+    notebook_code,
+    progress,
+    prompts,
+    recompiles,
+    rich_output,
+    training_checks,
+    user_modules,
+)
+from xla_magic.worker.context import RankContext
+from xla_magic.worker.hooks import Hook
+
+HOOKS: tuple[Callable[[RankContext], Hook], ...] = (
+    prompts.Prompts,
+    cell.Shell,
+    user_modules.PinnedModules,
+    user_modules.EditedModules,
+    rich_output.Figures,
+    recompiles.RecompileCheck,
+    progress.Progress,
+    training_checks.TrainingChecks,
+)
+
+
+def install(patcher: Patcher) -> None:
+    """Called once, in the fork server."""
+    for module in (calls, notebook_code, prompts, rich_output, training_checks, user_modules):
+        module.install(patcher)
+    for library in (tqdm, rich):
+        library.install(
+            patcher, lambda: hook.bars if (hook := context.hook(progress.Progress)) else None
+        )

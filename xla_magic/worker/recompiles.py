@@ -1,0 +1,33 @@
+"""Warns of a loop that compiles a new graph at every step."""
+
+from __future__ import annotations
+
+from xla_magic.protocol.ranks import Job
+from xla_magic.worker import stacks
+from xla_magic.worker.context import RankContext
+from xla_magic.worker.hooks import Hook
+
+_SUSPICIOUS_STREAK = 10
+
+
+class RecompileCheck(Hook):
+    def __init__(self, rank: RankContext) -> None:
+        self._rank = rank
+        self._streaks: dict[tuple[str, int], tuple[int, int]] = {}
+        """By line: how many of its steps in a row have compiled, and the count at the last."""
+
+    def job_started(self, job: Job) -> None:
+        self._streaks.clear()
+
+    def stepped(self) -> None:
+        rank = self._rank
+        if compilations := rank.runtime.compilations():
+            line = stacks.calling_line(rank.cells)
+            streak, before = self._streaks.get(line, (0, 0))
+            streak = streak + 1 if compilations > before else 0
+            self._streaks[line] = streak, compilations
+            if streak == _SUSPICIOUS_STREAK:
+                rank.warn(
+                    f"XLA compiles a new graph at every step ({rank.place()}), which is slow. Keep "
+                    "tensor shapes fixed: pad the batches, and avoid indexing by the step number."
+                )
