@@ -1,147 +1,159 @@
-import os
-import signal
+"""One attempt, however it ends. The seconds here are those of the simulation's clock."""
+
+from asyncio import sleep
 
 import pytest
 
-from tests.cells import IMPORTS, RANKS
-from tests.kernel import eventually, is_alive
-
-STUBBORN = """%%xla_spawn -n 2 --background
-import os, signal, subprocess, time
-for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP): signal.signal(number, signal.SIG_IGN)
-child = subprocess.Popen(['sleep', '600'], start_new_session=True)
-with open(f'.{rank}', 'w') as file: file.write(f'{os.getpid()} {child.pid}')
-os.rename(f'.{rank}', f'pids-{rank}')
-print('before the end')
-import ctypes
-while True: ctypes.PyDLL(None).sleep(600)
-"""
+from xla_magic.protocol.events import Cause, Pulse
+from xla_magic.protocol.ranks import PatchFailed
 
 
-def started_pids(kernel):
-    kernel.wait_for("pids-0", "pids-1")
-    paths = list(kernel.folder.glob("pids-*"))
-    pids = [int(pid) for path in paths for pid in path.read_text().split()]
-    for path in paths:
-        path.unlink()
-    return pids
+async def forever(rank):
+    await sleep(1e6)
+
+
+async def deaf(rank):
+    rank.is_deaf = True
+    await sleep(1e6)
+
+
+def test_no_rank_is_released_before_all_have_finished(simulation):
+    outcome = simulation.run(lambda rank: sleep(10 * rank.number), nprocs=3)
+    assert outcome.cause is None
+    assert sorted(simulation.events) == [(20, "release", rank) for rank in range(3)]
+    assert [rank.state for rank in simulation.record.ranks] == ["done"] * 3
+
+
+@pytest.mark.parametrize(("others", "is_killed"), [(forever, False), (deaf, True)])
+def test_a_failure_is_reported_within_two_seconds(simulation, others, is_killed):
+    async def script(rank):
+        await (sleep(5) if rank.number == 2 else others(rank))
+        raise ValueError("planted")
+
+    outcome = simulation.run(script, nprocs=4)
+    assert (outcome.cause, outcome.rank) == (Cause.EXCEPTION, 2)
+    assert outcome.report.startswith("rank 2 raised ValueError at line 2\n")
+    assert 5 < simulation.seconds < 7
+    assert {rank for _, rank in simulation.signals("SIGINT")} == {0, 1, 3}
+    assert {rank for _, rank in simulation.signals("SIGKILL")} == (
+        {0, 1, 3} if is_killed else set()
+    )
+
+
+def test_ranks_that_fail_a_moment_apart_share_one_report(simulation):
+    async def script(rank):
+        await sleep(0.3 * rank.number)
+        raise ValueError("same")
+
+    assert simulation.run(script, nprocs=3).report.startswith("ranks 0-2 raised ValueError")
+
+
+def test_a_death_is_blamed_and_the_lost_peers_are_not(simulation):
+    async def script(rank):
+        if rank.number == 1:
+            await sleep(0.1)
+            rank.exit(-11)
+        raise RuntimeError("Connection closed by peer")
+
+    outcome = simulation.run(script, nprocs=3)
+    assert (outcome.cause, outcome.rank) == (Cause.DEATH, 1)
+    assert outcome.report.startswith("rank 1 was killed by SIGSEGV")
+
+
+def test_a_timeout_shows_where_each_rank_was(simulation):
+    async def script(rank):
+        rank.line = 7 if rank.number else 3
+        await forever(rank)
+
+    outcome = simulation.run(script, nprocs=4, timeout=3600)
+    assert outcome.cause is Cause.TIMEOUT
+    assert "3 ranks (1-3) at line 7: code_7()\n  rank 0 at line 3" in outcome.report
+    assert 3600 <= simulation.seconds < 3602
+
+
+def test_the_timeout_stands_still_at_a_prompt(simulation):
+    async def script(rank):
+        await sleep(4)
+        assert rank.number or (await rank.ask("(Pdb) ")).data == b"c"
+
+    at = {500: lambda: simulation.prompts.take().answer("c", "")}
+    assert simulation.run(script, timeout=5, at=at).cause is None
+    assert simulation.seconds >= 500
+
+
+def test_a_quiet_spell_is_shown_until_there_is_progress_and_kills_nobody(simulation):
+    async def script(rank):
+        await sleep(100)
+        rank.print("awake")
+        await sleep(10)
+
+    seen = []
+    at = dict.fromkeys((29, 31, 105), lambda: seen.append(simulation.record.status))
+    assert simulation.run(script, at=at).cause is None
+    assert (seen[0], seen[2]) == ("", "")
+    assert "No output or progress for 30 s" in seen[1]
+    assert "2 ranks (0-1) at line 2" in seen[1]
+
+
+def test_a_pulse_with_no_progress_does_not_end_a_quiet_spell(simulation):
+    async def script(rank):
+        for second in range(40):
+            rank.send(Pulse(memory=second))
+            await sleep(1)
+
+    seen = []
+    simulation.run(script, at={35: lambda: seen.append(simulation.record.status)})
+    assert "No output or progress" in seen[0]
+
+
+def test_a_rank_that_finishes_while_the_others_wait_is_named(simulation):
+    async def script(rank):
+        if rank.number != 1:
+            await rank.wait_in("all_reduce", [0, 1, 2])
+
+    outcome = simulation.run(script, nprocs=3)
+    assert (outcome.cause, outcome.rank) == (Cause.HANG, 1)
+    assert outcome.report.startswith("rank 1 finished the cell while the others wait in all_reduce")
+
+
+def test_a_long_wait_for_a_rank_that_is_still_at_work_is_no_hang(simulation):
+    async def script(rank):
+        await (rank.wait_in("barrier", [0, 1]) if rank.number else forever(rank))
+
+    assert simulation.run(script, at={9000: simulation.stop}).cause is Cause.STOP
 
 
 @pytest.mark.parametrize(
-    ("flags", "wait"),
-    [
-        ("", "xm.all_reduce('sum', torch.ones(1, device=device))"),
-        ("--backend torch", "dist.barrier()"),
-    ],
+    ("grace", "stops", "killed_at"), [(None, [10], 13), (60, [10], 70), (60, [10, 12], 12)]
 )
-def test_a_rank_that_leaves_the_others_waiting_fails_the_run(kernel, flags, wait):
-    kernel.run("import torch, torch.distributed as dist" if flags else IMPORTS)
-    error = kernel.fail(
-        f"%%xla_spawn -n 4 {flags}\nfor step in range(2 if rank == 3 else 3):\n    {wait}"
-    ).error
-    assert "rank 3 finished the cell while the others wait" in error
-    assert "at line 3" in error
+def test_a_stop_gives_the_grace_unless_it_is_asked_for_twice(simulation, grace, stops, killed_at):
+    outcome = simulation.run(deaf, grace=grace, at=dict.fromkeys(stops, simulation.stop))
+    assert (outcome.cause, simulation.record.state) == (Cause.STOP, "stopped")
+    assert simulation.signals("SIGINT")[0][0] == 10
+    assert simulation.signals("SIGKILL")[0][0] == killed_at
 
 
-def test_ranks_that_wait_for_each_other_in_different_groups_fail_the_run(kernel):
-    kernel.run(IMPORTS)
-    error = kernel.fail(
-        "%%xla_spawn -n 3\nx = torch.ones(1, device=device)\n"
-        "if rank: xm.all_reduce('sum', x)\nelse: xm.all_reduce('sum', x, groups=[[0, 1], [2]])"
-    ).error
-    assert "wait for each other" in error
+def test_a_rank_that_hangs_on_its_way_out_costs_a_warning_only(simulation):
+    async def script(rank):
+        rank.is_deaf = rank.number == 1
+
+    assert simulation.run(script).cause is None
+    (notice,) = simulation.record.notices
+    assert "rank 1 hung and was killed during shutdown" in notice.text
 
 
-def test_a_quiet_spell_shows_where_ranks_are_and_kills_nobody(kernel):
-    kernel.run(IMPORTS + "import ctypes\nos.environ['XLA_MAGIC_QUIET_SECONDS'] = '1'")
-    cell = kernel.run(
-        "%%xla_spawn -n 4 --display text\nxm.rendezvous('start'); print('start')\n"
-        "if rank == 3: [ctypes.PyDLL(None).sleep(3) for _ in range(2)]\nxm.rendezvous('end');"
-    )
-    kernel.run("del os.environ['XLA_MAGIC_QUIET_SECONDS']")
-    assert "3 ranks (0-2) at line 4" in cell.printed
-    assert "rank 3 at line 3" in cell.printed
+def test_a_required_patch_that_failed_keeps_the_cell_from_running(simulation):
+    simulation.opening = lambda rank: rank.send(PatchFailed("It cannot see a step.", True))
+    outcome = simulation.run(forever, retries=3)
+    assert (outcome.cause, simulation.jobs) == (Cause.PATCH, [])
+    assert outcome.report.startswith("It cannot see a step.")
+    assert len(simulation.record.attempts) == 1
 
 
-def test_an_interrupt_runs_finally_blocks_with_their_collectives(kernel):
-    kernel.run(IMPORTS)
-    cell = kernel.start(
-        "%%xla_spawn -n 2 --grace 60\ntry:\n    open(f'in-{rank}', 'w').close()\n"
-        "    xm.rendezvous('stuck') if rank else time.sleep(600)\n"
-        "finally:\n    time.sleep(4)\n    print(xm.mesh_reduce('save', rank + 1, sum))"
-    )
-    kernel.wait_for("in-0", "in-1")
-    kernel.interrupt()
-    kernel.finish(cell)
-    assert cell.error_name == "KeyboardInterrupt"
-    assert "at line " in cell.error
-    assert kernel.value(f"[one.output for one in {RANKS}], xla_magic.last_run().state") == (
-        ["3\n"] * 2,
-        "stopped",
-    )
-
-
-def test_a_second_interrupt_skips_the_grace(kernel):
-    cell = kernel.start(
-        "%%xla_spawn -n 1 --grace 600\nimport time\ntry:\n    open('in', 'w').close(); time.sleep(600)\n"
-        "finally:\n    open('finally', 'w').close(); time.sleep(600)"
-    )
-    for name in ("in", "finally"):
-        kernel.wait_for(name)
-        kernel.interrupt()
-    assert kernel.finish(cell).error_name == "KeyboardInterrupt"
-
-
-def test_ranks_that_ignore_signals_are_gone_after_an_interrupt(kernel):
-    cell = kernel.start(STUBBORN.replace(" --background", ""))
-    pids = started_pids(kernel)
-    kernel.interrupt()
-    assert kernel.finish(cell).error_name == "KeyboardInterrupt"
-    assert not any(map(is_alive, pids))
-
-
-def test_nothing_outlives_a_killed_fork_server_agent_or_kernel(new_kernel):
-    kernel = new_kernel()
-    for victim, said in (("worker.fork_server", "fork server"), ("agent.main", "agent was killed")):
-        kernel.run(STUBBORN)
-        pids = started_pids(kernel)
-        named = [one for one in kernel.descendants() if f"xla_magic.{victim}" in one.cmdline()]
-        min(named, key=lambda one: len(one.parents())).kill()
-        assert eventually(lambda pids=pids: not any(map(is_alive, pids)))
-        assert said in kernel.fail("%xla_wait").error
-    kernel.run(STUBBORN)
-    pids = started_pids(kernel) + [one.pid for one in kernel.descendants()]
-    assert eventually(lambda: "before the end" in kernel.value(f"{RANKS}[1].output"))
-    os.kill(kernel.pid, signal.SIGKILL)
-    assert eventually(lambda: not any(map(is_alive, pids)))
-    restarted = new_kernel()
-    assert restarted.value("[run.state for run in xla_magic.runs()]") == [
-        "failed",
-        "failed",
-        "stopped",
-    ]
-    assert "cut short" in restarted.run("%xla_status").text
-    assert "--- rank 1\nbefore the end" in restarted.run("%xla_logs -1 --rank 1").printed
-
-
-def test_retries_start_fresh_ranks_and_keep_every_log(kernel):
-    cell = "%%xla_spawn -n 2 --gather pid --retries {}\nimport os\npid = os.getpid()\nprint(xla_magic.attempt(), pid)\nassert xla_magic.attempt() == 3"
-    assert "AssertionError" in kernel.fail(cell.format(1)).error
-    assert "Attempt 2 failed" in kernel.run(cell.format(5)).text
-    logs = max(kernel.folder.glob(".xla_magic/runs/*")).rglob("rank-0.log")
-    attempts, pids = zip(*sorted(log.read_text().split() for log in logs), strict=True)
-    assert (attempts, len(set(pids))) == (("1", "2", "3"), 3)
-
-
-def test_an_interrupt_during_shutdown_blames_only_the_ranks_that_hang(kernel):
-    cell = kernel.start("""%%xla_spawn -n 3
-import atexit, os, time
-@atexit.register
-def leave():
-    open(f'leaving-{rank}', 'w').close()
-    while rank or not os.path.exists('go'): time.sleep(0.01)
-""")
-    kernel.wait_for("leaving-0", "leaving-1", "leaving-2")
-    kernel.interrupt()
-    (kernel.folder / "go").touch()
-    assert "ranks 1-2 hung and were killed during shutdown" in kernel.finish(cell).text
+def test_an_optional_patch_that_failed_gives_one_notice_in_a_session(simulation):
+    simulation.opening = lambda rank: rank.send(PatchFailed("It cannot show bars.", False))
+    notices = []
+    for _ in range(2):
+        assert simulation.run(lambda rank: sleep(1), nprocs=4).cause is None
+        notices.append([notice.text for notice in simulation.record.notices])
+    assert notices == [["It cannot show bars."], []]

@@ -1,0 +1,81 @@
+import asyncio
+import os
+import shlex
+import socket
+import sys
+import threading
+
+import pytest
+
+from xla_magic.client.environment import capture
+from xla_magic.controller.hosts import transports
+from xla_magic.controller.hosts.connections import Connections
+from xla_magic.controller.hosts.link import LinkLost
+from xla_magic.protocol.hosts import Ping, Shell
+from xla_magic.protocol.stream import FrameStream
+from xla_magic.protocol.wire import read_frame
+
+
+def after_gate(gate, command):
+    """A transport whose login takes until a line is written to `gate`."""
+    os.mkfifo(gate)
+    script = f"read line < {shlex.quote(str(gate))}; {command}"
+    return transports.Transport("slow", ("sh", "-c", script), by_hand="ssh slow")
+
+
+def two_callers(transport, gate):
+    async def call(connections):
+        link = await connections.connect(transport, capture())
+        return link, await link.request(Shell("true", "/"))
+
+    async def main():
+        connections = Connections()
+        first = asyncio.create_task(call(connections))
+        with await asyncio.to_thread(open, gate, "w") as login:
+            second = asyncio.create_task(call(connections))
+            await asyncio.sleep(0)
+            login.write("go\n")
+        try:
+            return await asyncio.gather(first, second, return_exceptions=True)
+        finally:
+            connections.close()
+
+    return asyncio.run(main())
+
+
+def test_a_second_caller_waits_for_a_link_that_is_still_connecting(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_MAGIC_PYTHON", sys.executable)
+    transport = after_gate(tmp_path / "gate", transports.start_agent(capture()))
+    (first, first_reply), (second, second_reply) = two_callers(transport, tmp_path / "gate")
+    assert first is second
+    assert (first_reply.ok, second_reply.ok) == (True, True)
+
+
+def test_both_callers_hear_of_a_link_that_never_comes_up(tmp_path):
+    errors = two_callers(after_gate(tmp_path / "gate", "exit 255"), tmp_path / "gate")
+    assert [type(error) for error in errors] == [LinkLost] * 2
+
+
+@pytest.mark.timeout(30)
+def test_heartbeats_go_on_while_the_event_loop_is_stalled():
+    ours, theirs = socket.socketpair()
+    heard, has_heard = [], threading.Event()
+
+    def listen():
+        heard.extend(read_frame(theirs.recv).message() for _ in range(20))
+        has_heard.set()
+
+    async def main():
+        descriptor = ours.detach()
+        stream = FrameStream(descriptor, descriptor, print, print)
+        watching = asyncio.create_task(stream.until_silent(0.05))
+        await asyncio.sleep(0)
+        threading.Thread(target=listen, daemon=True).start()
+        has_heard.wait()
+        assert not watching.done(), "our own stall is not the peer's silence"
+        await watching
+        stream.close()
+
+    with theirs:
+        asyncio.run(main())
+    assert heard == [Ping(0.05)] * 20

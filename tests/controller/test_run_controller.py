@@ -1,0 +1,155 @@
+"""Items, retries and transfers. The seconds here are those of the simulation's clock."""
+
+import dataclasses
+import threading
+from asyncio import sleep
+
+import pytest
+
+from xla_magic.controller.run_controller import KeptGroup
+from xla_magic.protocol import hosts, messages
+from xla_magic.protocol.events import Cause
+from xla_magic.store import writer
+
+
+async def succeed(rank):
+    return b"result"
+
+
+def attempts(simulation):
+    return [(own.item, own.number, own.state) for own in simulation.record.attempts]
+
+
+def test_a_spec_is_frozen_and_survives_json(simulation):
+    spec = simulation.spec(items=("a", "b"), ranks=(0,), timeout=2.5, hints={"x": "y"})
+    assert messages.from_json(messages.to_json(spec)) == spec
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        spec.retries = 1
+
+
+def test_each_item_has_its_own_retries_and_the_first_lasting_failure_ends_the_run(simulation):
+    async def script(rank):
+        assert (rank.job.item, rank.job.attempt) in ((0, 2), (2, 1))
+
+    outcome = simulation.run(script, items=("k=a", "k=b", "k=c"), retries=1)
+    assert attempts(simulation) == [
+        (0, 1, "failed"),
+        (0, 2, "succeeded"),
+        (1, 1, "failed"),
+        (1, 2, "failed"),
+    ]
+    assert outcome.report.startswith("k=b: ranks 0-1 raised AssertionError")
+    assert len(simulation.ranks) == 8
+    assert not any(rank.is_alive for rank in simulation.ranks[:6])
+
+
+def test_a_stopped_run_is_not_retried(simulation):
+    simulation.run(lambda rank: sleep(60), retries=5, at={1: simulation.stop})
+    assert attempts(simulation) == [(-1, 1, "stopped")]
+
+
+@pytest.mark.parametrize("where", ["local", "a,b"])
+def test_a_retry_after_a_lost_agent_has_the_launchs_directory_and_environment(
+    simulation, monkeypatch, where
+):
+    def move_on_and_lose_the_agent():
+        monkeypatch.chdir("/")
+        monkeypatch.setenv("STAGE", "later")
+        simulation.links[-1].close("the agent was killed")
+
+    env = {"STAGE": "launch"}
+    at = {5: move_on_and_lose_the_agent}
+    outcome = simulation.run(lambda rank: sleep(10), hosts=where, env=env, retries=1, at=at)
+    assert (outcome.cause, [job.attempt for job in simulation.jobs]) == (None, [1, 1, 2, 2])
+    assert {job.environment.cwd for job in simulation.jobs} == {str(simulation.folder)}
+    probes = [message for message in simulation.heard if isinstance(message, hosts.Probe)]
+    assert all(probe == probes[0] for probe in probes[::2])
+    assert where != "local" or {job.environment.env["STAGE"] for job in simulation.jobs} == {
+        "launch"
+    }
+
+
+@pytest.mark.parametrize(("free_after", "cause"), [(10, None), (1000, Cause.CHIPS_BUSY)])
+def test_busy_chips_are_tried_again_for_a_while(simulation, free_after, cause):
+    def opening(rank):
+        if simulation.loop.time() - simulation.began < free_after:
+            raise RuntimeError("open(/dev/vfio/0): Device or resource busy")
+
+    simulation.opening = opening
+    assert simulation.run(succeed).cause is cause
+    assert min(free_after, 45) <= simulation.seconds < min(free_after, 45) + 4
+    assert len(attempts(simulation)) == 1
+
+
+@pytest.mark.parametrize("request_type", [hosts.Hold, hosts.Extract])
+def test_sending_variables_or_files_can_be_stopped(simulation, request_type):
+    simulation.unanswered = (request_type,)
+    outcome = simulation.run(succeed, hosts="a,b", put=("payload",), at={30: simulation.stop})
+    assert (outcome.cause, simulation.seconds, simulation.jobs) == (Cause.STOP, 30, [])
+
+
+def test_a_fetch_can_be_stopped_and_the_results_stay(simulation):
+    simulation.unanswered = (hosts.Archive,)
+    outcome = simulation.run(succeed, hosts="a,b", fetch=("big",), at={30: simulation.stop})
+    assert (outcome.cause, simulation.seconds) == (None, 31)
+    assert "--fetch was interrupted" in simulation.record.notices[0].text
+
+
+def test_the_stop_that_ends_the_ranks_still_fetches_their_files(simulation):
+    simulation.run(lambda rank: sleep(60), hosts="a,b", fetch=("x",), at={1: simulation.stop})
+    assert sum(isinstance(message, hosts.Archive) for message in simulation.heard) == 2
+    assert "no host has x" in simulation.record.notices[0].text
+
+
+def test_loading_a_slow_result_can_be_stopped(simulation):
+    simulation.receive = lambda outcome: simulation.stall()
+    outcome = simulation.run(succeed, at={30: simulation.stop})
+    assert (outcome.cause, simulation.seconds) == (Cause.STOP, 31)
+    assert "while its results were loading" in outcome.report
+
+
+def test_a_fault_of_our_own_ends_the_run_and_its_ranks(simulation):
+    simulation.receive = lambda outcome: 1 / 0
+    outcome = simulation.run(succeed)
+    assert (outcome.cause, simulation.record.state) == (Cause.INTERNAL, "failed")
+    assert "ZeroDivisionError" in (simulation.record.directory / "debug.log").read_text()
+
+
+def test_a_stalled_disk_holds_up_no_rank(simulation, monkeypatch):
+    disk, write = threading.Event(), writer._write_all
+    monkeypatch.setattr(writer, "_write_all", lambda *args: (disk.wait(), write(*args)))
+
+    async def script(rank):
+        for step in range(100):
+            rank.print(step)
+            await sleep(1)
+        disk.set()
+
+    assert simulation.run(script).cause is None
+    assert simulation.record.ranks[1].log.read_text().split() == [str(n) for n in range(100)]
+
+
+def test_kept_ranks_serve_the_next_run_until_one_dies(simulation):
+    async def fail(rank):
+        raise ValueError
+
+    async def die(rank):
+        rank.exit(1)
+
+    kept = KeptGroup()
+    assert simulation.run(succeed, keep=True, kept=kept).is_kept
+    assert "still have their variables" in simulation.run(fail, keep=True, kept=kept).report
+    assert "state is gone" in simulation.run(die, keep=True, kept=kept).report
+    assert (kept.is_gone, len(simulation.ranks)) == (True, 2)
+    assert [job.generation for job in simulation.jobs[::2]] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(("second", "started"), [({}, 4), ({"OTHER": "1"}, 6)])
+def test_spare_ranks_serve_only_a_run_that_would_start_the_same(simulation, second, started):
+    env = {"XLA_MAGIC_SPARE_RANKS": "1"}
+    simulation.run(succeed, env=env)
+    simulation.loop.run_until_complete(sleep(1))
+    seen = []
+    at = {0.5: lambda: seen.append(len(simulation.ranks))}
+    simulation.run(lambda rank: sleep(1), env=env | second, at=at)
+    assert seen == [started]
