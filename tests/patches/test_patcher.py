@@ -1,0 +1,78 @@
+import importlib
+import sys
+
+import pytest
+
+from xla_magic.patches.patch import Library, Patch
+from xla_magic.patches.patcher import Patcher
+
+SOURCE = """
+__version__ = '3.0'
+def double(x): return 2 * x
+class Box:
+    @staticmethod
+    def size(x): return x
+"""
+
+
+@pytest.fixture
+def patcher(tmp_path, monkeypatch):
+    (tmp_path / "boxes.py").write_text(SOURCE)
+    monkeypatch.syspath_prepend(tmp_path)
+    patcher = Patcher()
+    yield patcher
+    patcher.close()
+    sys.modules.pop("boxes", None)
+
+
+def patch(*targets, **more):
+    return Patch(Library("boxes", "1.0", "2.0"), "count boxes", ("boxes",), targets, **more)
+
+
+def add_one(original, x):
+    return original(x) + 1
+
+
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_a_patch_applies_before_or_after_the_import_and_can_be_undone(patcher, is_imported):
+    if is_imported:
+        importlib.import_module("boxes")
+    patcher.wrap(patch("double", "Box.size"), add_one)
+    assert ("boxes" in sys.modules) == is_imported
+    boxes = importlib.import_module("boxes")
+    assert (boxes.double(2), boxes.Box().size(2), patcher.failures) == (5, 3, [])
+    patcher.close()
+    assert (boxes.double(2), boxes.Box().size(2)) == (4, 2)
+
+
+@pytest.mark.parametrize("missing", ["gone", "Box.gone", "Gone.size"])
+@pytest.mark.parametrize("is_required", [False, True])
+def test_a_missing_target_changes_nothing_and_is_reported(patcher, missing, is_required):
+    patcher.replace(patch("double", missing, is_required=is_required), "new")
+    boxes = importlib.import_module("boxes")
+    assert boxes.double(2) == 4
+    assert not any(
+        hasattr(owner, name) for owner in (boxes, boxes.Box) for name in ("gone", "Gone")
+    )
+    (failure,) = patcher.failures
+    assert failure.is_required == is_required
+    assert failure.text.startswith(
+        f"With this boxes 3.0, xla_magic cannot count boxes: boxes has no {missing}. "
+        "That works with boxes 1.0 to 2.0."
+    )
+
+
+@pytest.mark.parametrize("mistake", [lambda editor: 1 / 0, lambda editor: editor.replace("Box", 1)])
+def test_an_edit_that_fails_halfway_is_rolled_back_and_the_import_goes_on(patcher, mistake):
+    patcher.apply(patch("double"), lambda editor: (editor.wrap("double", add_one), mistake(editor)))
+    boxes = importlib.import_module("boxes")
+    assert (boxes.double(2), boxes.Box.size(1)) == (4, 1)
+    assert "changing boxes raised" in patcher.failures[0].text
+
+
+def test_only_a_declared_addition_is_created(patcher):
+    patcher.replace(patch(adds=("Box.label",)), "new")
+    boxes = importlib.import_module("boxes")
+    assert boxes.Box.label == "new"
+    patcher.close()
+    assert not hasattr(boxes.Box, "label")
