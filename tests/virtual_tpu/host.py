@@ -2,22 +2,26 @@
 
 The command gets private mount and network namespaces with that host's PCI devices, device nodes
 and environment, and a stand-in for libtpu. See docs/testing.md.
+
+The stand-in reads these when a process opens its chips:
+  VIRTUAL_TPU_PAIR_BOUNDS   the only process bounds that two chips accept (v5e and v6e: 1,2,1)
+  VIRTUAL_TPU_CHIPS=0       libtpu finds no device, although the PCI bus lists them
+  VIRTUAL_TPU_MEMORY_MIB    a device's memory; without it, libtpu reports no figures
+  VIRTUAL_TPU_MEET_SECONDS  how long processes wait for each other (30)
 """
 
 import fcntl
-import hashlib
 import os
 import socket
 import struct
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
-HERE = Path(__file__).resolve().parent
-CACHE = Path.home() / ".cache" / "virtual-tpu"
+from build_standin import build_standin
+
 INSIDE = "VIRTUAL_TPU_INSIDE"
 
 
@@ -30,6 +34,7 @@ class Host(NamedTuple):
     cores_per_chip: int = 1
     pci_subsystem: str = "0x0000"
     presets: tuple[tuple[str, str], ...] = ()
+    nodes_per_chip: int = 1
 
 
 KAGGLE = (
@@ -41,6 +46,7 @@ KAGGLE = (
 )
 POD = (("TPU_HOST_BOUNDS", "1,1,2"), ("TPU_WORKER_HOSTNAMES", "127.0.0.2,127.0.0.3"))
 SECOND_WORKER = ("TPU_WORKER_ID", "1")
+V5E_AND_V6E = ("0x0063", "0x006f")
 HOSTS = {
     "kaggle": Host("v5litepod-8", 8, "0x0063", "2,4,1", presets=KAGGLE),
     # Colab announces a 2x2 host although it has one chip.
@@ -50,28 +56,17 @@ HOSTS = {
     "v4-8": Host("v4-8", 4, "0x005e", "2,2,1", "/dev/accel"),
     "v5p-8": Host("v5p-8", 4, "0x0062", "2,2,1"),
     # Each of a 7x chip's two cores is a PCI function of its own.
-    "7x-8": Host("tpu7x-8", 8, "0x0076", "2,2,1"),
+    "7x-8": Host("tpu7x-8", 8, "0x0076", "2,2,1", nodes_per_chip=2),
     "v6e-8": Host("v6e-8", 8, "0x006f", "2,4,1"),
     "v4-16": Host("v4-16", 4, "0x005e", "2,2,1", "/dev/accel", presets=POD),
     "v4-16:1": Host("v4-16", 4, "0x005e", "2,2,1", "/dev/accel", presets=(*POD, SECOND_WORKER)),
+    "v5p-16": Host("v5p-16", 4, "0x0062", "2,2,1", presets=POD),
+    "v5p-16:1": Host("v5p-16", 4, "0x0062", "2,2,1", presets=(*POD, SECOND_WORKER)),
 }
 
 
 def run(*command: object) -> None:
     subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr)
-
-
-def build_standin() -> dict[str, str]:
-    """Compile the stand-in, once. Gives the variables that name it and OpenXLA's CPU plugin."""
-    plugin = Path(distribution("xla-cpu-pjrt").locate_file("xla_plugins/xla_cpu_pjrt"))
-    source = HERE / "libtpu_standin.c"
-    library = CACHE / f"libtpu-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}.so"
-    if not library.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}")
-        run("cc", "-shared", "-fPIC", "-I", plugin / "include", source, "-o", partial, "-ldl")
-        partial.replace(library)
-    return {"TPU_LIBRARY_PATH": str(library), "VIRTUAL_TPU_PLUGIN": str(plugin / "xla_cpu_pjrt.so")}
 
 
 def mount_pci_devices(host: Host) -> None:
@@ -92,10 +87,13 @@ def mount_device_nodes(host: Host) -> None:
     with tempfile.TemporaryDirectory() as staging:
         dev = Path(staging)
         run("mount", "-t", "tmpfs", "dev", dev)
-        for name in ("null", "zero", "full", "random", "urandom", "tty", "shm", "pts"):
+        for name in ("null", "zero", "full", "random", "urandom", "tty", "pts"):
             real = Path("/dev", name)
             (dev / name).mkdir() if real.is_dir() else (dev / name).touch()
             run("mount", "--rbind", real, dev / name)
+        # Its own, since TorchTPU keeps compiled programs there that would outlast a test.
+        (dev / "shm").mkdir()
+        run("mount", "-t", "tmpfs", "shm", dev / "shm")
         (dev / "ptmx").symlink_to("pts/ptmx")
         (dev / "fd").symlink_to("/proc/self/fd")
         for number, name in enumerate(("stdin", "stdout", "stderr")):
@@ -124,6 +122,7 @@ def host_environment(host: Host) -> dict[str, str]:
         "VIRTUAL_TPU_CHIPS": str(host.chips),
         "VIRTUAL_TPU_CORES_PER_CHIP": str(host.cores_per_chip),
         "VIRTUAL_TPU_NODE": host.node,
+        "VIRTUAL_TPU_NODES_PER_CHIP": str(host.nodes_per_chip),
         **dict(host.presets),
     }
 
@@ -143,6 +142,8 @@ def main() -> None:
     raise_loopback()
     os.environ.pop("PJRT_DEVICE", None)
     os.environ.update(host_environment(host))
+    if host.pci_device in V5E_AND_V6E:
+        os.environ.setdefault("VIRTUAL_TPU_PAIR_BOUNDS", "1,2,1")
     os.execvp(sys.argv[2], sys.argv[2:])
 
 
