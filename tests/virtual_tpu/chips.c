@@ -44,8 +44,9 @@ PJRT_Error *open_chips(int *devices) {
 
 PJRT_Error *check_mesh(void) {
   const char *wired = getenv("VIRTUAL_TPU_PAIR_BOUNDS");
-  int is_pair = slice.processes == 2 && slice.devices_per_process == 1;
-  if (is_pair && wired && strcmp(wired, getenv("TPU_PROCESS_BOUNDS")))
+  int is_pair = slice.processes * slice.devices_per_process == 2;
+  const char *asked = getenv(slice.processes == 2 ? "TPU_PROCESS_BOUNDS" : "TPU_CHIPS_PER_PROCESS_BOUNDS");
+  if (is_pair && wired && asked && strcmp(wired, asked))
     return fail("Mesh build failed, duplicate coordinate assignment");
   return NULL;
 }

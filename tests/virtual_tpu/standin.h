@@ -45,6 +45,9 @@ void limit_memory(PJRT_Api *api, const PJRT_Api *plugin);
 /* pinned_memory.c */
 void offer_pinned_memory(PJRT_Api *api);
 
+/* saved_programs.c */
+void keep_loaded_programs(PJRT_Api *api, const PJRT_Api *plugin);
+
 /* collectives.c */
 void connect_collectives(void *plugin);
 
