@@ -52,7 +52,7 @@ def require_xla():
 
 
 def require_virtual_tpu():
-    require_xla()
+    require(importlib.util.find_spec("xla_plugins"), "xla-cpu-pjrt exists for x86-64 Linux only")
     works = subprocess.run([*on_virtual_tpu("colab"), "true"], capture_output=True).returncode == 0
     require(works, "the virtual TPU needs cc, unshare, and root or user namespaces")
 
@@ -74,7 +74,7 @@ def shared_kernels(tmp_path_factory):
         kernel.close()
 
 
-def _borrow(kernel, tmp_path):
+def borrow(kernel, tmp_path):
     kernel.folder = tmp_path
     kernel.run(f"%cd -q {tmp_path}")
     yield kernel
@@ -84,13 +84,13 @@ def _borrow(kernel, tmp_path):
 @pytest.fixture
 def kernel(shared_kernels, tmp_path):
     """A kernel on CPU with no variables, in an empty directory."""
-    yield from _borrow(shared_kernels(), tmp_path)
+    yield from borrow(shared_kernels(), tmp_path)
 
 
 @pytest.fixture
 def kaggle(shared_kernels, tmp_path):
     """The same on a virtual Kaggle TPU."""
-    yield from _borrow(shared_kernels("kaggle"), tmp_path)
+    yield from borrow(shared_kernels("kaggle"), tmp_path)
 
 
 @pytest.fixture

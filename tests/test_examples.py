@@ -11,6 +11,7 @@ from tests.conftest import require_virtual_tpu, require_xla
 from tests.kernel import ROOT, on_virtual_tpu
 
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.ipynb"))
+EXAMPLES.remove("torch_tpu")
 if os.environ.get("XLA_MAGIC_CI"):
     EXAMPLES.remove("kaggle")  # It runs under papermill, on Kaggle's stack.
 
@@ -23,7 +24,6 @@ def check(printed):
 @pytest.mark.parametrize("name", EXAMPLES)
 @pytest.mark.slow
 def test_an_example_learns_the_digits_with_no_warning(name):
-    # The virtual TPU runs no collectives, so only the example for one chip can train on it.
     require_virtual_tpu() if name == "colab" else require_xla()
     host = on_virtual_tpu("colab") if name == "colab" else []
     command = [*host, sys.executable, ROOT / "examples/run.py", name]
@@ -44,6 +44,16 @@ def test_under_papermill_the_kaggle_example_prints_text(tmp_path):
     printed = "".join(output.get("text", "") for output in outputs)
     check(printed)
     assert "[1] epoch 15" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.torch_tpu
+@pytest.mark.skipif(not importlib.util.find_spec("torch_tpu"), reason="TorchTPU has its own stack")
+def test_the_torch_tpu_example_learns_the_digits_on_four_chips():
+    command = [*on_virtual_tpu("v5p-8"), sys.executable, ROOT / "examples/run.py", "torch_tpu"]
+    printed = subprocess.check_output(command, text=True)
+    check(printed)
+    assert "4 ranks on TPU v5p (TorchTPU)" in printed
 
 
 def test_the_readmes_cells_run(kernel):

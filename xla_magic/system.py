@@ -6,6 +6,7 @@ XLA_MAGIC_PORTABLE=1 takes the fallbacks on Linux, which is how they are tested.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -217,9 +218,9 @@ def holders(paths: Collection[str]) -> list[tuple[str, int, str]]:
     """The (path, pid, command line) of each visible process that has one of `paths` open."""
     found = set()
     for pid in filter(str.isdigit, os.listdir("/proc") if paths and LINUX else ()):
-        with suppress(OSError):
+        with contextlib.suppress(OSError):  # It is another user's, or has ended.
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
-                with suppress(OSError):
+                with contextlib.suppress(OSError):
                     link = f"/proc/{pid}/fd/{descriptor}"
                     if (target := os.readlink(link)) in paths and _is_same_node(link, target):
                         found.add((target, int(pid), command_line(int(pid))))

@@ -119,7 +119,7 @@ def test_what_cannot_run_is_refused_with_what_would(facts, options, message):
             "torch",
             "tpu",
             4,
-            "plain",
+            "",
         ),
     ],
 )
@@ -137,8 +137,17 @@ def test_the_default_is_what_the_machine_has_and_says_so(facts, backend, device,
 def test_torch_tpu_gets_its_own_topology_variables():
     facts = host(chips("v5e", 4, "2,2,1"), {"torch": "2.13.0", "torch_tpu": "0.2.0"})
     env = layout.plan(DeviceRequest(), [facts]).first.env
-    assert env["TORCH_TPU_TOPOLOGY"] == "2,2,1"
+    assert (env["TORCH_TPU_TOPOLOGY"], env["TORCH_TPU_DEVICES_PER_HOST"]) == ("2,2,1", "4")
     assert env["TORCH_TPU_SLICEBUILDER_ADDRESSES"].count("localhost:") == 4
+
+
+@pytest.mark.parametrize(("cores", "visible"), [(2, "0"), (4, "0,1"), (8, None)])
+def test_spmd_on_7x_lists_chips_and_not_cores(cores, visible):
+    facts = host(chips("7x", 8, "2,2,1"))
+    plan = layout.plan(DeviceRequest(cores, spmd=True), [facts]).first
+    assert (plan.env["TPU_VISIBLE_CHIPS"], len(plan.chips)) == (visible, cores)
+    with pytest.raises(UsageError, match="Use --nprocs 2, 4 or 8"):
+        layout.plan(DeviceRequest(1, spmd=True), [facts])
 
 
 def test_versions_come_from_the_first_folder_that_has_the_package(tmp_path):

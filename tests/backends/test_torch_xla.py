@@ -1,11 +1,10 @@
 """torch_xla's real TPU path, on the virtual TPU."""
 
-import os
 import signal
 
 import pytest
 
-from tests.cells import IMPORTS, RANKS
+from tests.cells import IMPORTS, PROBLEM, RANKS, TRAIN
 from tests.kernel import eventually, is_alive
 
 WHO = """
@@ -57,6 +56,11 @@ def test_every_generation_uses_all_its_cores(new_kernel, host, ranks, processes)
     check_world(kernel, imports, ranks, processes)
     error = kernel.fail("%%xla_spawn -n 16\n1", "UsageError").error
     assert f"which has {ranks} device" in error
+    for count in (2, 4) if host == "7x-8" else ():
+        kernel.run(
+            f"%%xla_spawn --spmd -n {count} --out n{imports}\nn = xr.global_runtime_device_count()"
+        )
+        assert kernel.value("n") == count
 
 
 def test_two_ranks_in_one_process_are_kept_apart(new_kernel):
@@ -112,20 +116,51 @@ def test_the_launch_barrier_that_jax_leaves_is_undone_in_the_ranks(kaggle):
     assert f"{flag}true" not in kaggle.value("flags")
 
 
-def test_the_compilation_cache_has_a_folder_for_each_rank_a_bound_and_a_switch(kaggle):
-    cell = "\nimport os\npath = os.environ.get('XLA_PERSISTENT_CACHE_PATH')"
-    kaggle.run("%%xla_spawn -n 2 --gather path" + cell)
-    paths = kaggle.value("path")
-    assert [os.path.basename(path) for path in paths] == ["rank-0", "rank-1"]
-    old, new = (os.path.join(path, "program") for path in paths)
-    for path, age in ((old, 1), (new, 2**31)):
-        with open(path, "wb") as file:
-            file.truncate(700 << 20)
-        os.utime(path, (age, age))
-    kaggle.run("%%xla_spawn -n 1 --gather path --env XLA_MAGIC_CACHE_GB=0" + cell)
-    assert kaggle.value("path") == [None]
-    kaggle.run("%%xla_spawn -n 1 --env XLA_MAGIC_CACHE_GB=1" + cell)
-    assert (os.path.exists(old), os.path.exists(new)) == (False, True)
+def test_a_second_run_gets_no_error_from_a_cache_and_is_told_once_what_keep_would_save(kaggle):
+    kaggle.run(
+        IMPORTS + "from xla_magic.controller import recompiles\nrecompiles.WORTH_SECONDS = 0"
+    )
+    cell = "%%xla_spawn -n 2 --env XLA_MAGIC_CACHE_GB=1\n(torch.ones({}, device=device) * 3).sum().item();"
+    try:
+        texts = [kaggle.run(cell.format(size)).text for size in (71, 72, 72, 72)]
+    finally:
+        kaggle.run("recompiles.WORTH_SECONDS = 10")
+    assert ["--keep avoids that" in text for text in texts] == [False, False, True, False]
+    assert not any("deserialize" in text for text in texts)
+
+
+@pytest.mark.parametrize("flags", ["", "--spmd"])
+def test_two_chips_are_tried_in_their_other_orientation(kaggle, flags):
+    cell = f"%%xla_spawn -n 2 {flags} --env VIRTUAL_TPU_PAIR_BOUNDS={{}}\n1"
+    texts = [kaggle.run(cell.format(bounds)).text for bounds in ("2,1,1", "2,1,1", "1,2,1")]
+    assert ["the other one is used" in text for text in texts] == [True, False, True]
+    assert "Use all of them, or --nprocs 1" in kaggle.fail(cell.format("1,1,2")).error
+
+
+def test_a_missing_device_gets_advice(kaggle):
+    assert (
+        "libtpu found no chip" in kaggle.fail("%%xla_spawn -n 1 --env VIRTUAL_TPU_CHIPS=0\n1").error
+    )
+
+
+def test_eight_chips_reach_the_weights_of_one_process(kaggle):
+    kaggle.run(IMPORTS + PROBLEM)
+    assert "Warning" not in kaggle.run(f"%%xla_spawn --out model{TRAIN}").text
+    assert kaggle.value("distance(model)") < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("early", "flags", "is_warned"),
+    [("", "", False), ("sent", "", True), ("sent", "--env XLA_USE_BF16=1", False)],
+)
+def test_bfloat16_that_comes_too_late_is_pointed_out(kaggle, early, flags, is_warned):
+    kaggle.run(IMPORTS + "sent = torch.ones(2).to('xla')")
+    cell = kaggle.run(
+        f"%%xla_spawn -n 1 --out x {flags}\n{early}\nfrom accelerate import Accelerator\n"
+        "Accelerator(mixed_precision='bf16')\nx = (torch.tensor([1.001, 2]).to(device) * 3)[0].item()"
+    )
+    assert ("Add --env XLA_USE_BF16=1" in cell.text) == is_warned
+    assert (kaggle.value("x") != 3) == is_warned
 
 
 def test_a_held_chips_owner_is_named_and_left_alone(kaggle):

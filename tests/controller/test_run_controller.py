@@ -9,6 +9,7 @@ import pytest
 from xla_magic.controller.run_controller import KeptGroup
 from xla_magic.protocol import hosts, messages
 from xla_magic.protocol.events import Cause
+from xla_magic.protocol.ranks import Compiled
 from xla_magic.store import writer
 
 
@@ -153,3 +154,25 @@ def test_spare_ranks_serve_only_a_run_that_would_start_the_same(simulation, seco
     at = {0.5: lambda: seen.append(len(simulation.ranks))}
     simulation.run(lambda rank: sleep(1), env=env | second, at=at)
     assert seen == [started]
+
+
+@pytest.mark.parametrize(
+    ("second", "flags", "is_told"),
+    [
+        ({"a": 6, "b": 6}, {}, True),
+        ({"a": 6, "other": 60}, {}, False),
+        ({"a": 6, "b": 6}, {"items": ("k=1",)}, False),
+    ],
+)
+def test_keep_is_suggested_after_ten_seconds_of_the_same_compilations(
+    simulation, second, flags, is_told
+):
+    for graphs, more in (({"a": 20, "b": 20}, {}), (second, flags)):
+
+        async def script(rank, graphs=graphs):
+            rank.send(Compiled(graphs))
+
+        simulation.run(script, **more)
+    assert ["spent 12.0 s" in notice.text for notice in simulation.record.notices] == [
+        True
+    ] * is_told

@@ -123,7 +123,7 @@ def test_large_data_is_one_mapping_that_each_rank_may_write_to(kernel):
     )
     kernel.run(
         "%%xla_spawn -n 2 --gather seen\n"
-        "spans = [[int(n, 16) for n in one.addr.split('-')]\n"
+        "spans = [[int(n, 16) for n in item.addr.split('-')]\n"
         "         for item in psutil.Process().memory_maps(False) if 'xla-magic' in item.path]\n"
         "starts = array.ctypes.data, tensor.data_ptr(), frame['a'].values.ctypes.data\n"
         "array[0] = tensor[0] = rank\nxm.rendezvous('written')\n"

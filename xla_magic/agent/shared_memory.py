@@ -1,6 +1,6 @@
-"""Removes the files that torch's `file_system` sharing strategy leaves in /dev/shm.
+"""Removes what a rank leaves in /dev/shm: its runtime's files, and torch's shared tensors.
 
-torch starts a manager process to do that, but it is killed with the rank, whose chip it may hold.
+torch has a manager process for the latter, but it is killed with the rank, whose chip it may hold.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from pathlib import Path
 
 from xla_magic import system
 from xla_magic.diagnostics import suppress
-from xla_magic.protocol.forks import UsesSharedMemory
+from xla_magic.protocol.forks import Leftover, UsesSharedMemory
 from xla_magic.protocol.wire import FrameSplitter
 
 _DYING_SECONDS = 0.2
@@ -27,14 +27,21 @@ class SharedMemoryLeftovers:
         """Feeds what the processes have sent so far."""
         self._splitter = FrameSplitter()
         self._users: set[UsesSharedMemory] = set()
+        self._paths: set[Path] = set()
 
     def feed(self, data: bytes) -> None:
-        messages = (frame.message() for frame in self._splitter.feed(data))
-        self._users |= {message for message in messages if isinstance(message, UsesSharedMemory)}
+        for message in (frame.message() for frame in self._splitter.feed(data)):
+            if isinstance(message, UsesSharedMemory):
+                self._users.add(message)
+            elif isinstance(message, Leftover):
+                self._paths.add(Path(message.path))
 
     def remove(self) -> None:
         """A process that still lives is not the rank's: it only shared a tensor with the rank."""
         self.catch_up()
+        for path in filter(os.path.lexists, self._paths):
+            with suppress(OSError):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
         deadline = time.monotonic() + _DYING_SECONDS
         pids = {user.pid for user in self._users}
         while (alive := set(filter(system.is_running, pids))) and time.monotonic() < deadline:

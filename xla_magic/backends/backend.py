@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import abc
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from xla_magic import system
 from xla_magic.backends.request import DeviceRequest
 from xla_magic.backends.topology import Topology
+from xla_magic.machine import tpu
 from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.hosts import DeviceName, HostFacts, ProcessPlan
 
@@ -25,6 +28,15 @@ class Kernel:
     patcher: Patcher
     spawn: Callable[[Callable[..., object], tuple[object, ...], int | None], object]
     warn: Callable[[str], None]
+
+    def warn_if_it_holds_chips(self) -> bool:
+        holds = any(pid == os.getpid() for _, pid, _ in system.holders(tpu.chips()[1]))
+        if holds:
+            self.warn(
+                "This kernel holds the TPU already, so no rank can open it. Restart the kernel, "
+                "and run %load_ext xla_magic first."
+            )
+        return holds
 
 
 class KernelGuard(Protocol):
@@ -44,6 +56,8 @@ class Backend(abc.ABC):
     devices: tuple[DeviceName, ...]
     """The best first."""
     supports_spmd = False
+    startup_lines = b""
+    """A pattern for the lines with which its runtime announces itself. Logs leave them out."""
 
     def is_available(self, versions: Mapping[str, str]) -> bool:
         """Whether to choose it when the user has named none."""
@@ -75,6 +89,17 @@ class Backend(abc.ABC):
     def import_environment(self) -> dict[str, str]:
         """Variables to set before the fork server imports anything."""
         return {}
+
+    def environment_when_unused(self) -> dict[str, str]:
+        """The same, where it is installed and the ranks use another backend."""
+        return {}
+
+    def keep_off_devices(self, patcher: Patcher) -> None:  # noqa: B027
+        """In the ranks of another backend: keep this one's library from taking a device."""
+
+    def requirements(self, version: str, *, has_tpu: bool) -> list[str]:
+        """What pip must install for this version."""
+        return [f"{self.package}=={version}"]
 
     def may_preload(self, module: str) -> bool:
         return True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from xla_magic import phrases
 from xla_magic.backends import registry, topology
@@ -24,6 +24,13 @@ class Layout:
     devices: int
     """What --nprocs counts. Under SPMD that is more than the ranks."""
     warnings: list[str] = field(default_factory=list)
+    alternative: list[list[ProcessPlan]] | None = None
+    """The same processes with the chips turned, for when libtpu rejects their mesh."""
+
+    def turned(self) -> Layout:
+        if self.alternative is None:
+            return self
+        return replace(self, processes=self.alternative, alternative=self.processes)
 
     @property
     def first(self) -> ProcessPlan:
@@ -44,8 +51,9 @@ def plan(request: DeviceRequest, hosts: Sequence[HostFacts]) -> Layout:
         )
     if obstacle := backend.obstacle(first.versions, device):
         raise UsageError(f"{obstacle.why}. Fix it with:\n    {obstacle.fix}")
+    alternative = None
     if device == "tpu" and first.tpu:
-        processes, devices = _plan_on_tpu(request, hosts, backend, first.tpu)
+        processes, alternative, devices = _plan_on_tpu(request, hosts, backend, first.tpu)
         hardware = f"TPU {first.tpu.generation}"
     else:
         processes, devices = _plan_evenly(request, hosts, backend, device)
@@ -61,7 +69,9 @@ def plan(request: DeviceRequest, hosts: Sequence[HostFacts]) -> Layout:
         phrases.count(len(hosts), "host") if len(hosts) > 1 else "",
     ]
     hardware += f" ({', '.join(filter(None, details))})"
-    return Layout(hardware, processes, devices, _warnings(request, hosts, backend, device))
+    return Layout(
+        hardware, processes, devices, _warnings(request, hosts, backend, device), alternative
+    )
 
 
 def rank_counts(backend: Backend, tpu: Tpu) -> list[int]:
@@ -70,15 +80,20 @@ def rank_counts(backend: Backend, tpu: Tpu) -> list[int]:
 
 def _plan_on_tpu(
     request: DeviceRequest, hosts: Sequence[HostFacts], backend: Backend, tpu: Tpu
-) -> tuple[list[list[ProcessPlan]], int]:
+) -> tuple[list[list[ProcessPlan]], list[list[ProcessPlan]] | None, int]:
     if not (fits := rank_counts(backend, tpu)):
         able = next(other for other in registry.BACKENDS if "tpu" in other.devices)
         raise UsageError(
-            f"{backend.package} does not support TPU {tpu.generation}. "
-            f"Use --backend {able.flag_value}."
+            f"{backend.label} does not support TPU {tpu.generation}. Use --device cpu, or an "
+            f"environment with {able.label}."
         )
     shape, processes, devices = topology.split(request, hosts, backend.name, fits)
-    return [[backend.on_tpu(process, shape) for process in row] for row in processes], devices
+
+    def completed(shape: topology.Topology) -> list[list[ProcessPlan]]:
+        return [[backend.on_tpu(process, shape) for process in row] for row in processes]
+
+    turned = shape.turned()
+    return completed(shape), completed(turned) if turned else None, devices
 
 
 def _plan_evenly(
@@ -139,7 +154,9 @@ def _warnings(
     found = backend.warnings(request, first, device)
     if device == "cpu" and not request.device:
         if first.tpu:
-            found.append("This runs on CPU: plain PyTorch needs torch_tpu to use the TPU.")
+            found.append(
+                "This runs on CPU, since TorchTPU is not installed. For the TPU, drop --backend."
+            )
         elif first.environment.env.get("PJRT_DEVICE") == "TPU":
             found.append("PJRT_DEVICE is TPU, but no TPU chips were found, so this runs on CPU.")
         elif first.gpus:

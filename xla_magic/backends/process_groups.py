@@ -72,13 +72,13 @@ class GroupWatch:
 
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         self._services = services
-        self._point_to_point = 0
+        self._point_to_point = self._from_python = 0
         patcher.apply(catalog.POINT_TO_POINT, self._leave_out_sends)
         patcher.wrap(catalog.PARTIAL_COLLECTIVES, self._check)
 
     def entered(self) -> int:
-        """How many this rank has begun, if the group is gloo's. It sees DDP's, in native code."""
-        return _sequence() - self._point_to_point if _is_gloo() else 0
+        """How many this rank has begun. Only gloo also counts DDP's, in native code."""
+        return _sequence() - self._point_to_point if _is_gloo() else self._from_python
 
     def _leave_out_sends(self, editor: Editor) -> None:
         for name in ("send", "recv", "recv_anysource"):
@@ -99,6 +99,7 @@ class GroupWatch:
     def _check(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
         with suppress(KeyError, ValueError):  # Not a group that torch.distributed made.
             self._services().require(dist.get_process_group_ranks(group), original.__name__)
+        self._from_python += group is dist.group.WORLD and not _is_gloo()
         return original(group, *args, **kwargs)
 
 

@@ -20,6 +20,10 @@ def named(name: str) -> Backend:
     return next(backend for backend in BACKENDS if backend.name == name)
 
 
+def others(backend: str) -> list[Backend]:
+    return [other for other in BACKENDS if other.name != backend]
+
+
 def candidates(request: DeviceRequest) -> list[Backend]:
     """The backends that can do what is asked. Refuses a request that none can."""
     found = [backend for backend in BACKENDS if request.backend in (None, backend.flag_value)]
@@ -32,10 +36,10 @@ def candidates(request: DeviceRequest) -> list[Backend]:
         )
     if fitting := [backend for backend in found if request.device in (None, *backend.devices)]:
         return fitting
-    others = [backend.flag_value for backend in BACKENDS if request.device in backend.devices]
+    able_ones = [backend.flag_value for backend in BACKENDS if request.device in backend.devices]
     raise UsageError(
         f"{found[0].label} does not run on {str(request.device).upper()}. "
-        f"Use --backend {phrases.listed(others, 'or')}, without --spmd."
+        f"Use --backend {phrases.listed(able_ones, 'or')}, without --spmd."
     )
 
 

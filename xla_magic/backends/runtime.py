@@ -31,6 +31,10 @@ class Runtime(abc.ABC):
         self.patcher = patcher
         self.scalars = Scalars()
 
+    def leftovers(self, plan: ProcessPlan) -> list[str]:
+        """Files and folders in /dev/shm that the agent must remove when the process has ended."""
+        return []
+
     @abc.abstractmethod
     def open(self, plan: ProcessPlan) -> None:
         """Open this process's devices."""
@@ -64,6 +68,10 @@ class Runtime(abc.ABC):
 
     def compilations(self) -> int:
         return 0
+
+    def take_compiled(self) -> dict[str, float]:
+        """Seconds by graph hash, since the last call. Only what no cache will keep."""
+        return {}
 
 
 def load(backend: str, services: CurrentRank, patcher: Patcher) -> Runtime:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xla_magic import phrases
 from xla_magic.backends.request import DeviceRequest
@@ -39,6 +39,31 @@ class Topology:
     """HOST:PORT of each process, host by host."""
 
     @property
+    def visible_chips(self) -> list[int]:
+        """For one process that owns all the nodes. libtpu counts chips, and a 7x chip has two."""
+        return list(range(math.prod(self.chip_bounds)))
+
+    def without_other_hosts(self) -> dict[str, str]:
+        """Variables that make one host of a pod a slice of its own."""
+        if self.hosts > 1 or len(self.tpu.workers) <= 1:
+            return {}
+        return {
+            "TPU_SKIP_MDS_QUERY": "1",
+            "TPU_ACCELERATOR_TYPE": self.tpu.accelerator_type,
+            "TPU_HOST_BOUNDS": "1,1,1",
+            "TPU_CHIPS_PER_HOST_BOUNDS": as_text(self.chip_bounds),
+            "TPU_WORKER_HOSTNAMES": "localhost",
+            "TPU_WORKER_ID": "0",
+        }
+
+    def turned(self) -> Topology | None:
+        """Two chips of a v5e or v6e lie along either axis, and only libtpu can tell which."""
+        if self.tpu.generation not in ("v5e", "v6e") or self.nodes != 2 or self.hosts != 1:
+            return None
+        across, along, depth = self.chip_bounds
+        return replace(self, chip_bounds=(along, across, depth))
+
+    @property
     def bounds(self) -> Bounds:
         """Of all the devices."""
         chips = (a * b for a, b in zip(self.chip_bounds, self.host_bounds, strict=True))
@@ -59,6 +84,8 @@ def split(
     tpus = [host.tpu for host in hosts if host.tpu]
     tpu, is_pod = tpus[0], len(hosts) > 1
     devices = request.nprocs or len(tpu.nodes) * _devices_a_node(tpu) * len(hosts)
+    if request.spmd and tpu.generation == "7x":  # A process cannot own half a chip.
+        fits = [count for count in fits if count > 1]
     if is_pod:
         _check_slice(request, tpus, fits)
     elif devices not in fits:
@@ -70,6 +97,7 @@ def split(
     nodes = -(-devices // len(hosts) // _devices_a_node(tpu))
     threads = 1 if request.spmd else min(_devices_a_node(tpu), devices)
     siblings = 1 if request.spmd else nodes
+    opened = max(nodes, 2) if tpu.generation == "7x" else nodes
     workers = [own.worker if is_pod else 0 for own in tpus]
     names = tpu.workers if is_pod else ["localhost"]
     addresses = [
@@ -91,7 +119,7 @@ def split(
                 threads=threads,
                 spmd=request.spmd,
                 address=host.address if is_pod else "127.0.0.1",
-                chips=own.nodes[:nodes] if request.spmd else [own.nodes[index]],
+                chips=own.nodes[:opened] if siblings == 1 else [own.nodes[index]],
             )
             for index in range(siblings)
         ]

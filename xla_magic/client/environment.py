@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 
 from xla_magic.errors import UsageError
 from xla_magic.protocol.hosts import Environment
 
-_OWN_TO_EACH_HOST = (
-    "TPU_",
-    "PTXLA_",
-    "CLOUD_TPU_",
-    "JPY_",
-    "SSH_",
-    "PATH",
-    "PYTHONPATH",
-    "LD_LIBRARY_PATH",
-    "HOME",
-    "TMPDIR",
-    "TORCHINDUCTOR_CACHE_DIR",
+_OWN_TO_EACH_HOST = re.compile(
+    r"TPU_WORKER_ID|CLOUD_TPU_TASK_ID|(PTXLA_)?TPU_LIBRARY_PATH|(JPY|SSH)_\w+"
+    r"|PATH|PYTHONPATH|LD_LIBRARY_PATH|HOME|TMPDIR|TORCHINDUCTOR_CACHE_DIR"
 )
+"""They name a host, or a place on it."""
 _FIGURES = {"MPLBACKEND": "module://xla_magic.worker.matplotlib_backend"}
 _FORCED_BY_KERNEL = ("FORCE_COLOR", "CLICOLOR_FORCE")
 """With these, libraries take a pipe for a terminal, and animate their bars into the log."""
@@ -46,5 +39,5 @@ def for_other_hosts(notebook: Environment, at_start: Mapping[str, str]) -> dict[
         name: value
         for name, value in notebook.env.items()
         if name.startswith("XLA_MAGIC_")
-        or (at_start.get(name) != value and not name.startswith(_OWN_TO_EACH_HOST))
+        or (at_start.get(name) != value and not _OWN_TO_EACH_HOST.fullmatch(name))
     }

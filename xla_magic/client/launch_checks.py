@@ -58,7 +58,9 @@ def _hidden_names(program: Program, options: Options, packed: PackedVariables) -
         is_read = name in packed.wanted and name not in (*options.in_, *options.skip)
         if is_read and name in program.namespace:
             value = program.namespace[name]
-            if name != "device" or not str(getattr(value, "type", value)).startswith("xla"):
+            if name != "device" or not str(getattr(value, "type", value)).startswith(
+                ("xla", "tpu")
+            ):
                 yield (
                     f"The notebook's `{name}` is hidden by each rank's own. To use the notebook's, "
                     f"add --in {name}."

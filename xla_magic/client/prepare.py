@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from xla_magic import phrases, system
-from xla_magic.client import launch_checks, packing, user_modules
+from xla_magic.client import colab_secrets, launch_checks, packing, user_modules
 from xla_magic.client.program import Program
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.spec import PlacementRequest, RunSpec
@@ -84,6 +84,11 @@ def prepare(
             retries=options.retries,
             put=options.put,
             fetch=options.fetch,
+            secrets={
+                name: value
+                for name, value in colab_secrets.environment(packed.modules).items()
+                if name not in request.overrides
+            },
             warnings=tuple(warnings),
             hints={name: f"`{name}` was withheld by --skip." for name in options.skip}
             | {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()},

@@ -21,17 +21,19 @@ _MOST_PINNED_BYTES = 32 << 20
 
 def files(names: Iterable[str]) -> dict[str, Path]:
     """For other hosts: the user's among these modules, and among all that those import."""
-    found: dict[str, Path] = {}
-    waiting = {name.partition(".")[0] for name in names}
-    seen = {"__main__", "xla_magic"}
-    while waiting := waiting - seen:
-        seen.add(name := waiting.pop())
-        for inside, path in _files_of(name):
-            found[inside] = path
-            if path.suffix == ".py":
-                with suppress(SyntaxError, ValueError, OSError, RecursionError):
-                    imports = analyse(path.read_bytes()).imports
-                    waiting |= {module.partition(".")[0] for module in imports}
+    return {inside: path for name in imports(names) for inside, path in _files_of(name)}
+
+
+def imports(names: Iterable[str]) -> set[str]:
+    """The top-level names of these modules, and of all that the user's among them import."""
+    waiting, found = {name.partition(".")[0] for name in names}, set[str]()
+    while waiting := waiting - found - {"__main__", "xla_magic"}:
+        found.add(name := waiting.pop())
+        for path in (path for _, path in _files_of(name) if path.suffix == ".py"):
+            with suppress(SyntaxError, ValueError, OSError, RecursionError):
+                waiting |= {
+                    module.partition(".")[0] for module in analyse(path.read_bytes()).imports
+                }
     return found
 
 

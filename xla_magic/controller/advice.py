@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 BUSY = r"Device or resource busy|Couldn't open (iommu group|device)|TPU is already in use"
+MESH = r"Mesh build failed"
 LOST_PEER = (
     r"Connection (closed|reset) by peer|Socket closed|gloo/transport|Failed to recv, got 0 bytes"
     r"|remote process exited|connectFullMesh failed|NCCL communicator was aborted"
@@ -12,9 +13,9 @@ LOST_PEER = (
 
 TABLE = (
     (
-        r"RESOURCE_EXHAUSTED|Ran out of memory in memory space",
-        "The device is out of memory. Use a smaller batch or bfloat16, call torch_xla.sync() at "
-        "each step, or shard the model with FSDP.",
+        r"RESOURCE_EXHAUSTED|Ran out of memory in memory space|rror allocating device buffer",
+        "The device is out of memory. Use a smaller batch or bfloat16, or shard the model with "
+        "FSDP. With torch_xla, also check that each step ends in a sync.",
     ),
     (
         r"CUDA out of memory",
@@ -42,6 +43,15 @@ TABLE = (
         "Another process holds the TPU, or has just been killed. %xla_doctor shows who.",
     ),
     (
+        MESH,
+        "These chips do not form a grid that libtpu accepts. Use all of them, or --nprocs 1.",
+    ),
+    (
+        r"No \w+ device found",
+        "libtpu found no chip that it can drive. Run %xla_doctor: libtpu may be too old for this "
+        "TPU, or a container may lack /dev/vfio or /dev/accel*. To go on here, use --device cpu.",
+    ),
+    (
         r"libtpu multi-process lockfile",
         "Another user's process may hold the TPU. If none does, remove /tmp/libtpu_lockfile.",
     ),
@@ -59,7 +69,7 @@ TABLE = (
     ),
     (
         r"libtpu not found",
-        'Install the libtpu that matches torch_xla: pip install "torch_xla[tpu]==YOUR_VERSION".',
+        "libtpu is not installed. %xla_doctor gives the pip line for the one that fits.",
     ),
     (
         r"Cannot replicate if number of devices|Runtime is already initialized",
@@ -74,7 +84,12 @@ TABLE = (
         "torch_xla needs Python's shared library. Add its folder to LD_LIBRARY_PATH.",
     ),
     (
-        r"Input tensor is not an XLA tensor|Expected XLA tensor",
+        r"device type at start of device string: tpu",
+        "These ranks have no `tpu` device. Write `device`, which each rank is given.",
+    ),
+    (
+        r"Input tensor is not an XLA tensor|Expected XLA tensor"
+        r"|found at least two devices, (tpu:0 and cpu|cpu and tpu)",
         "A tensor or the model is still on the CPU. Move it with .to(device).",
     ),
     (

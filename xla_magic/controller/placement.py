@@ -17,7 +17,7 @@ from xla_magic.controller.spec import PlacementRequest
 from xla_magic.errors import UsageError
 from xla_magic.machine import facts, packages
 from xla_magic.machine.blocking import in_thread
-from xla_magic.protocol.hosts import Environment, Start, Warm
+from xla_magic.protocol.hosts import Environment, HostFacts, Start, Warm
 
 _DYING_CHECKS = 5
 """A process that was just killed holds its chip a moment longer, so look more than once."""
@@ -32,14 +32,16 @@ class Placement:
     def is_local(self) -> bool:
         return all(host.is_local for host in self.hosts)
 
-    def starts(self, modules: Iterable[str], carried: Sequence[str]) -> list[Start]:
+    def starts(
+        self, modules: Iterable[str], carried: Sequence[str], is_turned: bool
+    ) -> list[Start]:
         """`carried` is each host's folder of the user's modules."""
-        found = []
-        for host, plans, folder in zip(self.hosts, self.layout.processes, carried, strict=True):
+        found, processes = [], (self.layout.turned() if is_turned else self.layout).processes
+        for host, plans, folder in zip(self.hosts, processes, carried, strict=True):
             environment = host.facts.environment
             if folder:
                 environment = dataclasses.replace(environment, path=[folder, *environment.path])
-            found.append(Start(_warm(self.layout.backend, environment, modules), plans))
+            found.append(Start(_warm(self.layout.backend, host.facts, environment, modules), plans))
         return found
 
 
@@ -82,13 +84,18 @@ async def warm_up(
     backend, device = registry.choose(request.devices, found)
     if not backend.obstacle(found.versions, device):
         link = await connections.connect_locally(request.notebook)
-        link.send(_warm(backend, request.environment, modules))
+        link.send(_warm(backend, found, request.environment, modules))
 
 
-def _warm(backend: Backend, environment: Environment, modules: Iterable[str]) -> Warm:
-    env = {**environment.env, **backend.import_environment()}
+def _warm(
+    backend: Backend, host: HostFacts, environment: Environment, modules: Iterable[str]
+) -> Warm:
+    for other in registry.others(backend.name):
+        if other.package in host.versions:
+            environment = environment.with_variables(other.environment_when_unused())
+    environment = environment.with_variables(backend.import_environment())
     names = list(filter(backend.may_preload, preloading.preloadable(modules)))
-    return Warm(backend.name, backend.package, dataclasses.replace(environment, env=env), names)
+    return Warm(backend.name, backend.package, environment, names)
 
 
 def _held(hosts: Sequence[Host], plan: Layout | None) -> list[preflight.Problem]:

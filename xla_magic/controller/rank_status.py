@@ -37,6 +37,7 @@ class RankStatus:
     is_blameless: bool = False
     """It died because we stopped it, or with the other rank of its process."""
     has_left: bool = False
+    compiled: dict[str, float] = field(default_factory=dict)
     tail: bytes = b""
     results: bytearray = field(default_factory=bytearray)
 

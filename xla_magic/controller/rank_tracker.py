@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import re
 from collections.abc import Callable
 
+from xla_magic.backends import registry
 from xla_magic.controller.digests import DigestComparison
 from xla_magic.controller.event_loop import now
 from xla_magic.controller.prompt_queue import PromptQueue, Question
@@ -47,6 +49,9 @@ class RankTracker:
         """Why the ranks must not run the cell: a required patch has failed."""
         self.is_quiet = False
         self.on_loading: Callable[[Worker], None] = lambda worker: None
+        pattern = registry.named(group.workers[0].plan.backend).startup_lines
+        self._startup_lines = re.compile(rb"(?m)^(?:%s).*\n?" % pattern) if pattern else None
+        self._within_line: set[Worker] = set()
         self._order = itertools.count(1)
         self._early: dict[Worker, list[Message]] = {}
         self._traces: dict[Worker, bytes] = {}
@@ -117,6 +122,11 @@ class RankTracker:
         status = self.of[worker]
         match message:
             case Output(data):
+                if self._startup_lines:
+                    data = self._drop_startup_lines(worker, data)
+                    if not data:
+                        return
+                    message = Output(data)
                 status.tail = (status.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
                 self._pass_on(worker, message, is_activity=True)
             case Pulse(bars, health):
@@ -139,6 +149,17 @@ class RankTracker:
             case _:
                 self._change(worker, status, message)
                 self._group.wake()
+
+    def _drop_startup_lines(self, worker: Worker, data: bytes) -> bytes:
+        """Such a line may arrive in two parts, the second of them its newline."""
+        assert self._startup_lines
+        if worker in self._within_line:
+            _, newline, data = data.partition(b"\n")
+            if newline:
+                self._within_line.remove(worker)
+        if self._startup_lines.match(data.rpartition(b"\n")[2]):
+            self._within_line.add(worker)
+        return self._startup_lines.sub(b"", data)
 
     def _pass_on(self, worker: Worker, message: Message, *, is_activity: bool) -> None:
         if is_activity:
@@ -180,6 +201,8 @@ class RankTracker:
                     self._failed_patches.append(text)
                     if not is_required:
                         self._emit(Notice(text))
+            case said.Compiled(seconds):
+                status.compiled = seconds
             case said.Leaving():
                 status.has_left = True
             case said.Stack(places):

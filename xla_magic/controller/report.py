@@ -43,6 +43,8 @@ def cause_of(culprits: Sequence[RankStatus]) -> Cause:
     opening = [status for status in culprits if status.stage is Stage.OPENING]
     if any(re.search(advice.BUSY, text_of(status)) for status in opening):
         return Cause.CHIPS_BUSY
+    if any(re.search(advice.MESH, text_of(status)) for status in opening):
+        return Cause.MESH
     return Cause.EXCEPTION if groups_of(culprits)[0][0].failed else Cause.DEATH
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from xla_magic.controller.hosts.connections import Connections
 from xla_magic.controller.prewarm import Prewarm
+from xla_magic.controller.recompiles import RepeatedCompilation
 from xla_magic.protocol.hosts import Environment
 from xla_magic.store import pruning
 from xla_magic.store.recorder import Recorder
@@ -23,6 +24,9 @@ class Resources:
         """Those of the live runs."""
         self.failed_patches: list[str] = []
         """The notices given so far, since each is given once."""
+        self.turns_chips = False
+        """Whether libtpu last accepted two chips in their other orientation."""
+        self.recompiles = RepeatedCompilation()
         self._to_prune: dict[str, Environment] = {}
 
     def prune_soon(self, environment: Environment) -> None:

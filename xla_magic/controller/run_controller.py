@@ -134,7 +134,7 @@ class RunController:
         hosts = self.placement.hosts
         carried = await transfers.carry_modules(hosts, self.spec.carried_modules)
         self._payloads = await transfers.hold(hosts, self.spec.payload, self._held)
-        self._starts = self.placement.starts(self.spec.preloads, carried)
+        self._carried = carried
 
     async def _run_with_retries(self, item: int) -> Outcome:
         spec = self.spec
@@ -176,24 +176,40 @@ class RunController:
         patience = settings.BUSY_SECONDS.get(self._environment.env)
         deadline = event_loop.now() + patience
         while True:
-            outcome = await self._attempt(item, number)
+            outcome = await self._attempt_either_way(item, number)
             is_over = event_loop.now() > deadline or self.stop_request.is_set
             if outcome.cause is not Cause.CHIPS_BUSY or is_over:
                 return outcome
-            for rank in self._active:
-                self._emit(RankChanged(RankState.STARTING), rank)
             text = (
                 f"The TPU is busy, with no owner in sight. Trying again for up to {patience:g} s."
             )
-            self._emit(Notice(text, "note"))
+            self._restart_ranks(text)
             await self._waiter.until(lambda: self.stop_request.is_set, _BUSY_PAUSE_SECONDS)
+
+    async def _attempt_either_way(self, item: int, number: int) -> Outcome:
+        """If libtpu rejects the chips' mesh, try it turned, and start with that from then on."""
+        outcome = await self._attempt(item, number)
+        has_other_way = outcome.cause is Cause.MESH and self.placement.layout.alternative
+        if not has_other_way or self.stop_request.is_set:
+            return outcome
+        self.resources.turns_chips = not self.resources.turns_chips
+        self._restart_ranks("libtpu rejected the two chips' orientation, so the other one is used.")
+        outcome = await self._attempt(item, number)
+        self.resources.turns_chips ^= outcome.cause is Cause.MESH
+        return outcome
+
+    def _restart_ranks(self, why: str) -> None:
+        for rank in self._active:
+            self._emit(RankChanged(RankState.STARTING), rank)
+        self._emit(Notice(why, "note"))
 
     async def _attempt(self, item: int, number: int) -> Outcome:
         spec, hosts = self.spec, self.placement.hosts
+        starts = self.placement.starts(spec.preloads, self._carried, self.resources.turns_chips)
         group = self.kept.group if self.kept else None
         if not (group and group.master):  # Kept ranks that never got a job have been dismissed.
             links = [host.link for host in hosts]
-            group = await self.resources.prewarm.group_for(links, self._starts)
+            group = await self.resources.prewarm.group_for(links, starts)
         self._group = group
         if self.kept:
             self.kept.group = group
@@ -205,7 +221,7 @@ class RunController:
                 cell=spec.cell,
                 payload=payload,
                 pinned_modules=spec.pinned_modules if host.is_local else "",
-                environment=start.warm.environment,
+                environment=start.warm.environment.with_variables(spec.secrets),
                 outs=list(spec.outs),
                 gathers=list(spec.gathers),
                 active=self._active,
@@ -215,7 +231,7 @@ class RunController:
                 generation=0,
                 master="",
             )
-            for host, start, payload in zip(hosts, self._starts, self._payloads, strict=True)
+            for host, start, payload in zip(hosts, starts, self._payloads, strict=True)
         ]
         turn = len(self.recorder.run.attempts) % STORE_PORTS
         ports = [host.facts.ports[-1 - turn] for host in hosts]
@@ -254,6 +270,7 @@ class RunController:
     async def _close(self, outcome: Outcome) -> Outcome:
         run = self.recorder.run
         footer = await self._settle_kept(self.kept, outcome) if self.kept else []
+        self._note_compilations(outcome)
         if outcome.cause:
             if names := [f"`{name}`" for name in self.receiver.names]:
                 footer.append(f"xla_magic.last_run().results still has {phrases.listed(names)}.")
@@ -272,6 +289,12 @@ class RunController:
         run.apply(time.time(), None, end)
         self._release()
         return outcome
+
+    def _note_compilations(self, outcome: Outcome) -> None:
+        graphs = {name: own.compiled[name] for own in outcome.statuses for name in own.compiled}
+        could_keep = not (self.spec.keep or self.spec.items or self.spec.retries)
+        if note := self.resources.recompiles.note_run(graphs, could_keep=could_keep):
+            self._emit(Notice(note, "note"))
 
     def _release(self) -> None:
         del self.resources.recorders[self.recorder.run.directory]

@@ -1,6 +1,5 @@
 """All that the controller knows of a run. It is frozen before the run starts, and is plain JSON."""
 
-import dataclasses
 from dataclasses import dataclass, field
 
 from xla_magic.backends.request import DeviceRequest
@@ -24,12 +23,12 @@ class PlacementRequest(Message):
     @property
     def environment(self) -> Environment:
         """That of ranks on the notebook's machine."""
-        return dataclasses.replace(self.notebook, env={**self.notebook.env, **self.overrides})
+        return self.notebook.with_variables(self.overrides)
 
 
 @dataclass(frozen=True)
 class RunSpec(Message):
-    """It names files, which stay as they are until the run has ended."""
+    """It names files, which stay as they are until the run has ended. It is never stored."""
 
     placement: PlacementRequest
     cell: Source | None
@@ -56,6 +55,8 @@ class RunSpec(Message):
     retries: int = 0
     put: tuple[str, ...] = ()
     fetch: tuple[str, ...] = ()
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    """Environment variables for the ranks that only the kernel could look up."""
     warnings: tuple[str, ...] = ()
     hints: dict[str, str] = field(default_factory=dict)
     """What to say if a rank misses one of these names."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,25 @@ from xla_magic.protocol.services import CurrentRank
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
     patcher.apply(catalog.ACCELERATE_LAST_BATCH, _follow_the_loop)
+    patcher.wrap(catalog.ACCELERATE_LAUNCHER, _launch_here)
+
+
+def adapt_to_torch_tpu(patcher: Patcher, services: CurrentRank) -> None:
+    """Accelerate has no mode for TorchTPU, but the one for several CPUs works on any device."""
+
+    def adapt(editor: Editor) -> None:
+        def choose(
+            original: Original, state: Any, cpu: bool = False, *args: Any, **kwargs: Any
+        ) -> Any:
+            if not cpu:
+                state.device = sys.modules["torch"].device("tpu", 0)
+            if services().plan.world_size == 1:
+                return original(state, cpu, *args, **kwargs)
+            return "tpu_dist", editor.module.DistributedType.MULTI_CPU
+
+        editor.wrap("PartialState._prepare_backend", choose)
+
+    patcher.apply(catalog.ACCELERATE_TORCH_TPU, adapt)
     patcher.wrap(catalog.ACCELERATE_LAUNCHER, _launch_here)
 
 

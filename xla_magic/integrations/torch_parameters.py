@@ -1,6 +1,7 @@
 """Makes `model.to(device)` keep its parameters, as a move to CUDA does.
 
-On XLA, torch makes new ones, which unties weights and leaves optimizers and lists with the old.
+On XLA and TorchTPU, torch makes new ones, which unties weights and leaves optimizers and lists
+with the old.
 """
 
 from __future__ import annotations
@@ -65,7 +66,11 @@ def _become(old: Any, new: Any) -> Any:
     """`old` with the contents of `new`, or else `new`, where torch cannot swap them."""
     import torch
 
-    if type(old) is type(new) and (old.is_xla or new.is_xla) and not old.is_meta:
+    if (
+        type(old) is type(new)
+        and {old.device.type, new.device.type} & {"xla", "tpu"}
+        and not old.is_meta
+    ):
         with suppress(RuntimeError):
             torch.utils.swap_tensors(old, new)
             vars(old).update(vars(new))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 import socket
@@ -10,7 +9,7 @@ import sys
 
 from xla_magic import phrases, system
 from xla_magic.diagnostics import suppress
-from xla_magic.machine import packages, tpu
+from xla_magic.machine import gpus, packages, tpu
 from xla_magic.protocol.hosts import STORE_PORTS, Environment, Holder, HostFacts, Probe
 
 _SECRET = re.compile(r"(?i)((?:token|secret|passw|key|auth|credential)[\w.-]*[= ])\S+|(://)[^/ ]+@")
@@ -27,7 +26,7 @@ def gather(environment: Environment, peer: str = "") -> HostFacts:
         executable=sys.executable,
         versions=packages.installed(environment.folders),
         tpu=found,
-        gpus=_gpus(environment.env.get("CUDA_VISIBLE_DEVICES")),
+        gpus=gpus.count(environment.env),
         holders=[Holder(node, pid, _without_secrets(command)) for node, pid, command in holders],
         ports=system.free_ports(STORE_PORTS + (len(found.nodes) if found else 0)),
         memory=system.available_memory(),
@@ -52,15 +51,6 @@ def _address_facing(peer: str) -> str:
     with suppress(OSError):
         return socket.gethostbyname(socket.gethostname())
     return "127.0.0.1"
-
-
-def _gpus(visible: str | None) -> int:
-    present = len(glob.glob("/dev/nvidia[0-9]*"))
-    if visible is None:
-        return present
-    return min(
-        present, len([device for device in visible.split(",") if device.strip() not in ("", "-1")])
-    )
 
 
 def _without_secrets(command: str) -> str:

@@ -54,7 +54,7 @@ THREAD_RANDOM = _python(
     "give two ranks in one process their own generators", "random", "Random *", required=True
 )
 
-_torch = functools.partial(_patch, Library("torch", "2.8", "2.9"))
+_torch = functools.partial(_patch, Library("torch", "2.8", "2.13"))
 KEEP_PARAMETERS = _torch(
     "keep a model's parameters the same objects on the device",
     "torch",
@@ -154,6 +154,24 @@ XLA_KERNEL_RANK = _xla(
     "warn that the kernel is no rank", "torch_xla.runtime", "world_size global_ordinal"
 )
 
+_tpu = functools.partial(_patch, Library("torch_tpu", "0.2", "0.2"))
+TPU_RUNTIME = _tpu(
+    "start, seed and watch the device",
+    "torch_tpu",
+    "_internal.sync.is_materialized _internal.sync.synchronize "
+    "_internal.device._device_module.TpuDeviceModule._shutdown_runtime "
+    "_internal.device._device_ops_backend._get_local_device_attributes "
+    "_internal.device._device_ops_backend.manual_seed "
+    "_internal.device._device_ops_backend._get_cache_stats "
+    "_internal.device._device_ops_backend._get_cache_misses "
+    "_internal.device._device_ops_backend._shutdown_runtime",
+    required=True,
+)
+TPU_NATIVE_DEVICE = _tpu("keep a backward pass on CPU off the TPU", "torch_tpu", "_loader")
+TPU_KERNEL_DEVICE = _tpu(
+    "keep the kernel off the TPU", "torch", "utils.rename_privateuse1_backend", adds="tpu"
+)
+
 _lightning = functools.partial(_patch, Library("lightning", "2.6", "2.6"))
 LIGHTNING_DEVICES = _lightning(
     "count the ranks as Lightning's devices",
@@ -204,6 +222,12 @@ ACCELERATE_LAST_BATCH = _accelerate(
     "accelerate.data_loader",
     "MpDeviceLoaderWrapper.__iter__ GradientState",
     only_if=lambda module: getattr(module, "is_torch_xla_available", lambda: True)(),
+)
+ACCELERATE_TORCH_TPU = _accelerate(
+    "give Accelerate the ranks' TPU and their world",
+    "accelerate.state",
+    "PartialState._prepare_backend DistributedType.MULTI_CPU",
+    required=True,
 )
 ACCELERATE_LAUNCHER = _accelerate(
     "take over notebook_launcher", "accelerate.launchers", "notebook_launcher"

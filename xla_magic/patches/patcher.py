@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xla_magic import diagnostics, phrases
-from xla_magic.patches.import_hook import when_imported
+from xla_magic.patches.import_hook import Surrounding, around_import, when_imported
 from xla_magic.patches.patch import Patch, resolve
 from xla_magic.protocol.ranks import PatchFailed
 
@@ -50,6 +50,10 @@ class Editor:
         setattr(owner, name, value)
         self._undo.callback(undo)
 
+    def on_undo(self, undo: Callable[[], object]) -> None:
+        """For a change that is not one of an attribute."""
+        self._undo.callback(undo)
+
 
 class Patcher:
     def __init__(self) -> None:
@@ -75,6 +79,9 @@ class Patcher:
                 editor.replace(path, value)
 
         self.apply(patch, replace_each)
+
+    def around_import(self, name: str, context: Surrounding) -> None:
+        self._undo.callback(around_import(name, context))
 
     def close(self) -> None:
         """Put everything back."""

@@ -37,6 +37,7 @@ class Cause(StrEnum):
     HANG = "hang"
     TIMEOUT = "timeout"
     CHIPS_BUSY = "chips busy"
+    MESH = "mesh"
     HOST = "host"
     PATCH = "patch"
     RESULTS = "results"

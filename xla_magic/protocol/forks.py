@@ -46,6 +46,13 @@ class UsesSharedMemory(Message):
 
 
 @dataclass(frozen=True)
+class Leftover(Message):
+    """Sent on the cleanup pipe: a file or a folder in /dev/shm for the agent to remove."""
+
+    path: str
+
+
+@dataclass(frozen=True)
 class Reaped(Message):
     pid: int
     code: int

@@ -1,6 +1,7 @@
 """Messages between the controller and a host's agent."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,6 +19,9 @@ class Environment(Message):
     env: dict[str, str]
     cwd: str
     path: list[str]
+
+    def with_variables(self, variables: Mapping[str, str]) -> "Environment":
+        return Environment({**self.env, **variables}, self.cwd, self.path)
 
     @property
     def folders(self) -> list[str]:

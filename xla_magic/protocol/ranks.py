@@ -143,6 +143,12 @@ class Digest(Message):
 
 
 @dataclass(frozen=True)
+class Compiled(Message):
+    seconds: dict[str, float]
+    """By the hash of each graph that this job compiled, and fresh ranks would compile again."""
+
+
+@dataclass(frozen=True)
 class Where(Message):
     """Asks for a Stack."""
 

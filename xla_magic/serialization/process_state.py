@@ -46,7 +46,10 @@ def _precision(torch: Any) -> Any:
     # torch 2.9 calls this deprecated, and will not say once per-backend settings are mixed in.
     with warnings.catch_warnings(), suppress(RuntimeError):
         warnings.simplefilter("ignore")
-        return torch.get_float32_matmul_precision()
+        precision = torch.get_float32_matmul_precision()
+        # Unless the notebook has chosen one, the ranks keep their default, which TorchTPU lowers.
+        is_chosen = getattr(torch.backends.cuda.matmul, "fp32_precision", "") != "none"
+        return precision if is_chosen or precision != "highest" else None
 
 
 def comparable(value: Any) -> object:

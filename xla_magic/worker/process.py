@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager
 from typing import NoReturn
 
 from xla_magic import diagnostics, system
-from xla_magic.backends import runtime
+from xla_magic.backends import registry, runtime
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations import lightning
 from xla_magic.patches.patcher import Patcher
@@ -41,6 +41,8 @@ class RankProcess:
         self._groups = GroupWatch(context.current, patcher)
         self._own_process: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
         features.install(patcher)
+        for other in registry.others(backend):
+            other.keep_off_devices(patcher)
 
     def run(self, fork: Fork, descriptors: Sequence[int]) -> NoReturn:
         trace, cleanup, *pairs = descriptors
@@ -62,7 +64,9 @@ class RankProcess:
         self._patcher.on_failure = ranks[0].channel.send
         for failure in self._patcher.failures:
             ranks[0].channel.send(failure)
-        SharedMemoryReports(self._patcher, cleanup)
+        reports = SharedMemoryReports(self._patcher, cleanup)
+        for path in self._runtime.leftovers(fork.plan):
+            reports.add(path)
         try:
             self._environment = ProcessEnvironment(fork)
             self._runtime.open(fork.plan)

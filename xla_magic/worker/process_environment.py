@@ -25,8 +25,6 @@ class ProcessEnvironment:
             _set(name, wanted.get(name))
         self._enter(self._applied.cwd)
         sys.path[:] = self._applied.path
-        # A .pyc file is trusted by size and whole seconds, which would hide a quick edit.
-        sys.dont_write_bytecode = True
         # A hook that arrives with a model must not share its number with one that is added here.
         torch.utils.hooks.RemovableHandle.next_id = time.time_ns() // 1000
         if "OMP_NUM_THREADS" not in os.environ:

@@ -1,8 +1,8 @@
-"""Warns of a loop that compiles a new graph at every step."""
+"""Watches compilation: a loop that compiles at every step, and what a whole job compiled."""
 
 from __future__ import annotations
 
-from xla_magic.protocol.ranks import Job
+from xla_magic.protocol.ranks import Compiled, Job
 from xla_magic.worker import stacks
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
@@ -18,6 +18,10 @@ class RecompileCheck(Hook):
 
     def job_started(self, job: Job) -> None:
         self._streaks.clear()
+
+    def job_ended(self, error: BaseException | None) -> None:
+        if graphs := self._rank.runtime.take_compiled():
+            self._rank.channel.send(Compiled(graphs))
 
     def stepped(self) -> None:
         rank = self._rank

@@ -1,4 +1,4 @@
-"""Tells the agent which processes use torch's `file_system` sharing, so that it can clean up."""
+"""Tells the agent what a rank and its children put into /dev/shm, so that it can clean up."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from xla_magic.diagnostics import suppress
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.forks import UsesSharedMemory
+from xla_magic.protocol.forks import Leftover, UsesSharedMemory
 from xla_magic.protocol.wire import Frame
 
 
@@ -17,8 +17,11 @@ class SharedMemoryReports:
 
     def __init__(self, patcher: Patcher, pipe: int) -> None:
         self._pipe = pipe
-        self._sent: set[UsesSharedMemory] = set()
+        self._sent: set[UsesSharedMemory | Leftover] = set()
         patcher.apply(catalog.SHARED_MEMORY, self._watch)
+
+    def add(self, path: str) -> None:
+        self._send(Leftover(path))
 
     def _watch(self, editor: Editor) -> None:
         editor.wrap("UntypedStorage._share_filename_cpu_", self._share)
@@ -46,7 +49,7 @@ class SharedMemoryReports:
             creator = int(name.split(b"_")[1])
             self._send(UsesSharedMemory(creator, os.fsdecode(os.path.dirname(manager))))
 
-    def _send(self, report: UsesSharedMemory) -> None:
+    def _send(self, report: UsesSharedMemory | Leftover) -> None:
         if report not in self._sent:
             self._sent.add(report)
             with suppress(OSError):

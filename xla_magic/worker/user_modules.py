@@ -9,7 +9,6 @@ import sys
 from typing import Any
 
 from xla_magic import origins
-from xla_magic.diagnostics import suppress
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.ranks import Job
@@ -22,7 +21,10 @@ from xla_magic.worker.hooks import Hook
 def install(patcher: Patcher) -> None:
     def get_code(original: Original, loader: Any, name: str) -> Any:
         pinned = context.hook(PinnedModules)
-        return (pinned and pinned.code_if_edited(loader, name)) or original(loader, name)
+        if not (pinned and origins.is_users(loader.path)):
+            return original(loader, name)
+        # A .pyc file is trusted by size and whole seconds, which would hide a quick edit.
+        return loader.source_to_code(pinned.source(loader, name), loader.path)
 
     patcher.wrap(catalog.PINNED_MODULES, get_code)
 
@@ -37,23 +39,20 @@ class PinnedModules(Hook):
     def job_started(self, job: Job) -> None:
         self._sources = pinned_modules.read(job.pinned_modules) if job.pinned_modules else {}
 
-    def code_if_edited(self, loader: Any, name: str) -> Any:
+    def source(self, loader: Any, name: str) -> bytes:
         path, module = loader.path, sys.modules.get(name)
         is_import = getattr(getattr(module, "__spec__", None), "_initializing", False)
-        if not (self._sources and is_import and origins.is_users(path)):  # A reload reads the disk.
-            return None
-        source = self._sources.get(os.path.realpath(path))
-        with suppress(OSError):
-            if source is None or source == loader.get_data(path):
-                return None
-        assert source is not None
-        text = importlib.util.decode_source(source.tobytes())
+        on_disk: bytes = loader.get_data(path)
+        source = self._sources.get(os.path.realpath(path), on_disk)
+        if source == on_disk or not is_import:  # A reload reads the disk.
+            return on_disk
+        text = importlib.util.decode_source(bytes(source))
         linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
         self._rank.warn(
             f"{name} was edited after the launch, and this run uses it as it was then. If the "
             f"cell itself writes it, call importlib.reload({name}) after the import."
         )
-        return loader.source_to_code(source.tobytes(), path)
+        return bytes(source)
 
 
 class EditedModules(Hook):

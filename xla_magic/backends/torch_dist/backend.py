@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from xla_magic.backends.backend import Backend, Obstacle
 from xla_magic.backends.request import DeviceRequest
-from xla_magic.backends.torch_xla.backend import INSTALL_PAIR
+from xla_magic.backends.torch_xla.backend import install_line
 from xla_magic.protocol.hosts import DeviceName, HostFacts
 
 
@@ -14,7 +14,7 @@ class TorchDistBackend(Backend):
     name = "torch_dist"
     flag_value = package = "torch"
     label = "plain PyTorch"
-    devices: tuple[DeviceName, ...] = ("cuda", "cpu")
+    devices = ("cuda", "cpu")
 
     def is_available(self, versions: Mapping[str, str]) -> bool:
         """It is the last resort, and the easiest to install."""
@@ -26,16 +26,12 @@ class TorchDistBackend(Backend):
         )
 
     def warnings(self, request: DeviceRequest, host: HostFacts, device: DeviceName) -> list[str]:
-        if request.backend or "torch_xla" in host.versions:
+        if request.backend or {"torch_xla", "torch_tpu"} & host.versions.keys():
             return []
         return [
             "torch_xla is not installed, so this runs on plain PyTorch. --backend torch says so "
-            f"for good; for XLA: {INSTALL_PAIR}"
+            f"for good; for XLA: {install_line(has_tpu=bool(host.tpu))}"
         ]
-
-    def import_environment(self) -> dict[str, str]:
-        """Else accelerate and transformers choose XLA wherever it is installed."""
-        return {"USE_TORCH_XLA": "0"}
 
     def may_preload(self, module: str) -> bool:
         return not module.startswith("torch_xla")

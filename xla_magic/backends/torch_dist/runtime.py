@@ -21,16 +21,14 @@ from xla_magic.protocol.services import CurrentRank
 
 
 class TorchDistRuntime(Runtime):
+    group_backend = "gloo"
+
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         super().__init__(services, patcher)
         self._store: dist.Store | None = None
         self._groups = 0
         patcher.wrap(catalog.READY_PROCESS_GROUP, self._init_unless_ready)
         register_optimizer_step_post_hook(self._step)
-
-    @property
-    def group_backend(self) -> str:
-        return "nccl" if self.plan.device == "cuda" else "gloo"
 
     def open(self, plan: ProcessPlan) -> None:
         self.plan = plan
@@ -49,6 +47,7 @@ class TorchDistRuntime(Runtime):
         if plan.device == "cpu":  # Else each rank's Accelerator is a world of one.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
         elif plan.device == "cuda":
+            self.group_backend = "nccl"
             torch.cuda.set_device(plan.index)
 
     def enter(self, thread: int) -> RankDevice:
@@ -61,8 +60,8 @@ class TorchDistRuntime(Runtime):
             dist.init_process_group()
 
     def sync(self) -> None:
-        if self.plan.device != "cpu":
-            getattr(torch, self.plan.device).synchronize()
+        if self.plan.device == "cuda":
+            torch.cuda.synchronize()
 
     def close(self) -> None:
         if self.plan.device != "cpu" and dist.is_initialized():

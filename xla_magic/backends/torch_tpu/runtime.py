@@ -1,19 +1,112 @@
-"""TorchTPU in a rank."""
+"""TorchTPU in a rank: plain PyTorch, with a device that starts when the rank opens."""
 
 from __future__ import annotations
 
+import atexit
+import importlib
+import os
+import warnings
+from typing import Any
+
+import torch
+import torch._dynamo.backends.common  # TorchTPU needs these, and they take seconds to import.
+import torch._inductor.compile_fx
+
+from xla_magic.backends import compilation_cache
+from xla_magic.backends.runtime import RankDevice
 from xla_magic.backends.torch_dist.runtime import TorchDistRuntime
+from xla_magic.backends.torch_tpu.kernel_guard import AUTOLOAD
+from xla_magic.backends.torch_tpu.scalars import TpuScalars
+from xla_magic.diagnostics import suppress
+from xla_magic.integrations import accelerate, torch_parameters
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Editor, Patcher
+from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.services import CurrentRank
+
+_OUR_DOING = r"<TorchTpu/(Performance/TcMalloc/|ApiStage/ExperimentalApi/> the TORCH_TPU_)"
+_TIER_2 = "TORCH_TPU_TIER2_COMPILATION_CACHE"
 
 
 class TorchTpuRuntime(TorchDistRuntime):
-    @property
-    def group_backend(self) -> str:
-        return "tpu_dist"
+    scalars: TpuScalars
+    group_backend = "cpu:gloo,tpu:tpu_dist"
+
+    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
+        super().__init__(services, patcher)
+        self.scalars = TpuScalars()
+        self._reports_memory = True
+        torch_parameters.install(patcher)
+        accelerate.adapt_to_torch_tpu(patcher, services)
+        patcher.apply(catalog.TPU_RUNTIME, self._take_internals)
+
+    def leftovers(self, plan: ProcessPlan) -> list[str]:
+        """Its store is named by the ranks' parent, so the next run would find this one's keys."""
+        return [
+            f"/dev/shm/torch_tpu_pg_store_{os.getppid()}",
+            f"/dev/shm/torch_tpu_cache/{_own_tier_2()}",
+        ]
 
     def open(self, plan: ProcessPlan) -> None:
         super().open(plan)
-        import torch_tpu  # noqa: F401  Registers the device and tpu_dist.
+        del os.environ[AUTOLOAD]
+        for name, value in (
+            ("MASTER_ADDR", "localhost"),  # It wants both now. The job brings the true ones.
+            ("MASTER_PORT", "1"),
+            ("TF_CPP_MIN_LOG_LEVEL", "1"),
+            (_TIER_2, _own_tier_2()),
+        ):
+            os.environ.setdefault(name, value)
+        if plan.index == 0:
+            compilation_cache.prune()
+        compilation_cache.use("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", "torch_tpu")
+        warnings.filterwarnings("ignore", _OUR_DOING)
+        importlib.import_module("torch_tpu")
+        if not hasattr(torch, "tpu"):
+            raise RuntimeError("No TPU device found by TorchTPU.")
+        self._native._get_local_device_attributes()  # It starts the runtime.
+        self._device = torch.device("tpu", torch.accelerator.current_device_index())
+
+    def enter(self, thread: int) -> RankDevice:
+        return RankDevice(self.plan.rank or 0, self.plan.index, self._device)
+
+    def sync(self) -> None:
+        self.scalars.finish()
+        torch.accelerator.synchronize()
+
+    def close(self) -> None:
+        super().close()
+        self._native._shutdown_runtime()
+
+    def seed(self) -> None:
+        self._native.manual_seed(torch.initial_seed())
+
+    def health(self, rank_device: RankDevice) -> Health:
+        stats = self._native._get_cache_stats()
+        seconds = sum(entry.compilation_duration.total_seconds() for entry in stats.per_entry_stats)
+        free = limit = 0
+        if self._reports_memory:
+            accelerator: Any = torch.accelerator
+            with suppress(RuntimeError):
+                free, limit = accelerator.get_memory_info()
+            self._reports_memory = limit > 0
+        used = limit - free if limit else None
+        return Health(0, stats.num_compilations, seconds, [], used, limit or None)
+
+    def compilations(self) -> int:
+        return int(self._native._get_cache_misses())
+
+    def _take_internals(self, editor: Editor) -> None:
+        internal: Any = editor.module._internal
+        self._native, self.scalars.sync = internal.device._device_ops_backend, internal.sync
+        # Its own exit hook enters a barrier, which never ends after another rank has failed.
+        atexit.unregister(internal.device._device_module.TpuDeviceModule._shutdown_runtime)
+
+
+def _own_tier_2() -> str:
+    """Through this cache in memory, a host's ranks compile each program only once."""
+    return f"xla-magic-{os.getppid()}"
 
 
 create = TorchTpuRuntime

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import platform
+import shlex
 import sys
 from collections.abc import Mapping
 
 from xla_magic.backends.backend import Backend, Kernel, KernelGuard, Obstacle
 from xla_magic.backends.topology import Topology, as_text
 from xla_magic.backends.torch_xla.kernel_guard import XlaKernelGuard
-from xla_magic.machine.packages import minor
+from xla_magic.machine.packages import minor, release
 from xla_magic.protocol.hosts import DeviceName, HostFacts, ProcessPlan
 
-INSTALL_PAIR = 'pip install torch==2.9.0 "torch_xla[tpu]==2.9.0"'
+_NEWEST = "2.9.0"
 _LIBTPU_FOR = {"2.6": "0.0.7", "2.7": "0.0.11", "2.8": "0.0.17", "2.9": "0.0.21"}
+
+
+def loads_its_cache(version: str) -> bool:
+    """From 2.7 on, it compiles again what is in its persistent cache, with an error each time."""
+    return release(version) < (2, 7)
 
 
 class TorchXlaBackend(Backend):
@@ -23,14 +29,28 @@ class TorchXlaBackend(Backend):
     devices = ("tpu", "cpu")
     supports_spmd = True
 
+    def is_available(self, versions: Mapping[str, str]) -> bool:
+        """Installing TorchTPU leaves it behind with a torch that does not fit."""
+        is_displaced = minor(versions.get("torch", "")) != minor(versions.get(self.package, ""))
+        return self.package in versions and not (is_displaced and "torch_tpu" in versions)
+
+    def requirements(self, version: str, *, has_tpu: bool) -> list[str]:
+        """The extra `tpu` pins a libtpu that has no wheel for Python 3.13. Later patches do."""
+        libtpu = _LIBTPU_FOR.get(minor(version))
+        if has_tpu and not libtpu:
+            return [f"torch_xla[tpu]=={version}"]
+        return [f"torch_xla=={version}", *[f"libtpu=={libtpu}.*"] * has_tpu]
+
     def obstacle(self, versions: Mapping[str, str], device: DeviceName) -> Obstacle | None:
         torch, xla = versions.get("torch"), versions.get("torch_xla")
         if not xla and (sys.platform, platform.machine()) != ("linux", "x86_64"):
             why = "torch_xla is not installed, and exists for x86-64 Linux only"
             return Obstacle(why, "--backend torch")
+        if "torch_tpu" in versions and not self.is_available(versions):
+            why = "torch_xla cannot run beside TorchTPU, which needs a later torch"
+            return Obstacle(why, "--backend torch, without --spmd")
         if not xla:
-            install = INSTALL_PAIR if device == "tpu" else INSTALL_PAIR.replace("[tpu]", "")
-            return Obstacle("torch_xla is not installed", install)
+            return Obstacle("torch_xla is not installed", install_line(has_tpu=device == "tpu"))
         if minor(torch or "") != minor(xla):
             found = f"torch {torch} is installed" if torch else "torch is not installed"
             why = f"torch_xla {xla} needs torch {minor(xla)}, but {found}"
@@ -52,7 +72,7 @@ class TorchXlaBackend(Backend):
 
     def on_tpu(self, plan: ProcessPlan, topology: Topology) -> ProcessPlan:
         tpu, task = topology.tpu, plan.host * plan.siblings + plan.index
-        visible = ",".join(map(str, range(topology.nodes))) if plan.spmd else str(plan.index)
+        visible = ",".join(map(str, topology.visible_chips)) if plan.spmd else str(plan.index)
         is_whole_host = plan.spmd and topology.nodes == len(tpu.nodes)
         env = {
             "TPU_PROCESS_BOUNDS": as_text(topology.host_bounds if plan.spmd else topology.bounds),
@@ -61,20 +81,21 @@ class TorchXlaBackend(Backend):
             "TPU_PROCESS_PORT": topology.addresses[task].rpartition(":")[2],
             "TPU_VISIBLE_CHIPS": None if is_whole_host else visible,
             "CLOUD_TPU_TASK_ID": str(task),
+            **topology.without_other_hosts(),
         }
-        if topology.hosts == 1 and len(tpu.workers) > 1:  # One host of a pod, on its own.
-            env |= {
-                "TPU_SKIP_MDS_QUERY": "1",
-                "TPU_ACCELERATOR_TYPE": tpu.accelerator_type,
-                "TPU_HOST_BOUNDS": "1,1,1",
-                "TPU_CHIPS_PER_HOST_BOUNDS": as_text(topology.chip_bounds),
-                "TPU_WORKER_HOSTNAMES": "localhost",
-                "TPU_WORKER_ID": "0",
-            }
         return dataclasses.replace(plan, env=env, rank=None)
 
     def on_cpu_or_gpu(self, plan: ProcessPlan, devices: int) -> ProcessPlan:
         return dataclasses.replace(plan, env={"CPU_NUM_DEVICES": str(devices)})
 
+    def environment_when_unused(self) -> dict[str, str]:
+        """Else accelerate and transformers choose XLA wherever it is installed."""
+        return {"USE_TORCH_XLA": "0"}
+
     def guard_kernel(self, kernel: Kernel) -> KernelGuard:
         return XlaKernelGuard(kernel)
+
+
+def install_line(*, has_tpu: bool) -> str:
+    needed = TorchXlaBackend().requirements(_NEWEST, has_tpu=has_tpu)
+    return shlex.join(["pip", "install", f"torch=={_NEWEST}", *needed])

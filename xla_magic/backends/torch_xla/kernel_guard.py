@@ -49,11 +49,8 @@ class XlaKernelGuard:
         if not system.has_loaded("libtpu"):  # On 2.8, even asking a runtime that failed aborts.
             _start_on_cpu(editor.module)
             self._is_on_cpu = True
-        elif any(pid == os.getpid() for _, pid, _ in system.holders(tpu.chips()[1])):
-            self._kernel.warn(
-                "This kernel holds the TPU already, so no rank can open it. Restart the kernel, "
-                "and run %load_ext xla_magic first."
-            )
+        else:
+            self._kernel.warn_if_it_holds_chips()
 
     def _spawn(
         self,

@@ -15,10 +15,13 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.parallel_loader
 import torch_xla.runtime as xr
 
-from xla_magic.backends import process_groups
+from xla_magic.backends import compilation_cache, process_groups
 from xla_magic.backends.runtime import RankDevice, Runtime
-from xla_magic.backends.torch_xla import cache, cpu_collectives
+from xla_magic.backends.torch_xla import cpu_collectives
+from xla_magic.backends.torch_xla.backend import loads_its_cache
 from xla_magic.backends.torch_xla.gloo_world import GlooWorld
+from xla_magic.backends.torch_xla.graph_log import GraphLog
+from xla_magic.backends.torch_xla.precision import PrecisionCheck
 from xla_magic.backends.torch_xla.scalars import XlaScalars
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations import accelerate, lightning, torch_parameters, transformers
@@ -55,6 +58,8 @@ class XlaRuntime(Runtime):
             PJRT_LOCAL_PROCESS_COUNT=str(plan.siblings),
         )
         self.patcher.replace(catalog.XLA_HOST_INDEX, lambda: plan.host)
+        self._graph_log = GraphLog() if plan.index == 0 else None
+        self._precision = PrecisionCheck(self.services)
         if plan.device == "tpu":
             self._prepare_tpu()
         if plan.spmd:
@@ -77,19 +82,24 @@ class XlaRuntime(Runtime):
             _XLAC._xla_set_default_device(self._devices[thread])
             xr._init_world_size_ordinal()
             rank = xr.global_ordinal()
-        if plan.device == "tpu":
-            cache.use(torch_xla.__version__, rank)
+        if plan.device == "tpu" and loads_its_cache(torch_xla.__version__):
+            compilation_cache.use(
+                "XLA_PERSISTENT_CACHE_PATH", f"{torch_xla.__version__}/rank-{rank}"
+            )
         return RankDevice(rank, plan.index * plan.threads + thread, torch_xla.device())
 
     def begin(self) -> None:
         """torch_xla needs nothing between cells."""
 
     def sync(self) -> None:
+        self._precision.check()
         self._flush()
         xm._run_step_closures()
         xm.wait_device_ops()
 
     def close(self) -> None:
+        if self._graph_log:
+            self._graph_log.close()
         if self.plan.device == "tpu" or os.environ.get("PT_XLA_DEBUG"):
             torch_xla._prepare_to_exit()
 
@@ -111,6 +121,9 @@ class XlaRuntime(Runtime):
     def compilations(self) -> int:
         return _XLAC._xla_counter_value("UncachedCompile") or 0
 
+    def take_compiled(self) -> dict[str, float]:
+        return self._graph_log.take() if self._graph_log else {}
+
     def _prepare_tpu(self) -> None:
         plan = self.plan
         # Importing jax turns this on, and torch_xla hangs with it.
@@ -121,7 +134,7 @@ class XlaRuntime(Runtime):
         # Its own takes the task id for the worker's.
         self.patcher.replace(catalog.XLA_WORKER_ID, lambda: plan.host)
         if plan.index == 0:
-            cache.prune()
+            compilation_cache.prune()
         if not plan.spmd:
             self.patcher.wrap(catalog.XLA_RENDEZVOUS, self._rendezvous)
 
@@ -140,6 +153,7 @@ class XlaRuntime(Runtime):
 
     def _step(self, original: Original, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
+        self._precision.check()
         self.services().stepped()
 
     def _use_spmd(self, original: Original, auto: bool = False) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from xla_magic import phrases
+from xla_magic.backends import registry
 from xla_magic.controller.hosts.connections import Host, ReadyHost
 from xla_magic.controller.hosts.transports import Transport
 from xla_magic.errors import UsageError
@@ -51,19 +52,19 @@ def mismatched(hosts: Sequence[Host], own: Mapping[str, str], spec: str) -> list
     """Hosts must agree with the notebook, which unpickles their tensors, or with each other."""
     found = []
     known = [host.facts.versions for host in hosts if host.facts]
-    for name in ("torch", "torch_xla"):
-        wanted = next(
-            (versions[name] for versions in (own, *known) if name in versions), ""
-        ).partition("+")[0]
-        if name == "torch_xla" and not any(name in versions for versions in known):
+    for backend in reversed(registry.BACKENDS):  # The last one's package is torch itself.
+        name = backend.package
+        wanted = next((versions[name] for versions in (own, *known) if name in versions), "")
+        wanted = wanted.partition("+")[0]
+        if name != "torch" and not any(name in versions for versions in known):
             continue
         for host in hosts:
             has = host.facts.versions.get(name, "") if host.facts else wanted
             if has.partition("+")[0] != wanted:
-                extra = "[tpu]" if name == "torch_xla" and host.facts and host.facts.tpu else ""
-                line = f"pip install {shlex.quote(f'{name}{extra}=={wanted}')}"
+                needed = backend.requirements(wanted, has_tpu=bool(host.facts and host.facts.tpu))
                 why = f"{name} {has}, not {wanted}" if has else f"{name} is not installed"
-                found.append(Problem(host.transport.name, why, f"%xla_sh --hosts {spec} {line}"))
+                fix = f"%xla_sh --hosts {spec} pip install {shlex.join(needed)}"
+                found.append(Problem(host.transport.name, why, fix))
     return found
 
 

@@ -1,4 +1,4 @@
-"""torch_xla's persistent compilation cache: a folder for each rank, within a size bound."""
+"""The folders in which runtimes keep compiled programs between runs, within one size bound."""
 
 from __future__ import annotations
 
@@ -8,22 +8,21 @@ from pathlib import Path
 from xla_magic import settings
 from xla_magic.diagnostics import suppress
 
-_VARIABLE = "XLA_PERSISTENT_CACHE_PATH"
-
 
 def root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "xla_magic", "compiled")
 
 
-def use(version: str, rank: int) -> None:
-    """Turn the cache on, unless the user has turned it off or chosen a folder."""
-    if not settings.CACHE_GB.get(os.environ) or _VARIABLE in os.environ:
+def use(variable: str, name: str) -> None:
+    """Point a runtime's variable at a folder, unless the user has set it or turned caching off."""
+    if not settings.CACHE_GB.get(os.environ) or variable in os.environ:
         return
-    folder = root() / version / f"rank-{rank}"
+    folder = root() / name
     with suppress(OSError):
+        root().mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
-            os.environ[_VARIABLE] = str(folder)
+            os.environ[variable] = str(folder)
 
 
 def prune() -> None:
@@ -32,10 +31,10 @@ def prune() -> None:
     if not room:
         return
     with suppress(OSError):  # Another kernel may be pruning too.
-        files = [(path.stat(), path) for path in root().glob("*/rank-*/*")]
-        for status, path in sorted(
-            files, key=lambda file: -max(file[0].st_atime, file[0].st_mtime)
+        files = {path: path.stat() for path in root().rglob("*") if path.is_file()}
+        for path in sorted(
+            files, key=lambda path: -max(files[path].st_atime, files[path].st_mtime)
         ):
-            room -= status.st_size
+            room -= files[path].st_size
             if room < 0:
                 path.unlink()

@@ -1,0 +1,117 @@
+"""What we tell users to install must be installable, and must not break what they have."""
+
+import contextlib
+import functools
+import re
+import shutil
+import subprocess
+import sys
+import urllib.request
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
+from tests.backends.test_layout import PAIR, chips, host
+from tests.conftest import require
+from tests.kernel import ROOT
+from xla_magic import UsageError
+from xla_magic.backends import layout, registry
+from xla_magic.backends.request import DeviceRequest
+from xla_magic.controller import advice
+from xla_magic.controller.hosts import preflight, transports
+from xla_magic.controller.hosts.connections import Host
+
+TORCH_TPU = {"torch": "2.13.0", "torch_tpu": "0.2.0"}
+REQUESTS = [
+    DeviceRequest(),
+    DeviceRequest(device="cpu"),
+    DeviceRequest(spmd=True),
+    DeviceRequest(backend="xla"),
+    DeviceRequest(backend="torch"),
+    DeviceRequest(backend="torch", device="tpu"),
+]
+
+
+def said_on(versions):
+    """Every warning, refusal and finding of the doctor, with and without a TPU."""
+    for facts in (host(chips("v5e", 8), versions), host(None, versions)):
+        for request in REQUESTS:
+            try:
+                yield from layout.plan(request, [facts]).warnings
+            except UsageError as error:
+                yield str(error)
+        with contextlib.suppress(UsageError):
+            yield from (
+                risk.fix for risk in registry.choose(DeviceRequest(), facts)[0].risks(facts)
+            )
+
+
+def suggested_lines():
+    stacks = [
+        {},
+        {"torch": "2.9.0"},
+        {**PAIR, "tensorflow": "2"},
+        {"torch": "2.9.0", "torch_xla": "2.8.0"},
+    ]
+    texts = [
+        text
+        for versions in (*stacks, {**TORCH_TPU, "torch": "2.9.0"})
+        for text in said_on(versions)
+    ]
+    texts += [line for _, line in advice.TABLE]
+    for own in (PAIR, {"torch": "2.8.0", "torch_xla": "2.8.0"}, TORCH_TPU):
+        rows = [host(chips("v5e", 8), versions) for versions in (own, {})]
+        pod = [Host(transports.ssh("a", facts.environment), None, facts) for facts in rows]
+        texts += [problem.fix for problem in preflight.mismatched(pod, own, "a")]
+    texts += [path.read_text() for path in (ROOT / "docs").glob("*.md")]
+    lines = {line for text in texts for line in re.findall(r"pip install ([^`\n|]+)", text)}
+    words = (tuple(word.strip("'\"") for word in line.split()) for line in lines)
+    return {line for line in words if not line[0].startswith(".")}
+
+
+@pytest.mark.parametrize("versions", [PAIR, TORCH_TPU, {**PAIR, **TORCH_TPU}])
+def test_no_advice_would_break_a_working_install(versions):
+    assert [text for text in said_on(versions) if re.search("pip install .*torch", text)] == []
+
+
+def test_torch_tpu_is_the_default_beside_a_torch_xla_that_it_has_displaced():
+    plan = layout.plan(DeviceRequest(), [host(chips("v5e", 8), {**PAIR, **TORCH_TPU})])
+    assert (plan.backend.label, plan.warnings) == ("TorchTPU", [])
+
+
+@functools.cache
+def wheels(name):
+    with urllib.request.urlopen(f"https://pypi.org/simple/{name}/", timeout=120) as page:
+        files = set(re.findall(r">([^<>]+\.whl)<", page.read().decode()))
+    return [parse_wheel_filename(file) for file in files]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("minor", [10, 11, 12, 13])
+def test_all_that_we_suggest_has_a_wheel_for_every_python(minor):
+    for needed in {Requirement(word) for line in suggested_lines() for word in line}:
+        name = canonicalize_name(needed.name)
+        assert not needed.extras, "an extra may pin what has no wheel"
+        fitting = [
+            tag
+            for _, version, _, tags in wheels(name)
+            for tag in tags
+            if version in needed.specifier
+            and tag.interpreter in ("py3", f"cp3{minor}")
+            and re.fullmatch("any|manylinux.*x86_64", tag.platform)
+        ]
+        assert fitting or (name, minor) == ("torch-tpu", 10), needed  # It is not suggested there.
+
+
+@pytest.mark.slow
+@pytest.mark.stacks
+def test_the_line_for_a_tpu_resolves_on_this_python():
+    """Only this one is resolved in full, since an index may serve metadata as whole wheels."""
+    uv = shutil.which("uv") or shutil.which("uv", path=ROOT / ".venv-uv/bin")
+    require(uv, "needs uv")
+    line = ("torch==2.9.0", "torch_xla==2.9.0", "libtpu==0.0.21.*")
+    assert line in suggested_lines()
+    command = [uv, "pip", "compile", "--quiet", "--no-config", "--only-binary=:all:", "-"]
+    command += [f"--python={sys.executable}", "--python-platform=x86_64-manylinux_2_35"]
+    assert "libtpu==0.0.21" in subprocess.check_output(command, input="\n".join(line), text=True)
