@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import urllib.error
 import urllib.request
 
 import pytest
@@ -82,17 +83,31 @@ def test_torch_tpu_is_the_default_beside_a_torch_xla_that_it_has_displaced():
 
 @functools.cache
 def wheels(name):
-    with urllib.request.urlopen(f"https://pypi.org/simple/{name}/", timeout=120) as page:
-        files = set(re.findall(r">([^<>]+\.whl)<", page.read().decode()))
+    """None where a mirror's policy forbids the package. One that does not exist is an error."""
+    try:
+        with urllib.request.urlopen(f"https://pypi.org/simple/{name}/", timeout=120) as page:
+            files = set(re.findall(r">([^<>]+\.whl)<", page.read().decode()))
+    except urllib.error.HTTPError as error:
+        if error.code == 403:
+            return None
+        raise
     return [parse_wheel_filename(file) for file in files]
+
+
+def skip_if_forbidden(names):
+    if forbidden := sorted({name for name in names if wheels(name) is None}):
+        pytest.skip(f"the package index forbids {', '.join(forbidden)}, which stays unchecked")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("minor", [10, 11, 12, 13])
 def test_all_that_we_suggest_has_a_wheel_for_every_python(minor):
-    for needed in {Requirement(word) for line in suggested_lines() for word in line}:
+    suggested = {Requirement(word) for line in suggested_lines() for word in line}
+    for needed in suggested:
         name = canonicalize_name(needed.name)
         assert not needed.extras, "an extra may pin what has no wheel"
+        if wheels(name) is None:
+            continue
         fitting = [
             tag
             for _, version, _, tags in wheels(name)
@@ -102,6 +117,7 @@ def test_all_that_we_suggest_has_a_wheel_for_every_python(minor):
             and re.fullmatch("any|manylinux.*x86_64", tag.platform)
         ]
         assert fitting or (name, minor) == ("torch-tpu", 10), needed  # It is not suggested there.
+    skip_if_forbidden(canonicalize_name(needed.name) for needed in suggested)
 
 
 @pytest.mark.slow
@@ -112,6 +128,7 @@ def test_the_line_for_a_tpu_resolves_on_this_python():
     require(uv, "needs uv")
     line = ("torch==2.9.0", "torch_xla==2.9.0", "libtpu==0.0.21.*")
     assert line in suggested_lines()
+    skip_if_forbidden(["libtpu"])
     command = [uv, "pip", "compile", "--quiet", "--no-config", "--only-binary=:all:", "-"]
     command += [f"--python={sys.executable}", "--python-platform=x86_64-manylinux_2_35"]
     assert "libtpu==0.0.21" in subprocess.check_output(command, input="\n".join(line), text=True)
