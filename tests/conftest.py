@@ -7,8 +7,11 @@ import pytest
 from hypothesis import settings
 
 from tests.kernel import OFFLINE, Kernel, on_virtual_tpu
+from tests.virtual_tpu.build_standin import build_standin
 
 os.environ.update(OFFLINE)
+if importlib.util.find_spec("torch_tpu"):  # With it, `import torch` aborts if no libtpu is named.
+    os.environ.update(build_standin())
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
