@@ -4,13 +4,15 @@ import os
 import platform
 import sys
 
-from benchmarks import launching, load, pods
+from benchmarks import launching, load, pods, state
 
 BENCHMARKS = {
     "warm": launching.warm_launch,
     "first": launching.first_result,
     "kept": launching.kept_ranks,
     "stopping": launching.stopping,
+    "crowded": state.crowded_notebook,
+    "unchanged": state.unchanged_model,
     "array": load.large_array,
     "loop": load.training_loop,
     "flood": load.output_flood,

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
 import sysconfig
-from types import ModuleType
+from types import FunctionType, ModuleType
 
 OURS = os.path.dirname(__file__) + os.sep
 STDLIB = sysconfig.get_path("stdlib") + os.sep
 _PACKAGES = re.compile(r"(?:^|/)(?:site|dist)-packages(?:/|$)")
 
 
+@functools.lru_cache(maxsize=8192)
 def is_users(path: str) -> bool:
     return not path.startswith((OURS, STDLIB)) and not _PACKAGES.search(path)
 
@@ -36,6 +38,15 @@ def is_users_module(module: object) -> bool:
     # A lazy module may import something when it is asked for an attribute.
     path = getattr(module, "__dict__", {}).get("__file__")
     return isinstance(path, str) and os.path.isabs(path) and is_users(path)
+
+
+def is_users_definition(definition: type | FunctionType) -> bool:
+    """Whether the notebook or one of the user's modules made this class or function."""
+    if isinstance(definition, FunctionType):
+        name = definition.__globals__.get("__name__")
+    else:
+        name = vars(definition).get("__module__")
+    return name == "__main__" or (isinstance(name, str) and is_users_module(sys.modules.get(name)))
 
 
 def users_modules() -> dict[str, ModuleType]:

@@ -63,3 +63,7 @@ def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence to append that offers the nearest known word, or nothing."""
     near = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {prefix}{near[0]}?" if near else ""
+
+
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())

@@ -206,3 +206,51 @@ def test_what_the_notebook_changes_during_a_background_cell_is_sent_with_the_nex
         assert in_ranks(kernel, "torch.is_grad_enabled(), config['lr'], count") == [(False, 2, 5)]
     finally:
         kernel.run("torch.set_grad_enabled(True)")
+
+
+@pytest.mark.stacks
+def test_a_reset_to_the_value_last_sent_arrives(kernel):
+    reset = "seed_everything(); epoch = 0; history.clear(); os.environ['MODE'] = 'a'; options.update(n=0)"
+    kernel.run(
+        IMPORTS + "import random\nhistory, options = [], {}\n"
+        "def seed_everything(): torch.manual_seed(0); np.random.seed(0); random.seed(0)\n" + reset
+    )
+    look = "torch.rand(1).item(), np.random.rand(), random.random(), epoch, history, os.environ['MODE'], options"
+    first = in_ranks(kernel, look, "-n 1")
+    for cell in (f"%%time\n{reset}", f"%pwd\n{reset}\n1 / 0"):
+        kernel.run(
+            "%%xla_spawn --keep\nepoch += 1; history.append(1); os.environ['MODE'] = 'b'; options['n'] = 1"
+        )
+        kernel.attempt(cell)
+        assert in_ranks(kernel, look) == first
+    assert in_ranks(kernel, look)[0][:3] != first[0][:3]
+    kernel.run("del os.environ['MODE']")
+
+
+def test_a_cell_that_cannot_load_loses_no_change(kernel):
+    kernel.run(
+        "history = []\nclass Broken:\n    def __reduce__(self): return int, ('x',)\nbroken = Broken()"
+    )
+    kernel.run("%%xla_spawn -n 2 --keep\nhistory.append(1)")
+    kernel.run("history.append(2); later = [history]")
+    assert "could not be loaded" in kernel.fail("%%xla_spawn --keep\nlater, broken").error
+    assert in_ranks(kernel, "later, later[0] is history") == [([[1, 2]], True)] * 2
+
+
+def test_a_model_that_the_ranks_dropped_leaves_the_device_and_can_come_again(kernel):
+    kernel.run(IMPORTS + PROBLEM + "import gc, weakref")
+    kernel.run("%%xla_spawn -n 1 --keep\nold = weakref.ref(model.to(device)); model = None")
+    kernel.run("again = [model]")
+    assert in_ranks(kernel, "gc.collect() * 0, old(), type(again[0]).__name__") == [
+        (0, None, "Net")
+    ]
+
+
+def test_a_debugger_works_in_the_notebook_while_ranks_are_kept(kernel):
+    kernel.run("%%xla_spawn -n 1 --keep\n1")
+    cell = kernel.run(
+        "def f():\n    x = 5\n    import pdb; pdb.set_trace()\n    x = 6\n    return x\nf()",
+        ["p x", "n", "c"],
+    )
+    assert "5" in cell.printed
+    assert "Unknown" not in cell.text

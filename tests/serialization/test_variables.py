@@ -3,7 +3,7 @@ import pytest
 
 from tests.cells import IMPORTS, PROBLEM, TORCH
 from xla_magic import UsageError
-from xla_magic.serialization.variables import PackedVariables, check_fit
+from xla_magic.serialization.pack_request import PackedVariables, check_fit
 
 
 def test_only_what_the_cell_uses_is_sent(notebook):

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from xla_magic.client import results
 from xla_magic.client.kept import KeptRanks
 from xla_magic.client.prepare import Prepared
 from xla_magic.client.program import Program
@@ -22,6 +21,8 @@ from xla_magic.errors import SpawnError, UsageError, interruption
 from xla_magic.options.flags import Options
 from xla_magic.protocol.events import Cause
 from xla_magic.protocol.ranks import RETURN_VALUE, Stage
+from xla_magic.serialization import open_files
+from xla_magic.serialization.graph.tracking import Graph
 from xla_magic.serialization.unpickling import Definitions, UnpickleContext
 from xla_magic.store.recorder import Recorder
 from xla_magic.views.viewers import Viewer
@@ -48,8 +49,8 @@ class RunHandle:
         """Whether someone has waited for its end."""
         self._loop, self._kept = loop, kept
         spec, packed, namespace = prepared.spec, prepared.packed, program.namespace
-        sent = {*packed.sizes, *(kept.sync_state.sent if kept else ())} & namespace.keys()
-        self._originals = {name: namespace[name] for name in options.out if name in sent}
+        self._originals, packed.originals, packed.draft = packed.originals, Graph(), None
+        self._files = [(file, file.tell()) for file in packed.files if open_files.is_at_end(file)]
         self._is_delivered = self._has_noted_end = False
         definitions = kept.sync_state.definitions if kept else Definitions()
         for token, definition in packed.definitions.items():
@@ -142,7 +143,7 @@ class RunHandle:
             with prepared.files:
                 outcome = await self._controller.run()
             if outcome.cause:
-                self._originals = {}
+                self._originals = Graph()
             return outcome
         finally:
             self._ended.set()
@@ -152,6 +153,8 @@ class RunHandle:
         """Deliver the results, all or none and only once, or raise the run's error."""
         self.is_joined = True
         self.update_kept()
+        while self._files:
+            open_files.catch_up(*self._files.pop())
         outcome = self._outcome.result()
         has_begun = any(status.stage is not Stage.OPENING for status in outcome.statuses)
         if outcome.cause is Cause.PATCH and not has_begun:
@@ -160,10 +163,10 @@ class RunHandle:
             raise SpawnError(outcome.report, outcome.rank, self.run) from self._loader.exception
         if not self._is_delivered:
             self._is_delivered = True
-            originals, self._originals = self._originals, {}
-            values = {name: self.results[name] for name in self.options.results}
-            sync_state = self._kept.sync_state if self._kept else None
-            results.deliver(self.program.namespace, values, originals, sync_state)
+            originals, self._originals = self._originals, Graph()
+            if self.options.background and originals.changes():
+                originals = Graph()  # What the notebook did to them meanwhile is not to be lost.
+            self._loader.deliver(originals, self._kept.sync_state if self._kept else None)
         return self.results[RETURN_VALUE] if self.program.call else self.results
 
 

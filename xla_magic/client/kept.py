@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from xla_magic import phrases
@@ -15,19 +14,17 @@ from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.protocol.ranks import Stage
 from xla_magic.serialization import process_state
-from xla_magic.serialization.sync_state import Snapshot, SyncState
-from xla_magic.serialization.variables import PackedVariables
+from xla_magic.serialization.pack_request import PackedVariables
+from xla_magic.serialization.sync_state import SyncState
 
 
 @dataclass
 class _Launch:
     """The notebook at the launch of a cell whose end has yet to be noted."""
 
-    sent: list[str]
-    new_tokens: set[str]
     identities: dict[str, int]
-    settable: dict[str, Snapshot]
-    """The variables that a background cell may set."""
+    sure: set[str]
+    """The names that the cell sets if it succeeds, perhaps to the objects that they had."""
 
 
 @dataclass
@@ -77,27 +74,12 @@ class KeptRanks:
 
     def note_launch(self, program: Program, options: Options, packed: PackedVariables) -> None:
         sync = self.sync_state
-        settable = (program.names.binds | packed.helper_writes) - packed.sizes.keys()
-        self._launch = _Launch(
-            list(packed.sizes),
-            packed.definitions.keys() - sync.definitions.by_token.keys(),
-            {name: id(value) for name, value in list(program.namespace.items())},
-            sync.snapshot(settable) if options.background else {},
-        )
-        sync.settle(sync.snapshot(packed.sizes))
-        sync.settle_definitions(packed.definitions)
-        sync.settle_process_state(process_state.capture())
-        sync.sent |= packed.sizes.keys()
+        assert packed.draft
+        sync.commit(packed.draft, packed.definitions)
         sync.watched |= packed.helper_reads | program.names.deferred
+        identities = {name: id(value) for name, value in list(program.namespace.items())}
+        self._launch = _Launch(identities, program.names.sure)
         self.env |= options.env
-
-    def note_assigned(self, names: Collection[str]) -> None:
-        """An ordinary cell set these, perhaps to the same objects."""
-        self.sync_state.rebound(names)
-        if self._launch:
-            for name in names:
-                self._launch.identities.pop(name, None)
-                self._launch.settable.pop(name, None)
 
     def note_end(self, outcome: Outcome, *, was_followed: bool) -> None:
         """What the notebook changed during the cell is newer than what the ranks set in it.
@@ -108,13 +90,17 @@ class KeptRanks:
         if launch is None or self.holder.is_gone:
             return
         statuses = outcome.statuses
-        if was_followed:  # Loading results may have imported a library that has settings.
-            sync.settle_process_state(process_state.capture())
         if not statuses or any(own.stage is Stage.LOADING and own.failed for own in statuses):
-            sync.unsettle(launch.sent, launch.new_tokens)
-        rebound = {name for status in statuses for name in status.rebound or ()}
+            sync.roll_back()
+            return
+        sync.confirm()
+        if was_followed:  # Loading results may have imported a library that has settings.
+            sync.note_process_state(process_state.capture())
+        reports = [status.idle for status in statuses if status.idle]
+        rebound = {name for idle in reports for name in idle.rebound}
+        rebound |= set() if outcome.cause else launch.sure
         sync.in_ranks |= rebound
-        sync.settle({name: launch.settable[name] for name in rebound & launch.settable.keys()})
-        unforeseen = rebound - launch.settable.keys() - set(() if was_followed else launch.sent)
-        same = (n for n in unforeseen if launch.identities.get(n) == id(sync.namespace.get(n)))
-        sync.settle(sync.snapshot(same))
+        same = (n for n in rebound if launch.identities.get(n) == id(sync.namespace.get(n)))
+        sync.set_by_ranks(set(same) - sync.writes.names)
+        sync.released(key for idle in reports for key in idle.released)
+        sync.imported_by_ranks(name for idle in reports for name in idle.modules)

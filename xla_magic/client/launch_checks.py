@@ -11,9 +11,9 @@ from xla_magic.client.program import Program
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.protocol.ranks import GIVEN_NAMES
-from xla_magic.serialization.assignments import cell_texts
+from xla_magic.serialization.modules.vocabulary import cell_texts
+from xla_magic.serialization.pack_request import PackedVariables
 from xla_magic.serialization.sync_state import SyncState
-from xla_magic.serialization.variables import PackedVariables
 
 
 def check_inputs(program: Program, options: Options) -> None:
@@ -86,18 +86,18 @@ def _in_shared_memory(program: Program, packed: PackedVariables) -> Iterator[str
 
 
 def _left_behind(program: Program, options: Options, packed: PackedVariables) -> Iterator[str]:
-    """A warning for each variable, such as a scheduler, that holds what --out will replace."""
+    """A warning for each scheduler that the cell may step, and that would fall behind."""
     torch = sys.modules.get("torch")
     if not torch or options.keep or options.each:
         return
     sent = _sent(program, packed)
-    for out in options.out:
-        if isinstance(sent.get(out), torch.nn.Module | torch.optim.Optimizer):
-            for name in sorted(sent.keys() - {*options.results}):
-                if any(held is sent[out] for held in getattr(sent[name], "__dict__", {}).values()):
+    for name in sorted(sent.keys() - {*options.results}):
+        if issubclass(type(sent[name]), torch.optim.lr_scheduler.LRScheduler):
+            for out in (out for out in options.out if sent.get(out) is sent[name].optimizer):
+                if id(sent[name]) not in packed.originals.nodes:
                     yield (
-                        f"--out replaces the notebook's `{out}`, and `{name}` will still hold the "
-                        f"old one. Add `{name}` to --out."
+                        f"--out brings back `{out}` but not its scheduler's count of steps, so "
+                        f"`{name}` will still hold the old one. Add `{name}` to --out."
                     )
 
 

@@ -16,10 +16,11 @@ from xla_magic.errors import UsageError
 from xla_magic.machine import archives
 from xla_magic.options.flags import Options
 from xla_magic.protocol.ranks import RETURN_VALUE, Source
-from xla_magic.serialization import pinned_modules, variables
+from xla_magic.serialization import pinned_modules
+from xla_magic.serialization.modules.sending import Imports
+from xla_magic.serialization.pack_request import PackedVariables, check_fit
 from xla_magic.serialization.pickle_buffers import PickleBuffers
 from xla_magic.serialization.sync_state import SyncState
-from xla_magic.serialization.variables import PackedVariables
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ def prepare(
     options: Options,
     request: PlacementRequest,
     placement: Placement,
+    imports: Imports,
     sync_state: SyncState | None = None,
     *,
     is_first: bool = True,
@@ -46,10 +48,16 @@ def prepare(
         raise UsageError(f"--ranks {max(options.ranks)}: the ranks are 0 to {world_size - 1}.")
     launch_checks.check_inputs(program, options)
     packed = packing.pack(
-        program, options, sync_state, is_first=is_first, is_local=placement.is_local
+        program,
+        options,
+        imports,
+        sync_state,
+        is_first=is_first,
+        is_local=placement.is_local,
+        shares_modules=placement.layout.first.threads > 1,
     )
     launch_checks.check_results(program, options, packed, sync_state)
-    variables.check_fit(packed, world_size // len(hosts), min(host.facts.memory for host in hosts))
+    check_fit(packed, world_size // len(hosts), min(host.facts.memory for host in hosts))
     warnings = [*placement.layout.warnings * is_first, *packed.warnings]
     warnings += launch_checks.warnings(program, options, packed)
     with contextlib.ExitStack() as files:

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import FunctionType, ModuleType
 from typing import Any
 
-from xla_magic import phrases
+from xla_magic import origins, phrases
 from xla_magic.controller.outcome import Outcome
 from xla_magic.controller.rank_status import RankStatus
 from xla_magic.controller.spec import RunSpec
 from xla_magic.protocol.events import Cause
-from xla_magic.serialization import rebind_references, results
+from xla_magic.protocol.ranks import RETURN_VALUE
+from xla_magic.serialization import results
+from xla_magic.serialization.graph import changes, fingerprints, merging, parts, tracking
+from xla_magic.serialization.graph.kinds import Kind
+from xla_magic.serialization.graph.merging import Match
+from xla_magic.serialization.graph.tracking import Graph
 from xla_magic.serialization.sync_state import SyncState
 from xla_magic.serialization.unpickling import UnpickleContext
 
 
 class ResultLoader:
-    """The controller's Receiver. It changes nothing in the notebook."""
+    """The controller's Receiver. Only `deliver` changes the notebook."""
 
     def __init__(self, spec: RunSpec, context: UnpickleContext) -> None:
         self._spec, self._context = spec, context
@@ -25,6 +31,7 @@ class ResultLoader:
         self.last_expression: dict[str, str] = {}
         """As a MIME bundle."""
         self.exception: BaseException | None = None
+        self._copies: dict[int, Any] = {}
 
     @property
     def names(self) -> list[str]:
@@ -50,6 +57,25 @@ class ResultLoader:
             self.exception = results.unpack_exception(failed.data, explicit, self._context)
         return outcome
 
+    def deliver(self, originals: Graph, sync_state: SyncState | None) -> None:
+        """Put the results into the notebook. An object that was sent is changed in place."""
+        namespace, spec = self._context.namespace, self._spec
+        values = {name: own for name, own in self.values.items() if name != RETURN_VALUE}
+        loaded, copies, self._copies = set(map(id, values.values())), self._copies, {}
+        replacements = _merge(values, copies, originals)
+        namespace.update(values)
+        self.values |= values
+        if replacements:
+            world = [namespace, *origins.users_modules().values()]
+            merging.substitute(world, replacements, limit=merging.MOST_SEARCHED)
+        while self._context.followed:
+            self._context.followed.pop().settle(
+                lambda held, own: id(held) in loaded or tracking.are_alike(held, own)
+            )
+        if sync_state:
+            gathers = [name for name in spec.gathers if name in values]
+            sync_state.returned(spec.outs, gathers, copies.keys() & originals.nodes.keys())
+
     def _load(self, active: Sequence[RankStatus]) -> tuple[dict[str, Any], dict[str, list[int]]]:
         """The values by name, and the ranks that have each problem."""
         by_rank: list[dict[str, Any]] = []
@@ -64,6 +90,7 @@ class ResultLoader:
                 problems.setdefault(text, []).append(status.rank)
             by_rank.append(own)
         first = by_rank[0] if by_rank else {}
+        self._copies = first.get(results.IDENTITIES, {})
         values = {name: first[name] for name in self._spec.outs if name in first}
         for name in self._spec.gathers:
             if by_rank and all(name in own for own in by_rank):
@@ -71,20 +98,22 @@ class ResultLoader:
         return values, problems
 
 
-def deliver(
-    namespace: dict[str, Any],
-    values: Mapping[str, Any],
-    originals: Mapping[str, Any],
-    sync_state: SyncState | None,
-) -> None:
-    """`originals` are the variables that were sent and are now replaced by what came back."""
-    known: dict[int, Any] = {}
-    for name, original in originals.items():
-        known |= rebind_references.successors(original, values[name])
-    # To kept ranks, being pointed at a result is no change of the notebook's.
-    trainers = sync_state.trainers - {*values} if sync_state and known else ()
-    unchanged = [name for name in trainers if sync_state and sync_state.is_unchanged(name)]
-    namespace.update(values)
-    rebind_references.hand_over(namespace, known)
-    if sync_state:
-        sync_state.settle(sync_state.snapshot([*values, *unchanged]))
+def _merge(values: dict[str, Any], copies: Mapping[int, Any], originals: Graph) -> dict[int, Any]:
+    """Change the originals in place. Gives the copies that must replace theirs, by its id."""
+    matches = []
+    for key, copy in copies.items():
+        node = originals.nodes.get(key)
+        if (
+            not node
+            or node.kind is Kind.HOLDER
+            or isinstance(copy, type | FunctionType | ModuleType)
+        ):
+            continue
+        own = parts.read(copy)
+        has_content = node.kind is Kind.DATA or (
+            (node.kind is Kind.OPAQUE or own.derived is not None)
+            and fingerprints.of_pickle(own.derived or copy)[0]
+            != fingerprints.of_pickle(parts.read(node.value).derived or node.value)[0]
+        )
+        matches.append(Match(node.value, copy, changes.whole(own, has_content=has_content)))
+    return merging.merge(matches, [values])

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from xla_magic import settings, system
 from xla_magic.backends.request import DeviceRequest
@@ -23,8 +24,8 @@ from xla_magic.controller.run_controller import KEPT_LEAVE_SECONDS, KEPT_STATE_G
 from xla_magic.controller.spec import PlacementRequest
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
+from xla_magic.serialization.modules.sending import Imports
 from xla_magic.serialization.sync_state import SyncState
-from xla_magic.serialization.unpickling import Definitions
 from xla_magic.store import folders, history
 from xla_magic.store.run import Run
 
@@ -34,6 +35,10 @@ class Session:
         self.resources = resources or Resources()
         self.loop = EventLoop()
         self.last: RunHandle | None = None
+        self.imports = Imports()
+        self.watched: dict[str, Any] | None = None
+        """The namespace whose statements are watched while ranks are kept."""
+        self._packing = threading.Lock()
         self._handles: list[RunHandle] = []
         self._lock = threading.Lock()
         """spawn() may be called from several threads."""
@@ -55,6 +60,7 @@ class Session:
 
     def submit(self, program: Program, options: Options) -> RunHandle:
         """Start a run, or refuse it with UsageError."""
+        self.imports.log.start()
         kept = self._kept_for(options)
         if kept:
             request = self.request(
@@ -69,11 +75,14 @@ class Session:
             place = self.loop.wait(placing)
         is_first = not (kept and kept.holder.group)
         if options.keep and not kept:
-            sync_state = SyncState(program.namespace, Definitions())
+            sync_state = SyncState(program.namespace)
+            sync_state.writes.is_complete = self.watched is program.namespace
             kept = KeptRanks(options, place.layout, sync_state, dict(request.overrides))
-        prepared = prepare(
-            program, options, request, place, kept.sync_state if kept else None, is_first=is_first
-        )
+        state = kept.sync_state if kept else None
+        with self._packing:
+            prepared = prepare(
+                program, options, request, place, self.imports, state, is_first=is_first
+            )
         try:
             if kept:
                 kept.note_launch(program, options, prepared.packed)

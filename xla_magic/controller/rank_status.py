@@ -10,7 +10,7 @@ from xla_magic import origins
 from xla_magic.protocol import places
 from xla_magic.protocol.hosts import Exited
 from xla_magic.protocol.places import THIS_CELL, Place
-from xla_magic.protocol.ranks import Failed, Finished, Source, Stage, Waiting
+from xla_magic.protocol.ranks import Failed, Finished, Idle, Source, Stage, Waiting
 
 _THREAD = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -27,8 +27,7 @@ class RankStatus:
     finished: Finished | None = None
     failed: Failed | None = None
     exit: Exited | None = None
-    rebound: list[str] | None = None
-    """The names that it set, once it is idle."""
+    idle: Idle | None = None
     waiting: Waiting | None = None
     stack: list[Place] | None = None
     order: int = 0
@@ -43,7 +42,7 @@ class RankStatus:
 
     @property
     def is_idle(self) -> bool:
-        return self.rebound is not None or self.exit is not None
+        return self.idle is not None or self.exit is not None
 
     @property
     def is_faulty(self) -> bool:

@@ -192,8 +192,8 @@ class RankTracker:
             case said.Failed():
                 status.failed = message
                 self._note_fault(status)
-            case said.Idle(rebound):
-                status.rebound = rebound
+            case said.Idle():
+                status.idle = message
             case said.PatchFailed(text, is_required):
                 if is_required:
                     self.refusal = self.refusal or text

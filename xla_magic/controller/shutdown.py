@@ -42,7 +42,7 @@ class Shutdown:
     async def dismiss(self, seconds: float) -> None:
         """Open the exit barrier. Whatever has not left in time is killed."""
         statuses, group, stop = self.tracker.of, self.group, self.stop_request
-        busy = {worker.process for worker, status in statuses.items() if status.rebound is None}
+        busy = {worker.process for worker, status in statuses.items() if status.idle is None}
         stuck = [worker for worker in statuses if worker.process in busy]
         self._signal(stuck, "SIGKILL")
         for worker in statuses.keys() - set(stuck):

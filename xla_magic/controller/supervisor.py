@@ -184,7 +184,7 @@ class Supervisor:
         if spec.debug and outcome.cause is Cause.EXCEPTION and not self.stop_request.is_set:
             await self._debug(outcome)
         group.generation += 1
-        are_idle = all(status.rebound is not None for status in self._statuses)
+        are_idle = all(status.idle is not None for status in self._statuses)
         is_kept = spec.keep and group.is_whole and are_idle
         if not is_kept:
             await self._shutdown.dismiss(max(deadline - now(), 0.2))
@@ -242,9 +242,9 @@ class Supervisor:
         worker = next(worker for worker, status in self.tracker.of.items() if status is culprit)
         if not await self.group.until(lambda: culprit.is_idle, _GRACE) or worker.exit:
             return
-        rebound, culprit.rebound = culprit.rebound, None
+        idle, culprit.idle = culprit.idle, None
         prompts.admit(newcomers=True)
         prompts.ask(Question(culprit.rank, f"{outcome.report}\n", None))
         worker.send(PostMortem())
         await self.group.until(lambda: culprit.is_idle or worker.exit or self.stop_request.is_set)
-        culprit.rebound = rebound if culprit.rebound is not None else None
+        culprit.idle = idle if culprit.idle is not None else None

@@ -13,7 +13,6 @@ from typing import Any
 from xla_magic.diagnostics import suppress
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.serialization import rebind_references
 
 
 def install(patcher: Patcher) -> None:
@@ -58,8 +57,26 @@ class _ParameterKeeper:
                     successors[id(old)] = _become(old, new) if isinstance(owner, dict) else new
                 owner[name] = successors[id(old)]
         for optimizer in list(self._optimizers) if successors else ():
-            rebind_references.repoint(optimizer, successors)
+            _repoint(optimizer, successors)
         return moved
+
+
+def _repoint(optimizer: Any, successors: dict[int, Any]) -> None:
+    """Also moves its state to where the parameters now are."""
+    import torch
+
+    groups, state = (vars(optimizer).get(name, {}) for name in ("param_groups", "state"))
+    for group in groups:
+        group["params"][:] = [successors.get(id(old), old) for old in group["params"]]
+    is_capturable = any(group.get("capturable") for group in groups)
+    for old in [parameter for parameter in state if id(parameter) in successors]:
+        new = successors[id(old)]
+        state[new] = {
+            key: value.to(new.device)
+            if torch.is_tensor(value) and (key != "step" or is_capturable)
+            else value
+            for key, value in state.pop(old).items()
+        }
 
 
 def _become(old: Any, new: Any) -> Any:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from xla_magic import api, settings
@@ -17,9 +17,10 @@ from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.ipython.completion import complete
 from xla_magic.ipython.magics import FLAGS, XlaMagics
-from xla_magic.patches.patcher import Patcher
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.ranks import PatchFailed
-from xla_magic.serialization.names import analyse
+from xla_magic.serialization.writes import Watcher
 
 
 def load(shell: Any) -> None:
@@ -44,7 +45,10 @@ class Extension:
         for magic in FLAGS:
             shell.set_hook("complete_command", complete, str_key=magic)
             self._undo.callback(shell.strdispatchers["complete_command"].strs.pop, magic, None)
-        self._guards = self._guard_kernel() if takes_over else []
+        patcher = self._undo.enter_context(contextlib.closing(Patcher()))
+        patcher.on_failure = _tell_of_failure
+        self._guards = self._guard_kernel(patcher) if takes_over else []
+        self._follow_notebook(patcher)
         shell.events.register("post_run_cell", self._after_cell)
         self._undo.callback(shell.events.unregister, "post_run_cell", self._after_cell)
 
@@ -52,9 +56,17 @@ class Extension:
         session.current().close()
         self._undo.close()
 
-    def _guard_kernel(self) -> list[KernelGuard]:
-        patcher = self._undo.enter_context(contextlib.closing(Patcher()))
-        patcher.on_failure = _tell_of_failure
+    def _follow_notebook(self, patcher: Patcher) -> None:
+        """Note the user's modules as they are imported, and watch statements for kept ranks."""
+        own = session.current()
+        own.imports.log.start()
+        own.imports.log.packages()
+        self._undo.callback(own.imports.log.close)
+        patcher.wrap(catalog.NOTEBOOK_WRITES, _run_statement)
+        own.watched = self._shell.user_ns
+        self._undo.callback(setattr, own, "watched", None)
+
+    def _guard_kernel(self, patcher: Patcher) -> list[KernelGuard]:
         kernel = Kernel(patcher, api.spawn, _warn)
         return list(filter(None, (backend.guard_kernel(kernel) for backend in registry.BACKENDS)))
 
@@ -65,11 +77,24 @@ class Extension:
             guard.after_cell(is_ours=is_ours)
         if is_ours:
             return
-        if (kept := session.current().kept) and result and result.success:
-            with suppress(SyntaxError, ValueError, RecursionError):
-                kept.note_assigned(analyse(self._shell.transform_cell(source)).sure)
         with suppress(UsageError):  # The next run meets the same fault, and reports it.
             session.current().warm_up(_libraries(self._shell.user_ns))
+
+
+async def _run_statement(
+    original: Original, shell: Any, code: CodeType, *args: Any, **kwargs: Any
+) -> Any:
+    kept = session.current().kept
+    is_ours = any(str(name).startswith("xla_") for name in code.co_consts[:1])
+    if not kept or is_ours or kept.sync_state.namespace is not shell.user_ns:
+        return await original(shell, code, *args, **kwargs)
+    state = kept.sync_state
+    watcher = Watcher(state.namespace, lambda: state.writes, state.is_tracked)
+    with watcher.watching(code):
+        has_failed = await original(shell, code, *args, **kwargs)
+    if not has_failed:
+        watcher.note_the_rest()
+    return has_failed
 
 
 def _tell_of_failure(failure: PatchFailed) -> None:

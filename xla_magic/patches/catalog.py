@@ -251,6 +251,11 @@ RICH_BARS = _patch(
 )
 
 _ipython = functools.partial(_patch, Library("ipython", "7.34", "9.19"))
+NOTEBOOK_WRITES = _ipython(
+    "tell kept ranks of a reset to the value that they were last sent",
+    "IPython.core.interactiveshell",
+    "InteractiveShell.run_code",
+)
 IPYTHON_OLD_DISPLAY = _ipython(
     "offer display() where IPython 7 has it", "IPython.core.display", adds="display"
 )

@@ -119,6 +119,10 @@ class Idle(Message):
     """The rank is ready for another cell, however this one ended."""
 
     rebound: list[str]
+    released: list[int] = field(default_factory=list)
+    """The ids of the notebook's objects whose counterparts it has let go of."""
+    modules: list[str] = field(default_factory=list)
+    """The user's, as far as it has them."""
 
 
 @dataclass(frozen=True)

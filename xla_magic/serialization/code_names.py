@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 _READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL")
+EXPANDED = re.compile(r"\$(\w+)|\{([^{}]+)\}")
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,19 @@ def names_in_code(outermost: CodeType) -> CodeNames:
             elif step.opname == "IMPORT_NAME":
                 imports.add(step.argval)
         reads.update(own, named_in_strings(code.co_consts, own, code.co_names))
+        if "get_ipython" in own:
+            reads.update(_in_shell_escapes(code))
         attributes.update(code.co_names)
         waiting += inner_code(code)
     return CodeNames(*map(frozenset, (reads, writes, attributes, imports)))
+
+
+def _in_shell_escapes(code: CodeType) -> set[str]:
+    """IPython expands `$name` and `{expression}` only if it finds every name in the command."""
+    texts = [constant for constant in code.co_consts if isinstance(constant, str)]
+    found = [part for text in texts for pair in EXPANDED.findall(text) for part in pair]
+    names = {name for part in found for name in re.findall(r"(?<![\w.])[^\W\d]\w*", part)}
+    return names - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
 
 
 def inner_code(code: CodeType) -> list[CodeType]:

@@ -1,7 +1,7 @@
-"""Pickling for the notebook's functions and classes, where cloudpickle's is not enough.
+"""Pickling for the user's functions and modules, where cloudpickle's is not enough.
 
 cloudpickle freezes a copy of a function's globals. Here a function is rebuilt on the rank's own
-namespace, so it sees the rank's `device` and whatever the cell rebinds.
+namespace or module, so it sees the rank's `device` and whatever the cell rebinds.
 """
 
 from __future__ import annotations
@@ -9,13 +9,15 @@ from __future__ import annotations
 import builtins
 import functools
 import importlib
+import importlib.util
 import marshal
+import os
 import sys
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-from xla_magic.origins import is_users
+from xla_magic.diagnostics import suppress
 from xla_magic.serialization import unpickling
 
 Reduced = tuple[Any, ...]
@@ -30,38 +32,24 @@ _ATTRIBUTES = (
     "__annotations__",
     "__dict__",
 )
-_CACHED_FUNCTION = type(functools.lru_cache(len))
 
 
-def reduce_function(function: FunctionType) -> Reduced:
+def home_of(function: FunctionType) -> ModuleType | None:
+    """The imported module whose globals it has."""
+    name = function.__globals__.get("__name__")
+    module = sys.modules.get(name) if isinstance(name, str) and name != "__main__" else None
+    return module if getattr(module, "__dict__", None) is function.__globals__ else None
+
+
+def reduce_function(function: FunctionType, home: object = None) -> Reduced:
+    """`home` is its module or its globals. Without one, it gets the namespace where it arrives."""
     state = {name: getattr(function, name) for name in _ATTRIBUTES}
-    return _function, (function.__code__, function.__closure__), state, None, None, _set_attributes
-
-
-def reduce_library_function(function: FunctionType) -> Reduced | None:
-    """A closure that a library made, such as a hook, must see that library's own globals."""
-    name, path = (function.__globals__.get(key) or "" for key in ("__name__", "__file__"))
-    module = sys.modules.get(name)
-    if getattr(module, "__dict__", None) is not function.__globals__:
-        return None
-    if name == "__main__" or not path or is_users(path):
-        return None
-    make, arguments, *rest = reduce_function(function)
-    return make, (*arguments, module), *rest
-
-
-def untracked(reduced: Reduced) -> Reduced:
-    """Strip a class's reduction of cloudpickle's tracking id.
-
-    With it, two ranks in one process would share the class, and one rank's globals with it.
-    """
-    make, (*arguments, _, extra), (attributes, slots), *rest = reduced
-    attributes.pop("__slotnames__", None)  # A cache that appears once an instance is pickled.
-    return make, (*arguments, None, extra), (attributes, slots), *rest
+    arguments = function.__code__, function.__closure__, home
+    return _function, arguments, state, None, None, set_attributes
 
 
 def under_token(token: str, reduced: Reduced) -> Reduced:
-    """Make a definition register itself when loaded, or update the one that is there."""
+    """Make a definition register itself when loaded."""
     make, arguments, *rest = reduced
     return _define, (token, make, arguments), *rest
 
@@ -81,34 +69,61 @@ def reduce_module(module: ModuleType) -> Reduced | None:
     return (getattr, (parent, name)) if getattr(parent, name, None) is module else None
 
 
-def reduce_wrapper(value: object) -> Reduced | None:
+def reduce_to_empty_module(module: ModuleType) -> Reduced:
+    """It is put among the imported modules, and its code does not run."""
+    own = vars(module)
+    parent = sys.modules.get(module.__name__.rpartition(".")[0])
+    folders = list(own["__path__"]) if "__path__" in own else None
+    return _empty_module, (module.__name__, own["__file__"], folders, parent)
+
+
+def reduce_wrapper(value: Any, is_by_value: Callable[[object], bool]) -> Reduced | None:
     """Code, closure cells, and the standard decorators whose results do not pickle."""
-    if isinstance(value, CodeType):
+    kind = type(value)
+    if kind is CodeType:
         # cloudpickle drops the file name. Version 2 gives the same bytes for the same code.
         return marshal.loads, (marshal.dumps(value, 2),)
-    if isinstance(value, CellType):
+    if kind is CellType:
         try:
-            return _cell, (), {"cell_contents": value.cell_contents}, None, None, _set_attributes
+            return _cell, (), {"cell_contents": value.cell_contents}, None, None, set_attributes
         except ValueError:
             return _cell, ()
-    if isinstance(value, functools.cached_property):
-        state = {"attrname": value.attrname}
-        return type(value), (value.func,), state, None, None, _set_attributes
-    if isinstance(value, _CACHED_FUNCTION) and value.__module__ == "__main__":
-        return _cached, (value.__wrapped__, value.cache_parameters())
-    if isinstance(value, FunctionType) and value.__module__ == "__main__":
-        registry = vars(value).get("registry")
-        if registry and value.__globals__ is vars(functools):
-            return functools.singledispatch, (registry[object],), dict(registry), None, None, _fill
+    if issubclass(kind, functools.cached_property):
+        return kind, (value.func,), {"attrname": value.attrname}, None, None, set_attributes
+    if kind is TypeVar and is_by_value(value):
+        options = {n: getattr(value, f"__{n}__") for n in ("bound", "covariant", "contravariant")}
+        return functools.partial(TypeVar, **options), (value.__name__, *value.__constraints__)
+    is_wrapper = kind is FunctionType and value.__globals__ is vars(functools)
+    if is_wrapper and is_by_value(value) and (registry := vars(value).get("registry")):
+        return functools.singledispatch, (registry[object],), dict(registry), None, None, _fill
     return None
 
 
-def _function(
-    code: CodeType, closure: tuple[CellType, ...] | None, home: ModuleType | None = None
-) -> FunctionType:
-    namespace = vars(home) if home else unpickling.current().namespace
+def set_attributes(target: object, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(target, name, value)
+
+
+def _function(code: CodeType, closure: tuple[CellType, ...] | None, home: Any) -> FunctionType:
+    if home is None:
+        home = unpickling.current().namespace
+    namespace = home if isinstance(home, dict) else vars(home)
     namespace.setdefault("__builtins__", builtins)
     return FunctionType(code, namespace, closure=closure)
+
+
+def _empty_module(name: str, path: str, folders: list[str] | None, parent: object) -> ModuleType:
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(
+            name, path, submodule_search_locations=folders
+        )
+        if not os.path.exists(path):  # Another host has the file in another place.
+            with suppress(ImportError, ValueError):
+                spec = importlib.util.find_spec(name) or spec
+        sys.modules[name] = importlib.util.module_from_spec(spec) if spec else ModuleType(name)
+        if parent is not None:
+            vars(parent).setdefault(name.rpartition(".")[2], sys.modules[name])
+    return sys.modules[name]
 
 
 def _define(token: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -126,15 +141,6 @@ def _cell() -> CellType:
     return CellType()
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
 def _fill(dispatcher: Any, registry: dict[type, Callable[..., Any]]) -> None:
     for kind, function in registry.items():
         dispatcher.register(kind, function)
-
-
-def _set_attributes(target: object, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        setattr(target, name, value)

@@ -7,7 +7,9 @@ import mmap
 import sys
 from typing import Any
 
+from xla_magic import origins
 from xla_magic.diagnostics import suppress
+from xla_magic.serialization import shared_data
 from xla_magic.serialization.definitions import Reduced
 
 
@@ -21,7 +23,23 @@ def reduce(value: Any) -> Reduced | None:
     if _is_a(kind, "multiprocessing.managers", "BaseProxy"):
         make, (*arguments, options) = value.__reduce__()
         return make, (*arguments, {**options, "authkey": bytes(value._authkey)})
-    return None
+    return _reduce_marker(value)
+
+
+def _reduce_marker(value: Any) -> Reduced | None:
+    """A library's object with no state, such as `dataclasses.MISSING`, is compared by identity."""
+    kind: Any = type(value)
+    if kind.__new__ is not object.__new__ or not kind.__dictoffset__ or _own(value):
+        return None
+    home = None if origins.is_users_definition(kind) else sys.modules.get(kind.__module__)
+    name = next((name for name, own in vars(home or object).items() if own is value), None)
+    return (getattr, (home, name)) if name else None
+
+
+def unsent(value: Any) -> tuple[str, ...]:
+    """The attributes that are left out. A scheduler's wrapper of `step` serves only a warning."""
+    is_optimizer = _is_a(type(value), "torch.optim", "Optimizer")
+    return ("step",) * (is_optimizer and hasattr(vars(value).get("step"), "_wrapped_by_lr_sched"))
 
 
 def reduce_mapped_file(value: Any) -> Reduced | None:
@@ -35,9 +53,13 @@ def reduce_mapped_file(value: Any) -> Reduced | None:
         return None
     if whole is not value:
         start = value.ctypes.data - whole.ctypes.data
-        return _part_of, (whole, value.shape, value.dtype, start, value.strides)
+        return shared_data.part_of, (whole, value.shape, value.dtype, start, value.strides)
     mode, order = "r" if value.mode == "r" else "r+", "C" if value.flags.c_contiguous else "F"
     return type(value), (value.filename, value.dtype, mode, value.offset, value.shape, order)
+
+
+def _own(value: object) -> Any:
+    return object.__getattribute__(value, "__dict__")
 
 
 def _still_has_its_file(whole: Any) -> bool:
@@ -61,9 +83,7 @@ def _reduce_optimizer(optimizer: Any) -> Reduced | None:
         return None
     make, arguments, own, *_ = optimizer.__reduce_ex__(5)
     state = vars(optimizer) | own
-    if hasattr(state.get("step"), "_wrapped_by_lr_sched"):  # It serves only a warning.
-        del state["step"]
-    return make, arguments, state
+    return make, arguments, {name: state[name] for name in state if name not in unsent(optimizer)}
 
 
 def _register_outputs(model: Any, state: dict[str, Any]) -> None:
@@ -72,11 +92,3 @@ def _register_outputs(model: Any, state: dict[str, Any]) -> None:
     registry = getattr(sys.modules["transformers.modeling_utils"], "_CAN_RECORD_REGISTRY", None)
     if registry is not None:
         dict.__setitem__(registry, str(type(model)), model._can_record_outputs)
-
-
-def _part_of(whole: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
-    import numpy
-
-    part = numpy.ndarray.__new__(type(whole), shape, dtype, whole.ravel("A"), start, strides)
-    vars(part).update(vars(whole))
-    return part

@@ -54,6 +54,11 @@ _SETTINGS = {
         lambda m: {name: getattr(m, name) for name in ("enabled", "benchmark", "deterministic")},
         _set_attributes,
     ),
+    "torch printing": _Setting(
+        "torch._tensor_str",
+        lambda m: dict(vars(m.PRINT_OPTS)),
+        lambda m, options: _set_attributes(m.PRINT_OPTS, options),
+    ),
     "sharing": _Setting(
         "torch.multiprocessing",
         lambda m: m.get_sharing_strategy(),

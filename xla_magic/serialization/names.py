@@ -21,7 +21,7 @@ from types import CodeType
 from typing import Any
 
 from xla_magic.serialization.cell_module import to_python
-from xla_magic.serialization.code_names import inner_code, named_in_strings, names_in_code
+from xla_magic.serialization.code_names import EXPANDED, inner_code, named_in_strings, names_in_code
 
 _DYNAMIC = {"exec", "eval", "globals", "locals", "vars", "get_ipython"}
 _MAGICS_THAT_RUN_CODE = {"time", "timeit", "prun", "capture"}
@@ -52,6 +52,8 @@ class Names:
     """The names that are set whichever way the cell goes."""
     deferred: set[str] = field(default_factory=set)
     """Globals that the cell's own functions read, whenever they are called."""
+    asked_for: set[str] = field(default_factory=set)
+    """Strings that it may look up as names, as in `"x" in locals()`."""
     attributes: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
     dynamic: bool = False
@@ -80,6 +82,8 @@ def analyse(source: str | bytes) -> Names:
             names.imports.add(node.module)
     used = {*names.reads, *names.deferred}
     names.reads |= dict.fromkeys(named_in_strings(constants, used, names.attributes), NameSet())
+    if used & {"locals", "vars", "dir"}:
+        names.asked_for = set(named_in_strings(constants, ["globals"], ()))
     names.dynamic |= bool(_DYNAMIC & (names.reads.keys() | names.deferred))
     return names
 
@@ -275,7 +279,7 @@ class _Flow:
                 texts = [str(part.value) for part in arguments if isinstance(part, ast.Constant)]
                 runs_code = method.endswith("_magic") and _MAGICS_THAT_RUN_CODE & set(texts[:1])
                 for text in texts:
-                    for plain, braced in re.findall(r"\$(\w+)|\{([^{}]+)\}", text):
+                    for plain, braced in EXPANDED.findall(text):
                         yield from self._embedded(plain or braced)
                 for text in texts[1:] if runs_code else ():
                     code = re.sub(r"^(\s*(-[nrp]\s*\d+|-\w+)\s)+", "", text).strip()

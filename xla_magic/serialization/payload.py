@@ -8,12 +8,44 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from xla_magic.protocol.ranks import Source
-from xla_magic.serialization.assignments import Target
+from xla_magic.serialization.graph.changes import Change
+from xla_magic.serialization.graph.parts import Route, Step
+from xla_magic.serialization.modules.library_changes import Place
+from xla_magic.serialization.modules.overlays import Overlay
 
 
 class Script(NamedTuple):
     argv: list[str]
     file: str | None
+
+
+class Adoption(NamedTuple):
+    """Tells a rank where it has the counterpart of one of the notebook's objects."""
+
+    key: int
+    parent: int | None
+    step: Step
+    class_name: str
+
+
+class Sample(NamedTuple):
+    """The first bytes of a parameter as the notebook last had it."""
+
+    key: int
+    data: bytes
+    dtype: Any
+
+
+@dataclass
+class Lookups:
+    """For kept ranks, to be done before anything loads. Objects go by their ids in the notebook."""
+
+    stale: Sequence[int] = ()
+    adoptions: Sequence[Adoption] = ()
+    routes: Mapping[int, list[Route]] = field(default_factory=dict)
+    """To each changed object, in case the rank has put another in its place."""
+    overwritten: Mapping[str, list[Sample]] = field(default_factory=dict)
+    """By variable."""
 
 
 @dataclass
@@ -27,17 +59,37 @@ class Payload:
     """The program that called spawn(), if it is no notebook."""
     item_name: str = ""
     items: tuple[object, ...] = ()
-    assignments: Mapping[Target, Any] = field(default_factory=dict)
-    edited_definitions: Sequence[object] = ()
-    """For kept ranks. Loading one updates the definition that is there."""
-    submodules: Sequence[ModuleType] = ()
-    """Loading one imports it."""
-    changed_in_place: Mapping[str, bool] = field(default_factory=dict)
-    """For kept ranks. Each with whether it is a model whose weights are as they were."""
     sources: Mapping[str, Source] = field(default_factory=dict)
+
+    import_conditions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """For each of the user's modules that a rank may import."""
+    imports: Sequence[str] = ()
+    """What the modules that go by value have imported."""
+    loaded_only: Sequence[object] = ()
+    """Loading them is all: a module is imported, a subclass exists."""
+    submodules: Sequence[ModuleType] = ()
+    overlays: Sequence[Overlay] = ()
+    library_objects: Sequence[tuple[Place, Any]] = ()
+    """Copies of the objects that were imported from libraries."""
+    library_changes: dict[Place, Any] = field(default_factory=dict)
+    library_undone: Sequence[Place] = ()
+
+    lookups: Lookups | None = None
+    changes: Mapping[int, Change] = field(default_factory=dict)
+    objects: Mapping[int, Any] = field(default_factory=dict)
+    """The objects that the notebook follows, by their ids there."""
+    adoptions: Sequence[Adoption] = ()
+    forgotten: Sequence[int] = ()
 
 
 class Field(NamedTuple):
     """Precedes a field of the Payload in the stream, as a name precedes a variable."""
 
+    name: str
+
+
+class Global(NamedTuple):
+    """Precedes a variable of one of the user's modules."""
+
+    module: str
     name: str

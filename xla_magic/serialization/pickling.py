@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import io
-import os
+import math
 import pickle
-from collections.abc import Collection, Mapping
-from types import FunctionType, ModuleType
+import secrets
+import struct
+import sys
+from collections.abc import Callable, Collection, Mapping
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from xla_magic import origins
+from xla_magic.protocol.ranks import GIVEN_NAMES
 from xla_magic.serialization import (
     attribute_dicts,
+    cached_functions,
+    classes,
     definitions,
     library_objects,
+    loggers,
+    open_files,
     process_state,
     rank_dependent_objects,
     tensors,
     torch_modules,
+    unpickling,
 )
+from xla_magic.serialization.code_names import names_in_code
 from xla_magic.serialization.definitions import Reduced
+from xla_magic.serialization.followed_globals import FollowedGlobals
 from xla_magic.serialization.pickle_buffers import PickleBuffers
 from xla_magic.serialization.unpickling import Definitions
+
+_NAN = pickle.BINFLOAT + struct.pack(">d", float("nan"))
+_PROCESS = secrets.token_hex(6)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -32,31 +47,28 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         namespace: Functions with these globals are rebuilt on the namespace where they arrive.
             It is None on the way back, where functions take a copy of their globals along.
         known: The definitions that the other side has.
-        changed: Ids of known definitions to send by value all the same.
-        stand_ins: Reductions to use for these object ids.
     """
 
-    def __init__(
-        self,
-        namespace: dict[str, Any] | None,
-        known: Definitions | None = None,
-        *,
-        changed: Collection[int] = (),
-        stand_ins: Mapping[int, Reduced] | None = None,
-    ) -> None:
+    def __init__(self, namespace: dict[str, Any] | None, known: Definitions | None = None) -> None:
         self._stream = io.BytesIO()
         self._buffers = _LargeBuffers()
         super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.offer)
         self._namespace = namespace
         self._known = known or Definitions()
-        self._changed = changed
-        self._stand_ins = {} if stand_ins is None else stand_ins
+        self.stand_in: Callable[[object], Reduced | None] = lambda value: None
+        """Is asked first how to pickle an object."""
+        self.by_value: Collection[str] = ()
+        """The packages of the user's that go along, so that the other side imports none of them."""
         self.shares_files = False
         """Whether the other side is on this machine."""
+        self.sends_gradients = True
+        self.sends_caches = True
         self.sent: dict[str, Any] = {}
         """The definitions that went by value, by token."""
         self.functions: list[FunctionType] = []
         self.modules: set[str] = set()
+        self.files: list[tuple[Any, bool]] = []
+        """Those open for writing, each with whether the other side opens it too."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -66,47 +78,135 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def buffers(self) -> PickleBuffers:
         return PickleBuffers([memoryview(self._stream.getvalue()), *self._buffers.views])
 
+    def has_nan(self) -> bool:
+        return _NAN in self._stream.getvalue()
+
+    def refer(self, held: Collection[int] = (), others: Mapping[int, object] | None = None) -> None:
+        """Name these objects, by their ids, and each NaN, which as a key equals only itself.
+
+        It makes pickling several times slower.
+        """
+        numpy, others = sys.modules.get("numpy"), others or {}
+        named = {id(numpy.nan): "numpy"} if numpy else {}
+        named[id(math.nan)] = "math"
+        nans: list[float] = []
+
+        def name(value: object) -> object:
+            key = id(value)
+            if key in held:
+                return hex(key)
+            if type(value) is float and value != value:
+                nans.append(value)
+                return "nan", named.get(key) or hex(key)
+            return others.get(key)
+
+        self.persistent_id: Callable[[object], object] = name
+
     def reducer_override(self, value: Any) -> Any:
-        if id(value) in self._stand_ins:
-            return self._stand_ins[id(value)]
-        if isinstance(value, ModuleType):
+        kind = type(value)
+        if reduced := self.stand_in(value) or definitions.reduce_wrapper(value, self.is_by_value):
+            return reduced
+        if issubclass(kind, ModuleType):
             self.modules.add(value.__name__)
+            if self._goes_along(value):
+                return definitions.reduce_to_empty_module(value)
             return definitions.reduce_module(value) or NotImplemented
-        if wrapper := definitions.reduce_wrapper(value):
-            return wrapper
-        if issubclass(type(value), type | FunctionType):
+        if issubclass(kind, type | FunctionType | cached_functions.CLASS):
             return self.reduce_definition(value)
-        reduced = tensors.reduce_tensor(value) or tensors.reduce_array(value)
+        home = value.__self__ if kind is BuiltinFunctionType else None
+        if isinstance(home, ModuleType) and getattr(home, value.__name__, value) is not value:
+            return _as_first_imported, (home, value.__name__)
+        reduced = tensors.reduce_tensor(value, with_gradient=self.sends_gradients)
+        reduced = reduced or tensors.reduce_array(value)
         reduced = reduced or torch_modules.reduce(value) or library_objects.reduce(value)
         if reduced is None and self.shares_files:
             reduced = library_objects.reduce_mapped_file(value)
         if reduced is None and self._namespace is not None:
-            reduced = process_state.reduce_output(value) or rank_dependent_objects.reduce_for_rank(
-                value
-            )
+            reduced = self._reduce_for_rank(value)
         return reduced or attribute_dicts.reduce(value) or NotImplemented
 
+    def is_by_value(self, definition: object) -> bool:
+        name = str(getattr(definition, "__module__", None))
+        return name == "__main__" or name.partition(".")[0] in self.by_value
+
     def reduce_definition(self, value: Any) -> Any:
-        token = self._known.token_of(value)
-        if token and id(value) not in self._changed:
+        if token := self._known.token_of(value):
             return definitions.by_token(token)
-        if isinstance(value, FunctionType) and value.__globals__ is self._namespace:
-            self.functions.append(value)
-            reduced = definitions.reduce_function(value)
+        if isinstance(value, FunctionType):
+            reduced, is_users = self._reduce_function(value)
+        elif isinstance(value, type):
+            reduced = classes.reduce(value) if self._is_new_class(value) else None
+            is_users = True
+        elif is_users := self.is_by_value(value):
+            reduced = cached_functions.reduce(value, with_contents=self.sends_caches)
         else:
-            reduced = super().reducer_override(value)
-            if reduced is NotImplemented or len(reduced) < 3:
-                self.modules.add(str(value.__module__))
-                return reduced
-            if isinstance(value, FunctionType):
-                return definitions.reduce_library_function(value) or reduced
-            reduced = definitions.untracked(reduced)
-        token = token or self.new_token(value)
-        self.sent[token] = value
+            reduced = None
+        if reduced is None:
+            self.modules.add(str(value.__module__))
+            return super().reducer_override(value)
+        if not is_users:
+            return reduced
+        self.sent[token := self.new_token(value)] = value
         return definitions.under_token(token, reduced)
 
     def new_token(self, definition: Any) -> str:
-        return f"{os.getpid()}:{id(definition)}"
+        return f"{_PROCESS}:{id(definition)}"
+
+    def _goes_along(self, module: ModuleType) -> bool:
+        name = module.__name__
+        is_loaded = sys.modules.get(name) is module and vars(module).get("__file__")
+        return bool(is_loaded) and name.partition(".")[0] in self.by_value
+
+    def _is_new_class(self, kind: type) -> bool:
+        if self.is_by_value(kind):
+            return True
+        reduced = super().reducer_override(kind)
+        return reduced is not NotImplemented and len(reduced) > 2
+
+    def _reduce_function(self, function: FunctionType) -> tuple[Reduced | None, bool]:
+        """None if it goes by name, or with a copy of its globals. Also says if it is the user's."""
+        own = function.__globals__
+        if own is self._namespace:
+            self.functions.append(function)
+            return definitions.reduce_function(function), True
+        if isinstance(own, FollowedGlobals) and self._namespace is not None:
+            self.functions.append(function)
+            held = own.own(names_in_code(function.__code__).reads - {*GIVEN_NAMES})
+            make, arguments, state, *_ = definitions.reduce_function(function, own)
+            return (make, arguments, (state, held), None, None, _set_with_globals), True
+        home = definitions.home_of(function)
+        if home and self._goes_along(home):
+            return definitions.reduce_function(function, home), True
+        is_named = super().reducer_override(function) is NotImplemented
+        # One that took the name of a library's function would be found there, as the original.
+        is_patch = home and self._namespace is not None and _is_users_patch(function, home)
+        if is_named and not is_patch and not self.is_by_value(function):
+            return None, False
+        if home and vars(home).get("__file__"):
+            return definitions.reduce_function(function, home), False
+        return self._dynamic_function_reduce(function), False
+
+    def _reduce_for_rank(self, value: Any) -> Reduced | None:
+        if open_files.is_two_way(value) and value not in (sys.stdout, sys.stderr):
+            reduced = open_files.reduce(value) if self.shares_files else None
+            self.files.append((value, reduced is not None))
+            return reduced
+        reduced = process_state.reduce_own(value) or loggers.reduce(value)
+        return reduced or rank_dependent_objects.reduce_for_rank(value)
+
+
+def _is_users_patch(function: FunctionType, home: ModuleType) -> bool:
+    return function.__module__ != home.__name__ and origins.is_users_module(home)
+
+
+def _set_with_globals(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    definitions.set_attributes(function, state[0])
+    function.__globals__.update(state[1])
+
+
+def _as_first_imported(module: ModuleType, name: str) -> Any:
+    """A library's function that the notebook has replaced, and still calls."""
+    return unpickling.current().originals.get((id(module), name)) or getattr(module, name)
 
 
 class _LargeBuffers:

@@ -1,9 +1,10 @@
-"""The notebook's state that is in no variable: generators, torch's defaults, logging, warnings."""
+"""The notebook's state that is in no variable: generators, defaults, logging, warnings."""
 
 from __future__ import annotations
 
 import ctypes
 import logging
+import os
 import random
 import sys
 import warnings
@@ -11,26 +12,54 @@ from collections.abc import Callable, Mapping
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
+from xla_magic import origins
 from xla_magic.diagnostics import suppress
-from xla_magic.serialization import library_settings
+from xla_magic.serialization import library_settings, loggers
 from xla_magic.serialization.definitions import Reduced
 
 State = Mapping[str, Any]
-_SINGLETONS = (("os", "environ"), ("numpy.random.mtrand", "_rand"), ("matplotlib", "rcParams"))
+_SINGLETONS = (
+    ("os", "environ"),
+    ("sys", "stdout"),
+    ("sys", "stderr"),
+    ("sys", "stdin"),
+    ("random", "_inst"),
+    ("numpy.random.mtrand", "_rand"),
+    ("torch", "default_generator"),
+    ("matplotlib", "rcParams"),
+)
+_SETTERS = {
+    "random": "random.seed random.setstate",
+    "numpy": "numpy.random.seed numpy.random.set_state",
+    "torch": "torch.manual_seed torch.set_rng_state torch.default_generator",
+    "dtype": "torch.set_default_dtype",
+    "deterministic": "torch.use_deterministic_algorithms",
+    "precision": "torch.set_float32_matmul_precision",
+    "torch printing": "torch.set_printoptions",
+    "numpy printing": "numpy.set_printoptions",
+    "numpy errors": "numpy.seterr",
+    "grad": "torch.set_grad_enabled",
+    "logging off": "logging.disable",
+    "directory": "os.chdir",
+}
+"""Calling one of these is a change even if the notebook's state stays as it was."""
+SETTER_NAMES = frozenset(
+    place.rpartition(".")[2] for places in _SETTERS.values() for place in places.split()
+)
 
 
 def capture() -> dict[str, Any]:
     """Read the state without importing anything or advancing any generator."""
     state: dict[str, Any] = {
-        "random": random.getstate(),
-        "warnings": [entry for entry in warnings.filters if entry[2].__module__ == "builtins"],
-        "logging": _logger_state(logging.root),
+        **generators(),
+        "warnings": _filters(),
+        "logging off": logging.root.manager.disable,
+        **loggers.capture(),
         **library_settings.capture(),
     }
-    if numpy := sys.modules.get("numpy.random"):
-        state["numpy"] = numpy.get_state()
-    if torch := sys.modules.get("torch"):
-        state["torch"] = torch.get_rng_state()
+    if sys.argv[1:] != sys.orig_argv[len(sys.orig_argv) - len(sys.argv) + 1 :] or len(sys.argv) < 2:
+        state["arguments"] = list(sys.argv)  # A kernel's own would only trip up argparse.
+    if torch := _imported("torch"):
         state["dtype"] = torch.get_default_dtype()
         state["deterministic"] = (
             torch.are_deterministic_algorithms_enabled(),
@@ -40,6 +69,20 @@ def capture() -> dict[str, Any]:
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state()
     return state
+
+
+def generators() -> dict[str, Any]:
+    state: dict[str, Any] = {"random": random.getstate()}
+    if numpy := _imported("numpy.random"):
+        state["numpy"] = numpy.get_state()
+    if torch := _imported("torch"):
+        state["torch"] = torch.get_rng_state()
+    return state
+
+
+def _imported(name: str) -> Any:
+    module = sys.modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
 def _precision(torch: Any) -> Any:
@@ -54,6 +97,8 @@ def _precision(torch: Any) -> Any:
 
 def comparable(value: Any) -> object:
     """One part of the state, in a form that == compares."""
+    if isinstance(value, loggers.Setup):
+        return value
     if hasattr(value, "untyped_storage"):
         return ctypes.string_at(value.data_ptr(), value.nbytes)
     if type(value) is tuple and len(value) > 1 and hasattr(value[1], "tobytes"):
@@ -78,15 +123,16 @@ def restore(state: State) -> None:
         if precision != _precision(torch):
             torch.set_float32_matmul_precision(precision)
 
-    def set_filters(filters: list[Any]) -> None:
-        own = [entry for entry in warnings.filters if entry not in filters]
-        warnings.resetwarnings()
-        warnings.filters[:] = [*filters, *own]  # type: ignore[index]
+    def set_arguments(arguments: list[str]) -> None:
+        sys.argv[:] = arguments
 
     setters: dict[str, Callable[[Any], object]] = {
         "random": random.setstate,
-        "warnings": set_filters,
-        "logging": lambda saved: _logger("", *saved),
+        "warnings": _set_filters,
+        "logging off": logging.disable,
+        "arguments": set_arguments,
+        "directory": os.chdir,
+        "environment": os.environ.update,
         "torch": torch.set_rng_state,
         "torch seed": torch.default_generator.manual_seed,
         "dtype": torch.set_default_dtype,
@@ -98,6 +144,7 @@ def restore(state: State) -> None:
     for name, value in state.items():
         if value is not None and name in setters:
             setters[name](value)
+    loggers.restore(state)
     library_settings.restore(state)
 
 
@@ -108,47 +155,69 @@ def restore_on_device(state: State, device: Any) -> None:
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
-def reduce_output(value: object) -> Reduced | None:
-    """The notebook's streams and generators stand for the rank's. A logger takes its set-up."""
-    if isinstance(value, MethodType | BuiltinMethodType):
+def is_process_own(value: object) -> bool:
+    """Whether it is the one generator, environment or stream that each process has."""
+    return reduce_own(value) is not None
+
+
+def reduce_own(value: object) -> Reduced | None:
+    """The notebook's streams and generators stand for the rank's."""
+    if issubclass(type(value), MethodType | BuiltinMethodType):
         for module in filter(None, map(sys.modules.get, ("random", "numpy.random"))):
-            if getattr(module, getattr(value, "__name__", ""), None) == value:
-                return getattr, (module, value.__name__)
+            if getattr(module, name := getattr(value, "__name__", ""), None) == value:
+                return getattr, (module, name)
     for home, name in _SINGLETONS:
-        if value is getattr(sys.modules.get(home), name, _SINGLETONS):
+        if value is getattr(sys.modules.get(home), "__dict__", {}).get(name, _SINGLETONS):
             return getattr, (sys.modules[home], name)
-    if value is sys.stdout or value is sys.stderr:
-        return _stream, ("stdout" if value is sys.stdout else "stderr",)
-    if isinstance(value, logging.Logger) and value is not logging.root:
-        return _logger, (value.name, *_logger_state(value))
     return None
 
 
-def _stream(name: str) -> object:
-    return getattr(sys, name)
+def setter_of(called: object) -> str | None:
+    """Which part of the state this function sets, or this generator is."""
+    for key, places in _SETTERS.items():
+        for home, _, name in (place.rpartition(".") for place in places.split()):
+            known = getattr(sys.modules.get(home), "__dict__", {}).get(name, _SETTERS)
+            if called is known or (type(called) is MethodType and called == known):
+                return key
+    return None
 
 
-def _logger_state(logger: logging.Logger) -> tuple[Any, ...]:
-    handlers = [
-        (getattr(handler, "baseFilename", None), handler.level, _formatter(handler))
-        for handler in logger.handlers
-        if isinstance(handler, logging.StreamHandler)
+def _filters() -> list[tuple[Any, ...]]:
+    """A library's category goes by name, so that no library is imported for its sake."""
+    filters: Any = warnings.filters
+    return [
+        (action, text, kind if origins.is_users_definition(kind) else _name(kind), *rest)
+        for action, text, kind, *rest in filters
     ]
-    return logger.level, logger.propagate, handlers
 
 
-def _formatter(handler: logging.Handler) -> logging.Formatter | None:
-    return handler.formatter if type(handler.formatter) is logging.Formatter else None
+def _name(kind: type) -> tuple[str, str]:
+    return kind.__module__, kind.__qualname__
 
 
-def _logger(name: str, level: int, propagate: bool, handlers: list[Any]) -> logging.Logger:
-    logger = logging.getLogger(name)
-    logger.setLevel(level)
-    logger.propagate = propagate
-    logger.handlers.clear()
-    for path, handler_level, formatter in handlers:
-        handler = logging.FileHandler(path, delay=True) if path else logging.StreamHandler()
-        handler.setLevel(handler_level)
-        handler.setFormatter(formatter)
-        logger.addHandler(handler)
-    return logger
+class _ByName(type):
+    """The class of a category that matches another, once that is imported."""
+
+    place: tuple[str, str]
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return cls.place in map(_name, other.__mro__)
+
+
+def _set_filters(filters: list[tuple[Any, ...]]) -> None:
+    own = [
+        entry
+        for entry, named in zip(warnings.filters, _filters(), strict=True)
+        if named not in filters
+    ]
+    entries = [(action, text, _category(kind), *rest) for action, text, kind, *rest in filters]
+    warnings.resetwarnings()
+    warnings.filters[:] = [*entries, *own]  # type: ignore[index]
+
+
+def _category(kind: type | tuple[str, str]) -> Any:
+    if isinstance(kind, type):
+        return kind
+    module, name = kind
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    return found or _ByName(name, (Warning,), {"place": kind, "__module__": module})

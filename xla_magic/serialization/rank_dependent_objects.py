@@ -29,6 +29,12 @@ _REFUSED = {
     "lightning_fabric.Fabric",
     _SAMPLER,
 }
+_OWN_ATTRIBUTES = {
+    _SAMPLER: ("rank", "num_replicas", "num_samples", "total_size"),
+    "torch_xla.MpDeviceLoader": ("_parallel_loader",),
+    "torch_xla.MpModelWrapper": ("_lock",),
+    "torch_xla.MpSerialExecutor": ("_lock",),
+}
 
 
 class BuiltInKernel(Exception):
@@ -38,6 +44,12 @@ class BuiltInKernel(Exception):
 def is_refused(value: object) -> bool:
     kind: type = type(value)
     return _lineage(kind)[0] != _SAMPLER and not _REFUSED.isdisjoint(_lineage(kind))
+
+
+def own_attributes(value: object) -> tuple[str, ...]:
+    """Those that each rank has for itself."""
+    kind: type = type(value)
+    return _OWN_ATTRIBUTES.get(_lineage(kind)[0], ())
 
 
 def reduce_for_rank(value: Any) -> Reduced | None:

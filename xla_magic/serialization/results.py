@@ -8,10 +8,18 @@ from typing import Any
 from xla_magic import diagnostics, phrases
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.ranks import RETURN_VALUE
-from xla_magic.serialization import find_unpicklable
+from xla_magic.serialization import find_unpicklable, shared_data
+from xla_magic.serialization.followed_globals import FollowedGlobals
+from xla_magic.serialization.graph import kinds, tracking
 from xla_magic.serialization.pickle_buffers import PickleBuffers
 from xla_magic.serialization.pickling import Pickler
 from xla_magic.serialization.unpickling import UnpickleContext
+
+IDENTITIES = "notebook's objects"
+"""Among the results: those that are counterparts of the notebook's objects, by their ids there."""
+_MOST_GRADIENT_BYTES = 64 << 20
+"""Beyond this, gradients stay behind: they would double a large model."""
+_MOST_SEARCHED = 20_000
 
 
 class _ResultPickler(Pickler):
@@ -19,6 +27,7 @@ class _ResultPickler(Pickler):
         super().__init__(None, rank.definitions)
         self._rank = rank
         self._run = run
+        self.globals_ref[id(rank.namespace)] = FollowedGlobals()
 
     def new_token(self, definition: Any) -> str:
         """A class that the cell defined is one class in the notebook, from whichever rank."""
@@ -29,17 +38,27 @@ class _ResultPickler(Pickler):
 
 
 def pack(
-    names: Iterable[str], rank: UnpickleContext, run: str
+    names: Iterable[str], rank: UnpickleContext, run: str, *, with_identities: bool = False
 ) -> tuple[PickleBuffers, dict[str, str]]:
-    """The pickle of the values that can be returned, and why each of the others cannot."""
+    """The pickle of the values that can be returned, and why each of the others cannot.
+
+    `with_identities` adds which of the objects within are counterparts of the notebook's.
+    """
     names = list(names)
     problems = {
         name: f"`{name}` was never set.{phrases.suggestion(name, rank.namespace)}"
         for name in names
         if name not in rank.namespace
     }
+    values = [rank.namespace[name] for name in names if name not in problems]
+    sends_gradients, has_nan = _gradient_bytes(values) <= _MOST_GRADIENT_BYTES, False
+    views = shared_data.views(values, lambda whole: False)
     while True:
         pickler = _ResultPickler(rank, run)
+        pickler.sends_gradients = sends_gradients
+        pickler.stand_in = lambda value: views.get(id(value))
+        if has_nan:
+            pickler.refer()
         for name in (name for name in names if name not in problems):
             try:
                 pickler.dump(name)
@@ -52,7 +71,19 @@ def pack(
                 problems[name] = find_unpicklable.describe(*found, error)
                 break  # The pickler is spoiled by a failure, so begin again.
         else:
+            if not has_nan and (has_nan := pickler.has_nan()):
+                continue
+            if with_identities and rank.objects:
+                pickled = pickler.memo.copy()
+                pickler.dump(IDENTITIES)
+                pickler.dump({key: own for key, own in rank.objects.items() if id(own) in pickled})
             return pickler.buffers(), problems
+
+
+def _gradient_bytes(values: list[Any]) -> int:
+    found = tracking.walk(values, _MOST_SEARCHED)
+    tensors = (own for own in found if kinds.is_a(type(own), "torch", "Tensor") and own.is_leaf)
+    return sum(own.grad.numel() * own.element_size() for own in tensors if own.grad is not None)
 
 
 def unpack(data: bytearray, notebook: UnpickleContext) -> tuple[dict[str, Any], dict[str, str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import pickle
 import sys
+import warnings
 from typing import Any
 
 from xla_magic.serialization import unpickling
@@ -13,18 +14,31 @@ from xla_magic.serialization.definitions import Reduced
 LARGE_BYTES = 1 << 16
 """Smaller buffers stay in the pickle stream."""
 _ACCELERATORS = ("xla", "cuda", "tpu")
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _NEWER_DTYPES = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")
 """Tensors of these load only through torch.load, so they travel as integers."""
 
 
-def reduce_tensor(value: Any) -> Reduced | None:
+def reduce_tensor(value: Any, *, with_gradient: bool = True) -> Reduced | None:
     torch = sys.modules.get("torch")
     if torch is None:
         return None
+    reduced = _reduce(torch, value)
+    if not (isinstance(value, torch.Tensor) and value.is_leaf):
+        return reduced
+    names = (*_HOOKS, "grad") if with_gradient else _HOOKS
+    extras = {name: part for name in names if (part := getattr(value, name, None)) is not None}
+    if not extras:
+        return reduced
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "backward hook")  # torch says that it drops them.
+        make, arguments, *rest = reduced or value.__reduce_ex__(5)
+    return (make, arguments, *rest) if rest else (make, arguments, extras, None, None, _add)
+
+
+def _reduce(torch: Any, value: Any) -> Reduced | None:
     if isinstance(value, torch.device) and value.type in _ACCELERATORS:
         return _device, ()
-    if type(value) is torch.nn.Parameter and value._backward_hooks:  # Its own reduction drops them.
-        return *value.__reduce_ex__(5), list(value._backward_hooks.values()), None, None, _hook
     if isinstance(value, torch.nn.Parameter):
         return None  # Its own reduction keeps it a Parameter, and comes back here for the data.
     if isinstance(value, torch.Tensor) and value.device.type in _ACCELERATORS:
@@ -67,9 +81,10 @@ def _placed(tensor: Any, requires_grad: bool) -> Any:
     return tensor.to(_device()).requires_grad_(requires_grad)
 
 
-def _hook(parameter: Any, hooks: list[Any]) -> None:
-    for hook in hooks:
-        parameter.register_hook(hook)
+def _add(tensor: Any, extras: dict[str, Any]) -> None:
+    for name, part in extras.items():
+        if name == "grad" or tensor.requires_grad:
+            setattr(tensor, name, part)
 
 
 def _storage(buffer: Any) -> Any:

@@ -22,7 +22,7 @@ def reduce(value: Any) -> Reduced | None:
             *value.named_parameters(remove_duplicate=False),
             *value.named_buffers(remove_duplicate=False),
         ]
-        return _load_script, (_archive(value, own),), own, None, None, _set_tensors
+        return _load_script, (_archive(value, own),), own, None, None, set_tensors
     parametrize = torch.nn.utils.parametrize
     if type(value).__module__ == parametrize.__name__ and parametrize.is_parametrized(value):
         plain = parametrize.type_before_parametrizations(value)
@@ -31,16 +31,27 @@ def reduce(value: Any) -> Reduced | None:
     return None
 
 
+def is_script(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(type(value), torch.jit.ScriptModule)
+
+
+def script_state(model: Any) -> dict[str, Any]:
+    """What can change in a TorchScript model, by paths that `set_tensors` takes."""
+    modes = {f"{path}.training".lstrip("."): own.training for path, own in model.named_modules()}
+    return dict([*model.named_parameters(), *model.named_buffers()], **modes)
+
+
 def _archive(model: Any, tensors: list[tuple[str, Any]]) -> Any:
     """TorchScript cannot save a tensor that is on XLA, so an empty one stands in for it."""
     import torch
 
     away = [(path, tensor) for path, tensor in tensors if not tensor.is_cpu]
     try:
-        _set_tensors(model, [(path, torch.empty(0)) for path, _ in away])
+        set_tensors(model, [(path, torch.empty(0)) for path, _ in away])
         return model.save_to_buffer()
     finally:
-        _set_tensors(model, away)
+        set_tensors(model, away)
 
 
 def _load_script(archive: bytes) -> Any:
@@ -49,7 +60,7 @@ def _load_script(archive: bytes) -> Any:
     return torch.jit.load(io.BytesIO(archive), map_location="cpu")
 
 
-def _set_tensors(model: Any, tensors: list[tuple[str, Any]]) -> None:
+def set_tensors(model: Any, tensors: list[tuple[str, Any]]) -> None:
     for path, tensor in tensors:
         *way, name = path.split(".")
         setattr(functools.reduce(getattr, way, model), name, tensor)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextvars
+import importlib
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ class Definitions:
         self._tokens: dict[int, str] = {}
 
     def add(self, token: str, definition: object) -> None:
+        self.discard(token)
         self.by_token[token] = definition
         self._tokens[id(definition)] = token
 
@@ -45,12 +47,22 @@ class UnpickleContext:
     world_size: int = 1
     shares_memory: bool = False
     """Whether tensors should stay in the buffers' pages instead of being copied out."""
+    objects: dict[int, Any] = field(default_factory=dict)
+    """The counterparts of the notebook's objects, by the ids that those have in the notebook."""
+    released: set[int] = field(default_factory=set)
+    """The ids of those that the rank had no more use for."""
+    originals: dict[tuple[int, Any], Any] = field(default_factory=dict)
+    """What a library had where the notebook put something, by the owner's id and the key."""
+    waiting: list[Callable[[], None]] = field(default_factory=list)
+    """Each cancels something that the last job left to be done at an import."""
+    followed: list[Any] = field(default_factory=list)
+    """The FollowedGlobals that have arrived and are not yet settled."""
 
     def unpack(self, buffers: PickleBuffers) -> Iterator[Any]:
         """Load the values one by one. Objects that they share stay shared."""
         stream, *large = buffers.segments
         file = io.BytesIO(stream)
-        unpickler = pickle.Unpickler(file, buffers=large)
+        unpickler = _Unpickler(file, large, self)
         while file.tell() < stream.nbytes:
             token = _current.set(self)
             try:
@@ -58,6 +70,24 @@ class UnpickleContext:
             finally:
                 _current.reset(token)
             yield value
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, large: list[memoryview], here: UnpickleContext) -> None:
+        super().__init__(file, buffers=large)
+        self._objects = here.objects
+        self._nans: dict[str, float] = {}
+
+    def persistent_load(self, name: Any) -> Any:
+        match name:
+            case str():
+                return self._objects[int(name, 16)]
+            case "nan", "numpy" | "math" as module:
+                return importlib.import_module(module).nan
+            case "nan", own:
+                return self._nans.setdefault(own, float("nan"))
+        find, *arguments = name
+        return find(*arguments)
 
 
 _current: contextvars.ContextVar[UnpickleContext] = contextvars.ContextVar("unpickle_context")

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from xla_magic import diagnostics
+from xla_magic import diagnostics, origins
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.hosts import Chunk, Diagnostics
 from xla_magic.protocol.ranks import (
@@ -25,13 +25,7 @@ from xla_magic.protocol.ranks import (
     Stage,
 )
 from xla_magic.protocol.wire import CHUNK_BYTES
-from xla_magic.serialization import (
-    assignments,
-    process_state,
-    rebind_references,
-    results,
-    variables,
-)
+from xla_magic.serialization import arrival, process_state, results
 from xla_magic.serialization.payload import Payload
 from xla_magic.serialization.pickle_buffers import PickleBuffers
 from xla_magic.worker import cell, exits, prompts, rich_output, stacks
@@ -48,6 +42,8 @@ class JobRunner:
     own_process: Callable[[], AbstractContextManager[object]]
     """Surrounds a change to what two ranks in one process share."""
     _failure: BaseException | None = None
+    _imported: tuple[int, list[str]] = (0, [])
+    """How many modules there were when the user's were last listed, and these."""
 
     def run(self, job: Job) -> None:
         rank, namespace = self.rank, self.rank.namespace
@@ -70,17 +66,25 @@ class JobRunner:
             if job.keep and rank.runtime.is_broken():
                 os._exit(1)
         names = {*before, *namespace} if job.keep and before else ()
-        self._rest([name for name in names if before.get(name, before) is not namespace.get(name)])
+        rebound = [name for name in names if before.get(name, before) is not namespace.get(name)]
+        before = arrived = {}
+        released = arrival.release_device_memory(rank.unpickle_context) if rebound else []
+        self._rest(Idle(rebound, released, self._modules() if job.keep else []))
 
     def debug(self) -> None:
         with suppress(Exception, KeyboardInterrupt):  # The failure is what gets reported.
             prompts.post_mortem(self._failure.__traceback__ if self._failure else None)
-        self._rest([])
+        self._rest(Idle([]))
 
-    def _rest(self, rebound: list[str]) -> None:
+    def _modules(self) -> list[str]:
+        if self._imported[0] != len(sys.modules):
+            self._imported = len(sys.modules), list(origins.users_modules())
+        return self._imported[1]
+
+    def _rest(self, idle: Idle) -> None:
         self.rank.hooks.find(prompts.Prompts).yield_input()
         send_diagnostics(self.rank)
-        self.rank.channel.send(Idle(rebound))
+        self.rank.channel.send(idle)
 
     def _load(self, job: Job) -> tuple[dict[str, Any], Payload]:
         rank, namespace, place = self.rank, self.rank.namespace, self.rank.rank_device
@@ -92,17 +96,17 @@ class JobRunner:
         namespace.update(zip(GIVEN_NAMES, given, strict=True), __file__=job.path)
         namespace.setdefault("get_ipython", cell.get_ipython)
         definitions = rank.unpickle_context.definitions.by_token
-        known, before = set(definitions), dict(namespace)
-        arrived, payload = variables.unpack(
-            PickleBuffers.mapped(job.payload), rank.unpickle_context
-        )
-        for name, has_same_weights in payload.changed_in_place.items():
-            rebind_references.take_over(namespace, name, before.get(name), has_same_weights)
+        known = set(definitions)
+        loaded = arrival.Arrival(rank.unpickle_context).load(PickleBuffers.mapped(job.payload))
+        arrived, payload = loaded.variables, loaded.payload
+        for text in loaded.warnings:
+            rank.warn(text)
         if payload.script:
             sys.argv[:], namespace["__file__"] = payload.script
         for definition in (definitions[token] for token in definitions.keys() - known):
             # torch.save(model) finds a class by its name, also if the cell never mentions it.
-            if isinstance(definition, type) and definition.__qualname__.isidentifier():
+            is_class = isinstance(definition, type) and definition.__module__ == "__main__"
+            if is_class and definition.__qualname__.isidentifier():
                 namespace.setdefault(definition.__qualname__, definition)
         for path, source in payload.sources.items():
             rank.cells.add(path, source)
@@ -111,7 +115,6 @@ class JobRunner:
             if {"torch", "torch seed"} & payload.process_state.keys():
                 rank.runtime.seed()
             process_state.restore_on_device(payload.process_state, place.device)
-        assignments.restore(payload.assignments, namespace)
         if job.item >= 0:
             namespace[payload.item_name] = payload.items[job.item]
         return arrived, payload
@@ -149,8 +152,11 @@ class JobRunner:
         # Under SPMD, reading a sharded tensor is a computation that every host must join.
         packs_all = rank.number == job.active[0] or rank.plan.spmd
         names = [*job.outs, *job.gathers] if packs_all else job.gathers
+        context, is_first = rank.unpickle_context, rank.number == job.active[0]
         buffers, problems = (
-            results.pack(names, rank.unpickle_context, job.run) if names else (None, {})
+            results.pack(names, context, job.run, with_identities=is_first and bool(job.outs))
+            if names
+            else (None, {})
         )
         shown = rich_output.last_value(rank, value) if packs_all and value is not None else {}
         for piece in buffers.pieces(CHUNK_BYTES) if buffers else ():

@@ -16,7 +16,9 @@ from typing import Any
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.serialization import variables
+from xla_magic.serialization.arrival import Arrival
 from xla_magic.serialization.names import Names
+from xla_magic.serialization.pack_request import PackRequest
 from xla_magic.serialization.payload import Payload
 from xla_magic.serialization.pickle_buffers import PickleBuffers
 from xla_magic.serialization.unpickling import UnpickleContext
@@ -54,16 +56,13 @@ class _WorkerReducer:
             self._spawner = os.getpid()
         if self._spawner != os.getpid():  # A forked worker has them all.
             return NotImplemented
-        request = variables.PackRequest(
-            context.current().namespace, Names(), Payload(args=(value,))
-        )
+        request = PackRequest(context.current().namespace, Names(), Payload(args=(value,)))
         return _define_in_worker, (b"".join(variables.pack(request).buffers.pieces()),)
 
 
 def _define_in_worker(data: bytes) -> Any:
     here = _worker_context()
-    _, payload = variables.unpack(PickleBuffers.within(bytearray(data)), here)
-    value: Any = payload.args[0]
+    value: Any = Arrival(here).load(PickleBuffers.within(bytearray(data))).payload.args[0]
     here.namespace.setdefault(value.__qualname__, value)
     return value
 

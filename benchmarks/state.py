@@ -1,0 +1,45 @@
+"""What it costs to find the notebook's state: among many variables, and within a large model."""
+
+from benchmarks.measuring import IMPORTS, Figures, beside, median_seconds, new_kernel
+
+MODULE = "import torch\nLR, NAMES = 0.1, list('abc')\n" + "".join(
+    f"def helper_{n}(x): return x * LR + {n}\n"
+    f"class Layer{n}(torch.nn.Module):\n    def forward(self, x): return helper_{n}(x)\n"
+    for n in range(10)
+)
+CROWD = """
+import transformers
+from transformers import AutoModel, Trainer
+globals().update({f"variable_{n}": [n, {"text": str(n)}] for n in range(2000)})
+"""
+
+
+def crowded_notebook() -> Figures:
+    cell, names = "%%xla_spawn -n 2\nx = 1", [f"mine_{n}" for n in range(20)]
+    with new_kernel() as kernel:
+        kernel.run(IMPORTS)
+        empty = median_seconds(kernel, cell, 21, 0.5)
+        yield "an empty notebook", f"{empty:.3f} s"
+        for name in names:
+            (kernel.folder / f"{name}.py").write_text(MODULE)
+        kernel.run(f"{CROWD}import {', '.join(names)}\nmine_0.LR = 5")
+        for label, body in (("none", ""), ("one", "; mine_0"), ("all", f"; {', '.join(names)};")):
+            seconds = median_seconds(kernel, cell + body, 21, 0.5)
+            yield (
+                f"2,000 variables, transformers, 20 modules; {label} used",
+                f"{seconds:.3f} s  ({1000 * (seconds - empty):+.0f} ms)",
+            )
+
+
+def unchanged_model() -> Figures:
+    make = "model = torch.nn.Sequential(*(torch.nn.Linear({0}, {0}) for _ in range(64)))"
+    cell = "%%xla_spawn -n 2 --keep\nlen(model);"
+    with new_kernel() as kernel:
+        kernel.run(IMPORTS + make.format(2))
+        tiny = median_seconds(kernel, cell, 21, 0.2)
+        yield "a kept cell with a tiny model", f"{tiny:.3f} s"
+        kernel.run(make.format(2048))
+        yield (
+            "with an unchanged model of 1 GiB",
+            beside(median_seconds(kernel, cell, 21, 0.2), tiny),
+        )
