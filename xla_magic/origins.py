@@ -16,7 +16,8 @@ _PACKAGES = re.compile(r"(?:^|/)(?:site|dist)-packages(?:/|$)")
 
 @functools.lru_cache(maxsize=8192)
 def is_users(path: str) -> bool:
-    return not path.startswith((OURS, STDLIB)) and not _PACKAGES.search(path)
+    is_generated = os.path.basename(path).startswith("_remote_module_")  # By torch, in /tmp.
+    return not (path.startswith((OURS, STDLIB)) or _PACKAGES.search(path) or is_generated)
 
 
 def is_ours(path: str) -> bool:

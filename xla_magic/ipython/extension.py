@@ -79,6 +79,7 @@ class Extension:
             return
         with suppress(UsageError):  # The next run meets the same fault, and reports it.
             session.current().warm_up(_libraries(self._shell.user_ns))
+        session.current().imports.catch_up(self._shell.user_ns)
 
 
 async def _run_statement(

@@ -157,7 +157,7 @@ def restore_on_device(state: State, device: Any) -> None:
 
 def is_process_own(value: object) -> bool:
     """Whether it is the one generator, environment or stream that each process has."""
-    return reduce_own(value) is not None
+    return any(value is _dictionary(home).get(name, _SINGLETONS) for home, name in _SINGLETONS)
 
 
 def reduce_own(value: object) -> Reduced | None:
@@ -167,7 +167,7 @@ def reduce_own(value: object) -> Reduced | None:
             if getattr(module, name := getattr(value, "__name__", ""), None) == value:
                 return getattr, (module, name)
     for home, name in _SINGLETONS:
-        if value is getattr(sys.modules.get(home), "__dict__", {}).get(name, _SINGLETONS):
+        if value is _dictionary(home).get(name, _SINGLETONS):
             return getattr, (sys.modules[home], name)
     return None
 
@@ -176,10 +176,14 @@ def setter_of(called: object) -> str | None:
     """Which part of the state this function sets, or this generator is."""
     for key, places in _SETTERS.items():
         for home, _, name in (place.rpartition(".") for place in places.split()):
-            known = getattr(sys.modules.get(home), "__dict__", {}).get(name, _SETTERS)
+            known = _dictionary(home).get(name, _SETTERS)
             if called is known or (type(called) is MethodType and called == known):
                 return key
     return None
+
+
+def _dictionary(module: str) -> dict[str, Any]:
+    return getattr(sys.modules.get(module), "__dict__", {})
 
 
 def _filters() -> list[tuple[Any, ...]]:
@@ -219,5 +223,5 @@ def _category(kind: type | tuple[str, str]) -> Any:
     if isinstance(kind, type):
         return kind
     module, name = kind
-    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    found = _dictionary(module).get(name)
     return found or _ByName(name, (Warning,), {"place": kind, "__module__": module})

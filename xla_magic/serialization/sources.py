@@ -20,7 +20,7 @@ def defining(definitions: Iterable[object]) -> dict[str, Source]:
     for definition in definitions:
         if isinstance(definition, FunctionType):
             files.add(definition.__code__.co_filename)
-        elif isinstance(definition, type):
+        elif isinstance(definition, type) and definition.__module__ == "__main__":
             pattern = re.compile(rf"^\s*class {re.escape(definition.__name__)}\b", re.MULTILINE)
             files.update([name for name in cells if pattern.search(_text(name))][-1:])
     return {name: Source(_label(name), _text(name)) for name in cells if name in files}

@@ -50,6 +50,7 @@ class _Plan:
     stand_ins: dict[int, Reduced] = field(default_factory=dict)
     imported: dict[int, object] = field(default_factory=dict)
     """By id, how a rank finds each object that cannot be pickled and that a library has."""
+    unfit_settings: set[str] = field(default_factory=set)
     has_nan: bool = False
 
 
@@ -163,12 +164,21 @@ class _Packing:
     def add_state(self) -> None:
         """The request's payload. A setting that cannot be pickled does not stop the run."""
         payload = Payload(**vars(self.request.payload))
-        if self.measure(state := payload.process_state) is None:
-            payload.process_state = {k: v for k, v in state.items() if self.measure(v) is not None}
-            for key in state.keys() - payload.process_state.keys():
-                self.warn(
-                    f"The notebook's set-up of {key} cannot be pickled. Repeat it in the cell."
-                )
+        state, unfit = payload.process_state, self.plan.unfit_settings
+        for key in unfit:
+            self.warn(f"The notebook's set-up of {key} cannot be pickled. Repeat it in the cell.")
+        try:
+            self.dump(
+                Field("process_state"), {k: state[k] for k in state if k not in unfit}, NameSet()
+            )
+        except Exception as error:  # A __reduce__ may raise anything.
+            if not (
+                found := {key for key in state.keys() - unfit if self.measure(state[key]) is None}
+            ):
+                raise UsageError(self.explain(Field("process_state"), state, error)) from None
+            unfit |= found
+            raise _Again from None
+        payload.process_state = {}
         self.add_payload(payload)
 
     def add_changes(self) -> dict[str, Any]:

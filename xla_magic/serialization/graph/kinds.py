@@ -80,7 +80,8 @@ def of(value: Any) -> Kind:
     found = _of_class(kind)
     if found is Kind.DATA and getattr(value.dtype, "hasobject", False):
         return Kind.OPAQUE
-    if found in (Kind.PLAIN, Kind.OPAQUE) and process_state.is_process_own(value):
+    may_be_own = found is Kind.OPAQUE or (found is Kind.PLAIN and not _holds_data(kind))
+    if may_be_own and process_state.is_process_own(value):
         return Kind.VALUE
     return found
 
@@ -106,6 +107,11 @@ def _of_class(kind: type) -> Kind:
         return Kind.PLAIN
     # What is hashed by its value does not change.
     return Kind.OPAQUE if vars_of_class(kind, "__hash__") in (None, object.__hash__) else Kind.VALUE
+
+
+@per_class
+def _holds_data(kind: type) -> bool:
+    return kind in _PLAIN_BASES or is_a(kind, "torch.nn", "Module")
 
 
 def _is_plain(kind: type) -> bool:

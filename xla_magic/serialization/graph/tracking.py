@@ -135,6 +135,8 @@ class Graph:
 def _is_plainly_same(node: Node) -> bool:
     if type(node.value) is dict or type(node.value) is list:
         return parts.are_same(node.parts.items, node.value)
+    if type(node.value) is collections.OrderedDict and not (node.value or node.parts.items):
+        return True  # Each layer of a model has a dozen, for its hooks.
     return node.fingerprint is None and node.parts.is_same(parts.read(node.value))
 
 

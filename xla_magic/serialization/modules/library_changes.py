@@ -151,8 +151,9 @@ def imported(words: Vocabulary) -> dict[int, Place]:
     for name in sorted(words.imports & sys.modules.keys() - {"__main__"}):
         if origins.is_users_module(sys.modules[name]):
             continue
-        for key, value in list(_dictionary(sys.modules[name]).items()):
-            if type(value) not in ATOMS and (key in words.names or "*" in words.strings):
+        own = _dictionary(sys.modules[name])
+        for key in list(own) if "*" in words.strings else own.keys() & words.names:
+            if type(value := own[key]) not in ATOMS:
                 found[id(value)] = Place((Step("module", name),), "attribute", key)
     return found
 

@@ -31,6 +31,13 @@ class Imports:
 
     def __init__(self) -> None:
         self.log, self.libraries = ImportLog(), LibraryScanner()
+        self._module_count = 0
+
+    def catch_up(self, namespace: Mapping[str, Any]) -> None:
+        """Take the first, slow look at new modules, so that no launch has to."""
+        if self._module_count != len(sys.modules):
+            self._module_count = len(sys.modules)
+            ModuleSender(self, namespace, Circumstances())
 
 
 class ModuleSender:
