@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from benchmarks import launching, load, pods, state
+from benchmarks import launching, load, pods, saving, state
 
 BENCHMARKS = {
     "warm": launching.warm_launch,
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "unchanged": state.unchanged_model,
     "array": load.large_array,
     "loop": load.training_loop,
+    "checkpoint": saving.pause,
     "flood": load.output_flood,
     "binder": load.quick_start_memory,
     "pods": pods.scale,

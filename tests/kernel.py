@@ -17,6 +17,7 @@ from jupyter_client.kernelspec import KernelSpec
 
 ROOT = Path(__file__).resolve().parent.parent
 OFFLINE = {"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v5litepod-8", "HF_HUB_OFFLINE": "1"}
+PATIENCE = float(os.environ.get("XLA_MAGIC_TEST_SECONDS", 200))
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
@@ -102,7 +103,7 @@ class Kernel:
     def start(self, code, allow_stdin=True):
         return Cell(self.client.execute(code, allow_stdin=allow_stdin, stop_on_error=False))
 
-    def finish(self, cell, answers=(), seconds=200):
+    def finish(self, cell, answers=(), seconds=PATIENCE):
         answers, deadline = list(answers), time.monotonic() + seconds
         while time.monotonic() < deadline:
             try:

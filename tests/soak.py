@@ -1,22 +1,25 @@
 """Many runs with random faults in one kernel. Not part of CI.
 
-python -m tests.soak [RUNS [SEED]]
+python -m tests.soak faults|saves [RUNS [SEED]]
 """
 
 import collections
+import contextlib
 import random
 import sys
 import tempfile
+import time
 import traceback
 from pathlib import Path
 
 import psutil
 
+from tests.checkpoint import cells
 from tests.controller import faults
 from tests.kernel import Kernel, eventually, is_alive
 
 
-def main(runs=500, seed=0):
+def plant_faults(runs=500, seed=0):
     draw, outcomes = random.Random(seed), collections.Counter()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as hook:
         Path(hook, "sitecustomize.py").write_text(faults.SITECUSTOMIZE)
@@ -42,5 +45,54 @@ def main(runs=500, seed=0):
     return outcomes["wrong"]
 
 
+SAVING = cells.training(
+    "-n 2 --backend torch FLAGS",
+    "checkpoint.loop(loader)",
+    "optimizer.step(); pathlib.Path(f'pid-{rank}').write_text(str(os.getpid()))",
+    "model = nn.parallel.DistributedDataParallel(model)",
+)
+
+
+def kill_during_saves(runs=200, seed=0):
+    """Each round kills a rank, a detached controller or the kernel as some save is being written."""
+    draw, outcomes = random.Random(seed), collections.Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        kernel = Kernel(folder)
+        kernel.run(cells.SETUP + "folder = 'whole'")
+        kernel.run(SAVING.replace("FLAGS", ""))
+        expected = kernel.value("weights")
+        for number in range(runs):
+            victim = draw.choices(["rank", "controller", "kernel"], [7, 2, 1])[0]
+            saves = Path(folder, f"round-{number}")
+            kernel.run(f"folder = {saves.name!r}")
+            cell = kernel.start(SAVING.replace("FLAGS", "--detach" * (victim == "controller")))
+            pid_file, begun = Path(folder, f"pid-{draw.randrange(2)}"), draw.randint(1, 9)
+            while not any(int(path.name[5:]) >= begun for path in saves.glob("save-*")):
+                time.sleep(0.001)
+            rank = psutil.Process(int(eventually(pid_file.read_text)))
+            ours = [own for own in rank.parents() if "xla_magic" in " ".join(own.cmdline())]
+            time.sleep(draw.random() / 200)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                {"rank": rank, "controller": ours[-1], "kernel": psutil.Process(kernel.pid)}[
+                    victim
+                ].kill()
+            if victim == "kernel":
+                kernel.close()
+                kernel = Kernel(folder)
+                kernel.run(f"{cells.SETUP}folder = {saves.name!r}")
+            else:
+                kernel.finish(cell)
+                kernel.attempt("%xla_wait")
+            assert eventually(lambda rank=rank: not is_alive(rank.pid))
+            text = kernel.run(SAVING.replace("FLAGS", "")).text
+            outcomes["right" if kernel.value("weights") == expected else "wrong"] += 1
+            outcomes.update([victim, *["torn"] * ("not written to its end" in text)])
+            if number % 20 == 19 or number == runs - 1:
+                print(f"{number + 1} rounds: {dict(outcomes)}", flush=True)
+        kernel.close()
+    return outcomes["wrong"]
+
+
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])) > 0)
+    soak = {"faults": plant_faults, "saves": kill_during_saves}[sys.argv[1]]
+    sys.exit(soak(*map(int, sys.argv[2:])) > 0)

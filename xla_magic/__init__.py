@@ -14,11 +14,13 @@ from xla_magic.errors import SpawnError, UsageError
 
 if TYPE_CHECKING:
     from xla_magic.api import fetch, last_run, put, runs, shell, spawn, stop
+    from xla_magic.checkpoint.checkpoint import Checkpoint
     from xla_magic.store.run import Rank, Run
     from xla_magic.worker.calls import attempt, log
 
 __version__ = "0.1.0"
 __all__ = [
+    "Checkpoint",
     "Rank",
     "Run",
     "SpawnError",
@@ -39,6 +41,7 @@ _HOMES = {
     **dict.fromkeys(("last_run", "runs", "spawn", "stop", "fetch", "put", "shell"), "api"),
     **dict.fromkeys(("attempt", "log"), "worker.calls"),
     **dict.fromkeys(("Rank", "Run"), "store.run"),
+    "Checkpoint": "checkpoint.checkpoint",
 }
 sys.meta_path.append(aliases.AliasFinder())
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar, overload
 
 from xla_magic.client import host_commands, session
-from xla_magic.client.handle import RunHandle
+from xla_magic.client.handle import Handle
 from xla_magic.client.program import Program
 from xla_magic.errors import UsageError
 from xla_magic.options import flags, parsing
@@ -87,7 +87,7 @@ def spawn(
 spawn.__doc__ = f"{spawn.__doc__}\n{textwrap.indent(flags.help_page(), '    ')}"
 
 
-def start(program: Program, options: Options) -> tuple[RunHandle, Any]:
+def start(program: Program, options: Options) -> tuple[Handle, Any]:
     """Launch, and follow the run unless it is in the background."""
     if context.find():
         raise UsageError(
@@ -96,7 +96,9 @@ def start(program: Program, options: Options) -> tuple[RunHandle, Any]:
     with writes.paused():
         handle = session.current().submit(program, options)
         if options.background:
-            viewers.show_in_background(handle.run, options.display, handle.request_stop)
+            viewers.show_in_background(
+                handle.run, options.display, handle.request_stop, options.detach
+            )
             return handle, handle.run
         return handle, handle.follow(lambda: viewers.choose(handle.run, options.display))
 
@@ -112,7 +114,7 @@ def runs() -> list[Run]:
 
 
 def stop() -> list[str]:
-    """Stop the background runs and free the kept ranks. Says what it ended."""
+    """Stop the background and detached runs, and free the kept ranks. Says what it ended."""
     return session.current().stop()
 
 

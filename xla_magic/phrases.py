@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Iterable
 
 
@@ -67,3 +68,15 @@ def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
 
 def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
+
+
+def parse_duration(text: str) -> float | None:
+    """Seconds, from text such as 30, 90s, 10m, 8.5h or 1h30m."""
+    number = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
+    parts = (rf"(?:({number}) ?{unit} ?)?" for unit in ("h", "m(?:in)?", "s?"))
+    found = re.fullmatch("".join(parts), text.strip().lower()) if len(text) < 40 else None
+    if not found or not any(found.groups()):
+        return None
+    return sum(
+        float(own or 0) * unit for own, unit in zip(found.groups(), (3600, 60, 1), strict=True)
+    )

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import glob
 import os
 import signal
 import socket
 import struct
 import sys
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from xla_magic.diagnostics import suppress
@@ -23,6 +24,7 @@ LINUX = sys.platform == "linux" and os.environ.get("XLA_MAGIC_PORTABLE") != "1"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SIOCGIFADDR = 0x8915
+_MARK = "xla-magic: "
 _VMSTAT = Path("/proc/vmstat")
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -248,6 +250,27 @@ def environment_at_start() -> dict[str, str]:
     """This process's variables before it changed any. Elsewhere, as they are now."""
     entries = read("/proc/self/environ").split("\0") if LINUX else []
     return dict(entry.split("=", 1) for entry in entries if "=" in entry) or dict(os.environ)
+
+
+@contextlib.contextmanager
+def marked(text: str) -> Iterator[None]:
+    """Show something to this user's other processes, in a way that no crash leaves behind."""
+    descriptor = os.memfd_create(f"{_MARK}{text}") if LINUX else os.open(os.devnull, os.O_RDONLY)
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def marks_above(pid: int) -> list[str]:
+    """Those of its parent, and of that one's ancestors."""
+    found = []
+    while LINUX and (pid := _field(read(f"/proc/{pid}/status"), "PPid:")) > 1:
+        for link in glob.glob(f"/proc/{pid}/fd/*"):
+            with contextlib.suppress(OSError):
+                _, is_mark, text = os.readlink(link).partition(f"/memfd:{_MARK}")
+                found += [text.removesuffix(" (deleted)")] * bool(is_mark)
+    return found
 
 
 def has_loaded(library: str) -> bool:

@@ -152,3 +152,52 @@ def test_what_took_its_world_from_the_kernel_is_refused_by_name(kernel, made):
     error = kernel.fail("%%xla_spawn -n 2\nprint(thing)", "UsageError").error
     assert "`thing` was built in the notebook" in error
     assert "create it in the cell" in error
+
+
+@pytest.mark.parametrize("library", ["transformers", "lightning"])
+def test_a_trainer_saves_and_stops_by_its_own_means(kernel, library):
+    kernel.run(
+        LIGHTNING
+        + """
+import transformers
+def pause(step):
+    if step == 3 and not resumes:
+        open(f'paused-{library}', 'w')
+        while not xla_magic.worker.context.hook(xla_magic.worker.orderly_stop.OrderlyStop).wanted:
+            time.sleep(0.01)
+    steps.append(step)
+class Pause(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        pause(state.global_step)
+class Paused(Module):
+    def on_train_batch_start(self, *_):
+        pause(self.global_step)
+class WithLoss(Net):
+    def forward(self, x, labels):
+        return {'loss': F.cross_entropy(super().forward(x), labels)}
+"""
+        + f"library, resumes, steps = {library!r}, False, []"
+    )
+    cell = (
+        "%%xla_spawn -n 2 --out steps\n"
+        + {
+            "transformers": """
+arguments = transformers.TrainingArguments('out', max_steps=90, per_device_train_batch_size=2, report_to=[])
+rows = [{'x': x, 'labels': y} for x, y in zip(X, Y)]
+trainer = transformers.Trainer(WithLoss(), arguments, train_dataset=rows, callbacks=[Pause()])
+trainer.train(resume_from_checkpoint=resumes)
+""",
+            "lightning": """
+trainer = L.Trainer(accelerator='tpu', max_steps=90, logger=False, enable_progress_bar=False)
+trainer.fit(Paused(), DataLoader(data, 2), ckpt_path='checkpoints/last.ckpt' if resumes else None)
+""",
+        }[library]
+    )
+    running = kernel.start(cell)
+    kernel.wait_for(f"paused-{library}")
+    kernel.interrupt()
+    assert "To go on, run the cell with trainer." in kernel.finish(running).error
+    kernel.run("resumes = True")
+    kernel.run(cell)
+    first, *_, last = kernel.value("steps")
+    assert 3 < first < 40 and last == 89

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import sys
-from types import SimpleNamespace
 
 from xla_magic import origins
 from xla_magic.client import packing
@@ -134,12 +133,14 @@ class Notebook(Process):
             rank.job(as_bytes(packed.buffers), program.cell.source, options, packed.warnings)
             for rank in (self.ranks if kept else ranks)
         ]
-        spec = SimpleNamespace(outs=options.out, gathers=options.gather, items=())
-        loader = ResultLoader(spec, UnpickleContext(self.namespace, definitions))
+        home = UnpickleContext(self.namespace, definitions)
+        loader = ResultLoader(options.out, options.gather, home, has_items=False)
         with self.entered():
             outcome = loader.receive(Outcome(statuses=statuses))
             assert not outcome.cause, outcome.report
             if kept:
                 kept.note_end(outcome, was_followed=True)
-            loader.deliver(packed.originals, state)
+            loader.deliver(packed.originals)
+            if kept:
+                state.returned(options.out, options.gather, loader.merged)
         return packed.warnings

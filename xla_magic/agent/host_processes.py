@@ -7,9 +7,10 @@ import functools
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 
-from xla_magic import diagnostics, phrases, system
+from xla_magic import diagnostics, phrases, settings, system
 from xla_magic.agent.fork_servers import CannotStart, ForkServer, ForkServers
 from xla_magic.agent.shared_memory import SharedMemoryLeftovers
 from xla_magic.protocol.events import Output
@@ -22,7 +23,17 @@ from xla_magic.protocol.hosts import (
     StartFailed,
     Traced,
 )
-from xla_magic.protocol.messages import Message
+from xla_magic.protocol.messages import TAG, Message
+from xla_magic.protocol.ranks import (
+    GRACE_SECONDS,
+    WRITING_SECONDS,
+    CanSave,
+    NeedsGrace,
+    Release,
+    SaveAndStop,
+    Stopping,
+    StopReason,
+)
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import AGENT, CHUNK_BYTES, EVERY_SLOT, Frame
 
@@ -30,6 +41,7 @@ _GATHER_SECONDS = 0.01
 """Output waits this long for more, so that a chatty rank costs few frames."""
 _MOST_BACKLOG = 4 << 20
 """Beyond it, ranks wait for the controller to catch up."""
+_FOR_THE_AGENT = tuple(f'{{"{TAG}":"{own.tag}"'.encode() for own in (NeedsGrace, CanSave, Stopping))
 
 
 class HostProcesses:
@@ -39,10 +51,14 @@ class HostProcesses:
         self._channels: dict[int, FrameStream] = {}
         self._pids: dict[int, int] = {}
         self._leftovers: dict[int, SharedMemoryLeftovers] = {}
-        self._forgotten = False
+        self._forgotten = self._is_saving = False
+        self._env: dict[str, str] = {}
+        self._savers: set[int] = set()
+        self._grace: float | None = None
         self._kills_before = system.out_of_memory_kills()
 
     async def start(self, order: Start, servers: ForkServers) -> None:
+        self._env = order.warm.environment.env
         try:
             self.server = await servers.ready(order.warm)
             for process in range(len(order.processes)):
@@ -65,6 +81,22 @@ class HostProcesses:
                 system.kill_tree(pid)
             else:
                 system.send_signal(pid, signal.Signals[order.name])
+
+    async def let_go(self, reason: StopReason) -> None:
+        """The controller is gone, or this host is going. Give the ranks their time to clean up."""
+        self.relay(Frame.of(SaveAndStop(reason), slot=EVERY_SLOT))
+        to_next_item = settings.SAVE_SECONDS.get(self._env) if self._grace is None else self._grace
+        await self._until(lambda: self._is_saving or not self._savers, to_next_item)
+        await self._until(lambda: not (self._is_saving and self._savers), WRITING_SECONDS)
+        self.relay(Frame.of(Release(), slot=EVERY_SLOT))
+        for process in self._pids:
+            self.signal(Signal("SIGINT", process))
+        await self._until(lambda: False, GRACE_SECONDS if self._grace is None else self._grace)
+
+    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._pids and not condition() and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
 
     def forget(self) -> None:
         self._forgotten = True
@@ -123,10 +155,21 @@ class HostProcesses:
             self._send(Started(pid), slot)
 
     def _pass_on(self, slot: int, output: _Pipe, frame: Frame) -> None:
+        if frame.body.startswith(_FOR_THE_AGENT):
+            self._overhear(slot, frame.message())
         output.drain()  # What a rank printed comes before what it says next.
         self._uplink.send(frame._replace(topic=self._topic, slot=slot))
         if self._uplink.backlog > _MOST_BACKLOG and slot in self._channels:
             self._channels[slot].pause_until_drained(self._uplink)
+
+    def _overhear(self, slot: int, message: Message) -> None:
+        match message:
+            case NeedsGrace(seconds):
+                self._grace, self._is_saving = seconds, False
+            case CanSave(is_true):
+                (self._savers.add if is_true else self._savers.discard)(slot)
+            case Stopping():
+                self._is_saving = True
 
     def _send_output(self, slot: int, data: bytes) -> None:
         self._send(Output(data), slot)

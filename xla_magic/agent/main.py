@@ -20,7 +20,9 @@ from xla_magic.agent.fork_servers import CannotStart, ForkServers
 from xla_magic.agent.host_processes import HostProcesses
 from xla_magic.agent.requests import RequestHandler
 from xla_magic.diagnostics import suppress
+from xla_magic.machine import facts
 from xla_magic.protocol.hosts import CheckFresh, Forget, Ping, Reply, Signal, Start, Warm
+from xla_magic.protocol.ranks import StopReason
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import AGENT, Frame
 
@@ -57,6 +59,9 @@ class _Agent:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._done.set)
         await self._done.wait()
+        with system.marked(facts.LEAVING):
+            sets = list(self._process_sets.values())
+            await asyncio.gather(*(own.let_go(StopReason.TERMINATED) for own in sets))
         for processes in self._process_sets.values():
             processes.forget()
         self._requests.close()

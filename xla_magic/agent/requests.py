@@ -12,9 +12,10 @@ import tarfile
 import tempfile
 
 from xla_magic import system
+from xla_magic.agent import run_folders
 from xla_magic.machine import archives, facts
 from xla_magic.machine.blocking import in_thread
-from xla_magic.protocol.hosts import Archive, Chunk, Extract, Hold, Probe, Reply, Shell
+from xla_magic.protocol.hosts import Archive, Chunk, Extract, Hold, Probe, ReadFolder, Reply, Shell
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import CHUNK_BYTES, Frame
@@ -87,6 +88,11 @@ class RequestHandler:
                     await in_thread(lambda: archives.write(file, archives.match(folder, patterns)))
                     while data := await in_thread(lambda: file.read(CHUNK_BYTES)):
                         await self._send_chunk(topic, data)
+            case ReadFolder():
+                pieces, reply = await in_thread(lambda: run_folders.serve(request))
+                for piece in pieces:
+                    self._uplink.send(Frame.of(piece, topic))
+                return reply
             case Shell():
                 return await self._run(topic, request)
         return Reply()

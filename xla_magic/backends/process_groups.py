@@ -6,9 +6,10 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import IO, Any
 
 import torch.distributed as dist
 
@@ -19,6 +20,9 @@ from xla_magic.protocol.services import CurrentRank, RankServices
 
 FOREVER = timedelta(days=20)
 """A rank in a debugger, or in a long compilation, must not time the others out."""
+_TURN = timedelta(milliseconds=50)
+_diverting = threading.Lock()
+_diverters: list[tuple[int, IO[bytes]]] = []
 
 
 class RelayedStore(dist.Store):
@@ -52,19 +56,48 @@ def tcp_store(services: RankServices, rank: int) -> dist.Store:
     return store
 
 
+def gloo_group(store: RelayedStore, rank: int, members: Sequence[int], address: str) -> Any:
+    """A private one, which torch.distributed does not know of."""
+    store.set(f"here/{rank}", b"")
+    store.wait([f"here/{member}" for member in members])
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout, options._threads = FOREVER, 1
+    with without_gloo_banner():
+        return gloo(store, sorted(members).index(rank), len(members), options)
+
+
+def finish(work: Any) -> None:
+    """Wait in short turns, so that an interrupt gets through."""
+    while not work.is_completed():
+        with contextlib.suppress(RuntimeError):
+            work.wait(_TURN)
+    work.wait()
+
+
 @contextlib.contextmanager
 def without_gloo_banner() -> Iterator[None]:
     """Gloo announces each connection on descriptor 1. Anything else printed is passed on."""
-    saved = os.dup(1)
-    with tempfile.TemporaryFile() as held:
-        os.dup2(held.fileno(), 1)
-        try:
-            yield
-        finally:
-            os.dup2(saved, 1)
-            os.close(saved)
-            held.seek(0)
-            os.write(1, re.sub(rb"\[Gloo\] Rank .*\n", b"", held.read()))
+    with _diverting:
+        _diverters.append(_diverters[0] if _diverters else _divert())
+    try:
+        yield
+    finally:
+        with _diverting:  # Two ranks in one process connect at the same time.
+            saved, held = _diverters.pop()
+            if not _diverters:
+                os.dup2(saved, 1)
+                os.close(saved)
+                with held:
+                    held.seek(0)
+                    os.write(1, re.sub(rb"\[Gloo\] Rank .*\n", b"", held.read()))
+
+
+def _divert() -> tuple[int, IO[bytes]]:
+    saved, held = os.dup(1), tempfile.TemporaryFile()  # noqa: SIM115
+    os.dup2(held.fileno(), 1)
+    return saved, held
 
 
 class GroupWatch:

@@ -55,6 +55,9 @@ class Runtime(abc.ABC):
     def close(self) -> None:
         """The process is about to exit."""
 
+    def flush(self) -> None:  # noqa: B027  Only lazy devices have anything to do.
+        """Start what is pending, without waiting for it or counting a step."""
+
     def seed(self) -> None:  # noqa: B027  Nothing to do on CPU.
         """Start the device's generator from the CPU generator's seed."""
 

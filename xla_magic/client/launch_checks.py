@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from xla_magic import phrases
+from xla_magic import phrases, settings
+from xla_magic.client import foresight
 from xla_magic.client.program import Program
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
@@ -16,7 +17,13 @@ from xla_magic.serialization.pack_request import PackedVariables
 from xla_magic.serialization.sync_state import SyncState
 
 
-def check_inputs(program: Program, options: Options) -> None:
+def check_inputs(program: Program, options: Options, env: Mapping[str, str]) -> None:
+    if options.detach and (options.results or program.call) and not settings.STORE_RESULTS.get(env):
+        raise UsageError(
+            f"A detached run returns its results through its folder, but "
+            f"{settings.STORE_RESULTS.name} is 0. Unset that, or save them in the cell and drop "
+            "--out and --gather."
+        )
     for name in options.in_:
         if name not in program.namespace:
             known = phrases.suggestion(name, program.namespace)
@@ -46,7 +53,22 @@ def _is_notebooks_class(value: object) -> bool:
     return isinstance(value, type) and value.__module__ == "__main__"
 
 
-def warnings(program: Program, options: Options, packed: PackedVariables) -> Iterator[str]:
+def warnings(
+    program: Program,
+    options: Options,
+    packed: PackedVariables,
+    sync_state: SyncState | None,
+    world_size: int,
+) -> Iterator[str]:
+    if not {"globals", "exec"} & packed.helper_reads:
+        defined = {
+            *options.given_names,
+            *packed.helper_writes,
+            *(sync_state.in_ranks if sync_state else ()),
+        }
+        yield from foresight.undefined_names(program, defined)
+    if packed.helper_writes.isdisjoint(options.results):
+        yield from foresight.lost_results(program, options, world_size)
     yield from _hidden_names(program, options, packed)
     yield from _in_shared_memory(program, packed)
     yield from _left_behind(program, options, packed)

@@ -10,6 +10,7 @@ from typing import IO
 from xla_magic import phrases, system
 from xla_magic.client import colab_secrets, launch_checks, packing, user_modules
 from xla_magic.client.program import Program
+from xla_magic.client.resuming import Earlier
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.spec import PlacementRequest, RunSpec
 from xla_magic.errors import UsageError
@@ -30,6 +31,7 @@ class Prepared:
     """What went into the payload, for the client's own bookkeeping."""
     files: contextlib.ExitStack
     """Closes the files that the spec names."""
+    earlier: Earlier | None = None
 
 
 def prepare(
@@ -41,12 +43,13 @@ def prepare(
     sync_state: SyncState | None = None,
     *,
     is_first: bool = True,
+    earlier: Earlier | None = None,
 ) -> Prepared:
     """Refuses, with UsageError, a run that cannot work. `is_first` says that the ranks are new."""
     world_size, hosts = placement.layout.first.world_size, placement.hosts
     if options.ranks and max(options.ranks) >= world_size:
         raise UsageError(f"--ranks {max(options.ranks)}: the ranks are 0 to {world_size - 1}.")
-    launch_checks.check_inputs(program, options)
+    launch_checks.check_inputs(program, options, request.environment.env)
     packed = packing.pack(
         program,
         options,
@@ -59,7 +62,7 @@ def prepare(
     launch_checks.check_results(program, options, packed, sync_state)
     check_fit(packed, world_size // len(hosts), min(host.facts.memory for host in hosts))
     warnings = [*placement.layout.warnings * is_first, *packed.warnings]
-    warnings += launch_checks.warnings(program, options, packed)
+    warnings += launch_checks.warnings(program, options, packed, sync_state, world_size)
     with contextlib.ExitStack() as files:
         payload = _store(files, lambda file: file.writelines(packed.buffers.pieces()))
         packed.buffers = PickleBuffers(())  # It held on to the notebook's arrays.
@@ -70,7 +73,7 @@ def prepare(
             pinned = _store(files, lambda file: pinned_modules.write(file, sources))
         if not placement.is_local and (needed := user_modules.files(packed.modules)):
             carried = _store(files, lambda file: archives.write(file, needed))
-        cell, each = program.cell, options.each
+        cell = program.cell
         spec = RunSpec(
             placement=request,
             cell=Source(program.label, cell.source, cell.flags, cell.last_expression)
@@ -81,15 +84,20 @@ def prepare(
             carried_modules=carried,
             preloads=tuple(sorted(_modules_to_preload(program, packed))),
             sources=packed.sources,
-            items=tuple(f"{each.name}={_brief(item)}" for item in each.items) if each else (),
+            items=labels(options),
             outs=options.out,
-            gathers=(*options.gather, *([RETURN_VALUE] if program.call else [])),
+            gathers=gathers(program, options),
             ranks=options.ranks,
             keep=options.keep,
             debug=options.debug,
             timeout=options.timeout,
             grace=options.grace,
             retries=options.retries,
+            time_limit=options.time_limit,
+            detach=options.detach,
+            first_item=earlier.run.finished_items if earlier else 0,
+            earlier_results=earlier.stored if earlier else (),
+            notes=(earlier.note(cell.source if cell else ""),) if earlier else (),
             put=options.put,
             fetch=options.fetch,
             secrets={
@@ -102,7 +110,16 @@ def prepare(
             | {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()},
             unsent=tuple(str(name) for name in list(program.namespace) if name not in packed.sizes),
         )
-        return Prepared(spec, packed, files.pop_all())
+        return Prepared(spec, packed, files.pop_all(), earlier)
+
+
+def labels(options: Options) -> tuple[str, ...]:
+    each = options.each
+    return tuple(f"{each.name}={_brief(item)}" for item in each.items) if each else ()
+
+
+def gathers(program: Program, options: Options) -> tuple[str, ...]:
+    return (*options.gather, *([RETURN_VALUE] if program.call else []))
 
 
 def _store(files: contextlib.ExitStack, write: Callable[[IO[bytes]], object]) -> str:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from types import FunctionType, ModuleType
 from typing import Any
 
-from xla_magic import origins, phrases
-from xla_magic.controller.outcome import Outcome
-from xla_magic.controller.rank_status import RankStatus
-from xla_magic.controller.spec import RunSpec
+from xla_magic import origins
+from xla_magic.controller.outcome import Outcome, with_problems
+from xla_magic.errors import UsageError
 from xla_magic.protocol.events import Cause
 from xla_magic.protocol.ranks import RETURN_VALUE
 from xla_magic.serialization import results
@@ -18,38 +16,74 @@ from xla_magic.serialization.graph import changes, fingerprints, merging, parts,
 from xla_magic.serialization.graph.kinds import Kind
 from xla_magic.serialization.graph.merging import Match
 from xla_magic.serialization.graph.tracking import Graph
-from xla_magic.serialization.sync_state import SyncState
 from xla_magic.serialization.unpickling import UnpickleContext
+from xla_magic.store import result_files
+from xla_magic.store.run import Run
+
+_Problems = dict[str, list[int]]
+"""The ranks that have each."""
 
 
 class ResultLoader:
     """The controller's Receiver. Only `deliver` changes the notebook."""
 
-    def __init__(self, spec: RunSpec, context: UnpickleContext) -> None:
-        self._spec, self._context = spec, context
+    def __init__(
+        self,
+        outs: Sequence[str],
+        gathers: Sequence[str],
+        context: UnpickleContext,
+        *,
+        has_items: bool,
+    ) -> None:
+        self._outs, self._gathers, self._has_items = outs, gathers, has_items
+        self._context = context
         self.values: dict[str, Any] = {}
         self.last_expression: dict[str, str] = {}
         """As a MIME bundle."""
         self.exception: BaseException | None = None
+        self.merged: set[int] = set()
+        """The ids of the objects that were changed in place."""
         self._copies: dict[int, Any] = {}
+        self._unfinished: dict[str, Any] = {}
+        self._with_gaps: dict[str, Any] = {}
+
+    @classmethod
+    def of_stored(cls, run: Run, context: UnpickleContext) -> ResultLoader:
+        """Raises UsageError if they may not, or cannot, be loaded."""
+        loader = cls(run.outs, run.gathers, context, has_items=bool(run.items))
+        for _, event in sorted(run.stored.items()):
+            data = dict.fromkeys(event.ranks, bytearray()) | result_files.read(run.directory, event)
+            values, problems = loader._load(data)
+            if problems:
+                raise UsageError(f"Run {run.id}: {next(iter(problems))}")
+            loader._take(values, is_whole=event.is_whole)
+        return loader
 
     @property
     def names(self) -> list[str]:
-        return list(self.values)
+        return list(self.recoverable)
+
+    @property
+    def recoverable(self) -> dict[str, Any]:
+        """Also what an item of --each had set when it failed, which is in no list."""
+        unfinished = {f"{name}_unfinished": own for name, own in self._unfinished.items()}
+        return self.values | self._with_gaps | unfinished
+
+    def is_for(self, namespace: dict[str, Any] | None) -> bool:
+        return namespace is None or namespace is self._context.namespace
 
     def receive(self, outcome: Outcome) -> Outcome:
         active = [status for status in outcome.statuses if status.is_active]
-        values, problems = self._load(active)
-        if problems and not outcome.cause:
-            lines = [f"  {phrases.ranks(ranks)}: {text}" for text, ranks in problems.items()]
-            heading = "the cell ran, but not every result came back, so no variable was changed."
-            report, rank = "\n".join([heading, *lines[:10]]), next(iter(problems.values()))[0]
-            outcome = replace(outcome, cause=Cause.RESULTS, report=report, rank=rank)
-        if not self._spec.items:
-            self.values = values
-        elif not outcome.cause:
-            for name, value in values.items():
-                self.values.setdefault(name, []).append(value)
+        values, problems = self._load({status.rank: status.results for status in active})
+        for status in active:
+            status.results = bytearray()
+            for text in status.finished.problems.values() if status.finished else ():
+                problems.setdefault(text, []).append(status.rank)
+        outcome = with_problems(outcome, problems)
+        if outcome.cause is Cause.RESULTS and not self._has_items:  # Only %xla_recover gives these.
+            lacking = (n for own in active for n in self._gathers if n not in own.result_names)
+            self._with_gaps = {name: values.pop(name) for name in values.keys() & {*lacking}}
+        self._take(values, is_whole=not outcome.cause)
         self.last_expression = active[0].finished.value if active and active[0].finished else {}
         self.exception = None
         if outcome.culprits and (failed := outcome.culprits[0].failed):
@@ -57,14 +91,17 @@ class ResultLoader:
             self.exception = results.unpack_exception(failed.data, explicit, self._context)
         return outcome
 
-    def deliver(self, originals: Graph, sync_state: SyncState | None) -> None:
+    def deliver(self, originals: Graph, *, with_unfinished: bool = False) -> dict[str, Any]:
         """Put the results into the notebook. An object that was sent is changed in place."""
-        namespace, spec = self._context.namespace, self._spec
-        values = {name: own for name, own in self.values.items() if name != RETURN_VALUE}
+        namespace, found = (
+            self._context.namespace,
+            self.recoverable if with_unfinished else self.values,
+        )
+        values = {name: own for name, own in found.items() if name != RETURN_VALUE}
         loaded, copies, self._copies = set(map(id, values.values())), self._copies, {}
         replacements = _merge(values, copies, originals)
         namespace.update(values)
-        self.values |= values
+        self.values |= {name: values[name] for name in values.keys() & self.values.keys()}
         if replacements:
             world = [namespace, *origins.users_modules().values()]
             merging.substitute(world, replacements, limit=merging.MOST_SEARCHED)
@@ -72,29 +109,33 @@ class ResultLoader:
             self._context.followed.pop().settle(
                 lambda held, own: id(held) in loaded or tracking.are_alike(held, own)
             )
-        if sync_state:
-            gathers = [name for name in spec.gathers if name in values]
-            sync_state.returned(spec.outs, gathers, copies.keys() & originals.nodes.keys())
+        self.merged = copies.keys() & originals.nodes.keys()
+        return values
 
-    def _load(self, active: Sequence[RankStatus]) -> tuple[dict[str, Any], dict[str, list[int]]]:
-        """The values by name, and the ranks that have each problem."""
-        by_rank: list[dict[str, Any]] = []
-        problems: dict[str, list[int]] = {}
-        for status in active:
-            data, status.results = status.results, bytearray()
-            own, failures = (
-                results.unpack(data, self._context) if data and status.finished else ({}, {})
-            )
-            unsent = status.finished.problems if status.finished else {}
-            for text in (*unsent.values(), *failures.values()):
-                problems.setdefault(text, []).append(status.rank)
+    def _take(self, values: dict[str, Any], *, is_whole: bool) -> None:
+        """A retry that fails early does not wipe out what the attempt before it had."""
+        if not self._has_items:
+            self.values = values if is_whole else self.values | values
+        elif is_whole:
+            self._unfinished = {}
+            for name, value in values.items():
+                self.values.setdefault(name, []).append(value)
+        else:
+            self._unfinished |= values
+
+    def _load(self, pickles: Mapping[int, bytearray]) -> tuple[dict[str, Any], _Problems]:
+        """A gathered list has None for a rank that lacks the name."""
+        by_rank, problems = list[dict[str, Any]](), _Problems()
+        for rank, data in pickles.items():
+            own, failures = results.unpack(data, self._context) if data else ({}, {})
+            for text in failures.values():
+                problems.setdefault(text, []).append(rank)
             by_rank.append(own)
         first = by_rank[0] if by_rank else {}
         self._copies = first.get(results.IDENTITIES, {})
-        values = {name: first[name] for name in self._spec.outs if name in first}
-        for name in self._spec.gathers:
-            if by_rank and all(name in own for own in by_rank):
-                values[name] = [own[name] for own in by_rank]
+        values = {name: first[name] for name in self._outs if name in first}
+        for name in (name for name in self._gathers if any(name in own for own in by_rank)):
+            values[name] = [own.get(name) for own in by_rank]
         return values, problems
 
 

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from xla_magic import settings, system
 from xla_magic.backends.request import DeviceRequest
-from xla_magic.client import environment
-from xla_magic.client.handle import RunHandle
+from xla_magic.client import environment, resuming
+from xla_magic.client.handle import Handle
 from xla_magic.client.kept import KeptRanks
-from xla_magic.client.prepare import prepare
+from xla_magic.client.own_run import OwnRun
+from xla_magic.client.prepare import Prepared, gathers, labels, prepare
 from xla_magic.client.program import Program
+from xla_magic.client.stored_run import StoredRun
 from xla_magic.controller import placement
 from xla_magic.controller.event_loop import EventLoop
+from xla_magic.controller.hosts import detaching
 from xla_magic.controller.hosts.connections import ReadyHost
+from xla_magic.controller.hosts.mirror import Mirror
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.resources import Resources
 from xla_magic.controller.run_controller import KEPT_LEAVE_SECONDS, KEPT_STATE_GONE
 from xla_magic.controller.spec import PlacementRequest
+from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.serialization.modules.sending import Imports
@@ -29,27 +36,33 @@ from xla_magic.serialization.sync_state import SyncState
 from xla_magic.store import folders, history
 from xla_magic.store.run import Run
 
+_MOST_RECOVERABLE = 3
+
 
 class Session:
     def __init__(self, resources: Resources | None = None) -> None:
         self.resources = resources or Resources()
         self.loop = EventLoop()
-        self.last: RunHandle | None = None
+        self.last: Handle | None = None
         self.imports = Imports()
         self.watched: dict[str, Any] | None = None
         """The namespace whose statements are watched while ranks are kept."""
         self._packing = threading.Lock()
-        self._handles: list[RunHandle] = []
+        self._handles: list[Handle] = []
+        self._recoverable = collections.deque[Handle](maxlen=_MOST_RECOVERABLE)
+        """The latest runs that did not succeed, since their results may be in memory only."""
         self._lock = threading.Lock()
         """spawn() may be called from several threads."""
         self._kept: KeptRanks | None = None
         self._env_at_start = system.environment_at_start()
 
     @property
-    def unjoined(self) -> list[RunHandle]:
+    def unjoined(self) -> list[Handle]:
         """The runs whose end nobody has waited for yet."""
         with self._lock:
-            self._handles = [handle for handle in self._handles if not handle.is_joined]
+            joined = [handle for handle in self._handles if handle.is_joined]
+            self._handles = [handle for handle in self._handles if handle not in joined]
+            self._recoverable += (own for own in joined if own.run.cause and own.has_results)
             return list(self._handles)
 
     @property
@@ -58,10 +71,10 @@ class Session:
             self._kept = None
         return self._kept
 
-    def submit(self, program: Program, options: Options) -> RunHandle:
+    def submit(self, program: Program, options: Options) -> Handle:
         """Start a run, or refuse it with UsageError."""
         self.imports.log.start()
-        kept = self._kept_for(options)
+        kept, earlier = self._kept_for(options), self._earlier(program, options)
         if kept:
             request = self.request(
                 kept.options.hosts, kept.options.devices, kept.env | {**options.env}
@@ -81,13 +94,23 @@ class Session:
         state = kept.sync_state if kept else None
         with self._packing:
             prepared = prepare(
-                program, options, request, place, self.imports, state, is_first=is_first
+                program,
+                options,
+                request,
+                place,
+                self.imports,
+                state,
+                is_first=is_first,
+                earlier=earlier,
             )
+        if options.detach:
+            self.last = self._detach(prepared, place, options)
+            return self.last
         try:
             if kept:
                 kept.note_launch(program, options, prepared.packed)
                 self._kept = kept
-            handle = RunHandle(self.loop, self.resources, program, options, prepared, place, kept)
+            handle = OwnRun(self.loop, self.resources, program, options, prepared, place, kept)
         except BaseException:
             prepared.files.close()
             raise
@@ -123,34 +146,105 @@ class Session:
             self.loop.submit(warming)
 
     def open_run(self, directory: Path) -> Run | None:
-        own = {handle.run.directory: handle.run for handle in (*self.unjoined, self.last) if handle}
-        return own.get(directory) or history.load(directory)
+        handle = self._open(directory)
+        return handle.run if handle else None
+
+    def handle_of(self, run: Run) -> Handle:
+        assert isinstance(run.owner, Handle)
+        return run.owner
+
+    def follow(self, run: Run) -> Handle:
+        """Its handle, which from now on keeps up with it, whichever process runs it."""
+        if isinstance(handle := self.handle_of(run), StoredRun):
+            handle.keep_fresh()
+        return handle
+
+    def newest_runs(self) -> Iterator[Run]:
+        return filter(None, map(self.open_run, folders.directories(os.getcwd())[::-1]))
 
     def runs(self) -> list[Run]:
-        return list(filter(None, map(self.open_run, folders.directories(os.getcwd()))))
+        return list(self.newest_runs())[::-1]
 
     def last_run(self) -> Run | None:
-        if self.last:
-            return self.last.run
-        return next(filter(None, map(history.load, folders.directories(os.getcwd())[::-1])), None)
+        return self.last.run if self.last else next(self.newest_runs(), None)
 
-    def stop(self) -> list[str]:
+    def joinable(self) -> list[Handle]:
+        """This kernel's background runs, and the directory's detached ones."""
+        with suppress(FileNotFoundError):  # The directory has been deleted.
+            for directory in folders.directories(os.getcwd()):
+                if os.path.exists(directory / folders.DETACHED):
+                    self._open(directory)
+        return self.unjoined
+
+    def stop(self, *, spares_detached: bool = False) -> list[str]:
         """Stop the running runs and free the kept ranks. Says what it ended."""
-        running = [handle for handle in self.unjoined if handle.is_running]
+        handles = self.unjoined if spares_detached else self.joinable()
+        running = [
+            own for own in handles if own.is_running and not (spares_detached and own.is_detached)
+        ]
         for handle in running:
             handle.request_stop()
         for handle in running:
             handle.wait_until_ended()
-            handle.is_joined = True
+            handle.join()
         freed = self._free_kept()
         return [f"run {handle.run.id}" for handle in running] + (
             [freed.describe()] if freed else []
         )
 
     def close(self) -> None:
-        """End all of our processes. The session can be used again."""
-        self.stop()
+        """End all of our processes, but for detached runs. The session can be used again."""
+        self.stop(spares_detached=True)
         self.loop.call(self.resources.close)
+
+    def _open(self, directory: Path) -> Handle | None:
+        known = (*self.unjoined, *self._recoverable, self.last)
+        if found := next((own for own in known if own and own.run.directory == directory), None):
+            return found
+        mirror = None
+        if remote := folders.remote_of(directory):
+            request = functools.partial(self.request, remote.hosts)
+            mirror = Mirror(directory, remote, self.loop, self.resources.connections, request)
+            if not folders.has_ended(directory):
+                mirror.update_if_due()
+        if not (reader := history.Reader(directory)).has_run:
+            return None
+        handle = StoredRun(reader, mirror)
+        if handle.is_detached and directory.stat().st_uid == os.getuid():
+            with self._lock:
+                self._handles.append(handle)
+        return handle
+
+    def _detach(self, prepared: Prepared, place: Placement, options: Options) -> Handle:
+        spec, packed = prepared.spec, prepared.packed
+        with prepared.files:
+            directory = Path(self.loop.wait(detaching.start(spec, place.hosts)))
+        if detaching.is_remote(place.hosts):
+            cwd = spec.placement.notebook.cwd
+            directory = folders.create_copy(
+                folders.Remote(options.hosts, str(directory), cwd, [*spec.fetch])
+            )
+        if prepared.earlier:
+            prepared.earlier.carry_over(directory)
+        handle = self._open(directory)
+        if not isinstance(handle, StoredRun):
+            raise UsageError(f"The run was detached, but its folder {directory} cannot be read.")
+        handle.display, handle.originals = options.display, packed.originals
+        handle.uses_tpu = place.layout.first.device == "tpu"
+        for token, definition in packed.definitions.items():
+            handle.definitions.add(token, definition)
+        return handle
+
+    def _earlier(self, program: Program, options: Options) -> resuming.Earlier | None:
+        if not options.resume:
+            return None
+        runs = self.newest_runs()
+        if is_named := isinstance(options.resume, str):
+            runs = filter(None, [self.open_run(history.find(os.getcwd(), str(options.resume)))])
+        names = [*options.out, *gathers(program, options)]
+        return resuming.find(
+            runs, labels(options), names, is_named=is_named, needs_files=options.detach
+        )
 
     def _free_kept(self) -> KeptRanks | None:
         kept, self._kept = self.kept, None
@@ -160,12 +254,12 @@ class Session:
 
     def _kept_for(self, options: Options) -> KeptRanks | None:
         """The kept ranks that this cell continues in."""
-        kept_runs = [handle for handle in self.unjoined if handle.options.keep]
+        kept_runs = [own for own in self.unjoined if isinstance(own, OwnRun) and own.kept]
         is_busy = any(handle.is_running for handle in kept_runs)
         if options.keep and is_busy:
             raise UsageError("The kept ranks are busy with a background run. %xla_wait for it.")
         for handle in kept_runs:
-            handle.update_kept()
+            handle.note_end()
         if self.kept and not is_busy and (loss := self.kept.loss()):
             self._free_kept()
             if options.keep:
@@ -180,8 +274,12 @@ class Session:
         return self.kept
 
     def _who_has_the_tpu(self) -> str:
-        if any(own.is_running and own.layout.first.device == "tpu" for own in self.unjoined):
-            return "The TPU is in use by a background run. %xla_wait for it, or %xla_stop it."
+        for own in (own for own in self.unjoined if own.is_running and own.uses_tpu):
+            kind = "the detached" if own.is_detached else "a background"
+            return (
+                f"The TPU is in use by {kind} run {own.run.id}. %xla_wait {own.run.id} joins it, "
+                f"and %xla_stop {own.run.id} ends it."
+            )
         if self.kept and self.kept.layout.first.device == "tpu":
             return (
                 f"The TPU is in use by {self.kept.describe()}. Add --keep to continue in them, or "

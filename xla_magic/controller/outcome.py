@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 
+from xla_magic import phrases
 from xla_magic.controller.rank_status import RankStatus
 from xla_magic.protocol.events import Cause, RunState
+
+DOUBLE_CLICK_SECONDS = 1.5
 
 
 @dataclass
@@ -13,10 +17,24 @@ class StopRequest:
     """Counts the user's requests. Any thread may add one, and must then wake the controller."""
 
     count: int = 0
+    is_late: bool = False
+    """Whether the time limit has come."""
+    is_doubled: bool = False
+    """Whether a request followed the first at once."""
+    _first: float = 0
+
+    def add(self) -> None:
+        """A request that follows the first at once is a double click, and does not count."""
+        if not self.count:
+            self.count, self._first = 1, time.monotonic()
+        elif time.monotonic() - self._first > DOUBLE_CLICK_SECONDS:
+            self.count += 1
+        else:
+            self.is_doubled = True
 
     @property
     def is_set(self) -> bool:
-        return self.count > 0
+        return self.count > 0 or self.is_late
 
     @property
     def is_urgent(self) -> bool:
@@ -36,9 +54,30 @@ class Outcome:
     culprits: list[RankStatus] = field(default_factory=list)
     """Those that failed by themselves, the first cause first."""
     is_kept: bool = False
+    how_to_go_on: str = ""
+    """If the ranks saved their state as they stopped."""
+
+    @property
+    def is_worth_a_retry(self) -> bool:
+        """A name that is missing will be missing again."""
+        failed = self.culprits[0].failed if self.culprits else None
+        is_typo = failed and failed.chain[-1].type in ("NameError", "UnboundLocalError")
+        final = (None, Cause.STOP, Cause.TIME_LIMIT, Cause.PATCH, Cause.RESULTS)
+        return self.cause not in final and not is_typo
 
     @property
     def state(self) -> RunState:
         if self.cause is None:
             return RunState.SUCCEEDED
-        return RunState.STOPPED if self.cause is Cause.STOP else RunState.FAILED
+        is_stopped = self.cause in (Cause.STOP, Cause.TIME_LIMIT, Cause.TERMINATED)
+        return RunState.STOPPED if is_stopped else RunState.FAILED
+
+
+def with_problems(outcome: Outcome, problems: dict[str, list[int]]) -> Outcome:
+    """A success is none if results are missing. `problems` has the ranks that have each."""
+    if not problems or outcome.cause:
+        return outcome
+    lines = [f"  {phrases.ranks(ranks)}: {text}" for text, ranks in problems.items()]
+    heading = "the cell ran, but not every result came back, so no variable was changed."
+    report, rank = "\n".join([heading, *lines[:10]]), next(iter(problems.values()))[0]
+    return replace(outcome, cause=Cause.RESULTS, report=report, rank=rank)

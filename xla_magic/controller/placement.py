@@ -55,7 +55,8 @@ async def place(
 ) -> Placement:
     """`chips_in_use` says why, if one of this kernel's own runs has the TPU."""
     device = request.devices.device
-    for checks_left in reversed(range(_DYING_CHECKS)):
+    checks_left = _DYING_CHECKS
+    while True:
         hosts = await connections.survey(request)
         problems = preflight.unreachable(hosts)
         if any(not host.transport.is_local for host in hosts):
@@ -70,6 +71,7 @@ async def place(
         if plan.first.device == "tpu" and chips_in_use:
             raise UsageError(chips_in_use)
         held = _held(hosts, plan)
+        checks_left -= not all(problem.is_passing for problem in held)
         if not held or not checks_left or held[0].is_lasting:
             break
         await asyncio.sleep(0.2)

@@ -38,11 +38,22 @@ class RankStatus:
     has_left: bool = False
     compiled: dict[str, float] = field(default_factory=dict)
     tail: bytes = b""
+    incoming: bytearray = field(default_factory=bytearray)
     results: bytearray = field(default_factory=bytearray)
+    """A whole pickle."""
+    result_names: list[str] = field(default_factory=list)
+    can_save: bool = False
 
     @property
     def is_idle(self) -> bool:
         return self.idle is not None or self.exit is not None
+
+    @property
+    def is_rescuing(self) -> bool:
+        return bool(self.failed and self.failed.is_rescuing and not self.is_idle)
+
+    def take_results(self, names: list[str]) -> None:
+        self.results, self.incoming, self.result_names = self.incoming, bytearray(), names
 
     @property
     def is_faulty(self) -> bool:

@@ -47,6 +47,9 @@ class RankTracker:
         self.last_fault: float | None = None
         self.refusal = ""
         """Why the ranks must not run the cell: a required patch has failed."""
+        self.stop_reason: said.StopReason | None = None
+        """Why the ranks have agreed to save and stop."""
+        self.how_to_go_on = ""
         self.is_quiet = False
         self.on_loading: Callable[[Worker], None] = lambda worker: None
         pattern = registry.named(group.workers[0].plan.backend).startup_lines
@@ -139,7 +142,7 @@ class RankTracker:
             case Notice():
                 self._emit(message)
             case Chunk(data):
-                status.results += data
+                status.incoming += data
                 self.last_activity = now()
             case said.Digest():
                 if warning := self._digests.add(status.rank, message):
@@ -188,10 +191,19 @@ class RankTracker:
                     self.show(status, RankState.WAITING if group else RankState.RUNNING)
             case said.Finished():
                 status.finished = message
+                status.take_results(message.names)
                 self.show(status, RankState.DONE)
             case said.Failed():
-                status.failed = message
+                status.failed, status.incoming = message, bytearray()
                 self._note_fault(status)
+            case said.Rescued(names):
+                status.take_results(names)
+            case said.CanSave(is_true):
+                status.can_save = is_true
+            case said.Stopping(reason):
+                self.stop_reason = self.stop_reason or reason
+            case said.Stopped(text):
+                status.can_save, self.how_to_go_on = False, self.how_to_go_on or text
             case said.Idle():
                 status.idle = message
             case said.PatchFailed(text, is_required):

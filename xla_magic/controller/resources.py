@@ -27,6 +27,8 @@ class Resources:
         self.turns_chips = False
         """Whether libtpu last accepted two chips in their other orientation."""
         self.recompiles = RepeatedCompilation()
+        self.is_single_use = False
+        """Whether the process ends with its run."""
         self._to_prune: dict[str, Environment] = {}
 
     def prune_soon(self, environment: Environment) -> None:

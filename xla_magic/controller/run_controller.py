@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from xla_magic import diagnostics, phrases, settings
-from xla_magic.controller import event_loop, placement, report
+from xla_magic.controller import closing_words, event_loop, placement, report
 from xla_magic.controller.event_loop import Waiter
 from xla_magic.controller.hosts import transfers
 from xla_magic.controller.outcome import Outcome, StopRequest
@@ -19,6 +19,7 @@ from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue
 from xla_magic.controller.rank_tracker import RankTracker
 from xla_magic.controller.resources import Resources
+from xla_magic.controller.result_keeper import ResultKeeper
 from xla_magic.controller.spec import RunSpec
 from xla_magic.controller.supervisor import Supervisor
 from xla_magic.controller.worker_group import WorkerGroup
@@ -45,7 +46,7 @@ KEPT_STATE_GONE = "The kept ranks' state is gone. The next --keep cell starts fr
 KEPT_LEAVE_SECONDS = 4.0
 _BUSY_PAUSE_SECONDS = 1.5
 _LAST_CALL_SECONDS = 1.0
-_NOT_RETRIED = (None, Cause.STOP, Cause.PATCH, Cause.RESULTS)
+_MOST_LEAD_SECONDS = 30
 
 
 class Receiver(Protocol):
@@ -92,9 +93,18 @@ class RunController:
         self._path = str(self.recorder.run.directory / folders.MODULE)
         self.resources.recorders[self.recorder.run.directory] = self.recorder
         self._emit = self.recorder.emit
+        self._keeper = ResultKeeper(spec, self.recorder)
+        self._deadline: float | None = None
+        names = [*spec.items], [*spec.outs], [*spec.gathers]
         self._emit(
-            RunBegan(FORMAT_VERSION, layout.hardware, layout.first.world_size, [*spec.items])
+            RunBegan(
+                FORMAT_VERSION, layout.hardware, layout.first.world_size, *names, spec.first_item
+            )
         )
+        for stored in spec.earlier_results:
+            self._emit(stored)
+        for text in spec.notes:
+            self._emit(Notice(text, "note"))
         for text in spec.warnings:
             self._emit(Notice(text))
         if spec.cell:
@@ -107,6 +117,12 @@ class RunController:
             self._group.wake()
 
     async def run(self) -> Outcome:
+        self._began = event_loop.now()
+        if limit := self.spec.time_limit:
+            # Stopping takes time too, and must be over by the limit.
+            self._deadline = self._began + limit - min(limit / 50, _MOST_LEAD_SECONDS)
+            timer = asyncio.get_running_loop().call_at(self._deadline, self._expire)
+            self._held.callback(timer.cancel)
         try:
             outcome = await self._run_items()
         except _Stopped:
@@ -121,9 +137,15 @@ class RunController:
                 self._group.close()
         return await self._close(outcome)
 
+    def _expire(self) -> None:
+        self.stop_request.is_late = True
+        self.wake()
+
     async def _run_items(self) -> Outcome:
         await self._unless_stopped(self._send_inputs())
-        for item in range(len(self.spec.items)) or [-1]:
+        for item in range(self.spec.first_item, len(self.spec.items)) or [-1]:
+            if self.stop_request.is_late and item > 0:
+                return Outcome(Cause.TIME_LIMIT)
             outcome = await self._run_with_retries(item)
             if outcome.cause:
                 label = f"{self.spec.items[item]}: " if self.spec.items else ""
@@ -145,12 +167,16 @@ class RunController:
             if spec.put:
                 cwd = self._environment.cwd
                 await self._unless_stopped(transfers.put(self.placement.hosts, cwd, spec.put))
-            outcome = await self._receive(await self._attempt_when_free(item, number))
+            outcome = await self._attempt_when_free(item, number)
+            with contextlib.suppress(_Stopped):
+                storing = self._keeper.store(outcome, item, number, event_loop.now() - self._began)
+                await self._finish_unless_stopped(storing)
+            outcome = await self._receive(outcome)
             await self._fetch()
             self._emit(AttemptEnded(outcome.state))
             ending = f"attempt {number} ended: {outcome.cause or outcome.state}"
             self.recorder.debug([*diagnostics.take(), ending])
-            is_last = outcome.cause in _NOT_RETRIED or number > spec.retries
+            is_last = not outcome.is_worth_a_retry or number > spec.retries
             if is_last or self.stop_request.is_set or not await self._reconnect():
                 break
             first_line = outcome.report.partition("\n")[0]
@@ -230,6 +256,8 @@ class RunController:
                 item=item,
                 generation=0,
                 master="",
+                item_label=spec.items[item] if spec.items else "",
+                grace=spec.grace,
             )
             for host, start, payload in zip(hosts, starts, self._payloads, strict=True)
         ]
@@ -238,7 +266,9 @@ class RunController:
         tracker = RankTracker(
             group, jobs[0], self.recorder, self.prompts, self.resources.failed_patches
         )
-        return await Supervisor(spec, group, tracker, jobs, ports, self.stop_request).run()
+        return await Supervisor(
+            spec, group, tracker, jobs, ports, self.stop_request, self._deadline
+        ).run()
 
     async def _receive(self, outcome: Outcome) -> Outcome:
         if not any(status.results or status.failed for status in outcome.statuses):
@@ -271,9 +301,12 @@ class RunController:
         run = self.recorder.run
         footer = await self._settle_kept(self.kept, outcome) if self.kept else []
         self._note_compilations(outcome)
-        if outcome.cause:
-            if names := [f"`{name}`" for name in self.receiver.names]:
-                footer.append(f"xla_magic.last_run().results still has {phrases.listed(names)}.")
+        if outcome.cause is Cause.TIME_LIMIT:
+            outcome = replace(outcome, report=closing_words.at_time_limit(outcome, self.spec, run))
+            for text in (outcome.report, *(own for own in footer if own == KEPT_STATE_GONE)):
+                self._emit(Notice(text, "note"))
+        elif outcome.cause:
+            footer += closing_words.after_failure(outcome, self.spec, run, self.receiver.names)
             rank = "" if outcome.rank is None else f" --rank {outcome.rank}"
             where = str(run.directory).removeprefix(f"{self._environment.cwd}/")
             footer.append(f"Logs: %xla_logs{rank}, or {where}")
@@ -283,7 +316,7 @@ class RunController:
         elif footer:
             self._emit(Notice(footer[0]))
         self.recorder.debug(diagnostics.take())
-        end = RunEnded(outcome.state, outcome.report, outcome.cause or "")
+        end = RunEnded(outcome.state, outcome.report, outcome.cause or "", outcome.rank)
         with contextlib.suppress(_Stopped):
             await self._finish_unless_stopped(asyncio.wrap_future(self.recorder.close(end)))
         run.apply(time.time(), None, end)
@@ -300,6 +333,8 @@ class RunController:
         del self.resources.recorders[self.recorder.run.directory]
         self._held.close()
         group, self._group = self._group, None
+        if self.resources.is_single_use:
+            return
         if group and not self.kept and settings.SPARE_RANKS.get(self._environment.env):
             self.resources.prewarm.prepare_like(group)
         self.resources.prune_soon(self.spec.placement.notebook)

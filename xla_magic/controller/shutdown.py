@@ -9,10 +9,14 @@ from xla_magic import phrases
 from xla_magic.controller.outcome import StopRequest
 from xla_magic.controller.rank_tracker import RankTracker
 from xla_magic.controller.worker_group import Worker, WorkerGroup
-from xla_magic.protocol.ranks import Release, Stage
+from xla_magic.protocol.events import Notice
+from xla_magic.protocol.ranks import WRITING_SECONDS, Release, SaveAndStop, Stage, StopReason
+from xla_magic.settings import RESCUE_SECONDS
 
 _LAST_CALL_SECONDS = 1.5
 _KILL_SECONDS = 5.0
+_DOUBLE_CLICK_GRACE = 10.0
+"""Two interrupts at once may be meant, so they end a long --grace after this."""
 
 
 @dataclass
@@ -20,6 +24,53 @@ class Shutdown:
     group: WorkerGroup
     tracker: RankTracker
     stop_request: StopRequest
+
+    async def let_save(self, reason: StopReason, patience: float) -> None:
+        """Have the ranks that are in a loop which can save do so, at its next item."""
+        tracker, group = self.tracker, self.group
+
+        def is_over() -> bool:
+            is_cut = self.stop_request.is_urgent or tracker.last_fault is not None
+            savers = (own.can_save and not own.is_idle for own in tracker.of.values())
+            return is_cut or bool(group.host_failure) or not any(savers)
+
+        if is_over():
+            return
+        for worker in tracker.of:
+            worker.send(SaveAndStop(reason))
+        self._say("Stopping: the ranks save at the next item.")
+        await group.until(lambda: is_over() or tracker.stop_reason, patience)
+        await group.until(lambda: is_over() or not tracker.stop_reason, WRITING_SECONDS)
+
+    async def let_rescue(self, patience: float, *, may_release: bool) -> None:
+        """Wait for the results of ranks that have failed, as long as some keep coming.
+
+        With `may_release`, idle ranks leave first, which frees one that waits for them in gloo.
+        """
+        statuses, group, stop = self.tracker.of, self.group, self.stop_request
+
+        def are_stuck() -> bool:
+            return any(not (own.is_idle or own.failed) for own in statuses.values())
+
+        def is_over() -> bool:
+            return stop.is_urgent or not any(own.is_rescuing for own in statuses.values())
+
+        if may_release and are_stuck():
+            await group.until(is_over, min(patience, 1))
+        if may_release and are_stuck() and any(own.idle for own in statuses.values()):
+            for worker in (worker for worker, status in statuses.items() if status.idle):
+                statuses[worker].is_signalled = True
+                worker.send(Release())
+            await group.until(lambda: stop.is_urgent or not are_stuck(), _LAST_CALL_SECONDS)
+        if await group.until(is_over, min(patience, 1)):
+            return
+        self._say("Rescuing the results that the cell has set.")
+        received = -1
+        while received != (received := sum(len(own.incoming) for own in statuses.values())):
+            if await group.until(is_over, patience):
+                return
+        text = f"Not all results could be rescued within {patience:g} s ({RESCUE_SECONDS.name})."
+        self.tracker.recorder.emit(Notice(text))
 
     async def interrupt(self, grace: float) -> None:
         """Raise KeyboardInterrupt in the ranks that are still at work, and wait for them."""
@@ -35,9 +86,16 @@ class Shutdown:
         self._signal(at_work, "SIGINT")
 
         def are_idle() -> bool:
-            return all(worker.exit or status.is_idle for worker, status in statuses.items())
+            return all(
+                worker.exit or status.is_idle or status.is_rescuing
+                for worker, status in statuses.items()
+            )
 
-        await self.group.until(lambda: self.stop_request.is_urgent or are_idle(), grace)
+        stop, first = self.stop_request, min(grace, _DOUBLE_CLICK_GRACE)
+        if not await self.group.until(lambda: stop.is_urgent or are_idle(), first):
+            await self.group.until(
+                lambda: stop.is_urgent or stop.is_doubled or are_idle(), grace - first
+            )
 
     async def dismiss(self, seconds: float) -> None:
         """Open the exit barrier. Whatever has not left in time is killed."""
@@ -65,6 +123,9 @@ class Shutdown:
             await group.kill(_KILL_SECONDS)
         else:  # On CPU nothing is at stake, so the cell need not wait for the processes to end.
             asyncio.get_running_loop().call_later(0 if holds_chips or stuck else 0.5, group.close)
+
+    def _say(self, text: str) -> None:
+        self.tracker.recorder.emit(Notice(f"{text} A further interrupt skips this.", "status"))
 
     def _signal(self, workers: list[Worker], name: str) -> None:
         statuses = [self.tracker.of[worker] for worker in workers]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from xla_magic.backends.request import DeviceRequest
+from xla_magic.protocol.events import ResultsStored
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.ranks import Source
@@ -53,10 +54,16 @@ class RunSpec(Message):
     timeout: float | None = None
     grace: float | None = None
     retries: int = 0
+    time_limit: float | None = None
+    detach: bool = False
+    first_item: int = 0
+    earlier_results: tuple[ResultsStored, ...] = ()
+    """Of the items before the first, whose files the client puts into the run's folder."""
     put: tuple[str, ...] = ()
     fetch: tuple[str, ...] = ()
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     """Environment variables for the ranks that only the kernel could look up."""
+    notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     hints: dict[str, str] = field(default_factory=dict)
     """What to say if a rank misses one of these names."""
@@ -69,3 +76,18 @@ class RunSpec(Message):
                 f"The notebook has `{name}`, but the cell seemed not to need it. Add --in {name}."
             )
         return self.hints.get(name, "")
+
+
+@dataclass(frozen=True)
+class HostName(Message):
+    name: str
+    peer: str
+    """The name by which other hosts know it."""
+
+
+@dataclass(frozen=True)
+class Detach(Message):
+    """Has a process of its own take on the run. The reply is the run's folder."""
+
+    spec: RunSpec
+    hosts: list[HostName]

@@ -1,7 +1,7 @@
 """Takes a worker group through one attempt at a cell, however that ends.
 
 open -> send the job -> watch --all finished--> exit barrier -> leave
-                          '--trouble--> settle -> look -> SIGINT -> grace -> SIGKILL
+                          '--trouble--> settle -> look -> save -> SIGINT -> rescue -> SIGKILL
 """
 
 from __future__ import annotations
@@ -22,7 +22,15 @@ from xla_magic.controller.shutdown import Shutdown
 from xla_magic.controller.spec import RunSpec
 from xla_magic.controller.worker_group import Worker, WorkerGroup
 from xla_magic.protocol.events import Cause, Notice, RankState
-from xla_magic.protocol.ranks import Job, PostMortem, Where
+from xla_magic.protocol.ranks import (
+    GRACE_SECONDS,
+    RETURN_VALUE,
+    Job,
+    PostMortem,
+    Stage,
+    StopReason,
+    Where,
+)
 from xla_magic.protocol.wire import EVERY_SLOT
 
 # A failure is reported within two seconds, and an interrupt is over within five.
@@ -30,7 +38,11 @@ _SETTLE_SECONDS = 0.6
 _MOST_SETTLE_SECONDS = 1.1
 _LOOK_SECONDS = 0.3
 _GRACE_AFTER_FAILURE = 0.5
-_GRACE = 3.0
+_REASONS: dict[Cause | None, StopReason] = {
+    Cause.STOP: StopReason.INTERRUPT,
+    Cause.TIME_LIMIT: StopReason.TIME_LIMIT,
+    Cause.TERMINATED: StopReason.TERMINATED,
+}
 _LEAVE_SECONDS = 10.0
 
 
@@ -44,6 +56,8 @@ class Supervisor:
     ports: Sequence[int]
     """A free one on each host."""
     stop_request: StopRequest
+    deadline: float | None = None
+    """Of --time-limit."""
 
     def __post_init__(self) -> None:
         self._statuses = list(self.tracker.of.values())
@@ -70,12 +84,19 @@ class Supervisor:
             group.master = f"{first.plan.address}:{self.ports[group.links.index(first.link)]}"
         for link, job in zip(group.links, self.jobs, strict=True):
             topic = next(worker.topic for worker in group.workers if worker.link is link)
-            job = dataclasses.replace(job, master=group.master, generation=group.generation)
+            left = None if self.deadline is None else self.deadline - now()
+            job = dataclasses.replace(
+                job, master=group.master, generation=group.generation, seconds_left=left
+            )
             link.send(job, topic, EVERY_SLOT)
         self._is_sent = True
 
     def _is_troubled(self) -> bool:
-        if self.stop_request.is_set or self.group.host_failure or self.tracker.refusal:
+        stop, tracker = self.stop_request, self.tracker
+        is_working = (own.stage is not Stage.RETURNING for own in self._statuses if own.is_active)
+        if stop.count or tracker.stop_reason or (stop.is_late and any(is_working)):
+            return True
+        if self.group.host_failure or tracker.refusal:
             return True
         if self.tracker.prompts.holder is not None:  # Let the user finish at the prompt.
             return False
@@ -149,7 +170,7 @@ class Supervisor:
         if self.spec.keep and self.group.is_whole:
             return Outcome(statuses=self.tracker.statuses, is_kept=True)
         grace = self.spec.grace
-        await self._shutdown.dismiss(_LEAVE_SECONDS if grace is None else max(grace, _GRACE))
+        await self._shutdown.dismiss(_LEAVE_SECONDS if grace is None else max(grace, GRACE_SECONDS))
         alike: dict[object, list[RankStatus]] = {}
         for status in self._statuses:
             if not status.has_left:
@@ -168,12 +189,24 @@ class Supervisor:
         tracker, group, spec = self.tracker, self.group, self.spec
         known = await self._find_cause()
         tracker.prompts.admit(newcomers=False)
-        is_quick = not spec.keep and not (known and known.cause is Cause.STOP)
-        usual = _GRACE_AFTER_FAILURE if is_quick else _GRACE
+        env, has_results = (
+            spec.placement.environment.env,
+            bool({*spec.outs, *spec.gathers} - {RETURN_VALUE}),
+        )
+        reason = _REASONS.get(known.cause) if known else None
+        if reason:
+            patience = settings.SAVE_SECONDS.get(env) if spec.grace is None else spec.grace
+            await self._shutdown.let_save(reason, patience)
+        is_quick = not (spec.keep or reason)
+        usual = _GRACE_AFTER_FAILURE if is_quick else GRACE_SECONDS
         grace = usual if spec.grace is None else spec.grace
         deadline = now() + grace
         if self._is_sent:
             await self._shutdown.interrupt(grace)
+            may_release = has_results and not (spec.keep or spec.debug)
+            await self._shutdown.let_rescue(
+                settings.RESCUE_SECONDS.get(env), may_release=may_release
+            )
         tracker.number_the_rest()
         # A rank's error may be only the echo of a host that was lost.
         outcome = known or self._host_failure() or self._blame()
@@ -188,14 +221,22 @@ class Supervisor:
         is_kept = spec.keep and group.is_whole and are_idle
         if not is_kept:
             await self._shutdown.dismiss(max(deadline - now(), 0.2))
-        return dataclasses.replace(outcome, statuses=tracker.statuses, is_kept=is_kept)
+        return dataclasses.replace(
+            outcome, statuses=tracker.statuses, is_kept=is_kept, how_to_go_on=tracker.how_to_go_on
+        )
 
     async def _find_cause(self) -> Outcome | None:
         """Gives None if some rank is at fault, since more may be known once all have stopped."""
         tracker = self.tracker
         if tracker.refusal:
             return Outcome(Cause.PATCH, tracker.refusal)
-        if self.stop_request.is_set and tracker.last_fault is None and not self._verdict:
+        is_clean = tracker.last_fault is None and not self._verdict
+        if is_clean and not self.stop_request.count:
+            if tracker.stop_reason is StopReason.TERMINATED:
+                return Outcome(Cause.TERMINATED, "the run was stopped by SIGTERM.")
+            if tracker.stop_reason or self.stop_request.is_late:
+                return Outcome(Cause.TIME_LIMIT, "the run has reached its time limit.")
+        if is_clean and self.stop_request.count:
             if self._began is None:
                 return Outcome(Cause.STOP, "the run was stopped.")
             await self._look()
@@ -240,11 +281,14 @@ class Supervisor:
     async def _debug(self, outcome: Outcome) -> None:
         culprit, prompts = outcome.culprits[0], self.tracker.prompts
         worker = next(worker for worker, status in self.tracker.of.items() if status is culprit)
-        if not await self.group.until(lambda: culprit.is_idle, _GRACE) or worker.exit:
+        if not await self.group.until(lambda: culprit.is_idle, GRACE_SECONDS) or worker.exit:
             return
         idle, culprit.idle = culprit.idle, None
         prompts.admit(newcomers=True)
         prompts.ask(Question(culprit.rank, f"{outcome.report}\n", None))
         worker.send(PostMortem())
         await self.group.until(lambda: culprit.is_idle or worker.exit or self.stop_request.is_set)
+        if not culprit.is_idle:
+            self.group.signal([worker], "SIGINT")
+            await self.group.until(lambda: culprit.is_idle, GRACE_SECONDS)
         culprit.idle = idle if culprit.idle is not None else None

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import Any
 
+from xla_magic import phrases
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.services import CurrentRank, OutsideRank
+from xla_magic.protocol.services import BeginTraining, CurrentRank, OutsideRank, TrainerServices
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
@@ -58,3 +61,49 @@ def _launched(editor: Editor, strategy: str) -> None:
     """With no launcher, Lightning calls straight through. Its ranks stay true after teardown."""
     editor.replace(f"{strategy}._configure_launcher", lambda self: None)
     editor.replace(f"{strategy}._launched", property(lambda self: True, lambda self, value: None))
+
+
+def watch_training(patcher: Patcher, begin: BeginTraining) -> None:
+    def adapt(editor: Editor) -> None:
+        package = editor.module.__name__.removesuffix(".trainer.trainer")
+        kind = type("Callback", (_Callback, sys.modules[f"{package}.callbacks"].Callback), {})
+
+        def fit(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            callback = kind(begin)
+            trainer.callbacks.append(callback)
+            try:
+                return original(trainer, *args, **kwargs)
+            finally:
+                trainer.callbacks.remove(callback)
+                callback.on_train_end()
+
+        editor.wrap("Trainer.fit", fit)
+
+    patcher.apply(catalog.LIGHTNING_FIT, adapt)
+
+
+class _Callback:
+    def __init__(self, begin: BeginTraining) -> None:
+        self._begin = begin
+        self._services: TrainerServices | None = None
+
+    def on_train_start(self, trainer: Any, *_: Any) -> None:
+        """Only now, since Lightning sets a handler for SIGTERM that would stop one rank alone."""
+        self._services = self._begin(trainer.world_size)
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        services = self._services
+        if services and not trainer.fit_loop._should_accumulate() and services.must_stop():
+            folder = getattr(trainer.checkpoint_callback, "dirpath", None)
+            path = os.path.join(folder or trainer.default_root_dir, "last.ckpt")
+            trainer.save_checkpoint(path)
+            services.stop(
+                "Lightning saved a checkpoint. To go on, run the cell with "
+                f"trainer.fit(..., ckpt_path={phrases.nearby(path)!r})."
+            )
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._services:
+            self._services.close()
+
+    on_exception = on_train_end

@@ -1,12 +1,14 @@
-"""Defaults of transformers that do not work on XLA."""
+"""transformers in a rank: defaults that do not work on XLA, and a callback for its Trainer."""
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
+from xla_magic import phrases
 from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Original, Patcher
-from xla_magic.protocol.services import CurrentRank
+from xla_magic.patches.patcher import Editor, Original, Patcher
+from xla_magic.protocol.services import BeginTraining, CurrentRank, TrainerServices
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
@@ -24,3 +26,41 @@ def _unfuse_optimizer(original: Original, arguments: Any) -> None:
 def _skip_hub_kernels(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     """A pretrained model looks for them in `train()` and `eval()`, and raises on XLA."""
     return None if model.device.type == "xla" else original(model, *args, **kwargs)
+
+
+def watch_training(patcher: Patcher, begin: BeginTraining) -> None:
+    def adapt(editor: Editor) -> None:
+        kind = type("Callback", (_Callback, editor.module.TrainerCallback), {})
+
+        def train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            callback = kind(begin(trainer.args.world_size))
+            trainer.add_callback(callback)
+            try:
+                result = original(trainer, *args, **kwargs)
+                if callback.is_stopping:
+                    callback.services.stop("The Trainer's save_strategy did not let it save.")
+                return result
+            finally:
+                trainer.remove_callback(callback)
+                callback.services.close()
+
+        editor.wrap("Trainer.train", train)
+
+    patcher.apply(catalog.TRANSFORMERS_TRAIN, adapt)
+
+
+class _Callback:
+    def __init__(self, services: TrainerServices) -> None:
+        self.services, self.is_stopping = services, False
+
+    def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step < state.max_steps and self.services.must_stop():
+            self.is_stopping = control.should_save = control.should_training_stop = True
+
+    def on_save(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.is_stopping:
+            path = os.path.join(arguments.output_dir, f"checkpoint-{state.global_step}")
+            self.services.stop(
+                f"The Trainer saved {phrases.nearby(path)}. To go on, run the cell with "
+                "trainer.train(resume_from_checkpoint=True)."
+            )

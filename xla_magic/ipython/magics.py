@@ -3,27 +3,19 @@
 from __future__ import annotations
 import __future__
 
-import functools
 import inspect
-import os
 import re
-import sys
 from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from xla_magic import api, phrases
-from xla_magic.client import session
-from xla_magic.client.handle import RunHandle
 from xla_magic.client.program import Program
 from xla_magic.errors import UsageError
-from xla_magic.ipython import doctor
+from xla_magic.ipython import doctor, run_commands
 from xla_magic.options import flags, parsing, words
-from xla_magic.options.value_types import parse_ranks
 from xla_magic.serialization import cell_module
-from xla_magic.store import history
-from xla_magic.store.run import Run
-from xla_magic.views import rich, stored_logs, viewers
+from xla_magic.views import rich
 
 FLAGS = {
     "%%xla_spawn": tuple(flags.FLAGS),
@@ -57,7 +49,7 @@ class XlaMagics(Magics):
         {flags}
 
         Values may come from the notebook: --nprocs $n, --timeout {60 * minutes}.
-        See also %xla_status, %xla_logs, %xla_wait, %xla_stop, %xla_doctor and xla_magic.log.
+        See also %xla_status, %xla_logs, %xla_wait, %xla_stop, %xla_recover and xla_magic.log.
         """
         shell = self.shell
         options = parsing.from_line(line, shell.user_ns)
@@ -77,15 +69,7 @@ class XlaMagics(Magics):
 
         Usage: %xla_status [RUN]. RUN is a run's id, the end of one, or -2 for the last but one.
         """
-        names, _ = self._read(line, "%xla_status")
-        run = self._find(names)
-        if run:
-            viewers.show_once(run)
-        print(f"Run {run.id}" if run else "No run has been made in this directory.")
-        for handle in session.current().unjoined:
-            print(f"Background run {handle.run.id}: {handle.run.state}. %xla_wait joins it.")
-        if kept := session.current().kept:
-            print(kept.loss() or f"{kept.describe()}. %xla_stop frees them.")
+        run_commands.status(self._run(line, "%xla_status"))
 
     @no_var_expand
     @line_magic
@@ -95,41 +79,34 @@ class XlaMagics(Magics):
         Usage: %xla_logs [RUN] [--rank N]. RUN is as for %xla_status. N may be a range, as in 0-3.
         """
         names, given = self._read(line, "%xla_logs")
-        run = self._find(names)
-        if run is None:
-            raise UsageError("No run has been made in this directory.")
-        ranks = parse_ranks(given["rank"]) if "rank" in given else None
-        sys.stdout.write(stored_logs.text(run, ranks))
+        run_commands.logs(" ".join(names), given.get("rank"))
 
     @no_var_expand
     @line_magic
     def xla_wait(self, line: str) -> Any:
-        """Wait for the background runs, deliver their results, and raise their errors.
+        """Wait for the background and detached runs, deliver their results, and raise their errors.
 
         Usage: %xla_wait [RUN]. Interrupting it leaves the runs going.
         """
-        handles = self._background(line, "%xla_wait")
-        if not handles:
-            print("No background run is waiting to be joined.")
-            return None
-        for handle in handles:
-            handle.follow(functools.partial(viewers.choose, handle.run, handle.options.display))
-        return rich.last_value(handles[-1].last_expression)
+        return run_commands.wait(self._run(line, "%xla_wait"), self.shell.user_ns)
+
+    @no_var_expand
+    @line_magic
+    def xla_recover(self, line: str) -> None:
+        """Put the results that a failed, stopped or earlier run has kept into the notebook.
+
+        Usage: %xla_recover [RUN]. Without RUN, the latest run that has any.
+        """
+        run_commands.recover(self._run(line, "%xla_recover"), self.shell.user_ns)
 
     @no_var_expand
     @line_magic
     def xla_stop(self, line: str) -> None:
-        """Stop the background runs and free the kept ranks.
+        """Stop the background and detached runs, and free the kept ranks.
 
         Usage: %xla_stop [RUN]. With RUN, stop that run alone.
         """
-        if words.split(line):
-            for handle in self._background(line, "%xla_stop"):
-                handle.stop()
-                print(f"Run {handle.run.id}: {handle.run.state}.")
-        else:
-            ended = api.stop()
-            print(f"Stopped {phrases.listed(ended)}." if ended else "Nothing is running or kept.")
+        run_commands.stop(self._run(line, "%xla_stop"))
 
     @no_var_expand
     @line_magic
@@ -183,22 +160,8 @@ class XlaMagics(Magics):
             flag: words.expand(word, namespace) for flag, word in given.items()
         }
 
-    def _find(self, names: list[str]) -> Run | None:
-        if not names:
-            return api.last_run()
-        directory = history.find(os.getcwd(), " ".join(names))
-        return session.current().open_run(directory)
-
-    def _background(self, line: str, magic: str) -> list[RunHandle]:
-        names, _ = self._read(line, magic)
-        if not names:
-            return session.current().unjoined
-        directory = history.find(os.getcwd(), " ".join(names))
-        if found := [
-            handle for handle in session.current().unjoined if handle.run.directory == directory
-        ]:
-            return found
-        raise UsageError(f"Run {directory.name} is not one of this kernel's background runs.")
+    def _run(self, line: str, magic: str) -> str:
+        return " ".join(self._read(line, magic)[0])
 
 
 def _label(shell: Any) -> str:

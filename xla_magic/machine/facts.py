@@ -12,6 +12,8 @@ from xla_magic.diagnostics import suppress
 from xla_magic.machine import gpus, packages, tpu
 from xla_magic.protocol.hosts import STORE_PORTS, Environment, Holder, HostFacts, Probe
 
+LEAVING, DETACHED = "leaving", "detached "
+"""Marks of the processes above a rank. The second is followed by a run's id."""
 _SECRET = re.compile(r"(?i)((?:token|secret|passw|key|auth|credential)[\w.-]*[= ])\S+|(://)[^/ ]+@")
 
 
@@ -27,7 +29,7 @@ def gather(environment: Environment, peer: str = "") -> HostFacts:
         versions=packages.installed(environment.folders),
         tpu=found,
         gpus=gpus.count(environment.env),
-        holders=[Holder(node, pid, _without_secrets(command)) for node, pid, command in holders],
+        holders=[_holder(*found) for found in holders],
         ports=system.free_ports(STORE_PORTS + (len(found.nodes) if found else 0)),
         memory=system.available_memory(),
         shared_memory=space[1] if space else None,
@@ -40,6 +42,12 @@ def of_agent(probe: Probe) -> HostFacts:
     cwd = probe.cwd if os.path.isdir(probe.cwd) else os.getcwd()
     path = [entry for entry in sys.path if entry]
     return gather(Environment({**os.environ, **probe.env}, cwd, [*path, cwd]), probe.peer)
+
+
+def _holder(node: str, pid: int, command: str) -> Holder:
+    marks = system.marks_above(pid)
+    run = next((mark.removeprefix(DETACHED) for mark in marks if mark.startswith(DETACHED)), "")
+    return Holder(node, pid, _without_secrets(command), LEAVING in marks, run)
 
 
 def _address_facing(peer: str) -> str:

@@ -19,10 +19,13 @@ DisplayName = Literal["auto", "widget", "html", "text", "none"]
 _RANKS = "Ranks"
 _DATA = "Variables and files"
 _CELLS = "Across cells"
+_LONG = "Long runs"
 _TROUBLE = "When things go wrong"
 _EXCLUSIVE = (
     ("keep", "each", "every item gets fresh ranks"),
     ("keep", "retries", "a retry starts fresh ranks, which lack the kept variables"),
+    ("keep", "detach", "kept ranks end with their kernel"),
+    ("debug", "detach", "a detached run has no input box for the debugger"),
     ("debug", "background", "a background run has no input box for the debugger"),
     ("debug", "retries", "the debugger stops at the first failure"),
 )
@@ -100,6 +103,15 @@ class Options:
     background: bool = _flag(
         False, takes.Switch(), "", _CELLS,
         "Return at once. %xla_wait joins the run.")
+    time_limit: float | None = _flag(
+        None, takes.Seconds(0.001), "8.5h", _LONG,
+        "Save and end without an error by then.")
+    detach: bool = _flag(
+        False, takes.Switch(), "", _LONG,
+        "As --background, and the run outlives the kernel.")
+    resume: bool | str = _flag(
+        False, takes.OptionalRun(), "[RUN]", _LONG,
+        "With --each: go on from the first unfinished item.")
     debug: bool = _flag(
         False, takes.Switch(), "", _TROUBLE,
         "Open pdb on the rank that failed.")
@@ -122,6 +134,7 @@ class Options:
             if (value := getattr(self, flag.option)) is not None:
                 object.__setattr__(self, flag.option, flag.type.checked(f"--{flag.name}", value))
         self._check_combinations()
+        object.__setattr__(self, "background", self.background or self.detach)
 
     @property
     def results(self) -> tuple[str, ...]:
@@ -145,6 +158,11 @@ class Options:
                 raise UsageError(f"`{min(names)}` is in both --{first} and --{second}. Choose one.")
         if self.each and self.each.name in GIVEN_NAMES:
             raise UsageError(f"--each cannot set `{self.each.name}`, which each rank is given.")
+        if self.resume and not self.each:
+            raise UsageError(
+                "--resume goes on with the items of --each. For a training loop, use "
+                "xla_magic.Checkpoint, which resumes by itself."
+            )
         if self.ranks is not None and not self.keep:
             raise UsageError("--ranks picks among kept ranks, so it needs --keep.")
         for first, second, reason in _EXCLUSIVE:

@@ -103,16 +103,24 @@ class Count(ValueType):
 class Seconds(ValueType):
     least: float
 
-    def from_word(self, value: str) -> float | str:
-        try:
-            return float(value)
-        except ValueError:
-            return value
-
     def checked(self, flag: str, value: Any) -> float:
-        if not (isinstance(value, int | float) and self.least <= value < math.inf):
-            raise UsageError(f"{flag} takes a number of seconds, such as 30, not {value!r}.")
-        return float(value)
+        seconds = phrases.parse_duration(value) if isinstance(value, str) else value
+        if not (isinstance(seconds, int | float) and self.least <= seconds < math.inf):
+            raise UsageError(
+                f"{flag} takes a number of seconds, such as 30, not {value!r}. "
+                "10m and 8.5h are minutes and hours."
+            )
+        return float(seconds)
+
+
+class OptionalRun(ValueType):
+    """A run's id, or nothing for the latest that fits."""
+
+    def parse(self, flag: str, raw: Sequence[str], namespace: Namespace) -> Any:
+        return super().parse(flag, raw, namespace) if raw else True
+
+    def from_python(self, value: Any) -> Any:
+        return value if isinstance(value, bool | str) else value.id
 
 
 @dataclass(frozen=True)

@@ -197,6 +197,11 @@ LIGHTNING_ONE_DEVICE = _lightning(
     "lightning.pytorch.strategies.single_xla pytorch_lightning.strategies.single_xla",
     "SingleDeviceXLAStrategy.__init__",
 )
+LIGHTNING_FIT = _lightning(
+    "save and stop Lightning's trainer, and show what it logs",
+    "lightning.pytorch.trainer.trainer pytorch_lightning.trainer.trainer",
+    "Trainer.fit",
+)
 LIGHTNING_RANK_ZERO = _lightning(
     "tell rank_zero_only its rank",
     "lightning_utilities.core.rank_zero",
@@ -208,6 +213,9 @@ TRANSFORMERS_OPTIMIZER = _transformers(
     "replace the fused optimizer on XLA",
     "transformers.training_args",
     "TrainingArguments.__post_init__",
+)
+TRANSFORMERS_TRAIN = _transformers(
+    "save and stop the Trainer, and show what it logs", "transformers.trainer", "Trainer.train"
 )
 TRANSFORMERS_KERNELS = _transformers(
     "skip the Hub's kernels on XLA",

@@ -43,6 +43,8 @@ class Cause(StrEnum):
     RESULTS = "results"
     TRANSFER = "transfer"
     STOP = "stop"
+    TIME_LIMIT = "time limit"
+    TERMINATED = "terminated"
     INTERNAL = "internal"
 
 
@@ -53,6 +55,10 @@ class RunBegan(Message, tag="RunBegan"):
     world_size: int
     items: list[str] = field(default_factory=list)
     """With --each, a label for each item."""
+    outs: list[str] = field(default_factory=list)
+    gathers: list[str] = field(default_factory=list)
+    first_item: int = 0
+    """Those before it were finished by the run that this one goes on from."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +76,25 @@ class AttemptEnded(Message, tag="AttemptEnded"):
 
 
 @dataclass(frozen=True)
+class ResultsStored(Message, tag="ResultsStored"):
+    item: int
+    attempt: int
+    ranks: list[int]
+    """Those that ran the cell."""
+    senders: list[int]
+    """Those that have a file."""
+    is_whole: bool
+    """Whether the attempt succeeded."""
+
+
+@dataclass(frozen=True)
 class RunEnded(Message, tag="RunEnded"):
     state: RunState
     report: str = ""
     cause: str = ""
     """A value of Cause. It is stored as text, since later versions may know more causes."""
+    rank: int | None = None
+    """The one to blame."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +132,10 @@ class Shown(Message, tag="Shown"):
 @dataclass(frozen=True)
 class Logged(Message, tag="Logged"):
     values: dict[str, list[float]]
+    calls: dict[str, list[int]] = field(default_factory=dict)
+    """For each value, the number of the call that logged it."""
+    steps: dict[str, list[int]] = field(default_factory=dict)
+    """For each value, how many steps the optimizer had taken."""
 
 
 @dataclass(frozen=True)

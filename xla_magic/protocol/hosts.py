@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from xla_magic.protocol.messages import Message
 
@@ -148,6 +148,27 @@ class Archive(Message):
 
 
 @dataclass(frozen=True)
+class ReadFolder(Message):
+    """Asks for what is new in a detached run's folder, as FolderPieces."""
+
+    LIVE: ClassVar[str] = "live"
+    MORE: ClassVar[str] = "more"
+    """Two of the replies. The empty one says that the run has no controller any more."""
+    folder: str
+    sizes: dict[str, int] | None
+    """Of the files that the asker has. None asks for nothing."""
+    stops: bool = False
+    removes: bool = False
+
+
+@dataclass(frozen=True)
+class FolderPiece(Message):
+    name: str
+    offset: int
+    data: bytes = b""
+
+
+@dataclass(frozen=True)
 class Shell(Message):
     command: str
     folder: str
@@ -183,6 +204,10 @@ class Holder(Message):
     node: str
     pid: int
     command: str
+    is_leaving: bool = False
+    """Whether it is a rank whose kernel has gone, and which is cleaning up."""
+    detached_run: str = ""
+    """The id of the detached run that it is a rank of."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,17 @@ class Stage(StrEnum):
     RETURNING = "returning"
 
 
+class StopReason(StrEnum):
+    INTERRUPT = "interrupt"
+    TIME_LIMIT = "time limit"
+    TERMINATED = "SIGTERM"
+
+
+GRACE_SECONDS = 3.0
+WRITING_SECONDS = 600.0
+"""How long a checkpoint may take to write, once the ranks have agreed to stop."""
+
+
 @dataclass(frozen=True)
 class Source(Message):
     """The text of a cell."""
@@ -72,6 +83,10 @@ class Job(Message):
     """Rises when kept ranks left a cell out of step, so that they form new groups."""
     master: str
     """HOST:PORT for torch.distributed's store, which rank 0 serves."""
+    item_label: str = ""
+    grace: float | None = None
+    seconds_left: float | None = None
+    """Until the time limit."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +113,8 @@ class Failed(Message):
     """When it was caught, by the host's clock."""
     interrupted: bool = False
     missing_name: str = ""
+    is_rescuing: bool = False
+    """Whether results, or the end of a checkpoint's writing, are still to come."""
     data: bytes = b""
     """The pickled exceptions."""
 
@@ -112,6 +129,47 @@ class Finished(Message):
     """Why each of these results is missing."""
     value: dict[str, str] = field(default_factory=dict)
     """The last expression, as a MIME bundle."""
+    names: list[str] = field(default_factory=list)
+    """Of the results that were sent."""
+
+
+@dataclass(frozen=True)
+class Rescued(Message):
+    """The chunks before this hold these results of a cell that failed. More may replace them."""
+
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class NeedsGrace(Message):
+    """For the agent, in case the controller goes. None asks for the usual."""
+
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class CanSave(Message):
+    """Whether the rank is in a loop that would obey SaveAndStop."""
+
+    is_true: bool
+
+
+@dataclass(frozen=True)
+class SaveAndStop(Message):
+    reason: StopReason
+
+
+@dataclass(frozen=True)
+class Stopping(Message):
+    """The ranks have agreed to stop, and are saving."""
+
+    reason: StopReason
+
+
+@dataclass(frozen=True)
+class Stopped(Message):
+    text: str
+    """What was saved, and how to go on."""
 
 
 @dataclass(frozen=True)

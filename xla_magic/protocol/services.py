@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, NoReturn, Protocol
 
 from xla_magic.protocol.hosts import ProcessPlan
 
@@ -49,3 +49,21 @@ class RankServices(Protocol):
 
 CurrentRank = Callable[[], RankServices]
 """Gives the calling thread's rank, or raises OutsideRank."""
+
+
+class TrainerServices(Protocol):
+    """For one call of a library's trainer."""
+
+    def must_stop(self) -> bool:
+        """Ask after each step. All ranks get a yes at the same step, and must then save."""
+
+    def stop(self, text: str) -> NoReturn:
+        """`text` says what was saved, and how to go on."""
+
+    def log(self, values: Mapping[str, Any], step: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+BeginTraining = Callable[[int], TrainerServices]
+"""Takes the trainer's own count of ranks."""

@@ -140,6 +140,7 @@ class Arrival:
         merging.merge(list(_library_matches(linked)), [*loaded, new])
         context.objects |= new
         context.namespace.update(self.variables)
+        context.constants |= {n: v for n, v in self.variables.items() if type(v) in kinds.ATOMS}
         library_changes.apply(payload.library_changes, payload.library_undone, context.originals)
         self._adopt(payload.adoptions)
         self._forget(payload.forgotten)

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 from xla_magic.diagnostics import suppress
 from xla_magic.serialization import unpickling
+from xla_magic.serialization.pickle_buffers import PickleBuffers
 
 Reduced = tuple[Any, ...]
 _ATTRIBUTES = (
@@ -56,6 +57,11 @@ def under_token(token: str, reduced: Reduced) -> Reduced:
 
 def by_token(token: str) -> Reduced:
     return _look_up, (token,)
+
+
+def by_token_or_name(token: str, definition: Any, code: bytes) -> Reduced:
+    """For a result, which may be loaded by another kernel. `code` is the last resort."""
+    return _find, (token, definition.__module__, definition.__qualname__, code)
 
 
 def reduce_module(module: ModuleType) -> Reduced | None:
@@ -135,6 +141,21 @@ def _define(token: str, make: Callable[..., Any], arguments: tuple[Any, ...]) ->
 
 def _look_up(token: str) -> Any:
     return unpickling.current().definitions.by_token[token]
+
+
+def _find(token: str, module: str, name: str, code: bytes) -> Any:
+    context = unpickling.current()
+    if token in context.definitions.by_token:
+        return context.definitions.by_token[token]
+    first, *rest = name.split(".")
+    with suppress(ImportError, KeyError, AttributeError):
+        home = context.namespace if module == "__main__" else vars(importlib.import_module(module))
+        return functools.reduce(getattr, rest, home[first])
+    if not code:
+        where = "Run the cell that defines it" if module == "__main__" else f"Put {module} back"
+        raise NameError(f"it needs `{name}`. {where}, and try again.")
+    context.definitions.add(token, next(context.unpack(PickleBuffers([memoryview(code)]))))
+    return context.definitions.by_token[token]
 
 
 def _cell() -> CellType:

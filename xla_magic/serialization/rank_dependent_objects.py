@@ -27,6 +27,7 @@ _REFUSED = {
     "lightning.Fabric",
     "pytorch_lightning.Trainer",
     "lightning_fabric.Fabric",
+    "xla_magic.Checkpoint",
     _SAMPLER,
 }
 _OWN_ATTRIBUTES = {

@@ -8,7 +8,7 @@ from typing import Any
 from xla_magic import diagnostics, phrases
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.ranks import RETURN_VALUE
-from xla_magic.serialization import find_unpicklable, shared_data
+from xla_magic.serialization import definitions, find_unpicklable, shared_data
 from xla_magic.serialization.followed_globals import FollowedGlobals
 from xla_magic.serialization.graph import kinds, tracking
 from xla_magic.serialization.pickle_buffers import PickleBuffers
@@ -19,6 +19,7 @@ IDENTITIES = "notebook's objects"
 """Among the results: those that are counterparts of the notebook's objects, by their ids there."""
 _MOST_GRADIENT_BYTES = 64 << 20
 """Beyond this, gradients stay behind: they would double a large model."""
+_MOST_CODE_BYTES = 1 << 16
 _MOST_SEARCHED = 20_000
 
 
@@ -29,12 +30,49 @@ class _ResultPickler(Pickler):
         self._run = run
         self.globals_ref[id(rank.namespace)] = FollowedGlobals()
 
+    def reduce_definition(self, value: Any) -> Any:
+        if token := self._rank.definitions.token_of(value):
+            return definitions.by_token_or_name(token, value, _code_of(value, self._rank.namespace))
+        reduced = super().reduce_definition(value)
+        if getattr(value, "__globals__", None) is self._rank.namespace:
+            held, arrived = reduced[2][1]["__globals__"], self._rank.constants
+            for name in [name for name in held if arrived.get(name, held) is held[name]]:
+                del held[name]  # The notebook has it, and a run's folder is no place for inputs.
+        return reduced
+
     def new_token(self, definition: Any) -> str:
         """A class that the cell defined is one class in the notebook, from whichever rank."""
         name = definition.__qualname__
         if self._rank.namespace.get(name) is definition:
             return f"{self._run}:{name}"
         return f"{self._run}:{self._rank.rank}:{id(definition)}"
+
+
+class _CodePickler(Pickler):
+    """Refuses a class that holds data, such as a configuration, since those are inputs."""
+
+    def reduce_definition(self, value: Any) -> Any:
+        if isinstance(value, type) and self.is_by_value(value):
+            own = {name: part for name, part in vars(value).items() if name[:1] != "_"}
+            if not all(callable(part) or hasattr(part, "__get__") for part in own.values()):
+                raise ValueError
+        return super().reduce_definition(value)
+
+
+def _code_of(definition: object, namespace: dict[str, Any]) -> bytes:
+    """For a kernel that lacks it. Empty if it is more than code."""
+    pickler = _CodePickler(namespace)
+    pickler.sends_caches = False
+    with suppress(Exception):
+        pickler.dump(definition)
+        if pickler.size[0] < _MOST_CODE_BYTES and not pickler.size[1]:
+            return bytes(pickler.buffers().segments[0])
+    return b""
+
+
+def is_on_device(value: object) -> bool:
+    found = tracking.walk([value], _MOST_SEARCHED)
+    return any(kinds.is_a(type(own), "torch", "Tensor") and not own.is_cpu for own in found)
 
 
 def pack(
@@ -89,13 +127,14 @@ def _gradient_bytes(values: list[Any]) -> int:
 def unpack(data: bytearray, notebook: UnpickleContext) -> tuple[dict[str, Any], dict[str, str]]:
     """The values that load, and why one does not. Those packed after it are lost with it."""
     loaded: dict[str, Any] = {}
-    values = notebook.unpack(PickleBuffers.within(data))
-    for name in values:
-        try:
+    name = "results"
+    try:
+        values = notebook.unpack(PickleBuffers.within(data))
+        for name in values:
             loaded[name] = next(values)
-        except BaseException as error:  # A __setstate__ may raise anything, even SystemExit.
-            reason = f"{type(error).__name__}: {error}"
-            return loaded, {name: f"`{name}` could not be loaded in the notebook: {reason}"}
+    except BaseException as error:  # A __setstate__ may raise anything, even SystemExit.
+        reason = f"{type(error).__name__}: {error}"
+        return loaded, {name: f"`{name}` could not be loaded in the notebook: {reason}"}
     return loaded, {}
 
 

@@ -53,6 +53,8 @@ class UnpickleContext:
     """The ids of those that the rank had no more use for."""
     originals: dict[tuple[int, Any], Any] = field(default_factory=dict)
     """What a library had where the notebook put something, by the owner's id and the key."""
+    constants: dict[str, Any] = field(default_factory=dict)
+    """The variables that have arrived and cannot change."""
     waiting: list[Callable[[], None]] = field(default_factory=list)
     """Each cancels something that the last job left to be done at an import."""
     followed: list[Any] = field(default_factory=list)

@@ -1,25 +1,72 @@
 """Where run folders are, what is in them, and the lock that marks one as live."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import hashlib
+import json
 import os
 import re
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from xla_magic import system
 from xla_magic.diagnostics import suppress
+from xla_magic.errors import UsageError
+from xla_magic.protocol.events import RunEnded
+from xla_magic.protocol.messages import TAG, Message, from_json, to_json
 
 EVENTS = "events.jsonl"
 MODULE = "cell.py"
 REPORT = "report.txt"
 DEBUG_LOG = "debug.log"
+DETACHED = "detached.json"
+"""Is there until a detached run has been joined. It says where its controller is."""
+PULSES = "pulses.json"
+STOP = "stop"
+"""Has a byte for each request to stop a detached run."""
+_FILES = (EVENTS, MODULE, REPORT, DEBUG_LOG, DETACHED, PULSES, STOP)
 RANK_LOG = re.compile(r"(?:item-(\d{1,5})/)?(?:attempt-(\d+)/)?rank-(\d{1,5})\.log")
+RESULT_FILE = re.compile(r"(?:item-\d{1,5}/)?(?:attempt-\d+/)?results-\d{1,5}\.(?:pickle|partial)")
+_OUR_FOLDERS = re.compile(r"item-\d+|attempt-\d+")
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{6}")
 _TIME_FORMAT = "%Y%m%d-%H%M%S-%f"
+
+
+@dataclass(frozen=True)
+class Remote(Message, tag="Remote"):
+    """Where a detached run's own folder is, if this one is a copy."""
+
+    hosts: str
+    folder: str
+    cwd: str
+    fetch: list[str]
+
+
+def remote_of(directory: Path) -> Remote | None:
+    """A folder of someone else's is no reason to contact a host."""
+    with contextlib.suppress(OSError, ValueError), open(directory / DETACHED, "rb") as file:
+        found = from_json(file.read())
+        is_own = os.fstat(file.fileno()).st_uid == os.getuid()
+        return found if is_own and isinstance(found, Remote) else None
+    return None
+
+
+def request_stop(directory: Path) -> None:
+    with open(directory / STOP, "ab") as file:
+        file.write(b".")
+
+
+def has_ended(directory: Path) -> bool:
+    """By the last line of its record."""
+    with (
+        contextlib.suppress(OSError, ValueError, LookupError),
+        open(directory / EVENTS, "rb") as file,
+    ):
+        file.seek(max(file.seek(0, os.SEEK_END) - (1 << 20), 0))
+        return bool(json.loads(file.read().splitlines()[-1])["event"][TAG] == RunEnded.tag)
+    return False
 
 
 def roots(cwd: str) -> list[Path]:
@@ -47,13 +94,38 @@ def attempt_folder(item: int, number: int) -> str:
     return "/".join([f"item-{item}"] * (item >= 0) + [f"attempt-{number}"] * (number > 1))
 
 
-def create(root: Path) -> tuple[Path, int]:
-    """A new run's folder, and the locked descriptor of its events file."""
+def is_ours(name: str) -> bool:
+    """Whether a run has made the file with this path within its folder."""
+    return name in _FILES or bool(RANK_LOG.fullmatch(name) or RESULT_FILE.fullmatch(name))
+
+
+def our_files(directory: Path) -> Iterator[Path]:
+    for path in directory.rglob("*"):
+        if is_ours(str(path.relative_to(directory))) and not path.is_symlink():
+            yield path
+
+
+def remove(directory: Path) -> None:
+    """All but what the user has put there."""
+    for path in list(our_files(directory)):
+        path.unlink()
+    inner = [path for path in directory.rglob("*") if _OUR_FOLDERS.fullmatch(path.name)]
+    for path in [*sorted(inner, reverse=True), directory]:
+        with suppress(OSError):  # It holds something of the user's.
+            path.rmdir()
+
+
+def make_root(root: Path) -> None:
     for folder in (root.parent, root):
         folder.mkdir(mode=0o700, exist_ok=True)
     ignore = root.parent / ".gitignore"
     if not ignore.exists() or not ignore.stat().st_size:
         ignore.write_text("*\n")
+
+
+def create(root: Path) -> tuple[Path, int]:
+    """A new run's folder, and the locked descriptor of its events file."""
+    make_root(root)
     while True:
         with contextlib.suppress(FileExistsError):  # Another kernel, in the same microsecond.
             (directory := root / new_name()).mkdir(mode=0o700)
@@ -62,6 +134,20 @@ def create(root: Path) -> tuple[Path, int]:
     with suppress(OSError):  # Some network drives have no locks.
         system.lock(events)
     return directory, events
+
+
+def create_copy(remote: Remote) -> Path:
+    """The folder here for a run that has its own on another host."""
+    for root in roots(remote.cwd):
+        with suppress(OSError):
+            make_root(root)
+            (directory := root / Path(remote.folder).name).mkdir(mode=0o700)
+            (directory / DETACHED).write_text(to_json(remote))
+            return directory
+    raise UsageError(
+        f"The run was detached, with its folder at {remote.folder} on its first host. "
+        "None can be made here."
+    )
 
 
 def is_live(directory: Path) -> bool:

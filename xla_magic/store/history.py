@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -10,15 +11,23 @@ from typing import Any
 
 from xla_magic import diagnostics
 from xla_magic.diagnostics import suppress
-from xla_magic.errors import SpawnError, UsageError
-from xla_magic.protocol.events import FORMAT_VERSION, RunBegan, RunEnded, RunState
+from xla_magic.errors import UsageError
+from xla_magic.protocol.events import (
+    FORMAT_VERSION,
+    AttemptBegan,
+    Output,
+    RunBegan,
+    RunEnded,
+    RunState,
+)
 from xla_magic.protocol.messages import TAG, UnknownMessage, decode
 from xla_magic.store import folders
-from xla_magic.store.run import Run
+from xla_magic.store.run import Rank, Run
 
 _TAIL_BYTES = 1 << 16
 _MOST_RANKS = 1 << 16
 _CUT_SHORT = "The run was cut short: its kernel was restarted or killed."
+_KILLED = "The run was cut short: its controller was killed, or its machine stopped."
 _DAMAGED = (
     f"The run's {folders.EVENTS} is damaged, so how it ended is not known. Its logs are there."
 )
@@ -26,31 +35,113 @@ _DAMAGED = (
 
 def load(directory: Path) -> Run | None:
     """The run as its folder tells it, or None if it tells of none."""
-    run, is_live = Run(directory), folders.is_live(directory)
-    run.owner = _Stored(run)
-    if (version := format_of(directory)) > FORMAT_VERSION:
-        report = (
-            f"Run {run.id} is stored in format {version}, and this xla_magic reads formats up to "
-            f"{FORMAT_VERSION}. Upgrade xla_magic to open it."
-        )
-        run.apply(run.started, None, RunEnded(RunState.STOPPED, report))
-        return run
-    moment, is_damaged = _replay(run)
-    if not is_live and (is_damaged or not run.attempts):
-        is_damaged |= _add_unrecorded_logs(run)
-    if not run.world_size:
-        return None
-    for rank in (rank for attempt in run.attempts for rank in attempt.active):
+    reader = Reader(directory)
+    return reader.run if reader.has_run else None
+
+
+class Reader:
+    """Builds a Run from its folder, and can keep up with one that is still being written."""
+
+    def __init__(self, directory: Path) -> None:
+        self.run = run = Run(directory)
+        self._position, self._moment, self._is_damaged = 0, 0.0, False
+        self._log_positions: dict[Path, int] = {}
+        self._end: RunEnded | None = None
+        self._streams = False
+        self._is_copy = folders.remote_of(directory) is not None
+        self.has_run = True
+        is_live = self._is_live()
+        if (version := format_of(directory)) > FORMAT_VERSION:
+            report = (
+                f"Run {run.id} is stored in format {version}, and this xla_magic reads formats "
+                f"up to {FORMAT_VERSION}. Upgrade xla_magic to open it."
+            )
+            run.apply(run.started, None, RunEnded(RunState.STOPPED, report))
+            return
+        self._replay()
+        if not is_live and (self._is_damaged or not run.attempts):
+            self._is_damaged |= _add_unrecorded_logs(run)
+        self.has_run = bool(run.world_size)
+        for rank in (rank for attempt in run.attempts for rank in attempt.active):
+            rank.screen.feed(self._new_output(rank))
+        run.started = min(run.started, self._moment)
+        self._streams = True
+        self._note_state(is_live)
+
+    def read_on(self) -> None:
+        is_live = self._is_live()
+        self._replay()
+        self._stream_output()
+        self._note_state(is_live)
+
+    def _is_live(self) -> bool:
+        directory = self.run.directory
+        return not folders.has_ended(directory) if self._is_copy else folders.is_live(directory)
+
+    def _note_state(self, is_live: bool) -> None:
+        """The end waits for the lock to go, since the last logs are written until then."""
+        run = self.run
+        if not is_live or (self._end and not (run.directory / folders.DETACHED).exists()):
+            cut_short = _KILLED if (run.directory / folders.DETACHED).exists() else _CUT_SHORT
+            unknown = RunEnded(RunState.STOPPED, _DAMAGED if self._is_damaged else cut_short)
+            run.apply(self._moment, None, self._end or unknown)
+            return
+        with contextlib.suppress(OSError, ValueError, LookupError):
+            latest = json.loads((run.directory / folders.PULSES).read_bytes())
+            if latest["attempt"] == len(run.attempts) and run.attempts[-1].ended is None:
+                for number, pulse in enumerate(latest["pulses"]):
+                    run.apply(self._moment, number, decode(pulse))
+
+    def _stream_output(self) -> None:
+        for rank in self.run.ranks if self._streams else ():
+            if data := self._new_output(rank):
+                self.run.apply(self._moment, rank.number, Output(data))
+
+    def _new_output(self, rank: Rank) -> bytes:
         with suppress(OSError), open(rank.log, "rb") as file:
-            if rank.log.stat().st_size > _TAIL_BYTES:
-                file.seek(-_TAIL_BYTES, os.SEEK_END)
-                rank.screen.is_partial = True
-            rank.screen.feed(file.read())
-            moment = max(moment, rank.log.stat().st_mtime)
-    run.started = min(run.started, moment)
-    if run.ended is None and not is_live:
-        run.apply(moment, None, RunEnded(RunState.STOPPED, _DAMAGED if is_damaged else _CUT_SHORT))
-    return run
+            status, start = os.fstat(file.fileno()), self._log_positions.get(rank.log, 0)
+            if not 0 <= status.st_size - start <= _TAIL_BYTES:
+                start = max(status.st_size - _TAIL_BYTES, 0)
+                rank.screen.is_partial, self.run.has_gap = True, self._streams
+            data = os.pread(file.fileno(), status.st_size - start, start)
+            self._log_positions[rank.log] = start + len(data)
+            if not self._end:
+                self._moment = max(self._moment, status.st_mtime)
+            return data
+        return b""
+
+    def _replay(self) -> None:
+        with suppress(OSError), open(self.run.directory / folders.EVENTS, "rb") as file:
+            file.seek(self._position)
+            # A full disk or a killed kernel leaves half a line at the end, which is no damage.
+            for line in (line for line in file if line.endswith(b"\n")):
+                self._position += len(line)
+                try:
+                    if line.strip():
+                        self._apply(json.loads(line))
+                except UnknownMessage:
+                    continue
+                except (
+                    ValueError,
+                    TypeError,
+                    LookupError,
+                    ArithmeticError,
+                    RecursionError,
+                ) as error:
+                    diagnostics.note_error(error)
+                    self._is_damaged = True
+
+    def _apply(self, entry: Any) -> None:
+        if entry["event"][TAG] == RunBegan.tag:
+            _check_size(entry["event"]["world_size"])
+        event, moment = decode(entry["event"]), float(entry["time"])
+        if isinstance(event, AttemptBegan):
+            self._stream_output()
+        if isinstance(event, RunEnded):
+            self._end = event
+        else:
+            self.run.apply(moment, entry["rank"], event)
+        self._moment = moment
 
 
 def format_of(directory: Path) -> int:
@@ -76,26 +167,6 @@ def find(cwd: str, name: str) -> Path:
     return matches[0]
 
 
-def _replay(run: Run) -> tuple[float, bool]:
-    """Apply the stored events. Gives the time of the last, and whether any line was unreadable."""
-    moment, is_damaged = 0.0, False
-    with suppress(OSError), open(run.directory / folders.EVENTS, "rb") as file:
-        for line in file:
-            try:
-                entry = json.loads(line)
-                if entry["event"][TAG] == RunBegan.tag:
-                    _check_size(entry["event"]["world_size"])
-                run.apply(float(entry["time"]), entry["rank"], decode(entry["event"]))
-                moment = float(entry["time"])
-            except UnknownMessage:
-                continue
-            except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
-                diagnostics.note_error(error)
-                # A full disk or a killed kernel leaves half a line at the end, which is no damage.
-                is_damaged |= line.endswith(b"\n")
-    return moment, is_damaged
-
-
 def _check_size(world_size: int) -> None:
     if not 0 < world_size <= _MOST_RANKS:
         raise ValueError("not a world size")
@@ -112,23 +183,3 @@ def _add_unrecorded_logs(run: Run) -> bool:
     for (item, number), ranks in found.items():
         run.recover_attempt(item, number, ranks)
     return bool(found)
-
-
-class _Stored:
-    """Stands for the owner of a run that this process did not launch."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self.results: dict[str, Any] = {}
-
-    def wait(self, timeout: float | None) -> Any:
-        self.stop()
-        if self._run.state != RunState.SUCCEEDED:
-            raise SpawnError(self._run.report, None, self._run)
-        return self.results
-
-    def stop(self) -> None:
-        if self._run.ended is None:
-            raise UsageError(
-                f"Run {self._run.id} belongs to another kernel. Wait or stop it there."
-            )

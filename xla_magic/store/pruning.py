@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import re
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from pathlib import Path
 
 from xla_magic import settings
@@ -14,15 +13,12 @@ from xla_magic.protocol.events import FORMAT_VERSION
 from xla_magic.protocol.hosts import Environment
 from xla_magic.store import folders, history
 
-_OUR_FILES = (folders.EVENTS, folders.MODULE, folders.REPORT, folders.DEBUG_LOG)
-_OUR_FOLDERS = re.compile(r"item-\d+|attempt-\d+")
-
 
 def prune(environment: Environment, own_live: Container[Path] = ()) -> None:
     """Keep the newest runs within both bounds.
 
-    Live runs, runs in a later format and users' own files always stay. `own_live` are this
-    process's live runs, for drives that have no locks.
+    Live runs, detached ones that nobody has joined, runs in a later format and users' own files
+    always stay. `own_live` are this process's live runs, for drives that have no locks.
     """
     most, room = settings.KEEP_RUNS.get(environment.env), settings.KEEP_GB.get(environment.env)
     used = count = 0
@@ -37,29 +33,14 @@ def prune(environment: Environment, own_live: Container[Path] = ()) -> None:
             is_over = 0 < most < count or (0 < room * 2**30 < used and count > 1)
             is_being_made = not status.st_size and time.time() - status.st_mtime < 60
             if is_over and not is_being_made and _may_remove(directory):
-                _remove(directory)
+                folders.remove(directory)
 
 
 def _may_remove(directory: Path) -> bool:
-    return not folders.is_live(directory) and history.format_of(directory) <= FORMAT_VERSION
-
-
-def _our_files(directory: Path) -> Iterator[Path]:
-    for path in directory.rglob("*"):
-        name = str(path.relative_to(directory))
-        if (name in _OUR_FILES or folders.RANK_LOG.fullmatch(name)) and not path.is_symlink():
-            yield path
+    is_awaited = (directory / folders.DETACHED).exists() or folders.is_live(directory)
+    return not is_awaited and history.format_of(directory) <= FORMAT_VERSION
 
 
 @functools.lru_cache(maxsize=4096)
 def _size(directory: Path, _modified: int) -> int:
-    return sum(path.stat().st_size for path in _our_files(directory))
-
-
-def _remove(directory: Path) -> None:
-    for path in list(_our_files(directory)):
-        path.unlink()
-    inner = [path for path in directory.rglob("*") if _OUR_FOLDERS.fullmatch(path.name)]
-    for path in [*sorted(inner, reverse=True), directory]:
-        with suppress(OSError):  # It holds something of the user's.
-            path.rmdir()
+    return sum(path.stat().st_size for path in folders.our_files(directory))

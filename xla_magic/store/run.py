@@ -115,6 +115,12 @@ class Run:
         self.hardware = ""
         self.world_size = 0
         self.items: list[str] = []
+        self.outs: list[str] = []
+        self.gathers: list[str] = []
+        self.stored: dict[int, events.ResultsStored] = {}
+        """The results that are in its folder, by item."""
+        self.cause, self._first_item = "", 0
+        self.culprit: int | None = None
         self.attempts: list[Attempt] = []
         self.notices: list[Notice] = []
         self.status = ""
@@ -144,8 +150,13 @@ class Run:
 
     @property
     def results(self) -> dict[str, Any]:
-        """The values that came back, by name, also if the run failed. They are not stored."""
+        """The values that came back, by name, also if the run failed."""
         return self.owner.results
+
+    @property
+    def finished_items(self) -> int:
+        """How many of --each, counting those of the run that this one went on from."""
+        return self._first_item + sum(own.state == RunState.SUCCEEDED for own in self.attempts)
 
     @property
     def elapsed(self) -> float:
@@ -191,12 +202,20 @@ class Run:
             case events.RunBegan():
                 self.started, self.hardware = moment, event.hardware
                 self.world_size, self.items = event.world_size, event.items
+                self.outs, self.gathers, self._first_item = (
+                    event.outs,
+                    event.gathers,
+                    event.first_item,
+                )
+            case events.ResultsStored(item):
+                self.stored[item] = event
             case events.AttemptBegan():
                 self.attempts.append(self._new_attempt(moment, event))
             case events.AttemptEnded():
                 self._end_attempt(moment, event.state)
             case events.RunEnded():
                 self._end_attempt(moment, event.state)
+                self.cause, self.culprit = event.cause, event.rank
                 self.state, self.report, self.ended = event.state.value, event.report, moment
             case events.Unstored(kind):
                 self.unstored.add(kind)

@@ -42,7 +42,9 @@ def choose(run: Run, display: DisplayName) -> Viewer:
     return viewer
 
 
-def show_in_background(run: Run, display: DisplayName, on_stop: Callable[[], None]) -> None:
+def show_in_background(
+    run: Run, display: DisplayName, on_stop: Callable[[], None], is_detached: bool = False
+) -> None:
     mode = _mode(display)
     if mode in ("widget", "html"):
         viewer = (WidgetViewer if mode == "widget" else HtmlViewer)(run, shows_rich=False)
@@ -54,7 +56,8 @@ def show_in_background(run: Run, display: DisplayName, on_stop: Callable[[], Non
         name = "xla_magic dashboard"
         threading.Thread(None, contextvars.copy_context().run, name, arguments, daemon=True).start()
     if mode != "none":
-        print(f"{readings.title(run)}, in the background. %xla_wait joins it, %xla_stop ends it.")
+        where, name = ("detached", f" {run.id}") if is_detached else ("in the background", "")
+        print(f"{readings.title(run)}, {where}. %xla_wait{name} joins it, %xla_stop{name} ends it.")
 
 
 def show_once(run: Run) -> None:

@@ -34,12 +34,11 @@ def install(patcher: Patcher) -> None:
 
 def _add(metrics: Mapping[str, SupportsFloat]) -> None:
     rank = context.find()
-    kept = rank.hooks.find(Progress).metrics if rank and not rank.is_child else None
+    if rank and not rank.is_child:
+        rank.hooks.find(Progress).log(metrics)
+        return
     for name, value in metrics.items():
-        if kept:
-            kept.add(str(name), value)
-        else:
-            as_number(name, value)
+        as_number(name, value)
 
 
 def attempt() -> int:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from xla_magic import system
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.messages import Message
-from xla_magic.protocol.ranks import Answer, Where
+from xla_magic.protocol.ranks import Answer, SaveAndStop, StopReason, Where
 from xla_magic.protocol.wire import Frame, read_frame
 
 
@@ -26,6 +26,7 @@ class Channel:
         self._tickets = itertools.count()
         self._asking: dict[int, queue.SimpleQueue[Answer]] = {}
         self.orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self.on_stop: Callable[[StopReason], None] = lambda reason: None
         self.is_open = True
         self.main_is_sending = False
         self.after_sending: Callable[[], None] | None = None
@@ -68,6 +69,8 @@ class Channel:
                 message = read_frame(self._socket.recv).message()
                 if isinstance(message, Where):
                     self._on_where()
+                elif isinstance(message, SaveAndStop):
+                    self.on_stop(message.reason)
                 elif not isinstance(message, Answer):
                     self.orders.put(message)
                 elif answers := self._asking.get(message.ticket):

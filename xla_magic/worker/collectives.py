@@ -36,8 +36,11 @@ class CollectiveTracker:
         return {**self._entered, "default": self._in_default_group() - self._default_before}
 
     @contextlib.contextmanager
-    def enter(self, members: Sequence[int], operation: str, *, holds_gil: bool) -> Iterator[int]:
-        group = phrases.spans(members)
+    def enter(
+        self, members: Sequence[int], operation: str, *, holds_gil: bool, line: str = ""
+    ) -> Iterator[int]:
+        """`line` tells apart collectives of the same members that cannot meet each other."""
+        group = phrases.spans(members) + line
         number = self._entered[group] = self._entered.get(group, 0) + 1
         self._waiting = Waiting(group, list(members), operation, dict(self._entered))
         if holds_gil:

@@ -11,10 +11,13 @@ from xla_magic.worker import (
     cell,
     context,
     notebook_code,
+    orderly_stop,
+    peers,
     progress,
     prompts,
     recompiles,
     rich_output,
+    trainers,
     training_checks,
     user_modules,
 )
@@ -23,6 +26,8 @@ from xla_magic.worker.hooks import Hook
 
 HOOKS: tuple[Callable[[RankContext], Hook], ...] = (
     prompts.Prompts,
+    orderly_stop.OrderlyStop,
+    peers.PeerGroups,
     cell.Shell,
     user_modules.PinnedModules,
     user_modules.EditedModules,
@@ -37,6 +42,7 @@ def install(patcher: Patcher) -> None:
     """Called once, in the fork server."""
     for module in (calls, notebook_code, prompts, rich_output, training_checks, user_modules):
         module.install(patcher)
+    trainers.install(patcher)
     for library in (tqdm, rich):
         library.install(
             patcher, lambda: hook.bars if (hook := context.hook(progress.Progress)) else None

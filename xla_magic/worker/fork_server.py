@@ -56,6 +56,7 @@ class _Server:
         self._descriptors: list[int] = []
         self._ranks: set[int] = set()
         self._reaped: list[Reaped] = []
+        self._agent, self._is_ending = os.getppid(), False
         self._env = dict(os.environ)
         self._reads: set[str] = set()
         self._patcher = Patcher()
@@ -69,7 +70,8 @@ class _Server:
         self._wakeups[1].setblocking(False)
         signal.set_wakeup_fd(self._wakeups[1].fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        while True:
+        signal.signal(signal.SIGTERM, self._terminate)
+        while self._ranks or self._reaped or not self._is_ending:
             ready, _, _ = select.select([self._line, self._wakeups[0]], [], [])
             if self._wakeups[0] in ready:
                 self._wakeups[0].recv(4096)
@@ -85,6 +87,12 @@ class _Server:
                     self._send(imported)
                 elif isinstance(request, Fork):
                     self._send(self._fork(request))
+
+    def _terminate(self, *_: object) -> None:
+        """A machine that shuts down sends SIGTERM to all, and the ranks may need time to save."""
+        if not self._ranks or os.getppid() != self._agent:
+            _quit()
+        self._is_ending = True
 
     def _receive(self, count: int) -> bytes:
         data, descriptors, _, _ = socket.recv_fds(self._line, count, 16)

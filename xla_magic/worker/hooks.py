@@ -45,6 +45,8 @@ class Hooks:
         self._by_class = {type(hook): hook for hook in hooks}
         self._warn = warn
         self._is_in_cell = self._has_run_cell = False
+        self.at_cell_end: list[Callable[[], None]] = []
+        """For what the cell's own objects have left to say."""
 
     def find(self, kind: type[H]) -> H:
         return self._by_class[kind]  # type: ignore[return-value]
@@ -69,6 +71,8 @@ class Hooks:
     def cell_ended(self) -> None:
         self._is_in_cell = False
         self._call_each(lambda hook: hook.cell_ended())
+        while self.at_cell_end:
+            self.at_cell_end.pop()()
 
     def job_ended(self, error: BaseException | None) -> None:
         has_run, self._is_in_cell, self._has_run_cell = self._has_run_cell, False, False
@@ -79,9 +83,7 @@ class Hooks:
         for hook in self._by_class.values():
             try:
                 call(hook)
-            except (
-                Exception
-            ) as error:  # A hook looks at the user's objects, which may raise anything.
+            except Exception as error:  # The user's objects may raise anything.
                 diagnostics.note_error(error)
                 name, kind = type(hook).__name__, type(error).__name__
                 self._warn(

@@ -13,7 +13,7 @@ from typing import Any
 
 from xla_magic import diagnostics, origins
 from xla_magic.diagnostics import suppress
-from xla_magic.protocol.hosts import Chunk, Diagnostics
+from xla_magic.protocol.hosts import Diagnostics
 from xla_magic.protocol.ranks import (
     GIVEN_NAMES,
     RETURN_VALUE,
@@ -24,12 +24,12 @@ from xla_magic.protocol.ranks import (
     Reached,
     Stage,
 )
-from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.serialization import arrival, process_state, results
 from xla_magic.serialization.payload import Payload
 from xla_magic.serialization.pickle_buffers import PickleBuffers
-from xla_magic.worker import cell, exits, prompts, rich_output, stacks
+from xla_magic.worker import cell, exits, prompts, returning, rich_output, stacks
 from xla_magic.worker.context import RankContext
+from xla_magic.worker.orderly_stop import OrderlyStop
 from xla_magic.worker.process_environment import ProcessEnvironment
 
 
@@ -62,7 +62,12 @@ class JobRunner:
         except BaseException as error:
             self._failure = error
             rank.hooks.job_ended(error)
-            report_failure(rank, error)
+            stop = rank.hooks.find(OrderlyStop)
+            is_awaited = before and rank.number in job.active and rank.channel.orders.empty()
+            wanted = returning.rescuable(rank) if is_awaited else []
+            report_failure(rank, error, is_rescuing=bool(wanted) or stop.is_writing)
+            stop.finish_writing()
+            returning.rescue(rank, wanted)
             if job.keep and rank.runtime.is_broken():
                 os._exit(1)
         names = {*before, *namespace} if job.keep and before else ()
@@ -73,7 +78,11 @@ class JobRunner:
 
     def debug(self) -> None:
         with suppress(Exception, KeyboardInterrupt):  # The failure is what gets reported.
-            prompts.post_mortem(self._failure.__traceback__ if self._failure else None)
+            try:
+                self.rank.is_interrupted, self.rank.is_interruptible = False, True
+                prompts.post_mortem(self._failure.__traceback__ if self._failure else None)
+            finally:
+                self.rank.is_interruptible = False
         self._rest(Idle([]))
 
     def _modules(self) -> list[str]:
@@ -149,22 +158,17 @@ class JobRunner:
         counts = rank.collectives.counts()
         rank.channel.send(Reached(Stage.RETURNING))
         rank.hooks.job_ended(None)
-        # Under SPMD, reading a sharded tensor is a computation that every host must join.
-        packs_all = rank.number == job.active[0] or rank.plan.spmd
-        names = [*job.outs, *job.gathers] if packs_all else job.gathers
-        context, is_first = rank.unpickle_context, rank.number == job.active[0]
-        buffers, problems = (
-            results.pack(names, context, job.run, with_identities=is_first and bool(job.outs))
-            if names
-            else (None, {})
-        )
-        shown = rich_output.last_value(rank, value) if packs_all and value is not None else {}
-        for piece in buffers.pieces(CHUNK_BYTES) if buffers else ():
-            rank.channel.send(Chunk(bytes(piece)))
+        rank.hooks.find(OrderlyStop).finish_writing()
+        names = returning.asked(rank)
+        problems = returning.send_results(rank, names) if names else {}
+        is_shown = returning.sends_outs(rank) and value is not None
+        shown = rich_output.last_value(rank, value) if is_shown else {}
         rank.namespace.pop(RETURN_VALUE, None)
         exits.flush_files()
         rank.is_interruptible = False
-        rank.channel.send(Finished(counts, problems, shown))
+        rank.channel.send(
+            Finished(counts, problems, shown, [n for n in names if n not in problems])
+        )
 
 
 def send_diagnostics(rank: RankContext) -> None:
@@ -172,7 +176,7 @@ def send_diagnostics(rank: RankContext) -> None:
         rank.channel.send(Diagnostics(lines))
 
 
-def report_failure(rank: RankContext, error: BaseException) -> None:
+def report_failure(rank: RankContext, error: BaseException, *, is_rescuing: bool = False) -> None:
     moment = time.time()
     chain = stacks.chain_of(error)
     exits.flush_files()
@@ -182,6 +186,7 @@ def report_failure(rank: RankContext, error: BaseException) -> None:
             moment,
             interrupted=rank.is_interrupted,
             missing_name=_missing_name(error),
+            is_rescuing=is_rescuing,
             data=results.pack_exceptions(chain, rank.unpickle_context, "failure"),
         )
     )

@@ -21,7 +21,7 @@ from xla_magic.integrations import lightning
 from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.forks import Fork
 from xla_magic.protocol.ranks import Job, Leaving, Opened, PostMortem
-from xla_magic.worker import context, exits, features, jobs
+from xla_magic.worker import context, exits, features, jobs, orderly_stop
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.process_environment import ProcessEnvironment
 from xla_magic.worker.shared_memory import SharedMemoryReports
@@ -76,6 +76,7 @@ class RankProcess:
             sys.modules["__main__"] = ranks[0].module
             self._serve(ranks[0], 0)
         else:
+            signal.signal(signal.SIGTERM, orderly_stop.terminate)  # Their threads cannot set it.
             threads = RankThreads(ranks, self._patcher)
             self._own_process = threads.own_process
             threads.run(self._serve)

@@ -5,6 +5,7 @@ The training loop only counts and appends. All formatting and sending happens he
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import threading
@@ -14,11 +15,11 @@ from typing import Any
 
 from xla_magic import system
 from xla_magic.integrations.bars import Bars
-from xla_magic.protocol.events import Logged, Pulse
+from xla_magic.protocol.events import Pulse
 from xla_magic.serialization.payload import Payload
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
-from xla_magic.worker.metrics import Metrics
+from xla_magic.worker.metrics import History, Metrics
 
 _BEAT_SECONDS = 0.25
 _BEATS_A_REPORT = 2
@@ -61,10 +62,36 @@ class Progress(Hook):
         self.updates = max(self.updates, count)
         return count
 
+    @property
+    def step(self) -> int:
+        """The optimizer's, counting on from a checkpoint's."""
+        return self.earlier_updates + self.updates
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        self.metrics.add(values, self.step)
+
+    def keep_history(self, *, is_muted: bool = False) -> None:
+        """From now on. While a resumed loop repeats code on its way, log() is muted."""
+        with self._lock:
+            self._send()
+            self.metrics.history, self.metrics.is_muted = {}, is_muted
+
+    def history(self) -> tuple[History, int]:
+        with self._lock:
+            self.metrics.collect()
+            self._send()
+            return copy.deepcopy(self.metrics.history or {}), self.step
+
+    def restore_history(self, saved: tuple[History, int] | None) -> None:
+        self.keep_history()
+        if saved:
+            self.metrics.replay(saved[0])
+            self.earlier_updates = saved[1] - self.updates
+
     def _reset(self) -> None:
         self.bars = Bars()
         self.metrics = Metrics(self._rank.runtime.scalars)
-        self._steps = self.updates = 0
+        self._steps = self.updates = self.earlier_updates = 0
         self._updates_by: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._beats = itertools.count()
         self._sent = Pulse()
@@ -80,8 +107,8 @@ class Progress(Hook):
 
     def _send(self) -> None:
         rank = self._rank
-        for values in self.metrics.take():
-            rank.channel.send(Logged(values))
+        for logged in self.metrics.take():
+            rank.channel.send(logged)
         now = rank.runtime.health(rank.rank_device)
         health = dataclasses.replace(
             now,

@@ -124,6 +124,10 @@ class _Debugger(pdb.Pdb):
         (place,) = places
         return f"{place.file}, line {place.line}, in {place.function}{lprefix}{place.text}"
 
+    def _cmdloop(self) -> None:
+        """pdb's own takes an interrupt for a wish to type the line again."""
+        self.cmdloop()
+
     def preloop(self) -> None:
         super().preloop()
         if self.curframe and self.curframe.f_code is not self._listed:

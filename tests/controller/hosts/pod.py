@@ -156,6 +156,7 @@ class Pod:
 def serve(keys, address):
     """A login gets no variables from sshd, so hand on those that describe the host."""
     own = [f"{key}={value}" for key, value in os.environ.items() if "TPU_" in key]
+    own.append(f"PATH={keys}/bin:/usr/local/bin:/usr/bin:/bin")  # Hosts reach each other too.
     options = {
         "ListenAddress": address,
         "HostKey": f"{keys}/host",

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.cells import IMPORTS, PROBLEM, RANKS, TRAIN
+from tests.checkpoint import cells as checkpoint_cells
 from tests.conftest import require, require_xla
 from tests.controller.hosts.pod import ADDRESSES, SSHD, Pod
 from tests.kernel import Kernel, eventually, is_alive
@@ -177,3 +178,34 @@ def test_each_bad_host_is_named_with_why_and_the_fix(pod):
         kernel.run("os.environ['XLA_MAGIC_PYTHON'] = '/no such/python'")
         assert "no Python" in kernel.fail("%%xla_spawn --hosts a\n1", "UsageError").error
     assert "StrictHostKeyChecking" not in (pod.keys / "ssh.calls").read_text()
+
+
+def test_checkpoints_on_hosts_that_share_no_files(pod):
+    cell = checkpoint_cells.training("--hosts a,b -n 2", every=2)
+    with Kernel(pod.notebook, pod.prefix, pod.env) as kernel:
+        kernel.run(checkpoint_cells.SETUP + "folder = 'whole'")
+        kernel.run(cell)
+        kernel.run("folder, kill, expected = 'cut', 7, weights")
+        kernel.fail(cell)
+        newest = max(pod.homes["b"].glob("cut/save-*"))
+        (newest / "xla_magic.json").unlink()
+        kernel.run("kill = None")
+        assert f"{newest.name} was not written to its end" in kernel.run(cell).text
+        assert kernel.value("weights == expected")
+
+
+def test_a_detached_run_outlives_the_notebooks_machine(kernel, pod):
+    wait = (
+        "import os, time\nopen('began', 'w')\nwhile not os.path.exists('go'):\n    time.sleep(0.02)"
+    )
+    with Kernel(pod.notebook, pod.prefix, pod.env) as first:
+        first.run(f"%%xla_spawn {kernel.hosts} -n 2 --detach --gather own\n{wait}\nown = rank + 1")
+        assert eventually(
+            lambda: all((home / "began").exists() for home in pod.homes.values()), 120
+        )
+        for process in [*first.descendants(), psutil.Process(first.pid)]:
+            process.kill()
+    for home in pod.homes.values():
+        (home / "go").touch()
+    kernel.run("%xla_wait")
+    assert kernel.value("own") == [1, 2]

@@ -7,23 +7,19 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from xla_magic import phrases
-from xla_magic.backends.process_groups import FOREVER, RelayedStore, without_gloo_banner
-from xla_magic.diagnostics import suppress
+from xla_magic.backends.process_groups import RelayedStore, finish, gloo_group
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.services import CurrentRank
 
 _DIGEST_BYTES = 16
 _ENVELOPE_BYTES = 2048
 """The first exchange has a fixed size, since gloo aborts when sizes differ. Small data fit in."""
-_BREATH = timedelta(milliseconds=50)
 _SUMMED_BY_GLOO = (torch.float32, torch.float64, torch.int32, torch.int64)
 _REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -74,7 +70,7 @@ class GlooWorld:
         with self._entered(call, tensors) as (group, rows):
             if rows is None:
                 flat = _join(tensors).view(*dtypes)
-                _finish(group.allreduce([flat]))
+                finish(group.allreduce([flat]))
             else:
                 flat = _fold(kind, [row.clone().view(*dtypes) for row in rows])
         return _split(flat.view(torch.uint8), tensors)
@@ -106,7 +102,7 @@ class GlooWorld:
         incoming = torch.empty_like(outgoing)
         with self._services().collective(call.members, call.operation) as number:
             group, store = self._group(call.members)
-            _finish(group.alltoall_base(incoming, outgoing, [], []))
+            finish(group.alltoall_base(incoming, outgoing, [], []))
             if not bool((incoming[:, :_DIGEST_BYTES] == digest).all()):
                 raise CollectiveMismatch(self._disagreement(store, number, call, text))
             yield group, incoming[:, _DIGEST_BYTES:end] if end <= _ENVELOPE_BYTES else None
@@ -114,21 +110,14 @@ class GlooWorld:
     def _rows(self, group: Any, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
         own = _join(tensors)
         rows = [torch.empty_like(own) for _ in call.members]
-        _finish(group.allgather([rows], [own]))
+        finish(group.allgather([rows], [own]))
         return rows
 
     def _group(self, members: Sequence[int]) -> tuple[Any, RelayedStore]:
         name = f"{self._services().era()}/{phrases.spans(members)}"
         if name not in self._groups:
             store = RelayedStore(self._services, name)
-            store.set(f"here/{self.rank}", b"")
-            store.wait([f"here/{member}" for member in members])
-            gloo: Any = dist.ProcessGroupGloo
-            options = gloo._Options()
-            options._devices = [gloo.create_device(hostname=self._address)]
-            options._timeout, options._threads = FOREVER, 1
-            with without_gloo_banner():
-                group = gloo(store, sorted(members).index(self.rank), len(members), options)
+            group = gloo_group(store, self.rank, members, self._address)
             self._groups[name] = group, store
         return self._groups[name]
 
@@ -140,14 +129,6 @@ class GlooWorld:
             sides.setdefault(store.get(f"call/{number}/{member}").decode(), []).append(member)
         lines = [f"  {phrases.ranks(ranks)}: {side}" for side, ranks in sides.items()]
         return "\n".join(["the ranks entered different collectives, or shapes differ.", *lines[:8]])
-
-
-def _finish(work: Any) -> None:
-    """Wait in short breaths, so that an interrupt gets through."""
-    while not work.is_completed():
-        with suppress(RuntimeError):
-            work.wait(_BREATH)
-    work.wait()
 
 
 def _fold(kind: str, same: Sequence[Tensor]) -> Tensor:

@@ -71,7 +71,7 @@ class XlaRuntime(Runtime):
         if plan.device == "tpu":
             xm.set_replication(torch_xla.device(), self._devices if plan.world_size > 1 else [])
         else:
-            cpu_collectives.install(GlooWorld(plan, self.services), self._flush, self.patcher)
+            cpu_collectives.install(GlooWorld(plan, self.services), self.flush, self.patcher)
 
     def enter(self, thread: int) -> RankDevice:
         plan = self.plan
@@ -93,7 +93,7 @@ class XlaRuntime(Runtime):
 
     def sync(self) -> None:
         self._precision.check()
-        self._flush()
+        self.flush()
         xm._run_step_closures()
         xm.wait_device_ops()
 
@@ -143,8 +143,7 @@ class XlaRuntime(Runtime):
         with self.services().collective(everyone, "rendezvous", holds_gil=True):
             return original(*args, **kwargs)
 
-    def _flush(self) -> None:
-        """Run what is pending, without counting a step or running step closures."""
+    def flush(self) -> None:
         self._step_marker(_XLAC._xla_get_default_device(), [], wait=False, reset_scope=False)
 
     def _count_steps(self, editor: Editor) -> None:

@@ -10,6 +10,7 @@ from xla_magic.controller.hosts import discovery, transports
 from xla_magic.controller.hosts.link import Link, LinkLost
 from xla_magic.controller.hosts.transports import Transport
 from xla_magic.controller.spec import PlacementRequest
+from xla_magic.errors import UsageError
 from xla_magic.machine import facts, tpu
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.hosts import Environment, HostFacts, Probe
@@ -47,6 +48,8 @@ class ReadyHost:
 class Connections:
     def __init__(self) -> None:
         self._links: dict[Transport, Link] = {}
+        self.fixed: list[Transport] = []
+        """The hosts of every request, for a controller that is on one of them."""
         self._found: dict[str, list[Transport]] = {}
         """What gcloud and Ray last said, since they are slow to ask."""
 
@@ -73,6 +76,16 @@ class Connections:
         self._found[request.hosts] = found if all(host.facts for host in hosts) else []
         return hosts
 
+    async def reach_first(self, request: PlacementRequest) -> ReadyHost:
+        """Raises UsageError if it does not answer."""
+        transport, probe = (await self._discover(request))[0], Probe(request.notebook.cwd, {})
+        host = await self._probe(
+            transport, request.notebook, probe, event_loop.now() + _REACH_SECONDS
+        )
+        if not (host.link and host.facts):
+            raise UsageError(f"Host {transport.name} does not answer: {host.complaint[-200:]}")
+        return ReadyHost(host.link, host.facts)
+
     async def connect(self, transport: Transport, notebook: Environment) -> Link:
         """Every caller gets the link only once it is up."""
         if transport not in self._links or self._links[transport].lost:
@@ -96,6 +109,8 @@ class Connections:
 
     async def _discover(self, request: PlacementRequest) -> list[Transport]:
         spec, notebook = request.hosts, request.notebook
+        if self.fixed:
+            return self.fixed
         may_be_pod = request.devices.device != "cpu" and tpu.chips()[1]
         if spec == "local" or (spec == "auto" and not may_be_pod):
             return [transports.local(notebook)]

@@ -8,11 +8,13 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from xla_magic import phrases
 from xla_magic.controller.hosts import transports
 from xla_magic.controller.hosts.transports import Transport
+from xla_magic.controller.spec import HostName
 from xla_magic.errors import UsageError
 from xla_magic.protocol.hosts import Environment, Tpu
 
@@ -37,6 +39,24 @@ def find(spec: str, tpu: Tpu | None, notebook: Environment) -> list[Transport]:
         transports.local(notebook) if name == "local" else transports.ssh(name, notebook)
         for name in names
     ]
+
+
+def from_within(spec: str, hosts: Sequence[HostName], own: Environment) -> list[Transport]:
+    """For a controller on the first of these hosts."""
+    found = [transports.own_host(hosts[0].name, hosts[0].peer, own)]
+    if len(hosts) > 1 and (spec == "ray" or (spec == "auto" and importlib.util.find_spec("ray"))):
+        by_name = {transport.name: transport for transport in _ray_nodes(own)}
+        if missing := [host.name for host in hosts if host.name not in by_name]:
+            raise UsageError(f"Ray does not show {phrases.listed(missing)} there.")
+        return found + [by_name[host.name] for host in hosts[1:]]
+    for worker, host in enumerate(hosts[1:], 1):
+        if spec.startswith("gcloud:"):
+            name, place = _gcloud_place(spec.removeprefix("gcloud:"))
+            fallback = transports.gcloud(name, worker, [*place, "--internal-ip"], own, host.peer)
+            found.append(replace(transports.ssh(host.peer, own, fallback), name=host.name))
+        else:
+            found.append(transports.ssh(host.name, own))
+    return found
 
 
 def _checked(name: str) -> str:

@@ -24,6 +24,8 @@ class Problem:
     fix: str
     is_lasting: bool = False
     """Whether looking again in a moment is sure to find it still there."""
+    is_passing: bool = False
+    """Whether it is sure to go away by itself."""
 
 
 def passed(hosts: Sequence[Host], problems: Sequence[Problem]) -> list[ReadyHost]:
@@ -76,12 +78,22 @@ def held(transport: Transport, facts: HostFacts, chips: Collection[str]) -> list
         if is_kernel:
             why = "This kernel holds the TPU, and cannot give it back while it runs"
             fix = "Restart the kernel, and run %load_ext xla_magic first, before any XLA code."
+        elif owner.detached_run:
+            why = f"The TPU is in use by the detached run {owner.detached_run}"
+            fix = (
+                f"In its notebook's directory, %xla_wait {owner.detached_run} joins it, and "
+                f"%xla_stop {owner.detached_run} ends it."
+            )
         else:
             why = f"The TPU ({owner.node}) is held by pid {pid}: {owner.command}"
             kill = f"!kill {pid}" if transport.is_local else f"{transport.by_hand} 'kill {pid}'"
             fix = f"Wait for it, or end it if it is yours: {kill}"
-        found.append(Problem(transport.name, why, fix, is_kernel))
-    return found[:3]
+        found.append(
+            Problem(
+                transport.name, why, fix, is_kernel or bool(owner.detached_run), owner.is_leaving
+            )
+        )
+    return list(dict.fromkeys(found))[:3]
 
 
 def uneven(hosts: Sequence[Host]) -> list[Problem]:

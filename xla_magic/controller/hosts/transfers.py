@@ -47,9 +47,13 @@ async def hold(hosts: Sequence[ReadyHost], path: str, held: contextlib.ExitStack
     """Where each host's ranks can map this machine's file at `path`, until `held` is closed."""
 
     async def send(host: ReadyHost) -> str:
-        return path if host.is_local else await _send(host, path, Hold(), held)
+        return path if host.is_local else await hold_copy(host, path, held)
 
     return await asyncio.gather(*map(send, hosts))
+
+
+async def hold_copy(host: ReadyHost, path: str, held: contextlib.ExitStack) -> str:
+    return await _send(host, path, Hold(), held)
 
 
 async def put(hosts: Sequence[ReadyHost], folder: str, patterns: Sequence[str]) -> list[str]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from xla_magic.machine import boot
 from xla_magic.protocol.hosts import Environment
 
+_AGENT = "xla_magic.agent.main"
 _GREETING = "xla-magic-agent-ready"
 _OPENING = "xla-magic-bootstrap"
 # gcloud runs a command again when ssh drops. The second one reads the middle of our stream instead
@@ -32,7 +33,7 @@ while len(data) < {size}:
 folder = tempfile.mkdtemp(prefix="xla-magic-")
 zipfile.ZipFile(io.BytesIO(data)).extractall(folder)
 sys.path[0] = folder
-from xla_magic.agent.main import main
+from {entry} import main
 main(folder)
 """
 
@@ -46,6 +47,8 @@ class Transport:
     peer: str = ""
     """The name by which other hosts know it, if there is one."""
     fallback: Transport | None = None
+    entry: str = _AGENT
+    """The module whose `main` runs on the other host."""
 
     @property
     def is_local(self) -> bool:
@@ -57,13 +60,20 @@ class Transport:
 
     def bootstrap(self) -> bytes:
         code = _own_code()
-        stage = _SECOND_STAGE.format(version=tuple(sys.version_info[:2]), size=len(code))
+        stage = _SECOND_STAGE.format(
+            version=tuple(sys.version_info[:2]), size=len(code), entry=self.entry
+        )
         return f"{_OPENING}\n{stage!r}\n".encode() + code
 
 
-def local(notebook: Environment) -> Transport:
+def local(notebook: Environment, entry: str = _AGENT) -> Transport:
     path = boot.without_folder(notebook.path, notebook.cwd)
-    return Transport("local", tuple(boot.command("xla_magic.agent.main", path)))
+    return Transport("local", tuple(boot.command(entry, path)))
+
+
+def own_host(name: str, peer: str, notebook: Environment) -> Transport:
+    """For a controller that is on one of the hosts, and treats it as it does the others."""
+    return Transport(name, ("sh", "-c", start_agent(notebook)), by_hand="sh -c", peer=peer)
 
 
 def ssh(host: str, notebook: Environment, fallback: Transport | None = None) -> Transport:

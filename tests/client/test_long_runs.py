@@ -1,0 +1,226 @@
+"""Rescue, stored results, --resume, --time-limit and --detach, in real kernels."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.kernel import eventually, is_alive
+
+SPAWN = "%%xla_spawn -n 2 --backend torch"
+WAIT = """import os, pathlib, time
+pathlib.Path(f'pid-{rank}').write_text(str(os.getpid()))
+while not os.path.exists('go'):
+    time.sleep(0.02)
+"""
+
+
+def pids(kernel):
+    kernel.wait_for("pid-0", "pid-1")
+    return [int(eventually((kernel.folder / f"pid-{n}").read_text)) for n in range(2)]
+
+
+def terminal(kernel, *arguments):
+    command = [sys.executable, "-m", "xla_magic", *arguments]
+    return subprocess.run(command, cwd=kernel.folder, capture_output=True, text=True, timeout=60)
+
+
+@pytest.mark.stacks
+def test_a_typo_on_the_last_line_loses_nothing(kernel):
+    kernel.run("import torch\nmodel, score = torch.nn.Linear(1, 1), 'old'")
+    cell = kernel.fail("""%%xla_spawn -n 2 --out model,score,never --gather own --retries 2
+model.to(device).bias.data.fill_(3)
+score = own = rank + 5
+never = scor
+""")
+    assert "`scor` (line 4) is defined neither" in cell.text
+    command = re.search(r"%xla_recover \S+(?= will bring `model`, `score` and `own`)", cell.error)[
+        0
+    ]
+    assert kernel.value("score, len(xla_magic.last_run().attempts)") == ("old", 1)
+    kernel.run(command)
+    assert kernel.value("score, own, model.bias.item()") == (5, [5, 6], 3)
+
+
+def test_an_interrupt_rescues_and_a_double_click_does_not_skip_the_grace(kernel):
+    body = "import time\nbest = 4\ntry:\n" + "".join(f"    {line}\n" for line in WAIT.splitlines())
+    cell = kernel.start(f"{SPAWN} --out best\n{body}finally:\n    time.sleep(1)\n    best = 5")
+    pids(kernel)
+    kernel.interrupt()
+    assert eventually(lambda: "SIGINT" in "".join(map(read, kernel.folder.rglob("debug.log"))))
+    kernel.interrupt()
+    assert "will bring `best`" in kernel.finish(cell).error
+    kernel.run("%xla_recover")
+    assert kernel.value("best") == 5
+
+
+def read(path):
+    return path.read_text()
+
+
+def test_a_rescue_has_a_deadline(kernel):
+    cell = kernel.fail(f"""{SPAWN} --out stuck --env XLA_MAGIC_RESCUE_SECONDS=0.5
+class Stuck:
+    def __reduce__(self):
+        __import__('time').sleep(1000)
+stuck = Stuck()
+1 / 0""")
+    assert "ZeroDivisionError" in cell.error and "could be rescued within 0.5 s" in cell.text
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ("if rank == 1:\n    x = 1", "does not set it on rank 0"),
+        ("x = (n for n in [])", "makes it a generator"),
+        ("x = 1\ndel x", "line 3 deletes it"),
+    ],
+)
+def test_a_result_that_cannot_come_back_is_warned_of(kernel, body, text):
+    assert text in kernel.fail(f"{SPAWN} --out x\n{body}").text
+
+
+def test_correct_cells_get_no_warning_before_the_launch(kernel):
+    cell = kernel.run(f"""{SPAWN} --out x,y
+def f(a: 'Later') -> int:
+    global y
+    y = later
+later = (n for n in [1])
+later = list(later)
+f(0)
+if rank == 0:
+    x = [n for n in range(2) if (z := n)]
+try:
+    missing
+except NameError:
+    pass
+""")
+    assert "Warning" not in cell.text
+
+
+def test_items_outlast_the_kernel_and_the_run_goes_on(new_kernel, tmp_path):
+    definition = "class Score:\n    def __init__(self, fold):\n        self.fold = fold\n"
+    cell = f"""{SPAWN} --each fold=range(3) --out score {{}}
+open(f'ran-{{{{fold}}}}-{{{{rank}}}}', 'a').write('.')
+if fold == 2:
+""".format
+    body = "".join(f"    {line}\n" for line in WAIT.splitlines()) + "score = Score(fold)"
+    first = new_kernel()
+    first.run(definition + "secret = 'do not store'")
+    first.start(cell("--in secret") + body)
+    pids(first)
+    os.kill(first.pid, signal.SIGKILL)
+    second = new_kernel()
+    second.run(definition)
+    assert "2 of 3 items" in second.run("%xla_recover").text
+    assert second.value("[own.fold for own in score], type(score[0]) is Score") == ([0, 1], True)
+    (tmp_path / "go").touch()
+    assert "after 2 finished items" in second.run(cell("--resume") + body).text
+    assert second.value("[own.fold for own in score]") == [0, 1, 2]
+    assert [read(tmp_path / f"ran-{fold}-0") for fold in range(3)] == [".", ".", ".."]
+    stored = [path for path in (tmp_path / ".xla_magic").rglob("*") if path.is_file()]
+    assert not any(b"do not store" in path.read_bytes() for path in stored)
+    oldest = second.value("xla_magic.runs()[0].id")
+    (tmp_path / ".xla_magic/runs" / oldest).chmod(0o777)
+    assert "is not loaded" in second.fail(f"%xla_recover {oldest}", "UsageError").error
+    second.run(f"%xla_status {oldest}")
+
+
+def test_storing_can_be_turned_off(kernel):
+    kernel.run(f"{SPAWN} --each n=[1] --out n --env XLA_MAGIC_STORE_RESULTS=0\npass")
+    assert not list(kernel.folder.rglob("*.pickle"))
+
+
+def test_the_time_limit_is_no_error(kernel):
+    kernel.run(f"{SPAWN}\npass")
+    cell = kernel.run(f"{SPAWN} --time-limit 3s --out best,never\nbest = 1\n{WAIT}never = 2")
+    assert "time limit" in cell.text and "xla_magic.Checkpoint" in cell.text
+    assert kernel.value("best, 'never' in globals(), xla_magic.last_run().state") == (
+        1,
+        False,
+        "stopped",
+    )
+
+
+def test_an_interrupt_in_the_debugger_leaves_kept_ranks_whole(kernel):
+    kernel.run(f"{SPAWN} --keep\nkept = rank")
+    cell = kernel.start(f"{SPAWN} --keep --debug\nassert rank")
+    kernel.client.get_stdin_msg(60)
+    kernel.interrupt()
+    assert kernel.finish(cell).error_name
+    kernel.run(f"{SPAWN} --keep --gather kept\npass")
+    assert kernel.value("kept") == [0, 1]
+
+
+FINALLY = (
+    "try:\n"
+    + "".join(f"    {line}\n" for line in WAIT.splitlines())
+    + "finally:\n    time.sleep(0.5)\n    open(f'cleaned-{rank}', 'w')\n"
+)
+
+
+def test_finally_runs_on_a_kernel_restart(new_kernel):
+    kernel = new_kernel()
+    kernel.start(f"{SPAWN}\n{FINALLY}")
+    ranks = pids(kernel)
+    kernel.manager.shutdown_kernel(restart=True)
+    kernel.wait_for("cleaned-0", "cleaned-1")
+    assert eventually(lambda: not any(map(is_alive, ranks)))
+
+
+@pytest.mark.slow
+def test_finally_runs_on_sigterm_to_a_script(tmp_path):
+    body = "".join(f"    {line}\n" for line in FINALLY.splitlines())
+    code = f"import xla_magic\ndef work(rank):\n{body}xla_magic.spawn(work, backend='torch')"
+    (tmp_path / "script.py").write_text(code)
+    with subprocess.Popen([sys.executable, "script.py"], cwd=tmp_path) as script:
+        assert eventually(lambda: len(list(tmp_path.glob("pid-*"))) == 2, 120)
+        script.terminate()
+    assert eventually(lambda: len(list(tmp_path.glob("cleaned-*"))) == 2)
+
+
+def test_a_detached_run_outlives_its_kernel(new_kernel, tmp_path):
+    first = new_kernel()
+    first.run("offset = 10")
+    first.run(f"""{SPAWN} --detach --retries 1 --gather value
+print('attempt', xla_magic.attempt())
+{WAIT}assert xla_magic.attempt() == 2
+xla_magic.log(score=0.5)
+value = rank + offset""")
+    rank = psutil.Process(pids(first)[0])
+    family = [own for own in rank.parents() if "xla_magic" in " ".join(own.cmdline())]
+    assert family and not any(own.net_connections("tcp") for own in family)
+    os.killpg(os.getpgid(first.pid), signal.SIGKILL)
+    second = new_kernel()
+    assert re.search(r"Detached run \S+ running", second.run("%xla_status").text)
+    assert "attempt 1" in terminal(second, "logs").stdout
+    command = [sys.executable, "-m", "xla_magic", "status", "--follow"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as follower:
+        follower.stdout.readline()
+        (tmp_path / "go").touch()
+        second.run("%xla_wait")
+        assert "Succeeded" in follower.stdout.read()
+    assert second.value("value, xla_magic.last_run().ranks[1].metrics") == (
+        [10, 11],
+        {"score": [0.5]},
+    )
+    assert eventually(lambda: not any(is_alive(own.pid) for own in family))
+    assert "No background run" in second.run("%xla_wait").text
+
+
+def test_a_launch_names_the_detached_run_that_has_the_chips(new_kernel):
+    kernel = new_kernel("kaggle")
+    kernel.run(f"%%xla_spawn --detach --out best\nbest = 1\n{WAIT}")
+    ranks, run = pids(kernel), kernel.value("xla_magic.last_run().id")
+    assert f"%xla_stop {run}" in kernel.fail("%%xla_spawn\npass", "UsageError").error
+    elsewhere = "import subprocess, sys, os\nos.mkdir('other')\nsaid = subprocess.run([sys.executable, '-c', 'import xla_magic; xla_magic.spawn(print)'], cwd='other', capture_output=True, text=True).stderr"
+    kernel.run(elsewhere)
+    assert f"%xla_stop {run}" in kernel.value("said")
+    assert "Stopped" in terminal(kernel, "stop").stdout
+    assert eventually(lambda: not any(map(is_alive, ranks)))
+    kernel.run("%xla_recover")
+    assert kernel.value("best") == 1

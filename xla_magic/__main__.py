@@ -1,0 +1,74 @@
+"""python -m xla_magic: the line magics, from a terminal in the notebook's directory."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from xla_magic import api
+from xla_magic.client import session
+from xla_magic.errors import UsageError
+from xla_magic.ipython import doctor, run_commands
+from xla_magic.protocol.events import RunState
+from xla_magic.views import readings
+from xla_magic.views.text import TextViewer
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = _parser().parse_args(arguments)
+    try:
+        if given.command == "runs":
+            for run in api.runs():
+                print(f"{run.id}  {run.state:9}  {readings.title(run)}")
+        elif given.command == "status":
+            return _status(given.run, follows=given.follow)
+        elif given.command == "logs":
+            run_commands.logs(given.run, given.rank)
+        elif given.command == "stop":
+            run_commands.stop(given.run)
+        else:
+            doctor.examine(given.hosts)
+            if given.check:
+                doctor.self_test(given.hosts)
+    except UsageError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        session.current().close()
+    return 0
+
+
+def _status(name: str, *, follows: bool) -> int:
+    run = run_commands.status(name)
+    if not (run and follows):
+        return 0
+    if run.ended is None:
+        viewer = TextViewer(run)
+        session.current().follow(run).show(viewer)
+        if run.report and run.cause != "time limit":
+            print(run.report)
+    return int(run.state == RunState.FAILED)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m xla_magic", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("runs", help="list this directory's runs")
+    status = commands.add_parser("status", help="show a run")
+    status.add_argument("--follow", "-f", action="store_true", help="go on until the run ends")
+    logs = commands.add_parser("logs", help="print a run's logs")
+    logs.add_argument("--rank", help="only these ranks, as in 0-3")
+    stop = commands.add_parser("stop", help="stop a detached run, or all of them")
+    for command in (status, logs, stop):
+        command.add_argument("run", nargs="?", default="", help="its id, or the end of that")
+    examine = commands.add_parser("doctor", help="report the set-up and its problems")
+    examine.add_argument("--check", action="store_true", help="also start the ranks")
+    examine.add_argument("--hosts", default="auto")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

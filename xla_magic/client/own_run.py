@@ -1,0 +1,139 @@
+"""A run whose controller is in this process."""
+
+from __future__ import annotations
+
+import getpass
+from typing import Any
+
+from xla_magic.client.handle import Handle
+from xla_magic.client.kept import KeptRanks
+from xla_magic.client.prepare import Prepared
+from xla_magic.client.program import Program
+from xla_magic.client.results import ResultLoader
+from xla_magic.controller.event_loop import EventLoop
+from xla_magic.controller.outcome import Outcome
+from xla_magic.controller.placement import Placement
+from xla_magic.controller.prompt_queue import PromptQueue, Question
+from xla_magic.controller.resources import Resources
+from xla_magic.controller.run_controller import RunController
+from xla_magic.errors import UsageError
+from xla_magic.options.flags import Options
+from xla_magic.protocol.events import Cause
+from xla_magic.protocol.ranks import Stage
+from xla_magic.serialization import open_files
+from xla_magic.serialization.graph.tracking import Graph
+from xla_magic.serialization.unpickling import Definitions, UnpickleContext
+from xla_magic.store.recorder import Recorder
+from xla_magic.views.viewers import Viewer
+
+_IN_BACKGROUND = "a background run has no input box"
+
+
+class OwnRun(Handle):
+    """Making one starts the run."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        resources: Resources,
+        program: Program,
+        options: Options,
+        prepared: Prepared,
+        placement: Placement,
+        kept: KeptRanks | None,
+    ) -> None:
+        spec, packed = prepared.spec, prepared.packed
+        recorder = Recorder(spec.placement.environment)
+        super().__init__(recorder.run)
+        self.is_in_background, self.display = options.background, options.display
+        self.uses_tpu = placement.layout.first.device == "tpu"
+        self.kept, self._loop, self._has_noted_end = kept, loop, False
+        self._record = kept.sync_state.record if kept else None
+        self.originals, packed.originals, packed.draft = packed.originals, Graph(), None
+        self._files = [(file, file.tell()) for file in packed.files if open_files.is_at_end(file)]
+        definitions = kept.sync_state.definitions if kept else Definitions()
+        for token, definition in packed.definitions.items():
+            definitions.add(token, definition)
+        context = UnpickleContext(program.namespace, definitions)
+        self._receiver = ResultLoader(spec.outs, spec.gathers, context, has_items=bool(spec.items))
+        if prepared.earlier:
+            self._receiver.values = prepared.earlier.values
+            prepared.earlier.carry_over(self.run.directory)
+        self._prompts = PromptQueue(self._wake, _IN_BACKGROUND if options.background else "")
+        holder = kept.holder if kept else None
+        self._controller = RunController(
+            spec, placement, resources, recorder, self._prompts, self._receiver, holder
+        )
+        self._outcome = loop.submit(self._drive(prepared))
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self._receiver.names)
+
+    @property
+    def last_expression(self) -> dict[str, str]:
+        return self._receiver.last_expression
+
+    def request_stop(self) -> None:
+        self._controller.stop_request.add()
+        self._loop.call(self._controller.wake)
+
+    def note_end(self, *, was_followed: bool = False) -> None:
+        """Note what the kept ranks now have, and how far the ranks have written."""
+        if self.is_running or self._has_noted_end:
+            return
+        self._has_noted_end, outcome = True, self._outcome.result()
+        if self.kept:
+            self.kept.note_end(outcome, was_followed=was_followed)
+        while self._files:
+            open_files.catch_up(*self._files.pop())
+        if not self.has_results:
+            self.originals = Graph()
+
+    async def _drive(self, prepared: Prepared) -> Outcome:
+        try:
+            with prepared.files:
+                return await self._controller.run()
+        finally:
+            self._ended.set()
+            self._wake.set()
+
+    def _loader(self, namespace: dict[str, Any] | None = None) -> ResultLoader:
+        return self._receiver
+
+    def _deliver(self, namespace: dict[str, Any] | None, *, is_late: bool) -> dict[str, Any]:
+        is_first = not self._is_delivered
+        values = super()._deliver(namespace, is_late=is_late)
+        # After a later kept cell, these are older than the ranks' own: a change like any other.
+        if is_first and self.kept and self.kept.sync_state.record is self._record:
+            outs, gathers = (
+                [n for n in names if n in values] for names in (self.run.outs, self.run.gathers)
+            )
+            self.kept.sync_state.returned(outs, gathers, self._receiver.merged)
+        self._record = None
+        return values
+
+    def _error(self) -> Exception:
+        outcome = self._outcome.result()
+        has_begun = any(status.stage is not Stage.OPENING for status in outcome.statuses)
+        if outcome.cause is Cause.PATCH and not has_begun:
+            return UsageError(outcome.report)
+        error = super()._error()
+        error.__cause__ = self._receiver.exception
+        return error
+
+    def _ask(self, viewer: Viewer) -> None:
+        while question := self._prompts.take():
+            viewer.refresh(at_once=True)
+            _put_to_user(question)
+
+
+def _put_to_user(question: Question) -> None:
+    print(question.text, end="", flush=True)
+    if question.prompt is None:
+        return
+    ask = getpass.getpass if question.secret else input
+    try:
+        question.answer(ask(f"[rank {question.rank}] {question.prompt}"), "")
+    except (EOFError, NotImplementedError, OSError):  # ipykernel raises the second under papermill.
+        question.answer("", "there is no front end to answer")

@@ -1,0 +1,82 @@
+"""--resume: finds the run of --each to go on from, and what its finished items gave."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from xla_magic import phrases
+from xla_magic.diagnostics import suppress
+from xla_magic.errors import UsageError
+from xla_magic.protocol.events import ResultsStored
+from xla_magic.store import folders, result_files
+from xla_magic.store.run import Run
+
+
+@dataclass(frozen=True)
+class Earlier:
+    run: Run
+    values: dict[str, list[Any]]
+    stored: tuple[ResultsStored, ...]
+
+    def carry_over(self, directory: Path) -> None:
+        with suppress(OSError):  # The disk that refuses this will be reported with the logs.
+            result_files.carry_over(self.run.directory, directory, self.stored)
+
+    def note(self, source: str) -> str:
+        run, count = self.run, self.run.finished_items
+        text = f"Going on after {phrases.count(count, 'finished item')} of run {run.id}."
+        with suppress(OSError):
+            if source and (run.directory / folders.MODULE).read_text() != source:
+                return f"{text} The cell has been edited since."
+        return text
+
+
+def find(
+    runs: Iterable[Run],
+    items: Sequence[str],
+    names: Sequence[str],
+    *,
+    is_named: bool,
+    needs_files: bool,
+) -> Earlier:
+    """`runs` are the newest first."""
+    run = next((own for own in runs if is_named or _fits(own, items, names)), None)
+    if run is None:
+        raise UsageError("--resume: no run here had these items and results. Drop --resume.")
+    if not _fits(run, items, names):
+        raise UsageError(
+            f"--resume: run {run.id} had other items or results: "
+            f"{phrases.shortened(', '.join([*run.items, *run.outs, *run.gathers]), 200)}."
+        )
+    if run.ended is None:
+        raise UsageError(f"--resume: run {run.id} is still going.")
+    count = run.finished_items
+    if count >= len(items):
+        raise UsageError(
+            f"--resume: run {run.id} has finished. %xla_recover {run.id} brings its results."
+        )
+    stored = tuple(
+        run.stored[item]
+        for item in range(count)
+        if item in run.stored and run.stored[item].is_whole
+    )
+    values = {name: list(run.results.get(name, ())) for name in names if count}
+    is_missing = needs_files and names and len(stored) < count
+    if is_missing or any(len(own) != count for own in values.values()):
+        raise UsageError(
+            f"--resume: the results of run {run.id} were not all stored. Drop --resume."
+        )
+    return Earlier(run, values, stored if len(stored) == count else ())
+
+
+def _fits(run: Run, items: Sequence[str], names: Sequence[str]) -> bool:
+    """The items that it finished must be the first of these."""
+    done = max(run.finished_items, 1)
+    return (
+        bool(run.items)
+        and run.items[:done] == [*items[:done]]
+        and [*run.outs, *run.gathers] == [*names]
+    )

@@ -1,0 +1,49 @@
+"""Sends a cell's results back. After a failure or an interrupt, those that it has set."""
+
+from __future__ import annotations
+
+from xla_magic.diagnostics import suppress
+from xla_magic.protocol.hosts import Chunk
+from xla_magic.protocol.ranks import RETURN_VALUE, Rescued
+from xla_magic.protocol.wire import CHUNK_BYTES
+from xla_magic.serialization import results
+from xla_magic.worker.context import RankContext
+
+
+def sends_outs(rank: RankContext) -> bool:
+    """Under SPMD, reading a sharded tensor is a computation that every host must join."""
+    return rank.number == rank.job.active[0] or rank.plan.spmd
+
+
+def asked(rank: RankContext) -> list[str]:
+    return [*rank.job.outs * sends_outs(rank), *rank.job.gathers]
+
+
+def send_results(rank: RankContext, names: list[str]) -> dict[str, str]:
+    """Gives the reason for each that is left out."""
+    job = rank.job
+    buffers, problems = results.pack(
+        names,
+        rank.unpickle_context,
+        job.run,
+        with_identities=rank.number == job.active[0] and bool(job.outs),
+    )
+    for piece in buffers.pieces(CHUNK_BYTES):
+        rank.channel.send(Chunk(bytes(piece)))
+    return problems
+
+
+def rescuable(rank: RankContext) -> list[str]:
+    return [name for name in asked(rank) if name in rank.namespace and name != RETURN_VALUE]
+
+
+def rescue(rank: RankContext, wanted: list[str]) -> None:
+    """Reading a tensor hangs if it waits for a rank that is gone, so the others go ahead."""
+    on_host = [name for name in wanted if not results.is_on_device(rank.namespace[name])]
+    # A hang would cost kept ranks all that they have.
+    must_not_hang = rank.job.keep and rank.plan.device == "tpu" and rank.plan.world_size > 1
+    for batch in (on_host, [] if must_not_hang or on_host == wanted else wanted):
+        if batch:
+            with suppress(Exception):  # The failure that has been reported is the one that counts.
+                problems = send_results(rank, batch)
+                rank.channel.send(Rescued([name for name in batch if name not in problems]))
