@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from benchmarks import launching, load, pods, saving, state
+from benchmarks import launching, load, models, pods, saving, state
 
 BENCHMARKS = {
     "warm": launching.warm_launch,
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "crowded": state.crowded_notebook,
     "unchanged": state.unchanged_model,
     "array": load.large_array,
+    "model": models.there_and_back,
     "loop": load.training_loop,
     "checkpoint": saving.pause,
     "flood": load.output_flood,

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from xla_magic.checkpoint.checkpoint import Checkpoint
     from xla_magic.store.run import Rank, Run
     from xla_magic.worker.calls import attempt, log
+    from xla_magic.worker.gathering import gather
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "UsageError",
     "attempt",
     "fetch",
+    "gather",
     "last_run",
     "log",
     "put",
@@ -41,6 +43,7 @@ _HOMES = {
     **dict.fromkeys(("last_run", "runs", "spawn", "stop", "fetch", "put", "shell"), "api"),
     **dict.fromkeys(("attempt", "log"), "worker.calls"),
     **dict.fromkeys(("Rank", "Run"), "store.run"),
+    "gather": "worker.gathering",
     "Checkpoint": "checkpoint.checkpoint",
 }
 sys.meta_path.append(aliases.AliasFinder())

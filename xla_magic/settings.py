@@ -47,3 +47,8 @@ def check(env: Mapping[str, str]) -> None:
     for setting in globals().values():
         if isinstance(setting, Setting):
             setting.get(env)
+
+
+def ignored(env: Mapping[str, str]) -> list[str]:
+    """The names of the warnings that no run is to show."""
+    return env.get("XLA_MAGIC_IGNORE", "").replace(",", " ").split()

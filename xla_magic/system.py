@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import glob
+import mmap
 import os
 import signal
 import socket
@@ -24,6 +25,8 @@ LINUX = sys.platform == "linux" and os.environ.get("XLA_MAGIC_PORTABLE") != "1"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SIOCGIFADDR = 0x8915
+_IS_OWN_PAGE = bytes(bool(flags & 0xC0) and not flags & 0x20 for flags in range(256))
+"""By the top byte of a pagemap entry: present or swapped, and not a file's."""
 _MARK = "xla-magic: "
 _VMSTAT = Path("/proc/vmstat")
 _CGROUP = Path("/sys/fs/cgroup")
@@ -178,6 +181,23 @@ def own_memory() -> int:
     import psutil
 
     return int(psutil.Process().memory_info().rss)
+
+
+def written_pages(start: int, size: int) -> int | None:
+    """How many pages in this range of a private mapping are this process's own by now."""
+    first, last = -(-start // mmap.PAGESIZE), (start + size) // mmap.PAGESIZE
+    with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:
+        flags = os.pread(file.fileno(), 8 * (last - first), 8 * first)[7::8]
+        return flags.translate(_IS_OWN_PAGE).count(1)
+    return None
+
+
+def discard_pages(start: int, size: int) -> None:
+    """Give back the whole pages within this range of ordinary memory. They read as zeros then."""
+    first, last = -(-start // mmap.PAGESIZE), (start + size) // mmap.PAGESIZE
+    if LINUX and last > first:
+        address, length = (ctypes.c_size_t(n * mmap.PAGESIZE) for n in (first, last - first))
+        ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
 
 
 def available_memory() -> int:

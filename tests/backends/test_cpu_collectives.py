@@ -27,6 +27,8 @@ def gradient(function):
 def twice(function):
     compiled = torch.compile(function, backend='openxla')
     return [compiled(own()), compiled(own() * 2)]
+def whole(function):
+    return torch.compile(function, backend='openxla', fullgraph=True)(own())
 def reduced_by_dist(x):
     y = x + 1
     dist.all_reduce(y)
@@ -34,6 +36,14 @@ def reduced_by_dist(x):
 """
 ROWS = np.arange(4.0)[:, None] * np.ones(2)
 CASES = {
+    "whole(lambda x: xm.all_reduce('sum', x) + 1)": lambda r: SUM + 1,
+    "whole(lambda x: xm.all_gather(x) + 1)": lambda r: np.vstack(V) + 1,
+    "after(lambda out: xm.reduce_scatter('sum', own(), 1.0, 0, 4, output=out), zeros(9))": (
+        lambda r: SUM[r : r + 1]
+    ),
+    "xm.recv(zeros(4, 2), rank // 2) if rank % 2 else xm.send(own(), rank // 2)": (
+        lambda r: V[r - r % 2]
+    ),
     "xm.all_reduce('sum', own())": lambda r: SUM,
     "xm.all_reduce('mul', own())": lambda r: np.prod(V, 0),
     "xm.all_reduce('min', own())": lambda r: np.min(V, 0),
@@ -202,7 +212,9 @@ def test_ranks_that_disagree_get_an_error_naming_both_lines(kernel, odd_one, nam
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        ("xm.send(x, 1)", "do not run on CPU"),
+        ("xm.all_reduce('sum', [])", "empty list"),
+        ("xm.reduce_scatter('sum', x, 1.0, -1, 2)", "no negative dimension"),
+        ("xm.recv(x[:1], 1) if rank else xm.send(x, 1)", "but recv expects float32[1]"),
         ("xm.all_reduce('sum', x, groups=[[0]])", "exactly one of groups"),
         ("xm.all_reduce('mean', x)", "reduce type"),
         ("xm.all_reduce('sum', [x.cpu()])", "not an XLA tensor"),

@@ -55,8 +55,18 @@ class Runtime(abc.ABC):
     def close(self) -> None:
         """The process is about to exit."""
 
-    def flush(self) -> None:  # noqa: B027  Only lazy devices have anything to do.
-        """Start what is pending, without waiting for it or counting a step."""
+    def flush(self, *, is_users: bool = False) -> None:  # noqa: B027  For lazy devices.
+        """Start what is pending, without counting a step. `is_users`: a TPU's rank would too."""
+
+    def optimized(self, optimizer: Any) -> None:  # noqa: B027
+        """It has taken a step."""
+
+    def batch_read(self) -> None:  # noqa: B027
+        """The cell has taken a batch straight from a DataLoader."""
+
+    def waiting_reads(self) -> dict[str, int]:
+        """By line, how often this cell has read a value that waited on a collective."""
+        return {}
 
     def seed(self) -> None:  # noqa: B027  Nothing to do on CPU.
         """Start the device's generator from the CPU generator's seed."""

@@ -11,6 +11,8 @@ from xla_magic.client import foresight
 from xla_magic.client.program import Program
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
+from xla_magic.protocol.events import Notice
+from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.ranks import GIVEN_NAMES
 from xla_magic.serialization.modules.vocabulary import cell_texts
 from xla_magic.serialization.pack_request import PackedVariables
@@ -59,19 +61,20 @@ def warnings(
     packed: PackedVariables,
     sync_state: SyncState | None,
     world_size: int,
-) -> Iterator[str]:
+) -> Iterator[Notice]:
     if not {"globals", "exec"} & packed.helper_reads:
         defined = {
             *options.given_names,
             *packed.helper_writes,
             *(sync_state.in_ranks if sync_state else ()),
         }
-        yield from foresight.undefined_names(program, defined)
+        yield from map(Mistake.UNDEFINED_NAME.warning, foresight.undefined_names(program, defined))
     if packed.helper_writes.isdisjoint(options.results):
-        yield from foresight.lost_results(program, options, world_size)
-    yield from _hidden_names(program, options, packed)
-    yield from _in_shared_memory(program, packed)
-    yield from _left_behind(program, options, packed)
+        lost = foresight.lost_results(program, options, world_size)
+        yield from map(Mistake.NOT_RETURNED.warning, lost)
+    yield from map(Mistake.HIDDEN_NAME.warning, _hidden_names(program, options, packed))
+    yield from map(Mistake.LOST_WRITE.warning, _in_shared_memory(program, packed))
+    yield from map(Mistake.NOT_RETURNED.warning, _left_behind(program, options, packed))
 
 
 def _hidden_names(program: Program, options: Options, packed: PackedVariables) -> Iterator[str]:

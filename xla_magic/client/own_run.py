@@ -64,6 +64,7 @@ class OwnRun(Handle):
         self._controller = RunController(
             spec, placement, resources, recorder, self._prompts, self._receiver, holder
         )
+        self._controller.on_loaded = prepared.files.close
         self._outcome = loop.submit(self._drive(prepared))
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
-from xla_magic import phrases, system
+from xla_magic import phrases, settings, system
 from xla_magic.client import colab_secrets, launch_checks, packing, user_modules
 from xla_magic.client.program import Program
 from xla_magic.client.resuming import Earlier
@@ -16,6 +16,7 @@ from xla_magic.controller.spec import PlacementRequest, RunSpec
 from xla_magic.errors import UsageError
 from xla_magic.machine import archives
 from xla_magic.options.flags import Options
+from xla_magic.protocol.events import Notice
 from xla_magic.protocol.ranks import RETURN_VALUE, Source
 from xla_magic.serialization import pinned_modules
 from xla_magic.serialization.modules.sending import Imports
@@ -61,7 +62,7 @@ def prepare(
     )
     launch_checks.check_results(program, options, packed, sync_state)
     check_fit(packed, world_size // len(hosts), min(host.facts.memory for host in hosts))
-    warnings = [*placement.layout.warnings * is_first, *packed.warnings]
+    warnings = [Notice(text) for text in (*placement.layout.warnings * is_first, *packed.warnings)]
     warnings += launch_checks.warnings(program, options, packed, sync_state, world_size)
     with contextlib.ExitStack() as files:
         payload = _store(files, lambda file: file.writelines(packed.buffers.pieces()))
@@ -106,6 +107,7 @@ def prepare(
                 if name not in request.overrides
             },
             warnings=tuple(warnings),
+            ignored=(*options.ignore, *settings.ignored(request.environment.env)),
             hints={name: f"`{name}` was withheld by --skip." for name in options.skip}
             | {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()},
             unsent=tuple(str(name) for name in list(program.namespace) if name not in packed.sizes),

@@ -36,7 +36,7 @@ class ResultLoader:
         has_items: bool,
     ) -> None:
         self._outs, self._gathers, self._has_items = outs, gathers, has_items
-        self._context = context
+        self._context, context.uses_up_buffers = context, True
         self.values: dict[str, Any] = {}
         self.last_expression: dict[str, str] = {}
         """As a MIME bundle."""

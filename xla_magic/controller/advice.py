@@ -123,6 +123,11 @@ TABLE = (
         "Secrets can be read only in the notebook. Read them in an ordinary cell, into a variable "
         "or os.environ, and the ranks get them from there.",
     ),
+    (
+        r"Number of device IDs \(\d+\) must match",
+        "A device count from an ordinary cell may be the kernel's own. Call "
+        "xr.global_runtime_device_count() in the %%xla_spawn --spmd cell.",
+    ),
     (r"^BdbQuit", "You quit the debugger. `c` would have let the rank go on."),
 )
 

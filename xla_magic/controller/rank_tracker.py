@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 
 from xla_magic.backends import registry
-from xla_magic.controller.digests import DigestComparison
+from xla_magic.controller.comparisons import Comparisons
 from xla_magic.controller.event_loop import now
 from xla_magic.controller.prompt_queue import PromptQueue, Question
 from xla_magic.controller.rank_status import RankStatus, traced_threads
@@ -52,6 +52,8 @@ class RankTracker:
         self.how_to_go_on = ""
         self.is_quiet = False
         self.on_loading: Callable[[Worker], None] = lambda worker: None
+        self.on_loaded: Callable[[], None] = lambda: None
+        self._running = 0
         pattern = registry.named(group.workers[0].plan.backend).startup_lines
         self._startup_lines = re.compile(rb"(?m)^(?:%s).*\n?" % pattern) if pattern else None
         self._within_line: set[Worker] = set()
@@ -59,7 +61,7 @@ class RankTracker:
         self._early: dict[Worker, list[Message]] = {}
         self._traces: dict[Worker, bytes] = {}
         self._progress: dict[Worker, object] = {}
-        self._digests = DigestComparison(len(job.active))
+        self._comparisons = Comparisons(len(job.active))
         prompts.admit(newcomers=True)
         for worker in group.workers:
             if worker.rank is not None:
@@ -145,8 +147,11 @@ class RankTracker:
                 status.incoming += data
                 self.last_activity = now()
             case said.Digest():
-                if warning := self._digests.add(status.rank, message):
-                    self._emit(Notice(warning))
+                for warning in self._comparisons.add_batch(status.rank, message):
+                    self._emit(warning)
+            case said.Observed():
+                for warning in self._comparisons.add(status.rank, message):
+                    self._emit(warning)
             case Diagnostics(lines):
                 self.recorder.debug(lines, f"rank {status.rank}" if status.rank >= 0 else "a rank")
             case _:
@@ -185,6 +190,9 @@ class RankTracker:
                     self.on_loading(worker)
                 elif stage is Stage.RUNNING:
                     self.show(status, RankState.RUNNING)
+                    self._running += 1
+                    if self._running == len(self.of):
+                        self.on_loaded()
             case said.Waiting(group, _, operation):
                 status.waiting = message if group else None
                 if not (status.finished or status.failed) and (operation or not group):

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 import traceback
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
@@ -86,6 +86,8 @@ class RunController:
         spec, layout = self.spec, self.placement.layout
         self.stop_request = StopRequest()
         self._environment = spec.placement.environment
+        self.on_loaded: Callable[[], None] = lambda: None
+        """Is called once no rank will open the spec's files again."""
         self._waiter = Waiter()
         self._group: WorkerGroup | None = None
         self._held = contextlib.ExitStack()
@@ -105,8 +107,9 @@ class RunController:
             self._emit(stored)
         for text in spec.notes:
             self._emit(Notice(text, "note"))
-        for text in spec.warnings:
-            self._emit(Notice(text))
+        self.recorder.ignored = spec.ignored
+        for warning in spec.warnings:
+            self._emit(warning)
         if spec.cell:
             self.recorder.write(folders.MODULE, spec.cell.text)
 
@@ -266,6 +269,8 @@ class RunController:
         tracker = RankTracker(
             group, jobs[0], self.recorder, self.prompts, self.resources.failed_patches
         )
+        if not spec.pinned_modules:  # Then there is no later attempt.
+            tracker.on_loaded = self.on_loaded
         return await Supervisor(
             spec, group, tracker, jobs, ports, self.stop_request, self._deadline
         ).run()

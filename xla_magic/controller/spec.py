@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from xla_magic.backends.request import DeviceRequest
-from xla_magic.protocol.events import ResultsStored
+from xla_magic.protocol.events import Notice, ResultsStored
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.ranks import Source
@@ -64,7 +64,8 @@ class RunSpec(Message):
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     """Environment variables for the ranks that only the kernel could look up."""
     notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
+    ignored: tuple[str, ...] = ()
     hints: dict[str, str] = field(default_factory=dict)
     """What to say if a rank misses one of these names."""
     unsent: tuple[str, ...] = ()

@@ -67,7 +67,7 @@ class WorkerGroup(Waiter):
         self._listener: Callable[[Worker, Message], None] | None = None
         self._unheard: collections.deque[tuple[Worker, Message]] = collections.deque()
         self._store: dict[str, bytes] = {}
-        self._getting: dict[str, list[tuple[Worker, int]]] = {}
+        self._getting: dict[str, list[tuple[Worker, Get]]] = {}
         for link, start in zip(links, starts, strict=True):
             self._start(link, start)
 
@@ -131,14 +131,11 @@ class WorkerGroup(Waiter):
         match message:
             case Put(key, data):
                 self._store[key] = data
-                for asker, ticket in self._getting.pop(key, ()):
-                    asker.send(Answer(ticket, data=data))
+                self._answer(key)
                 return
-            case Get(ticket, key) if key in self._store:
-                worker.send(Answer(ticket, data=self._store[key]))
-                return
-            case Get(ticket, key):
-                self._getting.setdefault(key, []).append((worker, ticket))
+            case Get(_, key):
+                self._getting.setdefault(key, []).append((worker, message))
+                self._answer(key)
                 return
             case Started(pid):
                 worker.pid = pid
@@ -152,6 +149,13 @@ class WorkerGroup(Waiter):
             self._unheard.append((worker, message))
         if isinstance(message, Started | Opened | Exited):
             self.wake()
+
+    def _answer(self, key: str) -> None:
+        while key in self._store and (askers := self._getting.pop(key, None)):
+            (worker, question), *rest = askers
+            data = self._store.pop(key) if question.removes else self._store[key]
+            worker.send(Answer(question.ticket, data=data))
+            self._getting |= {key: rest} if rest else {}
 
     def _lose(self, link: Link, own: list[Worker], message: Message | None) -> None:
         name = f"Host {link.transport.name}"

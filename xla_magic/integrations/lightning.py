@@ -9,6 +9,7 @@ from typing import Any
 from xla_magic import phrases
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
+from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.services import BeginTraining, CurrentRank, OutsideRank, TrainerServices
 
 
@@ -17,7 +18,8 @@ def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
         if len(services().active) > 1:
             services().warn(
                 "Lightning was given devices=1, so every rank trains alone on all the data. "
-                "Use devices='auto' to train together."
+                "Use devices='auto' to train together.",
+                Mistake.ONE_DEVICE,
             )
         original(*args, **kwargs)
 

@@ -6,14 +6,50 @@ import os
 from typing import Any
 
 from xla_magic import phrases
+from xla_magic.integrations import safetensors
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import BeginTraining, CurrentRank, TrainerServices
+from xla_magic.serialization import model_wrappers
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
     patcher.wrap(catalog.TRANSFORMERS_OPTIMIZER, _unfuse_optimizer)
     patcher.wrap(catalog.TRANSFORMERS_KERNELS, _skip_hub_kernels)
+    patcher.wrap(catalog.TRANSFORMERS_FSDP, _wrap_with_optimizer)
+    patcher.wrap(catalog.TRANSFORMERS_FSDP_FILES, _with_inner_model)
+    patcher.wrap(catalog.TRANSFORMERS_SAVE, _save_plainly)
+    patcher.wrap(catalog.PEFT_SAVE, _save_plainly)
+
+
+def _wrap_with_optimizer(
+    original: Original, trainer: Any, model: Any, training: bool = True, *args: Any, **kwargs: Any
+) -> Any:
+    """Under XLA's FSDP, the Trainer puts off making its optimizer, and then never makes it."""
+    wrapped = original(trainer, model, training, *args, **kwargs)
+    if training and trainer.is_fsdp_xla_enabled and trainer.optimizer is None:
+        trainer.model = wrapped
+        trainer.create_optimizer()
+    return wrapped
+
+
+def _with_inner_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """It takes FSDPv2's wrapper for a bare module, and would write no config and no adapter."""
+    wrapper = trainer.model
+    trainer.model = wrapper._modules.get("_orig_module", wrapper)
+    try:
+        with model_wrappers.removed(trainer.model):
+            return original(trainer, *args, **kwargs)
+    finally:
+        trainer.model = wrapper
+
+
+def _save_plainly(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """From the CPU, and as if no layer were wrapped. An adapter's frozen base is not copied."""
+    with model_wrappers.removed(model):
+        if kwargs.get("state_dict") is None and not hasattr(model, "peft_config"):
+            kwargs["state_dict"] = safetensors.on_cpu(model.state_dict(keep_vars=True))
+        return original(model, *args, **kwargs)
 
 
 def _unfuse_optimizer(original: Original, arguments: Any) -> None:

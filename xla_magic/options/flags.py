@@ -13,6 +13,7 @@ from xla_magic.errors import UsageError
 from xla_magic.options import value_types as takes
 from xla_magic.options.value_types import Each, ValueType
 from xla_magic.protocol.hosts import DeviceName
+from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.ranks import GIVEN_NAMES
 
 DisplayName = Literal["auto", "widget", "html", "text", "none"]
@@ -124,6 +125,9 @@ class Options:
     retries: int = _flag(
         0, takes.Count(0), "N", _TROUBLE,
         "Start fresh ranks after a failure, up to N times.")
+    ignore: tuple[str, ...] = _flag(
+        (), takes.Choices(tuple(own.value for own in Mistake)), "a,b", _TROUBLE,
+        "Leave out the warnings of these names.")
     display: DisplayName = _flag(
         "auto", takes.Choice(get_args(DisplayName)), "MODE", _TROUBLE,
         "auto, widget, html, text or none.")

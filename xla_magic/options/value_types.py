@@ -187,6 +187,22 @@ class VariableNames(ValueType):
         return list(variables)
 
 
+@dataclass(frozen=True)
+class Choices(VariableNames):
+    allowed: tuple[str, ...]
+
+    def checked(self, flag: str, value: Any) -> tuple[str, ...]:
+        for word in (word for word in value if word not in self.allowed):
+            known = (
+                phrases.suggestion(word, self.allowed) or f" It takes {', '.join(self.allowed)}."
+            )
+            raise UsageError(f"{flag} does not know {word!r}.{known}")
+        return tuple(dict.fromkeys(value))
+
+    def completions(self, variables: Iterable[str]) -> list[str]:
+        return list(self.allowed)
+
+
 class Assignments(ValueType):
     def from_words(self, flag: str, values: list[str]) -> dict[str, str]:
         if bad := [value for value in values if "=" not in value]:

@@ -76,6 +76,17 @@ PARTIAL_COLLECTIVES = _torch(
     "ProcessGroup.reduce ProcessGroup.gather ProcessGroup.scatter",
 )
 SAVED_MODELS = _torch("see that a model was saved", "torch", "nn.Module.state_dict")
+SAVED_FILES = _torch("see that weights were saved to a file", "torch", "save")
+TENSOR_READS = _torch(
+    "see where a cell reads a value from the device",
+    "torch",
+    "Tensor.item Tensor.cpu Tensor.to Tensor.tolist Tensor.__bool__ Tensor.__float__ "
+    "Tensor.__int__ Tensor.__index__",
+)
+BACKWARD = _torch("tell accumulation from evaluation", "torch.autograd", "backward")
+RECOMPUTATION = _torch(
+    "run torch.utils.checkpoint on XLA", "torch.utils.checkpoint", "checkpoint _infer_device_type"
+)
 SAME_BATCHES = _torch(
     "notice ranks that read the same batches",
     "torch.utils.data.dataloader",
@@ -114,7 +125,29 @@ XLA_RENDEZVOUS = _xla("watch a rendezvous", "torch_xla.core.xla_model", "xla_ren
 XLA_PREFETCH = _xla(
     "tell evaluation from training",
     "torch_xla.distributed.parallel_loader",
-    "ParallelLoader.__init__",
+    "ParallelLoader.__init__ PerDeviceLoader.next",
+)
+XLA_LOADER_ERRORS = _xla(
+    "raise a data set's error under MpDeviceLoader",
+    "torch_xla.distributed.parallel_loader",
+    "ParallelLoader._loader_worker PerDeviceLoader.__iter__ PerDeviceLoader.next",
+    required=True,
+)
+XLA_SAVE = _xla("notice an xm.save that writes nothing", "torch_xla.core.xla_model", "save")
+XLA_REDUCTION = _xla(
+    "see that gradients are averaged", "torch_xla.core.xla_model", "reduce_gradients"
+)
+XLA_PARTIAL_SYNC = _xla("see which tensors a cell computes", "torch_xla", "_XLAC._xla_sync_multi")
+XLA_FSDP_KEYS = _xla(
+    "keep FSDPv2's wrappers out of a model's keys",
+    "torch_xla.experimental.spmd_fully_sharded_data_parallel",
+    "SpmdFullyShardedDataParallel.__init__",
+)
+XLA_KERNEL_DEVICES = _xla(
+    "count the TPU's devices for a mesh in the notebook",
+    "torch_xla.runtime",
+    "global_runtime_device_count global_device_count addressable_runtime_device_count "
+    "addressable_device_count local_device_count",
 )
 XLA_CPU_WORLD = _xla(
     "make CPU ranks one world",
@@ -133,11 +166,8 @@ XLA_CPU_COLLECTIVES = _xla(
     "_XLAC._xla_all_to_all _XLAC._xla_collective_permute _XLAC._xla_send _XLAC._xla_recv",
     required=True,
 )
-XLA_CPU_FUNCTIONS = _xla(
-    "run xla_model's collectives on CPU",
-    "torch_xla.core.xla_model",
-    "xla_rendezvous all_reduce all_gather reduce_scatter all_to_all collective_permute",
-    required=True,
+XLA_CPU_RENDEZVOUS = _xla(
+    "run a rendezvous on CPU", "torch_xla.core.xla_model", "xla_rendezvous", required=True
 )
 XLA_CPU_COMPILE = _xla(
     "run collectives under torch.compile on CPU",
@@ -216,6 +246,36 @@ TRANSFORMERS_OPTIMIZER = _transformers(
 )
 TRANSFORMERS_TRAIN = _transformers(
     "save and stop the Trainer, and show what it logs", "transformers.trainer", "Trainer.train"
+)
+TRANSFORMERS_FSDP = _transformers(
+    "give the Trainer an optimizer under XLA's FSDP", "transformers.trainer", "Trainer._wrap_model"
+)
+TRANSFORMERS_FSDP_FILES = _transformers(
+    "save and load the Trainer's model under FSDPv2",
+    "transformers.trainer",
+    "Trainer.save_model Trainer._load_best_model",
+)
+TRANSFORMERS_SAVE = _transformers(
+    "save a model that is on XLA", "transformers.modeling_utils", "PreTrainedModel.save_pretrained"
+)
+PEFT_SAVE = _patch(
+    Library("peft", "0.21", "0.22"),
+    "save an adapter that is on XLA",
+    "peft.peft_model",
+    "PeftModel.save_pretrained",
+)
+_safetensors = functools.partial(_patch, Library("safetensors", "0.8", "0.8"))
+SAFETENSORS = _safetensors(
+    "save XLA tensors with safetensors", "safetensors.torch", "save save_file save_model load_model"
+)
+SAVED_SAFETENSORS = _safetensors(
+    "see that weights were saved to a file", "safetensors.torch", "save_file"
+)
+OPTUNA_TRIAL = _patch(
+    Library("optuna", "5.1", "5.1"),
+    "notice a trial that was copied into the ranks",
+    "optuna.trial._trial",
+    "Trial.__init__ Trial._suggest Trial.report Trial.set_user_attr",
 )
 TRANSFORMERS_KERNELS = _transformers(
     "skip the Hub's kernels on XLA",

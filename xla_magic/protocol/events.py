@@ -109,6 +109,9 @@ class Notice(Message, tag="Notice"):
     text: str
     level: Literal["status", "note", "warning"] = "warning"
     """A status holds only until the next one, which may be empty."""
+    name: str = ""
+    """A value of Mistake."""
+    about: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Messages between the controller and a rank, relayed by the rank's agent."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message, StrEnum
@@ -197,11 +196,30 @@ class Waiting(Message):
 
 @dataclass(frozen=True)
 class Digest(Message):
-    """A digest for the controller to compare between ranks."""
+    """Of a loader's first batch, for the controller to compare between ranks."""
 
-    kind: Literal["loader", "model"]
     name: str
     digest: str
+
+
+@dataclass(frozen=True)
+class Observed(Message):
+    """What else it compares. Files go by their paths, each with the line that saved it."""
+
+    step: int | None
+    """None at the end of the cell."""
+    weights: str
+    rates: list[float]
+    reduces: bool
+    reads: dict[str, int]
+    """By line, how often it has read a value that waited on a collective."""
+    files: dict[str, str]
+    weight_files: dict[str, str]
+    unwritten: dict[str, str]
+    """Those that xm.save left to the master."""
+    models: dict[str, str]
+    results: dict[str, str]
+    """Digests of the --out values that are models, and of the others."""
 
 
 @dataclass(frozen=True)
@@ -234,6 +252,7 @@ class Get(Message):
 
     ticket: int
     key: str
+    removes: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn, Protocol
 
 from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.mistakes import Mistake
 
 
 class OutsideRank(RuntimeError):
@@ -21,12 +22,16 @@ class RankServices(Protocol):
     def active(self) -> Sequence[int]:
         """The ranks that run this cell."""
 
-    def warn(self, text: str) -> None: ...
+    def warn(self, text: str, mistake: Mistake | None = None, about: str = "") -> None:
+        """Of a mistake's warnings that are `about` the same thing, a run shows the first."""
+
+    def variables(self) -> Iterator[object]:
+        """The values that the user's running code has names for."""
 
     def put(self, key: str, value: bytes) -> None:
         """Set a key that every rank can get."""
 
-    def get(self, key: str) -> bytes:
+    def get(self, key: str, *, removes: bool = False) -> bytes:
         """Wait for a key."""
 
     def era(self) -> str:

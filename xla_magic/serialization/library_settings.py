@@ -78,6 +78,11 @@ _SETTINGS = {
         lambda m: hasattr(m.DataFrame, "progress_apply") or None,
         lambda *_: importlib.import_module("tqdm").tqdm.pandas(),
     ),
+    "mesh": _Setting(
+        "torch_xla.distributed.spmd",
+        lambda m: m.get_global_mesh(),
+        lambda m, own: m.set_global_mesh(own),
+    ),
     "transformers": _Setting(
         "transformers.utils.logging", lambda m: m.get_verbosity(), lambda m, n: m.set_verbosity(n)
     ),

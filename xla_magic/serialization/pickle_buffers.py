@@ -6,25 +6,37 @@ Layout: the number of segments, each segment's size, then the segments, each ali
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from xla_magic import system
 
 _ALIGNMENT = 64
+Fills = dict[int, Callable[[], object]]
+"""By a buffer's address, what fills it. Its pieces are good only until the next are taken."""
 
 
 @dataclass(frozen=True)
 class PickleBuffers:
     segments: Sequence[memoryview]
     """The pickle stream, then the buffers that it refers to."""
+    fills: Fills = field(default_factory=dict)
 
     def pieces(self, limit: int = 1 << 30) -> Iterator[bytes | memoryview]:
         sizes = [segment.nbytes for segment in self.segments]
         header = memoryview(struct.pack(f"!{len(sizes) + 1}Q", len(sizes), *sizes))
         for segment in (header, *self.segments):
+            is_late = self.fills and segment.nbytes and not segment.readonly
+            address = ctypes.addressof(ctypes.c_char.from_buffer(segment)) if is_late else 0
+            if address in self.fills:
+                self.fills[address]()
             for start in range(0, segment.nbytes, limit):
                 yield segment[start : start + limit]
+            if address in self.fills:
+                system.discard_pages(address, segment.nbytes)
             if padding := -segment.nbytes % _ALIGNMENT:
                 yield bytes(padding)
 

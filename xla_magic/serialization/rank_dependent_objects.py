@@ -6,6 +6,7 @@ Each is rebuilt for its rank or refused, because as it is it would train wrongly
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import tempfile
 from typing import Any
@@ -60,6 +61,8 @@ def reduce_for_rank(value: Any) -> Reduced | None:
         return _sampler, (value.dataset, value.shuffle, value.seed, value.drop_last, value.epoch)
     if is_refused(value):
         raise BuiltInKernel(kind.__name__)
+    if "torch_xla.Mesh" in lineage:
+        return _mesh, (kind, vars(value))
     if lineage[0] == "torch_xla.MpDeviceLoader":
         state = {**vars(value), "_parallel_loader": None}
         return object.__new__, (kind,), state
@@ -82,6 +85,18 @@ def _sampler(dataset: Any, shuffle: bool, seed: int, drop_last: bool, epoch: int
     sampler: Any = DistributedSampler(dataset, here.world_size, here.rank, shuffle, seed, drop_last)
     sampler.set_epoch(epoch)
     return sampler
+
+
+def _mesh(kind: type, attributes: dict[str, Any]) -> Any:
+    mesh: Any = object.__new__(kind)
+    vars(mesh).update(attributes)
+    devices = importlib.import_module("torch_xla.runtime").global_runtime_device_count()
+    if mesh.size() != devices:
+        raise ValueError(
+            f"This mesh was made in the notebook, for {mesh.size()} device(s), but the cell has "
+            f"{devices}. Make the mesh in the %%xla_spawn --spmd cell."
+        )
+    return mesh
 
 
 class HostLock:

@@ -8,10 +8,17 @@ from typing import Any
 from xla_magic import diagnostics, phrases
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.ranks import RETURN_VALUE
-from xla_magic.serialization import definitions, find_unpicklable, shared_data
+from xla_magic.serialization import (
+    definitions,
+    find_unpicklable,
+    model_wrappers,
+    shared_data,
+    tensors,
+)
+from xla_magic.serialization.definitions import Reduced
 from xla_magic.serialization.followed_globals import FollowedGlobals
 from xla_magic.serialization.graph import kinds, tracking
-from xla_magic.serialization.pickle_buffers import PickleBuffers
+from xla_magic.serialization.pickle_buffers import Fills, PickleBuffers
 from xla_magic.serialization.pickling import Pickler
 from xla_magic.serialization.unpickling import UnpickleContext
 
@@ -91,10 +98,17 @@ def pack(
     values = [rank.namespace[name] for name in names if name not in problems]
     sends_gradients, has_nan = _gradient_bytes(values) <= _MOST_GRADIENT_BYTES, False
     views = shared_data.views(values, lambda whole: False)
+    fills: Fills = {}
+
+    def stand_in(value: object) -> Reduced | None:
+        reduced = views.get(id(value)) or model_wrappers.reduce(value)
+        return reduced or tensors.reduce_unread(value, fills)
+
     while True:
         pickler = _ResultPickler(rank, run)
         pickler.sends_gradients = sends_gradients
-        pickler.stand_in = lambda value: views.get(id(value))
+        pickler.stand_in = stand_in
+        fills.clear()
         if has_nan:
             pickler.refer()
         for name in (name for name in names if name not in problems):
@@ -115,7 +129,7 @@ def pack(
                 pickled = pickler.memo.copy()
                 pickler.dump(IDENTITIES)
                 pickler.dump({key: own for key, own in rank.objects.items() if id(own) in pickled})
-            return pickler.buffers(), problems
+            return PickleBuffers(pickler.buffers().segments, fills), problems
 
 
 def _gradient_bytes(values: list[Any]) -> int:

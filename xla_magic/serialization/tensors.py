@@ -8,11 +8,14 @@ import sys
 import warnings
 from typing import Any
 
+from xla_magic import system
 from xla_magic.serialization import unpickling
 from xla_magic.serialization.definitions import Reduced
+from xla_magic.serialization.pickle_buffers import Fills
 
 LARGE_BYTES = 1 << 16
 """Smaller buffers stay in the pickle stream."""
+_UNREAD_BYTES = 1 << 20
 _ACCELERATORS = ("xla", "cuda", "tpu")
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _NEWER_DTYPES = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")
@@ -34,6 +37,19 @@ def reduce_tensor(value: Any, *, with_gradient: bool = True) -> Reduced | None:
         warnings.filterwarnings("ignore", "backward hook")  # torch says that it drops them.
         make, arguments, *rest = reduced or value.__reduce_ex__(5)
     return (make, arguments, *rest) if rest else (make, arguments, extras, None, None, _add)
+
+
+def reduce_unread(value: Any, fills: Fills) -> Reduced | None:
+    """A large tensor on a device, as memory that is filled only while it is being sent."""
+    torch = sys.modules.get("torch")
+    if not (torch and type(value) is torch.Tensor and value.device.type in _ACCELERATORS):
+        return None
+    is_plain = value.layout is torch.strided and not (value.is_leaf and value.grad is not None)
+    if not is_plain or value.nbytes < _UNREAD_BYTES:
+        return None
+    empty = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+    fills[empty.data_ptr()] = lambda: empty.copy_(value.detach().cpu())
+    return _placed, (empty, value.requires_grad)
 
 
 def _reduce(torch: Any, value: Any) -> Reduced | None:
@@ -94,7 +110,10 @@ def _storage(buffer: Any) -> Any:
         return torch.UntypedStorage(0)
     raw = torch.frombuffer(buffer, dtype=torch.uint8)
     borrow = len(buffer) >= LARGE_BYTES and unpickling.current().shares_memory
-    return (raw if borrow else raw.clone()).untyped_storage()
+    storage = (raw if borrow else raw.clone()).untyped_storage()
+    if not borrow and unpickling.current().uses_up_buffers:
+        system.discard_pages(raw.data_ptr(), len(buffer))
+    return storage
 
 
 def _typed_storage(storage: Any, dtype: Any) -> Any:

@@ -47,6 +47,8 @@ class UnpickleContext:
     world_size: int = 1
     shares_memory: bool = False
     """Whether tensors should stay in the buffers' pages instead of being copied out."""
+    uses_up_buffers: bool = False
+    """Whether a buffer's memory may be given back once it has been copied out."""
     objects: dict[int, Any] = field(default_factory=dict)
     """The counterparts of the notebook's objects, by the ids that those have in the notebook."""
     released: set[int] = field(default_factory=set)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from xla_magic import phrases, settings
 from xla_magic.protocol.events import (
@@ -35,6 +35,8 @@ class Recorder:
     def __init__(self, environment: Environment) -> None:
         self._limit = int(settings.LOG_MB.get(environment.env) * 2**20)
         self._events_size = 0
+        self.ignored: Collection[str] = ()
+        """The names of the warnings to leave out."""
         self._pulses: dict[int, tuple[float, Pulse | None]] = {}
         self._has_warned = False
         self._first_warning = ""
@@ -55,7 +57,7 @@ class Recorder:
     def emit(self, event: Message, rank: int | None = None) -> None:
         now = time.time()
         with self.run.lock:
-            if isinstance(event, Notice) and event in self.run.notices:
+            if isinstance(event, Notice) and not self._is_news(event):
                 return
             self.run.apply(now, rank, event)
             self._store(now, rank, event)
@@ -80,6 +82,11 @@ class Recorder:
 
     def disown(self) -> None:
         self._writer.disown()
+
+    def _is_news(self, notice: Notice) -> bool:
+        said = [(own.name, own.about) for own in self.run.notices if own.about]
+        is_repeat = notice in self.run.notices or (notice.name, notice.about) in said
+        return not is_repeat and notice.name not in self.ignored
 
     def _catch_up(self) -> None:
         concurrent.futures.wait([self._writer.flush()], _READER_WAITS_SECONDS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -15,6 +15,7 @@ from xla_magic.backends.runtime import RankDevice, Runtime
 from xla_magic.protocol import places
 from xla_magic.protocol.events import Notice
 from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.places import Place
 from xla_magic.protocol.ranks import Get, Job, Put, Stack
 from xla_magic.protocol.services import OutsideRank
@@ -118,16 +119,27 @@ class RankContext:
     def stack(self) -> list[Place]:
         return self.cells.stack(sys._current_frames().get(self.thread.ident or 0))
 
-    def warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            self.channel.send(Notice(text))
+    def warn(self, text: str, mistake: Mistake | None = None, about: str = "") -> None:
+        if (key := f"{mistake} {about}" if about else text) not in self._warned:
+            self._warned.add(key)
+            self.channel.send(mistake.warning(text, about) if mistake else Notice(text))
+
+    def variables(self) -> Iterator[object]:
+        frame: types.FrameType | None = sys._current_frames().get(self.thread.ident or 0)
+        while frame:
+            if (
+                frame.f_code.co_filename in self.cells.labels
+                and frame.f_locals is not self.namespace
+            ):
+                yield from list(frame.f_locals.values())
+            frame = frame.f_back
+        yield from list(self.namespace.values())
 
     def put(self, key: str, value: bytes) -> None:
         self.channel.send(Put(key, value))
 
-    def get(self, key: str) -> bytes:
-        return self.channel.ask(lambda ticket: Get(ticket, key)).data
+    def get(self, key: str, *, removes: bool = False) -> bytes:
+        return self.channel.ask(lambda ticket: Get(ticket, key, removes)).data
 
     def era(self) -> str:
         return f"{self.job.generation}{'!' * self.is_interrupted}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from xla_magic.integrations import rich, tqdm
+from xla_magic.integrations import optuna, rich, safetensors, tqdm
 from xla_magic.patches.patcher import Patcher
 from xla_magic.worker import (
     calls,
@@ -18,9 +18,9 @@ from xla_magic.worker import (
     recompiles,
     rich_output,
     trainers,
-    training_checks,
     user_modules,
 )
+from xla_magic.worker.checks import batches, lost_writes, models, observations
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 
@@ -34,15 +34,31 @@ HOOKS: tuple[Callable[[RankContext], Hook], ...] = (
     rich_output.Figures,
     recompiles.RecompileCheck,
     progress.Progress,
-    training_checks.TrainingChecks,
+    batches.BatchChecks,
+    models.ModelChecks,
+    lost_writes.LostWrites,
+    observations.Observations,
+)
+_WITH_PATCHES = (
+    batches,
+    calls,
+    models,
+    notebook_code,
+    observations,
+    progress,
+    prompts,
+    rich_output,
+    trainers,
+    user_modules,
 )
 
 
 def install(patcher: Patcher) -> None:
     """Called once, in the fork server."""
-    for module in (calls, notebook_code, prompts, rich_output, training_checks, user_modules):
+    for module in _WITH_PATCHES:
         module.install(patcher)
-    trainers.install(patcher)
+    optuna.install(patcher, context.current)
+    safetensors.install(patcher)
     for library in (tqdm, rich):
         library.install(
             patcher, lambda: hook.bars if (hook := context.hook(progress.Progress)) else None

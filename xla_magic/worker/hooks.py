@@ -25,6 +25,9 @@ class Hook:
     def stepped(self) -> None:
         """A training step has ended. It must be quick."""
 
+    def optimized(self, optimizer: Any, count: int) -> None:
+        """This optimizer has taken its `count`th step in the cell. It must be quick."""
+
     def stop_requested(self) -> None:
         """KeyboardInterrupt is about to be raised in the cell. It runs in a signal handler."""
 
@@ -64,6 +67,10 @@ class Hooks:
         if self._is_in_cell:
             for hook in self._by_class.values():
                 hook.stepped()
+
+    def optimized(self, optimizer: Any, count: int) -> None:
+        if self._is_in_cell:
+            self._call_each(lambda hook: hook.optimized(optimizer, count))
 
     def stop_requested(self) -> None:
         self._call_each(lambda hook: hook.stop_requested())

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import math
 import numbers
 import sys
 import time
@@ -115,3 +116,11 @@ def as_number(name: str, value: Any) -> float | None:
         kind = type(value).__name__
     fix = "Log its .mean()" if hasattr(value, "mean") else "Give each number its own name"
     raise TypeError(f"log() takes single numbers, but `{name}` is a {kind}. {fix}.")
+
+
+def first_not_finite(name: str, values: list[float]) -> int | None:
+    """A best score so far may well begin as infinite."""
+    if math.isfinite(sum(values)):
+        return None
+    is_wrong = math.isnan if "best" in name else lambda value: not math.isfinite(value)
+    return next((index for index, value in enumerate(values) if is_wrong(value)), None)

@@ -15,17 +15,34 @@ from typing import Any
 
 from xla_magic import system
 from xla_magic.integrations.bars import Bars
-from xla_magic.protocol.events import Pulse
+from xla_magic.patches.patcher import Patcher
+from xla_magic.protocol.events import Logged, Pulse
+from xla_magic.protocol.mistakes import Mistake
 from xla_magic.serialization.payload import Payload
+from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
-from xla_magic.worker.metrics import History, Metrics
+from xla_magic.worker.metrics import History, Metrics, first_not_finite
 
 _BEAT_SECONDS = 0.25
 _BEATS_A_REPORT = 2
 
 
+def install(patcher: Patcher) -> None:
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def after_step(optimizer: Any, *_: object) -> None:
+        if not torch.compiler.is_compiling() and (rank := context.find()):
+            rank.hooks.optimized(optimizer, rank.hooks.find(Progress).count_update(optimizer))
+            rank.runtime.optimized(optimizer)
+
+    register_optimizer_step_post_hook(after_step)
+
+
 class Progress(Hook):
+    _places: dict[str, str]
+
     def __init__(self, rank: RankContext) -> None:
         self._rank = rank
         self._inherited = system.own_memory()  # The fork server's, which all ranks share.
@@ -56,7 +73,7 @@ class Progress(Hook):
                 self.metrics.collect(at_end=True)
                 self._send()
 
-    def optimized(self, optimizer: object) -> int:
+    def count_update(self, optimizer: object) -> int:
         """Count a step of this optimizer, and give its number in the cell."""
         count = self._updates_by[optimizer] = self._updates_by.get(optimizer, 0) + 1
         self.updates = max(self.updates, count)
@@ -68,6 +85,8 @@ class Progress(Hook):
         return self.earlier_updates + self.updates
 
     def log(self, values: Mapping[str, Any]) -> None:
+        if not self._places.keys() >= values.keys():
+            self._places = dict.fromkeys(values, self._rank.place()) | self._places
         self.metrics.add(values, self.step)
 
     def keep_history(self, *, is_muted: bool = False) -> None:
@@ -93,6 +112,8 @@ class Progress(Hook):
         self.metrics = Metrics(self._rank.runtime.scalars)
         self._steps = self.updates = self.earlier_updates = 0
         self._updates_by: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._places = {}
+        """Where each name was first logged."""
         self._beats = itertools.count()
         self._sent = Pulse()
 
@@ -105,10 +126,26 @@ class Progress(Hook):
                             self._send()
                         self._rank.collectives.poll()
 
+    def _check_finite(self, logged: Logged) -> None:
+        for name, values in logged.values.items():
+            index = first_not_finite(name, values)
+            if index is None:
+                continue
+            step = logged.steps[name][index]
+            when = f"step {step}" if self.step else f"call {logged.calls[name][index]} of log()"
+            where = f" ({self._places[name]})" if name in self._places else ""
+            self._rank.warn(
+                f"`{name}` is {values[index]} at {when} on rank {self._rank.number}{where}. "
+                "Lower the learning rate, or look for a division by 0 or NaN in the data.",
+                Mistake.NOT_FINITE,
+                name,
+            )
+
     def _send(self) -> None:
         rank = self._rank
         for logged in self.metrics.take():
             rank.channel.send(logged)
+            self._check_finite(logged)
         now = rank.runtime.health(rank.rank_device)
         health = dataclasses.replace(
             now,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.ranks import Compiled, Job
 from xla_magic.worker import stacks
 from xla_magic.worker.context import RankContext
@@ -33,5 +34,6 @@ class RecompileCheck(Hook):
             if streak == _SUSPICIOUS_STREAK:
                 rank.warn(
                     f"XLA compiles a new graph at every step ({rank.place()}), which is slow. Keep "
-                    "tensor shapes fixed: pad the batches, and avoid indexing by the step number."
+                    "tensor shapes fixed: pad the batches, and avoid indexing by the step number.",
+                    Mistake.RECOMPILES,
                 )

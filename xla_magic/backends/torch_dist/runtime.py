@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from xla_magic import system
 from xla_magic.backends import process_groups
@@ -28,7 +27,6 @@ class TorchDistRuntime(Runtime):
         self._store: dist.Store | None = None
         self._groups = 0
         patcher.wrap(catalog.READY_PROCESS_GROUP, self._init_unless_ready)
-        register_optimizer_step_post_hook(self._step)
 
     def open(self, plan: ProcessPlan) -> None:
         self.plan = plan
@@ -71,6 +69,9 @@ class TorchDistRuntime(Runtime):
         if self.plan.device == "cuda":
             torch.cuda.manual_seed(torch.initial_seed())
 
+    def optimized(self, optimizer: Any) -> None:
+        self.services().stepped()
+
     def is_broken(self) -> bool:
         try:
             self.sync()
@@ -103,10 +104,6 @@ class TorchDistRuntime(Runtime):
                 timeout=FOREVER,
                 device_id=torch.device("cuda", plan.index) if plan.device == "cuda" else None,
             )
-
-    def _step(self, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            self.services().stepped()
 
 
 create = TorchDistRuntime

@@ -17,6 +17,7 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor
 
 from xla_magic.backends.torch_xla.gloo_world import Call, GlooWorld
+from xla_magic.backends.torch_xla.laziness import Laziness
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 
@@ -27,8 +28,10 @@ _libraries: list[Any] = []
 """A library's registrations end when it is collected."""
 
 
-def install(world: GlooWorld, flush: Callable[[], None], patcher: Patcher) -> None:
-    collectives = _Collectives(world, flush)
+def install(
+    world: GlooWorld, laziness: Laziness, flush: Callable[[], None], patcher: Patcher
+) -> None:
+    collectives = _Collectives(world, laziness, flush)
 
     def describe_world(editor: Editor) -> None:
         editor.replace("_WORLD_SIZE", world.size)
@@ -39,34 +42,35 @@ def install(world: GlooWorld, flush: Callable[[], None], patcher: Patcher) -> No
 
     def replace_bindings(editor: Editor) -> None:
         for path in catalog.XLA_CPU_COLLECTIVES.targets:
-            editor.replace(path, getattr(collectives, path.removeprefix("_XLAC.")))
-
-    def replace_functions(editor: Editor) -> None:
-        editor.replace("xla_rendezvous", collectives.rendezvous)
-        for name in set(catalog.XLA_CPU_FUNCTIONS.targets) - {"xla_rendezvous"}:
-            editor.replace(name, torch.compiler.disable(getattr(xm, name)))
+            own = getattr(collectives, path.removeprefix("_XLAC."))
+            editor.replace(path, torch.compiler.disable(own))  # Native code is not traced either.
 
     patcher.apply(catalog.XLA_CPU_WORLD, describe_world)
     patcher.apply(catalog.XLA_CPU_COLLECTIVES, replace_bindings)
-    patcher.apply(catalog.XLA_CPU_FUNCTIONS, replace_functions)
+    patcher.replace(catalog.XLA_CPU_RENDEZVOUS, collectives.rendezvous)
     patcher.apply(catalog.XLA_CPU_COMPILE, collectives.keep_out_of_graphs)
     collectives.take_over_functional()
 
 
 class _Collectives:
-    def __init__(self, world: GlooWorld, flush: Callable[[], None]) -> None:
-        self._world, self._flush = world, flush
+    def __init__(self, world: GlooWorld, laziness: Laziness, flush: Callable[[], None]) -> None:
+        self._world, self._laziness, self._flush = world, laziness, flush
+        self._is_everyones = False
+        """Whether the latest collective took all ranks."""
         self._tracing = threading.local()
 
     def _xla_all_reduce(
         self, kind: str, value: Tensor, scale: float, groups: Groups, *_: object
     ) -> Tensor:
-        return self._reduced("all_reduce", kind, [value], scale, groups)[0].to(value.device)
+        return self._placed(self._reduced("all_reduce", kind, [value], scale, groups)[0])
 
     def _xla_all_reduce_inplace(
         self, kind: str, values: list[Tensor], scale: float, groups: Groups, *_: object
     ) -> None:
-        _assign(values, self._reduced("all_reduce", kind, values, scale, groups))
+        if not values:
+            raise ValueError("all_reduce of an empty list would crash on a TPU.")
+        reduced = self._reduced("all_reduce", kind, values, scale, groups)
+        _assign(values, [self._placed(part) for part in reduced])
 
     def _xla_all_gather(
         self, value: Tensor, dim: int, count: int, groups: Groups, *_: object
@@ -81,7 +85,7 @@ class _Collectives:
     ) -> list[Any]:
         call = Call("all_gather", self._members(groups, count), f"dim={dim}")
         gathered = self._gathered(call, values)
-        return [*(torch.cat(same, dim).to(values[0].device) for same in gathered), token]
+        return [*(self._placed(torch.cat(same, dim)) for same in gathered), token]
 
     def _xla_all_gather_coalesced_out(self, outputs: list[Tensor], *args: Any) -> Any:
         *results, token = self._xla_all_gather_coalesced(*args)
@@ -107,7 +111,7 @@ class _Collectives:
     ) -> list[Any]:
         own = self._members(groups, count).index(self._world.rank)
         reduced = self._reduced(f"reduce_scatter[dim={dim}]", kind, values, scale, groups)
-        return [*(_shard(part, dim, count, own).to(values[0].device) for part in reduced), token]
+        return [*(self._placed(_shard(part, dim, count, own)) for part in reduced), token]
 
     def _xla_reduce_scatter_coalesced_out(
         self, kind: str, outputs: list[Tensor], *args: Any
@@ -129,7 +133,7 @@ class _Collectives:
         call = Call("all_to_all", self._members(groups, count), f"split={split}, concat={concat}")
         own = call.members.index(self._world.rank)
         parts = [_shard(part, split, count, own) for part in self._gathered(call, [value])[0]]
-        return torch.cat(parts, concat).to(value.device), token
+        return self._placed(torch.cat(parts, concat)), token
 
     def _xla_collective_permute(
         self, value: Tensor, token: Any, pairs: Groups
@@ -144,15 +148,16 @@ class _Collectives:
             call = Call("collective_permute", members, f"pairs={sorted(map(list, pairs))}")
             (gathered,) = self._gathered(call, [value])
             if self._world.rank in sources:
-                result = gathered[members.index(sources[self._world.rank])].to(value.device)
+                result = self._placed(gathered[members.index(sources[self._world.rank])])
         return result, token
 
-    def _xla_send(self, *_: object) -> None:
-        raise NotImplementedError(
-            "xm.send and xm.recv do not run on CPU. Use xm.collective_permute."
-        )
+    def _xla_send(self, value: Tensor, token: Any, channel: int) -> tuple[Tensor, Any]:
+        self._world.send(channel, self._fetched([value])[0])
+        return value.clone(), token
 
-    _xla_recv = _xla_send
+    def _xla_recv(self, output: Tensor, token: Any, channel: int) -> tuple[Tensor, Any]:
+        _assign([output], [self._world.receive(channel, output).to(output.device)])
+        return output, token
 
     def rendezvous(
         self, payload: bytes = b"", ordinals: list[int] | None = None, tag: str | None = None
@@ -162,6 +167,7 @@ class _Collectives:
         if not isinstance(payload, bytes):
             raise TypeError(f"A rendezvous's payload is bytes, not {type(payload).__name__}.")
         self._flush()
+        self._laziness.synced()
         xm._run_step_closures()
         return self._world.gather_bytes(Call("rendezvous", self._members(())), payload)
 
@@ -189,7 +195,7 @@ class _Collectives:
 
         def broadcast(value: Tensor, source: int, name: str) -> Tensor:
             call = Call("broadcast", self._members(self._named(name)), f"src={source}")
-            return self._gathered(call, [value])[0][source].to(value.device)
+            return self._placed(self._gathered(call, [value])[0][source])
 
         library = torch.library.Library("_c10d_functional", "IMPL")
         _libraries.append(library)
@@ -249,6 +255,7 @@ class _Collectives:
         return self._world.gather(call, self._fetched(values))
 
     def _is_rehearsal(self, call: Call) -> bool:
+        self._is_everyones = len(call.members) == self._world.size > 1
         getattr(self._tracing, "met", []).append(call.operation)
         return hasattr(self._tracing, "met")
 
@@ -256,7 +263,15 @@ class _Collectives:
         if not all(value.device.type == "xla" for value in values):
             raise RuntimeError("Input tensor is not an XLA tensor: move it with .to(device) first.")
         self._flush()  # Else what the values depend on would be computed again at the next step.
-        return [value.detach().cpu() for value in values]
+        with self._laziness.unseen(keeps_track=False):
+            return [value.detach().cpu() for value in values]
+
+    def _placed(self, result: Tensor) -> Tensor:
+        """A scalar goes up as an array, which keeps it from becoming a constant of the graph."""
+        placed = result.reshape(result.shape or 1).to(torch_xla.device())
+        if self._is_everyones and not hasattr(self._tracing, "met"):
+            self._laziness.note_result(placed)
+        return placed if result.dim() else placed.view(())
 
     def _members(self, groups: Groups, count: int | None = None) -> tuple[int, ...]:
         own = [
@@ -302,6 +317,8 @@ def _kind(name: str) -> str:
 
 
 def _shard(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
+    if dim < 0:
+        raise ValueError(f"XLA takes no negative dimension here. Write {tensor.dim() + dim}.")
     if tensor.size(dim) % count:
         raise ValueError(f"Dimension {dim} of {list(tensor.shape)} does not split into {count}.")
     return tensor.chunk(count, dim)[index].contiguous()
@@ -309,4 +326,7 @@ def _shard(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
 
 def _assign(targets: list[Tensor], results: list[Tensor]) -> None:
     for target, result in zip(targets, results, strict=True):
-        target.data.copy_(result.to(target.device))  # Unseen by autograd, as the native call is.
+        if target.shape == result.shape:
+            target.data.copy_(result)  # Unseen by autograd, as the native call is.
+        else:
+            target.data = result

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import hashlib
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +51,7 @@ class GlooWorld:
         self.size = plan.world_size
         self._address = plan.address
         self._services = services
+        self._messages: collections.Counter[tuple[str, str]] = collections.Counter()
         # Never emptied: destroying a group waits for a collective that was abandoned.
         self._groups: dict[str, tuple[Any, RelayedStore]] = {}
 
@@ -83,15 +86,32 @@ class GlooWorld:
         (padded,) = self.gather(call, [_tensor(payload.ljust(longest))])
         return [bytes(row[:size].tolist()) for row, size in zip(padded, sizes, strict=True)]
 
+    def send(self, channel: int, tensor: Tensor) -> None:
+        """A channel names no peer, so the message waits with the controller for its receiver."""
+        self._services().put(self._next_key("sent", channel), pickle.dumps(tensor))
+
+    def receive(self, channel: int, like: Tensor) -> Tensor:
+        data = self._services().get(self._next_key("received", channel), removes=True)
+        tensor: Tensor = pickle.loads(data)
+        if (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
+            raise CollectiveMismatch(
+                f"channel {channel} brought {_described(tensor)}, "
+                f"but recv expects {_described(like)}."
+            )
+        return tensor
+
+    def _next_key(self, way: str, channel: int) -> str:
+        name = f"{self._services().era()}/channel/{channel}"
+        self._messages[way, name] += 1
+        return f"{name}/{self._messages[way, name]}"
+
     @contextlib.contextmanager
     def _entered(self, call: Call, tensors: Sequence[Tensor]) -> Iterator[tuple[Any, Any]]:
         """Meet the other members. Gives the group, and all their bytes if those were few."""
         if len(call.members) == 1:
             yield None, _join(tensors)[None]
             return
-        shapes = [
-            f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in tensors
-        ]
+        shapes = map(_described, tensors)
         text = f"{call.operation}({', '.join(filter(None, [*shapes, call.details]))})"
         digest = _tensor(hashlib.blake2b(text.encode(), digest_size=_DIGEST_BYTES).digest())
         end = _DIGEST_BYTES + sum(tensor.nbytes for tensor in tensors)
@@ -129,6 +149,10 @@ class GlooWorld:
             sides.setdefault(store.get(f"call/{number}/{member}").decode(), []).append(member)
         lines = [f"  {phrases.ranks(ranks)}: {side}" for side, ranks in sides.items()]
         return "\n".join(["the ranks entered different collectives, or shapes differ.", *lines[:8]])
+
+
+def _described(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
 def _fold(kind: str, same: Sequence[Tensor]) -> Tensor:

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from xla_magic import system
+from xla_magic import origins, system
+from xla_magic.backends import topology
 from xla_magic.backends.backend import Kernel
 from xla_magic.machine import tpu
 from xla_magic.patches import catalog
@@ -26,6 +27,7 @@ class XlaKernelGuard:
         kernel.patcher.apply(catalog.XLA_KERNEL_ON_CPU, self._keep_on_cpu)
         kernel.patcher.wrap(catalog.XLA_SPAWN, self._spawn)
         kernel.patcher.wrap(catalog.XLA_KERNEL_RANK, self._asked_for_rank)
+        kernel.patcher.wrap(catalog.XLA_KERNEL_DEVICES, self._count_devices)
 
     def after_cell(self, *, is_ours: bool) -> None:
         if not self._is_on_cpu:
@@ -72,6 +74,20 @@ class XlaKernelGuard:
                 "one. In a %%xla_spawn cell, use `rank` and `world_size`."
             )
         return original()
+
+    def _count_devices(self, original: Original) -> Any:
+        """The notebook's code, and a mesh that it makes, get the count that --spmd will have."""
+        caller = sys._getframe(2)
+        is_users = (
+            origins.is_users(caller.f_code.co_filename)
+            or caller.f_globals.get("__name__") == "__main__"
+        )
+        is_mesh = type(caller.f_locals.get("self")).__name__ == "Mesh"
+        chips = tpu.find(os.environ) if self._is_on_cpu and (is_users or is_mesh) else None
+        if chips is None:
+            return original()
+        hosts = max(len(chips.workers), 1) if original.__name__.startswith("global") else 1
+        return max(topology.counts(chips)) * hosts
 
 
 def _set_variable_only(_: Original, pjrt_device: str) -> None:

@@ -7,6 +7,7 @@ import os
 import torch
 import torch_xla
 
+from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.services import CurrentRank
 
 _VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
@@ -30,7 +31,8 @@ class PrecisionCheck:
                 f"This computes in float32, although bfloat16 was asked for. torch_xla read "
                 f"{wanted} when these ranks got their first XLA tensor, and it was set later, as "
                 f"by Accelerator(mixed_precision='bf16'). Add --env {wanted}=1, after %xla_stop if "
-                "the ranks are kept."
+                "the ranks are kept.",
+                Mistake.PRECISION,
             )
 
     @staticmethod

@@ -17,10 +17,11 @@ import torch_xla.runtime as xr
 
 from xla_magic.backends import compilation_cache, process_groups
 from xla_magic.backends.runtime import RankDevice, Runtime
-from xla_magic.backends.torch_xla import cpu_collectives
+from xla_magic.backends.torch_xla import cpu_collectives, device_loader, fsdp, recomputation
 from xla_magic.backends.torch_xla.backend import loads_its_cache
 from xla_magic.backends.torch_xla.gloo_world import GlooWorld
 from xla_magic.backends.torch_xla.graph_log import GraphLog
+from xla_magic.backends.torch_xla.laziness import Laziness
 from xla_magic.backends.torch_xla.precision import PrecisionCheck
 from xla_magic.backends.torch_xla.scalars import XlaScalars
 from xla_magic.diagnostics import suppress
@@ -46,7 +47,10 @@ class XlaRuntime(Runtime):
         patcher.wrap(catalog.XLA_SPAWN, self._spawn_here)
         patcher.replace(catalog.XLA_STORE, self._meet)
         sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["xla"] = self._meet
+        self._laziness = Laziness(services, patcher)
         torch_parameters.install(patcher)
+        for adapter in (device_loader, fsdp, recomputation):
+            adapter.install(patcher, services)
         for integration in (accelerate, lightning, transformers):
             integration.adapt_to_xla(patcher, services)
 
@@ -71,7 +75,9 @@ class XlaRuntime(Runtime):
         if plan.device == "tpu":
             xm.set_replication(torch_xla.device(), self._devices if plan.world_size > 1 else [])
         else:
-            cpu_collectives.install(GlooWorld(plan, self.services), self.flush, self.patcher)
+            cpu_collectives.install(
+                GlooWorld(plan, self.services), self._laziness, self.flush, self.patcher
+            )
 
     def enter(self, thread: int) -> RankDevice:
         plan = self.plan
@@ -89,11 +95,20 @@ class XlaRuntime(Runtime):
         return RankDevice(rank, plan.index * plan.threads + thread, torch_xla.device())
 
     def begin(self) -> None:
-        """torch_xla needs nothing between cells."""
+        self._laziness.reset()
+
+    def optimized(self, optimizer: Any) -> None:
+        self._laziness.optimized(optimizer)
+
+    def batch_read(self) -> None:
+        self._laziness.batch_read()
+
+    def waiting_reads(self) -> dict[str, int]:
+        return self._laziness.own.reads
 
     def sync(self) -> None:
         self._precision.check()
-        self.flush()
+        self.flush(is_users=True)
         xm._run_step_closures()
         xm.wait_device_ops()
 
@@ -143,8 +158,11 @@ class XlaRuntime(Runtime):
         with self.services().collective(everyone, "rendezvous", holds_gil=True):
             return original(*args, **kwargs)
 
-    def flush(self) -> None:
-        self._step_marker(_XLAC._xla_get_default_device(), [], wait=False, reset_scope=False)
+    def flush(self, *, is_users: bool = False) -> None:
+        with self._laziness.unseen():
+            self._step_marker(_XLAC._xla_get_default_device(), [], wait=False, reset_scope=False)
+        if is_users:
+            self._laziness.synced()
 
     def _count_steps(self, editor: Editor) -> None:
         self._step_marker = _XLAC._xla_step_marker
@@ -152,6 +170,7 @@ class XlaRuntime(Runtime):
 
     def _step(self, original: Original, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
+        self._laziness.synced()
         self._precision.check()
         self.services().stepped()
 

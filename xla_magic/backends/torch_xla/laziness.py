@@ -1,0 +1,161 @@
+"""Notices two faults of lazy execution: a loop that never syncs, and a read that would hang.
+
+On CPU, each collective runs all that is pending, which a TPU's does not. So this keeps its own
+account of what a TPU would still have pending: all that came of a collective since the last sync.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch_xla
+
+from xla_magic.backends.torch_xla import reads
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Original, Patcher
+from xla_magic.protocol.mistakes import Mistake
+from xla_magic.protocol.services import CurrentRank, OutsideRank
+
+_XLAC = torch_xla._XLAC
+_MOST_STEPS = 10
+_MOST_ACCUMULATED = 64
+_MOST_SEARCHES = 8
+"""Between two syncs. FSDP enters dozens of collectives in a step."""
+_LAYERS = ("xla::mm", "xla::addmm", "xla::bmm", "xla::matmul", "xla::convolution_overrideable")
+_FIX = "End each step with torch_xla.sync(), or take the batches from MpDeviceLoader."
+
+
+@dataclass
+class _Account:
+    """One rank's. All but `reads` count from its last sync."""
+
+    reads: dict[str, int] = field(default_factory=collections.Counter)
+    waiting: set[int] = field(default_factory=set)
+    """The ids of the data that a TPU would not have yet."""
+    steps: weakref.WeakKeyDictionary[Any, int] = field(default_factory=weakref.WeakKeyDictionary)
+    batches: int = 0
+    layers: int = 0
+    has_backward: bool = False
+    searches: int = 0
+    is_unseen: bool = False
+
+
+class Laziness:
+    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
+        self._services = services
+        self._accounts: dict[int, _Account] = collections.defaultdict(_Account)
+        reads.install(patcher, self._read)
+        patcher.wrap(catalog.XLA_PARTIAL_SYNC, self._sync_some)
+        patcher.wrap(catalog.BACKWARD, self._backward)
+
+    @property
+    def own(self) -> _Account:
+        return self._accounts[id(self._services())]
+
+    def reset(self) -> None:
+        self._accounts.pop(id(self._services()), None)
+
+    def synced(self) -> None:
+        own = self.own
+        own.waiting.clear()
+        own.steps.clear()
+        own.batches, own.searches, own.has_backward = 0, 0, False
+
+    def optimized(self, optimizer: Any) -> None:
+        weights = (own for group in optimizer.param_groups for own in group["params"])
+        weight = next((own for own in weights if own.grad is not None), None)
+        if weight is None or not _is_pending(weight):
+            return
+        steps = self.own.steps
+        steps[optimizer] = steps.get(optimizer, 0) + 1
+        if steps[optimizer] == _MOST_STEPS + 1:
+            self._warn("steps")
+
+    def batch_read(self) -> None:
+        own, layers = self.own, sum(_XLAC._xla_counter_value(name) or 0 for name in _LAYERS)
+        own.batches, own.layers = own.batches + 1 if layers > own.layers else 0, layers
+        if own.batches == (_MOST_ACCUMULATED if own.has_backward else _MOST_STEPS) + 2:
+            self._warn("batches")
+
+    def note_result(self, result: torch.Tensor) -> None:
+        self.own.waiting.update(_sources([result]))
+
+    @contextlib.contextmanager
+    def unseen(self, *, keeps_track: bool = True) -> Iterator[None]:
+        """Around work of ours. What it computes of the user's variables still counts as waiting."""
+        own = self.own
+        carried = list(self._waiting_variables(own)) if keeps_track and own.waiting else []
+        own.is_unseen = True
+        try:
+            yield
+        finally:
+            own.is_unseen = False
+        own.waiting.update(_sources(carried))
+
+    def _waiting_variables(self, own: _Account) -> Iterator[torch.Tensor]:
+        own.searches += 1
+        values: Any = self._services().variables() if own.searches <= _MOST_SEARCHES else ()
+        for value in values:
+            if issubclass(type(value), torch.nn.Module):
+                weights = [weight for weight in value.parameters() if weight.requires_grad]
+                yield from weights if weights and _waits(weights[0], own) else ()
+            else:
+                parts = value.values() if type(value) is dict else value
+                parts = parts if type(value) in (dict, list, tuple) else [value]
+                yield from (part for part in itertools.islice(parts, 16) if _waits(part, own))
+
+    def _read(self, tensor: torch.Tensor, read: Callable[[], Any]) -> Any:
+        with contextlib.suppress(OutsideRank):
+            self._note_read([tensor])
+        return read()
+
+    def _sync_some(self, original: Original, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
+        """xm.save does this on every rank, and torch.compile for its inputs."""
+        self._note_read(tensors)
+        if kwargs.get("sync_xla_data", True):
+            self.own.steps.clear()
+        return original(tensors, *args, **kwargs)
+
+    def _note_read(self, tensors: list[torch.Tensor]) -> None:
+        """A read leaves the tensor pending, so a second one runs the collective again."""
+        own = self.own
+        if own.is_unseen:
+            return
+        own.batches = 0
+        if own.waiting and not own.waiting.isdisjoint(_sources(tensors)):
+            own.reads[self._services().place()] += 1
+
+    def _backward(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self.own.has_backward = True
+        return original(*args, **kwargs)
+
+    def _warn(self, things: str) -> None:
+        services = self._services()
+        services.warn(
+            f"Over {_MOST_STEPS} {things} have passed with no sync ({services.place()}). XLA only "
+            f"records them, and will compile them all as one graph, which takes minutes. {_FIX}",
+            Mistake.NO_SYNC,
+            services.place(),
+        )
+
+
+def _is_pending(tensor: Any) -> bool:
+    return bool(tensor.is_xla and _XLAC._check_tensor_need_materialization([tensor])[0])
+
+
+def _waits(value: Any, own: _Account) -> bool:
+    is_tensor = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_tensor and _is_pending(value) and not own.waiting.isdisjoint(_sources([value]))
+
+
+def _sources(tensors: list[torch.Tensor]) -> list[int]:
+    """The ids of the data on the device that these are computed from. A constant has none."""
+    ids = _XLAC._get_tensors_xla_device_data_node(tensors)[0] if tensors else []
+    return [own for own in ids if own >= 0]

@@ -1,0 +1,62 @@
+"""Takes off what torch_xla's FSDPv2 and recomputation put on a model, since that needs XLA."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copyreg
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from xla_magic.serialization import library_objects
+from xla_magic.serialization.definitions import Reduced
+from xla_magic.serialization.graph import kinds
+
+_RECOMPUTED = ("_xla_checkpointed_forward_original", "_xla_checkpointed_forward_no_kwargs")
+
+
+def reduce(value: Any) -> Reduced | None:
+    if not kinds.is_a(type(value), "torch.nn", "Module"):
+        return None
+    if _is_wrapper(value):
+        return operator.getitem, ((value._orig_module,), 0)
+    state, hooks = dict(vars(value)), vars(value).get("_backward_hooks", {})
+    own = {key: hook for key, hook in hooks.items() if not _is_torch_xlas(hook)}
+    if len(own) == len(hooks) and _RECOMPUTED[0] not in state:
+        return None
+    state["_backward_hooks"] = collections.OrderedDict(own)
+    state["_is_full_backward_hook"] = state["_is_full_backward_hook"] if own else None
+    if forward := state.get(_RECOMPUTED[0]):
+        for name in (*_RECOMPUTED, "forward"):
+            del state[name]
+        if getattr(forward, "__func__", None) is not type(value).forward:
+            state["forward"] = forward
+    _, _, _, *rest = library_objects.reduce(value) or (None,) * 3
+    return copyreg.__newobj__, (type(value),), state, *rest  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def removed(model: Any) -> Iterator[None]:
+    """For a while, each wrapped layer within the model takes its wrapper's place."""
+    places = [
+        (parent._modules, name, child)
+        for parent in model.modules()
+        for name, child in parent._modules.items()
+        if _is_wrapper(child)
+    ]
+    for owner, name, wrapper in places:
+        owner[name] = wrapper._orig_module
+    try:
+        yield
+    finally:
+        for owner, name, wrapper in places:
+            owner[name] = wrapper
+
+
+def _is_wrapper(module: object) -> bool:
+    return type(module).__name__ == "SpmdFullyShardedDataParallel"
+
+
+def _is_torch_xlas(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch_xla.")

@@ -1,0 +1,1 @@
+"""Notices the mistakes that train wrongly without any error. docs/warnings.md lists them."""
