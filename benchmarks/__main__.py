@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from benchmarks import launching, load, models, pods, saving, state
+from benchmarks import drawing, launching, load, models, pods, saving, state, timing
 
 BENCHMARKS = {
     "warm": launching.warm_launch,
@@ -16,8 +16,11 @@ BENCHMARKS = {
     "array": load.large_array,
     "model": models.there_and_back,
     "loop": load.training_loop,
+    "accounting": timing.accounting,
+    "advice": timing.advice,
     "checkpoint": saving.pause,
     "flood": load.output_flood,
+    "drawing": drawing.million_points,
     "binder": load.quick_start_memory,
     "pods": pods.scale,
 }

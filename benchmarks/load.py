@@ -28,6 +28,10 @@ model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.
 model, x = model.to(device), torch.randn(128, 64).to(device)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
+def stop_clock():
+    from xla_magic.worker import context, timing
+    context.hook(timing.clock.Clock)._running.clear()
+
 def train(steps, log, together):
     began = time.perf_counter()
     for _ in steps:
@@ -73,7 +77,7 @@ def large_array() -> Figures:
 
 
 def training_loop() -> Figures:
-    """The same kept ranks, in turn watched in full and with no bar, no log and no dashboard."""
+    """The same kept ranks, in turn watched in full and with no bar, log, account or dashboard."""
     with new_kernel() as kernel:
         kernel.run(
             f"{IMPORTS}import time, torch_xla.core.xla_model as xm\nfrom tqdm.auto import tqdm"
@@ -81,21 +85,21 @@ def training_loop() -> Figures:
         kernel.run(f"%%xla_spawn -n 8 --keep{LOOP}")
         for label, steps, together in (("all-reduce", 40, True), ("no collective", 160, False)):
             cells = {
-                "none": f"train(range({steps}), lambda loss: None, {together})",
+                "none": f"stop_clock() or train(range({steps}), lambda loss: None, {together})",
                 "widget": f"train(tqdm(range({steps})), xla_magic.log, {together})",
             }
             times: dict[str, list[float]] = {mode: [] for mode in cells}
-            for turn in range(61):
+            for turn in range(31):
                 for mode in sorted(cells, reverse=turn % 2 == 1):
                     flags = f"--keep --out seconds --display {mode}"
                     kernel.run(f"%%xla_spawn {flags}\nseconds = {cells[mode]}")
                     times[mode].append(kernel.value("seconds"))
             ratios = [ours / bare - 1 for bare, ours in zip(*times.values(), strict=True)][1:]
-            # Of 60 pairs, these two enclose the true median with 95% confidence.
-            low, middle, high = sorted(ratios)[21], statistics.median(ratios), sorted(ratios)[38]
+            # Of 30 pairs, these two enclose the true median with 95% confidence.
+            low, middle, high = sorted(ratios)[9], statistics.median(ratios), sorted(ratios)[20]
             step = statistics.median(times["none"]) / steps * 1000
             yield (
-                f"{label}, {step:.0f} ms a step: with tqdm, log and the widget",
+                f"{label}, {step:.0f} ms a step: watched in full",
                 f"{middle:+.1%} (95%: {low:+.1%} to {high:+.1%})",
             )
 

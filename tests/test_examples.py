@@ -12,6 +12,7 @@ from tests.kernel import ROOT, on_virtual_tpu
 
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.ipynb"))
 EXAMPLES.remove("torch_tpu")
+EXAMPLES.remove("slow_to_fast")
 if os.environ.get("XLA_MAGIC_CI"):
     EXAMPLES.remove("kaggle")  # It runs under papermill, on Kaggle's stack.
 
@@ -30,6 +31,16 @@ def test_an_example_learns_the_digits_with_no_warning(name):
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     check(printed)
     assert ("1 rank on TPU v5e" in printed) == (name == "colab")
+
+
+@pytest.mark.slow
+def test_the_slow_example_gets_advice_and_its_mended_loop_none():
+    require_xla()
+    command = [sys.executable, ROOT / "examples/run.py", "slow_to_fast"]
+    slow, _, fast = subprocess.check_output(command, text=True).rpartition("Fix: ")
+    assert "compiling again" in slow and "cuts the step's graph" in slow
+    assert "Nothing avoidable" in fast
+    check(fast)
 
 
 @pytest.mark.stacks

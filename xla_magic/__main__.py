@@ -6,12 +6,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from xla_magic import api
 from xla_magic.client import session
 from xla_magic.errors import UsageError
 from xla_magic.ipython import doctor, run_commands
 from xla_magic.protocol.events import RunState
-from xla_magic.views import readings
 from xla_magic.views.text import TextViewer
 
 
@@ -19,8 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = _parser().parse_args(arguments)
     try:
         if given.command == "runs":
-            for run in api.runs():
-                print(f"{run.id}  {run.state:9}  {readings.title(run)}")
+            run_commands.runs()
         elif given.command == "status":
             return _status(given.run, follows=given.follow)
         elif given.command == "logs":
@@ -63,7 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     logs.add_argument("--rank", help="only these ranks, as in 0-3")
     stop = commands.add_parser("stop", help="stop a detached run, or all of them")
     for command in (status, logs, stop):
-        command.add_argument("run", nargs="?", default="", help="its id, or the end of that")
+        command.add_argument(
+            "run", nargs="?", default="", help="its name, its id, or the end of that"
+        )
     examine = commands.add_parser("doctor", help="report the set-up and its problems")
     examine.add_argument("--check", action="store_true", help="also start the ranks")
     examine.add_argument("--hosts", default="auto")

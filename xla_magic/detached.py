@@ -25,13 +25,11 @@ from xla_magic.controller.prompt_queue import PromptQueue
 from xla_magic.controller.resources import Resources
 from xla_magic.controller.run_controller import RunController
 from xla_magic.controller.spec import Detach, RunSpec
-from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.machine import facts
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.events import Shown
 from xla_magic.protocol.hosts import Environment, Forget, Ping, Reply
-from xla_magic.protocol.messages import to_json
 from xla_magic.protocol.ranks import LITERAL
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import Frame
@@ -39,7 +37,6 @@ from xla_magic.store import folders, pruning
 from xla_magic.store.recorder import Recorder
 
 _LOOK_SECONDS = 0.1
-_LOOKS_A_PULSE = 5
 
 
 def main(carried: str = "") -> None:
@@ -168,19 +165,12 @@ def _stop(controller: RunController) -> None:
 
 async def _run(controller: RunController) -> None:
     run, task = controller.recorder.run, asyncio.create_task(controller.run())
-    requests = looks = 0
+    requests = 0
     while not (await asyncio.wait([task], timeout=_LOOK_SECONDS))[0]:
-        looks += 1
         if requests < (requests := await in_thread(lambda: _stop_requests(run.directory))):
             _stop(controller)
-        if looks % _LOOKS_A_PULSE == 0:
-            text = to_json(
-                {"attempt": len(run.attempts), "pulses": [own.pulse for own in run.ranks]}
-            )
-            await in_thread(lambda text=text: _replace(run.directory / folders.PULSES, text))  # type: ignore[misc]
-    for name in (folders.PULSES, folders.STOP):
-        with contextlib.suppress(OSError):
-            (run.directory / name).unlink()
+    with contextlib.suppress(OSError):
+        (run.directory / folders.STOP).unlink()
 
 
 def _stop_requests(directory: Path) -> int:
@@ -188,9 +178,3 @@ def _stop_requests(directory: Path) -> int:
         status = (directory / folders.STOP).lstat()
         return status.st_size if status.st_uid in (os.getuid(), 0) else 0
     return 0
-
-
-def _replace(path: Path, text: str) -> None:
-    with suppress(OSError):
-        (partial := path.with_suffix(".partial")).write_text(text)
-        partial.replace(path)

@@ -80,3 +80,18 @@ def parse_duration(text: str) -> float | None:
     return sum(
         float(own or 0) * unit for own, unit in zip(found.groups(), (3600, 60, 1), strict=True)
     )
+
+
+def short_duration(seconds: float) -> str:
+    return f"{seconds * 1000:.{int(seconds < 0.01)}f} ms" if seconds < 1 else duration(seconds)
+
+
+def told_apart(texts: list[str], limit: int) -> list[str]:
+    """Shortened. Where that makes two alike, their common start gives way."""
+    cut = [shortened(text, limit) for text in texts]
+    for number, text in enumerate(texts):
+        alike = {other for other in texts[:200] if other[: limit - 1] == text[: limit - 1]}
+        if len(alike) > 1 and len(text) > limit:
+            start = max(len(os.path.commonprefix([*alike])) - limit // 3, 0)  # noqa: RUF071
+            cut[number] = shortened(f"…{text[start:]}", limit)
+    return cut

@@ -93,6 +93,11 @@ def is_running(pid: int) -> bool:
         return False
 
 
+def is_sleeping(thread: int) -> bool:
+    """Whether this thread of this process waits for something. No, where that cannot be seen."""
+    return read(f"/proc/self/task/{thread}/stat").rpartition(") ")[2][:1] == "S"
+
+
 def widen_pipe(descriptor: int) -> None:
     """Let a rank print a megabyte before it has to wait for the reader."""
     if LINUX:

@@ -207,3 +207,32 @@ def test_two_hosts_of_a_pod_compute_together_and_one_can_work_alone(new_kernel, 
         assert kernel.value("total") == [10] * 4
     finally:
         kernel.run("sshd.kill()")
+
+
+def test_the_profile_names_a_changing_shape_and_a_slow_loader(kernel):
+    first = "next((own.where, own.kind) for own in xla_magic.last_run().profile if own.fix)"
+    kernel.run("""%%xla_spawn -n 1
+for n in range(1, 14):
+    x = torch.ones(4, n).to(device)
+    x.sin().sum().item()""")
+    assert kernel.value(first) == ("line 3", "shape")
+    kernel.run("""%%xla_spawn -n 1
+for x in DataLoader(X[:8], collate_fn=lambda rows: __import__('time').sleep(0.2) or rows[0]):
+    x.to(device).sum().item()""")
+    assert kernel.value(first) == ("line 2", "input")
+
+
+def test_a_checkpoint_resumes_with_the_devices_generator(kernel):
+    cell = """%%xla_spawn -n 1 --retries 1 --out total
+total = torch.zeros(2, device=device)
+checkpoint = xla_magic.Checkpoint({folder!r}, every=1, total=total)
+for step in checkpoint.loop(range(4)):
+    if step == {fails} and not os.path.exists('failed'):
+        open('failed', 'w'), 1 / 0
+    total += torch.rand(2, device=device)"""
+    totals = []
+    for folder, fails in (("whole", None), ("resumed", 2)):
+        kernel.run("torch.manual_seed(0)")
+        kernel.run(cell.format(folder=folder, fails=fails))
+        totals.append(kernel.value("total.tolist()"))
+    assert totals[0] == totals[1]

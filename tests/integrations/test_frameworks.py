@@ -1,5 +1,6 @@
 import pytest
 
+from tests import slow_cells
 from tests.cells import IMPORTS, LIGHTNING, PROBLEM
 
 pytestmark = pytest.mark.slow
@@ -182,12 +183,13 @@ class WithLoss(Net):
         "%%xla_spawn -n 2 --out steps\n"
         + {
             "transformers": """
-arguments = transformers.TrainingArguments('out', max_steps=90, per_device_train_batch_size=2, report_to=[])
+arguments = transformers.TrainingArguments('out', max_steps=90, per_device_train_batch_size=2, report_to=[], logging_steps=10)
 rows = [{'x': x, 'labels': y} for x, y in zip(X, Y)]
 trainer = transformers.Trainer(WithLoss(), arguments, train_dataset=rows, callbacks=[Pause()])
 trainer.train(resume_from_checkpoint=resumes)
 """,
             "lightning": """
+Paused.on_before_backward = lambda self, loss: self.log('loss', loss)
 trainer = L.Trainer(accelerator='tpu', max_steps=90, logger=False, enable_progress_bar=False)
 trainer.fit(Paused(), DataLoader(data, 2), ckpt_path='checkpoints/last.ckpt' if resumes else None)
 """,
@@ -201,3 +203,16 @@ trainer.fit(Paused(), DataLoader(data, 2), ckpt_path='checkpoints/last.ckpt' if 
     kernel.run(cell)
     first, *_, last = kernel.value("steps")
     assert 3 < first < 40 and last == 89
+    logged = kernel.value("[row for row in xla_magic.last_run().history() if 'loss' in row]")
+    assert logged[-1]["step"] == 90 and 0 < logged[-1]["loss"] < 3
+
+
+@pytest.mark.parametrize("name", slow_cells.FRAMEWORK_CASES)
+def test_a_trainers_slowness_has_its_cause(kernel, name):
+    kernel.run(slow_cells.SETUP)
+    case = slow_cells.FRAMEWORK_CASES[name]
+    kernel.run(case.cell())
+    found = kernel.value(
+        "[(own.where, own.kind) for own in xla_magic.last_run().profile if own.fix]"
+    )
+    assert found[0] == (f"line {case.line}", case.kind)

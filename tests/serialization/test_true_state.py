@@ -301,8 +301,8 @@ OBJECTS = {
         "A.key, SEEN, type(A)",
     ),
     "cache": (
-        "import functools, itertools\nnumbers = [1]\n@functools.cache\n"
-        "def first(key): numbers[0] += 1; return numbers[0]\nfirst('a'); first(('b', 1)); first(key=3)",
+        "import functools, itertools\n@functools.cache\n"
+        "def first(key, *, numbers=[1]): numbers[0] += 1; return numbers[0]\nfirst('a'); first(('b', 1)); first(key=3)",
         "first('a'), first(('b', 1)), first(key=3), first('new')",
     ),
     "bounded cache": (

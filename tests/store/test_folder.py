@@ -55,7 +55,7 @@ def test_a_stored_folder_of_format_one_opens_whole(tmp_path):
     shutil.copytree(
         ROOT / "tests/store/format-1", tmp_path / ".xla_magic/runs/20260101-000000-000000"
     )
-    run = history.load(history.find(str(tmp_path), "-1"))
+    run = history.load(history.find(folders.directories(str(tmp_path)), "-1"))
     assert (run.state, run.hardware, run.items) == ("failed", "CPU (torch_xla)", ["k=1", "k=0"])
     assert [(attempt.item, attempt.number, attempt.state) for attempt in run.attempts] == [
         (0, 1, "succeeded"),
@@ -178,7 +178,7 @@ def test_the_events_stay_within_the_bound_and_keep_how_the_run_ended(tmp_path, m
 def test_the_logs_open_whatever_became_of_the_events(tmp_path, damage):
     events = record(tmp_path, b"whole\n").run.directory / "events.jsonl"
     events.write_bytes(damage(events.read_bytes())) if damage else events.unlink()
-    run = history.load(history.find(str(tmp_path), events.parent.name))
+    run = history.load(history.find(folders.directories(str(tmp_path)), events.parent.name))
     assert "--- rank 0\nwhole\n" in stored_logs.text(run, None)
 
 
@@ -209,9 +209,9 @@ def test_the_stored_tags_never_change():
         kind.tag for kind in vars(events_module).values() if "tag" in getattr(kind, "__dict__", ())
     }
     documented = re.findall(
-        r"^\| `(\w+)` \| `", (ROOT / "docs/run-folders.md").read_text(), re.MULTILINE
+        r"^\| `(\w+)` \| (?:`|None)", (ROOT / "docs/run-folders.md").read_text(), re.MULTILINE
     )
-    assert stored - {"Output", "Bar", "Health"} == set(documented)
+    assert (stored | {"Profiled"}) - {"Output", "Bar", "Health", "About"} == set(documented)
 
 
 def test_the_debug_log_says_what_was_passed_over_and_quotes_no_value(kernel):

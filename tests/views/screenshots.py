@@ -36,7 +36,7 @@ def main(out):
                 lab.command(page, "notebook:run-all-cells")
                 outputs = page.locator(".jp-Cell-outputArea")
                 page.locator(".xm-pane", has_text="epoch 11").first.wait_for()
-                live = outputs.nth(1).locator(".widget-vbox")
+                live = outputs.nth(1)
                 live.screenshot(path=f"{out}/running-{theme.lower()}.png")
                 page.get_by_text("SpawnError").wait_for()
                 for number, name in ((1, "finished"), (2, "failed")):

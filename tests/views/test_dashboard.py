@@ -1,21 +1,30 @@
+import math
+import re
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from nbconvert.filters.strings import clean_html
 
 from xla_magic.protocol.events import (
     AttemptBegan,
     Bar,
     Health,
+    Logged,
     Output,
     Pulse,
     RankChanged,
     RankState,
+    Returned,
     RunBegan,
+    RunEnded,
+    RunState,
+    StopBegan,
 )
 from xla_magic.store.run import Run
 from xla_magic.store.screen import Line
-from xla_magic.views import dashboard, readings
+from xla_magic.views import dashboard, logs, readings
 from xla_magic.views.merging import merge
 
 
@@ -34,7 +43,7 @@ def running(size, slow=()):
 def test_a_row_has_its_state_in_words_its_rate_and_its_time_left():
     html = dashboard.overview(running(2))
     assert html.count("50/100 · 5.0 it/s · 10.0 s left") == 2
-    assert html.count("</em> running") == 3
+    assert html.lower().count("</span> running") == 3
     assert "1.0 GiB" in html
     assert "own 1" in html
 
@@ -52,9 +61,9 @@ def test_with_256_ranks_each_has_a_tile_and_only_those_in_trouble_a_row():
     run = running(256, slow=[77])
     run.apply(0, 200, RankChanged(RankState.FAILED))
     html = dashboard.saved(run)["text/html"]
-    assert html.count("--done:") == 256
+    assert html.count("xm-tile") == 256
     assert [rank.number for rank in readings.notable(run.ranks, 8)] == [0, 77, 200]
-    assert len(html) < 400_000
+    assert len(html) < 300_000
 
 
 def test_the_merged_log_folds_identical_lines():
@@ -74,3 +83,103 @@ def test_each_ranks_log_can_be_read_back_from_the_merged_one(logs):
     assert [
         [entry.line for entry in merged if rank in entry.ranks] for rank in range(len(logs))
     ] == logs
+
+
+def log(run, rank, step=0, **series):
+    """Call n gives the nth value of each series, at the optimizer's step `step + n`."""
+    count = len(next(iter(series.values())))
+    calls = {name: list(range(step, step + count)) for name in series}
+    run.apply(0, rank, Logged(series, calls, calls))
+
+
+def test_an_epoch_is_the_axis_and_the_best_one_is_marked():
+    run, losses = running(1), [1.9, 0.92, 0.55, 0.43, 0.39, 0.372, 0.361, 0.368, 0.381, 0.40]
+    log(run, 0, epoch=list(range(10)), val_loss=losses)
+    html = dashboard.overview(run)
+    assert html.count("<svg") == 1 and "min 0.361 at epoch 6" in html
+    assert 'title="0.381 at epoch 8"' in html
+    assert run.ranks[0].metrics["epoch"] == list(range(10))
+
+
+def test_a_validation_curve_is_drawn_on_the_training_chart_too():
+    run = running(1)
+    log(run, 0, loss=[1.0] * 100)
+    log(run, 0, 100, epoch=[0], val_loss=[0.5])
+    assert "val_loss: </span>" in dashboard.overview(run)
+    assert "min 0.5 at step 100" in dashboard.overview(run)
+
+
+@pytest.mark.parametrize("count", [300, 100_000])
+def test_figures_are_exact(count):
+    run, values = running(1), [0.8 + n % 7 / 100 for n in range(count)]
+    values[123], values[200:230] = 0.95, [math.nan] * 30
+    log(run, 0, accuracy=values)
+    assert "max 0.95 at step 123 · 30 NaN or infinite" in dashboard.overview(run)
+
+
+@given(
+    st.lists(st.sets(st.integers(0, 600), min_size=1), min_size=1, max_size=20), st.integers(1, 300)
+)
+def test_a_curve_is_the_mean_of_the_ranks_at_each_step(steps, chunk):
+    run = running(len(steps))
+    for rank, own in enumerate(map(sorted, steps)):
+        for part in (own[start : start + chunk] for start in range(0, len(own), chunk)):
+            run.apply(0, rank, Logged({"a": [rank * n for n in part]}, {"a": part}, {"a": part}))
+    curve, every = run.attempts[0].curves["a"], sorted(set().union(*steps))
+    ranks = [[rank for rank, own in enumerate(steps) if step in own] for step in every]
+    means = [step * sum(own) / len(own) for step, own in zip(every, ranks, strict=True)]
+    assert list(curve.means) == means
+    assert curve.means[curve.joined(curve.spans(len(every), 2)).highest] == max(means)
+
+
+def test_the_mean_waits_for_a_slow_rank():
+    run = running(20)
+    for rank in range(20):
+        log(run, rank, loss=[float(rank)] * (5 if rank == 19 else 50))
+    assert "min 9.5 at step 0 · max 9.5 at step 0 · single ranks 0 to 19" in dashboard.text(run)
+
+
+def test_long_and_many_metrics_stay_apart():
+    run, long = running(1), "validation/a_rather_long_name/class_"
+    log(run, 0, **{f"{long}{n}": [n + 0.5] for n in range(6)})
+    html = dashboard.overview(run)
+    assert len(set(re.findall(r">(…[^<]*class_\d)</span>", html))) == 4 and "2 more" in html
+
+
+def test_the_merged_log_is_in_the_order_of_time_and_has_every_rank():
+    run = running(8)
+    for moment, rank in enumerate([7, 0, 3, 0], 10):
+        run.apply(moment, rank, Output(b"at %d\n" % moment))
+    run.apply(20, 5, Output(b"chatter\n" * 10_000))
+    lines = logs.as_text(run.ranks)
+    assert [line for line in lines if " at " in line] == [
+        "[7] at 10",
+        "[0] at 11",
+        "[3] at 12",
+        "[0] at 13",
+    ]
+    assert all(f"[{rank}] own {rank}" in lines for rank in (0, 1, 2, 3, 4, 6, 7))
+
+
+def test_items_show_their_numbers_and_those_that_will_not_run():
+    run = Run(Path("run"))
+    run.apply(0, None, RunBegan(1, "CPU", 1, ["fold=0", "fold=1", "fold=2"]))
+    for item, score in enumerate([0.8, 0.9]):
+        run.apply(0, None, AttemptBegan(item, 1, "", [0]))
+        log(run, 0, loss=[2, score])
+        run.apply(0, None, Returned(item, {"score": score}))
+    assert "queued" in dashboard.overview(run)
+    run.apply(0, None, StopBegan())
+    assert "Stopping" in dashboard.overview(run)
+    run.apply(1, None, RunEnded(RunState.STOPPED))
+    html = dashboard.overview(run)
+    assert "queued" not in html and "not run" in html and "0.85 ± 0.071" in html
+    assert html.count("<svg") == 1 and "● fold=0" in html and "● fold=1" in html
+
+
+def test_a_saved_card_survives_an_export_that_sanitizes():
+    run = running(3)
+    log(run, 0, loss=[3, 1, 2])
+    exported = clean_html(dashboard.saved(run)["text/html"])
+    assert "&lt;" not in exported and "svg" not in exported
+    assert "min 1 at step 1" in exported and "█▁▅" in exported and "Snapshot as of" in exported

@@ -1,5 +1,7 @@
 import importlib.util
+import re
 
+import nbformat
 import pytest
 
 from tests.conftest import require, require_xla
@@ -48,13 +50,51 @@ def test_bars_advance_a_log_opens_and_a_failure_is_visible(server, front_end, mo
         page.locator(".xm-tabs span", has_text="1").click()
         log.filter(has_text="step 0 of 1").wait_for()
         advance(1)
-        if mode != "html":
-            scroller = page.locator(".xm-scroll")
-            assert scroller.evaluate("e => e.scrollHeight - e.clientHeight - e.scrollTop") < 3
-            scroller.evaluate("e => e.scrollTop = 90")
+        scroller, line = page.locator(".xm-scroll"), "rank 1 line 7"
+        assert scroller.evaluate("e => e.scrollHeight - e.clientHeight - e.scrollTop") < 3
+        scroller.evaluate("e => e.scrollTop = 90")
+        log.get_by_text(line, exact=True).evaluate("e => getSelection().selectAllChildren(e)")
+        place = "e => Math.round(e.getBoundingClientRect().top - e.closest('.xm-scroll').getBoundingClientRect().top)"
+        before = log.get_by_text(line, exact=True).evaluate(place)
         advance(2)
-        assert mode == "html" or scroller.evaluate("e => e.scrollTop") == 90
+        assert scroller.evaluate("e => e.scrollTop") == 90
+        assert page.evaluate("`${getSelection()}`") == line
         (server.folder / f"{name}-2").touch()
         page.get_by_text("rank 2 raised ZeroDivisionError at line 9").wait_for()
         page.locator("tr.xm-is-failed", has_text="failed").wait_for()
         assert page.locator(".xm-tabs").count() == 0
+        after = page.locator(".xm-card").get_by_text(line, exact=True).evaluate(place)
+        assert abs(after - before) < 3 and page.evaluate("`${getSelection()}`") == line
+        assert "line 9: ZeroDivisionError" in page.locator("tr.xm-is-failed").inner_text()
+
+
+def test_a_background_card_stays_and_a_reloaded_or_untrusted_one_reads_well(server):
+    cell = CELL.format("auto").replace("1 / (rank - 2)", "")
+    cells = [
+        "%load_ext xla_magic\nimport xla_magic\nGATE = 'again'",
+        cell.replace("-n 3", "-n 2 --background"),
+    ]
+    with server.open("again", [*cells, cell.replace("GATE}", "GATE}-later")]) as page:
+        lab.command(page, "notebook:run-all-cells")
+        page.locator(".xm-pane:visible", has_text="step 0 of 0").nth(1).wait_for()
+        for step in range(3):
+            (server.folder / f"again-{step}").touch()
+        page.locator(".xm-card", has_text="Succeeded").wait_for()
+        page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+        saved = nbformat.read(server.folder / "again.ipynb", 4)
+        page.reload()
+        live = page.locator(".xm-card", has_text="Snapshot as of")
+        assert "%xla_status 2" in live.inner_text() and "0/3" in live.inner_text()
+        assert (
+            not page.get_by_text(re.compile("Loading widget|model not found"))
+            .filter(visible=True)
+            .count()
+        )
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session?.kernel.interrupt()")
+    with server.open("untrusted", saved.cells) as page:
+        assert not page.evaluate(
+            "jupyterapp.shell.currentWidget.content.model.cells.get(1).trusted"
+        )
+        assert "image/svg" in page.locator(".xm-plot").first.evaluate(
+            "e => getComputedStyle(e).backgroundImage"
+        )

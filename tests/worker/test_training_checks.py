@@ -21,12 +21,20 @@ def warnings_of(kernel, cell):
         ),
         ("--out model", "xm.optimizer_step(optimizer)", "optimizer.step()", "xm.optimizer_step"),
         ("", "", "", "Add --out model"),
-        ("", "SGD(model.parameters()", "SGD(Net().parameters()", "has no gradients"),
     ],
 )
 def test_a_silent_mistake_gets_one_line_with_the_fix(kernel, flags, right, wrong, fix):
     (warning,) = warnings_of(kernel, f"%%xla_spawn -n 2 {flags}" + TRAIN.replace(right, wrong))
     assert fix in warning
+
+
+def test_an_optimizer_of_another_model_is_named(kernel):
+    cell = "%%xla_spawn -n 2" + TRAIN.replace("SGD(model", "SGD(Net()")
+    (warning,) = warnings_of(
+        kernel, cell.replace("xm.optimizer_step(optimizer)", "optimizer.step()")
+    )
+    assert "has no gradients" in warning
+    assert "has no gradients" in kernel.fail(cell).error
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ class Backend(abc.ABC):
     """The distribution that provides it."""
     devices: tuple[DeviceName, ...]
     """The best first."""
-    supports_spmd = False
+    supports_spmd = supports_trace = False
     startup_lines = b""
     """A pattern for the lines with which its runtime announces itself. Logs leave them out."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import importlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from xla_magic.backends.scalars import Scalars
 from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.profiles import Change
 from xla_magic.protocol.services import CurrentRank
 
 
@@ -25,6 +27,8 @@ class Runtime(abc.ABC):
     """Made in the fork server, which must not open a device. The rest happens after the fork."""
 
     plan: ProcessPlan
+    is_lazy = False
+    """Whether operations are recorded, and run later as compiled graphs."""
 
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         self.services = services
@@ -81,6 +85,31 @@ class Runtime(abc.ABC):
 
     def compilations(self) -> int:
         return 0
+
+    def compile_seconds(self) -> float:
+        """Of the compilations that have ended."""
+        return 0
+
+    def is_compiling(self) -> bool:
+        return False
+
+    def fallbacks(self) -> dict[str, int]:
+        """How often each operation has run on the CPU."""
+        return {}
+
+    def record_lines(self, is_on: bool) -> None:  # noqa: B027
+        """Have graphs note the line of each operation, which is slow."""
+
+    def read_graph(self, tensors: list[Any] | None) -> Any:
+        """For `compare_graphs`. Without `tensors`, that of all that is pending."""
+        return None
+
+    def compare_graphs(self, old: Any, new: Any) -> Change | None:
+        return None
+
+    def start_trace(self, folder: str) -> Callable[[], object]:
+        """Gives the call that stops it, and writes XProf's files there."""
+        raise NotImplementedError
 
     def take_compiled(self) -> dict[str, float]:
         """Seconds by graph hash, since the last call. Only what no cache will keep."""

@@ -113,7 +113,7 @@ class Checkpoint:
         """Each item of --each has a folder of its own within it."""
         url, job = os.fspath(directory), self._job
         if job and job.item >= 0:
-            is_stable = not re.search("…| at 0x", job.item_label)
+            is_stable = "…" not in job.item_label
             name = re.sub(r"[^\w=.+-]+", "_", job.item_label) if is_stable else f"item-{job.item}"
             url = f"{url.rstrip('/')}/{name}"
         try:

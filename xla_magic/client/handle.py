@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +15,13 @@ from xla_magic.protocol.events import Cause, RunState
 from xla_magic.protocol.ranks import RETURN_VALUE
 from xla_magic.serialization.graph.tracking import Graph
 from xla_magic.store.run import Run
+from xla_magic.views.live import LiveViewer
 from xla_magic.views.viewers import Viewer
 
 _REFRESH_SECONDS = 0.1
+_UNSET = object()
+Deliveries = dict[str, tuple[int, str]]
+"""By variable, the id() of the value that a run last gave it, and that run's id."""
 
 
 class Handle(abc.ABC):
@@ -31,7 +36,10 @@ class Handle(abc.ABC):
         """Whether someone has waited for its end."""
         self.originals = Graph()
         """The notebook's objects that its results are to change in place."""
-        self._is_delivered = False
+        self._is_delivered = self.has_withheld = False
+        self._namespace: dict[str, Any] = {}
+        self._deliveries: Deliveries = {}
+        self._at_launch: dict[str, Any] = {}
         self._wake, self._ended = threading.Event(), threading.Event()
 
     @property
@@ -93,7 +101,9 @@ class Handle(abc.ABC):
                 break
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt) and self.is_in_background:
-                    raise interruption("the run goes on in the background.") from None
+                    viewer.close() if isinstance(viewer, LiveViewer) else None
+                    again = f"%xla_wait {self.run.id} joins it again"
+                    raise interruption(f"the run goes on in the background. {again}.") from None
                 if not self.is_detached:
                     self.request_stop()
                 if not (is_interrupted := isinstance(error, KeyboardInterrupt)):
@@ -111,6 +121,12 @@ class Handle(abc.ABC):
         names = list(self._deliver(namespace, is_late=True))
         self.join()
         return names
+
+    def note_launch(self, namespace: dict[str, Any], deliveries: Deliveries) -> None:
+        self._namespace, self._deliveries = namespace, deliveries
+        if self.is_in_background:
+            names = (*self.run.outs, *self.run.gathers)
+            self._at_launch = {name: namespace.get(name, _UNSET) for name in names}
 
     def join(self) -> None:
         self.is_joined = True
@@ -147,4 +163,28 @@ class Handle(abc.ABC):
         originals, self.originals, self._is_delivered = self.originals, Graph(), True
         if (is_late or self.is_in_background) and originals.changes():
             originals = Graph()  # What the notebook did to them meanwhile is not to be lost.
-        return loader.deliver(originals, with_unfinished=is_late)
+        withheld = [] if is_late else self._spare_newer_values(loader.values)
+        values = loader.deliver(
+            Graph() if withheld else originals, withheld, with_unfinished=is_late
+        )
+        self._deliveries.update({name: (id(own), self.run.id) for name, own in values.items()})
+        return values
+
+    def _spare_newer_values(self, results: dict[str, Any]) -> list[str]:
+        """Gives the names that a later run has set. What the user has set gets another name."""
+        withheld, at_launch, self._at_launch = [], self._at_launch, {}
+        for name in at_launch.keys() & results.keys():
+            now = self._namespace.get(name, _UNSET)
+            key, giver = self._deliveries.get(name, (0, ""))
+            if key == id(now) and giver > self.run.id:
+                withheld.append(name)
+                text = f"keeps the value of the later run {giver}. "
+                text += f"%xla_recover {self.run.id} brings this run's"
+            elif key != id(now) and not any(now is own for own in (at_launch[name], _UNSET, None)):
+                self._namespace[f"{name}_replaced"] = now
+                text = f"was set after run {self.run.id} began. That value is in `{name}_replaced`"
+            else:
+                continue
+            print(f"Warning: `{name}` {text}.", file=sys.stderr)
+        self.has_withheld = bool(withheld)
+        return withheld

@@ -35,11 +35,17 @@ class KeptRanks:
     sync_state: SyncState
     env: dict[str, str]
     holder: KeptGroup = field(default_factory=KeptGroup)
+    runs: list[str] = field(default_factory=list)
+    """The ids of those that have used them."""
     _launch: _Launch | None = None
 
     @property
     def pids(self) -> set[int | None]:
         return {worker.pid for worker in self.holder.group.workers} if self.holder.group else set()
+
+    @property
+    def stop_command(self) -> str:
+        return " ".join(["%xla_stop", *self.runs[-1:]])
 
     def describe(self) -> str:
         ranks = phrases.count(self.layout.first.world_size, "rank")
@@ -59,7 +65,7 @@ class KeptRanks:
                 wish = flag if asked is True else f"{flag} {asked}"
                 raise UsageError(
                     f"There are {self.describe()}, and this cell asks for {wish}. Drop {flag} to "
-                    "continue in them, or free them first with %xla_stop."
+                    f"continue in them, or free them first with {self.stop_command}."
                 )
 
     def loss(self) -> str:

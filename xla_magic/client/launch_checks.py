@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -26,10 +27,26 @@ def check_inputs(program: Program, options: Options, env: Mapping[str, str]) -> 
             f"{settings.STORE_RESULTS.name} is 0. Unset that, or save them in the cell and drop "
             "--out and --gather."
         )
+    for tracker in (own for own in options.track if not importlib.util.find_spec(own)):
+        raise UsageError(f"--track {tracker} needs that package. Run: %pip install {tracker}")
+    for path in (own for own in (options.each.names if options.each else ()) if "." in own):
+        _check_attribute(path, program.namespace)
     for name in options.in_:
         if name not in program.namespace:
             known = phrases.suggestion(name, program.namespace)
             raise UsageError(f"--in {name}: the notebook has no such variable.{known}")
+
+
+def _check_attribute(path: str, namespace: Mapping[str, Any]) -> None:
+    """A misspelt one would be set and never read."""
+    owner: Any = namespace
+    for name in path.split("."):
+        is_entry = isinstance(owner, Mapping) and name in owner
+        if not is_entry and (owner is namespace or not hasattr(owner, name)):
+            known = owner if isinstance(owner, Mapping) else dir(owner)
+            near = phrases.suggestion(name, map(str, known))
+            raise UsageError(f"--each {path}: the notebook has no `{name}` there.{near}")
+        owner = owner[name] if is_entry else getattr(owner, name)
 
 
 def check_results(

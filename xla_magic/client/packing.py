@@ -34,7 +34,7 @@ def pack(
         if "get_ipython" not in namespace:
             payload.script = Script(sys.argv, namespace.get("__file__"))
     if options.each:
-        payload.item_name, payload.items = options.each.name, options.each.items
+        payload.item_names, payload.items = options.each.names, options.each.rows
     per_rank = {*options.env, *program.environment, *(() if is_local else ["__file__"])}
     given = Circumstances(per_rank, shares_modules)
     if draft:
@@ -46,7 +46,7 @@ def pack(
             namespace,
             program.names,
             payload,
-            options.in_,
+            (*options.in_, *(options.each.owners if options.each else ())),
             withheld,
             is_local,
             imports,

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
-from xla_magic import phrases, settings, system
-from xla_magic.client import colab_secrets, launch_checks, packing, user_modules
+from xla_magic import settings, system
+from xla_magic.client import colab_secrets, description, launch_checks, packing, user_modules
 from xla_magic.client.program import Program
 from xla_magic.client.resuming import Earlier
 from xla_magic.controller.placement import Placement
@@ -16,7 +16,7 @@ from xla_magic.controller.spec import PlacementRequest, RunSpec
 from xla_magic.errors import UsageError
 from xla_magic.machine import archives
 from xla_magic.options.flags import Options
-from xla_magic.protocol.events import Notice
+from xla_magic.protocol.events import About, Notice
 from xla_magic.protocol.ranks import RETURN_VALUE, Source
 from xla_magic.serialization import pinned_modules
 from xla_magic.serialization.modules.sending import Imports
@@ -50,6 +50,10 @@ def prepare(
     world_size, hosts = placement.layout.first.world_size, placement.hosts
     if options.ranks and max(options.ranks) >= world_size:
         raise UsageError(f"--ranks {max(options.ranks)}: the ranks are 0 to {world_size - 1}.")
+    if options.trace and not (backend := placement.layout.backend).supports_trace:
+        raise UsageError(
+            f"--trace does not work with {backend.label}. Use torch.profiler in the cell."
+        )
     launch_checks.check_inputs(program, options, request.environment.env)
     packed = packing.pack(
         program,
@@ -107,6 +111,15 @@ def prepare(
                 if name not in request.overrides
             },
             warnings=tuple(warnings),
+            about=About(
+                options.name or "",
+                description.notebook(program.namespace),
+                description.function(program),
+                description.parameters(program, packed.sizes),
+                options.keep,
+            ),
+            trackers=options.track,
+            trace=options.trace,
             ignored=(*options.ignore, *settings.ignored(request.environment.env)),
             hints={name: f"`{name}` was withheld by --skip." for name in options.skip}
             | {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()},
@@ -116,8 +129,7 @@ def prepare(
 
 
 def labels(options: Options) -> tuple[str, ...]:
-    each = options.each
-    return tuple(f"{each.name}={_brief(item)}" for item in each.items) if each else ()
+    return description.item_labels(options.each.names, options.each.rows) if options.each else ()
 
 
 def gathers(program: Program, options: Options) -> tuple[str, ...]:
@@ -141,7 +153,3 @@ def _modules_to_preload(program: Program, packed: PackedVariables) -> set[str]:
     if "get_ipython" in packed.wanted:
         modules.add("IPython.core.interactiveshell")
     return modules
-
-
-def _brief(item: object) -> str:
-    return phrases.shortened(" ".join(repr(item).split()), 40)

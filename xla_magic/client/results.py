@@ -91,13 +91,15 @@ class ResultLoader:
             self.exception = results.unpack_exception(failed.data, explicit, self._context)
         return outcome
 
-    def deliver(self, originals: Graph, *, with_unfinished: bool = False) -> dict[str, Any]:
+    def deliver(
+        self, originals: Graph, withheld: Sequence[str] = (), *, with_unfinished: bool = False
+    ) -> dict[str, Any]:
         """Put the results into the notebook. An object that was sent is changed in place."""
         namespace, found = (
             self._context.namespace,
             self.recoverable if with_unfinished else self.values,
         )
-        values = {name: own for name, own in found.items() if name != RETURN_VALUE}
+        values = {name: own for name, own in found.items() if name not in (RETURN_VALUE, *withheld)}
         loaded, copies, self._copies = set(map(id, values.values())), self._copies, {}
         replacements = _merge(values, copies, originals)
         namespace.update(values)

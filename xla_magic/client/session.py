@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +13,8 @@ from typing import Any
 
 from xla_magic import settings, system
 from xla_magic.backends.request import DeviceRequest
-from xla_magic.client import environment, resuming
-from xla_magic.client.handle import Handle
+from xla_magic.client import description, environment, resuming
+from xla_magic.client.handle import Deliveries, Handle
 from xla_magic.client.kept import KeptRanks
 from xla_magic.client.own_run import OwnRun
 from xla_magic.client.prepare import Prepared, gathers, labels, prepare
@@ -47,6 +48,7 @@ class Session:
         self.imports = Imports()
         self.watched: dict[str, Any] | None = None
         """The namespace whose statements are watched while ranks are kept."""
+        self._deliveries: Deliveries = {}
         self._packing = threading.Lock()
         self._handles: list[Handle] = []
         self._recoverable = collections.deque[Handle](maxlen=_MOST_RECOVERABLE)
@@ -62,7 +64,9 @@ class Session:
         with self._lock:
             joined = [handle for handle in self._handles if handle.is_joined]
             self._handles = [handle for handle in self._handles if handle not in joined]
-            self._recoverable += (own for own in joined if own.run.cause and own.has_results)
+            self._recoverable += (
+                own for own in joined if (own.run.cause or own.has_withheld) and own.has_results
+            )
             return list(self._handles)
 
     @property
@@ -105,15 +109,19 @@ class Session:
             )
         if options.detach:
             self.last = self._detach(prepared, place, options)
+            self.last.note_launch(program.namespace, self._deliveries)
             return self.last
         try:
             if kept:
                 kept.note_launch(program, options, prepared.packed)
                 self._kept = kept
             handle = OwnRun(self.loop, self.resources, program, options, prepared, place, kept)
+            handle.note_launch(program.namespace, self._deliveries)
         except BaseException:
             prepared.files.close()
             raise
+        if kept:
+            kept.runs.append(handle.run.id)
         with self._lock:
             self._handles.append(handle)
             self.last = handle
@@ -159,14 +167,38 @@ class Session:
             handle.keep_fresh()
         return handle
 
+    def directories(self) -> list[Path]:
+        """This directory's runs, and this kernel's live ones from before a %cd. Oldest first."""
+        own = {handle.run.directory for handle in self.unjoined}
+        with suppress(FileNotFoundError):  # The directory has been deleted.
+            own.update(folders.directories(os.getcwd()))
+        return sorted(own, key=lambda path: path.name)
+
+    def find(self, name: str) -> Path:
+        known = self.directories()
+        if self.last and name and name in (self.last.run.id, self.last.run.name):
+            return self.last.run.directory
+        return history.find(known, name)
+
     def newest_runs(self) -> Iterator[Run]:
-        return filter(None, map(self.open_run, folders.directories(os.getcwd())[::-1]))
+        return filter(None, map(self.open_run, self.directories()[::-1]))
 
     def runs(self) -> list[Run]:
         return list(self.newest_runs())[::-1]
 
     def last_run(self) -> Run | None:
-        return self.last.run if self.last else next(self.newest_runs(), None)
+        """After a restart, this notebook's latest goes before another notebook's."""
+        if self.last:
+            return self.last.run
+        notebook = description.notebook(self.watched) if self.watched else ""
+        own = (
+            path
+            for path in self.directories()[::-1]
+            if notebook and history.about(path).notebook == notebook
+        )
+        return next(
+            itertools.chain(filter(None, map(self.open_run, own)), self.newest_runs()), None
+        )
 
     def joinable(self) -> list[Handle]:
         """This kernel's background runs, and the directory's detached ones."""
@@ -191,6 +223,14 @@ class Session:
         return [f"run {handle.run.id}" for handle in running] + (
             [freed.describe()] if freed else []
         )
+
+    def stop_kept(self, run: str) -> str:
+        """Free the kept ranks, if this run has ended and was one of theirs. Says what it freed."""
+        is_busy = any(
+            isinstance(own, OwnRun) and own.kept and own.is_running for own in self.unjoined
+        )
+        freed = self._free_kept() if self.kept and run in self.kept.runs and not is_busy else None
+        return freed.describe() if freed else ""
 
     def close(self) -> None:
         """End all of our processes, but for detached runs. The session can be used again."""
@@ -240,7 +280,7 @@ class Session:
             return None
         runs = self.newest_runs()
         if is_named := isinstance(options.resume, str):
-            runs = filter(None, [self.open_run(history.find(os.getcwd(), str(options.resume)))])
+            runs = filter(None, [self.open_run(self.find(str(options.resume)))])
         names = [*options.out, *gathers(program, options)]
         return resuming.find(
             runs, labels(options), names, is_named=is_named, needs_files=options.detach
@@ -257,7 +297,8 @@ class Session:
         kept_runs = [own for own in self.unjoined if isinstance(own, OwnRun) and own.kept]
         is_busy = any(handle.is_running for handle in kept_runs)
         if options.keep and is_busy:
-            raise UsageError("The kept ranks are busy with a background run. %xla_wait for it.")
+            wait = f"%xla_wait {kept_runs[-1].run.id}"
+            raise UsageError(f"The kept ranks are busy with a background run. {wait} joins it.")
         for handle in kept_runs:
             handle.note_end()
         if self.kept and not is_busy and (loss := self.kept.loss()):
@@ -283,7 +324,7 @@ class Session:
         if self.kept and self.kept.layout.first.device == "tpu":
             return (
                 f"The TPU is in use by {self.kept.describe()}. Add --keep to continue in them, or "
-                "free them with %xla_stop."
+                f"free them with {self.kept.stop_command}."
             )
         return ""
 

@@ -89,6 +89,7 @@ def _whereabouts(status: RankStatus) -> str:
     stack: list[Place] = status.stack or (status.waiting.stack if status.waiting else [])
     place = innermost_own(stack)
     doing = "" if status.stage is Stage.RUNNING else f", {STAGES[status.stage]}"
+    doing = ", compiling" if status.doing else doing
     if place is None:
         return STAGES[status.stage]
     if status.waiting and status.waiting.operation:

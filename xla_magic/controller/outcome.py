@@ -66,6 +66,14 @@ class Outcome:
         return self.cause not in final and not is_typo
 
     @property
+    def numbers(self) -> dict[str, float]:
+        """The results that are single numbers. A gathered one is the mean over the ranks."""
+        every = [status.finished.numbers for status in self.statuses if status.finished]
+        names = dict.fromkeys(name for own in every for name in own)
+        columns = {name: [own[name] for own in every if name in own] for name in names}
+        return {name: sum(own) / len(own) for name, own in columns.items()}
+
+    @property
     def state(self) -> RunState:
         if self.cause is None:
             return RunState.SUCCEEDED

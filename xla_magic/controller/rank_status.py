@@ -43,6 +43,7 @@ class RankStatus:
     """A whole pickle."""
     result_names: list[str] = field(default_factory=list)
     can_save: bool = False
+    doing: str = ""
 
     @property
     def is_idle(self) -> bool:

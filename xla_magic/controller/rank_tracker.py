@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 
 from xla_magic.backends import registry
+from xla_magic.controller import report
 from xla_magic.controller.comparisons import Comparisons
 from xla_magic.controller.event_loop import now
 from xla_magic.controller.prompt_queue import PromptQueue, Question
@@ -17,11 +18,15 @@ from xla_magic.protocol import ranks as said
 from xla_magic.protocol.events import Logged, Notice, Output, Pulse, RankChanged, RankState, Shown
 from xla_magic.protocol.hosts import Chunk, Diagnostics, Exited, Traced
 from xla_magic.protocol.messages import Message
+from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.places import innermost_own
+from xla_magic.protocol.profiles import Profiled, TraceFile
 from xla_magic.protocol.ranks import Job, Stage
-from xla_magic.store.recorder import Recorder
+from xla_magic.store import profile
+from xla_magic.store.recorder import AttemptRecorder
 
 _TAIL_BYTES = 4096
+_SECONDS_BEFORE_ADVICE = 10.0
 
 
 class RankTracker:
@@ -29,7 +34,7 @@ class RankTracker:
         self,
         group: WorkerGroup,
         job: Job,
-        recorder: Recorder,
+        recorder: AttemptRecorder,
         prompts: PromptQueue,
         failed_patches: list[str],
     ) -> None:
@@ -53,7 +58,7 @@ class RankTracker:
         self.is_quiet = False
         self.on_loading: Callable[[Worker], None] = lambda worker: None
         self.on_loaded: Callable[[], None] = lambda: None
-        self._running = 0
+        self._running, self._speed_due = 0, _SECONDS_BEFORE_ADVICE
         pattern = registry.named(group.workers[0].plan.backend).startup_lines
         self._startup_lines = re.compile(rb"(?m)^(?:%s).*\n?" % pattern) if pattern else None
         self._within_line: set[Worker] = set()
@@ -82,7 +87,8 @@ class RankTracker:
 
     def show(self, status: RankStatus, state: RankState) -> None:
         if status.is_active and status.rank >= 0:
-            self._emit(RankChanged(state, status.host), status.rank)
+            error = report.in_a_line(status) if state is RankState.FAILED else ""
+            self._emit(RankChanged(state, status.host, error), status.rank)
 
     def read_traces(self, worker: Worker) -> None:
         """Take a stack from faulthandler's text, which the first rank of a process receives."""
@@ -137,10 +143,15 @@ class RankTracker:
             case Pulse(bars, health):
                 progress = [bar.done for bar in bars], health.steps
                 moved = progress != self._progress.get(worker, ([], 0))
-                self._progress[worker] = progress
+                self._progress[worker], status.doing = progress, message.doing
                 self._pass_on(worker, message, is_activity=moved)
             case Logged() | Shown():
                 self._pass_on(worker, message, is_activity=True)
+            case Profiled():
+                self._pass_on(worker, message, is_activity=False)
+                self._check_speed(message)
+            case TraceFile():
+                self.recorder.whole.write_trace(message, self.recorder.index)
             case Notice():
                 self._emit(message)
             case Chunk(data):
@@ -157,6 +168,24 @@ class RankTracker:
             case _:
                 self._change(worker, status, message)
                 self._group.wake()
+
+    def _check_speed(self, latest: Profiled) -> None:
+        run = self.recorder.whole.run
+        if latest.seconds < self._speed_due:
+            return
+        self._speed_due = latest.seconds + 1
+        has_said = any(own.name in (Mistake.SLOW, Mistake.RECOMPILES) for own in run.notices)
+        found = (
+            profile.findings([run.attempts[self.recorder.index].reports]) if not has_said else []
+        )
+        if (main := profile.main_avoidable(found)) and main[1] > 1 / 3:
+            own, share = main
+            self._emit(
+                Mistake.SLOW.warning(
+                    f"{share:.0%} of this run's time is avoidable ({own.where}: {own.code}): "
+                    f"{own.cause}. {own.fix} %xla_profile {run.id} has more."
+                )
+            )
 
     def _drop_startup_lines(self, worker: Worker, data: bytes) -> bytes:
         """Such a line may arrive in two parts, the second of them its newline."""
@@ -243,9 +272,13 @@ class RankTracker:
                     reply = said.Answer(ticket, refusal, line.encode(errors="replace"))
                     loop.call_soon_threadsafe(worker.send, reply)
 
+                if not status.failed:
+                    self.show(status, RankState.PAUSED)
                 self.prompts.ask(Question(status.rank, text, prompt, secret, answer))
             case said.YieldInput(text):
                 self.prompts.release(status.rank, text)
+                if not (status.failed or status.finished):
+                    self.show(status, RankState.RUNNING)
                 self.last_activity = now()
 
     def _note_fault(self, status: RankStatus) -> None:

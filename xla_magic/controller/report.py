@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Sequence
 
 from xla_magic import phrases
-from xla_magic.controller import advice
+from xla_magic.controller import advice, memory_errors
 from xla_magic.controller.hangs import STAGES
 from xla_magic.controller.rank_status import RankStatus
 from xla_magic.protocol.events import Cause
@@ -67,6 +67,15 @@ def explain(causes: Sequence[RankStatus], about_name: Callable[[str], str]) -> s
     hints = [about_name(status.failed.missing_name) for status in causes if status.failed]
     hints += [hint for group in shown for hint in advice.for_text(text_of(group[0]))]
     return "\n".join([*lines, *list(dict.fromkeys(filter(None, hints)))[:2]])
+
+
+def in_a_line(status: RankStatus) -> str:
+    if not (status.failed or status.exit):
+        return ""
+    stack = status.failed.chain[-1].stack if status.failed else status.stack or []
+    place = innermost_own([frame for frame in stack if frame.file == THIS_CELL] or stack)
+    what = _text(status.failed.chain[-1], 9, False)[0] if status.failed else death(status.exit)
+    return phrases.shortened(f"{place.where()}: {what}" if place else what.rstrip(","), 200)
 
 
 def in_full(causes: Sequence[RankStatus]) -> str:
@@ -175,6 +184,8 @@ def _text(link: Raised, room: int, whole: bool) -> list[str]:
     lines = (f"{link.type}: {link.text}" if link.text else link.type).splitlines()
     if whole:
         return lines
+    if summary := memory_errors.summary(link.text):
+        return [f"{link.type}: {summary[0]}", *summary[1:]]
     lines = [phrases.shortened(line, 400) for line in lines if line.strip()]
     if len(lines) > room:
         lines = lines[:room]

@@ -22,6 +22,7 @@ from xla_magic.controller.resources import Resources
 from xla_magic.controller.result_keeper import ResultKeeper
 from xla_magic.controller.spec import RunSpec
 from xla_magic.controller.supervisor import Supervisor
+from xla_magic.controller.trackers import Trackers
 from xla_magic.controller.worker_group import WorkerGroup
 from xla_magic.errors import UsageError
 from xla_magic.machine.blocking import in_thread
@@ -33,13 +34,15 @@ from xla_magic.protocol.events import (
     Notice,
     RankChanged,
     RankState,
+    Returned,
     RunBegan,
     RunEnded,
+    StopBegan,
 )
 from xla_magic.protocol.hosts import STORE_PORTS
 from xla_magic.protocol.ranks import Job
 from xla_magic.store import folders
-from xla_magic.store.recorder import Recorder
+from xla_magic.store.recorder import AttemptRecorder, Recorder
 
 T = TypeVar("T")
 KEPT_STATE_GONE = "The kept ranks' state is gone. The next --keep cell starts fresh ranks."
@@ -100,7 +103,12 @@ class RunController:
         names = [*spec.items], [*spec.outs], [*spec.gathers]
         self._emit(
             RunBegan(
-                FORMAT_VERSION, layout.hardware, layout.first.world_size, *names, spec.first_item
+                FORMAT_VERSION,
+                layout.hardware,
+                layout.first.world_size,
+                *names,
+                spec.first_item,
+                spec.about,
             )
         )
         for stored in spec.earlier_results:
@@ -116,6 +124,12 @@ class RunController:
     def wake(self) -> None:
         """Call it on the event loop after a change to `stop_request`."""
         self._waiter.wake()
+        if (
+            self.stop_request.count
+            and not self.recorder.run.is_stopping
+            and self.recorder.run.ended is None
+        ):
+            self._emit(StopBegan())
         if self._group:
             self._group.wake()
 
@@ -126,7 +140,11 @@ class RunController:
             self._deadline = self._began + limit - min(limit / 50, _MOST_LEAD_SECONDS)
             timer = asyncio.get_running_loop().call_at(self._deadline, self._expire)
             self._held.callback(timer.cancel)
+        self._trackers = None
         try:
+            if self.spec.trackers:
+                await asyncio.wrap_future(self.recorder.flush())
+                self._trackers = Trackers(self.spec, self.recorder)
             outcome = await self._run_items()
         except _Stopped:
             outcome = Outcome(Cause.STOP, "the run was stopped while it was sending to the hosts.")
@@ -175,6 +193,8 @@ class RunController:
                 storing = self._keeper.store(outcome, item, number, event_loop.now() - self._began)
                 await self._finish_unless_stopped(storing)
             outcome = await self._receive(outcome)
+            if not outcome.cause and (numbers := outcome.numbers):
+                self._emit(Returned(item, numbers))
             await self._fetch()
             self._emit(AttemptEnded(outcome.state))
             ending = f"attempt {number} ended: {outcome.cause or outcome.state}"
@@ -261,13 +281,18 @@ class RunController:
                 master="",
                 item_label=spec.items[item] if spec.items else "",
                 grace=spec.grace,
+                trace=spec.trace,
             )
             for host, start, payload in zip(hosts, starts, self._payloads, strict=True)
         ]
         turn = len(self.recorder.run.attempts) % STORE_PORTS
         ports = [host.facts.ports[-1 - turn] for host in hosts]
         tracker = RankTracker(
-            group, jobs[0], self.recorder, self.prompts, self.resources.failed_patches
+            group,
+            jobs[0],
+            AttemptRecorder(self.recorder),
+            self.prompts,
+            self.resources.failed_patches,
         )
         if not spec.pinned_modules:  # Then there is no later attempt.
             tracker.on_loaded = self.on_loaded
@@ -314,14 +339,19 @@ class RunController:
             footer += closing_words.after_failure(outcome, self.spec, run, self.receiver.names)
             rank = "" if outcome.rank is None else f" --rank {outcome.rank}"
             where = str(run.directory).removeprefix(f"{self._environment.cwd}/")
-            footer.append(f"Logs: %xla_logs{rank}, or {where}")
+            footer.append(f"Logs: %xla_logs {run.id}{rank}, or {where}")
             whole = report.in_full(outcome.culprits) or outcome.report
             self.recorder.write(folders.REPORT, f"{whole}\n")
             outcome = replace(outcome, report="\n".join([outcome.report, *footer]))
         elif footer:
             self._emit(Notice(footer[0]))
+        if self._trackers:
+            await asyncio.wrap_future(self.recorder.flush())
+            with contextlib.suppress(_Stopped):
+                await self._finish_unless_stopped(self._trackers.finish())
         self.recorder.debug(diagnostics.take())
-        end = RunEnded(outcome.state, outcome.report, outcome.cause or "", outcome.rank)
+        is_lost = bool(self.kept and self.kept.is_gone)
+        end = RunEnded(outcome.state, outcome.report, outcome.cause or "", outcome.rank, is_lost)
         with contextlib.suppress(_Stopped):
             await self._finish_unless_stopped(asyncio.wrap_future(self.recorder.close(end)))
         run.apply(time.time(), None, end)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from xla_magic.backends.request import DeviceRequest
-from xla_magic.protocol.events import Notice, ResultsStored
+from xla_magic.protocol.events import About, Notice, ResultsStored
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.ranks import Source
@@ -65,6 +65,9 @@ class RunSpec(Message):
     """Environment variables for the ranks that only the kernel could look up."""
     notes: tuple[str, ...] = ()
     warnings: tuple[Notice, ...] = ()
+    about: About = field(default_factory=About)
+    trace: bool = False
+    trackers: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
     hints: dict[str, str] = field(default_factory=dict)
     """What to say if a rank misses one of these names."""

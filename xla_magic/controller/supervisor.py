@@ -139,7 +139,7 @@ class Supervisor:
             if moment >= due:
                 await self._look()
                 looked_at, tracker.is_quiet = moment, True
-                text = f"No output or progress for {silence:.0f} s. Compiling is quiet too."
+                text = f"No output or progress for {silence:.0f} s."
                 tracker.recorder.emit(
                     Notice(f"{text}\n{hangs.picture(tracker.statuses)}", "status")
                 )

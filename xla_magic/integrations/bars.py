@@ -15,23 +15,29 @@ _MOST_BARS = 4
 
 
 class Bars:
-    def __init__(self) -> None:
-        self._open: list[tuple[weakref.ref[Any], Reader]] = []
+    """`steps` counts the optimizer's."""
+
+    def __init__(self, steps: Callable[[], int] = lambda: 0) -> None:
+        self._steps = steps
+        self._open: list[tuple[weakref.ref[Any], Reader, int]] = []
         self._last: list[Bar] = []
+        self._has_trained = False
 
     def opened(self, bar: Any, reader: Reader) -> None:
-        self._open.append((weakref.ref(bar), reader))
+        self._open.append((weakref.ref(bar), reader, self._steps()))
 
-    def closed(self, bar: Any, reader: Reader, *, leave: bool) -> None:
-        self._open = [
-            (ref, own) for ref, own in self._open if ref() is not None and ref() is not bar
-        ]
-        if leave or not self._last:
-            self._last = _read(bar, reader)[-1:] or self._last
+    def closed(self, bar: Any, reader: Reader) -> None:
+        """A bar of training stays in view, rather than one of loading or saving after it."""
+        # While a bar is being collected, its weak reference is dead already.
+        ended = [own for own in self._open if own[0]() is None or own[0]() is bar]
+        self._open = [own for own in self._open if not any(own is gone for gone in ended)]
+        has_trained = any(steps < self._steps() for _, _, steps in ended)
+        if has_trained or not self._has_trained:
+            self._last, self._has_trained = _read(bar, reader)[-1:] or self._last, has_trained
 
     def read(self) -> list[Bar]:
         """The open bars, outermost first, or else the last one to close."""
-        live = [_read(bar, reader) for ref, reader in self._open if (bar := ref()) is not None]
+        live = [_read(bar, reader) for ref, reader, _ in self._open if (bar := ref()) is not None]
         return [bar for bars in live for bar in bars][-_MOST_BARS:] or self._last
 
 

@@ -10,7 +10,13 @@ from xla_magic import phrases
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.mistakes import Mistake
-from xla_magic.protocol.services import BeginTraining, CurrentRank, OutsideRank, TrainerServices
+from xla_magic.protocol.services import (
+    BeginTraining,
+    CurrentRank,
+    Log,
+    OutsideRank,
+    TrainerServices,
+)
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
@@ -63,6 +69,29 @@ def _launched(editor: Editor, strategy: str) -> None:
     """With no launcher, Lightning calls straight through. Its ranks stay true after teardown."""
     editor.replace(f"{strategy}._configure_launcher", lambda self: None)
     editor.replace(f"{strategy}._launched", property(lambda self: True, lambda self, value: None))
+
+
+def forward_metrics(patcher: Patcher, log: Log) -> None:
+    """At every step, since a tensor is not read early here, as it is for Lightning's loggers."""
+
+    def after_step(original: Original, connector: Any) -> None:
+        trainer = connector.trainer
+        if not trainer.fit_loop._should_accumulate() and (values := connector.metrics["log"]):
+            log({"step": trainer.global_step, **values})
+        original(connector)
+
+    def after_epoch(original: Original, connector: Any, *given: Any) -> None:
+        values = given[0] if given else connector.metrics["log"]
+        if values and not connector.trainer.sanity_checking:
+            log({"epoch": connector.trainer.current_epoch, **values})
+        original(connector, *given)
+
+    def adapt(editor: Editor) -> None:
+        editor.wrap("_LoggerConnector.update_train_step_metrics", after_step)
+        editor.wrap("_LoggerConnector.update_train_epoch_metrics", after_epoch)
+        editor.wrap("_LoggerConnector.log_eval_end_metrics", after_epoch)
+
+    patcher.apply(catalog.LIGHTNING_LOGS, adapt)
 
 
 def watch_training(patcher: Patcher, begin: BeginTraining) -> None:

@@ -19,7 +19,7 @@ def install(patcher: Patcher, bars: CurrentBars) -> None:
 
     def stop(original: Original, bar: Any) -> None:
         if not bar.disable and (known := bars()):
-            known.closed(bar, _read, leave=True)
+            known.closed(bar, _read)
         original(bar)
 
     def adapt(editor: Editor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -32,7 +33,7 @@ def _adapt(editor: Editor, bars: CurrentBars) -> None:
     def close_bar(original: Original, bar: Any) -> None:
         if not getattr(bar, "disable", True) and (known := bars()):
             leave = bar.pos == 0 if bar.leave is None else bar.leave
-            known.closed(bar, _read, leave=leave)
+            known.closed(bar, functools.partial(_read, is_final=True))
             if leave and is_ours(bar):
                 bar.leave = False
                 bar.fp.write(f"{bar.format_meter(**{**bar.format_dict, 'rate': None})}\n")
@@ -55,7 +56,8 @@ def _adapt_notebook(editor: Editor) -> None:
     editor.replace("tqdm_notebook", tqdm_notebook)
 
 
-def _read(bar: Any) -> list[Bar]:
+def _read(bar: Any, *, is_final: bool = False) -> list[Bar]:
+    """At the end, the rate is that of the whole bar, as in the line that tqdm leaves."""
     now = bar.format_dict
-    rate = now["rate"] or (now["n"] - now["initial"]) / max(now["elapsed"], 1e-9)
+    rate = (not is_final and now["rate"]) or (now["n"] - now["initial"]) / max(now["elapsed"], 1e-9)
     return [make_bar(now["prefix"], now["n"], now["total"], rate, now["unit"], now["postfix"])]

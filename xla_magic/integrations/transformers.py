@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 from xla_magic import phrases
 from xla_magic.integrations import safetensors
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.services import BeginTraining, CurrentRank, TrainerServices
+from xla_magic.protocol.services import BeginTraining, CurrentRank, Log, TrainerServices
 from xla_magic.serialization import model_wrappers
+
+_TOTALS = re.compile("_runtime$|_per_second$|_time$|^total_flos$")
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
@@ -62,6 +65,17 @@ def _unfuse_optimizer(original: Original, arguments: Any) -> None:
 def _skip_hub_kernels(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     """A pretrained model looks for them in `train()` and `eval()`, and raises on XLA."""
     return None if model.device.type == "xla" else original(model, *args, **kwargs)
+
+
+def forward_metrics(patcher: Patcher, log: Log) -> None:
+    def forward(original: Original, trainer: Any, logs: Any, *args: Any, **kwargs: Any) -> Any:
+        numbers = {name: own for name, own in logs.items() if isinstance(own, int | float)}
+        curves = {name: own for name, own in numbers.items() if not _TOTALS.search(name)}
+        if curves and "train_runtime" not in logs:
+            log({"step": trainer.state.global_step, **curves})
+        return original(trainer, logs, *args, **kwargs)
+
+    patcher.wrap(catalog.TRANSFORMERS_LOGS, forward)
 
 
 def watch_training(patcher: Patcher, begin: BeginTraining) -> None:

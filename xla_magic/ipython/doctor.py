@@ -54,7 +54,7 @@ def examine(spec: str) -> None:
     lines += ["", "Patches, by the versions that they are known to fit. * marks a required one."]
     lines += [*_patches(), *(f"  Failed: {text}" for text in own.resources.failed_patches)]
     if own.kept:
-        lines += ["", f"{own.kept.describe()}. %xla_stop frees them."]
+        lines += ["", f"{own.kept.describe()}. {own.kept.stop_command} frees them."]
     found = (
         f"{phrases.count(len(problems), 'problem')}:\n{preflight.table(problems)}"
         if problems

@@ -67,9 +67,35 @@ class XlaMagics(Magics):
     def xla_status(self, line: str) -> None:
         """Show the dashboard of the latest run, or of another, and any ranks that are kept.
 
-        Usage: %xla_status [RUN]. RUN is a run's id, the end of one, or -2 for the last but one.
+        Usage: %xla_status [RUN]. RUN is a run's name, its id, or -2 for the last but one.
         """
         run_commands.status(self._run(line, "%xla_status"))
+
+    @no_var_expand
+    @line_magic
+    def xla_runs(self, line: str) -> None:
+        """List this directory's runs, the newest first. Usage: %xla_runs"""
+        if self._run(line, "%xla_runs"):
+            raise UsageError("%xla_runs takes nothing. %xla_status RUN shows one run.")
+        run_commands.runs()
+
+    @no_var_expand
+    @line_magic
+    def xla_compare(self, line: str) -> None:
+        """Overlay the curves of runs, and show how their cells and small parameters differ.
+
+        Usage: %xla_compare [RUN RUN ...]. Without any, the last two.
+        """
+        run_commands.compare(self._read(line, "%xla_compare")[0])
+
+    @no_var_expand
+    @line_magic
+    def xla_profile(self, line: str) -> None:
+        """List a run's costliest lines, each with its cause and the fix.
+
+        Usage: %xla_profile [RUN]
+        """
+        run_commands.profile(self._run(line, "%xla_profile"))
 
     @no_var_expand
     @line_magic
@@ -104,7 +130,7 @@ class XlaMagics(Magics):
     def xla_stop(self, line: str) -> None:
         """Stop the background and detached runs, and free the kept ranks.
 
-        Usage: %xla_stop [RUN]. With RUN, stop that run alone.
+        Usage: %xla_stop [RUN]. With RUN, stop that run alone, or free the ranks that it left kept.
         """
         run_commands.stop(self._run(line, "%xla_stop"))
 

@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from typing import Any
 
 from xla_magic import api, phrases
-from xla_magic.client import session
+from xla_magic.client import description, session
 from xla_magic.client.handle import Handle
-from xla_magic.errors import UsageError
+from xla_magic.errors import SpawnError, UsageError
 from xla_magic.options.value_types import parse_ranks
-from xla_magic.store import history
+from xla_magic.protocol.events import Cause
 from xla_magic.store.run import Run
-from xla_magic.views import rich, stored_logs, viewers
+from xla_magic.views import profiles, rich, run_lists, stored_logs, viewers
+
+_MOST_LISTED, _MOST_COMPARED = 100, 10
 
 
 def status(name: str) -> Run | None:
     run = _find(name)
     if run:
         viewers.show_once(run)
-    print(f"Run {run.id}" if run else "No run has been made in this directory.")
+    else:
+        print("No run has been made in this directory.")
     for handle in session.current().joinable():
         kind, own = "Detached" if handle.is_detached else "Background", handle.run
-        print(f"{kind} run {own.id}: {own.state}. %xla_wait joins it.")
+        print(f"{kind} run {own.id}: {own.state}. %xla_wait {own.id} joins it.")
     if kept := session.current().kept:
-        print(kept.loss() or f"{kept.describe()}. %xla_stop frees them.")
+        print(kept.loss() or f"{kept.describe()}. {kept.stop_command} frees them.")
     return run
 
 
 def logs(name: str, ranks: str | None) -> None:
-    run = _find(name)
-    if run is None:
-        raise UsageError("No run has been made in this directory.")
-    sys.stdout.write(stored_logs.text(run, None if ranks is None else parse_ranks(ranks)))
+    sys.stdout.write(
+        stored_logs.text(_required(name), None if ranks is None else parse_ranks(ranks))
+    )
 
 
 def wait(name: str, namespace: dict[str, Any]) -> Any:
@@ -42,13 +43,27 @@ def wait(name: str, namespace: dict[str, Any]) -> Any:
     if not handles:
         print("No background run is waiting to be joined.")
         return None
+    errors = []
     for handle in handles:
-        handle.follow(functools.partial(viewers.choose, handle.run, handle.display), namespace)
+        if not name and handle.run.cause == Cause.STOP:
+            handle.join()
+            print(f"Run {handle.run.id} was stopped, and is passed over.")
+            continue
+        try:
+            handle.follow(functools.partial(viewers.choose, handle.run, handle.display), namespace)
+        except SpawnError as error:
+            errors.append(error)
+    for later in errors[1:]:
+        print(f"Run {later.run.id if later.run else ''} failed too: {later}", file=sys.stderr)
+    if errors:
+        raise errors[0]
     return rich.last_value(handles[-1].last_expression)
 
 
 def stop(name: str) -> None:
-    if name:
+    if name and (freed := session.current().stop_kept(session.current().find(name).name)):
+        print(f"Stopped {freed}.")
+    elif name:
         for handle in _joinable(name):
             handle.stop()
             print(f"Run {handle.run.id}: {handle.run.state}.")
@@ -83,15 +98,47 @@ def recover(name: str, namespace: dict[str, Any]) -> None:
     print(f"From run {run.id} ({run.state}{items}): {what}.")
 
 
+def runs() -> None:
+    paths = session.current().directories()
+    found = list(filter(None, map(session.current().open_run, paths[-_MOST_LISTED:])))
+    if not found:
+        print("No run has been made in this directory.")
+        return
+    viewers.publish(run_lists.listing(found[::-1]))
+    if len(paths) > _MOST_LISTED:
+        print(f"{len(paths) - _MOST_LISTED:,} earlier ones are in xla_magic.runs().")
+
+
+def profile(name: str) -> None:
+    viewers.publish(profiles.bundle(_required(name)))
+
+
+def compare(names: list[str]) -> None:
+    names = names or ["-2", "-1"]
+    if not 2 <= len(names) <= _MOST_COMPARED:
+        raise UsageError(
+            f"%xla_compare takes 2 to {_MOST_COMPARED} runs, as in %xla_compare -2 -1."
+        )
+    viewers.publish(run_lists.comparison([_required(name) for name in names], description.texts))
+
+
+def _required(name: str) -> Run:
+    if run := _find(name):
+        return run
+    raise UsageError(
+        f"Run {name} cannot be read." if name else "No run has been made in this directory."
+    )
+
+
 def _find(name: str) -> Run | None:
-    return session.current().open_run(history.find(os.getcwd(), name)) if name else api.last_run()
+    return session.current().open_run(session.current().find(name)) if name else api.last_run()
 
 
 def _joinable(name: str) -> list[Handle]:
     handles = session.current().joinable()
     if not name:
         return handles
-    directory = history.find(os.getcwd(), name)
+    directory = session.current().find(name)
     if found := [handle for handle in handles if handle.run.directory == directory]:
         return found
     raise UsageError(

@@ -21,6 +21,7 @@ _RANKS = "Ranks"
 _DATA = "Variables and files"
 _CELLS = "Across cells"
 _LONG = "Long runs"
+_WATCHING = "Watching runs"
 _TROUBLE = "When things go wrong"
 _EXCLUSIVE = (
     ("keep", "each", "every item gets fresh ranks"),
@@ -113,6 +114,15 @@ class Options:
     resume: bool | str = _flag(
         False, takes.OptionalRun(), "[RUN]", _LONG,
         "With --each: go on from the first unfinished item.")
+    name: str | None = _flag(
+        None, takes.RunName(), "NAME", _WATCHING,
+        "Name the run, for %xla_runs and wherever its id works.")
+    track: tuple[str, ...] = _flag(
+        (), takes.Choices(("tensorboard", "wandb")), "WHICH", _WATCHING,
+        "Forward the logged numbers to tensorboard or wandb.")
+    trace: bool = _flag(
+        False, takes.Switch(), "", _WATCHING,
+        "Record a few steps for XProf.")
     debug: bool = _flag(
         False, takes.Switch(), "", _TROUBLE,
         "Open pdb on the rank that failed.")
@@ -147,7 +157,8 @@ class Options:
     @property
     def given_names(self) -> tuple[str, ...]:
         """Those that each rank sets by itself."""
-        return (*GIVEN_NAMES, *([self.each.name] if self.each else []))
+        items = self.each.names if self.each else ()
+        return (*GIVEN_NAMES, *(own for own in items if "." not in own))
 
     @property
     def devices(self) -> DeviceRequest:
@@ -160,8 +171,8 @@ class Options:
         ):
             if names:
                 raise UsageError(f"`{min(names)}` is in both --{first} and --{second}. Choose one.")
-        if self.each and self.each.name in GIVEN_NAMES:
-            raise UsageError(f"--each cannot set `{self.each.name}`, which each rank is given.")
+        for name in {*(self.each.names if self.each else ())} & {*GIVEN_NAMES}:
+            raise UsageError(f"--each cannot set `{name}`, which each rank is given.")
         if self.resume and not self.each:
             raise UsageError(
                 "--resume goes on with the items of --each. For a training loop, use "

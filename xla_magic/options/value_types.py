@@ -24,6 +24,21 @@ _MOST_ITEMS = 10_000
 class Each:
     name: str
     items: tuple[object, ...]
+    others: tuple[Each, ...] = ()
+    """With them it makes a grid, in which the last changes fastest."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(own.name for own in (self, *self.others))
+
+    @property
+    def rows(self) -> tuple[tuple[object, ...], ...]:
+        return tuple(itertools.product(*(own.items for own in (self, *self.others))))
+
+    @property
+    def owners(self) -> list[str]:
+        """The notebook's variables of which an attribute is set."""
+        return list(dict.fromkeys(name.partition(".")[0] for name in self.names if "." in name))
 
     @classmethod
     def of(cls, name: str, items: Any) -> Each:
@@ -111,6 +126,17 @@ class Seconds(ValueType):
                 "10m and 8.5h are minutes and hours."
             )
         return float(seconds)
+
+
+class RunName(ValueType):
+    def checked(self, flag: str, value: Any) -> str:
+        is_text = isinstance(value, str) and 0 < len(value) <= 80 and value.isprintable()
+        if not is_text or re.fullmatch(r"[-\d]+", value):
+            raise UsageError(
+                f"{flag} takes up to 80 characters, and not digits alone, which would read as a "
+                f"run's id. It got {phrases.shortened(repr(value), 100)}."
+            )
+        return str(value)
 
 
 class OptionalRun(ValueType):
@@ -243,14 +269,29 @@ class Items(ValueType):
 
     def from_python(self, value: Any) -> Each:
         pairs = list(value.items()) if isinstance(value, Mapping) else [value]
-        if len(pairs) != 1 or len(pairs[0]) != 2:
-            raise UsageError("each takes one name with its items, as in each={'fold': range(5)}.")
-        return Each.of(*pairs[0])
+        if not pairs or any(len(pair) != 2 for pair in pairs):
+            raise UsageError("each takes names with their items, as in each={'fold': range(5)}.")
+        first, *others = (Each.of(*pair) for pair in pairs)
+        return Each(first.name, first.items, tuple(others))
+
+    def merge(self, flag: str, earlier: Each, later: Each) -> Each:
+        return Each(earlier.name, earlier.items, (*earlier.others, later))
 
     def checked(self, flag: str, value: Any) -> Each:
-        if not value.items:
-            raise UsageError(f"{flag} {value.name}=... has no items, so nothing would run.")
-        return Each(_identifier(flag, value.name), value.items)
+        axes = []
+        for own in (value, *value.others):
+            if not own.items:
+                raise UsageError(f"{flag} {own.name}=... has no items, so nothing would run.")
+            if value.names.count(own.name) > 1:
+                raise UsageError(f"{flag} {own.name}=... is given twice. Keep one.")
+            axes.append(
+                Each(".".join(_identifier(flag, part) for part in own.name.split(".")), own.items)
+            )
+        if (count := math.prod(len(own.items) for own in axes)) > _MOST_ITEMS:
+            raise UsageError(
+                f"{flag} makes a grid of {count:,} items. The most is {_MOST_ITEMS:,}."
+            )
+        return Each(axes[0].name, axes[0].items, tuple(axes[1:]))
 
 
 def parse_ranks(text: str) -> tuple[int, ...]:

@@ -123,9 +123,9 @@ XLA_STORE = _xla(
 )
 XLA_RENDEZVOUS = _xla("watch a rendezvous", "torch_xla.core.xla_model", "xla_rendezvous")
 XLA_PREFETCH = _xla(
-    "tell evaluation from training",
+    "follow the batches of MpDeviceLoader",
     "torch_xla.distributed.parallel_loader",
-    "ParallelLoader.__init__ PerDeviceLoader.next",
+    "ParallelLoader.__init__ ParallelLoader.next_item PerDeviceLoader.next",
 )
 XLA_LOADER_ERRORS = _xla(
     "raise a data set's error under MpDeviceLoader",
@@ -137,6 +137,7 @@ XLA_SAVE = _xla("notice an xm.save that writes nothing", "torch_xla.core.xla_mod
 XLA_REDUCTION = _xla(
     "see that gradients are averaged", "torch_xla.core.xla_model", "reduce_gradients"
 )
+XLA_WAITS = _xla("time the waits for the device", "torch_xla", "_XLAC._xla_wait_device_ops")
 XLA_PARTIAL_SYNC = _xla("see which tensors a cell computes", "torch_xla", "_XLAC._xla_sync_multi")
 XLA_FSDP_KEYS = _xla(
     "keep FSDPv2's wrappers out of a model's keys",
@@ -228,9 +229,16 @@ LIGHTNING_ONE_DEVICE = _lightning(
     "SingleDeviceXLAStrategy.__init__",
 )
 LIGHTNING_FIT = _lightning(
-    "save and stop Lightning's trainer, and show what it logs",
+    "save and stop Lightning's trainer",
     "lightning.pytorch.trainer.trainer pytorch_lightning.trainer.trainer",
     "Trainer.fit",
+)
+LIGHTNING_LOGS = _lightning(
+    "show what Lightning logs",
+    "lightning.pytorch.trainer.connectors.logger_connector.logger_connector "
+    "pytorch_lightning.trainer.connectors.logger_connector.logger_connector",
+    "_LoggerConnector.update_train_step_metrics _LoggerConnector.update_train_epoch_metrics "
+    "_LoggerConnector.log_eval_end_metrics",
 )
 LIGHTNING_RANK_ZERO = _lightning(
     "tell rank_zero_only its rank",
@@ -245,7 +253,10 @@ TRANSFORMERS_OPTIMIZER = _transformers(
     "TrainingArguments.__post_init__",
 )
 TRANSFORMERS_TRAIN = _transformers(
-    "save and stop the Trainer, and show what it logs", "transformers.trainer", "Trainer.train"
+    "save and stop the Trainer", "transformers.trainer", "Trainer.train"
+)
+TRANSFORMERS_LOGS = _transformers(
+    "show what the Trainer logs", "transformers.trainer", "Trainer.log"
 )
 TRANSFORMERS_FSDP = _transformers(
     "give the Trainer an optimizer under XLA's FSDP", "transformers.trainer", "Trainer._wrap_model"

@@ -23,6 +23,7 @@ class RankState(StrEnum):
     STARTING = "starting"
     RUNNING = "running"
     WAITING = "waiting"
+    PAUSED = "paused"
     DONE = "done"
     FAILED = "failed"
     STOPPED = "stopped"
@@ -49,6 +50,17 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True)
+class About(Message, tag="About"):
+    """By which a run is found, and compared with others."""
+
+    name: str = ""
+    notebook: str = ""
+    function: str = ""
+    parameters: dict[str, str] = field(default_factory=dict)
+    keeps_ranks: bool = False
+
+
+@dataclass(frozen=True)
 class RunBegan(Message, tag="RunBegan"):
     format: int
     hardware: str
@@ -59,6 +71,7 @@ class RunBegan(Message, tag="RunBegan"):
     gathers: list[str] = field(default_factory=list)
     first_item: int = 0
     """Those before it were finished by the run that this one goes on from."""
+    about: About = field(default_factory=About)
 
 
 @dataclass(frozen=True)
@@ -95,6 +108,28 @@ class RunEnded(Message, tag="RunEnded"):
     """A value of Cause. It is stored as text, since later versions may know more causes."""
     rank: int | None = None
     """The one to blame."""
+    lost_ranks: bool = False
+    """Whether ranks that were to be kept are gone."""
+
+
+@dataclass(frozen=True)
+class StopBegan(Message, tag="StopBegan"):
+    pass
+
+
+@dataclass(frozen=True)
+class Returned(Message, tag="Returned"):
+    """The results of an item of --each that are single numbers."""
+
+    item: int
+    numbers: dict[str, float]
+
+
+@dataclass(frozen=True)
+class LineTimes(Message, tag="LineTimes"):
+    """When each of the last lines of a rank's log began, in seconds from the attempt's start."""
+
+    seconds: list[float]
 
 
 @dataclass(frozen=True)
@@ -118,6 +153,7 @@ class Notice(Message, tag="Notice"):
 class RankChanged(Message, tag="RankChanged"):
     state: RankState
     host: str = ""
+    error: str = ""
 
 
 @dataclass(frozen=True)
@@ -168,3 +204,8 @@ class Pulse(Message, tag="Pulse"):
     bars: list[Bar] = field(default_factory=list)
     health: Health = Health()
     memory: int = 0
+    times: dict[str, float] = field(default_factory=dict)
+    """The cell's seconds so far, by the keys of PARTS."""
+    step_seconds: float = 0
+    doing: str = ""
+    """A long wait that is going on, such as a compilation."""

@@ -83,6 +83,7 @@ class Job(Message):
     master: str
     """HOST:PORT for torch.distributed's store, which rank 0 serves."""
     item_label: str = ""
+    trace: bool = False
     grace: float | None = None
     seconds_left: float | None = None
     """Until the time limit."""
@@ -130,6 +131,8 @@ class Finished(Message):
     """The last expression, as a MIME bundle."""
     names: list[str] = field(default_factory=list)
     """Of the results that were sent."""
+    numbers: dict[str, float] = field(default_factory=dict)
+    """With --each: those that are single numbers, also within a dict."""
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn, Protocol
+from types import FrameType
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.mistakes import Mistake
+from xla_magic.protocol.profiles import Kind
+
+T = TypeVar("T")
 
 
 class OutsideRank(RuntimeError):
@@ -48,6 +52,12 @@ class RankServices(Protocol):
     def place(self) -> str:
         """The user's line that is running."""
 
+    def timed(self, kind: Kind, call: Callable[[], T], tensors: list[Any] | None = None) -> T:
+        """A READ runs the graph of `tensors`, and a DEVICE without any runs all that is pending."""
+
+    def note_upload(self, caller: FrameType, tensor: Any) -> None:
+        """This frame has moved the tensor to the device."""
+
     def stepped(self) -> None:
         """A training step has ended."""
 
@@ -65,10 +75,9 @@ class TrainerServices(Protocol):
     def stop(self, text: str) -> NoReturn:
         """`text` says what was saved, and how to go on."""
 
-    def log(self, values: Mapping[str, Any], step: int) -> None: ...
-
     def close(self) -> None: ...
 
 
+Log = Callable[[Mapping[str, Any]], None]
 BeginTraining = Callable[[int], TrainerServices]
 """Takes the trainer's own count of ranks."""

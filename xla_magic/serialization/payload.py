@@ -57,8 +57,9 @@ class Payload:
     args: tuple[object, ...] = ()
     script: Script | None = None
     """The program that called spawn(), if it is no notebook."""
-    item_name: str = ""
-    items: tuple[object, ...] = ()
+    item_names: tuple[str, ...] = ()
+    items: tuple[tuple[object, ...], ...] = ()
+    """Each has a value for each name."""
     sources: Mapping[str, Source] = field(default_factory=dict)
 
     import_conditions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

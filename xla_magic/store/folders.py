@@ -29,7 +29,8 @@ STOP = "stop"
 _FILES = (EVENTS, MODULE, REPORT, DEBUG_LOG, DETACHED, PULSES, STOP)
 RANK_LOG = re.compile(r"(?:item-(\d{1,5})/)?(?:attempt-(\d+)/)?rank-(\d{1,5})\.log")
 RESULT_FILE = re.compile(r"(?:item-\d{1,5}/)?(?:attempt-\d+/)?results-\d{1,5}\.(?:pickle|partial)")
-_OUR_FOLDERS = re.compile(r"item-\d+|attempt-\d+")
+_OUR_FOLDERS = re.compile(r"item-\d+|attempt-\d+|trace|plugins|profile")
+_TRACE = re.compile(r"trace/plugins/profile/attempt-\d+/host-\d+-\d+\.xplane\.pb")
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{6}")
 _TIME_FORMAT = "%Y%m%d-%H%M%S-%f"
 
@@ -96,7 +97,7 @@ def attempt_folder(item: int, number: int) -> str:
 
 def is_ours(name: str) -> bool:
     """Whether a run has made the file with this path within its folder."""
-    return name in _FILES or bool(RANK_LOG.fullmatch(name) or RESULT_FILE.fullmatch(name))
+    return name in _FILES or any(own.fullmatch(name) for own in (RANK_LOG, RESULT_FILE, _TRACE))
 
 
 def our_files(directory: Path) -> Iterator[Path]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import re
+import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import (
     FORMAT_VERSION,
-    AttemptBegan,
+    About,
     Output,
     RunBegan,
     RunEnded,
@@ -25,6 +28,8 @@ from xla_magic.store import folders
 from xla_magic.store.run import Rank, Run
 
 _TAIL_BYTES = 1 << 16
+_LAST_OUTPUT_SECONDS = 10
+_LEAST_DIGITS = 6
 _MOST_RANKS = 1 << 16
 _CUT_SHORT = "The run was cut short: its kernel was restarted or killed."
 _KILLED = "The run was cut short: its controller was killed, or its machine stopped."
@@ -47,7 +52,7 @@ class Reader:
         self._position, self._moment, self._is_damaged = 0, 0.0, False
         self._log_positions: dict[Path, int] = {}
         self._end: RunEnded | None = None
-        self._streams = False
+        self._streams, self._drained = False, set[int]()
         self._is_copy = folders.remote_of(directory) is not None
         self.has_run = True
         is_live = self._is_live()
@@ -64,6 +69,7 @@ class Reader:
         self.has_run = bool(run.world_size)
         for rank in (rank for attempt in run.attempts for rank in attempt.active):
             rank.screen.feed(self._new_output(rank))
+            rank.screen.set_times(rank.line_times)
         run.started = min(run.started, self._moment)
         self._streams = True
         self._note_state(is_live)
@@ -81,21 +87,24 @@ class Reader:
     def _note_state(self, is_live: bool) -> None:
         """The end waits for the lock to go, since the last logs are written until then."""
         run = self.run
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            for attempt, rank, pulse in json.loads((run.directory / folders.PULSES).read_bytes()):
+                if run.attempts[attempt].ended is None:
+                    run.apply(self._moment, rank, decode(pulse), attempt)
         if not is_live or (self._end and not (run.directory / folders.DETACHED).exists()):
             cut_short = _KILLED if (run.directory / folders.DETACHED).exists() else _CUT_SHORT
             unknown = RunEnded(RunState.STOPPED, _DAMAGED if self._is_damaged else cut_short)
             run.apply(self._moment, None, self._end or unknown)
-            return
-        with contextlib.suppress(OSError, ValueError, LookupError):
-            latest = json.loads((run.directory / folders.PULSES).read_bytes())
-            if latest["attempt"] == len(run.attempts) and run.attempts[-1].ended is None:
-                for number, pulse in enumerate(latest["pulses"]):
-                    run.apply(self._moment, number, decode(pulse))
 
     def _stream_output(self) -> None:
-        for rank in self.run.ranks if self._streams else ():
-            if data := self._new_output(rank):
-                self.run.apply(self._moment, rank.number, Output(data))
+        for index, attempt in enumerate(self.run.attempts if self._streams else ()):
+            if index in self._drained:
+                continue
+            for rank in attempt.active:
+                if data := self._new_output(rank):
+                    self.run.apply(time.time(), rank.number, Output(data), index)
+            if attempt.ended and attempt.ended < time.time() - _LAST_OUTPUT_SECONDS:
+                self._drained.add(index)
 
     def _new_output(self, rank: Rank) -> bytes:
         with suppress(OSError), open(rank.log, "rb") as file:
@@ -135,12 +144,10 @@ class Reader:
         if entry["event"][TAG] == RunBegan.tag:
             _check_size(entry["event"]["world_size"])
         event, moment = decode(entry["event"]), float(entry["time"])
-        if isinstance(event, AttemptBegan):
-            self._stream_output()
         if isinstance(event, RunEnded):
             self._end = event
         else:
-            self.run.apply(moment, entry["rank"], event)
+            self.run.apply(moment, entry["rank"], event, entry.get("attempt", -1))
         self._moment = moment
 
 
@@ -153,17 +160,28 @@ def format_of(directory: Path) -> int:
     return FORMAT_VERSION
 
 
-def find(cwd: str, name: str) -> Path:
-    """The run that `name` picks: its id, the end of its id, or -1 for the last."""
-    known = folders.directories(cwd)
+def about(directory: Path) -> About:
+    with suppress(OSError, ValueError, TypeError, LookupError, RecursionError):
+        with open(directory / folders.EVENTS, "rb") as file:
+            began = decode(json.loads(file.readline())["event"])
+        return began.about if isinstance(began, RunBegan) else About()
+    return About()
+
+
+def find(known: Sequence[Path], name: str) -> Path:
+    """The run that `name` picks: its id or the end of that, -1 for the last, or its name."""
+    matches = []
     if re.fullmatch(r"-\d{1,4}", name):
-        matches = known[int(name) :][:1] if 0 < -int(name) <= len(known) else []
-    else:
+        matches = [known[int(name)]] if 0 < -int(name) <= len(known) else []
+    elif re.fullmatch(rf"[-\d]{{{_LEAST_DIGITS},}}", Path(name).name):
         matches = [path for path in known if path.name.endswith(Path(name).name)]
+    if not matches and not re.fullmatch(r"[-\d]+", name):
+        matches = [*itertools.islice((path for path in known[::-1] if about(path).name == name), 1)]
     if len(matches) != 1:
         latest = f"The latest: {', '.join(path.name for path in known[:-4:-1])}." if known else ""
         some = "Several runs match" if matches else "No run in this directory matches"
-        raise UsageError(f"{some} {name!r}. {latest}".strip())
+        ways = f"Give its name, or at least the last {_LEAST_DIGITS} digits of its id."
+        raise UsageError(f"{some} {name!r}. {ways} {latest}".strip())
     return matches[0]
 
 

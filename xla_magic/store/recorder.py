@@ -3,30 +3,34 @@
 from __future__ import annotations
 
 import concurrent.futures
+import shlex
 import time
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from xla_magic import phrases, settings
 from xla_magic.protocol.events import (
     AttemptBegan,
     AttemptEnded,
+    LineTimes,
     Logged,
     Notice,
     Output,
     Pulse,
     RankChanged,
     RankState,
+    Returned,
     RunEnded,
     Shown,
     Unstored,
 )
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message, to_json
+from xla_magic.protocol.profiles import Profiled, TraceFile
 from xla_magic.store import folders
 from xla_magic.store.run import Run
 from xla_magic.store.writer import FolderWriter
 
-_PULSE_EVERY_SECONDS = 30
 _READER_WAITS_SECONDS = 1
 _LEFT_OUT = {Shown.tag: "display() outputs", Logged.tag: "numbers from log()"}
 
@@ -37,7 +41,9 @@ class Recorder:
         self._events_size = 0
         self.ignored: Collection[str] = ()
         """The names of the warnings to leave out."""
-        self._pulses: dict[int, tuple[float, Pulse | None]] = {}
+        self._pulses: dict[tuple[int, int, str], Message] = {}
+        """By attempt, rank and tag."""
+        self._stores_results = bool(settings.STORE_RESULTS.get(environment.env))
         self._has_warned = False
         self._first_warning = ""
         roots, events = folders.roots(environment.cwd), None
@@ -54,18 +60,28 @@ class Recorder:
         self.run = Run(directory, self._catch_up)
         self._writer = FolderWriter(directory, events, self._limit, self._report_problem)
 
-    def emit(self, event: Message, rank: int | None = None) -> None:
+    def emit(self, event: Message, rank: int | None = None, attempt: int = -1) -> None:
+        """`attempt` is an index into the run's attempts."""
         now = time.time()
         with self.run.lock:
             if isinstance(event, Notice) and not self._is_news(event):
                 return
-            self.run.apply(now, rank, event)
-            self._store(now, rank, event)
+            self.run.apply(now, rank, event, attempt)
+            self._store(now, rank, event, attempt % max(len(self.run.attempts), 1))
             if self._first_warning:
                 self._warn_once(self._first_warning)
 
     def write(self, name: str, text: str) -> None:
         self._writer.append(name, text.encode(errors="backslashreplace"))
+
+    def write_trace(self, piece: TraceFile, attempt: int) -> None:
+        name = f"trace/plugins/profile/attempt-{attempt % len(self.run.attempts) + 1}/{piece.name}"
+        if folders.is_ours(name):
+            self._writer.append(name, piece.data)
+            where = shlex.quote(phrases.nearby(str(self.run.directory / "trace")))
+            self.emit(
+                Notice(f"To open the trace: pip install xprof, then xprof --logdir {where}", "note")
+            )
 
     def debug(self, lines: Iterable[str], source: str = "kernel") -> None:
         """Add to debug.log. The lines must hold no variables and no environment values."""
@@ -79,6 +95,9 @@ class Recorder:
             with self.run.lock:
                 self._store(time.time(), None, end)
         return self._writer.flush(close=True)
+
+    def flush(self) -> concurrent.futures.Future[None]:
+        return self._writer.flush()
 
     def disown(self) -> None:
         self._writer.disown()
@@ -101,30 +120,47 @@ class Recorder:
                 self._has_warned = True
                 self.emit(Notice(self._first_warning or text))
 
-    def _store(self, now: float, rank: int | None, event: Message) -> None:
+    def _store(self, now: float, rank: int | None, event: Message, attempt: int = -1) -> None:
         match event:
             case Output(data) if rank is not None:
-                self._writer.append(self.run.ranks[rank].log_name, data, may_drop=True)
+                name = self.run.attempts[attempt].ranks[rank].log_name
+                self._writer.append(name, data, may_drop=True)
                 return
-            case Pulse() if rank is not None:
-                stored_at, _ = self._pulses.get(rank, (0, None))
-                is_due = now - stored_at > _PULSE_EVERY_SECONDS
-                self._pulses[rank] = (now, None) if is_due else (stored_at, event)
-                if not is_due:
-                    return
+            case Pulse() | Profiled() if rank is not None:
+                self._pulses[attempt, rank, event.tag] = event
+                self._writer.replace_soon(folders.PULSES, self._latest_pulses)
+                return
+            case Returned() if not self._stores_results:
+                return
             case AttemptEnded():
-                while self._pulses:
-                    number, (_, pulse) = self._pulses.popitem()
-                    if pulse:
-                        self._record(now, number, pulse, share=1)
+                self._store_last_words(now, attempt)
             case AttemptBegan():
                 for active in self.run.attempts[-1].active:
                     self._writer.append(active.log_name, b"")
-        self._record(now, rank, event, _share_of_bound(event))
+        self._record(now, rank, event, _share_of_bound(event), attempt)
 
-    def _record(self, now: float, rank: int | None, event: Message, share: float | None) -> None:
+    def _latest_pulses(self) -> bytes:
+        """They change too often to be recorded, so a live run keeps them in a file of their own."""
+        with self.run.lock:
+            return to_json([[*key[:2], pulse] for key, pulse in self._pulses.items()]).encode()
+
+    def _store_last_words(self, now: float, index: int) -> None:
+        attempt = self.run.attempts[index]
+        talkers = [rank for rank in attempt.ranks if rank.screen.size]
+        for key in [key for key in self._pulses if key[0] == index]:
+            self._record(now, key[1], self._pulses.pop(key), 1, index)
+        for rank in talkers if len(talkers) > 1 else ():
+            times = [round(line.time - attempt.started, 3) for line in rank.screen.lines]
+            self._record(now, rank.number, LineTimes(times), 1, index)
+
+    def _record(
+        self, now: float, rank: int | None, event: Message, share: float | None, attempt: int
+    ) -> None:
         """Store the event if the file then stays within this share of its bound."""
-        line = f"{to_json({'time': round(now, 3), 'rank': rank, 'event': event})}\n".encode()
+        entry = {"time": round(now, 3), "rank": rank, "event": event}
+        if 0 <= attempt < len(self.run.attempts) - 1:
+            entry["attempt"] = attempt
+        line = f"{to_json(entry)}\n".encode()
         is_over = share and 0 < self._limit * share < self._events_size + len(line)
         if not is_over and event.tag not in self.run.unstored:
             self._events_size += len(line)
@@ -136,6 +172,20 @@ class Recorder:
                 f"{folders.EVENTS} under {phrases.size(self._limit)} ({settings.LOG_MB.name})."
             )
             self.emit(Notice(text, "note"))
+
+
+@dataclass(frozen=True)
+class AttemptRecorder:
+    """For one attempt, of which several may be going on."""
+
+    whole: Recorder
+    index: int = -1
+
+    def emit(self, event: Message, rank: int | None = None) -> None:
+        self.whole.emit(event, rank, self.index)
+
+    def debug(self, lines: Iterable[str], source: str = "kernel") -> None:
+        self.whole.debug(lines, source)
 
 
 def _share_of_bound(event: Message) -> float | None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import threading
 import time
-from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,12 +16,17 @@ from xla_magic.diagnostics import suppress
 from xla_magic.protocol import events
 from xla_magic.protocol.events import Notice, Pulse, RankState, RunState
 from xla_magic.protocol.messages import Message
+from xla_magic.protocol.profiles import Profiled
 from xla_magic.store import folders
+from xla_magic.store.curves import Curve
+from xla_magic.store.points import Points
+from xla_magic.store.profile import Finding, Reports, findings
 from xla_magic.store.screen import Screen
 
 _MOST_UNREAD = 2 << 20
 _MOST_SHOWN = 24 << 20
 _MOST_NOTICES = 30
+_AT_WORK = (RankState.STARTING, RankState.RUNNING, RankState.WAITING, RankState.PAUSED)
 
 
 class Owner(Protocol):
@@ -40,7 +45,8 @@ class Rank:
 
     Attributes:
         number: Its global ordinal.
-        state: starting, running, waiting, done, failed, stopped, or idle if --ranks left it out.
+        state: starting, running, waiting, paused (at a prompt), done, failed, stopped, or idle if
+            --ranks left it out.
     """
 
     def __init__(self, number: int, run: Run, folder: str, state: RankState) -> None:
@@ -52,7 +58,11 @@ class Rank:
         self.screen = Screen(max(min(4000 // run.world_size, 500), 20))
         self._catch_up = run.catch_up
         self.pulse = Pulse()
-        self.series: dict[str, array[float]] = {}
+        self.error = ""
+        self.profiled: Profiled | None = None
+        self.line_times: list[float] = []
+        self.points = Points(number)
+        self.series = self.points.series
 
     @property
     def output(self) -> str:
@@ -72,7 +82,7 @@ class Rank:
         return f"<Rank {self.number}: {self.state}>"
 
 
-@dataclass
+@dataclass(eq=False)
 class Attempt:
     """One set of ranks. --retries and --each make several."""
 
@@ -82,15 +92,20 @@ class Attempt:
     started: float
     ended: float | None = None
     state: str = RunState.RUNNING.value
+    curves: dict[str, Curve] = field(default_factory=dict)
 
     @property
     def active(self) -> list[Rank]:
         return [rank for rank in self.ranks if rank.state != RankState.IDLE]
 
+    @property
+    def reports(self) -> Reports:
+        return [(rank.number, rank.profiled) for rank in self.ranks if rank.profiled]
+
     def end(self, moment: float, state: RunState) -> None:
         self.ended, self.state = moment, state.value
         for rank in self.ranks:
-            if rank.state in (RankState.STARTING, RankState.RUNNING, RankState.WAITING):
+            if rank.state in _AT_WORK:
                 rank.state = RankState.STOPPED.value
 
 
@@ -100,6 +115,8 @@ class Run:
     Attributes:
         state: starting, running, succeeded, failed or stopped.
         directory: Its folder, with the generated module, the logs and the events.
+        name: From --name.
+        parameters: The small values that it took from the notebook, as text.
         hardware: What it runs on.
         report: Why it failed or stopped.
     """
@@ -119,7 +136,11 @@ class Run:
         self.gathers: list[str] = []
         self.stored: dict[int, events.ResultsStored] = {}
         """The results that are in its folder, by item."""
-        self.cause, self._first_item = "", 0
+        self.cause, self.first_item = "", 0
+        self.name = self.notebook = self.function = ""
+        self.parameters: dict[str, str] = {}
+        self.returned: dict[int, dict[str, float]] = {}
+        self.is_stopping = self.is_kept = False
         self.culprit: int | None = None
         self.attempts: list[Attempt] = []
         self.notices: list[Notice] = []
@@ -155,12 +176,37 @@ class Run:
 
     @property
     def finished_items(self) -> int:
-        """How many of --each, counting those of the run that this one went on from."""
-        return self._first_item + sum(own.state == RunState.SUCCEEDED for own in self.attempts)
+        """How many of --each in a row, counting those of the run that this one went on from."""
+        done = {own.item for own in self.attempts if own.state == RunState.SUCCEEDED}
+        return next(item for item in itertools.count(self.first_item) if item not in done)
 
     @property
     def elapsed(self) -> float:
         return (self.ended or time.time()) - self.started
+
+    @property
+    def profile(self) -> list[Finding]:
+        """Where its time went, by line and cause, the costliest first."""
+        with self.lock:
+            return findings([attempt.reports for attempt in self.attempts])
+
+    def history(self) -> list[dict[str, Any]]:
+        """A row for each call of log() on each rank, over all items and attempts.
+
+        A row has `item` (its label, with --each), `attempt`, `rank`, `step` and the call's values.
+        """
+        with self.lock:
+            return [
+                {
+                    "item": self.items[attempt.item] if self.items else None,
+                    "attempt": attempt.number,
+                    "rank": rank.number,
+                    **values,
+                }
+                for attempt in self.attempts
+                for rank in attempt.ranks
+                for values in rank.points.calls()
+            ]
 
     def wait(self, timeout: float | None = None) -> Any:
         """Wait for the end, deliver the results, and give them. Raises SpawnError on a failure."""
@@ -170,12 +216,15 @@ class Run:
         """Stop the ranks as an interrupt would, and wait until they have."""
         self.owner.stop()
 
-    def apply(self, moment: float, number: int | None, event: Message) -> None:
+    def apply(self, moment: float, number: int | None, event: Message, attempt: int = -1) -> None:
+        """`attempt` is an index into `attempts`."""
         with self.lock:
-            if number is None:
-                self._apply_to_run(moment, event)
+            if number is not None:
+                self._apply_to_rank(moment, self.attempts[attempt], number, event)
+            elif isinstance(event, events.AttemptEnded):
+                self._end_attempts(moment, event.state, [self.attempts[attempt]])
             else:
-                self._apply_to_rank(self.ranks[number], event)
+                self._apply_to_run(moment, event)
 
     def recover_attempt(self, item: int, number: int, ranks: list[int]) -> None:
         """Add an attempt of which only the logs are left."""
@@ -202,19 +251,23 @@ class Run:
             case events.RunBegan():
                 self.started, self.hardware = moment, event.hardware
                 self.world_size, self.items = event.world_size, event.items
-                self.outs, self.gathers, self._first_item = (
-                    event.outs,
-                    event.gathers,
-                    event.first_item,
-                )
+                self.outs, self.gathers = event.outs, event.gathers
+                self.first_item, about = event.first_item, event.about
+                self.name, self.notebook, self.function = about.name, about.notebook, about.function
+                self.parameters, self.is_kept = about.parameters, about.keeps_ranks
             case events.ResultsStored(item):
                 self.stored[item] = event
             case events.AttemptBegan():
                 self.attempts.append(self._new_attempt(moment, event))
-            case events.AttemptEnded():
-                self._end_attempt(moment, event.state)
+            case events.StopBegan():
+                self.is_stopping = True
+            case events.Returned(item, numbers):
+                self.returned[item] = numbers
             case events.RunEnded():
-                self._end_attempt(moment, event.state)
+                self._end_attempts(moment, event.state, self.attempts)
+                self.is_kept &= (
+                    bool(event.cause or event.state is RunState.SUCCEEDED) and not event.lost_ranks
+                )
                 self.cause, self.culprit = event.cause, event.rank
                 self.state, self.report, self.ended = event.state.value, event.report, moment
             case events.Unstored(kind):
@@ -225,24 +278,29 @@ class Run:
                 if event not in self.notices and len(self.notices) < _MOST_NOTICES:
                     self.notices.append(event)
 
-    def _apply_to_rank(self, rank: Rank, event: Message) -> None:
+    def _apply_to_rank(self, moment: float, attempt: Attempt, number: int, event: Message) -> None:
+        rank = attempt.ranks[number]
         match event:
             case events.Output(data):
-                rank.screen.feed(data)
+                rank.screen.feed(data, moment)
                 self.unread.append((rank, data))
                 self.unread_size += len(data)
                 while self.unread_size > _MOST_UNREAD:
                     self.unread_size -= len(self.unread.popleft()[1])
                     self.has_gap = True
-            case events.RankChanged(state, host):
+            case events.RankChanged(state, host, error):
+                rank.error = error or rank.error
                 rank.state, rank.host = state.value, host or rank.host
                 if state is RankState.RUNNING and self.state == RunState.STARTING:
                     self.state = RunState.RUNNING.value
             case Pulse():
                 rank.pulse = event
-            case events.Logged(values):
-                for name, numbers in values.items():
-                    rank.series.setdefault(name, array("d")).extend(numbers)
+            case Profiled():
+                rank.profiled = event
+            case events.Logged():
+                rank.points.add(event, attempt.curves)
+            case events.LineTimes(seconds):
+                rank.line_times = [attempt.started + own for own in seconds]
             case events.Shown(bundle):
                 self._shown_size += 1000 + sum(map(len, bundle.values()))
                 if self._shown_size <= _MOST_SHOWN:
@@ -250,10 +308,10 @@ class Run:
                 else:
                     self.unshown += 1
 
-    def _end_attempt(self, moment: float, state: RunState) -> None:
+    def _end_attempts(self, moment: float, state: RunState, attempts: list[Attempt]) -> None:
         self.status = ""
-        if self.attempts and self.attempts[-1].ended is None:
-            self.attempts[-1].end(moment, state)
+        for attempt in (own for own in attempts if own.ended is None):
+            attempt.end(moment, state)
 
     def __repr__(self) -> str:
         ranks = phrases.count(self.world_size, "rank")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import codecs
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 WIDTH = 2000
@@ -34,6 +34,9 @@ class Line(NamedTuple):
     text: str
     styles: str = ""
     """One character for each of the text's, which indexes the palette. May stop short."""
+    time: float = 0
+    """When its first text came."""
+    number: int = 0
 
 
 class Screen:
@@ -42,7 +45,7 @@ class Screen:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._up = self._column = self._style = 0
-        self._count = 1
+        self._count, self._moment = 1, 0.0
         self.palette = [Style()]
         self.size = 0
         """Bytes so far."""
@@ -60,7 +63,15 @@ class Screen:
         is_cut = any(len(line.text) > WIDTH for line in self._lines)
         return not (self.is_partial or is_cut or self._count > len(self._lines))
 
-    def feed(self, data: bytes) -> None:
+    def set_times(self, times: Sequence[float]) -> None:
+        """Of the last lines of a log that was read from its file."""
+        count = len(self.lines)
+        known = [*[0.0] * count, *times][-count:] if count else []
+        for index, moment in enumerate(known):
+            self._lines[index] = self._lines[index]._replace(time=moment)
+
+    def feed(self, data: bytes, moment: float = 0) -> None:
+        self._moment = moment
         self.size += len(data)
         text = self._held + self._decoder.decode(data)
         unfinished = _UNFINISHED.search(text, max(len(text) - 410, 0))
@@ -73,7 +84,9 @@ class Screen:
         self._write(first)
         if rest:
             self._count += len(rest)
-            self._lines.extend(Line(_cut(piece)) for piece in rest[-(self._lines.maxlen or 0) :])
+            last = rest[-(self._lines.maxlen or 0) :]
+            numbered = enumerate(last, self._count - len(last))
+            self._lines.extend(Line(_cut(piece), "", moment, number) for number, piece in numbered)
             self._column = min(len(rest[-1]), WIDTH + 1)
 
     def runs(self, line: Line) -> Iterator[tuple[str, Style]]:
@@ -94,8 +107,8 @@ class Screen:
                 if self._up:
                     self._up -= 1
                 else:
+                    self._lines.append(Line("", "", self._moment, self._count))
                     self._count += 1
-                    self._lines.append(Line(""))
             elif control == "\r":
                 self._column = 0
             elif control == "\b":
@@ -109,11 +122,14 @@ class Screen:
             return
         text = _cut(text, WIDTH - start)
         self._column = end = start + len(text)
-        old, styles = self._lines[-1 - self._up]
+        old, styles, moment, number = self._lines[-1 - self._up]
         if styles or self._style:
             styles = styles[:start].ljust(start, "\0") + chr(self._style) * len(text) + styles[end:]
         self._lines[-1 - self._up] = Line(
-            old[:start].ljust(start) + text + old[end:], styles.rstrip("\0")
+            old[:start].ljust(start) + text + old[end:],
+            styles.rstrip("\0"),
+            moment if old else self._moment,
+            number,
         )
 
     def _obey(self, command: str, numbers: list[int]) -> None:
@@ -128,9 +144,11 @@ class Screen:
             column = {"C": self._column + step, "D": self._column - step, "G": step - 1}[command]
             self._column = max(min(column, WIDTH), 0)
         elif command == "K":
-            text, styles = self._lines[-1 - self._up]
+            text, styles, moment, number = self._lines[-1 - self._up]
             keep = self._column if numbers[0] == 0 else 0
-            self._lines[-1 - self._up] = Line(text[:keep], styles[:keep].rstrip("\0"))
+            self._lines[-1 - self._up] = Line(
+                text[:keep], styles[:keep].rstrip("\0"), moment, number
+            )
 
     def _restyle(self, numbers: list[int]) -> None:
         bold, *colours = self.palette[self._style]

@@ -5,16 +5,19 @@ from __future__ import annotations
 import concurrent.futures
 import os
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from xla_magic import phrases
+from xla_magic.diagnostics import suppress
 from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.store import folders
 
 MOST_BACKLOG = 64 << 20
 """Bytes that may wait for the disk. Beyond them, logs lose text."""
 _GATHER_SECONDS = 0.02
+_SNAPSHOT_SECONDS = 0.5
 _GAP = b"\n[xla_magic: text is missing here, since the disk did not keep up]\n"
 
 
@@ -31,6 +34,8 @@ class FolderWriter:
         self._flushes: list[concurrent.futures.Future[None]] = []
         self._is_closing = self._is_closed = False
         self.backlog = 0
+        self._snapshot: tuple[str, Callable[[], bytes], float] | None = None
+        self._snapshot_path: Path | None = None
         threading.Thread(target=self._serve, name="xla_magic writer", daemon=True).start()
 
     def append(self, name: str, data: bytes, *, may_drop: bool = False) -> None:
@@ -48,6 +53,13 @@ class FolderWriter:
                 self.backlog += len(_GAP)
         if is_dropped:
             self._on_problem("the disk did not keep up")
+
+    def replace_soon(self, name: str, content: Callable[[], bytes]) -> None:
+        """Within half a second. There is one such file, and it is removed at the close."""
+        with self._changed:
+            if not self._snapshot:
+                self._snapshot = name, content, time.monotonic() + _SNAPSHOT_SECONDS
+                self._changed.notify()
 
     def flush(self, *, close: bool = False) -> concurrent.futures.Future[None]:
         """Done once all that was appended is written. Closing also releases the folder's lock."""
@@ -71,13 +83,16 @@ class FolderWriter:
     def _serve(self) -> None:
         while not self._is_closed:
             with self._changed:
-                self._changed.wait_for(lambda: self._pending or self._flushes)
+                self._changed.wait_for(lambda: self._pending or self._flushes or self._snapshot)
+                due = self._snapshot[2] - time.monotonic() if self._snapshot else 0
+                self._changed.wait_for(lambda: self._pending or self._flushes, due)
                 self._changed.wait_for(lambda: self._flushes, _GATHER_SECONDS)
                 pending, self._pending = self._pending, {}
                 flushes, self._flushes = self._flushes, []
                 is_last = self._is_closing
             for name, parts in pending.items():
                 self._write(name, parts)
+            self._write_snapshot(is_last=is_last)
             if is_last:
                 self.disown()
                 with self._changed:
@@ -85,6 +100,16 @@ class FolderWriter:
                     flushes += self._flushes
             for done in flushes:
                 done.set_result(None)
+
+    def _write_snapshot(self, *, is_last: bool) -> None:
+        with suppress(OSError):
+            if is_last and self._snapshot_path:
+                self._snapshot_path.unlink()
+            elif not is_last and self._snapshot and self._snapshot[2] <= time.monotonic():
+                (name, content, _), self._snapshot = self._snapshot, None
+                self._snapshot_path = self._directory / name
+                (partial := self._snapshot_path.with_suffix(".partial")).write_bytes(content())
+                partial.replace(self._snapshot_path)
 
     def _write(self, name: str, parts: list[bytes]) -> None:
         data = b"".join(parts)

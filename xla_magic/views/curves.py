@@ -1,75 +1,83 @@
-"""The numbers from log() as small SVG charts. The cost does not grow with their length."""
+"""Chooses which curves share a chart: a metric and its validation twin, or several attempts'."""
 
 from __future__ import annotations
 
 import itertools
-import math
+import re
 from collections.abc import Sequence
 
-from xla_magic.store.run import Rank
-from xla_magic.views import markup, readings
+from xla_magic import phrases
+from xla_magic.protocol.events import RankState
+from xla_magic.store.run import Attempt
+from xla_magic.views import charts, styles
+from xla_magic.views.charts import Line
+from xla_magic.views.markup import escape
 
-_WIDTH, _HEIGHT = 260, 64
-_POINTS = 100
-_SAMPLES = 6
-_MOST_CHARTS = 8
-_MOST_LINES = 16
+_MOST_CHARTS, _MOST_LINES, _MOST_IN_ALL = 8, 10, 32
+_HELD_OUT = re.compile(
+    r"^(val|valid|validation|eval|test)[_/ .]|[_/ .](val|valid|validation|test)$"
+)
+_TRAINING = re.compile(r"^train(ing)?[_/ .]|[_/ .](train|step)$")
 
-
-def charts(ranks: Sequence[Rank]) -> str:
-    names = list(dict.fromkeys(name for rank in ranks for name in rank.series))
-    drawn = "".join(_chart(name, ranks) for name in names[:_MOST_CHARTS])
-    if len(names) > _MOST_CHARTS:
-        drawn += f"<i>{len(names) - _MOST_CHARTS} more in Run.ranks[i].metrics</i>"
-    return f'<div class="xm-charts">{drawn}</div>' if names else ""
-
-
-def _chart(name: str, ranks: Sequence[Rank]) -> str:
-    every = [rank.series[name] for rank in ranks if rank.series.get(name)]
-    if not every:
-        return ""
-    longest = max(map(len, every))
-    step = math.ceil(longest / _POINTS)
-    lines = [_thinned(values, step) for values in every[:: math.ceil(len(every) / _MOST_LINES)]]
-    mean = [_mean(column) for column in itertools.zip_longest(*lines, fillvalue=math.nan)]
-    finite = [value for line in lines for value in line if math.isfinite(value)]
-    low, high = min(finite, default=0), max(finite, default=0)
-
-    across = [f"{2 + (_WIDTH - 4) * n / max(len(mean) - 1, 1):.0f}" for n in range(len(mean))]
-    span = high / 2 - low / 2  # In halves, which cannot overflow.
-
-    def path(values: list[float], kind: str) -> str:
-        commands, is_drawing = [], False
-        for x, value in zip(across, values, strict=False):
-            if is_finite := math.isfinite(value):
-                y = _HEIGHT - 3 - ((value / 2 - low / 2) / span if span else 0.5) * (_HEIGHT - 6)
-                commands.append(f"L{x} {y:.1f}" if is_drawing else f"M{x} {y:.1f}h0")
-            is_drawing = is_finite
-        return f'<path class="{kind}" fill="none" d="{"".join(commands)}"/>'
-
-    faint = "".join(path(line, "xm-each") for line in lines) if len(lines) > 1 else ""
-    now = sum(values[-1] / len(every) for values in every)
-    tone = "" if math.isfinite(now) else "xm-bad"
-    label = markup.escape(name[:60])
-    return (
-        f'<figure><figcaption><span>{label}</span> <b class="{tone}">'
-        f"{readings.number(float(f'{now:.10g}'))}</b></figcaption>"
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" height="{_HEIGHT}" role="img" '
-        f'preserveAspectRatio="none" aria-label="{label}">{faint}{path(mean, "xm-mean")}</svg>'
-        f"<small><span>{readings.number(low)} to {readings.number(high)}</span> "
-        f"<span>{longest:,} point{'s' * (longest > 1)}</span></small></figure>"
-    )
+Labelled = Sequence[tuple[str, Attempt]]
+"""With empty labels, it is one attempt alone."""
 
 
-def _thinned(values: Sequence[float], step: int) -> list[float]:
-    if step == 1:
-        return list(values)
-    stride = math.ceil(step / _SAMPLES)
-    return [_mean(values[start : start + step : stride]) for start in range(0, len(values), step)]
+def lines_by_name(attempts: Labelled) -> dict[str, list[Line]]:
+    found: dict[str, list[Line]] = {}
+    for (label, attempt), colour in zip(attempts[-_MOST_LINES:], itertools.cycle(styles.PALETTE)):
+        over = (RankState.DONE, RankState.FAILED, RankState.STOPPED)
+        finished = {rank.number for rank in attempt.ranks if rank.state in over}
+        for name, curve in attempt.curves.items():
+            if end := curve.settled(finished):
+                found.setdefault(name, []).append(Line(label, curve, end, curve.axis, colour))
+    for lines in found.values():
+        if len({line.axis for line in lines}) > 1:
+            for line in lines:
+                line.axis = (
+                    "optimizer step" if all(own.curve.steps[-1] for own in lines) else "point"
+                )
+    return found
 
 
-def _mean(values: Sequence[float]) -> float:
-    if math.isfinite(total := sum(values)):
-        return total / len(values)
-    finite = [value for value in values if math.isfinite(value)]
-    return sum(value / len(finite) for value in finite) if finite else math.nan
+def section(attempts: Labelled, *, is_live: bool) -> str:
+    found = lines_by_name(attempts)
+    most = min(_MOST_CHARTS, max(_MOST_IN_ALL // max(len(attempts[-_MOST_LINES:]), 1), 2))
+    names = list(found)
+    parts = [
+        charts.figure(name, [*found[name], *_twins(name, found)], is_live=is_live)
+        for name in names[:most]
+    ]
+    if rest := names[most:]:
+        listed = escape(phrases.shortened(", ".join(rest), 400))
+        parts.append(styles.div("faint", f"{len(rest):,} more in Run.history(): {listed}"))
+    if len(attempts) > _MOST_LINES and names:
+        parts.append(styles.div("faint", f"The curves are those of the last {_MOST_LINES}."))
+    return styles.div("part charts", "".join(parts)) if names else ""
+
+
+def as_text(attempts: Labelled) -> list[str]:
+    found = itertools.islice(lines_by_name(attempts).items(), _MOST_CHARTS)
+    return [
+        f"  {name[:80]}{f', {line.label}' * bool(line.label)}: {charts.summary(line)}"
+        for name, lines in found
+        for line in lines
+        if line.end > 1
+    ]
+
+
+def _twins(name: str, found: dict[str, list[Line]]) -> list[Line]:
+    """Such as val_loss for loss, on the axis of the latter."""
+    own = found[name][0]
+    if own.label or _HELD_OUT.search(name):
+        return []
+    twins = [
+        (other, lines[0])
+        for other, lines in found.items()
+        if _HELD_OUT.search(other) and _HELD_OUT.sub("", other) == _TRAINING.sub("", name)
+    ]
+    return [
+        Line(other, line.curve, line.end, own.axis, colour)
+        for (other, line), colour in zip(twins[:3], styles.PALETTE[1:], strict=False)
+        if line.axis == own.axis or (own.axis.endswith("step") and line.curve.steps[-1])
+    ]

@@ -1,21 +1,26 @@
-"""The live dashboard, as widgets or as HTML that is updated in place.
+"""The live dashboard: a card that is updated in place, and the logs as a widget or as HTML.
 
-It has three parts, so that the log's tabs, which hold the user's choice, are never redrawn.
+The card is no widget, so that a reloaded notebook still shows a recent state. The log's tabs hold
+the user's choice, so they are never redrawn.
 """
 
 from __future__ import annotations
 
 import abc
+import functools
 import os
+import re
 import time
 from collections.abc import Callable
+from importlib import resources
 from typing import Any
 
-from xla_magic.store.run import Run
+from xla_magic.store.run import Attempt, Run
 from xla_magic.views import dashboard, logs
 from xla_magic.views.rich import RichOutputs
 
 _SECONDS_A_FRAME = 0.5
+_NOTHING = {"text/html": "", "text/plain": ""}
 
 
 class LiveViewer(abc.ABC):
@@ -24,75 +29,95 @@ class LiveViewer(abc.ABC):
         self._key = f"xm{os.urandom(6).hex()}"
         self._rich = RichOutputs(run) if shows_rich else None
         self._due = time.monotonic() + delay
-        self._drawn: list[str] = []
+        self._is_open = False
         self._log_sizes: list[tuple[int, int]] | None = None
-        self._panes = ""
+        self._finished: dict[Attempt, str] = {}
 
     def refresh(self, *, at_once: bool = False) -> None:
-        began, run = time.monotonic(), self._run
+        began, run, key = time.monotonic(), self._run, self._key
         if began < self._due and not at_once:
             return
         with run.lock:
-            sizes = [(id(rank), rank.screen.size) for rank in run.ranks]
-            if sizes != self._log_sizes:
-                self._log_sizes, self._panes = sizes, logs.panes(run, self._key)
-            parts = [dashboard.overview(run), self._panes]
-            tabs = "" if self._drawn else dashboard.style() + logs.tabs(run, self._key)
-        if not self._drawn:
-            self._open(parts[0], tabs, parts[1])
-        for number, (part, before) in enumerate(zip(parts, self._drawn, strict=False)):
-            if part != before:
-                self._update(number, part)
-        self._drawn = parts
+            card = {"text/html": dashboard.overview(run, key=key)}
+            card["text/plain"] = f"Run {run.id}: {run.state}"
+            panes = self._new_panes()
+        _display(card, key, update=self._is_open)
+        if not self._is_open:
+            self._is_open = True
+            _display(
+                {"application/javascript": _read("keeper.js"), "text/plain": ""}, f"{key}-script"
+            )
+            self._open(logs.tabs(run, key), panes or "")
+        elif panes is not None:
+            self._update(panes)
         if self._rich:
             self._rich.publish(2)
         # Drawing takes at most a twentieth of the kernel's time, however many ranks there are.
-        self._due = began + max(_SECONDS_A_FRAME, 20 * (time.monotonic() - began))
+        self._due = began + min(max(_SECONDS_A_FRAME, 20 * (time.monotonic() - began)), 5)
 
     def close(self) -> None:
-        bundle = dashboard.saved(self._run, with_report=self._rich is None)
-        _display(bundle, self._key if self._drawn else None, update=bool(self._drawn))
-        if self._drawn:
+        """If the run goes on, what is left is a snapshot that says so."""
+        key = self._key
+        if self._is_open:
+            with self._run.lock:
+                panes = self._new_panes()
+            self._update(panes) if panes is not None else None
+        bundle = dashboard.saved(self._run, with_report=self._rich is None, key=key * self._is_open)
+        _display(bundle, key if self._is_open else None, update=self._is_open)
+        if self._is_open:
+            for part in ("script", "style", "logs"):
+                _display(_NOTHING, f"{key}-{part}", update=True)
             self._take_down()
         if self._rich:
             self._rich.close()
 
-    @abc.abstractmethod
-    def _open(self, overview: str, tabs: str, panes: str) -> None: ...
+    def _new_panes(self) -> str | None:
+        sizes = [(id(rank), rank.screen.size) for rank in self._run.ranks]
+        before, self._log_sizes = self._log_sizes, sizes
+        return None if sizes == before else logs.panes(self._run, self._key, self._finished)
 
     @abc.abstractmethod
-    def _update(self, part: int, html: str) -> None:
-        """Part 0 is the overview, and part 1 the panes."""
+    def _open(self, tabs: str, panes: str) -> None:
+        """Display the parts `style` and `logs`."""
 
     @abc.abstractmethod
-    def _take_down(self) -> None: ...
+    def _update(self, panes: str) -> None: ...
+
+    def _take_down(self) -> None:  # noqa: B027
+        """After the parts have been emptied."""
 
 
 class WidgetViewer(LiveViewer):
     on_stop: Callable[[], None] | None = None
     """Gives the dashboard a Stop button. A button works only while no cell runs."""
 
-    def _open(self, overview: str, tabs: str, panes: str) -> None:
+    def _open(self, tabs: str, panes: str) -> None:
         import ipywidgets
 
-        self._parts = [
-            ipywidgets.HTML(html, _dom_classes=["xm-bare"]) for html in (overview, panes)
-        ]
-        self._parts[1].add_class("xm-scroll").add_class("xm-sticky")
-        children = [self._parts[0], ipywidgets.HTML(tabs, _dom_classes=["xm-bare"]), self._parts[1]]
-        if on_stop := self.on_stop:
+        kinds = ["xm-bare", "xm-scroll", "xm-box", "xm-sticky"]
+        self._panes = ipywidgets.HTML(panes, _dom_classes=kinds)
+        children = [ipywidgets.HTML(tabs, _dom_classes=["xm-bare"]), self._panes]
+        if self.on_stop:
             children.append(ipywidgets.Button(description="Stop", tooltip="Stop this run"))
-            children[-1].on_click(lambda _: on_stop())
+            children[-1].on_click(self._stop)
         box = ipywidgets.VBox(children)
         self._widgets = [box, *children]
         view = {"version_major": 2, "version_minor": 0, "model_id": box.model_id}
-        waiting = f"Run {self._run.id}. If no dashboard appears here, use --display html."
-        _display(
-            {"application/vnd.jupyter.widget-view+json": view, "text/plain": waiting}, self._key
-        )
+        waiting = f"Run {self._run.id}. If no log appears here, use --display html."
+        style = f'{_style()}<div class="xm-before-widget"></div>'
+        _display({"text/html": style, "text/plain": ""}, f"{self._key}-style")
+        bundle = {"application/vnd.jupyter.widget-view+json": view, "text/plain": waiting}
+        _display(bundle, f"{self._key}-logs")
 
-    def _update(self, part: int, html: str) -> None:
-        self._parts[part].value = html
+    def _stop(self, button: Any) -> None:
+        """Once only, since a second request would cut the ranks' grace short."""
+        on_stop, self.on_stop = self.on_stop, None
+        button.description, button.disabled = "Stopping", True
+        if on_stop:
+            on_stop()
+
+    def _update(self, panes: str) -> None:
+        self._panes.value = panes
 
     def _take_down(self) -> None:
         for widget in self._widgets:
@@ -102,23 +127,23 @@ class WidgetViewer(LiveViewer):
 
 
 class HtmlViewer(LiveViewer):
-    def _open(self, overview: str, tabs: str, panes: str) -> None:
-        _display(self._bundle(0, overview), self._key)
-        _display({"text/html": tabs, "text/plain": ""}, f"{self._key}-tabs")
-        _display(self._bundle(1, panes), f"{self._key}-panes")
+    def _open(self, tabs: str, panes: str) -> None:
+        _display({"text/html": _style() + tabs, "text/plain": ""}, f"{self._key}-style")
+        self._update(panes, is_first=True)
 
-    def _update(self, part: int, html: str) -> None:
-        _display(self._bundle(part, html), self._key + "-panes" * part, update=True)
+    def _update(self, panes: str, *, is_first: bool = False) -> None:
+        bundle = {"text/html": f'<div class="xm-scroll xm-box">{panes}</div>', "text/plain": ""}
+        _display(bundle, f"{self._key}-logs", update=not is_first)
 
-    def _take_down(self) -> None:
-        for name in ("tabs", "panes"):
-            _display({"text/html": "", "text/plain": ""}, f"{self._key}-{name}", update=True)
 
-    def _bundle(self, part: int, html: str) -> dict[str, str]:
-        if part == 0:
-            return {"text/html": html, "text/plain": f"Run {self._run.id}: {self._run.state}"}
-        scroller = f'<div class="xm-scroll"><div class="xm-end"><div>{html}</div></div></div>'
-        return {"text/html": scroller, "text/plain": ""}
+@functools.cache
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _style() -> str:
+    css = re.sub(r"/\*.*?\*/|\n\s*", "", _read("dashboard.css"), flags=re.DOTALL)
+    return f"<style>{css}</style>"
 
 
 def _display(bundle: dict[str, Any], key: str | None, *, update: bool = False) -> None:

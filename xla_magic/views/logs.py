@@ -1,19 +1,26 @@
-"""The end of each rank's log and of the merged one, within a budget, as HTML or as text."""
+"""The end of each rank's log and of the merged one, within a budget, as HTML or as text.
+
+Each line has its number in its log, by which keeper.js holds a reader's place.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Sequence
 
 from xla_magic import phrases
 from xla_magic.protocol.events import RankState
-from xla_magic.store.run import Rank, Run
+from xla_magic.store.run import Attempt, Rank, Run
+from xla_magic.store.screen import Line
 from xla_magic.views import markup, readings
 from xla_magic.views.merging import Merged, merge
+from xla_magic.views.styles import div, span, tag
 
 _LIVE_BYTES = 160_000
-_SAVED_BYTES = 240_000
-_MERGED_BYTES = 40_000
-_MERGED_LINES = 1600
+_MERGED_BYTES = 50_000
+_MERGED_LINES = 600
+_MOST_ITEMS = 40
+_BYTES_A_LINE = 32
 
 
 def tabs(run: Run, key: str) -> str:
@@ -22,15 +29,17 @@ def tabs(run: Run, key: str) -> str:
     This is drawn once, so that no update resets the choice.
     """
     numbers = _tabbed(run)
-    names = [*map(str, numbers), *(["all"] if len(numbers) > 1 else [])]
+    labels = {str(number): str(number) for number in numbers}
+    labels |= {"all": "Merged"} if len(numbers) > 1 else {}
+    labels |= {f"item{item}": label for item, label in enumerate(run.items[:_MOST_ITEMS])}
     buttons = "".join(
-        f'<label><input type="radio" name="{key}" value="{name}"{" checked" * (name == names[0])}>'
-        f"<span>{'Merged' if name == 'all' else name}</span></label>"
-        for name in names
+        f'<label><input type="radio" name="{key}" value="{name}"{" checked" * (not place)}>'
+        f"<span>{markup.escape(label)}</span></label>"
+        for place, (name, label) in enumerate(labels.items())
     )
-    heading = "Log of rank" if len(names) > 1 else "Log"
+    heading = "Log of rank" if len(numbers) > 1 else "Log"
     rules = ",".join(
-        f'body:has([name="{key}"][value="{name}"]:checked) .{key}-{name}' for name in names
+        f'body:has([name="{key}"][value="{name}"]:checked) .{key}-{name}' for name in labels
     )
     return (
         f"<style>{rules}{{display:block!important}}</style>"
@@ -38,45 +47,49 @@ def tabs(run: Run, key: str) -> str:
     )
 
 
-def panes(run: Run, key: str) -> str:
+def panes(run: Run, key: str, finished: dict[Attempt, str]) -> str:
+    """`finished` holds the panes of the attempts that have ended, from one call to the next."""
     ranks = [run.ranks[number] for number in _tabbed(run)] if run.ranks else []
     shown = {str(rank.number): _own(rank, _share(_LIVE_BYTES, rank, ranks)) for rank in ranks}
     if len(ranks) > 1:
-        shown["all"] = _merged(ranks)
+        shown["all"] = _merged(ranks, _MERGED_BYTES)
+    latest = {own.item: own for own in run.attempts if 0 <= own.item < _MOST_ITEMS}
+    for item in range(min(len(run.items), _MOST_ITEMS)):
+        attempt, budget = latest.get(item), _LIVE_BYTES // max(min(len(run.items), _MOST_ITEMS), 4)
+        text = (finished.get(attempt) or _merged(attempt.active, budget)) if attempt else ""
+        finished |= {attempt: text} if attempt and attempt.ended else {}
+        shown[f"item{item}"] = text
     return "".join(
-        f'<pre class="xm-log xm-pane {key}-{name}">{text or "<i>No output yet.</i>"}</pre>'
+        f'<pre class="xm-log xm-pane {key}-{name}" data-keep="{key}-{name}" data-run="{key}">'
+        f"{text or '<i>No output yet.</i>'}</pre>"
         for name, text in shown.items()
     )
 
 
-def folded(run: Run) -> str:
-    """For the saved notebook, where there may be no CSS at all."""
+def saved(run: Run, key: str) -> str:
+    """For the saved notebook. A rank that failed has its own log first."""
     sections = []
-    attempts = run.attempts[-40:]
+    attempts = run.attempts[-_MOST_ITEMS:]
     for attempt in attempts:
-        budget = _SAVED_BYTES // len(attempts)
-        is_last = attempt is attempts[-1]
-        name = markup.escape(readings.attempt_name(run, attempt))
+        budget, name = _MERGED_BYTES // len(attempts), readings.attempt_name(run, attempt)
         ranks = [rank for rank in attempt.active if rank.screen.size]
-        shown = readings.notable(ranks, 8) if is_last else []
-        shown.sort(
-            key=lambda rank: rank.state != RankState.FAILED
-        )  # The first is the one that is open.
-        for rank in shown:
-            text = _own(rank, _share(budget, rank, shown))
-            sections.append(_section(f"Rank {rank.number}", text, is_open=rank is shown[0]))
-        if len(ranks) > is_last:
-            sections.append(
-                _section(name or "Merged", _merged(ranks, min(budget, _MERGED_BYTES)), False)
-            )
-    return f'<div class="xm-folds">{"".join(sections)}</div>' if sections else ""
+        failed = [rank for rank in ranks if rank.state == RankState.FAILED]
+        if 0 < len(failed) < len(ranks) and attempt is attempts[-1]:
+            sections.append((f"Log of rank {failed[0].number}", _own(failed[0], budget // 3)))
+        if ranks:
+            sections.append((f"Log of {name}" if name else "Log", _merged(ranks, budget)))
+    kept = [f'data-keep="{key}-saved{n}" data-final="{key}"' for n in range(len(sections))]
+    return "".join(
+        div("part small faint", markup.escape(title), "padding:2px 14px")
+        + div("scroll end", tag("pre", "log", text, attributes=marks * bool(key)))
+        for (title, text), marks in zip(sections, kept, strict=True)
+    )
 
 
 def as_text(ranks: Sequence[Rank]) -> list[str]:
-    entries, is_whole = _merge_ends(ranks)
+    entries, is_whole = _merge_ends(ranks, _MERGED_BYTES)
     lines = [f"[{phrases.spans(entry.ranks)}] {entry.line.text}" for entry in entries]
-    kept = _last_that_fit(reversed(lines), _MERGED_BYTES)
-    return kept if is_whole and len(kept) == len(lines) else [_rest(ranks[0].log.parent), *kept]
+    return lines if is_whole else [_rest(ranks[0].log.parent), *lines]
 
 
 def _tabbed(run: Run) -> list[int]:
@@ -89,52 +102,63 @@ def _share(budget: int, rank: Rank, ranks: Sequence[Rank]) -> int:
     return budget * 3 // 4 // len(ranks) + (budget // 4 if rank is ranks[0] else 0)
 
 
-def _section(name: str, text: str, is_open: bool) -> str:
-    return (
-        f"<details{' open' * is_open}><summary>{name}</summary>"
-        f'<div class="xm-end"><pre class="xm-log">{text}</pre></div></details>'
-    )
-
-
 def _own(rank: Rank, budget: int) -> str:
-    screen, lines = rank.screen, rank.screen.lines
-    kept = _last_that_fit((markup.line(line, screen) for line in reversed(lines)), budget)
-    if len(kept) < len(lines) or not screen.is_whole:
-        kept.insert(0, f"<i>{markup.escape(_rest(rank.log))}</i>")
-    return "\n".join(kept)
+    kept, is_whole = _end(rank, budget, _MERGED_LINES)
+    lines = [
+        f'<span data-l="{line.number}">{markup.line(line, rank.screen)}</span>' for line in kept
+    ]
+    return "\n".join([_rest_html(rank.log)] * (not is_whole) + lines)
 
 
-def _merged(ranks: Sequence[Rank], budget: int = _MERGED_BYTES) -> str:
-    entries, is_whole = _merge_ends(ranks)
+def _merged(ranks: Sequence[Rank], budget: int) -> str:
+    entries, is_whole = _merge_ends(ranks, budget)
     screens = {rank.number: rank.screen for rank in ranks}
-    rendered = (
-        f"<i>[{phrases.spans(entry.ranks)}]</i> {markup.line(entry.line, screens[entry.ranks[0]])}"
-        for entry in reversed(entries)
+    lines = [
+        f'<span data-l="{own.ranks[0]}.{own.line.number}">'
+        + f"<i>[{phrases.spans(own.ranks)}]</i> " * (len(ranks) > 1)
+        + f"{markup.line(own.line, screens[own.ranks[0]])}</span>"
+        for own in entries
+    ]
+    return "\n".join(lines if is_whole else [_rest_html(ranks[0].log.parent), *lines])
+
+
+def _merge_ends(ranks: Sequence[Rank], budget: int) -> tuple[list[Merged], bool]:
+    """Each rank has a share of the budget, so that none is left out. Quiet ones pass it on."""
+    talkers = sorted(
+        (rank for rank in ranks if rank.screen.size), key=lambda rank: rank.screen.size
     )
-    kept = _last_that_fit(rendered, budget)
-    if len(kept) < len(entries) or not is_whole:
-        kept.insert(0, f"<i>{markup.escape(_rest(ranks[0].log.parent))}</i>")
-    return "\n".join(kept)
+    ends, is_whole, height = {}, True, _MERGED_LINES
+    for left, rank in zip(range(len(talkers), 0, -1), talkers, strict=True):
+        kept, has_all = _end(rank, budget // left, max(height // left, 1))
+        ends[rank.number], is_whole = kept, is_whole and has_all
+        budget, height = budget - sum(map(_cost, kept)), height - len(kept)
+    return merge(sorted(ends.items())), is_whole
 
 
-def _merge_ends(ranks: Sequence[Rank]) -> tuple[list[Merged], bool]:
-    talkers = [rank for rank in ranks if rank.screen.size]
-    height = max(_MERGED_LINES // max(len(talkers), 1), 4)
-    logs = [(rank.number, rank.screen.lines) for rank in talkers]
-    is_whole = all(rank.screen.is_whole for rank in talkers) and all(
-        len(lines) <= height for _, lines in logs
-    )
-    return merge((number, lines[-height:]) for number, lines in logs), is_whole
+def _end(rank: Rank, budget: int, height: int) -> tuple[list[Line], bool]:
+    """The last lines that fit, and at least a part of one. Also says whether that is all."""
+    lines, kept = rank.screen.lines, list[Line]()
+    for line in lines[: -height - 1 : -1]:
+        if _cost(line) > budget:
+            cut = phrases.shortened(line.text, max(len(line.text) * budget // _cost(line), 16))
+            return kept[::-1] or [line._replace(text=cut, styles="")], False
+        budget -= _cost(line)
+        kept.append(line)
+    return kept[::-1], len(kept) == len(lines) and rank.screen.is_whole
 
 
-def _last_that_fit(backwards: Iterable[str], budget: int) -> list[str]:
-    kept = []
-    for text in backwards:
-        budget -= 8 + (len(text) if text.isascii() else 6 * len(text))  # As JSON may write it.
-        if budget < 0:
-            break
-        kept.append(text)
-    return kept[::-1]
+@functools.lru_cache(maxsize=8192)
+def _size(text: str) -> int:
+    """As escaped HTML within JSON."""
+    return len(markup.escape(text)) + (0 if text.isascii() else 5 * len(text))
+
+
+def _cost(line: Line) -> int:
+    return _BYTES_A_LINE + _size(line.text) + (40 * len(set(line.styles)) + len(line.styles))
+
+
+def _rest_html(path: object) -> str:
+    return span("faint", markup.escape(_rest(path)))
 
 
 def _rest(path: object) -> str:

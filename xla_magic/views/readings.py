@@ -8,12 +8,15 @@ from collections.abc import Sequence
 
 from xla_magic import phrases
 from xla_magic.protocol.events import Bar, RankState
+from xla_magic.store.curves import AXES
 from xla_magic.store.run import Attempt, Rank, Run
 
 GLYPHS = {
     "starting": "◌",
     "running": "▶\N{VARIATION SELECTOR-15}",
     "waiting": "‖",
+    "paused": "‖",
+    "stopping": "■",
     "done": "✓",
     "succeeded": "✓",
     "failed": "✕",
@@ -30,6 +33,51 @@ def title(run: Run) -> str:
     if 0 < len(active) < run.world_size:
         ranks = f"{phrases.ranks(rank.number for rank in active)} of {run.world_size}"
     return f"{ranks} on {run.hardware}"
+
+
+def state(run: Run) -> str:
+    """Says more than `run.state` about a run that is not over."""
+    if run.ended is None and run.is_stopping:
+        return "stopping"
+    is_paused = any(rank.state == RankState.PAUSED for rank in run.ranks)
+    return "paused" if is_paused and run.ended is None else run.state
+
+
+def row(rank: Rank) -> str:
+    is_running = rank.state == RankState.RUNNING
+    bars = [f"{bar.label} {bar_text(bar, is_running=is_running)}" for bar in rank.pulse.bars]
+    values = [f"{phrases.shortened(name, 60)} {value}" for name, value in latest(rank)]
+    values[6:] = [f"{len(values) - 6:,} more"] * (len(values) > 6)
+    doing = rank.pulse.doing * is_running
+    parts = [rank.state, *(bars or [steps_text(rank)]), doing, *values, rank.error]
+    return ", ".join(part.strip() for part in parts if part)
+
+
+def charted(run: Run) -> list[tuple[str, Attempt]]:
+    """The latest attempt at each item, with the item's label."""
+    by_item = {attempt.item: attempt for attempt in run.attempts}
+    return [(run.items[item] if run.items else "", by_item[item]) for item in sorted(by_item)]
+
+
+def spreads(run: Run) -> dict[str, str]:
+    """The mean and the standard deviation of each number that the items have returned."""
+    columns: dict[str, list[float]] = {}
+    for numbers in run.returned.values():
+        for name, value in numbers.items():
+            columns.setdefault(name, []).append(value)
+    return {
+        name: f"{number(statistics.mean(own))} ± {statistics.stdev(own):.2g}"
+        if math.isfinite(sum(own))
+        else "nan"
+        for name, own in list(columns.items())[:6]
+        if len(own) > 1
+    }
+
+
+def device_text(rank: Rank) -> str:
+    health = rank.pulse.health
+    sizes = [own for own in (health.device_memory, health.device_memory_limit) if own is not None]
+    return " of ".join(map(phrases.size, sizes))
 
 
 def attempt_name(run: Run, attempt: Attempt) -> str:
@@ -63,7 +111,11 @@ def steps_text(rank: Rank) -> str:
 
 
 def latest(rank: Rank) -> list[tuple[str, str]]:
-    return [(name, number(values[-1])) for name, values in rank.series.items() if values]
+    return [
+        (name, number(values[-1]))
+        for name, values in rank.series.items()
+        if values and name not in AXES
+    ]
 
 
 def health_text(rank: Rank) -> str:

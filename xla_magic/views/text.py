@@ -9,7 +9,7 @@ from typing import TextIO
 from xla_magic import phrases
 from xla_magic.store.run import Rank, Run
 from xla_magic.store.screen import WIDTH, plain_lines
-from xla_magic.views import dashboard, readings
+from xla_magic.views import readings
 from xla_magic.views.rich import RichOutputs
 
 _MOST_BYTES = 500_000
@@ -77,9 +77,9 @@ class TextViewer(QuietViewer):
         if self._room < 0 or run.has_gap or not self._is_whole:
             lines.append(self._rest())
         lines += filter(None, [readings.fallbacks(ranks)])
-        _write(
-            sys.stdout, [*lines, f"{run.state.capitalize()} after {phrases.duration(run.elapsed)}"]
-        )
+        lines += [f"{name}: mean {spread}" for name, spread in readings.spreads(run).items()]
+        ending = f"{run.state.capitalize()} after {phrases.duration(run.elapsed)}. Run {run.id}"
+        _write(sys.stdout, [*lines, ending])
 
     def _new_lines(self, *, flush: bool) -> list[str]:
         run = self._run
@@ -134,8 +134,8 @@ class TextViewer(QuietViewer):
 
     def _progress(self) -> list[str]:
         with self._run.lock:
-            moving = [rank for rank in self._run.ranks if dashboard.row_text(rank) != rank.state]
-            row = f"[{moving[0].number}] {dashboard.row_text(moving[0])}" if moving else ""
+            moving = [rank for rank in self._run.ranks if readings.row(rank) != rank.state]
+            row = f"[{moving[0].number}] {readings.row(moving[0])}" if moving else ""
         is_news, self._row = row not in ("", self._row), row
         return [row] if is_news else []
 

@@ -56,12 +56,16 @@ def show_in_background(
         name = "xla_magic dashboard"
         threading.Thread(None, contextvars.copy_context().run, name, arguments, daemon=True).start()
     if mode != "none":
-        where, name = ("detached", f" {run.id}") if is_detached else ("in the background", "")
-        print(f"{readings.title(run)}, {where}. %xla_wait{name} joins it, %xla_stop{name} ends it.")
+        where = "detached" if is_detached else "in the background"
+        hints = f"%xla_wait {run.id} joins it, %xla_stop {run.id} ends it"
+        print(f"{readings.title(run)}, {where}. {hints}.")
 
 
 def show_once(run: Run) -> None:
-    bundle = dashboard.saved(run, with_report=True)
+    publish(dashboard.saved(run, with_report=True))
+
+
+def publish(bundle: dict[str, str]) -> None:
     if _mode("auto") == "text":
         print(bundle["text/plain"])
     else:

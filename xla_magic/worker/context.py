@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from xla_magic import phrases
 from xla_magic.backends.runtime import RankDevice, Runtime
@@ -17,6 +17,7 @@ from xla_magic.protocol.events import Notice
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.places import Place
+from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.ranks import Get, Job, Put, Stack
 from xla_magic.protocol.services import OutsideRank
 from xla_magic.serialization.unpickling import UnpickleContext
@@ -28,6 +29,13 @@ from xla_magic.worker.hooks import H, Hook, Hooks
 everyone: list[RankContext] = []
 """This process's ranks. Empty in the kernel and in the fork server."""
 local = threading.local()
+T = TypeVar("T")
+
+
+class Timer(Protocol):
+    def time(self, kind: Kind, call: Callable[[], T], tensors: list[Any] | None = None) -> T: ...
+
+    def note_upload(self, caller: types.FrameType, tensor: Any) -> None: ...
 
 
 def find() -> RankContext | None:
@@ -52,6 +60,8 @@ class RankContext:
 
     rank_device: RankDevice
     job: Job
+    timer: Timer
+    """The hook that keeps the time puts itself here."""
 
     def __init__(
         self,
@@ -161,6 +171,12 @@ class RankContext:
 
     def place(self) -> str:
         return places.describe(self.stack())
+
+    def timed(self, kind: Kind, call: Callable[[], T], tensors: list[Any] | None = None) -> T:
+        return self.timer.time(kind, call, tensors)
+
+    def note_upload(self, caller: types.FrameType, tensor: Any) -> None:
+        self.timer.note_upload(caller, tensor)
 
     def stepped(self) -> None:
         self.hooks.stepped()

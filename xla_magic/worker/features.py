@@ -15,7 +15,6 @@ from xla_magic.worker import (
     peers,
     progress,
     prompts,
-    recompiles,
     rich_output,
     trainers,
     user_modules,
@@ -23,6 +22,7 @@ from xla_magic.worker import (
 from xla_magic.worker.checks import batches, lost_writes, models, observations
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
+from xla_magic.worker.timing import clock, traces
 
 HOOKS: tuple[Callable[[RankContext], Hook], ...] = (
     prompts.Prompts,
@@ -32,7 +32,8 @@ HOOKS: tuple[Callable[[RankContext], Hook], ...] = (
     user_modules.PinnedModules,
     user_modules.EditedModules,
     rich_output.Figures,
-    recompiles.RecompileCheck,
+    clock.Clock,
+    traces.Traces,
     progress.Progress,
     batches.BatchChecks,
     models.ModelChecks,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 import time
@@ -124,8 +125,10 @@ class JobRunner:
             if {"torch", "torch seed"} & payload.process_state.keys():
                 rank.runtime.seed()
             process_state.restore_on_device(payload.process_state, place.device)
-        if job.item >= 0:
-            namespace[payload.item_name] = payload.items[job.item]
+        for path, value in zip(
+            payload.item_names, payload.items[job.item] if job.item >= 0 else (), strict=True
+        ):
+            _assign(namespace, path, value)
         return arrived, payload
 
     def _run_cell(self, job: Job, arrived: dict[str, Any], payload: Payload) -> object:
@@ -163,12 +166,26 @@ class JobRunner:
         problems = returning.send_results(rank, names) if names else {}
         is_shown = returning.sends_outs(rank) and value is not None
         shown = rich_output.last_value(rank, value) if is_shown else {}
+        sent = [name for name in names if name not in problems]
+        numbers = returning.numbers(rank, sent)
         rank.namespace.pop(RETURN_VALUE, None)
         exits.flush_files()
         rank.is_interruptible = False
-        rank.channel.send(
-            Finished(counts, problems, shown, [n for n in names if n not in problems])
-        )
+        rank.channel.send(Finished(counts, problems, shown, sent, numbers))
+
+
+def _assign(namespace: dict[str, Any], path: str, value: object) -> None:
+    """As in --each CFG.lr=..., where CFG may also be a dict."""
+    *way, last = path.split(".")
+    owner: Any = namespace
+    for name in way:
+        owner = owner[name] if isinstance(owner, dict) and name in owner else getattr(owner, name)
+    if owner is namespace or (isinstance(owner, dict) and last in owner):
+        owner[last] = value
+    else:
+        object.__setattr__(owner, last, value) if dataclasses.is_dataclass(
+            type(owner)
+        ) else setattr(owner, last, value)
 
 
 def send_diagnostics(rank: RankContext) -> None:

@@ -6,7 +6,6 @@ Reading a lazy XLA scalar would run its graph early, so it waits for the step th
 from __future__ import annotations
 
 import collections
-import itertools
 import math
 import numbers
 import sys
@@ -21,19 +20,20 @@ from xla_magic.protocol.events import Logged
 
 _READ_EVERY_SECONDS = 0.4
 _MOST_WAITING = 1024
-_MOST_IN_A_MESSAGE = 20_000
+_MOST_IN_A_MESSAGE = 5000
 
 
-Point = tuple[str, float, int, int]
-"""A name, a value, and the call and the step that Logged describes."""
+Call = tuple[int, int, dict[str, Any]]
+"""Its number, the step, and the values. It stays whole, since one of them may be the others' x."""
 History = dict[str, tuple["array[float]", "array[int]", "array[int]"]]
 
 
 class Metrics:
     def __init__(self, scalars: Scalars) -> None:
         self._scalars = scalars
-        self._ready: collections.deque[Point] = collections.deque()
-        self._waiting: list[tuple[str, Scalar, int, int]] = []
+        self._ready: collections.deque[Call] = collections.deque()
+        self._waiting: list[Call] = []
+        """Some of their values are Scalars."""
         self._old = 0
         """How many of those waiting were logged before the last step but one."""
         self._read_at = 0.0
@@ -43,26 +43,27 @@ class Metrics:
         self.is_muted = False
 
     def add(self, values: Mapping[str, Any], step: int) -> None:
-        self.calls += 1
+        kept: dict[str, Any] = {}
+        waits = bool(self._waiting)
         for name, value in values.items():
             number = value if type(value) is float else as_number(name, value)
-            if self.is_muted:
-                continue
-            if number is not None and not self._waiting:
-                self._ready.append((str(name), number, self.calls, step))
-                continue
-            scalar = self._scalars.keep(value.detach()) if number is None else Scalar(number)
-            self._waiting.append((str(name), scalar, self.calls, step))
-            if len(self._waiting) % _MOST_WAITING == 0:  # A loop with no step, as on CUDA.
-                self.collect()
+            kept[str(name)] = self._scalars.keep(value.detach()) if number is None else number
+            waits |= number is None
+        if self.is_muted:
+            return
+        self.calls += 1
+        (self._waiting if waits else self._ready).append((self.calls, step, kept))
+        if waits and len(self._waiting) % _MOST_WAITING == 0:  # A loop with no step, as on CUDA.
+            self.collect()
 
     def replay(self, history: History) -> None:
         """Add an earlier run's points."""
-        before = self.calls
-        for name, (values, calls, steps) in history.items():
-            later = (call + before for call in calls)
-            self._ready.extend(zip(itertools.repeat(name), values, later, steps, strict=False))
-            self.calls = max(self.calls, calls[-1] + before)
+        calls: dict[tuple[int, int], dict[str, Any]] = {}
+        for name, columns in history.items():
+            for value, call, step in zip(*columns, strict=True):
+                calls.setdefault((call, step), {})[name] = value
+        for (_, step), values in sorted(calls.items()):
+            self.add(values, step)
 
     def stepped(self) -> None:
         """Read what earlier steps computed. Reading this step's would wait for the device."""
@@ -72,26 +73,29 @@ class Metrics:
 
     def collect(self, count: int | None = None, *, at_end: bool = False) -> None:
         self._read_at = time.monotonic()
-        done = []
-        for point in self._waiting[:count]:
-            if self._scalars.is_computed(point[1]):
-                done.append(point)
+        done, scalars = [], []
+        for call in self._waiting[:count]:
+            own = [value for value in call[2].values() if type(value) is Scalar]
+            if all(map(self._scalars.is_computed, own)):
+                done.append(call)
+                scalars += own
             elif not at_end:
                 break
         del self._waiting[: len(done)]
         self._old = 0
         with suppress(RuntimeError):  # The step failed, and says so by itself.
-            self._scalars.read([point[1] for point in done])
-            self._ready.extend((name, own.value, call, step) for name, own, call, step in done)
+            self._scalars.read(scalars)
+            self._ready.extend(done)
 
     def take(self) -> Iterator[Logged]:
         for start in range(len(self._ready), 0, -_MOST_IN_A_MESSAGE):
             logged = Logged(*(collections.defaultdict[str, Any](list) for _ in range(3)))
             for _ in range(min(start, _MOST_IN_A_MESSAGE)):
-                name, value, call, step = self._ready.popleft()
-                logged.values[name].append(value)
-                logged.calls[name].append(call)
-                logged.steps[name].append(step)
+                call, step, own_values = self._ready.popleft()
+                for name, value in own_values.items():
+                    logged.values[name].append(value.value if type(value) is Scalar else value)
+                    logged.calls[name].append(call)
+                    logged.steps[name].append(step)
             if self.history is not None:
                 for name, values in logged.values.items():
                     own = self.history.setdefault(name, (array("d"), array("q"), array("q")))

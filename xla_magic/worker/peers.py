@@ -10,9 +10,11 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from xla_magic import phrases
+from xla_magic.protocol.profiles import Kind
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
+from xla_magic.worker.timing import clock
 
 T = TypeVar("T")
 _ENVELOPE_BYTES = 248
@@ -57,7 +59,8 @@ class Peers:
         buffers = [bytearray(data) for _ in range(len(self.members) + 1)]
         own, *rows = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers)
         _latest.append((own, rows))
-        process_groups.finish(self._group.allgather([rows], [own]))
+        work = self._group.allgather([rows], [own])
+        clock.timed(Kind.PEERS, lambda: process_groups.finish(work))
         return buffers[1:]
 
 

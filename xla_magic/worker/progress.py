@@ -23,9 +23,11 @@ from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.metrics import History, Metrics, first_not_finite
+from xla_magic.worker.timing.clock import Clock
 
 _BEAT_SECONDS = 0.25
 _BEATS_A_REPORT = 2
+_PROFILE_SECONDS = 1.9
 
 
 def install(patcher: Patcher) -> None:
@@ -42,6 +44,7 @@ def install(patcher: Patcher) -> None:
 
 class Progress(Hook):
     _places: dict[str, str]
+    _profile_due: float
 
     def __init__(self, rank: RankContext) -> None:
         self._rank = rank
@@ -108,14 +111,14 @@ class Progress(Hook):
             self.earlier_updates = saved[1] - self.updates
 
     def _reset(self) -> None:
-        self.bars = Bars()
+        self.bars = Bars(lambda: self.updates)
         self.metrics = Metrics(self._rank.runtime.scalars)
         self._steps = self.updates = self.earlier_updates = 0
         self._updates_by: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._places = {}
         """Where each name was first logged."""
         self._beats = itertools.count()
-        self._sent = Pulse()
+        self._sent, self._profile_due = Pulse(), _PROFILE_SECONDS / 2
 
     def _beat(self) -> None:
         while self._running.wait():
@@ -154,7 +157,14 @@ class Progress(Hook):
             compile_seconds=max(now.compile_seconds - self._before.compile_seconds, 0),
         )
         grown = max(system.own_memory() - self._inherited, 0)
-        pulse = Pulse(self.bars.read(), health, grown >> 20 << 20)
+        clock = rank.hooks.find(Clock)
+        times, profile = clock.report()
+        pulse = Pulse(
+            self.bars.read(), health, grown >> 20 << 20, times, clock.step_seconds, clock.doing()
+        )
+        if profile.seconds >= self._profile_due or not self._running.is_set():
+            self._profile_due = profile.seconds + _PROFILE_SECONDS
+            rank.channel.send(profile)
         if pulse != self._sent:
             self._sent = pulse
             rank.channel.send(pulse)

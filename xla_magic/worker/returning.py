@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.hosts import Chunk
 from xla_magic.protocol.ranks import RETURN_VALUE, Rescued
@@ -47,3 +49,15 @@ def rescue(rank: RankContext, wanted: list[str]) -> None:
             with suppress(Exception):  # The failure that has been reported is the one that counts.
                 problems = send_results(rank, batch)
                 rank.channel.send(Rescued([name for name in batch if name not in problems]))
+
+
+def numbers(rank: RankContext, names: list[str]) -> dict[str, float]:
+    found = {}
+    for name in names if rank.job.item >= 0 else ():
+        value, label = rank.namespace[name], "result" if name == RETURN_VALUE else name
+        parts = itertools.islice(value.items(), 8) if type(value) is dict else [(None, value)]
+        for key, part in parts:
+            if isinstance(part, int | float) or getattr(part, "shape", None) == ():
+                with suppress(TypeError, ValueError, OverflowError):
+                    found[label if key is None else f"{label}.{key}"[:60]] = float(part)
+    return found

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import linecache
-import sys
 import traceback
 from collections.abc import Iterable
 from types import FrameType
@@ -70,14 +69,6 @@ def chain_of(error: BaseException) -> list[BaseException]:
         if earlier is None or any(earlier is link for link in chain):
             return chain
         chain.insert(0, earlier)
-
-
-def calling_line(cells: Cells) -> tuple[str, int]:
-    """The innermost line of notebook code. Quick enough to ask at every step."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename not in cells.labels:
-        frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
 
 
 def _text(error: BaseException) -> str:

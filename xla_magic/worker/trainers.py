@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from xla_magic.integrations import lightning, transformers
 from xla_magic.patches.patcher import Patcher
-from xla_magic.worker import context, peers
+from xla_magic.worker import calls, context, peers
 from xla_magic.worker.orderly_stop import OrderlyStop
-from xla_magic.worker.progress import Progress
 from xla_magic.worker.stop_votes import StopVotes, Vote
 
 
 def install(patcher: Patcher) -> None:
     for integration in (lightning, transformers):
         integration.watch_training(patcher, _Training)
+        integration.forward_metrics(patcher, calls.log)
 
 
 class _Training:
@@ -28,7 +27,6 @@ class _Training:
         is_shared = world_size == len(rank.active) or rank.plan.spmd
         self._peers = peers.find("the trainer's step") if is_shared else peers.Peers()
         self._votes, self._stop = StopVotes(len(self._peers.members)), rank.hooks.find(OrderlyStop)
-        self._progress = rank.hooks.find(Progress)
         self._saving = contextlib.ExitStack()
         self._saving.enter_context(self._stop.saver())
 
@@ -43,9 +41,6 @@ class _Training:
     def stop(self, text: str) -> NoReturn:
         self._peers.exchange(None)  # One of them may still be writing.
         self._stop.stop(text)
-
-    def log(self, values: Mapping[str, Any], step: int) -> None:
-        self._progress.metrics.add(values, step)
 
     def close(self) -> None:
         self._saving.close()

@@ -70,7 +70,8 @@ class EditedModules(Hook):
         if edited:
             self._rank.warn(
                 f"{edited[0]} was edited after the kept ranks imported it. To use the new code, "
-                f"call importlib.reload({edited[0]}) in the cell, or start afresh with %xla_stop."
+                f"call importlib.reload({edited[0]}) in the cell, or start afresh with "
+                f"%xla_stop {self._rank.job.run}."
             )
 
     def cell_ended(self) -> None:

@@ -46,6 +46,8 @@ def kernel(connected, pod):
     for home in (pod.notebook, *pod.homes.values()):
         for path in home.glob("[!.]*"):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for home in pod.homes.values():  # A detached run keeps its folder on the first host.
+        shutil.rmtree(home / ".xla_magic", ignore_errors=True)
 
 
 def idle_ranks(kernel):

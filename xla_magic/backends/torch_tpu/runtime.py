@@ -12,7 +12,7 @@ import torch
 import torch._dynamo.backends.common  # TorchTPU needs these, and they take seconds to import.
 import torch._inductor.compile_fx
 
-from xla_magic.backends import compilation_cache
+from xla_magic.backends import compilation_cache, reads
 from xla_magic.backends.runtime import RankDevice
 from xla_magic.backends.torch_dist.runtime import TorchDistRuntime
 from xla_magic.backends.torch_tpu.kernel_guard import AUTOLOAD
@@ -23,6 +23,7 @@ from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Patcher
 from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.services import CurrentRank
 
 _OUR_DOING = r"<TorchTpu/(Performance/TcMalloc/|ApiStage/ExperimentalApi/> the TORCH_TPU_)"
@@ -31,12 +32,17 @@ _TIER_2 = "TORCH_TPU_TIER2_COMPILATION_CACHE"
 
 class TorchTpuRuntime(TorchDistRuntime):
     scalars: TpuScalars
+    is_lazy = True
     group_backend = "cpu:gloo,tpu:tpu_dist"
 
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         super().__init__(services, patcher)
         self.scalars = TpuScalars()
         self._reports_memory = True
+        self._compiled = 0, 0.0
+        reads.install(
+            patcher, services, lambda tensor: not self.scalars.sync.is_materialized(tensor)
+        )
         torch_parameters.install(patcher)
         accelerate.adapt_to_torch_tpu(patcher, services)
         patcher.apply(catalog.TPU_RUNTIME, self._take_internals)
@@ -73,7 +79,7 @@ class TorchTpuRuntime(TorchDistRuntime):
 
     def sync(self) -> None:
         self.scalars.finish()
-        torch.accelerator.synchronize()
+        self.services().timed(Kind.DEVICE, torch.accelerator.synchronize, [])
 
     def close(self) -> None:
         super().close()
@@ -96,6 +102,12 @@ class TorchTpuRuntime(TorchDistRuntime):
 
     def compilations(self) -> int:
         return int(self._native._get_cache_misses())
+
+    def compile_seconds(self) -> float:
+        if self._compiled[0] != self.compilations():
+            health = self.health(self.enter(0))
+            self._compiled = health.compilations, health.compile_seconds
+        return self._compiled[1]
 
     def _take_internals(self, editor: Editor) -> None:
         internal: Any = editor.module._internal

@@ -68,7 +68,10 @@ class _Collectives:
         self, kind: str, values: list[Tensor], scale: float, groups: Groups, *_: object
     ) -> None:
         if not values:
-            raise ValueError("all_reduce of an empty list would crash on a TPU.")
+            raise ValueError(
+                "all_reduce of an empty list would crash on a TPU. In xm.optimizer_step, it means "
+                "that the optimizer has no gradients: create it in the cell, for the cell's model."
+            )
         reduced = self._reduced("all_reduce", kind, values, scale, groups)
         _assign(values, [self._placed(part) for part in reduced])
 

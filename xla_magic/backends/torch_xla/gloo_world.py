@@ -17,6 +17,7 @@ from torch import Tensor
 from xla_magic import phrases
 from xla_magic.backends.process_groups import RelayedStore, finish, gloo_group
 from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.services import CurrentRank
 
 _DIGEST_BYTES = 16
@@ -73,7 +74,7 @@ class GlooWorld:
         with self._entered(call, tensors) as (group, rows):
             if rows is None:
                 flat = _join(tensors).view(*dtypes)
-                finish(group.allreduce([flat]))
+                self._transfer(group.allreduce([flat]))
             else:
                 flat = _fold(kind, [row.clone().view(*dtypes) for row in rows])
         return _split(flat.view(torch.uint8), tensors)
@@ -121,8 +122,9 @@ class GlooWorld:
             outgoing[:, _DIGEST_BYTES:end] = _join(tensors)
         incoming = torch.empty_like(outgoing)
         with self._services().collective(call.members, call.operation) as number:
-            group, store = self._group(call.members)
-            finish(group.alltoall_base(incoming, outgoing, [], []))
+            group, store = self._services().timed(Kind.PEERS, lambda: self._group(call.members))
+            meeting = group.alltoall_base(incoming, outgoing, [], [])
+            self._services().timed(Kind.PEERS, lambda: finish(meeting))
             if not bool((incoming[:, :_DIGEST_BYTES] == digest).all()):
                 raise CollectiveMismatch(self._disagreement(store, number, call, text))
             yield group, incoming[:, _DIGEST_BYTES:end] if end <= _ENVELOPE_BYTES else None
@@ -130,8 +132,12 @@ class GlooWorld:
     def _rows(self, group: Any, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
         own = _join(tensors)
         rows = [torch.empty_like(own) for _ in call.members]
-        finish(group.allgather([rows], [own]))
+        self._transfer(group.allgather([rows], [own]))
         return rows
+
+    def _transfer(self, work: Any) -> None:
+        """All ranks have come by now. On a TPU, this is the device's work."""
+        self._services().timed(Kind.DEVICE, lambda: finish(work), [])
 
     def _group(self, members: Sequence[int]) -> tuple[Any, RelayedStore]:
         name = f"{self._services().era()}/{phrases.spans(members)}"

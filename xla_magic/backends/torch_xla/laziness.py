@@ -10,18 +10,19 @@ import collections
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch_xla
 
-from xla_magic.backends.torch_xla import reads
+from xla_magic.backends import reads
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.mistakes import Mistake
-from xla_magic.protocol.services import CurrentRank, OutsideRank
+from xla_magic.protocol.profiles import Kind
+from xla_magic.protocol.services import CurrentRank
 
 _XLAC = torch_xla._XLAC
 _MOST_STEPS = 10
@@ -44,6 +45,7 @@ class _Account:
     layers: int = 0
     has_backward: bool = False
     searches: int = 0
+    """Each flush of ours searches the variables."""
     is_unseen: bool = False
 
 
@@ -51,7 +53,7 @@ class Laziness:
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         self._services = services
         self._accounts: dict[int, _Account] = collections.defaultdict(_Account)
-        reads.install(patcher, self._read)
+        reads.install(patcher, services, self._read)
         patcher.wrap(catalog.XLA_PARTIAL_SYNC, self._sync_some)
         patcher.wrap(catalog.BACKWARD, self._backward)
 
@@ -91,6 +93,7 @@ class Laziness:
     def unseen(self, *, keeps_track: bool = True) -> Iterator[None]:
         """Around work of ours. What it computes of the user's variables still counts as waiting."""
         own = self.own
+        own.searches += keeps_track
         carried = list(self._waiting_variables(own)) if keeps_track and own.waiting else []
         own.is_unseen = True
         try:
@@ -100,7 +103,6 @@ class Laziness:
         own.waiting.update(_sources(carried))
 
     def _waiting_variables(self, own: _Account) -> Iterator[torch.Tensor]:
-        own.searches += 1
         values: Any = self._services().variables() if own.searches <= _MOST_SEARCHES else ()
         for value in values:
             if issubclass(type(value), torch.nn.Module):
@@ -111,17 +113,20 @@ class Laziness:
                 parts = parts if type(value) in (dict, list, tuple) else [value]
                 yield from (part for part in itertools.islice(parts, 16) if _waits(part, own))
 
-    def _read(self, tensor: torch.Tensor, read: Callable[[], Any]) -> Any:
-        with contextlib.suppress(OutsideRank):
-            self._note_read([tensor])
-        return read()
+    def _read(self, tensor: torch.Tensor) -> bool:
+        """What a flush of ours has computed would be pending on a TPU."""
+        own = self.own
+        self._note_read([tensor])
+        return not own.is_unseen and (own.searches > 0 or _is_pending(tensor))
 
     def _sync_some(self, original: Original, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
         """xm.save does this on every rank, and torch.compile for its inputs."""
         self._note_read(tensors)
         if kwargs.get("sync_xla_data", True):
             self.own.steps.clear()
-        return original(tensors, *args, **kwargs)
+        return self._services().timed(
+            Kind.READ, lambda: original(tensors, *args, **kwargs), tensors
+        )
 
     def _note_read(self, tensors: list[torch.Tensor]) -> None:
         """A read leaves the tensor pending, so a second one runs the collective again."""

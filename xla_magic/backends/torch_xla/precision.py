@@ -30,8 +30,8 @@ class PrecisionCheck:
             self._services().warn(
                 f"This computes in float32, although bfloat16 was asked for. torch_xla read "
                 f"{wanted} when these ranks got their first XLA tensor, and it was set later, as "
-                f"by Accelerator(mixed_precision='bf16'). Add --env {wanted}=1, after %xla_stop if "
-                "the ranks are kept.",
+                f"by Accelerator(mixed_precision='bf16'). Add --env {wanted}=1, on fresh "
+                "ranks.",
                 Mistake.PRECISION,
             )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ import torch_xla.runtime as xr
 
 from xla_magic.backends import compilation_cache, process_groups
 from xla_magic.backends.runtime import RankDevice, Runtime
-from xla_magic.backends.torch_xla import cpu_collectives, device_loader, fsdp, recomputation
+from xla_magic.backends.torch_xla import cpu_collectives, device_loader, fsdp, graphs, recomputation
 from xla_magic.backends.torch_xla.backend import loads_its_cache
 from xla_magic.backends.torch_xla.gloo_world import GlooWorld
 from xla_magic.backends.torch_xla.graph_log import GraphLog
@@ -30,19 +31,24 @@ from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
+from xla_magic.protocol.profiles import Change, Kind
 from xla_magic.protocol.services import CurrentRank
 
 _XLAC = torch_xla._XLAC
+_READ = "aten::_local_scalar_dense"
 _LAUNCH_BARRIER = "xla_tpu_use_enhanced_launch_barrier"
 
 
 class XlaRuntime(Runtime):
+    is_lazy = True
+
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         super().__init__(services, patcher)
         self.scalars = XlaScalars(patcher)
-        self._reports_memory = True
+        self._reports_memory, self._compiled = True, (0, 0.0)
         self._stores: list[dist.Store] = []
         patcher.apply(catalog.XLA_STEPS, self._count_steps)
+        patcher.wrap(catalog.XLA_WAITS, self._wait)
         patcher.wrap(catalog.XLA_SPMD, self._use_spmd)
         patcher.wrap(catalog.XLA_SPAWN, self._spawn_here)
         patcher.replace(catalog.XLA_STORE, self._meet)
@@ -123,7 +129,7 @@ class XlaRuntime(Runtime):
 
     def health(self, rank_device: RankDevice) -> Health:
         count, nanoseconds, _ = _XLAC._xla_metric_data("CompileTime") or (0, 0, ())
-        fallbacks = set(_XLAC._get_executed_fallback_ops()) - {"aten::_local_scalar_dense"}
+        fallbacks = self.fallbacks()
         memory = {}
         if self.plan.device == "tpu" and self._reports_memory:
             self._reports_memory = False
@@ -135,6 +141,36 @@ class XlaRuntime(Runtime):
 
     def compilations(self) -> int:
         return _XLAC._xla_counter_value("UncachedCompile") or 0
+
+    def compile_seconds(self) -> float:
+        """The metric comes with up to a thousand samples, so it is read only when it may be new."""
+        if self._compiled[0] != self.compilations():
+            count, nanoseconds, _ = _XLAC._xla_metric_data("CompileTime") or (0, 0, ())
+            self._compiled = count, nanoseconds / 1e9
+        return self._compiled[1]
+
+    def is_compiling(self) -> bool:
+        self.compile_seconds()
+        return self._compiled[0] < self.compilations()
+
+    def fallbacks(self) -> dict[str, int]:
+        names = (own for own in _XLAC._get_executed_fallback_ops() if own != _READ)
+        return {name: _XLAC._xla_counter_value(name) or 0 for name in names}
+
+    def record_lines(self, is_on: bool) -> None:
+        if not os.environ.get("XLA_IR_DEBUG"):
+            _XLAC._set_ir_debug(is_on)
+
+    def read_graph(self, tensors: list[Any] | None) -> graphs.Graph | None:
+        return graphs.read(tensors)
+
+    def compare_graphs(self, old: Any, new: Any) -> Change | None:
+        return graphs.compare(old, new)
+
+    def start_trace(self, folder: str) -> Callable[[], object]:
+        profiler = importlib.import_module("torch_xla.debug.profiler")
+        profiler.start_trace(folder)
+        return lambda: (xm.wait_device_ops(), profiler.stop_trace())
 
     def take_compiled(self) -> dict[str, float]:
         return self._graph_log.take() if self._graph_log else {}
@@ -159,8 +195,11 @@ class XlaRuntime(Runtime):
             return original(*args, **kwargs)
 
     def flush(self, *, is_users: bool = False) -> None:
+        device = _XLAC._xla_get_default_device()
         with self._laziness.unseen():
-            self._step_marker(_XLAC._xla_get_default_device(), [], wait=False, reset_scope=False)
+            self.services().timed(
+                Kind.DEVICE, lambda: self._step_marker(device, [], wait=False, reset_scope=False)
+            )
         if is_users:
             self._laziness.synced()
 
@@ -168,8 +207,11 @@ class XlaRuntime(Runtime):
         self._step_marker = _XLAC._xla_step_marker
         editor.wrap("_XLAC._xla_step_marker", self._step)
 
+    def _wait(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        return self.services().timed(Kind.DEVICE, lambda: original(*args, **kwargs), [])
+
     def _step(self, original: Original, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
+        self.services().timed(Kind.DEVICE, lambda: original(*args, **kwargs))
         self._laziness.synced()
         self._precision.check()
         self.services().stepped()

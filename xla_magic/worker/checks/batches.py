@@ -12,6 +12,7 @@ from xla_magic.diagnostics import suppress
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.mistakes import Mistake
+from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.ranks import Digest
 from xla_magic.serialization.payload import Payload
 from xla_magic.worker import context
@@ -19,6 +20,7 @@ from xla_magic.worker.checks import samples
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.progress import Progress
+from xla_magic.worker.timing.clock import Clock, timed
 
 
 def install(patcher: Patcher) -> None:
@@ -29,6 +31,7 @@ def install(patcher: Patcher) -> None:
     def watch_prefetching(editor: Editor) -> None:
         editor.wrap("ParallelLoader.__init__", _begin_prefetching)
         editor.wrap("PerDeviceLoader.next", _next_prefetched)
+        editor.wrap("ParallelLoader.next_item", _wait_for_input)
 
     patcher.apply(catalog.SAME_BATCHES, watch)
     patcher.apply(catalog.XLA_PREFETCH, watch_prefetching)
@@ -44,6 +47,7 @@ class _Pass:
     """Whether it would be a mistake if the other ranks had the same batches."""
     first_batch: Digest | None = None
     batches: int = 0
+    length: int = 0
     trains: bool = False
 
 
@@ -120,9 +124,16 @@ def _begin_prefetching(original: Original, self: Any, *args: Any, **kwargs: Any)
     original(self, *args, **kwargs)
 
 
+def _wait_for_input(original: Original, *args: Any) -> Any:
+    return timed(Kind.INPUT, lambda: original(*args))
+
+
 def _next_prefetched(original: Original, batches: Any) -> Any:
     batch, checks = original(batches), context.current().hooks.find(BatchChecks)
-    checks.current = checks.by_thread.get(batches._loader._threads[0])
+    own = checks.current = checks.by_thread.get(batches._loader._threads[0])
+    count = vars(batches)["_xla_magic_count"] = vars(batches).get("_xla_magic_count", 0) + 1
+    is_last = own is not None and count == own.length
+    context.current().hooks.find(Clock).note_input(own and own.place, batch, is_last=is_last)
     return batch
 
 
@@ -131,7 +142,7 @@ def _begin_loading(original: Original, loader: Any) -> Any:
     import torch
     from torch.utils.data import DistributedSampler
 
-    batches, rank = original(loader), context.find()
+    batches, rank = _wait_for_input(original, loader), context.find()
     if not rank or rank.is_child:
         return batches
     checks, sampler = (
@@ -142,11 +153,10 @@ def _begin_loading(original: Original, loader: Any) -> Any:
     place = rank.place() if threading.current_thread() is rank.thread else checks.begun_at
     own = _Pass(place, is_distributed and sampler.num_replicas > 1)
     batches._xla_magic_pass = checks.latest[place] = own
-    if (
-        type(sampler).__iter__ is DistributedSampler.__iter__
-        and sampler.shuffle
-        and len(loader) > 1
-    ):
+    if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        with suppress(TypeError, NotImplementedError):  # A sampler needs no length.
+            own.length = len(loader)
+    if type(sampler).__iter__ is DistributedSampler.__iter__ and sampler.shuffle and own.length > 1:
         own.order = len(sampler.dataset), id(sampler.dataset), sampler.seed + sampler.epoch
     if len(rank.active) > 1 and torch.is_grad_enabled() and loader not in checks.evaluating:
         checks.first_batch = None
@@ -162,11 +172,13 @@ def _next_batch(original: Original, batches: Any) -> Any:
     checks = rank.hooks.find(BatchChecks)
     if own.batches == 1 and own.first_batch:
         checks.read_on = own.first_batch
-    batch = original(batches)
+    batch = _wait_for_input(original, batches)
     own.batches += 1
     if thread is rank.thread:
         checks.current = own
         rank.runtime.batch_read()
+        if rank.runtime.is_lazy:
+            rank.hooks.find(Clock).note_input(own.place, batch, is_last=own.batches == own.length)
     elif thread not in checks.by_thread:
         checks.by_thread[thread] = own
     if own.batches == 1 and own.may_repeat and (leaves := list(_leaves(batch))):

@@ -1,0 +1,84 @@
+import os
+import subprocess
+
+import pytest
+
+from tests.conftest import require
+from tests.kernel import ROOT
+from tests.slow_cells import CASES, HEALTHY, SETUP, START, STEP
+
+FOUND = "[(own.where, own.kind, own.cause) for own in xla_magic.last_run().profile if own.fix]"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_planted_cause_is_the_first_advice(kernel, name):
+    kernel.run(SETUP)
+    kernel.run(CASES[name].cell())
+    found = kernel.value(FOUND)
+    assert found[0][:2] == (f"line {CASES[name].line}", CASES[name].kind), found
+    parts, whole = kernel.value(
+        "(r := xla_magic.last_run().ranks[0]).pulse.times, r.profiled.seconds"
+    )
+    assert sum(parts.values()) == pytest.approx(whole, abs=0.01)
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_cell_gets_no_advice(kernel, name):
+    kernel.run(SETUP)
+    assert "Warning" not in kernel.run(HEALTHY[name]).text
+    assert "Nothing avoidable" in kernel.run("%xla_profile").text, kernel.value(FOUND)
+
+
+def test_a_short_last_batch_and_a_read_in_an_earlier_cell_are_told_apart(kernel):
+    kernel.run(SETUP + "def is_good(loss):\n    return bool(loss < 1)")
+    kernel.run(f"""%%xla_spawn -n 1 --name named{START}for batch in MpDeviceLoader(DataLoader(Rows(), 10), device):
+    loss = model(**batch)['loss']
+    is_good(loss)
+    finish(loss, optimizer)""")
+    kernel.run("%%xla_spawn -n 1\npass")
+    text = kernel.run("%xla_profile -2").text
+    assert "input 'x' was [10, 1, 16] and is now [4, 1, 16]" in text and "drop_last=True" in text
+    assert "return bool(loss < 1)" in text and "cuts the step's graph, 1 times a step" in text
+
+
+def test_a_slow_run_says_so_once_while_it_is_going(kernel):
+    kernel.run(SETUP)
+    kernel.run("""%%xla_spawn -n 1 --backend torch --background
+while not os.path.exists('go'):
+    list(DataLoader(Rows(0.01), 4))""")
+    kernel.run("run = xla_magic.last_run()\nwhile not run.notices: time.sleep(0.1)")
+    assert "time.sleep(self.pause)" in kernel.run("%xla_profile").text
+    (kernel.folder / "go").touch()
+    assert kernel.run("%xla_wait").text.count("is avoidable (line 3") == 1
+
+
+def test_xprof_reads_a_trace(kernel):
+    xprof = os.environ.get("XLA_MAGIC_XPROF", ROOT / ".venv-xprof/bin/python")
+    require(os.path.exists(xprof), "needs xprof in .venv-xprof")
+    kernel.run(SETUP)
+    assert (
+        "xprof --logdir"
+        in kernel.run(f"%%xla_spawn -n 2 --trace{START}for _ in range(12):\n{STEP}").text
+    )
+    (path,) = kernel.folder.rglob("*.xplane.pb")
+    code = f"from xprof.convert import raw_to_tool_data as r; print(r.xspace_to_tool_data([{str(path)!r}], 'trace_viewer', {{}})[0])"
+    shown = subprocess.check_output(
+        ["unshare", "--map-root-user", "--net", xprof, "-c", code], text=True
+    )
+    assert "Execute" in shown
+    assert (
+        "torch.profiler"
+        in kernel.fail("%%xla_spawn --backend torch --trace\npass", "UsageError").error
+    )
+
+
+def test_an_out_of_memory_error_is_cut_to_what_matters(kernel):
+    """The text has the layout of libtpu's in public bug reports."""
+    tensor = '  {}. Size: {}\n     Operator: op_name="a"\n     Shape: {}{{1,0:T(8,128)}}\n     Unpadded size: 1.00G\n\n'
+    text = (
+        "RESOURCE_EXHAUSTED: XLA:TPU compile permanent error. Ran out of memory in memory space hbm. "
+        "Used 21.50G of 15.75G hbm. Exceeded hbm capacity by 5.75G.\n\n  Largest program allocations in hbm:\n\n"
+    ) + "".join(tensor.format(n, f"{9 - n}.00G", f"f32[{n},4096]") for n in range(1, 9))
+    error = kernel.fail(f"%%xla_spawn -n 1\nraise RuntimeError({text!r})").error
+    assert "needs 21.50 GiB, and the chip has 15.75 GiB" in error and "smaller batch" in error
+    assert "f32[1,4096] (8.00 GiB), f32[2,4096] (7.00 GiB)" in error and len(error.splitlines()) < 8

@@ -1,0 +1,53 @@
+"""Sees each read of a value from a lazy device, and each tensor that the cell sends there."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Editor, Patcher
+from xla_magic.protocol.profiles import Kind
+from xla_magic.protocol.services import CurrentRank, OutsideRank
+
+OnRead = Callable[[Any], bool]
+"""Takes the tensor, and says whether reading it runs a graph. Printing one goes through `to`."""
+
+
+def install(patcher: Patcher, services: CurrentRank, on_read: OnRead) -> None:
+    def watched(name: str) -> Callable[..., Any]:
+        original, is_compiling = getattr(torch.Tensor, name), torch.compiler.is_compiling
+
+        @functools.wraps(original)
+        def method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or tensor.is_meta or (name != "to" and tensor.is_cpu):
+                return original(tensor, *args, **kwargs)
+            try:
+                rank = services()
+            except OutsideRank:
+                return original(tensor, *args, **kwargs)
+            if not tensor.is_cpu and (name != "to" or _is_to_cpu(args, kwargs)):
+                kind = Kind.READ if on_read(tensor) else Kind.DEVICE
+                return rank.timed(kind, lambda: original(tensor, *args, **kwargs), [tensor])
+            moved = original(tensor, *args, **kwargs)
+            if tensor.is_cpu and not moved.is_cpu:
+                rank.note_upload(sys._getframe(1), moved)
+            return moved
+
+        return method
+
+    def watch(editor: Editor) -> None:
+        for path in catalog.TENSOR_READS.targets:
+            editor.replace(path, watched(path.removeprefix("Tensor.")))
+
+    patcher.apply(catalog.TENSOR_READS, watch)
+
+
+def _is_to_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    target = args[0] if args else kwargs.get("device")
+    target = target.device if isinstance(target, torch.Tensor) else target
+    return isinstance(target, str | torch.device) and str(target).startswith("cpu")

@@ -1,0 +1,93 @@
+"""Reads a graph before it runs, and says how it differs from an earlier one."""
+
+from __future__ import annotations
+
+import gc
+import re
+from typing import Any, NamedTuple
+
+import torch
+import torch_xla
+
+from xla_magic.diagnostics import suppress
+from xla_magic.protocol.profiles import Change, Kind, Line
+
+_XLAC = torch_xla._XLAC
+_NODE = re.compile(
+    r"^  %\d+ = (.+?) (\w+::\w+)\(.*?\)(?:.*location=\S*@(\S+):(\d+))?", re.MULTILINE
+)
+_INSTRUCTION = re.compile(r"^  (?:ROOT )?\S+ = (.*?)(?:, metadata=\{(.*)\})?$", re.MULTILINE)
+_SOURCE = re.compile(r'source_file="(.*?)" source_line=(\d+)')
+_NAMES = re.compile(r"%[\w.-]+")
+_LEAVES = ("xla::device_data", "prim::Constant")
+_NEIGHBOURS = 200
+
+
+class _Node(NamedTuple):
+    operation: str
+    shape: str
+    line: Line
+
+
+class Graph(NamedTuple):
+    nodes: list[_Node]
+    program: str
+    """As HLO, which alone shows the numbers that are part of an operation."""
+
+
+def read(tensors: list[Any] | None) -> Graph | None:
+    """Without `tensors`, of all that are pending."""
+    with suppress(RuntimeError):
+        if tensors is None:
+            every = (
+                own for own in gc.get_objects() if type(own) in (torch.Tensor, torch.nn.Parameter)
+            )
+            device = torch_xla.device()
+            on_xla = [own for own in every if own.device == device]
+            pending = zip(on_xla, _XLAC._check_tensor_need_materialization(on_xla), strict=True)
+            tensors = sorted(
+                (own for own, is_pending in pending if is_pending), key=_XLAC._xla_get_tensor_id
+            )
+        nodes = [
+            _Node("leaf" if name in _LEAVES else name, _dimensions(shape), (path, int(line or 0)))
+            for shape, name, path, line in _NODE.findall(_XLAC._get_xla_tensors_text(tensors))
+        ]
+        return Graph(nodes, _XLAC._get_xla_tensors_hlo(tensors)) if nodes else None
+    return None
+
+
+def compare(old: Graph, new: Graph) -> Change | None:
+    for index, (before, now) in enumerate(zip(old.nodes, new.nodes, strict=False)):
+        if before.operation != now.operation:
+            return _other_path(old, new, index)
+        if before.shape != now.shape:
+            what = "an input" if now.operation == "leaf" else f"the result of {now.operation}"
+            return Change(
+                Kind.SHAPE, f"{what} was {before.shape} and is now {now.shape}", _near(new, index)
+            )
+    if len(old.nodes) != len(new.nodes):
+        return _other_path(old, new, min(len(old.nodes), len(new.nodes)) - 1)
+    both = (_INSTRUCTION.findall(own.program) for own in (old, new))
+    for (before_text, _), (text, metadata) in zip(*both, strict=False):
+        if _NAMES.sub("", before_text) != _NAMES.sub("", text):
+            lines = tuple((path, int(line)) for path, line in _SOURCE.findall(metadata))
+            return Change(
+                Kind.NUMBER, "a Python number that is part of the graph has changed", lines
+            )
+    return None
+
+
+def _other_path(old: Graph, new: Graph, index: int) -> Change:
+    longer = max(old, new, key=lambda own: len(own.nodes))
+    counts = f"it had {len(old.nodes):,} operations and now has {len(new.nodes):,}"
+    return Change(Kind.PATH, f"the code took another path: {counts}", _near(longer, index))
+
+
+def _near(graph: Graph, index: int) -> tuple[Line, ...]:
+    """An input has the line of whatever first used it, and a library's line is of no use."""
+    after, before = graph.nodes[index:][:_NEIGHBOURS], graph.nodes[:index][::-1][:_NEIGHBOURS]
+    return tuple(dict.fromkeys(own.line for own in (*after, *before)))
+
+
+def _dimensions(shape: str) -> str:
+    return " and ".join(re.findall(r"\[.*?\]", shape)).replace(",", ", ")

@@ -1,0 +1,60 @@
+"""Starts and ends the process that forwards a run's curves to TensorBoard or W&B."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import subprocess
+import sys
+import tempfile
+
+from xla_magic import origins, phrases
+from xla_magic.controller.spec import RunSpec
+from xla_magic.protocol.events import Notice
+from xla_magic.store.recorder import Recorder
+
+_CLOSING_SECONDS = 120
+_CODE = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from xla_magic import tracking; tracking.main(*sys.argv[2:])"
+)
+
+
+class Trackers:
+    def __init__(self, spec: RunSpec, recorder: Recorder) -> None:
+        self._recorder, environment = recorder, spec.placement.environment
+        self._said = tempfile.TemporaryFile()  # noqa: SIM115
+        home = os.path.dirname(origins.OURS.rstrip(os.sep))
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _CODE, home, str(recorder.run.directory), *spec.trackers],
+            cwd=environment.cwd,
+            env={**environment.env, **spec.secrets},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=self._said,
+            start_new_session=True,
+        )
+        if "tensorboard" in spec.trackers:
+            recorder.emit(
+                Notice("To see the curves in TensorBoard: tensorboard --logdir runs", "note")
+            )
+
+    async def finish(self) -> None:
+        """Call it once the run's folder has every point."""
+        process = self._process
+        assert process.stdin
+        process.stdin.close()
+        try:
+            for _ in range(_CLOSING_SECONDS * 20):
+                if process.poll() is not None:
+                    break
+                await asyncio.sleep(0.05)
+        finally:
+            process.kill()
+            with self._said:
+                self._said.seek(0)
+                last = self._said.read().decode(errors="replace").strip().rpartition("\n")[2]
+            if process.wait():
+                why = phrases.shortened(last, 300) if process.returncode > 0 else "it took too long"
+                text = f"--track did not forward every point: {why}. Run.history() has them all."
+                self._recorder.emit(Notice(text))

@@ -1,0 +1,92 @@
+"""Where a rank's time goes. `Profiled` is stored with a run, so it is part of the format."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from xla_magic.protocol.messages import Message, StrEnum
+
+PARTS = {
+    "compiling": "compiling",
+    "device": "waiting for the device",
+    "input": "waiting for input",
+    "peers": "waiting for other ranks",
+    "fallback": "CPU fallbacks",
+    "python": "Python",
+}
+
+
+class Kind(StrEnum):
+    """Of a cost."""
+
+    COMPILE = "compile"
+    RECOMPILE = "recompile"
+    """For a reason that is not known."""
+    SHAPE = "shape"
+    LAST_BATCH = "last batch"
+    NUMBER = "number"
+    PATH = "path"
+    GENERATE = "generate"
+    READ = "read"
+    DEVICE = "device"
+    INPUT = "input"
+    PEERS = "peers"
+    SLOW_RANK = "slow rank"
+    FALLBACK = "fallback"
+    HOST = "host"
+    PYTHON = "python"
+
+
+FIXES: dict[str, str] = {
+    Kind.RECOMPILE: "Keep the shapes and the operations the same from step to step.",
+    Kind.SHAPE: "Pad to a fixed length, or mask values in place of leaving them out.",
+    Kind.LAST_BATCH: "The last batch is short. Give the DataLoader drop_last=True, or pad it.",
+    Kind.NUMBER: "Give the number as a tensor on the device, or slice before .to(device).",
+    Kind.PATH: "Do the same operations in every step, choose by torch.where, and sync each step.",
+    Kind.GENERATE: "Generate on the CPU, or in a loop of your own on a fixed, padded length.",
+    Kind.READ: "Use xla_magic.log(loss=loss) and torch.where, or read it after torch_xla.sync().",
+    Kind.INPUT: "Give the DataLoader more num_workers, or prepare the samples once, beforehand.",
+    Kind.SLOW_RANK: "Share this work evenly among the ranks, or move it out of the loop.",
+    Kind.FALLBACK: "Use operations of fixed shape, like torch.where, or do it before .to(device).",
+    Kind.HOST: "Move it out of the loop, or into the DataLoader's workers.",
+}
+
+
+@dataclass(frozen=True)
+class Cost(Message, tag="Cost"):
+    where: str
+    code: str
+    kind: str
+    """A value of Kind. It is stored as text, since later versions may know more."""
+    seconds: float
+    count: int = 0
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Profiled(Message, tag="Profiled"):
+    """A rank's costliest lines so far."""
+
+    seconds: float = 0
+    steps: int = 0
+    costs: list[Cost] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class TraceFile(Message):
+    """A piece of a file for XProf."""
+
+    name: str
+    data: bytes = b""
+
+
+Line = tuple[str, int]
+"""A file's path, and a line's number."""
+
+
+class Change(NamedTuple):
+    """Why a graph is a new one."""
+
+    kind: Kind
+    detail: str = ""
+    lines: tuple[Line, ...] = ()
+    """Where, the likeliest first. Some may be a library's."""

@@ -1,0 +1,58 @@
+"""--trace: records a few steps after warm-up for XProf, and sends the files to the controller."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from xla_magic.protocol.profiles import TraceFile
+from xla_magic.protocol.wire import CHUNK_BYTES
+from xla_magic.serialization.payload import Payload
+from xla_magic.worker.context import RankContext
+from xla_magic.worker.hooks import Hook
+from xla_magic.worker.timing.clock import Clock
+
+_WARM_STEPS, _TRACED_STEPS = 2, 4
+
+
+class Traces(Hook):
+    """A profiler covers a whole process, and the first of each host runs one."""
+
+    def __init__(self, rank: RankContext) -> None:
+        self._rank = rank
+        self._steps_left = 0
+        self._stop: Callable[[], object] | None = None
+
+    def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
+        is_first = self._rank.rank_device.local_rank == 0
+        self._steps_left = _TRACED_STEPS * (self._rank.job.trace and is_first)
+
+    def stepped(self) -> None:
+        if self._stop:
+            self._steps_left -= 1
+            if not self._steps_left:
+                self._finish()
+        elif self._steps_left and self._rank.hooks.find(Clock).warm_steps >= _WARM_STEPS:
+            self._folder = tempfile.TemporaryDirectory()
+            self._stop = self._rank.runtime.start_trace(self._folder.name)
+
+    def cell_ended(self) -> None:
+        if self._stop:
+            self._finish()
+        elif self._steps_left:
+            self._rank.warn(
+                "--trace recorded nothing, since the cell took too few steps without compiling."
+            )
+
+    def _finish(self) -> None:
+        stop, self._stop, self._steps_left = self._stop, None, 0
+        with self._folder as folder:
+            stop() if stop else None
+            for number, path in enumerate(Path(folder).rglob("*.xplane.pb")):
+                name = f"host-{self._rank.plan.host}-{number}.xplane.pb"
+                with path.open("rb") as file:
+                    for data in iter(functools.partial(file.read, CHUNK_BYTES), b""):
+                        self._rank.channel.send(TraceFile(name, data))
