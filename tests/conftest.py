@@ -10,6 +10,11 @@ from tests.kernel import OFFLINE, Kernel, on_virtual_tpu
 from tests.virtual_tpu.build_standin import build_standin
 
 os.environ.update(OFFLINE)
+# The tests' graphs are tiny. Left unoptimized, they compile in a tenth of the time.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
 if importlib.util.find_spec("torch_tpu"):  # With it, `import torch` aborts if no libtpu is named.
     os.environ.update(build_standin())
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -63,7 +63,7 @@ def test_the_stop_magic_and_the_stop_button_end_a_background_run(kernel):
     click = {"comm_id": button, "data": {"method": "custom", "content": {"event": "click"}}}
     kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", click))
     assert eventually(lambda: kernel.value("xla_magic.last_run().state") == "stopped")
-    assert "stopped" in kernel.fail("%xla_wait").error
+    assert "stopped" in kernel.fail("%xla_wait -1").error
 
 
 def test_kept_ranks_take_one_cell_at_a_time(kernel):

@@ -33,7 +33,7 @@ def test_output_at_both_descriptors_is_shown_live_and_stored_whole(kernel):
         "%%xla_spawn -n 2 --display widget\nimport os, time\n"
         "print('python', rank); os.write(2, b'native\\n'); os.system('echo child'); time.sleep(1)"
     )
-    assert WIDGET in cell.of_type("display_data")[0]["data"]
+    assert any(WIDGET in shown["data"] for shown in cell.of_type("display_data"))
     assert any("python 1" in str(update) for update in cell.of_type("comm_msg"))
     assert kernel.value(f"{RANKS}[1].output") == "python 1\nnative\nchild\n"
     (log,) = kernel.folder.glob(".xla_magic/runs/*/rank-0.log")

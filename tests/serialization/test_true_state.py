@@ -301,8 +301,8 @@ OBJECTS = {
         "A.key, SEEN, type(A)",
     ),
     "cache": (
-        "import functools, itertools\n@functools.cache\n"
-        "def first(key, *, numbers=[1]): numbers[0] += 1; return numbers[0]\nfirst('a'); first(('b', 1)); first(key=3)",
+        "import functools, itertools\nnumbers = [1]\n@functools.cache\n"
+        "def first(key): numbers[0] += 1; return numbers[0]\nfirst('a'); first(('b', 1)); first(key=3)",
         "first('a'), first(('b', 1)), first(key=3), first('new')",
     ),
     "bounded cache": (
@@ -354,7 +354,7 @@ def test_awkward_objects_give_the_notebooks_answer(notebook, case):
 def test_what_depends_on_the_version_of_python_gives_the_notebooks_answer(kernel):
     for case in ("cache", "bounded cache", "enum with attributes", "enum with its own constructor"):
         kernel.run(OBJECTS[case][0])
-        same_answer(kernel, OBJECTS[case][1])
+        same_answer(kernel, OBJECTS[case][1], flags="--ignore lost-write")  # They count calls.
 
 
 def test_a_shell_escape_in_a_function_expands_its_names(kernel):

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from nbconvert.filters.strings import clean_html
 
 from xla_magic.protocol.events import (
     AttemptBegan,
@@ -26,6 +25,12 @@ from xla_magic.store.run import Run
 from xla_magic.store.screen import Line
 from xla_magic.views import dashboard, logs, readings
 from xla_magic.views.merging import merge
+
+
+def clean_html(text):
+    from nbconvert.filters import strings  # The other stacks collect this file, and lack it.
+
+    return strings.clean_html(text)
 
 
 def running(size, slow=()):

@@ -12,7 +12,13 @@ from xla_magic.protocol.profiles import FIXES, Cost, Kind, Profiled
 
 _RECOMPILES = (Kind.RECOMPILE, Kind.SHAPE, Kind.LAST_BATCH, Kind.NUMBER, Kind.PATH, Kind.GENERATE)
 _WAITS = (Kind.PEERS, Kind.DEVICE)
-_SLIGHT = {Kind.INPUT: 0.25, Kind.HOST: 0.25, Kind.SLOW_RANK: 0.2, Kind.LAST_BATCH: 0.05}
+_BRIEF_SECONDS = 0.5
+_SLIGHT: dict[str, float] = {
+    Kind.INPUT: 0.25,
+    Kind.HOST: 0.25,
+    Kind.SLOW_RANK: 0.2,
+    Kind.LAST_BATCH: 0.05,
+}
 """Below these shares of a run, there is nothing worth doing."""
 _WORDS = {
     Kind.DEVICE: "waiting for the device",
@@ -134,7 +140,10 @@ def _slow_rank(
 def _finding(cost: Cost, share: float, steps: int) -> Finding:
     # With no steps, a read is what runs the graph at all. A rare one costs little.
     is_needed = cost.kind == Kind.READ and (steps < 3 or cost.count < steps / 4)
-    is_slight = share < _SLIGHT.get(cost.kind, 0) or is_needed  # type: ignore[call-overload]
+    is_brief = (
+        cost.kind in (Kind.INPUT, Kind.HOST, Kind.SLOW_RANK) and cost.seconds < _BRIEF_SECONDS
+    )
+    is_slight = share < _SLIGHT.get(cost.kind, 0) or is_needed or is_brief
     fix = "" if is_slight else FIXES.get(cost.kind, "")
     return Finding(
         cost.where,
