@@ -10,6 +10,7 @@ BENCHMARKS = {
     "warm": launching.warm_launch,
     "first": launching.first_result,
     "kept": launching.kept_ranks,
+    "parallel": launching.side_by_side,
     "stopping": launching.stopping,
     "crowded": state.crowded_notebook,
     "unchanged": state.unchanged_model,

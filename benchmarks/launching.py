@@ -1,6 +1,7 @@
 """How long it takes to start ranks, to reach kept ones, and to stop."""
 
 import statistics
+import tempfile
 import time
 
 from benchmarks.measuring import (
@@ -15,6 +16,7 @@ from benchmarks.measuring import (
     new_kernel,
     proportional_memory,
 )
+from tests.kernel import Kernel, on_virtual_tpu
 
 LAUNCHER = f"from accelerate import notebook_launcher\ndef work(): {ONE_OP}\n"
 
@@ -105,3 +107,18 @@ def stopping() -> Figures:
                 f"from an interrupt to the prompt, the ranks {label}",
                 f"{time.monotonic() - began:.2f} s",
             )
+
+
+def side_by_side() -> Figures:
+    """Eight items of one second on the virtual Kaggle host."""
+    cell = "%%xla_spawn --each fold=range(8) --nprocs 1 {}\nimport time\ntime.sleep(1)"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Kernel(folder, on_virtual_tpu("kaggle")) as kernel,
+    ):
+        together, in_turn = (
+            median_seconds(kernel, cell.format(flag), times, 0)
+            for flag, times in (("--parallel", 3), ("", 1))
+        )
+    yield "in turn", f"{in_turn:.1f} s"
+    yield "with --parallel", beside(together, in_turn)

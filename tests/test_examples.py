@@ -74,6 +74,14 @@ def test_the_readmes_cells_run(kernel):
     assert kernel.value("float((model.weight.detach() - 1).abs().max())") < 0.01
 
 
+def test_the_tutorials_cells_run(kernel):
+    page = (ROOT / "docs/tutorial.md").read_text().replace("--nprocs 8", "--nprocs 2")
+    cells = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    printed = "\n".join(kernel.run(cell).text for cell in cells)
+    assert "\nWarning" not in printed and "Nothing avoidable" in printed
+    assert kernel.value("accuracy") > 0.95
+
+
 def test_every_link_in_the_docs_leads_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):

@@ -141,7 +141,7 @@ class _Names:
         self._spec, self._recorder = spec, recorder
         self.names: list[str] = []
 
-    def receive(self, outcome: Outcome) -> Outcome:
+    def receive(self, outcome: Outcome, item: int) -> Outcome:
         problems: dict[str, list[int]] = {}
         active = [status for status in outcome.statuses if status.is_active]
         for status in active:

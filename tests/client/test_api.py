@@ -57,7 +57,7 @@ def test_a_plain_script_spawns_without_ipython(tmp_path, portable):
         (lambda: xla_magic.spawn(print, nprocs=True), "whole number"),
         (lambda: xla_magic.spawn(print, timeuot=1), "Did you mean timeout?"),
         (lambda: xla_magic.spawn(print, env=["A=1"]), "cannot use env"),
-        (lambda: xla_magic.spawn(print, each={"a": [1], "b": [2]}), "one name"),
+        (lambda: xla_magic.spawn(print, each={}), "names with their items"),
         (lambda: xla_magic.spawn(print, put="../up"), "inside the notebook's directory"),
         (lambda: xla_magic.spawn(print, hosts="-oProxyCommand=x"), "not a host name"),
     ],

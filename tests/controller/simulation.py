@@ -181,7 +181,7 @@ class Simulation:
         self.unanswered = ()
         """The types of request that the hosts never answer."""
         self.opening = lambda rank: None
-        self.receive = lambda outcome: outcome
+        self.receive = lambda outcome, item: outcome
         self.names = []
         self._resume = threading.Event()
 
@@ -210,10 +210,12 @@ class Simulation:
         self.controller.stop_request.count += 1
         self.controller.wake()
 
-    def spec(self, nprocs=2, hosts="local", env=None, **fields):
+    def spec(self, nprocs=2, hosts="local", env=None, parallel=False, **fields):
         env = {"XLA_MAGIC_SPARE_RANKS": "0", **(env or {})}
         notebook = _environment(env, str(self.folder))
-        request = PlacementRequest(notebook, hosts, DeviceRequest(nprocs, "cpu", "torch"))
+        request = PlacementRequest(
+            notebook, hosts, DeviceRequest(nprocs, "cpu", "torch", parallel=parallel)
+        )
         return RunSpec(
             request, ranks.Source("a cell", "code"), str(self.folder / "payload"), **fields
         )

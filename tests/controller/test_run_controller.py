@@ -103,14 +103,14 @@ def test_the_stop_that_ends_the_ranks_still_fetches_their_files(simulation):
 
 
 def test_loading_a_slow_result_can_be_stopped(simulation):
-    simulation.receive = lambda outcome: simulation.stall()
+    simulation.receive = lambda outcome, item: simulation.stall()
     outcome = simulation.run(succeed, at={30: simulation.stop})
     assert (outcome.cause, simulation.seconds) == (Cause.STOP, 31)
     assert "while its results were loading" in outcome.report
 
 
 def test_a_fault_of_our_own_ends_the_run_and_its_ranks(simulation):
-    simulation.receive = lambda outcome: 1 / 0
+    simulation.receive = lambda outcome, item: 1 / 0
     outcome = simulation.run(succeed)
     assert (outcome.cause, simulation.record.state) == (Cause.INTERNAL, "failed")
     assert "ZeroDivisionError" in (simulation.record.directory / "debug.log").read_text()

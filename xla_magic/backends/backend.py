@@ -55,6 +55,8 @@ class Backend(abc.ABC):
     """The distribution that provides it."""
     devices: tuple[DeviceName, ...]
     """The best first."""
+    shares_a_host = False
+    """Whether several worlds can run on one host's TPU, each on chips of its own."""
     supports_spmd = supports_trace = False
     startup_lines = b""
     """A pattern for the lines with which its runtime announces itself. Logs leave them out."""

@@ -139,9 +139,11 @@ def _plan_evenly(
 
 
 def _default_count(host: HostFacts, device: DeviceName) -> int:
-    if device == "cuda":
-        return host.gpus
-    text = host.environment.env.get("CPU_NUM_DEVICES", "").strip() or "2"
+    return host.gpus if device == "cuda" else cpu_devices(host, 2)
+
+
+def cpu_devices(host: HostFacts, default: int) -> int:
+    text = host.environment.env.get("CPU_NUM_DEVICES", "").strip() or str(default)
     if not text.isdecimal() or int(text) < 1:
         raise UsageError(f"CPU_NUM_DEVICES is {text!r}. Make it 1 or more, or give --nprocs.")
     return int(text)

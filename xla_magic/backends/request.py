@@ -14,3 +14,4 @@ class DeviceRequest(Message):
     device: DeviceName | None = None
     backend: str | None = None
     spmd: bool = False
+    parallel: bool = False

@@ -44,7 +44,7 @@ class Handle(abc.ABC):
 
     @property
     def results(self) -> dict[str, Any]:
-        return self._loader().values
+        return self._loader().finished
 
     @property
     @abc.abstractmethod

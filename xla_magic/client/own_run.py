@@ -27,6 +27,7 @@ from xla_magic.store.recorder import Recorder
 from xla_magic.views.viewers import Viewer
 
 _IN_BACKGROUND = "a background run has no input box"
+_SIDE_BY_SIDE = "items that run side by side have no input box"
 
 
 class OwnRun(Handle):
@@ -59,7 +60,9 @@ class OwnRun(Handle):
         if prepared.earlier:
             self._receiver.values = prepared.earlier.values
             prepared.earlier.carry_over(self.run.directory)
-        self._prompts = PromptQueue(self._wake, _IN_BACKGROUND if options.background else "")
+        self._receiver.next_item = spec.first_item
+        refusal = _IN_BACKGROUND if options.background else _SIDE_BY_SIDE * options.parallel
+        self._prompts = PromptQueue(self._wake, refusal)
         holder = kept.holder if kept else None
         self._controller = RunController(
             spec, placement, resources, recorder, self._prompts, self._receiver, holder

@@ -65,7 +65,9 @@ def prepare(
         shares_modules=placement.layout.first.threads > 1,
     )
     launch_checks.check_results(program, options, packed, sync_state)
-    check_fit(packed, world_size // len(hosts), min(host.facts.memory for host in hosts))
+    at_once = min(len(placement.slots), len(labels(options))) if options.parallel else 1
+    ranks_a_host = -(-world_size * at_once // len(hosts))
+    check_fit(packed, ranks_a_host, min(host.facts.memory for host in hosts))
     warnings = [Notice(text) for text in (*placement.layout.warnings * is_first, *packed.warnings)]
     warnings += launch_checks.warnings(program, options, packed, sync_state, world_size)
     with contextlib.ExitStack() as files:
@@ -94,6 +96,7 @@ def prepare(
             gathers=gathers(program, options),
             ranks=options.ranks,
             keep=options.keep,
+            keep_going=options.keep_going,
             debug=options.debug,
             timeout=options.timeout,
             grace=options.grace,

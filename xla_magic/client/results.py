@@ -44,8 +44,13 @@ class ResultLoader:
         self.merged: set[int] = set()
         """The ids of the objects that were changed in place."""
         self._copies: dict[int, Any] = {}
-        self._unfinished: dict[str, Any] = {}
+        self._unfinished: dict[int, dict[str, Any]] = {}
         self._with_gaps: dict[str, Any] = {}
+        self.next_item = 0
+        """The first of --each that is not in `values`."""
+        self._ahead: dict[int, dict[str, Any]] = {}
+        """Those that finished although an earlier one has not."""
+        self._failed_item = -1
 
     @classmethod
     def of_stored(cls, run: Run, context: UnpickleContext) -> ResultLoader:
@@ -56,7 +61,7 @@ class ResultLoader:
             values, problems = loader._load(data)
             if problems:
                 raise UsageError(f"Run {run.id}: {next(iter(problems))}")
-            loader._take(values, is_whole=event.is_whole)
+            loader._take(values, event.item, is_whole=event.is_whole)
         return loader
 
     @property
@@ -65,14 +70,25 @@ class ResultLoader:
 
     @property
     def recoverable(self) -> dict[str, Any]:
-        """Also what an item of --each had set when it failed, which is in no list."""
-        unfinished = {f"{name}_unfinished": own for name, own in self._unfinished.items()}
-        return self.values | self._with_gaps | unfinished
+        """Also what the first unfinished item of --each had set, which is in no list."""
+        first = self._unfinished.get(min(self._unfinished, default=0), {})
+        unfinished = {f"{name}_unfinished": own for name, own in first.items()}
+        return self.finished | self._with_gaps | unfinished
+
+    @property
+    def finished(self) -> dict[str, Any]:
+        """A list by item goes up to the last that finished, with None for those that did not."""
+        ahead = dict(self._ahead)
+        rows = [ahead.get(item, {}) for item in range(self.next_item, max(ahead, default=-1) + 1)]
+        return self.values | {
+            name: [*self.values.get(name, ()), *(row.get(name) for row in rows)]
+            for name in dict.fromkeys(name for row in rows for name in row)
+        }
 
     def is_for(self, namespace: dict[str, Any] | None) -> bool:
         return namespace is None or namespace is self._context.namespace
 
-    def receive(self, outcome: Outcome) -> Outcome:
+    def receive(self, outcome: Outcome, item: int) -> Outcome:
         active = [status for status in outcome.statuses if status.is_active]
         values, problems = self._load({status.rank: status.results for status in active})
         for status in active:
@@ -83,10 +99,15 @@ class ResultLoader:
         if outcome.cause is Cause.RESULTS and not self._has_items:  # Only %xla_recover gives these.
             lacking = (n for own in active for n in self._gathers if n not in own.result_names)
             self._with_gaps = {name: values.pop(name) for name in values.keys() & {*lacking}}
-        self._take(values, is_whole=not outcome.cause)
-        self.last_expression = active[0].finished.value if active and active[0].finished else {}
-        self.exception = None
+        self._take(values, item, is_whole=not outcome.cause)
+        if item + 1 >= max(self.next_item, max(self._ahead, default=-1) + 1):
+            self.last_expression = active[0].finished.value if active and active[0].finished else {}
+        if self.exception is not None and item > self._failed_item:
+            return outcome
+        if item == self._failed_item:
+            self.exception = None
         if outcome.culprits and (failed := outcome.culprits[0].failed):
+            self._failed_item = item
             explicit = [link.caused_next for link in failed.chain]
             self.exception = results.unpack_exception(failed.data, explicit, self._context)
         return outcome
@@ -114,16 +135,19 @@ class ResultLoader:
         self.merged = copies.keys() & originals.nodes.keys()
         return values
 
-    def _take(self, values: dict[str, Any], *, is_whole: bool) -> None:
+    def _take(self, values: dict[str, Any], item: int, *, is_whole: bool) -> None:
         """A retry that fails early does not wipe out what the attempt before it had."""
         if not self._has_items:
             self.values = values if is_whole else self.values | values
         elif is_whole:
-            self._unfinished = {}
-            for name, value in values.items():
-                self.values.setdefault(name, []).append(value)
-        else:
-            self._unfinished |= values
+            self._unfinished.pop(item, None)
+            self._ahead[item] = values
+            while self.next_item in self._ahead:
+                for name, value in self._ahead.pop(self.next_item).items():
+                    self.values.setdefault(name, []).append(value)
+                self.next_item += 1
+        elif values:
+            self._unfinished.setdefault(item, {}).update(values)
 
     def _load(self, pickles: Mapping[int, bytearray]) -> tuple[dict[str, Any], _Problems]:
         """A gathered list has None for a rank that lacks the name."""

@@ -63,7 +63,7 @@ def find(
         for item in range(count)
         if item in run.stored and run.stored[item].is_whole
     )
-    values = {name: list(run.results.get(name, ())) for name in names if count}
+    values = {name: list(run.results.get(name, ()))[:count] for name in names if count}
     is_missing = needs_files and names and len(stored) < count
     if is_missing or any(len(own) != count for own in values.values()):
         raise UsageError(

@@ -88,8 +88,7 @@ class Session:
         else:
             overrides = {**program.environment, **options.env}
             request = self.request(options.hosts, options.devices, overrides)
-            placing = placement.place(self.resources.connections, request, self._who_has_the_tpu())
-            place = self.loop.wait(placing)
+            place = self._place(request, options)
         is_first = not (kept and kept.holder.group)
         if options.keep and not kept:
             sync_state = SyncState(program.namespace)
@@ -314,8 +313,21 @@ class Session:
         self.kept.check(options)
         return self.kept
 
-    def _who_has_the_tpu(self) -> str:
-        for own in (own for own in self.unjoined if own.is_running and own.uses_tpu):
+    def _place(self, request: PlacementRequest, options: Options) -> Placement:
+        """Kept and detached ranks share the TPU with none. A cell does not wait for its turn."""
+        running = [own for own in self.unjoined if own.is_running and own.uses_tpu]
+        is_alone = options.keep or options.detach
+        loners = [
+            own for own in running if own.is_detached or is_alone or getattr(own, "kept", None)
+        ]
+        may_wait = options.background or threading.current_thread() is not threading.main_thread()
+        if_none_is_free = "" if may_wait else self._who_has_the_tpu(running)
+        connections, pool = self.resources.connections, self.resources.devices
+        refusal = self._who_has_the_tpu(loners)
+        return self.loop.wait(placement.place(connections, request, refusal, pool, if_none_is_free))
+
+    def _who_has_the_tpu(self, running: list[Handle]) -> str:
+        for own in running:
             kind = "the detached" if own.is_detached else "a background"
             return (
                 f"The TPU is in use by {kind} run {own.run.id}. %xla_wait {own.run.id} joins it, "

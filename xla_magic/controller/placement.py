@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from xla_magic.backends import layout, registry
+from xla_magic.backends import registry, slots
 from xla_magic.backends.backend import Backend
 from xla_magic.backends.layout import Layout
+from xla_magic.backends.slots import Slot
 from xla_magic.controller import preloading
+from xla_magic.controller.device_pool import Device, DevicePool
 from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Connections, Host, ReadyHost
 from xla_magic.controller.spec import PlacementRequest
@@ -27,6 +30,19 @@ _DYING_CHECKS = 5
 class Placement:
     hosts: list[ReadyHost]
     layout: Layout
+    choices: Sequence[Slot] = ()
+
+    @property
+    def slots(self) -> Sequence[Slot]:
+        """Where an attempt can run. `layout` is that of the first."""
+        return self.choices or [Slot(tuple(range(len(self.hosts))), self.layout, ())]
+
+    def devices(self, slot: Slot) -> set[Device]:
+        names = [self.hosts[index].link.transport.name for index in slot.hosts]
+        return set(itertools.product(names, slot.devices))
+
+    def within(self, slot: Slot) -> Placement:
+        return Placement([self.hosts[index] for index in slot.hosts], slot.layout)
 
     @property
     def is_local(self) -> bool:
@@ -51,12 +67,21 @@ async def reach(connections: Connections, request: PlacementRequest) -> list[Rea
 
 
 async def place(
-    connections: Connections, request: PlacementRequest, chips_in_use: str = ""
+    connections: Connections,
+    request: PlacementRequest,
+    chips_in_use: str = "",
+    pool: DevicePool | None = None,
+    if_none_is_free: str = "",
 ) -> Placement:
-    """`chips_in_use` says why, if one of this kernel's own runs has the TPU."""
+    """`chips_in_use` says why, if this kernel's other runs leave the TPU to no one.
+
+    Those in `pool` share it. Unless `if_none_is_free` gives a refusal, the run may wait for them.
+    """
+    pool = pool or DevicePool()
     device = request.devices.device
     checks_left = _DYING_CHECKS
     while True:
+        changes = pool.changes
         hosts = await connections.survey(request)
         problems = preflight.unreachable(hosts)
         if any(not host.transport.is_local for host in hosts):
@@ -67,15 +92,21 @@ async def place(
         if problems and not chips_in_use and device != "cpu":
             problems += _held(hosts, None)
         ready = preflight.passed(hosts, problems)
-        plan = layout.plan(request.devices, [host.facts for host in ready])
-        if plan.first.device == "tpu" and chips_in_use:
-            raise UsageError(chips_in_use)
-        held = _held(hosts, plan)
+        choices = slots.plan(request.devices, [host.facts for host in ready])
+        found = Placement(ready, choices[0].layout, choices)
+        users = [pool.users(found.devices(slot)) for slot in choices]
+        refusal = chips_in_use or (if_none_is_free if all(users) else "")
+        if found.layout.first.device == "tpu" and refusal:
+            raise UsageError(refusal)
+        is_shared = any(users) or changes != pool.changes  # Then the holders may be our ranks.
+        needed = choices if request.devices.parallel else choices[:1]
+        held = [] if is_shared else _held(hosts, needed)
         checks_left -= not all(problem.is_passing for problem in held)
         if not held or not checks_left or held[0].is_lasting:
             break
         await asyncio.sleep(0.2)
-    return Placement(preflight.passed(hosts, held), plan)
+    preflight.passed(hosts, held)
+    return found
 
 
 async def warm_up(
@@ -100,12 +131,17 @@ def _warm(
     return Warm(backend.name, backend.package, environment, names)
 
 
-def _held(hosts: Sequence[Host], plan: Layout | None) -> list[preflight.Problem]:
+def _held(hosts: Sequence[Host], needed: Sequence[Slot] | None) -> list[preflight.Problem]:
     found = []
     for number, host in enumerate(hosts):
         if host.facts and host.facts.tpu:
             chips = host.facts.tpu.nodes
-            if plan:
-                chips = [chip for process in plan.processes[number] for chip in process.chips]
+            if needed:
+                rows = (
+                    own.layout.processes[own.hosts.index(number)]
+                    for own in needed
+                    if number in own.hosts
+                )
+                chips = [chip for row in rows for process in row for chip in process.chips]
             found += preflight.held(host.transport, host.facts, chips)
     return found

@@ -6,6 +6,7 @@ import asyncio
 import threading
 from pathlib import Path
 
+from xla_magic.controller.device_pool import DevicePool
 from xla_magic.controller.hosts.connections import Connections
 from xla_magic.controller.prewarm import Prewarm
 from xla_magic.controller.recompiles import RepeatedCompilation
@@ -20,6 +21,7 @@ class Resources:
     def __init__(self, connections: Connections | None = None) -> None:
         self.connections = connections or Connections()
         self.prewarm = Prewarm()
+        self.devices = DevicePool()
         self.recorders: dict[Path, Recorder] = {}
         """Those of the live runs."""
         self.failed_patches: list[str] = []

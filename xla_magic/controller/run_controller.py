@@ -11,9 +11,11 @@ from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
 from xla_magic import diagnostics, phrases, settings
+from xla_magic.backends.slots import Slot
 from xla_magic.controller import closing_words, event_loop, placement, report
 from xla_magic.controller.event_loop import Waiter
 from xla_magic.controller.hosts import transfers
+from xla_magic.controller.items import Items
 from xla_magic.controller.outcome import Outcome, StopRequest
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue
@@ -59,7 +61,7 @@ class Receiver(Protocol):
     def names(self) -> list[str]:
         """Those that have come back."""
 
-    def receive(self, outcome: Outcome) -> Outcome:
+    def receive(self, outcome: Outcome, item: int) -> Outcome:
         """Called on a thread of its own. A success turns into a failure if results are missing."""
 
 
@@ -69,6 +71,14 @@ class KeptGroup:
 
     group: WorkerGroup | None = None
     is_gone: bool = False
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    item: int
+    number: int
+    slot: Slot
+    recorder: AttemptRecorder
 
 
 class _Stopped(Exception):
@@ -93,6 +103,10 @@ class RunController:
         """Is called once no rank will open the spec's files again."""
         self._waiter = Waiter()
         self._group: WorkerGroup | None = None
+        self._live: dict[WorkerGroup, set[tuple[int, int]]] = {}
+        """The groups at work, each with the ports that it has on each host."""
+        self._ending = asyncio.Lock()
+        """One attempt at a time stores, loads and fetches its results."""
         self._held = contextlib.ExitStack()
         self._active = list(spec.ranks or range(layout.first.world_size))
         self._path = str(self.recorder.run.directory / folders.MODULE)
@@ -123,15 +137,18 @@ class RunController:
 
     def wake(self) -> None:
         """Call it on the event loop after a change to `stop_request`."""
-        self._waiter.wake()
         if (
             self.stop_request.count
             and not self.recorder.run.is_stopping
             and self.recorder.run.ended is None
         ):
             self._emit(StopBegan())
-        if self._group:
-            self._group.wake()
+        self._wake_attempts()
+
+    def _wake_attempts(self) -> None:
+        self._waiter.wake()
+        for group in self._live:
+            group.wake()
 
     async def run(self) -> Outcome:
         self._began = event_loop.now()
@@ -141,6 +158,8 @@ class RunController:
             timer = asyncio.get_running_loop().call_at(self._deadline, self._expire)
             self._held.callback(timer.cancel)
         self._trackers = None
+        self.resources.devices.listeners.add(self._waiter.wake)
+        self._held.callback(self.resources.devices.listeners.remove, self._waiter.wake)
         try:
             if self.spec.trackers:
                 await asyncio.wrap_future(self.recorder.flush())
@@ -154,8 +173,8 @@ class RunController:
             diagnostics.note_error(error)
             text = f"xla_magic itself failed. Please report this:\n{traceback.format_exc()}"
             outcome = Outcome(Cause.INTERNAL, text)
-            if self._group:
-                self._group.close()
+        for group in self._live:  # Only an error leaves one here.
+            group.close()
         return await self._close(outcome)
 
     def _expire(self) -> None:
@@ -164,14 +183,39 @@ class RunController:
 
     async def _run_items(self) -> Outcome:
         await self._unless_stopped(self._send_inputs())
-        for item in range(self.spec.first_item, len(self.spec.items)) or [-1]:
-            if self.stop_request.is_late and item > 0:
-                return Outcome(Cause.TIME_LIMIT)
-            outcome = await self._run_with_retries(item)
-            if outcome.cause:
-                label = f"{self.spec.items[item]}: " if self.spec.items else ""
-                return replace(outcome, report=label + outcome.report)
-        return outcome
+        if is_parallel := self.spec.placement.devices.parallel:
+            await self._put()
+        items = Items(self.spec, self.stop_request, self._run_in_a_slot, self._wake_attempts)
+        return await items.run(len(self.placement.slots) if is_parallel else 1)
+
+    async def _put(self) -> None:
+        if self.spec.put:
+            cwd = self._environment.cwd
+            await self._unless_stopped(transfers.put(self.placement.hosts, cwd, self.spec.put))
+
+    async def _run_in_a_slot(self, item: int) -> Outcome:
+        """A chip has one owner. GPUs can be shared, so a run waits for one only if asked to."""
+        pool, slots, stop = self.resources.devices, self.placement.slots, self.stop_request
+        devices = [self.placement.devices(slot) for slot in slots]
+        is_tpu = self.placement.layout.first.device == "tpu"
+
+        def must_wait() -> bool:
+            return (is_tpu or self.spec.placement.devices.parallel) and all(
+                map(pool.users, devices)
+            )
+
+        if must_wait():
+            others = {run for own in devices for run in pool.users(own)} - {self.recorder.run.id}
+            text = f"Waiting for the devices of run {phrases.listed(sorted(others))}."
+            self._emit(Notice(text, "status"))
+            await self._waiter.until(lambda: stop.is_set or not must_wait())
+            self._emit(Notice("", "status"))
+            if stop.is_set:
+                why = "the run was stopped while it was waiting for devices."
+                return Outcome(Cause.STOP if stop.count else Cause.TIME_LIMIT, why)
+        number = min(range(len(slots)), key=lambda own: len(pool.users(devices[own])))
+        with pool.hold(self.recorder.run.id, devices[number]):
+            return await self._run_with_retries(item, number)
 
     async def _send_inputs(self) -> None:
         hosts = self.placement.hosts
@@ -179,24 +223,27 @@ class RunController:
         self._payloads = await transfers.hold(hosts, self.spec.payload, self._held)
         self._carried = carried
 
-    async def _run_with_retries(self, item: int) -> Outcome:
+    async def _run_with_retries(self, item: int, slot: int) -> Outcome:
         spec = self.spec
         for number in range(1, spec.retries + 2):
+            recorder = AttemptRecorder(self.recorder, len(self.recorder.run.attempts))
             self._emit(
                 AttemptBegan(item, number, folders.attempt_folder(item, number), self._active)
             )
-            if spec.put:
-                cwd = self._environment.cwd
-                await self._unless_stopped(transfers.put(self.placement.hosts, cwd, spec.put))
-            outcome = await self._attempt_when_free(item, number)
-            with contextlib.suppress(_Stopped):
-                storing = self._keeper.store(outcome, item, number, event_loop.now() - self._began)
-                await self._finish_unless_stopped(storing)
-            outcome = await self._receive(outcome)
-            if not outcome.cause and (numbers := outcome.numbers):
-                self._emit(Returned(item, numbers))
-            await self._fetch()
-            self._emit(AttemptEnded(outcome.state))
+            if not spec.placement.devices.parallel:  # Else the others may be reading the files.
+                await self._put()
+            attempt = _Attempt(item, number, self.placement.slots[slot], recorder)
+            outcome = await self._attempt_when_free(attempt)
+            async with self._ending:
+                with contextlib.suppress(_Stopped):
+                    seconds = event_loop.now() - self._began
+                    storing = self._keeper.store(outcome, item, number, seconds)
+                    await self._finish_unless_stopped(storing)
+                outcome = await self._receive(outcome, item)
+                if not outcome.cause and (numbers := outcome.numbers):
+                    self._emit(Returned(item, numbers))
+                await self._fetch()
+            recorder.emit(AttemptEnded(outcome.state))
             ending = f"attempt {number} ended: {outcome.cause or outcome.state}"
             self.recorder.debug([*diagnostics.take(), ending])
             is_last = not outcome.is_worth_a_retry or number > spec.retries
@@ -212,7 +259,9 @@ class RunController:
         if not any(host.link.lost for host in self.placement.hosts):
             return True
         try:
-            placing = placement.place(self.resources.connections, self.spec.placement)
+            placing = placement.place(
+                self.resources.connections, self.spec.placement, pool=self.resources.devices
+            )
             self.placement = await self._unless_stopped(placing)
         except UsageError as error:
             self._emit(Notice(f"No retry is possible. {error}"))
@@ -220,41 +269,45 @@ class RunController:
         await self._unless_stopped(self._send_inputs())
         return True
 
-    async def _attempt_when_free(self, item: int, number: int) -> Outcome:
+    async def _attempt_when_free(self, attempt: _Attempt) -> Outcome:
         """Chips can stay busy for a while after a kill, with no owner to be seen."""
         patience = settings.BUSY_SECONDS.get(self._environment.env)
         deadline = event_loop.now() + patience
         while True:
-            outcome = await self._attempt_either_way(item, number)
+            outcome = await self._attempt_either_way(attempt)
             is_over = event_loop.now() > deadline or self.stop_request.is_set
             if outcome.cause is not Cause.CHIPS_BUSY or is_over:
                 return outcome
             text = (
                 f"The TPU is busy, with no owner in sight. Trying again for up to {patience:g} s."
             )
-            self._restart_ranks(text)
+            self._restart_ranks(attempt, text)
             await self._waiter.until(lambda: self.stop_request.is_set, _BUSY_PAUSE_SECONDS)
 
-    async def _attempt_either_way(self, item: int, number: int) -> Outcome:
+    async def _attempt_either_way(self, attempt: _Attempt) -> Outcome:
         """If libtpu rejects the chips' mesh, try it turned, and start with that from then on."""
-        outcome = await self._attempt(item, number)
+        outcome = await self._attempt(attempt)
         has_other_way = outcome.cause is Cause.MESH and self.placement.layout.alternative
         if not has_other_way or self.stop_request.is_set:
             return outcome
         self.resources.turns_chips = not self.resources.turns_chips
-        self._restart_ranks("libtpu rejected the two chips' orientation, so the other one is used.")
-        outcome = await self._attempt(item, number)
+        self._restart_ranks(
+            attempt, "libtpu rejected the two chips' orientation, so the other one is used."
+        )
+        outcome = await self._attempt(attempt)
         self.resources.turns_chips ^= outcome.cause is Cause.MESH
         return outcome
 
-    def _restart_ranks(self, why: str) -> None:
+    def _restart_ranks(self, attempt: _Attempt, why: str) -> None:
         for rank in self._active:
-            self._emit(RankChanged(RankState.STARTING), rank)
+            attempt.recorder.emit(RankChanged(RankState.STARTING), rank)
         self._emit(Notice(why, "note"))
 
-    async def _attempt(self, item: int, number: int) -> Outcome:
-        spec, hosts = self.spec, self.placement.hosts
-        starts = self.placement.starts(spec.preloads, self._carried, self.resources.turns_chips)
+    async def _attempt(self, attempt: _Attempt) -> Outcome:
+        spec, item, indices = self.spec, attempt.item, attempt.slot.hosts
+        place, carried = self.placement.within(attempt.slot), [self._carried[n] for n in indices]
+        hosts, payloads = place.hosts, [self._payloads[n] for n in indices]
+        starts = place.starts(spec.preloads, carried, self.resources.turns_chips)
         group = self.kept.group if self.kept else None
         if not (group and group.master):  # Kept ranks that never got a job have been dismissed.
             links = [host.link for host in hosts]
@@ -275,7 +328,7 @@ class RunController:
                 gathers=list(spec.gathers),
                 active=self._active,
                 keep=spec.keep,
-                attempt=number,
+                attempt=attempt.number,
                 item=item,
                 generation=0,
                 master="",
@@ -283,29 +336,36 @@ class RunController:
                 grace=spec.grace,
                 trace=spec.trace,
             )
-            for host, start, payload in zip(hosts, starts, self._payloads, strict=True)
+            for host, start, payload in zip(hosts, starts, payloads, strict=True)
         ]
-        turn = len(self.recorder.run.attempts) % STORE_PORTS
+        taken = {turn for own in self._live.values() for host, turn in own if host in indices}
+        turns = ((attempt.recorder.index + 1 + n) % STORE_PORTS for n in range(STORE_PORTS))
+        turn = next(own for own in turns if own not in taken)
+        self._live[group] = {(host, turn) for host in indices}
         ports = [host.facts.ports[-1 - turn] for host in hosts]
         tracker = RankTracker(
             group,
             jobs[0],
-            AttemptRecorder(self.recorder),
+            attempt.recorder,
             self.prompts,
             self.resources.failed_patches,
         )
         if not spec.pinned_modules:  # Then there is no later attempt.
             tracker.on_loaded = self.on_loaded
-        return await Supervisor(
+        outcome = await Supervisor(
             spec, group, tracker, jobs, ports, self.stop_request, self._deadline
         ).run()
+        del self._live[group]
+        return outcome
 
-    async def _receive(self, outcome: Outcome) -> Outcome:
+    async def _receive(self, outcome: Outcome, item: int) -> Outcome:
         if not any(status.results or status.failed for status in outcome.statuses):
-            return self.receiver.receive(outcome)  # With nothing to unpickle, it cannot block.
+            return self.receiver.receive(
+                outcome, item
+            )  # With nothing to unpickle, it cannot block.
         try:
             return await self._finish_unless_stopped(
-                in_thread(lambda: self.receiver.receive(outcome))
+                in_thread(lambda: self.receiver.receive(outcome, item))
             )
         except _Stopped:
             text = (

@@ -50,6 +50,7 @@ class RunSpec(Message):
     gathers: tuple[str, ...] = ()
     ranks: tuple[int, ...] | None = None
     keep: bool = False
+    keep_going: bool = False
     debug: bool = False
     timeout: float | None = None
     grace: float | None = None

@@ -29,6 +29,7 @@ _EXCLUSIVE = (
     ("keep", "detach", "kept ranks end with their kernel"),
     ("debug", "detach", "a detached run has no input box for the debugger"),
     ("debug", "background", "a background run has no input box for the debugger"),
+    ("debug", "parallel", "items that run side by side have no input box for the debugger"),
     ("debug", "retries", "the debugger stops at the first failure"),
 )
 
@@ -102,6 +103,12 @@ class Options:
     each: Each | None = _flag(
         None, takes.Items(), "x=range(5)", _CELLS,
         "One run for each item. Results become lists.")
+    parallel: bool = _flag(
+        False, takes.Switch(), "", _CELLS,
+        "With --each: run items side by side, on --nprocs devices each.")
+    keep_going: bool = _flag(
+        False, takes.Switch(), "", _CELLS,
+        "With --each: go on after an item has failed.")
     background: bool = _flag(
         False, takes.Switch(), "", _CELLS,
         "Return at once. %xla_wait joins the run.")
@@ -162,7 +169,7 @@ class Options:
 
     @property
     def devices(self) -> DeviceRequest:
-        return DeviceRequest(self.nprocs, self.device, self.backend, self.spmd)
+        return DeviceRequest(self.nprocs, self.device, self.backend, self.spmd, self.parallel)
 
     def _check_combinations(self) -> None:
         for first, second, names in (
@@ -178,6 +185,9 @@ class Options:
                 "--resume goes on with the items of --each. For a training loop, use "
                 "xla_magic.Checkpoint, which resumes by itself."
             )
+        if (self.parallel or self.keep_going) and not self.each:
+            flag = "--parallel" if self.parallel else "--keep-going"
+            raise UsageError(f"{flag} is for the items of --each. Add that, or drop {flag}.")
         if self.ranks is not None and not self.keep:
             raise UsageError("--ranks picks among kept ranks, so it needs --keep.")
         for first, second, reason in _EXCLUSIVE:

@@ -165,9 +165,17 @@ class Run:
         return self.directory.name
 
     @property
+    def current(self) -> Attempt:
+        """The attempt to show: the latest that is going or has failed the run, else the last."""
+        state = self.state if self.state == RunState.FAILED else RunState.RUNNING
+        return next(
+            (own for own in reversed(self.attempts) if own.state == state), self.attempts[-1]
+        )
+
+    @property
     def ranks(self) -> list[Rank]:
         """In rank order. With retries or --each, those of the latest attempt."""
-        return self.attempts[-1].ranks if self.attempts else []
+        return self.current.ranks if self.attempts else []
 
     @property
     def results(self) -> dict[str, Any]:

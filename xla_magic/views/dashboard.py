@@ -15,7 +15,7 @@ _MOST_ATTEMPTS = 40
 
 
 def overview(run: Run, after: str = "", *, is_live: bool = True, key: str = "") -> str:
-    ranks = run.attempts[-1].active if run.attempts else []
+    ranks = run.current.active if run.attempts else []
     return styles.card(
         _header(run),
         _notices(run),
@@ -39,7 +39,7 @@ def saved(run: Run, *, with_report: bool = False, key: str = "") -> dict[str, st
 
 
 def text(run: Run) -> str:
-    ranks = run.attempts[-1].active if run.attempts else []
+    ranks = run.current.active if run.attempts else []
     lines = [f"{readings.title(run)}: {readings.state(run)}, {phrases.duration(run.elapsed)}"]
     lines += [f"{notice.level.capitalize()}: {notice.text}" for notice in run.notices]
     for attempt in run.attempts[-_MOST_ATTEMPTS:] if len(run.attempts) > 1 else ():
@@ -51,7 +51,7 @@ def text(run: Run) -> str:
     for rank in ranks:
         rows.setdefault(readings.row(rank), []).append(rank.number)
     if list(rows) != ["done"]:
-        item = f"{run.items[run.attempts[-1].item]}, " if run.items and ranks else ""
+        item = f"{run.items[run.current.item]}, " if run.items and ranks else ""
         lines += [f"  {item}{phrases.ranks(same)}: {row}" for row, same in list(rows.items())[:16]]
     lines += [*curves.as_text(readings.charted(run)), run.status, *logs.as_text(ranks), _about(run)]
     return "\n".join(filter(None, lines)).encode(errors="replace").decode()
@@ -76,7 +76,7 @@ def _header(run: Run) -> str:
     state = readings.state(run)
     tone = styles.TONES.get(state, styles.GREY)
     pill = span("pill state", tables.state(state, state.capitalize()), f"background-color:{tone}2e")
-    attempt = readings.attempt_name(run, run.attempts[-1]) if run.attempts and not run.items else ""
+    attempt = readings.attempt_name(run, run.current) if run.attempts and not run.items else ""
     at = f"at {time.strftime('%H:%M:%S')}" * (run.ended is None)
     remarks = " · ".join(filter(None, [at, attempt, "kept" * run.is_kept, run.name]))
     clock = span("right", phrases.duration(run.elapsed))
@@ -87,7 +87,7 @@ def _header(run: Run) -> str:
 
 
 def _notices(run: Run) -> str:
-    ranks = run.attempts[-1].active if run.attempts else []
+    ranks = run.current.active if run.attempts else []
     notices: list[tuple[str, str]] = [(notice.level, notice.text) for notice in run.notices]
     notices += [("note", readings.fallbacks(ranks)), ("status", run.status)]
     words = {"warning": "Warning", "note": "Note", "status": "Now"}

@@ -93,7 +93,7 @@ def as_text(ranks: Sequence[Rank]) -> list[str]:
 
 
 def _tabbed(run: Run) -> list[int]:
-    active = run.attempts[-1].active if run.attempts else None
+    active = run.current.active if run.attempts else None
     return [rank.number for rank in active] if active else list(range(run.world_size))
 
 

@@ -28,7 +28,7 @@ GLYPHS = {
 def title(run: Run) -> str:
     if not run.world_size:
         return f"Run {run.id}"
-    active = run.attempts[-1].active if run.attempts else run.ranks
+    active = run.current.active if run.attempts else run.ranks
     ranks = phrases.count(run.world_size, "rank")
     if 0 < len(active) < run.world_size:
         ranks = f"{phrases.ranks(rank.number for rank in active)} of {run.world_size}"

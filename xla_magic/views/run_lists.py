@@ -94,7 +94,7 @@ def _last_metrics(run: Run) -> str:
         f"{phrases.shortened(name, 30)} {readings.number(own.curve.means[own.end - 1])}"
         for name, (own,) in list(lines.items())[:4]
     ]
-    item = f"{run.items[run.attempts[-1].item]}: " if run.items and parts else ""
+    item = f"{run.items[run.current.item]}: " if run.items and parts else ""
     return item + ", ".join(parts + [f"{len(lines) - 4} more"] * (len(lines) > 4))
 
 

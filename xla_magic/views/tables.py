@@ -23,10 +23,10 @@ def state(name: str, word: str = "") -> str:
 
 
 def ranks(run: Run, key: str) -> str:
-    every = run.attempts[-1].active if run.attempts else []
+    every = run.current.active if run.attempts else []
     shown, slow = readings.notable(every, _ROWS), readings.stragglers(every)
     behind = " " + span("slow", "slow")
-    item = f"{escape(run.items[run.attempts[-1].item])}: " if run.items and every else ""
+    item = f"{escape(run.items[run.current.item])}: " if run.items and every else ""
     columns = [
         (f"{item}Rank", [f"<b>{rank.number}</b>" for rank in shown]),
         ("Host", [escape(rank.host) for rank in shown]),

@@ -7,7 +7,7 @@ import time
 from typing import TextIO
 
 from xla_magic import phrases
-from xla_magic.store.run import Rank, Run
+from xla_magic.store.run import Attempt, Rank, Run
 from xla_magic.store.screen import WIDTH, plain_lines
 from xla_magic.views import readings
 from xla_magic.views.rich import RichOutputs
@@ -40,6 +40,7 @@ class TextViewer(QuietViewer):
         self._rich = RichOutputs(run)
         self._partial: dict[Rank, bytes] = {}
         self._attempts: set[int] = set()
+        self._speaker: Attempt | None = None
         self._room = _MOST_BYTES
         self._is_whole = True
         self._status = self._row = ""
@@ -68,7 +69,7 @@ class TextViewer(QuietViewer):
         run = self._run
         self.refresh(at_once=True)
         self._rich.close()
-        ranks = run.attempts[-1].active if run.attempts else []
+        ranks = run.current.active if run.attempts else []
         lines = []
         if self._room < 0 or run.has_gap:
             ends = [(rank, line) for rank in ranks for line in rank.screen.lines[-3:]]
@@ -113,11 +114,12 @@ class TextViewer(QuietViewer):
             for attempt in reversed(self._run.attempts)
             if attempt.ranks[rank.number] is rank
         )
-        if id(attempt) in self._attempts:
+        if attempt is self._speaker:
             return []
+        is_new, self._speaker = id(attempt) not in self._attempts, attempt
         self._attempts.add(id(attempt))
         name = readings.attempt_name(self._run, attempt)
-        return [*self._flushed(), *([f"--- {name}"] if name else [])]
+        return [*(self._flushed() if is_new else ()), *([f"--- {name}"] if name else [])]
 
     def _prefixed(self, rank: Rank, data: bytes) -> list[str]:
         lines: list[str] = []

@@ -211,3 +211,9 @@ def test_a_detached_run_outlives_the_notebooks_machine(kernel, pod):
         (home / "go").touch()
     kernel.run("%xla_wait")
     assert kernel.value("own") == [1, 2]
+
+
+def test_items_side_by_side_use_every_host(kernel, pod):
+    flags = "--each k=range(2) --parallel -n 1 --backend torch --out home"
+    kernel.run(f"%%xla_spawn {kernel.hosts} {flags}\nimport os\nhome = os.getcwd()")
+    assert len(set(kernel.value("home"))) == 2

@@ -27,7 +27,7 @@ class TorchXlaBackend(Backend):
     name = label = package = "torch_xla"
     flag_value = "xla"
     devices = ("tpu", "cpu")
-    supports_spmd = supports_trace = True
+    supports_spmd = supports_trace = shares_a_host = True
 
     def is_available(self, versions: Mapping[str, str]) -> bool:
         """Installing TorchTPU leaves it behind with a torch that does not fit."""
