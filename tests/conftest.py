@@ -6,17 +6,18 @@ import subprocess
 import pytest
 from hypothesis import settings
 
+from tests import tiers
 from tests.kernel import OFFLINE, Kernel, on_virtual_tpu
 from tests.virtual_tpu.build_standin import build_standin
 
 os.environ.update(OFFLINE)
-# The tests' graphs are tiny. Left unoptimized, they compile in a tenth of the time.
-os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
-    "--xla_cpu_parallel_codegen_split_count=1"
-)
 if importlib.util.find_spec("torch_tpu"):  # With it, `import torch` aborts if no libtpu is named.
     os.environ.update(build_standin())
+else:  # The tests' graphs are tiny. Left unoptimized, they compile in a tenth of the time.
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+        "--xla_cpu_parallel_codegen_split_count=1"
+    )
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -26,10 +27,12 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--fast"):
-        slow = [item for item in items if _is_slow(item)]
-        items[:] = [item for item in items if not _is_slow(item)]
-        config.hook.pytest_deselected(items=slow)
+    def is_wanted(item):
+        is_too_slow = config.getoption("--fast") and _is_slow(item)
+        return not is_too_slow and not tiers.is_left_out(item.nodeid)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 def _is_slow(item):

@@ -136,7 +136,7 @@ class Notebook(Process):
         home = UnpickleContext(self.namespace, definitions)
         loader = ResultLoader(options.out, options.gather, home, has_items=False)
         with self.entered():
-            outcome = loader.receive(Outcome(statuses=statuses))
+            outcome = loader.receive(Outcome(statuses=statuses), -1)
             assert not outcome.cause, outcome.report
             if kept:
                 kept.note_end(outcome, was_followed=True)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from tests import tiers
 from tests.cells import TORCH
 from tests.serialization.round_trip import Notebook, Process
 
@@ -300,7 +301,10 @@ KEPT = st.builds(
 )
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=150 if tiers.RUNS_ALL else 50,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(st.lists(statements(IN_NOTEBOOK) | KEPT, min_size=2, max_size=10), st.booleans())
 def test_any_sequence_of_cells_computes_what_ordinary_ones_would(folder, cells, is_imported_afresh):
     (folder / "shared.py").write_text(SHARED + "GENERATOR = (n for n in ())" * is_imported_afresh)

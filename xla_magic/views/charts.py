@@ -17,7 +17,7 @@ from xla_magic.views.readings import number
 from xla_magic.views.styles import div, span
 
 _WIDTH, _HEIGHT = 330, 132
-_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 322, 8, 114
+_LEFT, _RIGHT, _TOP, _BOTTOM = 66, 322, 8, 114
 _SPANS, _HOVERS, _SPARKS = 90, 34, 40
 _SPARK = "▁▂▃▄▅▆▇█"
 

@@ -43,9 +43,11 @@ def step_text(ranks: Sequence[Rank]) -> str:
 
 def bar(ranks: Sequence[Rank]) -> str:
     found = shares(ranks)
+    # Widths that were rounded up could pass 100%, and the last piece would drop out of sight.
+    widths = {part: int(share * 1000) / 10 for part, share in found.items()}
     pieces = (
-        span("", style=f"float:left;height:8px;width:{share:.2%};background-color:{_COLOURS[part]}")
-        for part, share in found.items()
+        span("", style=f"float:left;height:8px;width:{width}%;background-color:{_COLOURS[part]}")
+        for part, width in widths.items()
     )
     legend = (
         f"{span('', '■', f'color:{_COLOURS[part]}')} {PARTS[part]} {share:.0%}"
