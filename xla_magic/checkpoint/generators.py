@@ -18,6 +18,8 @@ from xla_magic.worker import context
 
 States = dict[str, Any]
 _DEPTH, _MOST_OBJECTS, _MOST_ITEMS = 5, 2000, 50
+_TORCH_TPU = "torch_tpu._internal.device._device_ops_backend"
+"""Its public functions for the generator refuse every caller but torch."""
 _WORD = 1 << 64
 _MOST_DRAWS = 100_000
 _HOLDERS = ("torch.utils.data", "torch_xla.distributed", "torchvision", "albumentations", "tqdm")
@@ -126,6 +128,8 @@ def on_device(kind: str) -> Any:
     """Quick. On XLA it leaves out what only `flush` can tell."""
     if kind == "xla":
         return sys.modules["torch_xla"]._XLAC._xla_get_rng_seed("") % _WORD, 0
+    if kind == "tpu":
+        return to_bytes(sys.modules[_TORCH_TPU].get_rng_state(-1))
     return None if kind == "cpu" else to_bytes(torch.get_device_module(kind).get_rng_state())
 
 
@@ -154,6 +158,8 @@ def restore_on_device(kind: str, state: Any) -> None:
         sys.modules["torch_xla"]._XLAC._xla_set_rng_seed(seed, "")
         for _ in range(draws):
             torch.empty((), device="xla").uniform_()  # It is dropped before it is computed.
+    elif kind == "tpu":
+        sys.modules[_TORCH_TPU].set_rng_state(to_tensor(state), -1)
     elif kind != "cpu":
         torch.get_device_module(kind).set_rng_state(to_tensor(state))
 
