@@ -4,6 +4,8 @@ import pytest
 
 from tests.cells import RANKS
 from tests.kernel import WIDGET
+from tests.store.test_folder import record
+from xla_magic.views import live
 
 MODES = ["widget", "html", "text", "none"]
 
@@ -76,3 +78,19 @@ def test_status_shows_any_earlier_run(kernel):
         html = kernel.run(f"%xla_status {name}").html
         assert "ZeroDivisionError" in html
         assert "<svg" in html
+
+
+def test_a_dashboard_that_was_interrupted_as_it_opened_still_closes(tmp_path, monkeypatch):
+    shown = []
+
+    def display(bundle, key, *, update=False):
+        shown.append(bundle)
+        if len(shown) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(live, "_display", display)
+    viewer = live.WidgetViewer(record(tmp_path, b"text\n").run)
+    with pytest.raises(KeyboardInterrupt):
+        viewer.refresh()
+    viewer.close()
+    assert "xm-card" in shown[2]["text/html"]

@@ -11,7 +11,7 @@ import functools
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
@@ -90,6 +90,9 @@ class LiveViewer(abc.ABC):
 class WidgetViewer(LiveViewer):
     on_stop: Callable[[], None] | None = None
     """Gives the dashboard a Stop button. A button works only while no cell runs."""
+    _panes: Any = None
+    _widgets: Sequence[Any] = ()
+    """An interrupt may come before these are made."""
 
     def _open(self, tabs: str, panes: str) -> None:
         import ipywidgets
@@ -117,7 +120,8 @@ class WidgetViewer(LiveViewer):
             on_stop()
 
     def _update(self, panes: str) -> None:
-        self._panes.value = panes
+        if self._panes is not None:
+            self._panes.value = panes
 
     def _take_down(self) -> None:
         for widget in self._widgets:
