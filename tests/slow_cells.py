@@ -136,7 +136,7 @@ FRAMEWORK_CASES = {
 HEALTHY = {
     **{
         name: CASES[name].cell(is_slow=False)
-        for name in ("lengths in a loader", "shapes in evaluation", "reads", "a slow rank")
+        for name in ("lengths in a loader", "shapes in evaluation", "reads", "lengths by hand")
     },
     "Adam on two ranks": f"""%%xla_spawn -n 2{START}optimizer = torch.optim.Adam(model.parameters())
 for n in range(30):

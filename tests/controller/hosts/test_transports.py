@@ -214,6 +214,6 @@ def test_a_detached_run_outlives_the_notebooks_machine(kernel, pod):
 
 
 def test_items_side_by_side_use_every_host(kernel, pod):
-    flags = "--each k=range(2) --parallel -n 1 --backend torch --out home"
-    kernel.run(f"%%xla_spawn {kernel.hosts} {flags}\nimport os\nhome = os.getcwd()")
-    assert len(set(kernel.value("home"))) == 2
+    flags = "--each k=range(2) --parallel -n 1 --backend torch"
+    kernel.run(f"%%xla_spawn {kernel.hosts} {flags}\nopen('ran', 'w').write(str(k))")
+    assert sorted((home / "ran").read_text() for home in pod.homes.values()) == ["0", "1"]
