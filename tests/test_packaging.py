@@ -36,5 +36,6 @@ def test_installed_outside_the_checkout_it_runs_the_main_job(tmp_path, source):
         cell = kernel.run(f"%%xla_spawn -n 8 --out model,home{TRAIN}home = xla_magic.__file__")
         assert kernel.value("distance(model)") < 1e-4
         assert kernel.value("home") == str(packages / "xla_magic/__init__.py")
-        assert ".xm-card" in cell.html
-    assert (packages / "xla_magic/py.typed").exists()
+        assert "xm-card" in cell.html
+    for name in ("py.typed", "views/dashboard.css", "views/keeper.js"):
+        assert (packages / "xla_magic" / name).exists()

@@ -12,8 +12,7 @@ def test_each_runs_every_item_on_fresh_ranks(kernel):
         "import os\npid, scores = os.getpid(), score()"
     )
     assert kernel.value("scores, len(set(pid)), fold") == ([[0, 1], [10, 11], [20, 21]], 3, "mine")
-    (dashboard,) = cell.outputs
-    assert all(f">fold={n}<" in dashboard["text/html"] for n in range(3))
+    assert all(f">fold={n}<" in cell.html for n in range(3))
 
 
 def test_the_items_before_a_failure_stay_reachable(kernel):

@@ -105,7 +105,7 @@ def test_curves_survive_nan_and_a_million_points(kernel):
     count, last = kernel.value(f"len(v := {RANKS}[0].metrics['loss']), str(v[-1])")
     assert count == 1_000_001
     assert math.isnan(float(last))
-    assert "1,000,001 points" in cell.html
+    assert "min 1e-06" in cell.html and "1 NaN or infinite" in cell.html
     assert len(cell.html) < 30_000
 
 
@@ -121,7 +121,7 @@ def test_a_loop_that_recompiles_at_every_step_is_pointed_out(kernel, size, is_wa
         f"%%xla_spawn -n 1\nfor step in range(14):\n    x = torch.ones({size}, device=device) * 3\n"
         "    torch_xla.sync()"
     )
-    assert ("new graph at every step (line 4" in cell.text) == is_warned
+    assert ("new graph at every step (line 3" in cell.text) == is_warned
 
 
 def test_operations_that_fell_back_to_cpu_are_named(kernel):
