@@ -80,6 +80,7 @@ def test_a_background_card_stays_and_a_reloaded_or_untrusted_one_reads_well(serv
         for step in range(3):
             (server.folder / f"again-{step}").touch()
         page.locator(".xm-card", has_text="Succeeded").wait_for()
+        page.locator(".xm-card", has_text="Running 3 ranks").get_by_text("0/3").first.wait_for()
         page.evaluate("jupyterapp.commands.execute('docmanager:save')")
         saved = nbformat.read(server.folder / "again.ipynb", 4)
         page.reload()
