@@ -15,6 +15,7 @@ from xla_magic.errors import SpawnError, UsageError
 if TYPE_CHECKING:
     from xla_magic.api import fetch, last_run, put, runs, shell, spawn, stop
     from xla_magic.checkpoint.checkpoint import Checkpoint
+    from xla_magic.export.side_file import SavedInputs
     from xla_magic.store.run import Rank, Run
     from xla_magic.worker.calls import attempt, log
     from xla_magic.worker.gathering import gather
@@ -24,6 +25,7 @@ __all__ = [
     "Checkpoint",
     "Rank",
     "Run",
+    "SavedInputs",
     "SpawnError",
     "UsageError",
     "attempt",
@@ -45,6 +47,7 @@ _HOMES = {
     **dict.fromkeys(("Rank", "Run"), "store.run"),
     "gather": "worker.gathering",
     "Checkpoint": "checkpoint.checkpoint",
+    "SavedInputs": "export.side_file",
 }
 sys.meta_path.append(aliases.AliasFinder())
 

@@ -60,10 +60,13 @@ class Rank(Process):
 
     def job(self, payload, source, options, warnings):
         with self.entered():
-            warnings += Arrival(self.context).load(PickleBuffers.within(payload)).warnings
+            arrival = Arrival(self.context).load(PickleBuffers.within(payload))
+            warnings += arrival.warnings
             before = dict(self.namespace)
             try:
                 exec(compile(source, "<rank>", "exec", dont_inherit=True), self.namespace)
+                if function := arrival.payload.function:
+                    function(self.context.rank, *arrival.payload.args)
             finally:
                 while self.context.waiting:
                     self.context.waiting.pop()()
@@ -89,6 +92,7 @@ class Notebook(Process):
     def __init__(self, folder):
         super().__init__(folder, _ih=[""])
         self.imports, self.kept, self.ranks = Imports(), None, []
+        self.launches = []
         self.imports.libraries = _NoLibraries()
 
     def run(self, code):
@@ -114,7 +118,10 @@ class Notebook(Process):
 
     def _spawn(self, line, body):
         options = parsing.from_line(line, self.namespace)
-        program = Program(self.namespace, cell_module.generate(body))
+        return self.launch(Program(self.namespace, cell_module.generate(body)), options)
+
+    def launch(self, program, options):
+        source = program.cell.source if program.cell else ""
         size = options.nprocs or 1
         ranks = [Rank(self.folder, rank, size) for rank in range(size)]
         if options.keep and not self.kept:
@@ -124,13 +131,14 @@ class Notebook(Process):
         state = kept and kept.sync_state
         with self.entered():
             packed = packing.pack(program, options, self.imports, state)
+        self.launches.append((source, options, as_bytes(packed.buffers)))
         if kept:
             kept.note_launch(program, options, packed)
         definitions = state.definitions if kept else Definitions()
         for token, definition in packed.definitions.items():
             definitions.add(token, definition)
         statuses = [
-            rank.job(as_bytes(packed.buffers), program.cell.source, options, packed.warnings)
+            rank.job(as_bytes(packed.buffers), source, options, packed.warnings)
             for rank in (self.ranks if kept else ranks)
         ]
         home = UnpickleContext(self.namespace, definitions)

@@ -14,8 +14,10 @@ from typing import Any
 
 from xla_magic import origins, phrases
 from xla_magic.client.program import Program
+from xla_magic.options.flags import Options
 
-_MOST_PARAMETERS = 200
+_MOST_PARAMETERS, _MOST_TEXTS = 200, 2000
+_DEFAULTS = Options()
 _SECRET = re.compile(
     r"token(?!s|iz)|secret|passw|pwd|credential|auth|(?<![a-z])(api_?)?key(?!s)|pin\b", re.I
 )
@@ -54,6 +56,21 @@ def parameters(program: Program, sent: Collection[str]) -> dict[str, str]:
             ):
                 found[name] = text
     return found
+
+
+def flags(options: Options) -> dict[str, Any]:
+    """Those that were given. `each` has each name's items if they are numbers, else their count."""
+    found = {name: own for name, own in vars(options).items() if own != getattr(_DEFAULTS, name)}
+    if each := options.each:
+        found["each"] = {
+            own.name: list(own.items) if all(map(_is_number, own.items)) else len(own.items)
+            for own in (each, *each.others)
+        }
+    return found
+
+
+def stored_flags(options: Options) -> dict[str, str]:
+    return {name: repr([*own] if name == "env" else own) for name, own in flags(options).items()}
 
 
 def item_labels(names: Sequence[str], items: Sequence[Sequence[object]]) -> tuple[str, ...]:
@@ -113,8 +130,13 @@ def _small(value: Any) -> str:
     if kind is str and len(value) <= 100 and not re.fullmatch("[A-Za-z]{0,10}", value):
         digest = f"<text {hashlib.sha256(value.encode(errors='replace')).hexdigest()[:6]}>"
         texts[digest] = repr(value)
-        texts.popitem(last=False) if len(texts) > 2000 else None
+        if len(texts) > _MOST_TEXTS:
+            texts.popitem(last=False)
         return digest
     is_word = kind is str and len(value) <= 100
-    is_number = kind in (bool, float, type(None)) or (kind is int and abs(value) < 1 << 64)
-    return repr(value) if is_word or is_number else ""
+    return repr(value) if is_word or kind is float or _is_number(value) else ""
+
+
+def _is_number(value: Any) -> bool:
+    """One that its repr gives back, or None."""
+    return value is None or (type(value) in (bool, int, float) and abs(value) < 1 << 64)

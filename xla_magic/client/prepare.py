@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
 from xla_magic import settings, system
 from xla_magic.client import colab_secrets, description, launch_checks, packing, user_modules
+from xla_magic.client.launches import Inputs, Launches
 from xla_magic.client.program import Program
 from xla_magic.client.resuming import Earlier
 from xla_magic.controller.placement import Placement
@@ -18,14 +19,14 @@ from xla_magic.machine import archives
 from xla_magic.options.flags import Options
 from xla_magic.protocol.events import About, Notice
 from xla_magic.protocol.ranks import RETURN_VALUE, Source
-from xla_magic.serialization import pinned_modules
+from xla_magic.serialization import payload_files, pinned_modules
 from xla_magic.serialization.modules.sending import Imports
 from xla_magic.serialization.pack_request import PackedVariables, check_fit
 from xla_magic.serialization.pickle_buffers import PickleBuffers
 from xla_magic.serialization.sync_state import SyncState
 
 
-@dataclass(frozen=True)
+@dataclass
 class Prepared:
     spec: RunSpec
     packed: PackedVariables
@@ -33,6 +34,7 @@ class Prepared:
     files: contextlib.ExitStack
     """Closes the files that the spec names."""
     earlier: Earlier | None = None
+    inputs: Inputs | None = None
 
 
 def prepare(
@@ -41,6 +43,7 @@ def prepare(
     request: PlacementRequest,
     placement: Placement,
     imports: Imports,
+    launches: Launches,
     sync_state: SyncState | None = None,
     *,
     is_first: bool = True,
@@ -71,7 +74,11 @@ def prepare(
     warnings = [Notice(text) for text in (*placement.layout.warnings * is_first, *packed.warnings)]
     warnings += launch_checks.warnings(program, options, packed, sync_state, world_size)
     with contextlib.ExitStack() as files:
-        payload = _store(files, lambda file: file.writelines(packed.buffers.pieces()))
+        share = settings.KEEP_INPUTS.get(request.environment.env)
+        with _storing():
+            inputs = launches.store(packed.buffers, share)
+        is_linked = placement.is_local and not options.detach
+        payload = _store_payload(files, packed.buffers, inputs if is_linked else None)
         packed.buffers = PickleBuffers(())  # It held on to the notebook's arrays.
         pinned = carried = ""
         # Else the ranks import the modules at once, and only once.
@@ -120,6 +127,7 @@ def prepare(
                 description.function(program),
                 description.parameters(program, packed.sizes),
                 options.keep,
+                description.stored_flags(options),
             ),
             trackers=options.track,
             trace=options.trace,
@@ -128,7 +136,7 @@ def prepare(
             | {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()},
             unsent=tuple(str(name) for name in list(program.namespace) if name not in packed.sizes),
         )
-        return Prepared(spec, packed, files.pop_all(), earlier)
+        return Prepared(spec, packed, files.pop_all(), earlier, inputs)
 
 
 def labels(options: Options) -> tuple[str, ...]:
@@ -139,14 +147,30 @@ def gathers(program: Program, options: Options) -> tuple[str, ...]:
     return (*options.gather, *([RETURN_VALUE] if program.call else []))
 
 
+def _store_payload(
+    files: contextlib.ExitStack, buffers: PickleBuffers, inputs: Inputs | None
+) -> str:
+    """With `inputs`, it only names their blocks."""
+    if inputs is None:
+        return _store(files, lambda file: payload_files.write(file, buffers.segments))
+    files.callback([*inputs.blocks].clear)  # They last until then, whatever else drops them.
+    return _store(files, lambda file: payload_files.write(file, [inputs.stream], inputs.links))
+
+
 def _store(files: contextlib.ExitStack, write: Callable[[IO[bytes]], object]) -> str:
-    try:
+    with _storing():
         shared = files.enter_context(contextlib.closing(system.SharedFile()))
         write(shared.file)
         shared.file.flush()
+    return shared.path
+
+
+@contextlib.contextmanager
+def _storing() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UsageError(f"What the cell needs could not be stored: {error}") from None
-    return shared.path
 
 
 def _modules_to_preload(program: Program, packed: PackedVariables) -> set[str]:

@@ -16,6 +16,7 @@ from xla_magic.backends.request import DeviceRequest
 from xla_magic.client import description, environment, resuming
 from xla_magic.client.handle import Deliveries, Handle
 from xla_magic.client.kept import KeptRanks
+from xla_magic.client.launches import Launch, Launches
 from xla_magic.client.own_run import OwnRun
 from xla_magic.client.prepare import Prepared, gathers, labels, prepare
 from xla_magic.client.program import Program
@@ -45,7 +46,7 @@ class Session:
         self.resources = resources or Resources()
         self.loop = EventLoop()
         self.last: Handle | None = None
-        self.imports = Imports()
+        self.imports, self.launches = Imports(), Launches()
         self.watched: dict[str, Any] | None = None
         """The namespace whose statements are watched while ranks are kept."""
         self._deliveries: Deliveries = {}
@@ -102,6 +103,7 @@ class Session:
                 request,
                 place,
                 self.imports,
+                self.launches,
                 state,
                 is_first=is_first,
                 earlier=earlier,
@@ -109,6 +111,7 @@ class Session:
         if options.detach:
             self.last = self._detach(prepared, place, options)
             self.last.note_launch(program.namespace, self._deliveries)
+            self._remember(self.last.run, program, options, prepared, None)
             return self.last
         try:
             if kept:
@@ -119,6 +122,7 @@ class Session:
         except BaseException:
             prepared.files.close()
             raise
+        self._remember(handle.run, program, options, prepared, kept)
         if kept:
             kept.runs.append(handle.run.id)
         with self._lock:
@@ -235,6 +239,23 @@ class Session:
         """End all of our processes, but for detached runs. The session can be used again."""
         self.stop(spares_detached=True)
         self.loop.call(self.resources.close)
+        self.launches.clear()
+
+    def _remember(
+        self,
+        run: Run,
+        program: Program,
+        options: Options,
+        prepared: Prepared,
+        kept: KeptRanks | None,
+    ) -> None:
+        source, flags = (program.cell.source, program.cell.flags) if program.cell else ("", 0)
+        inputs, prepared.inputs = prepared.inputs, None
+        launch = Launch(
+            source, flags, description.flags(options), inputs, [*kept.runs] if kept else ()
+        )
+        with self._packing:
+            self.launches.add(run.id, launch)
 
     def _open(self, directory: Path) -> Handle | None:
         known = (*self.unjoined, *self._recoverable, self.last)

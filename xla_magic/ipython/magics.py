@@ -20,6 +20,7 @@ from xla_magic.views import rich
 FLAGS = {
     "%%xla_spawn": tuple(flags.FLAGS),
     "%xla_logs": ("rank",),
+    "%xla_export": ("with-secrets",),
     "%xla_doctor": ("check", "hosts"),
     "%xla_sh": ("hosts",),
     "%xla_put": ("hosts",),
@@ -124,6 +125,22 @@ class XlaMagics(Magics):
         Usage: %xla_recover [RUN]. Without RUN, the latest run that has any.
         """
         run_commands.recover(self._run(line, "%xla_recover"), self.shell.user_ns)
+
+    @no_var_expand
+    @line_magic
+    def xla_export(self, line: str) -> None:
+        """Write the latest run's cell, or another's, as a script with all that it needs.
+
+        Usage: %xla_export FILE.py [RUN] [--with-secrets]. Large values go into FILE.inputs.
+        Secrets and values of the environment are written only with --with-secrets.
+        """
+        names, given = self._read(line, "%xla_export")
+        names = [*names, *filter(None, given.values())]
+        paths = [own for own in names if own.endswith(".py")] or names[:1]
+        if len(paths) != 1:
+            raise UsageError("%xla_export takes one file, as in %xla_export train.py [RUN].")
+        run = " ".join(own for own in names if own != paths[0])
+        run_commands.export(paths[0], run, self.shell.user_ns, with_secrets="with-secrets" in given)
 
     @no_var_expand
     @line_magic

@@ -122,6 +122,15 @@ def compare(names: list[str]) -> None:
     viewers.publish(run_lists.comparison([_required(name) for name in names], description.texts))
 
 
+def export(path: str, name: str, namespace: dict[str, Any], *, with_secrets: bool) -> None:
+    from xla_magic.export import command  # Few sessions need it, and %load_ext should be quick.
+
+    run = _required(name)
+    lines = command.export(session.current(), run, path, namespace, with_secrets=with_secrets)
+    for line in lines:
+        print(line, file=sys.stderr if line.startswith("Warning:") else sys.stdout)
+
+
 def _required(name: str) -> Run:
     if run := _find(name):
         return run

@@ -58,6 +58,8 @@ class About(Message, tag="About"):
     function: str = ""
     parameters: dict[str, str] = field(default_factory=dict)
     keeps_ranks: bool = False
+    flags: dict[str, str] = field(default_factory=dict)
+    """Options of spawn(), as literals. Of --env there are only the names."""
 
 
 @dataclass(frozen=True)

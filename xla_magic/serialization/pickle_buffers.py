@@ -41,7 +41,7 @@ class PickleBuffers:
                 yield bytes(padding)
 
     @classmethod
-    def within(cls, whole: bytearray | mmap.mmap) -> PickleBuffers:
+    def within(cls, whole: bytearray | mmap.mmap | memoryview) -> PickleBuffers:
         (count,) = struct.unpack_from("!Q", whole)
         view, end, segments = memoryview(whole), 8 * (count + 1), []
         for size in struct.unpack_from(f"!{count}Q", whole, 8):

@@ -86,19 +86,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         It makes pickling several times slower.
         """
-        numpy, others = sys.modules.get("numpy"), others or {}
-        named = {id(numpy.nan): "numpy"} if numpy else {}
-        named[id(math.nan)] = "math"
-        nans: list[float] = []
+        name_nan, others = nan_names(), others or {}
 
         def name(value: object) -> object:
             key = id(value)
             if key in held:
                 return hex(key)
-            if type(value) is float and value != value:
-                nans.append(value)
-                return "nan", named.get(key) or hex(key)
-            return others.get(key)
+            return name_nan(value) if type(value) is float else others.get(key)
 
         self.persistent_id: Callable[[object], object] = name
 
@@ -150,7 +144,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return definitions.under_token(token, reduced)
 
     def new_token(self, definition: Any) -> str:
-        return f"{_PROCESS}:{id(definition)}"
+        return token_for(definition)
 
     def _goes_along(self, module: ModuleType) -> bool:
         name = module.__name__
@@ -193,6 +187,25 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         reduced = process_state.reduce_own(value) or loggers.reduce(value)
         return reduced or rank_dependent_objects.reduce_for_rank(value)
+
+
+def nan_names() -> Callable[[object], object]:
+    """Gives a function that has a persistent id for each NaN, and None for anything else."""
+    numpy = sys.modules.get("numpy")
+    named = {id(math.nan): "math"} | ({id(numpy.nan): "numpy"} if numpy else {})
+    nans: list[float] = []
+
+    def name(value: object) -> object:
+        if type(value) is not float or value == value:
+            return None
+        nans.append(value)  # Its id must stay its own.
+        return "nan", named.get(id(value)) or hex(id(value))
+
+    return name
+
+
+def token_for(definition: object) -> str:
+    return f"{_PROCESS}:{id(definition)}"
 
 
 def _is_users_patch(function: FunctionType, home: ModuleType) -> bool:

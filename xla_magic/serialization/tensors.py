@@ -54,11 +54,11 @@ def reduce_unread(value: Any, fills: Fills) -> Reduced | None:
 
 def _reduce(torch: Any, value: Any) -> Reduced | None:
     if isinstance(value, torch.device) and value.type in _ACCELERATORS:
-        return _device, ()
+        return _device, (str(value),)
     if isinstance(value, torch.nn.Parameter):
         return None  # Its own reduction keeps it a Parameter, and comes back here for the data.
     if isinstance(value, torch.Tensor) and value.device.type in _ACCELERATORS:
-        return _placed, (value.detach().cpu(), value.requires_grad)
+        return _placed, (value.detach().cpu(), value.requires_grad, str(value.device))
     if isinstance(value, torch.Tensor) and str(value.dtype).startswith(_NEWER_DTYPES):
         as_signed = getattr(torch, f"int{8 * value.element_size()}")
         return torch.Tensor.view, (value.detach().view(as_signed), value.dtype)
@@ -87,14 +87,15 @@ def reduce_array(value: Any) -> Reduced | None:
     return None
 
 
-def _device() -> Any:
+def _device(before: str = "cpu") -> Any:
     import torch
 
-    return unpickling.current().device or torch.device("cpu")
+    here = unpickling.current()
+    return here.device or torch.device(before if here.keeps_devices else "cpu")
 
 
-def _placed(tensor: Any, requires_grad: bool) -> Any:
-    return tensor.to(_device()).requires_grad_(requires_grad)
+def _placed(tensor: Any, requires_grad: bool, before: str = "cpu") -> Any:
+    return tensor.to(_device(before)).requires_grad_(requires_grad)
 
 
 def _add(tensor: Any, extras: dict[str, Any]) -> None:

@@ -43,6 +43,8 @@ class UnpickleContext:
     definitions: Definitions = field(default_factory=Definitions)
     device: Any = None
     """Where tensors that were on an accelerator go. None means the CPU."""
+    keeps_devices: bool = False
+    """Whether they go to the device that they were on instead."""
     rank: int = 0
     world_size: int = 1
     shares_memory: bool = False

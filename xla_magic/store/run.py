@@ -139,6 +139,7 @@ class Run:
         self.cause, self.first_item = "", 0
         self.name = self.notebook = self.function = ""
         self.parameters: dict[str, str] = {}
+        self.flags: dict[str, str] = {}
         self.returned: dict[int, dict[str, float]] = {}
         self.is_stopping = self.is_kept = False
         self.culprit: int | None = None
@@ -263,6 +264,7 @@ class Run:
                 self.first_item, about = event.first_item, event.about
                 self.name, self.notebook, self.function = about.name, about.notebook, about.function
                 self.parameters, self.is_kept = about.parameters, about.keeps_ranks
+                self.flags = about.flags
             case events.ResultsStored(item):
                 self.stored[item] = event
             case events.AttemptBegan():

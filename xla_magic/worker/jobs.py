@@ -25,9 +25,8 @@ from xla_magic.protocol.ranks import (
     Reached,
     Stage,
 )
-from xla_magic.serialization import arrival, process_state, results
+from xla_magic.serialization import arrival, payload_files, process_state, results
 from xla_magic.serialization.payload import Payload
-from xla_magic.serialization.pickle_buffers import PickleBuffers
 from xla_magic.worker import cell, exits, prompts, returning, rich_output, stacks
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.orderly_stop import OrderlyStop
@@ -107,7 +106,7 @@ class JobRunner:
         namespace.setdefault("get_ipython", cell.get_ipython)
         definitions = rank.unpickle_context.definitions.by_token
         known = set(definitions)
-        loaded = arrival.Arrival(rank.unpickle_context).load(PickleBuffers.mapped(job.payload))
+        loaded = arrival.Arrival(rank.unpickle_context).load(payload_files.read(job.payload))
         arrived, payload = loaded.variables, loaded.payload
         for text in loaded.warnings:
             rank.warn(text)
@@ -182,10 +181,10 @@ def _assign(namespace: dict[str, Any], path: str, value: object) -> None:
         owner = owner[name] if isinstance(owner, dict) and name in owner else getattr(owner, name)
     if owner is namespace or (isinstance(owner, dict) and last in owner):
         owner[last] = value
+    elif dataclasses.is_dataclass(type(owner)):  # It may be frozen.
+        object.__setattr__(owner, last, value)
     else:
-        object.__setattr__(owner, last, value) if dataclasses.is_dataclass(
-            type(owner)
-        ) else setattr(owner, last, value)
+        setattr(owner, last, value)
 
 
 def send_diagnostics(rank: RankContext) -> None:

@@ -1,0 +1,177 @@
+"""A script computes what its cell did, and reads as the notebook does."""
+
+import pytest
+
+from tests.cells import TORCH
+from tests.serialization import test_one_graph, test_true_state
+
+# The set-up, an expression for the cell, and what the script must have as text.
+CASES = {
+    "literals": (
+        "import argparse, types\nlr, name, shape, sizes = 1e-3, 'a\"b\\n', (3,), {'a': [1, None], 2: {3}}\n"
+        "args, where, kind, top = argparse.Namespace(n=range(2)), pathlib.Path('a'), torch.bfloat16, float('inf')",
+        "lr, name, shape, sizes, args, where, kind, top",
+        [
+            "lr = 0.001",
+            "shape = (3,)",
+            "argparse.Namespace(n=range(0, 2))",
+            "kind = torch.bfloat16",
+        ],
+    ),
+    "shared lists": (
+        "import types\nsizes = [1]; config = {'sizes': sizes, 'own': []}; rows = [[0]] * 2\n"
+        "box = nn.Identity(); box.own = config['own']; loop = []; loop.append(loop)",
+        "sizes is config['sizes'], box.own is config['own'], rows[0] is rows[1], loop[0] is loop",
+        ['"own": []'],
+    ),
+    "a model and its optimizer": (
+        "class Net(nn.Linear):\n    # A comment.\n    def twice(self, x): return scale * self(x)\n"
+        "scale, net = 2, Net(1, 1); sgd = torch.optim.SGD(net.parameters(), 1)",
+        "net.twice(torch.ones(1)).backward(), sgd.step(), net.weight.tolist(), type(net) is Net",
+        ["class Net(nn.Linear):\n    # A comment.", 'net = saved["net"]', "scale = 2"],
+    ),
+    "a configuration that was computed and changed": (
+        "import random\ntable = (n for n in ())\nbase = 4\nclass CFG:\n    epochs = 3\n    lr = base / 8\n"
+        "    seed = random.random()\n    rows = len([*table])\n    class data:\n        size = 1\n"
+        "del base; CFG.epochs = 5; CFG.extra = [1]; CFG.data.size = 9",
+        "CFG.epochs, CFG.lr, CFG.seed, CFG.rows, CFG.extra, CFG.data.size",
+        ["    epochs = 5\n    lr = 0.5", "        size = 9", "CFG.extra = [1]"],
+    ),
+    "defaults that were taken earlier": (
+        "lr = 1\ndef f(a=lr, *, b=lr + 1, c=nn.ReLU, d=[]): d.append(1); return a, b, c, len(d)\nf(); lr = 7",
+        "f(), lr",
+        ["def f(a=1, *, b=2, c="],
+    ),
+    "a dataclass": (
+        "from dataclasses import dataclass, field\n@dataclass\nclass C:\n    a: int = 1\n"
+        "    b: list = field(default_factory=list)\nc = C(2); C.a = 5",
+        "c, C(), C.a",
+        ["@dataclass\nclass C:", "c = C(a=2, b=[])", "from dataclasses import dataclass, field"],
+    ),
+    "a class that was defined again": (
+        "class A:\n    def f(self): return 1 + 2\nold = A()\nclass B(A): pass\n"
+        "class A:\n    def f(self): return 1 - 2",
+        "old.f(), A().f(), B().f(), isinstance(old, A)",
+        ["return 1 + 2", "return 1 - 2"],
+    ),
+    "a registry": (
+        "MODELS = {}\ndef register(f): MODELS[f.__name__] = f; return f\n"
+        "@register\ndef small(): return 1\n@register\ndef large(): return 2",
+        "small(), MODELS['large'](), MODELS['small'] is small",
+        ["@register\ndef small", "@register\ndef large"],
+    ),
+    "a registry that is an object": (
+        "class Registry(dict):\n    def add(self, f): self[f.__name__] = f; return f\n"
+        "MODELS = Registry()\n@MODELS.add\ndef small(): return 1",
+        "MODELS['small'] is small, small()",
+        ["class Registry(dict):"],
+    ),
+    "decorators, lambdas and closures": (
+        "def twice(f): return lambda: 2 * f()\n@twice\ndef one(): return 1\n"
+        "@torch.no_grad()\ndef off(): return torch.is_grad_enabled()\n"
+        "half = lambda x: x / n\nn, alias, made = 2, off, twice(one)\nsteps = [lambda: 1, lambda: 2]",
+        "one(), off(), half(1), alias is off, made(), [f() for f in steps]",
+        ["@twice\ndef one", "@torch.no_grad()\ndef off", "half = lambda x: x / n"],
+    ),
+    "a method that was added later": (
+        "class A:\n    def f(self): return 1\ndef g(self): return 2\nA.f = A.g = g",
+        "A().f(), A().g()",
+        ["A.f = g"],
+    ),
+    "a definition within a block": (
+        "if True:\n    def f():\n        return '''a\n    b'''",
+        "f()",
+        ["def f():\n    return"],
+    ),
+    "the script's own names": (
+        "saved, main, os, xla_magic = torch.ones(1), 2, 3, 4\nwhere = pathlib.Path('a'); pathlib = 5",
+        "saved, main, os, xla_magic, where, pathlib",
+        ["def main_2(rank):"],
+    ),
+}
+CASES |= {name: (*case, []) for name, case in test_true_state.OBJECTS.items()}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_script_gives_the_cells_answer(notebook, export, case):
+    setup, expression, texts = CASES[case]
+    notebook.run(TORCH + setup)
+    notebook.run(f"%%xla_spawn --out answer\nanswer = repr(({expression}))")
+    script = export()
+    assert script.run()["answer"] == notebook.value("answer")
+    assert [text for text in texts if text not in script.text] == []
+
+
+@pytest.mark.parametrize("story", test_one_graph.STORIES)
+def test_a_script_has_every_kept_cell_and_the_changes_between(notebook, export, story):
+    cells, expression = test_one_graph.STORIES[story]
+    last = f"{test_one_graph.K} --gather seen\nseen = repr(({expression}))"
+    for cell in (test_one_graph.SETUP, *cells, last):
+        notebook.run(cell)
+    script = export()
+    if story == "a list that the ranks replaced":
+        assert "the notebook changed `history` after a kept cell had set it" in script.warnings[0]
+    else:
+        assert (script.run()["seen"], script.warnings) == (notebook.value("seen"), [])
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        'text = """a\n  b"""\nanswer = f"""{text}\nc"""',
+        "from math import *\nanswer: float = floor(2.5)",
+        "import asyncio\nanswer = await asyncio.sleep(0, 3)",
+        "rank = 5\nclass A:\n    def f(self): return later\nlater = rank\nanswer = A().f(), A.__qualname__",
+        "for answer in range(3): pass\nwith open(__file__ if 0 else '/dev/null') as file: del file",
+    ],
+)
+def test_a_cell_means_the_same_as_a_function(notebook, export, cell):
+    expected = {"__name__": "__main__"}
+    exec(cell.replace("await asyncio.sleep(0, 3)", "3"), expected)
+    notebook.run("%%xla_spawn --out answer\nanswer = 0")
+    notebook.launches[-1] = (f"#\n{cell}\n", *notebook.launches[-1][1:])
+    assert export().run()["answer"] == expected["answer"]
+
+
+def test_the_values_are_those_of_the_launch(notebook, export):
+    notebook.run(TORCH + "model, lr = nn.Linear(1, 1), 1\ndef f(): return 1")
+    notebook.run("%%xla_spawn --out model\nmodel.bias.data += lr + f()")
+    notebook.run("lr = 5\ndef f(): return 2")
+    script = export()
+    assert script.run()["model"].bias.equal(notebook.value("model.bias"))
+    assert "train.inputs has `model` (" in script.notes
+
+
+@pytest.mark.parametrize("more", ["", "import threading\nLOCK = threading.Lock()\n"])
+def test_the_users_modules_are_imported_and_given_the_notebooks_changes(
+    notebook, export, folder, more
+):
+    (folder / "config.py").write_text(
+        f"{test_true_state.CONFIG}import random\nSPLIT = random.random()\n{more}"
+    )
+    notebook.run(
+        "import config, random\nfrom config import options, FEATURES, look\nrandom.random()"
+    )
+    notebook.run(
+        "config.use_small_model(); FEATURES += ['b']; config.WEIGHTS += 2; config.Options.depth = 4"
+    )
+    notebook.run("options.width = [3]; other = config.Options()")
+    notebook.run(
+        "%%xla_spawn --out answer\nanswer = repr((look(), config.SPLIT, options is config.options, "
+        "FEATURES is config.FEATURES, type(other) is config.Options))"
+    )
+    script = export()
+    assert script.run()["answer"] == notebook.value("answer")
+    assert "config.LR = 0.5" in script.text and "It imports your config." in script.notes
+
+
+def test_the_flags_become_options(notebook, export):
+    notebook.run("class CFG: lr = 0")
+    notebook.run(
+        "%%xla_spawn -n 1 --each fold=range(2) --each CFG.lr=[0.1,'a'] --env A=b --timeout 1m --background\npass"
+    )
+    launch = "".join(export().text.partition("xla_magic.spawn(")[2].split())
+    assert (
+        launch
+        == 'main,nprocs=1,env={"A":"b"},each={"fold":range(0,2),"CFG.lr":[0.1,"a"]},timeout=60.0,)'
+    )

@@ -1,0 +1,1 @@
+"""%xla_export: writes a run's cell, with all that it needs, as a script."""
