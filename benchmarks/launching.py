@@ -25,16 +25,18 @@ def warm_launch() -> Figures:
     for ranks, pause in ((8, 1), (32, 3)):
         with new_kernel(ours=False) as kernel:
             kernel.run(IMPORTS + LAUNCHER)
-            peer = median_seconds(kernel, f"notebook_launcher(work, num_processes={ranks})", 5)
+            peer = median_seconds(kernel, f"notebook_launcher(work, num_processes={ranks})", 9)
         yield f"{ranks} ranks: notebook_launcher", f"{peer:.3f} s"
         with new_kernel() as kernel:
-            kernel.run(IMPORTS)
-            cell = f"%%xla_spawn -n {ranks}\n{ONE_OP}"
-            yield f"{ranks} ranks: ours", beside(median_seconds(kernel, cell, 7, pause), peer)
-            yield (
-                f"{ranks} ranks: ours, with no pause",
-                beside(median_seconds(kernel, cell, 7, 0), peer),
-            )
+            kernel.run(f"{IMPORTS}import os")
+            for label, spares, seconds in (
+                ("none forked ahead", 0, pause),
+                ("forked ahead", 1, pause),
+                ("no pause between cells", 1, 0),
+            ):
+                kernel.run(f"os.environ['XLA_MAGIC_SPARE_RANKS'] = '{spares}'")
+                ours = median_seconds(kernel, f"%%xla_spawn -n {ranks}\n{ONE_OP}", 9, seconds)
+                yield f"{ranks} ranks: ours, {label}", beside(ours, peer)
     with new_kernel(ours=False) as kernel:
         kernel.run(f"%%writefile work.py\n{IMPORTS}{ONE_OP}")
         cell = "import sys\n!{sys.executable} -m torch.distributed.run --nproc-per-node 8 work.py"

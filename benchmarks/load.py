@@ -16,6 +16,7 @@ from benchmarks.measuring import (
     START_ENGINES,
     Figures,
     allocated,
+    beside,
     median_seconds,
     new_kernel,
 )
@@ -54,17 +55,21 @@ def large_array() -> Figures:
         with new_kernel() as kernel:
             kernel.run(f"import numpy as np\ndata = np.ones({size * MIB}, np.uint8)")
             copy = median_seconds(kernel, "data.copy()[0];", 3, 0)
-            seconds = median_seconds(kernel, f"%%xla_spawn -n 8\n{TOUCH}", 3, 2)
+            cell = f"%%xla_spawn -n 8\n{TOUCH}"
+            changed = median_seconds(kernel, cell, 5, 2, before="data[-1] += 1")
+            unchanged = median_seconds(kernel, cell, 5, 2)
+            empty = median_seconds(kernel, "%%xla_spawn -n 8\ntotal = 0", 5, 1)
+            kernel.run("data[-1] += 1")
             before = allocated()
             hold = "open(str(rank), 'w')\nimport time; time.sleep(600)"
             kernel.run(f"%%xla_spawn -n 8 --background\n{TOUCH}\n{hold}")
             kernel.wait_for(*"01234567")
             copies = (allocated() - before) / size / MIB
         yield f"{size} MiB: one memory copy", f"{copy:.2f} s"
-        yield (
-            f"{size} MiB: ours, each rank reading every page",
-            f"{seconds:.2f} s, {copies:.2f} copies",
-        )
+        yield f"{size} MiB: ours, each rank reading every page", beside(changed, copy)
+        yield f"{size} MiB: the same, unchanged since the last run", beside(unchanged, copy)
+        yield f"{size} MiB: of either, the cell without the array", f"{empty:.3f} s"
+        yield f"{size} MiB: memory for eight ranks", f"{copies:.2f} copies"
     with new_kernel(ours=False) as kernel:
         kernel.run(f"{START_ENGINES}\nimport numpy as np\ndata = np.ones({512 * MIB}, np.uint8)")
         kernel.run("%px import numpy")

@@ -35,10 +35,14 @@ def new_kernel(*, ours: bool = True, env: dict[str, str] | None = None) -> Itera
                     process.kill()
 
 
-def median_seconds(kernel: Kernel, cell: str, times: int = 11, pause: float = 1) -> float:
+def median_seconds(
+    kernel: Kernel, cell: str, times: int = 11, pause: float = 1, before: str = ""
+) -> float:
     """From the front end's request to the kernel's idle message, after one run to warm up."""
     seconds = []
     for _ in range(times + 1):
+        if before:
+            kernel.run(before)
         seconds.append(kernel.run(cell).seconds)
         time.sleep(pause)
     return statistics.median(seconds[1:])
