@@ -24,6 +24,8 @@ from xla_magic.diagnostics import suppress
 LINUX = sys.platform == "linux" and os.environ.get("XLA_MAGIC_PORTABLE") != "1"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2 << 20
 _SIOCGIFADDR = 0x8915
 _IS_OWN_PAGE = bytes(bool(flags & 0xC0) and not flags & 0x20 for flags in range(256))
 """By the top byte of a pagemap entry: present or swapped, and not a file's."""
@@ -203,6 +205,21 @@ def discard_pages(start: int, size: int) -> None:
     if LINUX and last > first:
         address, length = (ctypes.c_size_t(n * mmap.PAGESIZE) for n in (first, last - first))
         ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
+
+
+def gather_into_huge_pages() -> Iterator[bool]:
+    """Move this process's memory into huge pages, one at each step. Linux does it from 6.1 on.
+
+    A fork copies a table entry for each page, and an exit frees it, so both get twice as fast.
+    """
+    for line in read("/proc/self/maps").splitlines() if LINUX else ():
+        span, access, _, _, inode, *_ = line.split()
+        start, end = (int(own, 16) for own in span.split("-"))
+        if (access, inode) == ("rw-p", "0"):
+            for number in range(-(-start // _HUGE_PAGE), end // _HUGE_PAGE):
+                page = map(ctypes.c_size_t, (number * _HUGE_PAGE, _HUGE_PAGE))
+                ctypes.CDLL(None).madvise(*page, _MADV_COLLAPSE)
+                yield True
 
 
 def available_memory() -> int:

@@ -115,7 +115,8 @@ def _outline(handler: logging.Handler) -> object:
 
 def _apply(name: str, setup: Setup, _: object) -> None:
     logger = logging.getLogger(name or None)
-    logger.setLevel(setup.level)
+    if logger.level != setup.level:  # Setting it visits every logger.
+        logger.setLevel(setup.level)
     logger.propagate, logger.disabled = setup.propagate, setup.disabled
     logger.filters[:] = [
         *(own for own in logger.filters if not _is_standard_or_users(own)),

@@ -123,13 +123,17 @@ def restore(state: State) -> None:
         if precision != _precision(torch):
             torch.set_float32_matmul_precision(precision)
 
+    def disable_logging(level: int) -> None:
+        if level != logging.root.manager.disable:  # Setting it visits every logger.
+            logging.disable(level)
+
     def set_arguments(arguments: list[str]) -> None:
         sys.argv[:] = arguments
 
     setters: dict[str, Callable[[Any], object]] = {
         "random": random.setstate,
         "warnings": _set_filters,
-        "logging off": logging.disable,
+        "logging off": disable_logging,
         "arguments": set_arguments,
         "directory": os.chdir,
         "environment": os.environ.update,

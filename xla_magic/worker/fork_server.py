@@ -60,6 +60,8 @@ class _Server:
         self._env = dict(os.environ)
         self._reads: set[str] = set()
         self._patcher = Patcher()
+        self._chores: Iterator[bool] = iter(())
+        """What makes later forks faster, in steps so short that no request waits."""
         with self._importing():
             from xla_magic.worker.process import RankProcess
 
@@ -72,7 +74,10 @@ class _Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._terminate)
         while self._ranks or self._reaped or not self._is_ending:
-            ready, _, _ = select.select([self._line, self._wakeups[0]], [], [])
+            # A page that a rank shares would be there twice once it has moved.
+            has_chores = not self._ranks and next(self._chores, False)
+            listened = [self._line, self._wakeups[0]]
+            ready, _, _ = select.select(listened, [], [], 0 if has_chores else None)
             if self._wakeups[0] in ready:
                 self._wakeups[0].recv(4096)
                 self._reap()
@@ -130,6 +135,8 @@ class _Server:
                     for part in rest:  # The last may be a class that a lazy package imports.
                         within = f"{found.__name__}.{part}"
                         found = getattr(found, part, None) or importlib.import_module(within)
+        self._process.prepare_forks()
+        self._chores = system.gather_into_huge_pages()
         writes = {key: value for key, value in os.environ.items() if self._env.get(key) != value}
         packages = {name.partition(".")[0] for name in sys.modules} - sys.stdlib_module_names
         return Imported(sorted(self._reads), writes, sorted(packages - {"xla_magic", "__main__"}))

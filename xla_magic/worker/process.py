@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import importlib
 import os
+import re
 import signal
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NoReturn
@@ -40,9 +43,18 @@ class RankProcess:
             import numpy.random  # noqa: F401
         self._groups = GroupWatch(context.current, patcher)
         self._own_process: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+        self._reports = SharedMemoryReports(patcher)
         features.install(patcher)
         for other in registry.others(backend):
             other.keep_off_devices(patcher)
+
+    def prepare_forks(self) -> None:
+        """After imports, do once what else each rank would."""
+        importlib.invalidate_caches()
+        os.environ.update()  # Its first isinstance() visits every subclass of Mapping.
+        for entry in warnings.filters:  # The notebook's are mostly the same, and arrive as text.
+            for pattern in (own for own in entry if isinstance(own, re.Pattern)):
+                re.compile(pattern.pattern, pattern.flags)
 
     def run(self, fork: Fork, descriptors: Sequence[int]) -> NoReturn:
         trace, cleanup, *pairs = descriptors
@@ -64,9 +76,9 @@ class RankProcess:
         self._patcher.on_failure = ranks[0].channel.send
         for failure in self._patcher.failures:
             ranks[0].channel.send(failure)
-        reports = SharedMemoryReports(self._patcher, cleanup)
+        self._reports.pipe = cleanup
         for path in self._runtime.leftovers(fork.plan):
-            reports.add(path)
+            self._reports.add(path)
         try:
             self._environment = ProcessEnvironment(fork)
             self._runtime.open(fork.plan)

@@ -20,6 +20,7 @@ class ProcessEnvironment:
         import torch
 
         self._plan, self._applied = fork.plan, fork.environment
+        self._modules_at_fork = len(sys.modules)
         wanted = {**self._applied.env, **fork.writes, **fork.plan.env}
         for name in {*os.environ, *wanted}:
             _set(name, wanted.get(name))
@@ -51,7 +52,9 @@ class ProcessEnvironment:
             self._enter(now.cwd)
         if before.path != now.path:
             sys.path[:] = [*now.path, *(entry for entry in sys.path if entry not in before.path)]
-        importlib.invalidate_caches()
+        if self._modules_at_fork != len(sys.modules):  # Else the fork server has just done it.
+            importlib.invalidate_caches()
+        self._modules_at_fork = 0
         address, _, port = job.master.rpartition(":")
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=port, XLA_MAGIC_ATTEMPT=str(job.attempt))
         sys.argv[:] = [job.path]

@@ -13,10 +13,9 @@ from xla_magic.protocol.wire import Frame
 
 
 class SharedMemoryReports:
-    """`pipe` is a descriptor that the rank's forks inherit. Each report is one atomic write."""
-
-    def __init__(self, patcher: Patcher, pipe: int) -> None:
-        self._pipe = pipe
+    def __init__(self, patcher: Patcher) -> None:
+        self.pipe: int | None = None
+        """A rank's descriptor, which its forks inherit. Each report is one atomic write."""
         self._sent: set[UsesSharedMemory | Leftover] = set()
         patcher.apply(catalog.SHARED_MEMORY, self._watch)
 
@@ -50,7 +49,7 @@ class SharedMemoryReports:
             self._send(UsesSharedMemory(creator, os.fsdecode(os.path.dirname(manager))))
 
     def _send(self, report: UsesSharedMemory | Leftover) -> None:
-        if report not in self._sent:
+        if self.pipe is not None and report not in self._sent:
             self._sent.add(report)
             with suppress(OSError):
-                os.write(self._pipe, Frame.of(report).encode())
+                os.write(self.pipe, Frame.of(report).encode())
