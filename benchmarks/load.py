@@ -48,8 +48,8 @@ def train(steps, log, together):
 
 
 def large_array() -> Figures:
-    for size in (512, 5120):
-        if psutil.virtual_memory().available < 3.2 * size * MIB:
+    for size in (512, 2048):
+        if psutil.virtual_memory().available < 6 * size * MIB:
             yield f"{size} MiB", "skipped: too little free memory"
             continue
         with new_kernel() as kernel:
