@@ -8,6 +8,7 @@ from benchmarks import drawing, launching, load, models, pods, saving, state, ti
 
 BENCHMARKS = {
     "warm": launching.warm_launch,
+    "others": launching.other_launchers,
     "first": launching.first_result,
     "kept": launching.kept_ranks,
     "parallel": launching.side_by_side,

@@ -1,5 +1,6 @@
 """How long it takes to start ranks, to reach kept ones, and to stop."""
 
+import importlib.util
 import statistics
 import tempfile
 import time
@@ -12,35 +13,68 @@ from benchmarks.measuring import (
     Figures,
     beside,
     cpu_seconds,
+    in_turns,
     median_seconds,
     new_kernel,
     proportional_memory,
+    timed,
 )
 from tests.kernel import Kernel, on_virtual_tpu
 
 LAUNCHER = f"from accelerate import notebook_launcher\ndef work(): {ONE_OP}\n"
+NO_ROUTE = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+START_RAY = f"""
+import os, ray.train.torch
+ray.init(num_cpus=9, include_dashboard=False, object_store_memory=10**8)
+def work():
+    {IMPORTS.strip()}
+    return {ONE_OP}
+"""
+FIT = """
+scaling, where = ray.train.ScalingConfig(num_workers=8), ray.train.RunConfig(storage_path=os.getcwd())
+trainer = ray.train.torch.TorchTrainer(work, scaling_config=scaling, run_config=where)
+assert trainer.fit().return_value == 4
+"""
 
 
 def warm_launch() -> Figures:
     for ranks, pause in ((8, 1), (32, 3)):
-        with new_kernel(ours=False) as kernel:
-            kernel.run(IMPORTS + LAUNCHER)
-            peer = median_seconds(kernel, f"notebook_launcher(work, num_processes={ranks})", 9)
-        yield f"{ranks} ranks: notebook_launcher", f"{peer:.3f} s"
-        with new_kernel() as kernel:
-            kernel.run(f"{IMPORTS}import os")
-            for label, spares, seconds in (
-                ("none forked ahead", 0, pause),
-                ("forked ahead", 1, pause),
-                ("no pause between cells", 1, 0),
-            ):
-                kernel.run(f"os.environ['XLA_MAGIC_SPARE_RANKS'] = '{spares}'")
-                ours = median_seconds(kernel, f"%%xla_spawn -n {ranks}\n{ONE_OP}", 9, seconds)
-                yield f"{ranks} ranks: ours, {label}", beside(ours, peer)
+        theirs, cell = (
+            f"notebook_launcher(work, num_processes={ranks})",
+            f"%%xla_spawn -n {ranks}\n{ONE_OP}",
+        )
+        with (
+            new_kernel(ours=False) as peer,
+            new_kernel(env={"XLA_MAGIC_SPARE_RANKS": "0"}) as plain,
+            new_kernel() as spares,
+        ):
+            for kernel in (peer, plain, spares):
+                kernel.run(IMPORTS + LAUNCHER * (kernel is peer))
+            contenders = {
+                "notebook_launcher": timed(peer, theirs, pause),
+                "ours, none forked ahead": timed(plain, cell, pause),
+                "ours, forked ahead": timed(spares, cell, pause),
+                "ours, no pause, none forked ahead": timed(plain, cell, pause, after=cell),
+                "ours, no pause": timed(spares, cell, pause, after=cell),
+            }
+            seconds = in_turns(*contenders.values(), turns=9 if ranks == 8 else 5)
+        for label, own in zip(contenders, seconds, strict=True):
+            yield f"{ranks} ranks: {label}", beside(own, seconds[0])
+
+
+def other_launchers() -> Figures:
+    """They start each rank from nothing. Ray gets a network with no route out."""
     with new_kernel(ours=False) as kernel:
         kernel.run(f"%%writefile work.py\n{IMPORTS}{ONE_OP}")
         cell = "import sys\n!{sys.executable} -m torch.distributed.run --nproc-per-node 8 work.py"
-        yield "8 ranks: %%writefile and torchrun", f"{kernel.run(cell).seconds:.1f} s"
+        yield "%%writefile and torchrun", f"{kernel.run(cell).seconds:.1f} s"
+    if not importlib.util.find_spec("pyarrow"):
+        yield "Ray Train", "skipped: it needs `pip install ray[train]`"
+        return
+    with new_kernel(ours=False, env={"RAY_USAGE_STATS_ENABLED": "0"}, prefix=NO_ROUTE) as kernel:
+        yield "Ray Train: first result", f"{kernel.run(START_RAY + FIT).seconds:.1f} s"
+        yield "Ray Train: the next", f"{kernel.run(FIT).seconds:.1f} s"
+        kernel.run("ray.shutdown()")
 
 
 def first_result() -> Figures:
@@ -66,22 +100,18 @@ def first_result() -> Figures:
 
 
 def kept_ranks() -> Figures:
-    with new_kernel(ours=False) as kernel:
-        first = kernel.run(START_ENGINES).seconds + kernel.run(f"%%px\n{IMPORTS}{ONE_OP};").seconds
-        peer = median_seconds(kernel, "%%px\nx = 1", 31, 0.2)
-        peer_memory = proportional_memory(kernel.descendants()) / MIB
-    yield "first result: ipyparallel", f"{first:.1f} s"
-    yield "a trivial cell: %%px", f"{peer:.3f} s"
-    with new_kernel() as kernel:
+    with new_kernel(ours=False) as other, new_kernel() as kernel:
         kernel.run(f"%%xla_spawn -n 8 --keep\n{IMPORTS}{ONE_OP}")
-        ours = median_seconds(kernel, "%%xla_spawn --keep\nx = 1", 31, 0.2)
+        first = other.run(START_ENGINES).seconds + other.run(f"%%px\n{IMPORTS}{ONE_OP};").seconds
+        yield "first result: ipyparallel", f"{first:.1f} s"
+        cells = timed(other, "%%px\nx = 1", 0.2), timed(kernel, "%%xla_spawn --keep\nx = 1", 0.2)
+        peer, ours = in_turns(*cells, turns=31)
+        yield "a trivial cell: %%px", f"{peer:.3f} s"
         yield "a trivial cell: ours", beside(ours, peer)
-        yield "memory outside the kernel: ipyparallel", f"{peer_memory:,.0f} MiB"
         processes = kernel.descendants()
-        yield (
-            "memory outside the kernel: ours",
-            beside(proportional_memory(processes) / MIB, peer_memory, "MiB"),
-        )
+        peer, ours = (proportional_memory(own) / MIB for own in (other.descendants(), processes))
+        yield "memory outside the kernel: ipyparallel", f"{peer:,.0f} MiB"
+        yield "memory outside the kernel: ours", beside(ours, peer, "MiB")
         before = cpu_seconds(processes)
         time.sleep(10)
         yield (

@@ -17,8 +17,10 @@ from benchmarks.measuring import (
     Figures,
     allocated,
     beside,
+    in_turns,
     median_seconds,
     new_kernel,
+    timed,
 )
 from tests.kernel import ROOT
 
@@ -54,22 +56,28 @@ def large_array() -> Figures:
             continue
         with new_kernel() as kernel:
             kernel.run(f"import numpy as np\ndata = np.ones({size * MIB}, np.uint8)")
-            copy = median_seconds(kernel, "data.copy()[0];", 3, 0)
-            cell = f"%%xla_spawn -n 8\n{TOUCH}"
-            changed = median_seconds(kernel, cell, 5, 2, before="data[-1] += 1")
-            unchanged = median_seconds(kernel, cell, 5, 2)
-            empty = median_seconds(kernel, "%%xla_spawn -n 8\ntotal = 0", 5, 1)
-            kernel.run("data[-1] += 1")
+            kernel.run("%%xla_spawn -n 8\ntotal = 0")
+            time.sleep(2)
             before = allocated()
             hold = "open(str(rank), 'w')\nimport time; time.sleep(600)"
             kernel.run(f"%%xla_spawn -n 8 --background\n{TOUCH}\n{hold}")
             kernel.wait_for(*"01234567")
             copies = (allocated() - before) / size / MIB
-        yield f"{size} MiB: one memory copy", f"{copy:.2f} s"
-        yield f"{size} MiB: ours, each rank reading every page", beside(changed, copy)
-        yield f"{size} MiB: the same, unchanged since the last run", beside(unchanged, copy)
-        yield f"{size} MiB: of either, the cell without the array", f"{empty:.3f} s"
-        yield f"{size} MiB: memory for eight ranks", f"{copies:.2f} copies"
+            kernel.run("%xla_stop")
+            yield f"{size} MiB: memory for eight ranks", f"{copies:.2f} copies"
+            spawn = "%%xla_spawn -n 8\n"
+            contenders = {
+                "one memory copy": timed(kernel, "data.copy()[0];", 1),
+                "each rank reads every page": timed(
+                    kernel, spawn + TOUCH, 1, after="data[-1] += 1"
+                ),
+                "the same, unchanged since the last run": timed(kernel, spawn + TOUCH, 1),
+                "unchanged, and each rank reads one page": timed(kernel, spawn + "x = data[0]", 1),
+                "a cell without the array": timed(kernel, spawn + "x = 0", 1),
+            }
+            seconds = in_turns(*contenders.values(), turns=7)
+        for label, own in zip(contenders, seconds, strict=True):
+            yield f"{size} MiB: {label}", beside(own, seconds[0])
     with new_kernel(ours=False) as kernel:
         kernel.run(f"{START_ENGINES}\nimport numpy as np\ndata = np.ones({512 * MIB}, np.uint8)")
         kernel.run("%px import numpy")

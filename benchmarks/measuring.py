@@ -4,7 +4,7 @@ import contextlib
 import statistics
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -22,10 +22,12 @@ START_ENGINES = (
 
 
 @contextlib.contextmanager
-def new_kernel(*, ours: bool = True, env: dict[str, str] | None = None) -> Iterator[Kernel]:
+def new_kernel(
+    *, ours: bool = True, env: dict[str, str] | None = None, prefix: Sequence[str] = ()
+) -> Iterator[Kernel]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        Kernel(folder, env={"PJRT_DEVICE": "CPU", **(env or {})}, load=ours) as kernel,
+        Kernel(folder, prefix, env={"PJRT_DEVICE": "CPU", **(env or {})}, load=ours) as kernel,
     ):
         try:
             yield kernel
@@ -35,17 +37,28 @@ def new_kernel(*, ours: bool = True, env: dict[str, str] | None = None) -> Itera
                     process.kill()
 
 
-def median_seconds(
-    kernel: Kernel, cell: str, times: int = 11, pause: float = 1, before: str = ""
-) -> float:
+def median_seconds(kernel: Kernel, cell: str, times: int = 11, pause: float = 1) -> float:
     """From the front end's request to the kernel's idle message, after one run to warm up."""
-    seconds = []
-    for _ in range(times + 1):
-        if before:
-            kernel.run(before)
-        seconds.append(kernel.run(cell).seconds)
+    return in_turns(timed(kernel, cell, pause), turns=times)[0]
+
+
+def in_turns(*contenders: Callable[[], float], turns: int) -> list[float]:
+    """The median of each, after a turn to warm up. A slow minute thus falls on all alike."""
+    seconds = [[measure() for measure in contenders] for _ in range(turns + 1)]
+    return list(map(statistics.median, zip(*seconds[1:], strict=True)))
+
+
+def timed(kernel: Kernel, cell: str, pause: float, *, after: str = "") -> Callable[[], float]:
+    """For `in_turns`. The cell `after` runs just before this one, and is not timed."""
+
+    def measure() -> float:
+        if after:
+            kernel.run(after)
+        seconds = kernel.run(cell).seconds
         time.sleep(pause)
-    return statistics.median(seconds[1:])
+        return seconds
+
+    return measure
 
 
 def proportional_memory(processes: Iterable[psutil.Process]) -> int:
