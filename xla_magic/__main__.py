@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from xla_magic.client import session
+from xla_magic.client import known_runs, session
 from xla_magic.errors import UsageError
 from xla_magic.ipython import doctor, run_commands
 from xla_magic.protocol.events import RunState
@@ -44,7 +44,7 @@ def _status(name: str, *, follows: bool) -> int:
         return 0
     if run.ended is None:
         viewer = TextViewer(run)
-        session.current().follow(run).show(viewer)
+        known_runs.follow(run).show(viewer)
         if run.report and run.cause != "time limit":
             print(run.report)
     return int(run.state == RunState.FAILED)

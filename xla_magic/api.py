@@ -110,7 +110,7 @@ def last_run() -> Run | None:
 
 def runs() -> list[Run]:
     """The runs of this directory, oldest first, also those from before a kernel restart."""
-    return session.current().runs()
+    return list(session.current().runs.newest_first())[::-1]
 
 
 def stop() -> list[str]:

@@ -6,7 +6,7 @@ from asyncio import sleep
 
 import pytest
 
-from xla_magic.controller.run_controller import KeptGroup
+from xla_magic.controller.kept_group import KeptGroup
 from xla_magic.protocol import hosts, messages
 from xla_magic.protocol.events import Cause
 from xla_magic.protocol.ranks import Compiled

@@ -8,8 +8,8 @@ from xla_magic import phrases
 from xla_magic.backends.layout import Layout
 from xla_magic.client.program import Program
 from xla_magic.controller import report
+from xla_magic.controller.kept_group import KeptGroup
 from xla_magic.controller.outcome import Outcome
-from xla_magic.controller.run_controller import KeptGroup
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.protocol.ranks import Stage

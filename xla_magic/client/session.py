@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +14,7 @@ from xla_magic.backends.request import DeviceRequest
 from xla_magic.client import description, environment, resuming
 from xla_magic.client.handle import Deliveries, Handle
 from xla_magic.client.kept import KeptRanks
+from xla_magic.client.known_runs import KnownRuns
 from xla_magic.client.launches import Launch, Launches
 from xla_magic.client.own_run import OwnRun
 from xla_magic.client.prepare import Prepared, gathers, labels, prepare
@@ -26,49 +25,30 @@ from xla_magic.controller.event_loop import EventLoop
 from xla_magic.controller.hosts import detaching
 from xla_magic.controller.hosts.connections import ReadyHost
 from xla_magic.controller.hosts.mirror import Mirror
+from xla_magic.controller.kept_group import KEPT_STATE_GONE
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.resources import Resources
-from xla_magic.controller.run_controller import KEPT_LEAVE_SECONDS, KEPT_STATE_GONE
 from xla_magic.controller.spec import PlacementRequest
-from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.serialization.modules.sending import Imports
 from xla_magic.serialization.sync_state import SyncState
-from xla_magic.store import folders, history
+from xla_magic.store import folders
 from xla_magic.store.run import Run
-
-_MOST_RECOVERABLE = 3
 
 
 class Session:
     def __init__(self, resources: Resources | None = None) -> None:
         self.resources = resources or Resources()
         self.loop = EventLoop()
-        self.last: Handle | None = None
+        self.runs = KnownRuns(self._mirror)
         self.imports, self.launches = Imports(), Launches()
         self.watched: dict[str, Any] | None = None
         """The namespace whose statements are watched while ranks are kept."""
         self._deliveries: Deliveries = {}
         self._packing = threading.Lock()
-        self._handles: list[Handle] = []
-        self._recoverable = collections.deque[Handle](maxlen=_MOST_RECOVERABLE)
-        """The latest runs that did not succeed, since their results may be in memory only."""
-        self._lock = threading.Lock()
-        """spawn() may be called from several threads."""
         self._kept: KeptRanks | None = None
         self._env_at_start = system.environment_at_start()
-
-    @property
-    def unjoined(self) -> list[Handle]:
-        """The runs whose end nobody has waited for yet."""
-        with self._lock:
-            joined = [handle for handle in self._handles if handle.is_joined]
-            self._handles = [handle for handle in self._handles if handle not in joined]
-            self._recoverable += (
-                own for own in joined if (own.run.cause or own.has_withheld) and own.has_results
-            )
-            return list(self._handles)
 
     @property
     def kept(self) -> KeptRanks | None:
@@ -109,10 +89,10 @@ class Session:
                 earlier=earlier,
             )
         if options.detach:
-            self.last = self._detach(prepared, place, options)
-            self.last.note_launch(program.namespace, self._deliveries)
-            self._remember(self.last.run, program, options, prepared, None)
-            return self.last
+            handle = self.runs.last = self._detach(prepared, place, options)
+            handle.note_launch(program.namespace, self._deliveries)
+            self._remember(handle.run, program, options, prepared, None)
+            return handle
         try:
             if kept:
                 kept.note_launch(program, options, prepared.packed)
@@ -125,9 +105,7 @@ class Session:
         self._remember(handle.run, program, options, prepared, kept)
         if kept:
             kept.runs.append(handle.run.id)
-        with self._lock:
-            self._handles.append(handle)
-            self.last = handle
+        self.runs.add(handle)
         return handle
 
     def request(
@@ -156,64 +134,14 @@ class Session:
         else:
             self.loop.submit(warming)
 
-    def open_run(self, directory: Path) -> Run | None:
-        handle = self._open(directory)
-        return handle.run if handle else None
-
-    def handle_of(self, run: Run) -> Handle:
-        assert isinstance(run.owner, Handle)
-        return run.owner
-
-    def follow(self, run: Run) -> Handle:
-        """Its handle, which from now on keeps up with it, whichever process runs it."""
-        if isinstance(handle := self.handle_of(run), StoredRun):
-            handle.keep_fresh()
-        return handle
-
-    def directories(self) -> list[Path]:
-        """This directory's runs, and this kernel's live ones from before a %cd. Oldest first."""
-        own = {handle.run.directory for handle in self.unjoined}
-        with suppress(FileNotFoundError):  # The directory has been deleted.
-            own.update(folders.directories(os.getcwd()))
-        return sorted(own, key=lambda path: path.name)
-
-    def find(self, name: str) -> Path:
-        known = self.directories()
-        if self.last and name and name in (self.last.run.id, self.last.run.name):
-            return self.last.run.directory
-        return history.find(known, name)
-
-    def newest_runs(self) -> Iterator[Run]:
-        return filter(None, map(self.open_run, self.directories()[::-1]))
-
-    def runs(self) -> list[Run]:
-        return list(self.newest_runs())[::-1]
-
     def last_run(self) -> Run | None:
-        """After a restart, this notebook's latest goes before another notebook's."""
-        if self.last:
-            return self.last.run
-        notebook = description.notebook(self.watched) if self.watched else ""
-        own = (
-            path
-            for path in self.directories()[::-1]
-            if notebook and history.about(path).notebook == notebook
-        )
-        return next(
-            itertools.chain(filter(None, map(self.open_run, own)), self.newest_runs()), None
-        )
-
-    def joinable(self) -> list[Handle]:
-        """This kernel's background runs, and the directory's detached ones."""
-        with suppress(FileNotFoundError):  # The directory has been deleted.
-            for directory in folders.directories(os.getcwd()):
-                if os.path.exists(directory / folders.DETACHED):
-                    self._open(directory)
-        return self.unjoined
+        if self.runs.last:
+            return self.runs.last.run
+        return self.runs.newest_stored(description.notebook(self.watched) if self.watched else "")
 
     def stop(self, *, spares_detached: bool = False) -> list[str]:
         """Stop the running runs and free the kept ranks. Says what it ended."""
-        handles = self.unjoined if spares_detached else self.joinable()
+        handles = self.runs.unjoined if spares_detached else self.runs.joinable()
         running = [
             own for own in handles if own.is_running and not (spares_detached and own.is_detached)
         ]
@@ -230,7 +158,7 @@ class Session:
     def stop_kept(self, run: str) -> str:
         """Free the kept ranks, if this run has ended and was one of theirs. Says what it freed."""
         is_busy = any(
-            isinstance(own, OwnRun) and own.kept and own.is_running for own in self.unjoined
+            isinstance(own, OwnRun) and own.kept and own.is_running for own in self.runs.unjoined
         )
         freed = self._free_kept() if self.kept and run in self.kept.runs and not is_busy else None
         return freed.describe() if freed else ""
@@ -257,23 +185,9 @@ class Session:
         with self._packing:
             self.launches.add(run.id, launch)
 
-    def _open(self, directory: Path) -> Handle | None:
-        known = (*self.unjoined, *self._recoverable, self.last)
-        if found := next((own for own in known if own and own.run.directory == directory), None):
-            return found
-        mirror = None
-        if remote := folders.remote_of(directory):
-            request = functools.partial(self.request, remote.hosts)
-            mirror = Mirror(directory, remote, self.loop, self.resources.connections, request)
-            if not folders.has_ended(directory):
-                mirror.update_if_due()
-        if not (reader := history.Reader(directory)).has_run:
-            return None
-        handle = StoredRun(reader, mirror)
-        if handle.is_detached and directory.stat().st_uid == os.getuid():
-            with self._lock:
-                self._handles.append(handle)
-        return handle
+    def _mirror(self, directory: Path, remote: folders.Remote) -> Mirror:
+        request = functools.partial(self.request, remote.hosts)
+        return Mirror(directory, remote, self.loop, self.resources.connections, request)
 
     def _detach(self, prepared: Prepared, place: Placement, options: Options) -> Handle:
         spec, packed = prepared.spec, prepared.packed
@@ -286,7 +200,7 @@ class Session:
             )
         if prepared.earlier:
             prepared.earlier.carry_over(directory)
-        handle = self._open(directory)
+        handle = self.runs.open_handle(directory)
         if not isinstance(handle, StoredRun):
             raise UsageError(f"The run was detached, but its folder {directory} cannot be read.")
         handle.display, handle.originals = options.display, packed.originals
@@ -298,9 +212,9 @@ class Session:
     def _earlier(self, program: Program, options: Options) -> resuming.Earlier | None:
         if not options.resume:
             return None
-        runs = self.newest_runs()
+        runs = self.runs.newest_first()
         if is_named := isinstance(options.resume, str):
-            runs = filter(None, [self.open_run(self.find(str(options.resume)))])
+            runs = filter(None, [self.runs.open(self.runs.find(str(options.resume)))])
         names = [*options.out, *gathers(program, options)]
         return resuming.find(
             runs, labels(options), names, is_named=is_named, needs_files=options.detach
@@ -308,13 +222,13 @@ class Session:
 
     def _free_kept(self) -> KeptRanks | None:
         kept, self._kept = self.kept, None
-        if kept and kept.holder.group:
-            self.loop.wait(kept.holder.group.dismiss(KEPT_LEAVE_SECONDS))
+        if kept:
+            self.loop.wait(kept.holder.dismiss())
         return kept
 
     def _kept_for(self, options: Options) -> KeptRanks | None:
         """The kept ranks that this cell continues in."""
-        kept_runs = [own for own in self.unjoined if isinstance(own, OwnRun) and own.kept]
+        kept_runs = [own for own in self.runs.unjoined if isinstance(own, OwnRun) and own.kept]
         is_busy = any(handle.is_running for handle in kept_runs)
         if options.keep and is_busy:
             wait = f"%xla_wait {kept_runs[-1].run.id}"
@@ -336,7 +250,7 @@ class Session:
 
     def _place(self, request: PlacementRequest, options: Options) -> Placement:
         """Kept and detached ranks share the TPU with none. A cell does not wait for its turn."""
-        running = [own for own in self.unjoined if own.is_running and own.uses_tpu]
+        running = [own for own in self.runs.unjoined if own.is_running and own.uses_tpu]
         is_alone = options.keep or options.detach
         loners = [
             own for own in running if own.is_detached or is_alone or getattr(own, "kept", None)

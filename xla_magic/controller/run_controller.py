@@ -6,26 +6,24 @@ import asyncio
 import contextlib
 import time
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from xla_magic import diagnostics, phrases, settings
-from xla_magic.backends.slots import Slot
 from xla_magic.controller import closing_words, event_loop, placement, report
-from xla_magic.controller.event_loop import Waiter
 from xla_magic.controller.hosts import transfers
 from xla_magic.controller.items import Items
+from xla_magic.controller.kept_group import KEPT_STATE_GONE, KeptGroup
+from xla_magic.controller.launcher import Attempt, Launcher
 from xla_magic.controller.outcome import Outcome, StopRequest
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue
-from xla_magic.controller.rank_tracker import RankTracker
 from xla_magic.controller.resources import Resources
 from xla_magic.controller.result_keeper import ResultKeeper
 from xla_magic.controller.spec import RunSpec
-from xla_magic.controller.supervisor import Supervisor
+from xla_magic.controller.stoppable import StoppableWaiter, Stopped
 from xla_magic.controller.trackers import Trackers
-from xla_magic.controller.worker_group import WorkerGroup
 from xla_magic.errors import UsageError
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.events import (
@@ -34,23 +32,14 @@ from xla_magic.protocol.events import (
     AttemptEnded,
     Cause,
     Notice,
-    RankChanged,
-    RankState,
     Returned,
     RunBegan,
     RunEnded,
     StopBegan,
 )
-from xla_magic.protocol.hosts import STORE_PORTS
-from xla_magic.protocol.ranks import Job
 from xla_magic.store import folders
 from xla_magic.store.recorder import AttemptRecorder, Recorder
 
-T = TypeVar("T")
-KEPT_STATE_GONE = "The kept ranks' state is gone. The next --keep cell starts fresh ranks."
-KEPT_LEAVE_SECONDS = 4.0
-_BUSY_PAUSE_SECONDS = 1.5
-_LAST_CALL_SECONDS = 1.0
 _MOST_LEAD_SECONDS = 30
 
 
@@ -63,26 +52,6 @@ class Receiver(Protocol):
 
     def receive(self, outcome: Outcome, item: int) -> Outcome:
         """Called on a thread of its own. A success turns into a failure if results are missing."""
-
-
-@dataclass
-class KeptGroup:
-    """Holds the ranks of --keep from one run to the next."""
-
-    group: WorkerGroup | None = None
-    is_gone: bool = False
-
-
-@dataclass(frozen=True)
-class _Attempt:
-    item: int
-    number: int
-    slot: Slot
-    recorder: AttemptRecorder
-
-
-class _Stopped(Exception):
-    """The user did not want to wait for a step."""
 
 
 @dataclass
@@ -101,19 +70,24 @@ class RunController:
         self._environment = spec.placement.environment
         self.on_loaded: Callable[[], None] = lambda: None
         """Is called once no rank will open the spec's files again."""
-        self._waiter = Waiter()
-        self._group: WorkerGroup | None = None
-        self._live: dict[WorkerGroup, set[tuple[int, int]]] = {}
-        """The groups at work, each with the ports that it has on each host."""
+        self._waiter = StoppableWaiter(self.stop_request)
+        self._launcher = Launcher(
+            spec,
+            self.placement,
+            self.resources,
+            self.recorder,
+            self.prompts,
+            self._waiter,
+            self.kept,
+            lambda: self.on_loaded(),
+        )
         self._ending = asyncio.Lock()
         """One attempt at a time stores, loads and fetches its results."""
         self._held = contextlib.ExitStack()
-        self._active = list(spec.ranks or range(layout.first.world_size))
-        self._path = str(self.recorder.run.directory / folders.MODULE)
         self.resources.recorders[self.recorder.run.directory] = self.recorder
         self._emit = self.recorder.emit
         self._keeper = ResultKeeper(spec, self.recorder)
-        self._deadline: float | None = None
+        self._trackers: Trackers | None = None
         names = [*spec.items], [*spec.outs], [*spec.gathers]
         self._emit(
             RunBegan(
@@ -147,17 +121,17 @@ class RunController:
 
     def _wake_attempts(self) -> None:
         self._waiter.wake()
-        for group in self._live:
+        for group in self._launcher.live:
             group.wake()
 
     async def run(self) -> Outcome:
         self._began = event_loop.now()
         if limit := self.spec.time_limit:
             # Stopping takes time too, and must be over by the limit.
-            self._deadline = self._began + limit - min(limit / 50, _MOST_LEAD_SECONDS)
-            timer = asyncio.get_running_loop().call_at(self._deadline, self._expire)
+            deadline = self._began + limit - min(limit / 50, _MOST_LEAD_SECONDS)
+            self._launcher.deadline = deadline
+            timer = asyncio.get_running_loop().call_at(deadline, self._expire)
             self._held.callback(timer.cancel)
-        self._trackers = None
         self.resources.devices.listeners.add(self._waiter.wake)
         self._held.callback(self.resources.devices.listeners.remove, self._waiter.wake)
         try:
@@ -165,7 +139,7 @@ class RunController:
                 await asyncio.wrap_future(self.recorder.flush())
                 self._trackers = Trackers(self.spec, self.recorder)
             outcome = await self._run_items()
-        except _Stopped:
+        except Stopped:
             outcome = Outcome(Cause.STOP, "the run was stopped while it was sending to the hosts.")
         except (transfers.TransferFailed, OSError) as error:
             outcome = Outcome(Cause.TRANSFER, str(error))
@@ -173,7 +147,7 @@ class RunController:
             diagnostics.note_error(error)
             text = f"xla_magic itself failed. Please report this:\n{traceback.format_exc()}"
             outcome = Outcome(Cause.INTERNAL, text)
-        for group in self._live:  # Only an error leaves one here.
+        for group in self._launcher.live:  # Only an error leaves one here.
             group.close()
         return await self._close(outcome)
 
@@ -182,7 +156,7 @@ class RunController:
         self.wake()
 
     async def _run_items(self) -> Outcome:
-        await self._unless_stopped(self._send_inputs())
+        await self._send_inputs()
         if is_parallel := self.spec.placement.devices.parallel:
             await self._put()
         items = Items(self.spec, self.stop_request, self._run_in_a_slot, self._wake_attempts)
@@ -191,7 +165,9 @@ class RunController:
     async def _put(self) -> None:
         if self.spec.put:
             cwd = self._environment.cwd
-            await self._unless_stopped(transfers.put(self.placement.hosts, cwd, self.spec.put))
+            await self._waiter.unless_stopped(
+                transfers.put(self.placement.hosts, cwd, self.spec.put)
+            )
 
     async def _run_in_a_slot(self, item: int) -> Outcome:
         """A chip has one owner. GPUs can be shared, so a run waits for one only if asked to."""
@@ -218,27 +194,26 @@ class RunController:
             return await self._run_with_retries(item, number)
 
     async def _send_inputs(self) -> None:
-        hosts = self.placement.hosts
-        carried = await transfers.carry_modules(hosts, self.spec.carried_modules)
-        self._payloads = await transfers.hold(hosts, self.spec.payload, self._held)
-        self._carried = carried
+        await self._waiter.unless_stopped(self._launcher.send_inputs(self.placement, self._held))
 
     async def _run_with_retries(self, item: int, slot: int) -> Outcome:
         spec = self.spec
         for number in range(1, spec.retries + 2):
             recorder = AttemptRecorder(self.recorder, len(self.recorder.run.attempts))
             self._emit(
-                AttemptBegan(item, number, folders.attempt_folder(item, number), self._active)
+                AttemptBegan(
+                    item, number, folders.attempt_folder(item, number), self._launcher.ranks
+                )
             )
             if not spec.placement.devices.parallel:  # Else the others may be reading the files.
                 await self._put()
-            attempt = _Attempt(item, number, self.placement.slots[slot], recorder)
-            outcome = await self._attempt_when_free(attempt)
+            attempt = Attempt(item, number, self.placement.slots[slot], recorder)
+            outcome = await self._launcher.run(attempt)
             async with self._ending:
-                with contextlib.suppress(_Stopped):
+                with contextlib.suppress(Stopped):
                     seconds = event_loop.now() - self._began
                     storing = self._keeper.store(outcome, item, number, seconds)
-                    await self._finish_unless_stopped(storing)
+                    await self._waiter.finish_unless_stopped(storing)
                 outcome = await self._receive(outcome, item)
                 if not outcome.cause and (numbers := outcome.numbers):
                     self._emit(Returned(item, numbers))
@@ -262,112 +237,22 @@ class RunController:
             placing = placement.place(
                 self.resources.connections, self.spec.placement, pool=self.resources.devices
             )
-            self.placement = await self._unless_stopped(placing)
+            self.placement = await self._waiter.unless_stopped(placing)
         except UsageError as error:
             self._emit(Notice(f"No retry is possible. {error}"))
             return False
-        await self._unless_stopped(self._send_inputs())
+        await self._send_inputs()
         return True
-
-    async def _attempt_when_free(self, attempt: _Attempt) -> Outcome:
-        """Chips can stay busy for a while after a kill, with no owner to be seen."""
-        patience = settings.BUSY_SECONDS.get(self._environment.env)
-        deadline = event_loop.now() + patience
-        while True:
-            outcome = await self._attempt_either_way(attempt)
-            is_over = event_loop.now() > deadline or self.stop_request.is_set
-            if outcome.cause is not Cause.CHIPS_BUSY or is_over:
-                return outcome
-            text = (
-                f"The TPU is busy, with no owner in sight. Trying again for up to {patience:g} s."
-            )
-            self._restart_ranks(attempt, text)
-            await self._waiter.until(lambda: self.stop_request.is_set, _BUSY_PAUSE_SECONDS)
-
-    async def _attempt_either_way(self, attempt: _Attempt) -> Outcome:
-        """If libtpu rejects the chips' mesh, try it turned, and start with that from then on."""
-        outcome = await self._attempt(attempt)
-        has_other_way = outcome.cause is Cause.MESH and self.placement.layout.alternative
-        if not has_other_way or self.stop_request.is_set:
-            return outcome
-        self.resources.turns_chips = not self.resources.turns_chips
-        self._restart_ranks(
-            attempt, "libtpu rejected the two chips' orientation, so the other one is used."
-        )
-        outcome = await self._attempt(attempt)
-        self.resources.turns_chips ^= outcome.cause is Cause.MESH
-        return outcome
-
-    def _restart_ranks(self, attempt: _Attempt, why: str) -> None:
-        for rank in self._active:
-            attempt.recorder.emit(RankChanged(RankState.STARTING), rank)
-        self._emit(Notice(why, "note"))
-
-    async def _attempt(self, attempt: _Attempt) -> Outcome:
-        spec, item, indices = self.spec, attempt.item, attempt.slot.hosts
-        place, carried = self.placement.within(attempt.slot), [self._carried[n] for n in indices]
-        hosts, payloads = place.hosts, [self._payloads[n] for n in indices]
-        starts = place.starts(spec.preloads, carried, self.resources.turns_chips)
-        group = self.kept.group if self.kept else None
-        if not (group and group.master):  # Kept ranks that never got a job have been dismissed.
-            links = [host.link for host in hosts]
-            group = await self.resources.prewarm.group_for(links, starts)
-        self._group = group
-        if self.kept:
-            self.kept.group = group
-        group.sources |= spec.sources | ({self._path: spec.cell} if spec.cell else {})
-        jobs = [
-            Job(
-                run=self.recorder.run.id,
-                path=self._path,
-                cell=spec.cell,
-                payload=payload,
-                pinned_modules=spec.pinned_modules if host.is_local else "",
-                environment=start.warm.environment.with_variables(spec.secrets),
-                outs=list(spec.outs),
-                gathers=list(spec.gathers),
-                active=self._active,
-                keep=spec.keep,
-                attempt=attempt.number,
-                item=item,
-                generation=0,
-                master="",
-                item_label=spec.items[item] if spec.items else "",
-                grace=spec.grace,
-                trace=spec.trace,
-            )
-            for host, start, payload in zip(hosts, starts, payloads, strict=True)
-        ]
-        taken = {turn for own in self._live.values() for host, turn in own if host in indices}
-        turns = ((attempt.recorder.index + 1 + n) % STORE_PORTS for n in range(STORE_PORTS))
-        turn = next(own for own in turns if own not in taken)
-        self._live[group] = {(host, turn) for host in indices}
-        ports = [host.facts.ports[-1 - turn] for host in hosts]
-        tracker = RankTracker(
-            group,
-            jobs[0],
-            attempt.recorder,
-            self.prompts,
-            self.resources.failed_patches,
-        )
-        if not spec.pinned_modules:  # Then there is no later attempt.
-            tracker.on_loaded = self.on_loaded
-        outcome = await Supervisor(
-            spec, group, tracker, jobs, ports, self.stop_request, self._deadline
-        ).run()
-        del self._live[group]
-        return outcome
 
     async def _receive(self, outcome: Outcome, item: int) -> Outcome:
         if not any(status.results or status.failed for status in outcome.statuses):
-            return self.receiver.receive(
-                outcome, item
-            )  # With nothing to unpickle, it cannot block.
+            # With nothing to unpickle, it cannot block.
+            return self.receiver.receive(outcome, item)
         try:
-            return await self._finish_unless_stopped(
+            return await self._waiter.finish_unless_stopped(
                 in_thread(lambda: self.receiver.receive(outcome, item))
             )
-        except _Stopped:
+        except Stopped:
             text = (
                 "the run was stopped while its results were loading, so no variable was changed. "
                 "They will be in xla_magic.last_run().results once they have loaded."
@@ -380,16 +265,17 @@ class RunController:
         hosts = [host for host in self.placement.hosts if not host.link.lost]
         try:
             fetching = transfers.fetch(hosts, self._environment.cwd, self.spec.fetch)
-            if not await self._finish_unless_stopped(fetching):
+            if not await self._waiter.finish_unless_stopped(fetching):
                 self._emit(Notice(f"--fetch: no host has {phrases.listed(self.spec.fetch)}."))
-        except _Stopped:
+        except Stopped:
             self._emit(Notice("--fetch was interrupted. %xla_fetch can still bring the files."))
         except (transfers.TransferFailed, OSError) as error:
             self._emit(Notice(f"--fetch failed. {error}"))
 
     async def _close(self, outcome: Outcome) -> Outcome:
         run = self.recorder.run
-        footer = await self._settle_kept(self.kept, outcome) if self.kept else []
+        was_used = bool(self._launcher.last_group)
+        footer = await self.kept.settle(outcome, was_used=was_used) if self.kept else []
         self._note_compilations(outcome)
         if outcome.cause is Cause.TIME_LIMIT:
             outcome = replace(outcome, report=closing_words.at_time_limit(outcome, self.spec, run))
@@ -407,13 +293,13 @@ class RunController:
             self._emit(Notice(footer[0]))
         if self._trackers:
             await asyncio.wrap_future(self.recorder.flush())
-            with contextlib.suppress(_Stopped):
-                await self._finish_unless_stopped(self._trackers.finish())
+            with contextlib.suppress(Stopped):
+                await self._waiter.finish_unless_stopped(self._trackers.finish())
         self.recorder.debug(diagnostics.take())
         is_lost = bool(self.kept and self.kept.is_gone)
         end = RunEnded(outcome.state, outcome.report, outcome.cause or "", outcome.rank, is_lost)
-        with contextlib.suppress(_Stopped):
-            await self._finish_unless_stopped(asyncio.wrap_future(self.recorder.close(end)))
+        with contextlib.suppress(Stopped):
+            await self._waiter.finish_unless_stopped(asyncio.wrap_future(self.recorder.close(end)))
         run.apply(time.time(), None, end)
         self._release()
         return outcome
@@ -427,37 +313,9 @@ class RunController:
     def _release(self) -> None:
         del self.resources.recorders[self.recorder.run.directory]
         self._held.close()
-        group, self._group = self._group, None
+        group, self._launcher.last_group = self._launcher.last_group, None
         if self.resources.is_single_use:
             return
         if group and not self.kept and settings.SPARE_RANKS.get(self._environment.env):
             self.resources.prewarm.prepare_like(group)
         self.resources.prune_soon(self.spec.placement.notebook)
-
-    async def _settle_kept(self, kept: KeptGroup, outcome: Outcome) -> list[str]:
-        """End the kept ranks if they are of no more use. Gives what to tell the user."""
-        is_untouched = not outcome.statuses and not self._group
-        if outcome.is_kept or (is_untouched and kept.group and kept.group.is_whole):
-            return ["The kept ranks still have their variables."] if outcome.cause else []
-        kept.is_gone = True
-        if kept.group:
-            await kept.group.dismiss(KEPT_LEAVE_SECONDS)
-        return [KEPT_STATE_GONE] if kept.group and kept.group.master else []
-
-    async def _unless_stopped(
-        self, work: Awaitable[T], *, ignoring: int = 0, last_call: float = 0
-    ) -> T:
-        """Give up on `work` once there are more requests to stop than `ignoring`."""
-        task = asyncio.ensure_future(work)
-        task.add_done_callback(lambda _: self._waiter.wake())
-        await self._waiter.until(lambda: task.done() or self.stop_request.count > ignoring)
-        if not await self._waiter.until(task.done, last_call):
-            task.cancel()
-            await asyncio.wait([task])
-            raise _Stopped
-        return task.result()
-
-    async def _finish_unless_stopped(self, work: Awaitable[T]) -> T:
-        """For steps that save work. The request that stopped the ranks does not count for them."""
-        ignoring = min(self.stop_request.count, 1)
-        return await self._unless_stopped(work, ignoring=ignoring, last_call=_LAST_CALL_SECONDS)

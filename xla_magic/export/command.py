@@ -78,7 +78,7 @@ def _cells(
         return _with_present_values(session, run, last, namespace)
     cells, warnings = [], []
     for name, own in zip((*last.earlier, run.id), (*earlier, last), strict=True):
-        other = session.open_run(run.directory.with_name(name)) if own is not last else None
+        other = session.runs.open(run.directory.with_name(name)) if own is not last else None
         if other and other.cause and own and own.source:
             # The cells after it count on the variables that it took along.
             own = Launch("#\npass  # This cell did not succeed.\n", 0, {"keep": True}, own.inputs)

@@ -92,10 +92,11 @@ class Script:
         }
         for number, (cell, snapshot) in enumerate(zip(cells, snapshots, strict=True)):
             body.needed_later = {key for key, last in last_uses.items() if last >= number}
-            self._add_values(snapshot, set_in_ranks, is_first=cell is cells[0])
+            restoring = self._add_values(snapshot, set_in_ranks, is_first=cell is cells[0])
             body.needed_later = set()
             set_in_ranks |= analyse(cell.source).binds
-            self._add_launch(cell, snapshot, is_first=cell is cells[0], is_last=cell is cells[-1])
+            is_first, is_last = cell is cells[0], cell is cells[-1]
+            self._add_launch(cell, snapshot, restoring, is_first=is_first, is_last=is_last)
         typed = set(re.findall(r"\w+", "\n".join(vocabulary.cell_texts(self.notebook))))
         own = {name: value for name, value in environment.items() if name in typed}
         self.unwritten = [] if self.with_secrets else sorted(own.keys() - body.redactor.lookups)
@@ -120,7 +121,10 @@ class Script:
         found.learn_values(texts)
         return found
 
-    def _add_values(self, snapshot: Snapshot, set_in_ranks: set[str], *, is_first: bool) -> None:
+    def _add_values(
+        self, snapshot: Snapshot, set_in_ranks: set[str], *, is_first: bool
+    ) -> list[str]:
+        """Gives the lines that must come just before the launch."""
         body, payload = self.body, snapshot.payload
         records: list[ImportRecord] = [own for own in self._records if own.name in snapshot.modules]
         changes.note_modules(body, snapshot, self._records)
@@ -143,7 +147,7 @@ class Script:
         key = body.side_file.add(_STATE, state) if any(state) else ""
         body.catch_up()
         note = "  # The random generators and settings, as at the launch." * is_first
-        self._restoring = [f"{body.saved}.restore({quoted(key)}){note}"] if key else []
+        return [f"{body.saved}.restore({quoted(key)}){note}"] if key else []
 
     def _is_mentioned(self, submodule: str) -> bool:
         """The payload has every one whose last name the code has anywhere."""
@@ -153,7 +157,13 @@ class Script:
         return any(ending in text for text in vocabulary.cell_texts(self.notebook))
 
     def _add_launch(
-        self, cell: Launched, snapshot: Snapshot, *, is_first: bool, is_last: bool
+        self,
+        cell: Launched,
+        snapshot: Snapshot,
+        restoring: list[str],
+        *,
+        is_first: bool,
+        is_last: bool,
     ) -> None:
         body, payload = self.body, snapshot.payload
         flags = {name: own for name, own in cell.flags.items() if name not in _NOTEBOOKS_OWN}
@@ -173,7 +183,7 @@ class Script:
             names.append(body.new_name("returned"))
             call = f"{names[-1]} = {call}"
         self.results += (name for name in names if name not in self.results)
-        lines = [*self._restoring, call, *(self._saving() if is_last and self.results else ())]
+        lines = [*restoring, call, *(self._saving() if is_last and self.results else ())]
         body.statements.append(_GUARD + textwrap.indent("\n" + "\n".join(lines), INDENT))
 
     def _add_cell(self, cell: Launched) -> str:

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from xla_magic import api, phrases
-from xla_magic.client import description, session
+from xla_magic.client import description, known_runs, session
 from xla_magic.client.handle import Handle
 from xla_magic.errors import SpawnError, UsageError
 from xla_magic.options.value_types import parse_ranks
@@ -24,7 +24,7 @@ def status(name: str) -> Run | None:
         viewers.show_once(run)
     else:
         print("No run has been made in this directory.")
-    for handle in session.current().joinable():
+    for handle in session.current().runs.joinable():
         kind, own = "Detached" if handle.is_detached else "Background", handle.run
         print(f"{kind} run {own.id}: {own.state}. %xla_wait {own.id} joins it.")
     if kept := session.current().kept:
@@ -61,7 +61,7 @@ def wait(name: str, namespace: dict[str, Any]) -> Any:
 
 
 def stop(name: str) -> None:
-    if name and (freed := session.current().stop_kept(session.current().find(name).name)):
+    if name and (freed := session.current().stop_kept(session.current().runs.find(name).name)):
         print(f"Stopped {freed}.")
     elif name:
         for handle in _joinable(name):
@@ -74,13 +74,15 @@ def stop(name: str) -> None:
 
 def recover(name: str, namespace: dict[str, Any]) -> None:
     own = session.current()
-    runs = [_find(name)] if name else own.newest_runs()
-    run = next((run for run in runs if run and (name or own.handle_of(run).has_results)), None)
+    runs = [_find(name)] if name else own.runs.newest_first()
+    run = next(
+        (run for run in runs if run and (name or known_runs.handle_of(run).has_results)), None
+    )
     if run is None:
         raise UsageError("No run in this directory has results to recover.")
     if run.ended is None:
         raise UsageError(f"Run {run.id} is still going. %xla_wait {run.id} joins it.")
-    handle = own.handle_of(run)
+    handle = known_runs.handle_of(run)
     if not handle.has_results:
         raise UsageError(
             f"Run {run.id} has no results to recover. They are stored for --each, for --detach and "
@@ -99,8 +101,8 @@ def recover(name: str, namespace: dict[str, Any]) -> None:
 
 
 def runs() -> None:
-    paths = session.current().directories()
-    found = list(filter(None, map(session.current().open_run, paths[-_MOST_LISTED:])))
+    paths = session.current().runs.directories()
+    found = list(filter(None, map(session.current().runs.open, paths[-_MOST_LISTED:])))
     if not found:
         print("No run has been made in this directory.")
         return
@@ -140,14 +142,15 @@ def _required(name: str) -> Run:
 
 
 def _find(name: str) -> Run | None:
-    return session.current().open_run(session.current().find(name)) if name else api.last_run()
+    known = session.current().runs
+    return known.open(known.find(name)) if name else api.last_run()
 
 
 def _joinable(name: str) -> list[Handle]:
-    handles = session.current().joinable()
+    handles = session.current().runs.joinable()
     if not name:
         return handles
-    directory = session.current().find(name)
+    directory = session.current().runs.find(name)
     if found := [handle for handle in handles if handle.run.directory == directory]:
         return found
     raise UsageError(
