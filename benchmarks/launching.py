@@ -31,7 +31,8 @@ def work():
     return {ONE_OP}
 """
 FIT = """
-scaling, where = ray.train.ScalingConfig(num_workers=8), ray.train.RunConfig(storage_path=os.getcwd())
+scaling = ray.train.ScalingConfig(num_workers=8)
+where = ray.train.RunConfig(storage_path=os.getcwd())
 trainer = ray.train.torch.TorchTrainer(work, scaling_config=scaling, run_config=where)
 assert trainer.fit().return_value == 4
 """

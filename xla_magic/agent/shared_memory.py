@@ -41,7 +41,10 @@ class SharedMemoryLeftovers:
         self.catch_up()
         for path in filter(os.path.lexists, self._paths):
             with suppress(OSError):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
         deadline = time.monotonic() + _DYING_SECONDS
         pids = {user.pid for user in self._users}
         while (alive := set(filter(system.is_running, pids))) and time.monotonic() < deadline:

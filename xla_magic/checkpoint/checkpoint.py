@@ -317,7 +317,8 @@ class Checkpoint:
             if self._saver.is_requested:
                 self._saver.save()
             self._between = [replace(level, is_over=True)]
-            self._saver.wait() if not self._rank else None
+            if not self._rank:
+                self._saver.wait()
 
     def _end_outer_loop(self, level: Level, *, has_run: bool) -> None:
         self._between = [replace(level, is_over=True, bookmark=None)]
@@ -339,13 +340,22 @@ class Checkpoint:
             if self._saver.items == items:  # Else a later loop has gone on.
                 self._warn(text)
 
-        self._rank.hooks.at_cell_end.append(warn) if self._rank else warn()
+        if self._rank:
+            self._rank.hooks.at_cell_end.append(warn)
+        else:
+            warn()
 
     def _tell(self, text: str) -> None:
-        self._rank.channel.send(Notice(text, "note")) if self._rank else print(text)
+        if self._rank:
+            self._rank.channel.send(Notice(text, "note"))
+        else:
+            print(text)
 
     def _warn(self, text: str) -> None:
-        self._rank.warn(text) if self._rank else print(f"Warning: {text}", file=sys.stderr)
+        if self._rank:
+            self._rank.warn(text)
+        else:
+            print(f"Warning: {text}", file=sys.stderr)
 
 
 def _length(iterable: Any) -> int | None:

@@ -87,7 +87,8 @@ class Directory:
             ) from None
         finally:
             with suppress(OSError):
-                self._files.rm_file(probes[host]) if is_first else None
+                if is_first:
+                    self._files.rm_file(probes[host])
         self._site = [rank for rank, (site, _) in sites.items() if site == seen[0]]
         self._next = max(last for _, last in sites.values()) + 1
 

@@ -133,7 +133,8 @@ def _load(value: Any, state: Any) -> None:
         _load_optimizer(value, state)
     elif _has_state(value):
         now = value.state_dict() if isinstance(value, nn.Module) else {}
-        state.update({key: _like(state[key], own) for key, own in now.items()}) if now else None
+        if now:
+            state.update({key: _like(state[key], own) for key, own in now.items()})
         value.load_state_dict(state)
     elif generators.is_generator(value):
         generators.write(value, state)
@@ -143,7 +144,10 @@ def _load(value: Any, state: Any) -> None:
     elif isinstance(value, dict):
         merged = {key: _merged(value.get(key), own) for key, own in state.items()}
         value.clear()
-        dict.update(value, merged) if type(value) is dict else value.update(merged)
+        if type(value) is dict:
+            dict.update(value, merged)
+        else:
+            value.update(merged)
     else:
         value[... if _is_array(value) else slice(None)] = state
 

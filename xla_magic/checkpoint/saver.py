@@ -112,7 +112,10 @@ class Saver:
     def save(self) -> None:
         began, stop = time.monotonic(), context.hook(OrderlyStop)
         # All of a rank's writers use one group, so they take turns.
-        stop.finish_writing() if stop else self.wait()
+        if stop:
+            stop.finish_writing()
+        else:
+            self.wait()
         save, about = self._capture()
         self.is_requested = self.has_changed = False
         self.peers.exchange(None)  # If a rank fails to copy, no writer is left waiting for it.

@@ -101,7 +101,8 @@ class Handle(abc.ABC):
                 break
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt) and self.is_in_background:
-                    viewer.close() if isinstance(viewer, LiveViewer) else None
+                    if isinstance(viewer, LiveViewer):
+                        viewer.close()
                     again = f"%xla_wait {self.run.id} joins it again"
                     raise interruption(f"the run goes on in the background. {again}.") from None
                 if not self.is_detached:

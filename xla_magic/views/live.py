@@ -61,7 +61,8 @@ class LiveViewer(abc.ABC):
         if self._is_open:
             with self._run.lock:
                 panes = self._new_panes()
-            self._update(panes) if panes is not None else None
+            if panes is not None:
+                self._update(panes)
         bundle = dashboard.saved(self._run, with_report=self._rich is None, key=key * self._is_open)
         _display(bundle, key if self._is_open else None, update=self._is_open)
         if self._is_open:

@@ -50,7 +50,8 @@ class Traces(Hook):
     def _finish(self) -> None:
         stop, self._stop, self._steps_left = self._stop, None, 0
         with self._folder as folder:
-            stop() if stop else None
+            if stop:
+                stop()
             for number, path in enumerate(Path(folder).rglob("*.xplane.pb")):
                 name = f"host-{self._rank.plan.host}-{number}.xplane.pb"
                 with path.open("rb") as file:
