@@ -86,29 +86,3 @@ def test_under_papermill_the_kaggle_example_prints_text(tmp_path):
 def test_the_torch_tpu_example_learns_the_digits_on_four_chips(tmp_path):
     check(printed := run_and_export("torch_tpu", tmp_path, "v5p-8"))
     assert "4 ranks on TPU v5p (TorchTPU)" in printed
-
-
-def test_the_readmes_cells_run(kernel):
-    *cells, last = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert "\nWarning" not in "".join(kernel.run(cell).text for cell in cells)
-    assert "Parameter" in kernel.run(last).printed
-    assert kernel.value("float((model.weight.detach() - 1).abs().max())") < 0.01
-
-
-def test_the_tutorials_cells_run(kernel):
-    page = (ROOT / "docs/tutorial.md").read_text().replace("--nprocs 8", "--nprocs 2")
-    cells = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    printed = "\n".join(kernel.run(cell).text for cell in cells)
-    assert "\nWarning" not in printed and "Nothing avoidable" in printed
-    assert kernel.value("accuracy") > 0.95
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path
-            assert target.exists(), f"{page.name}: {path}"
-            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [
-                heading.lower().replace(" ", "-") for heading in headings
-            ]

@@ -123,5 +123,5 @@ def test_a_known_error_gets_its_advice(kernel, body, hint):
 
 
 def test_the_troubleshooting_page_has_a_text_for_every_line_of_advice():
-    page = (ROOT / "docs/troubleshooting.md").read_text()
+    page = (ROOT / "docs/troubleshooting.md").read_text().replace("| `", "\n")
     assert [line for _, line in advice.TABLE if line not in advice.for_text(page)] == []
