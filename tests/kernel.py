@@ -154,6 +154,10 @@ class Kernel:
         return [child for child in psutil.Process(self.pid).children(True) if is_alive(child.pid)]
 
     def reset(self):
+        folder = f"{self.folder}/"
+        self.run(f"""for name, own in list((modules := __import__("sys").modules).items()):
+    if str(getattr(own, "__dict__", {{}}).get("__file__")).startswith({folder!r}):
+        del modules[name]  # The next test may write a module of the same name.""")
         # %reset collects garbage, which takes a second unless torch's objects are frozen.
         self.run("%xla_stop\n%reset -f\n__import__('gc').freeze()\nimport xla_magic")
 

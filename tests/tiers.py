@@ -16,13 +16,14 @@ _VARIANTS = [
     r"test_a_fault_is_blamed.*\[kaggle-.*-(?!opening|running)\w+\]",
     r"test_bars_advance_a_log_opens.*\[(notebook-widget|lab-html)",
     r"test_fsdp_v2_gives_a_plain_trained_model.*\[whole",
-    r"test_an_example_learns.*\[(lightning|transformers|train_then_inspect|kfold|colab)",
+    r"test_an_example.*\[(lightning|transformers|train_then_inspect|kfold|colab|two_sessions)",
 ]
 # The main stack has the same torch_xla as those of Python 3.10 and 3.13.
 if os.path.basename(sys.prefix) in (".venv-oldest", ".venv-colab"):
     _VARIANTS += ["test_a_killed_run", "test_eight_ranks", "test_a_failed_initialisation"]
+    _VARIANTS += ["test_kaggles_presets"]
 if os.path.basename(sys.prefix) == ".venv-oldest":
-    _VARIANTS += ["test_kaggles_presets", "test_every_patch_finds", "test_rich_output"]
+    _VARIANTS += ["test_every_patch_finds", "test_rich_output"]
 
 
 def is_left_out(test):
