@@ -86,7 +86,7 @@ def first_result() -> Figures:
             return [kernel.run(cell).seconds for cell in cells]
 
     peers, ours, lean = [], [], []
-    for _ in range(3):
+    for _ in range(7):
         peers.append(total(IMPORTS + LAUNCHER, "notebook_launcher(work, num_processes=8)"))
         ours.append(total("%load_ext xla_magic", IMPORTS, f"%%xla_spawn -n 8\n{ONE_OP}"))
         lean.append(total("%load_ext xla_magic", f"%%xla_spawn -n 8\n{IMPORTS}{ONE_OP}"))

@@ -49,35 +49,36 @@ def train(steps, log, together):
 """
 
 
-def large_array() -> Figures:
-    for size in (512, 2048):
-        if psutil.virtual_memory().available < 6 * size * MIB:
-            yield f"{size} MiB", "skipped: too little free memory"
-            continue
-        with new_kernel() as kernel:
-            kernel.run(f"import numpy as np\ndata = np.ones({size * MIB}, np.uint8)")
-            kernel.run("%%xla_spawn -n 8\ntotal = 0")
-            time.sleep(2)
-            before = allocated()
-            hold = "open(str(rank), 'w')\nimport time; time.sleep(600)"
-            kernel.run(f"%%xla_spawn -n 8 --background\n{TOUCH}\n{hold}")
-            kernel.wait_for(*"01234567")
-            copies = (allocated() - before) / size / MIB
-            kernel.run("%xla_stop")
-            yield f"{size} MiB: memory for eight ranks", f"{copies:.2f} copies"
-            spawn = "%%xla_spawn -n 8\n"
-            contenders = {
-                "one memory copy": timed(kernel, "data.copy()[0];", 1),
-                "each rank reads every page": timed(
-                    kernel, spawn + TOUCH, 1, after="data[-1] += 1"
-                ),
-                "the same, unchanged since the last run": timed(kernel, spawn + TOUCH, 1),
-                "unchanged, and each rank reads one page": timed(kernel, spawn + "x = data[0]", 1),
-                "a cell without the array": timed(kernel, spawn + "x = 0", 1),
-            }
-            seconds = in_turns(*contenders.values(), turns=7)
-        for label, own in zip(contenders, seconds, strict=True):
-            yield f"{size} MiB: {label}", beside(own, seconds[0])
+def large_array(size: int) -> Figures:
+    if psutil.virtual_memory().available < 6 * size * MIB:
+        yield f"{size} MiB", "skipped: too little free memory"
+        return
+    with new_kernel() as kernel:
+        kernel.run(f"import numpy as np\ndata = np.ones({size * MIB}, np.uint8)")
+        kernel.run("%%xla_spawn -n 8\ntotal = 0")
+        time.sleep(2)
+        before = allocated()
+        hold = "open(str(rank), 'w')\nimport time; time.sleep(600)"
+        kernel.run(f"%%xla_spawn -n 8 --background\n{TOUCH}\n{hold}")
+        kernel.wait_for(*"01234567")
+        copies = (allocated() - before) / size / MIB
+        kernel.run("%xla_stop")
+        yield f"{size} MiB: memory for eight ranks", f"{copies:.2f} copies"
+        spawn = "%%xla_spawn -n 8\n"
+        contenders = {
+            "one memory copy": timed(kernel, "data.copy()[0];", 1),
+            "each rank reads every page": timed(kernel, spawn + TOUCH, 1, after="data[-1] += 1"),
+            "the same, unchanged since the last run": timed(kernel, spawn + TOUCH, 1),
+            "unchanged, and each rank reads one page": timed(kernel, spawn + "x = data[0]", 1),
+            "a cell without the array": timed(kernel, spawn + "x = 0", 1),
+        }
+        seconds = in_turns(*contenders.values(), turns=7)
+    for label, own in zip(contenders, seconds, strict=True):
+        yield f"{size} MiB: {label}", beside(own, seconds[0])
+
+
+def pushed_array() -> Figures:
+    """It needs about 12 GB of memory."""
     with new_kernel(ours=False) as kernel:
         kernel.run(f"{START_ENGINES}\nimport numpy as np\ndata = np.ones({512 * MIB}, np.uint8)")
         kernel.run("%px import numpy")
