@@ -65,8 +65,10 @@ def large_array(size: int) -> Figures:
         kernel.run("%xla_stop")
         yield f"{size} MiB: memory for eight ranks", f"{copies:.2f} copies"
         spawn = "%%xla_spawn -n 8\n"
+        # A virtual machine gives idle pages back to its host. A first copy takes them again.
+        copy = "data.copy()[0];"
         contenders = {
-            "one memory copy": timed(kernel, "data.copy()[0];", 1),
+            "one memory copy": timed(kernel, copy, 1, after=copy),
             "each rank reads every page": timed(kernel, spawn + TOUCH, 1, after="data[-1] += 1"),
             "the same, unchanged since the last run": timed(kernel, spawn + TOUCH, 1),
             "unchanged, and each rank reads one page": timed(kernel, spawn + "x = data[0]", 1),
