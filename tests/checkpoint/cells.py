@@ -32,7 +32,7 @@ for epoch in checkpoint.loop(range(3)):
     sampler.set_epoch(epoch)
     for x in {batches}:
         if steps == kill:
-            time.sleep(0.3)
+            checkpoint._saver.wait()  # tests/soak.py kills during a save.
             os.kill(os.getpid(), signal.SIGKILL)
         steps += 1
         optimizer.zero_grad()

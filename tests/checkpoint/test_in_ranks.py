@@ -93,7 +93,8 @@ def test_the_ranks_save_and_stop(kernel, how):
     options = {"wrap": DDP, "every": "'1h'", **PLAIN}
     cell = training("-n 2 --backend torch --out steps", **options)
     expected = uninterrupted(kernel, cell)
-    kernel.run(f"pause = {2.5 if ' ' in how else 1.5}\ndel steps")
+    # Four pauses outlast the time limit, however soon the ranks start.
+    kernel.run(f"pause = {3.5 if ' ' in how else 1.5}\ndel steps")
     running = kernel.start(cell.replace("-n 2", "-n 2 --time-limit 14s") if " " in how else cell)
     kernel.wait_for("at-0", "at-1")
     if how == "interrupt":
