@@ -209,7 +209,51 @@ def test_keep_and_starting_again(tmp_path, capsys):
     killed(tmp_path, kill=1, resume=False)
     assert len(saves(tmp_path)) == 1 and "Resuming" not in capsys.readouterr().out
     assert train(tmp_path / "next", resume=tmp_path) == train(None)
-    assert "after 0 of 3 items, and 1 of 5" in capsys.readouterr().out
+    position = "after 0 of 3 items of the outer loop, and 1 of 5 items of the loop within it"
+    assert position in capsys.readouterr().out
+
+
+def tuned(directory, epochs, steps=None, in_loop=None, **settings):
+    optimizer = torch.optim.AdamW(nn.Linear(1, 1).parameters(), **{"lr": 0.5} | settings)
+    named = {"optimizer": optimizer}
+    if steps:
+        named["scheduler"] = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in Checkpoint(directory, **named).loop(range(epochs)):
+        optimizer.param_groups[0].update(in_loop or {})
+        for own in named.values():
+            own.step()
+    return optimizer.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize(
+    ("first", "edit", "text"),
+    [
+        ({}, {"lr": 0.01}, "has lr=0.01 in `optimizer` (it was 0.5), but"),
+        ({}, {"betas": (0.5, 0.9)}, "has betas=(0.5, 0.9) in `optimizer` (it was (0.9, 0.999))"),
+        ({"steps": 9}, {"lr": 0.01}, "has lr=0.01 in `optimizer` (it was 0.5), but"),
+        ({"steps": 9}, {"steps": 20}, "has T_max=20 in `scheduler` (it was 9), but"),
+    ],
+)
+def test_an_edited_setting_that_resuming_undoes_is_named(tmp_path, capsys, first, edit, text):
+    tuned(tmp_path, 2, **first)
+    for epochs in (3, 4):
+        rate = tuned(tmp_path, epochs, **first | edit)
+        assert text in capsys.readouterr().err
+    assert rate == tuned(tmp_path / "unedited", 4, **first)
+
+
+@pytest.mark.parametrize("options", [{}, {"steps": 9}, {"in_loop": {"lr": 0.1}}])
+def test_a_setting_that_the_loop_changes_is_no_edit(tmp_path, capsys, options):
+    for epochs in (2, 3, 4):
+        tuned(tmp_path, epochs, **options)
+    assert "Warning" not in capsys.readouterr().err
+
+
+def test_an_edit_that_the_loop_repeats_holds(tmp_path, capsys):
+    tuned(tmp_path, 2)
+    assert tuned(tmp_path, 3, lr=0.01, in_loop={"lr": 0.01}) == 0.01
+    capsys.readouterr()
+    assert tuned(tmp_path, 4, lr=0.01) == 0.01 and "Warning" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("damage", ["torn", "cut", "flipped", "metadata", "manifest"])

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 from xla_magic import phrases
-from xla_magic.checkpoint import generators, loaders, loops, objects, position
+from xla_magic.checkpoint import generators, hyperparameters, loaders, loops, objects, position
 from xla_magic.checkpoint.directory import Directory, Loaded, Save, find_newest
 from xla_magic.checkpoint.loops import Loop, OnSkip
 from xla_magic.checkpoint.position import Level, Randomness
@@ -75,6 +75,8 @@ class Checkpoint:
         self._between: list[Level] = []
         """The position while no loop runs."""
         self._outer_loops = 0
+        self._at_start = hyperparameters.read(named)
+        """As the first run of the cell gave them."""
         self._found = generators.find(_variables(sys._getframe(1)))
         self._loaded = self._find(resume)
         """Until the loops have come to its position."""
@@ -159,6 +161,12 @@ class Checkpoint:
                 f"The checkpoint is from {phrases.count(then, 'rank')} and this run has {now}, so "
                 "batches and random numbers will differ from those of an uninterrupted run."
             )
+        given, (self._at_start, at_save) = self._at_start, rest["hyperparameters"]
+        if edits := hyperparameters.undone(given, self._at_start, at_save):
+            self._warn(
+                f"The cell now has {phrases.listed(edits[:4])}, but the checkpoint puts the saved "
+                f"settings back. To change one, set it inside the innermost loop. {_AFRESH}"
+            )
         objects.copy_in(self._objects, loaded.save.objects)
         if not self._goal:
             self._arrive(None)
@@ -204,6 +212,7 @@ class Checkpoint:
             "levels": [position.to_plain(level) for level in levels],
             "randomness": vars(Randomness(host, loaders.lasting_workers(found), kind, device)),
             "items": self._saver.items,
+            "hyperparameters": (self._at_start, hyperparameters.read(self._objects)),
             "curves": progress.history() if progress else None,
         }
         about = {

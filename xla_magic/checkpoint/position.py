@@ -43,15 +43,14 @@ class Level:
     inner_loops: int = field(default=0, compare=False)
     """Begun within the current item."""
 
-    def describe(self, *, is_inner: bool) -> str:
+    def describe(self) -> str:
         of = "" if self.length is None else f" of {self.length:,}"
-        if is_inner:
-            return f"{self.done:,}{of} items of the loop within the next"
         return f"{self.done:,}{of} items"
 
 
 def describe(levels: list[Level]) -> str:
-    parts = [level.describe(is_inner=depth > 0) for depth, level in enumerate(levels)]
+    loops = [" of the outer loop" * (len(levels) > 1), *[" of the loop within it"] * len(levels)]
+    parts = [level.describe() + loop for level, loop in zip(levels, loops, strict=False)]
     return f"after {', and '.join(parts)}" if parts else "outside any loop"
 
 
