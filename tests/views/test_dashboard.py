@@ -180,6 +180,8 @@ def test_items_show_their_numbers_and_those_that_will_not_run():
     html = dashboard.overview(run)
     assert "queued" not in html and "not run" in html and "0.85 ± 0.071" in html
     assert html.count("<svg") == 1 and "● fold=0" in html and "● fold=1" in html
+    assert "%xla_logs run prints each item's log" in dashboard.text(run)
+    assert "item's log" not in dashboard.text(running(2))
 
 
 def test_a_saved_card_survives_an_export_that_sanitizes():

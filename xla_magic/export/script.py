@@ -30,6 +30,10 @@ from xla_magic.serialization.pickle_buffers import PickleBuffers
 _NOTEBOOKS_OWN = ("background", "detach", "debug", "display", "resume")
 """Flags about watching a run from a notebook. A script waits for its run, and prints text."""
 _STATE = "random state"
+_ABOUT_CELLS = (
+    "Each cell is a function here, which spawn() runs on every rank with `device` and `world_size` "
+    "set. What it sets is global, so that spawn() can bring the results back into this file."
+)
 _GUARD = 'if __name__ == "__main__":'
 
 
@@ -101,7 +105,8 @@ class Script:
         own = {name: value for name, value in environment.items() if name in typed}
         self.unwritten = [] if self.with_secrets else sorted(own.keys() - body.redactor.lookups)
         head = self._head(own if self.with_secrets else {})
-        return self._checked(_spaced([self._docstring(run), *head, *body.statements]))
+        docstring = self._docstring(run, has_cell=any(cell.source for cell in cells))
+        return self._checked(_spaced([docstring, *head, *body.statements]))
 
     def _learn_secrets(
         self, cells: Sequence[Launched], snapshots: Sequence[Snapshot]
@@ -253,9 +258,9 @@ class Script:
             found.append(f"It saves {names} in {paths.results.name}.")
         return found
 
-    def _docstring(self, run: str) -> str:
+    def _docstring(self, run: str, *, has_cell: bool) -> str:
         lines = [f"Run {run} as a script. Start it with: python {self.paths.script.name}", ""]
-        lines += (textwrap.fill(note, 88) for note in self.notes())
+        lines += (textwrap.fill(note, 88) for note in [*[_ABOUT_CELLS] * has_cell, *self.notes()])
         text = "\n".join(lines).replace("\\", "\\\\").replace('"', '\\"')
         return f'"""{text}\n"""\n'
 

@@ -53,7 +53,10 @@ def text(run: Run) -> str:
     if list(rows) != ["done"]:
         item = f"{run.items[run.current.item]}, " if run.items and ranks else ""
         lines += [f"  {item}{phrases.ranks(same)}: {row}" for row, same in list(rows.items())[:16]]
-    lines += [*curves.as_text(readings.charted(run)), run.status, *logs.as_text(ranks), _about(run)]
+    lines += [*curves.as_text(readings.charted(run)), run.status, *logs.as_text(ranks)]
+    lines.append(
+        _about(run) + f". %xla_logs {run.id} prints each item's log" * (len(run.items) > 1)
+    )
     return "\n".join(filter(None, lines)).encode(errors="replace").decode()
 
 
