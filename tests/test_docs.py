@@ -24,19 +24,18 @@ class Net(nn.Linear):
 class CFG:
     lr = 0.1
 
-def train_fold(fold, device, lr=0):
-    return fold + lr
-
 def train_with_checkpoints(folder):
     checkpoint = xla_magic.Checkpoint(folder, state={})
     list(checkpoint.loop(range(2)))
 
 model, train = Net(), TensorDataset(torch.randn(128, 4), torch.arange(128) % 2)
+points = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
+labels = (points.sum(1) > 0).long()
 with open("config.py", "w") as file:
     file.write("SIZE = 9\\ndef use_small_model():\\n    global SIZE\\n    SIZE = 2\\n")
 """
 OUTCOMES = {
-    "across-cells": "accuracy == [*range(8)] and len(study.trials) == 6",
+    "across-cells": "len(accuracy) == 8 and min(accuracy) > 0.75 and len(study.trials) == 6",
     "cpu-world": "xla_magic.last_run().ranks[0].output == '2.0\\n'",
     "dashboard": "xla_magic.last_run().ranks[0].metrics['val_loss'][3] == 0.5",
     "long-runs": "__import__('glob').glob('checkpoints/save-*/xla_magic.json')",
@@ -69,7 +68,7 @@ def test_a_pages_cells_run(kernel, page):
 
 
 def test_the_export_pages_script_trains_the_same_weights(kernel, tmp_path):
-    for cell in (LEFT_TO_THE_READER, *blocks("export")):
+    for cell in blocks("export"):
         assert "Warning" not in kernel.run(cell).text
     assert "\nLR = 0.1\n" in (tmp_path / "train.py").read_text()
     subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)
