@@ -21,6 +21,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from xla_magic.checkpoint import generators
+from xla_magic.worker import frames
 
 WorkerStates = dict[int, bytes]
 _copies: weakref.WeakKeyDictionary[DataLoader[Any], _Copy] = weakref.WeakKeyDictionary()
@@ -148,11 +149,8 @@ class Pass:
         threads, calm = self._prefetcher._threads if self._prefetcher else [], 0
         while threads and calm < 3:
             time.sleep(0.005)
-            frames = sys._current_frames()
-            callers = [frames[own.ident].f_back for own in threads if own.ident in frames]
-            are_waiting = all(
-                own and own.f_code.co_filename.endswith("keyd_queue.py") for own in callers
-            )
+            callers = [caller for own in threads for caller, _ in frames.of(own.ident)[1:2]]
+            are_waiting = all(own.f_code.co_filename.endswith("keyd_queue.py") for own in callers)
             calm = calm + 1 if are_waiting else 0
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,7 +20,7 @@ from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.ranks import Get, Job, Put, Stack
 from xla_magic.protocol.services import OutsideRank
 from xla_magic.serialization.unpickling import UnpickleContext
-from xla_magic.worker import stacks
+from xla_magic.worker import frames, stacks
 from xla_magic.worker.channel import Channel
 from xla_magic.worker.collectives import CollectiveTracker
 from xla_magic.worker.hooks import H, Hook, Hooks
@@ -127,7 +126,7 @@ class RankContext:
         return True
 
     def stack(self) -> list[Place]:
-        return self.cells.stack(sys._current_frames().get(self.thread.ident or 0))
+        return self.cells.places(reversed(frames.of(self.thread.ident)))
 
     def warn(self, text: str, mistake: Mistake | None = None, about: str = "") -> None:
         if (key := f"{mistake} {about}" if about else text) not in self._warned:
@@ -135,14 +134,12 @@ class RankContext:
             self.channel.send(mistake.warning(text, about) if mistake else Notice(text))
 
     def variables(self) -> Iterator[object]:
-        frame: types.FrameType | None = sys._current_frames().get(self.thread.ident or 0)
-        while frame:
+        for frame, _ in frames.of(self.thread.ident):
             if (
                 frame.f_code.co_filename in self.cells.labels
                 and frame.f_locals is not self.namespace
             ):
                 yield from list(frame.f_locals.values())
-            frame = frame.f_back
         yield from list(self.namespace.values())
 
     def put(self, key: str, value: bytes) -> None:

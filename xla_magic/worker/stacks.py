@@ -30,9 +30,6 @@ class Cells:
         lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")]
         linecache.cache[path] = len(text), None, lines, path  # With no time, it is never checked.
 
-    def stack(self, frame: FrameType | None) -> list[Place]:
-        return self.places(reversed(list(traceback.walk_stack(frame))) if frame else ())
-
     def places(self, frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
         places = [self._place(frame, line or 0) for frame, line in frames]
         found = from_first_own(list(filter(None, places)))

@@ -23,7 +23,7 @@ from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.profiles import FIXES, Change, Cost, Kind, Line, Profiled
 from xla_magic.protocol.ranks import Compiled
 from xla_magic.serialization.payload import Payload
-from xla_magic.worker import context
+from xla_magic.worker import context, frames
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing.fallbacks import FallbackFinder
@@ -136,7 +136,7 @@ class Clock(Hook):
         if not self._counts_here():
             return call()
         is_own = threading.get_ident() == self._ident
-        frame = sys._getframe(1) if is_own else sys._current_frames().get(self._ident)
+        frame = sys._getframe(1) if is_own else frames.of(self._ident)[0][0]
         line, recompiles = self._lines.innermost(frame), self._recompiles
         site = graph = None
         if kind is Kind.READ or (kind is Kind.DEVICE and tensors is None):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
-import traceback
 from types import CodeType, FrameType
 
 from xla_magic import origins
 from xla_magic.protocol import places
 from xla_magic.protocol.profiles import Line
+from xla_magic.worker import frames
 from xla_magic.worker.stacks import Cells
 
 NOWHERE: Line = ("", 0)
@@ -20,8 +19,8 @@ Stack = list[tuple[CodeType, int]]
 def every_stack() -> dict[int, Stack]:
     """By thread. A frame that we kept would keep its tensors, and so change the next graph."""
     return {
-        thread: [(own.f_code, number) for own, number in traceback.walk_stack(frame)]
-        for thread, frame in sys._current_frames().items()
+        thread: [(own.f_code, number) for own, number in stack]
+        for thread, stack in frames.by_thread().items()
     }
 
 
