@@ -41,3 +41,12 @@ else:
     dist.recv(total, 0)
 """)
     assert kernel.value("totals") == [[6, 6]] * 3
+
+
+def test_what_an_optimizer_imports_is_there_before_the_cell(kernel):
+    kernel.run("""%%xla_spawn -n 1 --backend torch --out is_ready
+import sys, torch
+is_ready = 'torch._dynamo' in sys.modules
+torch.optim.SGD([torch.ones(1, requires_grad=True)])
+""")
+    assert kernel.value("is_ready")

@@ -177,6 +177,8 @@ def _modules_to_preload(program: Program, packed: PackedVariables) -> set[str]:
     modules = set(packed.modules)
     if {"environ", "putenv"} & program.names.attributes:  # It may set what its imports will read.
         modules -= program.names.imports
+    elif "optim" in program.names.attributes or any(n.startswith("torch.optim") for n in modules):
+        modules.add("torch._dynamo")  # Making an optimizer imports it, which takes seconds.
     if "get_ipython" in packed.wanted:
         modules.add("IPython.core.interactiveshell")
     return modules

@@ -19,6 +19,7 @@ _SAFE_TO_FORK_AFTER = (
     "scipy",
     "sklearn",
     "timm",
+    "torch._dynamo",
     "torch.distributed.fsdp",
     "torch_xla.amp",
     "torch_xla.distributed.fsdp",
