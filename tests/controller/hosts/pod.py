@@ -36,6 +36,7 @@ def make_keys(folder):
         f"{aliases}Host wrong-key\n HostName {ADDRESSES['a']}\n IdentityFile {folder}/stranger\n"
         f"Host unknown\n HostName {ADDRESSES['a']}\n HostKeyAlias unknown\n"
         "Host dark\n HostName 10.77.0.99\n"
+        "Host mute\n ProxyCommand sleep 20\n"
         f"Host * !wrong-key\n IdentityFile {folder}/user\n"
         f"Host *\n UserKnownHostsFile {folder}/known\n IdentitiesOnly yes\n"
     )
@@ -65,6 +66,7 @@ class Pod:
         self.env = {
             "PATH": f"{self.keys}/bin:{os.environ['PATH']}",
             "RAY_ADDRESS": f"{HEAD}:6379",
+            "XLA_MAGIC_REACH_SECONDS": "120",  # All hosts share this machine's cores.
             **RAY_ENV,
         }
 

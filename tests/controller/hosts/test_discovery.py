@@ -66,7 +66,8 @@ def test_a_silent_metadata_server_is_given_up_on(tmp_path):
 def test_auto_runs_on_both_workers_of_the_virtual_pod(new_kernel, tmp_path):
     require(os.geteuid() == 0 and pod.SSHD, "needs root and sshd")
     pod.make_keys(keys := tmp_path / "keys")
-    kernel = new_kernel("v4-16", env={"PATH": f"{keys}/bin:{os.environ['PATH']}"})
+    env = {"PATH": f"{keys}/bin:{os.environ['PATH']}", "XLA_MAGIC_REACH_SECONDS": "120"}
+    kernel = new_kernel("v4-16", env=env)
     sshd = [*on_virtual_tpu("v4-16:1"), sys.executable, pod.__file__, str(keys), "127.0.0.3"]
     kernel.run(
         f"import subprocess\nsshd = subprocess.Popen({sshd}, stderr=-1)\nsshd.stderr.readline()"

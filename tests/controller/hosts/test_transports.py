@@ -179,6 +179,10 @@ def test_each_bad_host_is_named_with_why_and_the_fix(pod):
         assert error.count("%xla_sh --hosts a,b pip install torch==2.1.0") == 2
         kernel.run("os.environ['XLA_MAGIC_PYTHON'] = '/no such/python'")
         assert "no Python" in kernel.fail("%%xla_spawn --hosts a\n1", "UsageError").error
+        kernel.run("os.environ['XLA_MAGIC_REACH_SECONDS'] = '0.001'")
+        for slow in ("mute", "gcloud:my-pod/us-central2-b"):
+            error = kernel.fail(f"%%xla_spawn --hosts {slow}\n1", "UsageError").error
+            assert "no answer in 0.001 s" in error and "raise XLA_MAGIC_REACH_SECONDS" in error
     assert "StrictHostKeyChecking" not in (pod.keys / "ssh.calls").read_text()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from dataclasses import dataclass
 
+from xla_magic import settings
 from xla_magic.controller import event_loop
 from xla_magic.controller.hosts import discovery, transports
 from xla_magic.controller.hosts.link import Link, LinkLost
@@ -16,7 +17,6 @@ from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.hosts import Environment, HostFacts, Probe
 from xla_magic.protocol.messages import Message
 
-_REACH_SECONDS = 18
 _REUSED_SECONDS = 5
 
 
@@ -55,7 +55,7 @@ class Connections:
 
     async def survey(self, request: PlacementRequest) -> list[Host]:
         """Reach every host at once, and bring back its facts or its complaint."""
-        deadline = event_loop.now() + _REACH_SECONDS
+        deadline = _deadline(request)
         found = await self._discover(request)
         peers = [transport.peer for transport in found if transport.peer] if len(found) > 1 else []
         env = {**request.forwarded, **request.overrides}
@@ -79,9 +79,7 @@ class Connections:
     async def reach_first(self, request: PlacementRequest) -> ReadyHost:
         """Raises UsageError if it does not answer."""
         transport, probe = (await self._discover(request))[0], Probe(request.notebook.cwd, {})
-        host = await self._probe(
-            transport, request.notebook, probe, event_loop.now() + _REACH_SECONDS
-        )
+        host = await self._probe(transport, request.notebook, probe, _deadline(request))
         if not (host.link and host.facts):
             raise UsageError(f"Host {transport.name} does not answer: {host.complaint[-200:]}")
         return ReadyHost(host.link, host.facts)
@@ -143,7 +141,11 @@ class Connections:
         except (LinkLost, asyncio.TimeoutError) as error:
             link = self._links[transport]
             link.close("it did not answer")
-            late = "" if isinstance(error, LinkLost) else f"\nno answer in {_REACH_SECONDS} s"
+            late = "" if isinstance(error, LinkLost) else f"\n{discovery.no_answer(notebook)}"
             return Host(transport, None, None, f"{link.said}{late}".strip() or str(error))
         found = next((answer for answer in answers if isinstance(answer, HostFacts)), None)
         return Host(transport, link, found, "" if found else "it could not be examined")
+
+
+def _deadline(request: PlacementRequest) -> float:
+    return event_loop.now() + settings.REACH_SECONDS.get(request.notebook.env)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from xla_magic import phrases
+from xla_magic import phrases, settings
 from xla_magic.controller.hosts import transports
 from xla_magic.controller.hosts.transports import Transport
 from xla_magic.controller.spec import HostName
@@ -19,7 +19,6 @@ from xla_magic.errors import UsageError
 from xla_magic.protocol.hosts import Environment, Tpu
 
 _NAME = re.compile(r"\w[\w.@:%-]*")
-_ASK_SECONDS = 18
 
 
 def find(spec: str, tpu: Tpu | None, notebook: Environment) -> list[Transport]:
@@ -135,6 +134,11 @@ def _ray_nodes(notebook: Environment) -> list[Transport]:
     return [transports.ray(node["id"], node["address"], notebook) for node in nodes]
 
 
+def no_answer(notebook: Environment) -> str:
+    limit = settings.REACH_SECONDS
+    return f"no answer in {limit.get(notebook.env):g} s (if it is only slow, raise {limit.name})"
+
+
 def _ask(command: Sequence[str], notebook: Environment, what: str, way_out: str) -> Any:
     try:
         done = subprocess.run(
@@ -142,7 +146,7 @@ def _ask(command: Sequence[str], notebook: Environment, what: str, way_out: str)
             env=notebook.env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_ASK_SECONDS,
+            timeout=settings.REACH_SECONDS.get(notebook.env),
             start_new_session=True,
             check=False,
         )
@@ -150,7 +154,7 @@ def _ask(command: Sequence[str], notebook: Environment, what: str, way_out: str)
             return json.loads(done.stdout)
         reason = "".join(done.stderr.decode(errors="replace").strip().splitlines()[-1:])
     except subprocess.TimeoutExpired:
-        reason = f"no answer in {_ASK_SECONDS} s"
+        reason = no_answer(notebook)
     except FileNotFoundError:
         raise UsageError(f"{command[0]} is not installed, or is not on PATH.") from None
     except ValueError:
