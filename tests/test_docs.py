@@ -67,6 +67,12 @@ def test_a_pages_cells_run(kernel, page):
     assert kernel.value(f"bool({OUTCOMES[page]})")
 
 
+def test_the_side_by_side_cell_gives_results_in_the_items_order(kernel):
+    kernel.run("def train_fold(fold, device):\n    return fold")
+    kernel.run(next(own for own in blocks("across-cells") if "--parallel" in own))
+    assert kernel.value("accuracy") == [*range(8)]
+
+
 def test_the_export_pages_script_trains_the_same_weights(kernel, tmp_path):
     for cell in blocks("export"):
         assert "Warning" not in kernel.run(cell).text
