@@ -161,8 +161,8 @@ class Checkpoint:
                 f"The checkpoint is from {phrases.count(then, 'rank')} and this run has {now}, so "
                 "batches and random numbers will differ from those of an uninterrupted run."
             )
-        given, (self._at_start, at_save) = self._at_start, rest["hyperparameters"]
-        if edits := hyperparameters.undone(given, self._at_start, at_save):
+        self._at_start, at_save = rest["hyperparameters"]
+        if edits := hyperparameters.undone(self._objects, self._at_start, at_save):
             self._warn(
                 f"The cell now has {phrases.listed(edits[:4])}, but the checkpoint puts the saved "
                 f"settings back. To change one, set it inside the innermost loop. {_AFRESH}"

@@ -24,11 +24,11 @@ def read(objects: Mapping[str, Any]) -> Values:
     }
 
 
-def undone(now: Values, at_start: Values, at_save: Values) -> list[str]:
+def undone(objects: Mapping[str, Any], at_start: Values, at_save: Values) -> list[str]:
     """One that differs from `at_save` alone was changed by the loop, which is no edit."""
     edits = (
         f"{place[2]}={value!r} in `{place[0]}` (it was {at_start[place]!r})"
-        for place, value in now.items()
+        for place, value in read(objects).items()
         if place in at_start and value not in (at_start[place], at_save.get(place))
     )
     return list(dict.fromkeys(edits))

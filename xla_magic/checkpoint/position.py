@@ -49,9 +49,11 @@ class Level:
 
 
 def describe(levels: list[Level]) -> str:
-    loops = [" of the outer loop" * (len(levels) > 1), *[" of the loop within it"] * len(levels)]
-    parts = [level.describe() + loop for level, loop in zip(levels, loops, strict=False)]
-    return f"after {', and '.join(parts)}" if parts else "outside any loop"
+    if not levels:
+        return "outside any loop"
+    outer, *inner = (level.describe() for level in levels)
+    within = "".join(f", and {own} of the loop within it" for own in inner)
+    return f"after {outer} of the outer loop{within}" if inner else f"after {outer}"
 
 
 def to_plain(value: Any) -> Any:
