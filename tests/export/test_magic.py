@@ -81,7 +81,7 @@ def test_a_script_leaves_the_tpu_to_its_ranks_and_repeats_kept_cells(kaggle):
     [
         (None, "needs .* beside it"),
         (b"other", "not written by"),
-        (side_file.MARK + b"2", "Upgrade"),
+        (side_file.MARK + b"3", "Upgrade"),
     ],
 )
 def test_a_side_file_that_cannot_be_read_is_explained(tmp_path, content, why):

@@ -30,7 +30,9 @@ from xla_magic.serialization.unpickling import UnpickleContext
 from xla_magic.serialization.writes import Watcher
 
 MARK = b"xla_magic inputs, format "
-_HEADER = (MARK + b"1\n").ljust(64)
+_HEADER = (MARK + b"2\n").ljust(64)
+_FIRST_HEADER = (MARK + b"1\n").ljust(64)
+"""Format 1 differs only in that its pickles do not use stable names."""
 IMPORTS = "<imports>"
 Refer = Callable[[object], str | None]
 
@@ -145,7 +147,7 @@ def _read(path: Path) -> PickleBuffers:
     try:
         with path.open("rb") as file:
             header = file.read(len(_HEADER))
-            if header == _HEADER:
+            if header in (_HEADER, _FIRST_HEADER):
                 whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
                 return PickleBuffers.within(memoryview(whole)[len(_HEADER) :])
     except OSError as error:

@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from xla_magic import origins
+from xla_magic import origins, stable
 from xla_magic.protocol.ranks import GIVEN_NAMES
 from xla_magic.serialization import (
     attribute_dicts,
@@ -105,7 +105,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if self._goes_along(value):
                 return definitions.reduce_to_empty_module(value)
             return definitions.reduce_module(value) or NotImplemented
-        if issubclass(kind, type | FunctionType | cached_functions.CLASS):
+        if issubclass(kind, type | FunctionType):
+            if name := stable.name_at(value.__module__, value.__qualname__):
+                return stable.find, (name,)
+            return self.reduce_definition(value)
+        if kind is cached_functions.CLASS:
             return self.reduce_definition(value)
         home = value.__self__ if kind is BuiltinFunctionType else None
         if isinstance(home, ModuleType) and getattr(home, value.__name__, value) is not value:

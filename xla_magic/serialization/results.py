@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 from xla_magic import diagnostics, phrases
@@ -45,6 +46,9 @@ class _ResultPickler(Pickler):
             held, arrived = reduced[2][1]["__globals__"], self._rank.constants
             for name in [name for name in held if arrived.get(name, held) is held[name]]:
                 del held[name]  # The notebook has it, and a run's folder is no place for inputs.
+            # cloudpickle takes `options.store` for a use of xla_magic.options, which may move.
+            submodules = reduced[2][1]["_cloudpickle_submodules"]
+            submodules[:] = [module for module in submodules if not _is_ours(module)]
         return reduced
 
     def new_token(self, definition: Any) -> str:
@@ -75,6 +79,10 @@ def _code_of(definition: object, namespace: dict[str, Any]) -> bytes:
         if pickler.size[0] < _MOST_CODE_BYTES and not pickler.size[1]:
             return bytes(pickler.buffers().segments[0])
     return b""
+
+
+def _is_ours(module: ModuleType) -> bool:
+    return module.__name__.startswith("xla_magic.")
 
 
 def is_on_device(value: object) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from xla_magic import stable
 from xla_magic.serialization.pickle_buffers import PickleBuffers
 
 
@@ -83,6 +84,12 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(file, buffers=large)
         self._objects = here.objects
         self._nans: dict[str, float] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        """Release 0.1 stored our functions under the places that they had then."""
+        if stable_name := stable.name_at(module, name):
+            return stable.find(stable_name)
+        return super().find_class(module, name)
 
     def persistent_load(self, name: Any) -> Any:
         match name:
