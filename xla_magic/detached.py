@@ -23,7 +23,7 @@ from xla_magic.controller.hosts import discovery
 from xla_magic.controller.outcome import Outcome, with_problems
 from xla_magic.controller.prompt_queue import PromptQueue
 from xla_magic.controller.resources import Resources
-from xla_magic.controller.run_controller import RunController
+from xla_magic.controller.run_controller import RunController, begin_record
 from xla_magic.controller.spec import Detach, RunSpec
 from xla_magic.errors import UsageError
 from xla_magic.machine import facts
@@ -109,7 +109,7 @@ class _Controller:
                     lambda: discovery.from_within(spec.placement.hosts, order.hosts, own)
                 )
             place = await placement.place(connections, spec.placement)
-            recorder = Recorder(spec.placement.environment)
+            recorder = begin_record(spec, place)
             (recorder.run.directory / folders.DETACHED).write_text("{}")
         except (UsageError, OSError) as error:
             self._uplink.send(Frame.of(Reply(str(error), ok=False), topic))

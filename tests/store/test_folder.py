@@ -30,8 +30,7 @@ def environment(folder):
 
 
 def record(folder, text=b"", *, ends=True):
-    recorder = Recorder(environment(folder))
-    recorder.emit(RunBegan(FORMAT_VERSION, "CPU", 1))
+    recorder = Recorder(environment(folder), RunBegan(FORMAT_VERSION, "CPU", 1))
     recorder.emit(AttemptBegan(-1, 1, "", [0]))
     recorder.emit(Output(text), 0)
     if ends:
@@ -115,6 +114,27 @@ def test_another_kernels_live_run_is_seen_and_not_pruned(kernel, monkeypatch):
     ours = record(kernel.folder).run.directory
     pruning.prune(environment(kernel.folder))
     assert folders.directories(str(kernel.folder)) == [theirs, ours]
+
+
+@pytest.mark.parametrize("step", ["open", "write"])
+def test_a_folder_is_listed_only_once_it_tells_of_a_live_run(tmp_path, monkeypatch, step):
+    """Another kernel lists and prunes between the steps of making the folder."""
+    monkeypatch.setenv("XLA_MAGIC_KEEP_RUNS", "1")
+    original, seen = getattr(os, step), []
+
+    def look_first(*args):
+        patch.undo()
+        record(tmp_path)
+        pruning.prune(environment(tmp_path))
+        seen.extend(history.load(path).state for path in folders.directories(str(tmp_path)))
+        return original(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, step, look_first)
+        recorder = Recorder(environment(tmp_path), RunBegan(FORMAT_VERSION, "CPU", 1))
+    states = [history.load(path).state for path in folders.directories(str(tmp_path))]
+    recorder.close()
+    assert (seen, states) == (["succeeded"], ["starting", "succeeded"])
 
 
 def test_a_read_only_directory_or_a_full_disk_gives_one_warning(kaggle):

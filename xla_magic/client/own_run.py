@@ -15,7 +15,7 @@ from xla_magic.controller.outcome import Outcome
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue, Question
 from xla_magic.controller.resources import Resources
-from xla_magic.controller.run_controller import RunController
+from xla_magic.controller.run_controller import RunController, begin_record
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.protocol.events import Cause
@@ -23,7 +23,6 @@ from xla_magic.protocol.ranks import Stage
 from xla_magic.serialization import open_files
 from xla_magic.serialization.graph.tracking import Graph
 from xla_magic.serialization.unpickling import Definitions, UnpickleContext
-from xla_magic.store.recorder import Recorder
 from xla_magic.views.viewers import Viewer
 
 _IN_BACKGROUND = "a background run has no input box"
@@ -44,7 +43,7 @@ class OwnRun(Handle):
         kept: KeptRanks | None,
     ) -> None:
         spec, packed = prepared.spec, prepared.packed
-        recorder = Recorder(spec.placement.environment)
+        recorder = begin_record(spec, placement)
         super().__init__(recorder.run)
         self.is_in_background, self.display = options.background, options.display
         self.uses_tpu = placement.layout.first.device == "tpu"

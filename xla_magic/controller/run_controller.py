@@ -54,6 +54,21 @@ class Receiver(Protocol):
         """Called on a thread of its own. A success turns into a failure if results are missing."""
 
 
+def begin_record(spec: RunSpec, place: Placement) -> Recorder:
+    """Make the run's folder, and give the recorder that writes it."""
+    began = RunBegan(
+        FORMAT_VERSION,
+        place.layout.hardware,
+        place.layout.first.world_size,
+        list(spec.items),
+        list(spec.outs),
+        list(spec.gathers),
+        spec.first_item,
+        spec.about,
+    )
+    return Recorder(spec.placement.environment, began)
+
+
 @dataclass
 class RunController:
     spec: RunSpec
@@ -65,7 +80,7 @@ class RunController:
     kept: KeptGroup | None = None
 
     def __post_init__(self) -> None:
-        spec, layout = self.spec, self.placement.layout
+        spec = self.spec
         self.stop_request = StopRequest()
         self._environment = spec.placement.environment
         self.on_loaded: Callable[[], None] = lambda: None
@@ -88,17 +103,6 @@ class RunController:
         self._emit = self.recorder.emit
         self._keeper = ResultKeeper(spec, self.recorder)
         self._trackers: Trackers | None = None
-        names = [*spec.items], [*spec.outs], [*spec.gathers]
-        self._emit(
-            RunBegan(
-                FORMAT_VERSION,
-                layout.hardware,
-                layout.first.world_size,
-                *names,
-                spec.first_item,
-                spec.about,
-            )
-        )
         for stored in spec.earlier_results:
             self._emit(stored)
         for text in spec.notes:

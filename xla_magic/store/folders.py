@@ -79,12 +79,26 @@ def roots(cwd: str) -> list[Path]:
 
 
 def directories(cwd: str) -> list[Path]:
-    """Oldest first."""
+    """List this directory's run folders, oldest first."""
     found: list[Path] = []
     for root in filter(os.path.isdir, roots(cwd)):
         with suppress(OSError):
             found += [root / name for name in os.listdir(root) if _RUN_NAME.fullmatch(name)]
-    return sorted(found, key=lambda path: path.name)
+    return sorted((path for path in found if not _is_being_made(path)), key=lambda path: path.name)
+
+
+def _is_being_made(directory: Path) -> bool:
+    """Until its first line is written, a folder has no lock and tells of no run.
+
+    A reader would take the run for a dead one, and its look at the lock could keep the run from
+    getting it. So such a folder is not listed.
+    """
+    with contextlib.suppress(OSError):
+        if (directory / EVENTS).stat().st_size:
+            return False
+    with contextlib.suppress(OSError):
+        return set(os.listdir(directory)) <= {EVENTS}
+    return False
 
 
 def new_name() -> str:
@@ -124,8 +138,8 @@ def make_root(root: Path) -> None:
         ignore.write_text("*\n")
 
 
-def create(root: Path) -> tuple[Path, int]:
-    """A new run's folder, and the locked descriptor of its events file."""
+def create(root: Path, first_line: bytes) -> tuple[Path, int]:
+    """Make a new run's folder. Give it, and the locked descriptor of its events file."""
     make_root(root)
     while True:
         with contextlib.suppress(FileExistsError):  # Another kernel, in the same microsecond.
@@ -134,6 +148,8 @@ def create(root: Path) -> tuple[Path, int]:
     events = os.open(directory / EVENTS, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     with suppress(OSError):  # Some network drives have no locks.
         system.lock(events)
+    with suppress(OSError):  # If the disk is full, the next write says so.
+        os.write(events, first_line)
     return directory, events
 
 

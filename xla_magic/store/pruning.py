@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Container
 from pathlib import Path
 
@@ -31,8 +30,7 @@ def prune(environment: Environment, own_live: Container[Path] = ()) -> None:
             count += 1
             used += _size(directory, status.st_mtime_ns)
             is_over = 0 < most < count or (0 < room * 2**30 < used and count > 1)
-            is_being_made = not status.st_size and time.time() - status.st_mtime < 60
-            if is_over and not is_being_made and _may_remove(directory):
+            if is_over and _may_remove(directory):
                 folders.remove(directory)
 
 

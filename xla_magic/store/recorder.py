@@ -20,6 +20,7 @@ from xla_magic.protocol.events import (
     RankChanged,
     RankState,
     Returned,
+    RunBegan,
     RunEnded,
     Shown,
     Unstored,
@@ -36,9 +37,13 @@ _LEFT_OUT = {Shown.tag: "display() outputs", Logged.tag: "numbers from log()"}
 
 
 class Recorder:
-    def __init__(self, environment: Environment) -> None:
+    """Making one makes the run's folder, whose record starts with the event `began`."""
+
+    def __init__(self, environment: Environment, began: RunBegan) -> None:
+        now = time.time()
+        first_line = _line(now, None, began)
         self._limit = int(settings.LOG_MB.get(environment.env) * 2**20)
-        self._events_size = 0
+        self._events_size = len(first_line)
         self.ignored: Collection[str] = ()
         """The names of the warnings to leave out."""
         self._pulses: dict[tuple[int, int, str], Message] = {}
@@ -50,7 +55,7 @@ class Recorder:
         directory, problem = roots[0] / folders.new_name(), ""
         for root in roots:
             try:
-                directory, events = folders.create(root)
+                directory, events = folders.create(root, first_line)
                 break
             except OSError as error:
                 problem = problem or f"{root} is not writable ({error.strerror})"
@@ -58,6 +63,7 @@ class Recorder:
             where = "The run goes on without logs" if events is None else f"Logs go to {directory}"
             self._first_warning = f"{problem}. {where}."
         self.run = Run(directory, self._catch_up)
+        self.run.apply(now, None, began)
         self._writer = FolderWriter(directory, events, self._limit, self._report_problem)
 
     def emit(self, event: Message, rank: int | None = None, attempt: int = -1) -> None:
@@ -157,10 +163,8 @@ class Recorder:
         self, now: float, rank: int | None, event: Message, share: float | None, attempt: int
     ) -> None:
         """Store the event if the file then stays within this share of its bound."""
-        entry = {"time": round(now, 3), "rank": rank, "event": event}
-        if 0 <= attempt < len(self.run.attempts) - 1:
-            entry["attempt"] = attempt
-        line = f"{to_json(entry)}\n".encode()
+        is_earlier = 0 <= attempt < len(self.run.attempts) - 1
+        line = _line(now, rank, event, attempt if is_earlier else None)
         is_over = share and 0 < self._limit * share < self._events_size + len(line)
         if not is_over and event.tag not in self.run.unstored:
             self._events_size += len(line)
@@ -186,6 +190,14 @@ class AttemptRecorder:
 
     def debug(self, lines: Iterable[str], source: str = "kernel") -> None:
         self.whole.debug(lines, source)
+
+
+def _line(now: float, rank: int | None, event: Message, attempt: int | None = None) -> bytes:
+    """An event with no `attempt` belongs to the latest."""
+    entry = {"time": round(now, 3), "rank": rank, "event": event}
+    if attempt is not None:
+        entry["attempt"] = attempt
+    return f"{to_json(entry)}\n".encode()
 
 
 def _share_of_bound(event: Message) -> float | None:
