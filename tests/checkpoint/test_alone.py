@@ -1,7 +1,9 @@
 """Checkpoint outside a rank. A kill is an exception, after which every object is made again."""
 
 import errno
+import functools
 import json
+import multiprocessing
 import random
 import subprocess
 import sys
@@ -94,6 +96,11 @@ def train(directory, loader="shuffled", form="enumerate around", kill=None, epoc
     return weights, state["losses"], random.random(), torch.rand(1).item()
 
 
+@functools.cache
+def unbroken(loader="shuffled", form="enumerate around"):
+    return train(None, loader, form)
+
+
 def settle():
     """A killed process would have stopped its writer. Here it is let finish."""
     import threading
@@ -121,7 +128,7 @@ def saves(directory):
 def test_a_killed_run_ends_as_one_without_checkpoints(tmp_path, loader, kills, capsys):
     for kill in kills:
         killed(tmp_path, loader, kill=kill)
-    assert train(tmp_path, loader) == train(None, loader)
+    assert train(tmp_path, loader) == unbroken(loader)
     printed = capsys.readouterr()
     assert printed.out.count("Resuming from") == len(kills) and "Warning" not in printed.err
 
@@ -130,7 +137,7 @@ def test_a_killed_run_ends_as_one_without_checkpoints(tmp_path, loader, kills, c
 @pytest.mark.parametrize("form", FORMS)
 def test_enumerate_and_tqdm_may_stand_inside_or_around(tmp_path, form, every):
     killed(tmp_path, form=form, kill=8, every=every)
-    assert train(tmp_path, form=form, every=every) == train(None, form=form)
+    assert train(tmp_path, form=form, every=every) == unbroken(form=form)
 
 
 def test_an_enumerate_that_cannot_be_corrected_is_named(tmp_path, capsys):
@@ -138,6 +145,15 @@ def test_an_enumerate_that_cannot_be_corrected_is_named(tmp_path, capsys):
         for index, item in enumerate(tqdm(Checkpoint(tmp_path).loop(range(last)))):
             assert index == item - last + 2
     assert capsys.readouterr().err.count("counts from 0 again") == 1
+
+
+@pytest.mark.slow
+def test_a_loop_that_raises_leaves_no_worker_behind(tmp_path):
+    before = set(multiprocessing.active_children())
+    with pytest.raises(Killed):
+        for _ in Checkpoint(tmp_path).loop(LOADERS["workers"]()):
+            raise Killed
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_skipped_samples_are_not_loaded(tmp_path):
@@ -208,7 +224,7 @@ def test_keep_and_starting_again(tmp_path, capsys):
     assert len(saves(tmp_path)) == 3
     killed(tmp_path, kill=1, resume=False)
     assert len(saves(tmp_path)) == 1 and "Resuming" not in capsys.readouterr().out
-    assert train(tmp_path / "next", resume=tmp_path) == train(None)
+    assert train(tmp_path / "next", resume=tmp_path) == unbroken()
     position = "after 0 of 3 items of the outer loop, and 1 of 5 items of the loop within it"
     assert position in capsys.readouterr().out
 
@@ -271,7 +287,7 @@ def test_a_damaged_save_gives_way_to_the_one_before(tmp_path, damage, capsys):
             damage, newest / "xla_magic.json"
         )
         path.write_bytes(path.read_bytes()[:100])
-    assert train(tmp_path) == train(None)
+    assert train(tmp_path) == unbroken()
     assert f"{before} is used instead" in capsys.readouterr().err
 
 
@@ -301,7 +317,7 @@ def test_a_full_disk_keeps_the_last_good_save(tmp_path, monkeypatch, capsys):
 
     with monkeypatch.context() as patch:
         patch.setattr(files, "write", fill_the_disk)
-        assert train(tmp_path, keep=1) == train(None)
+        assert train(tmp_path, keep=1) == unbroken()
     assert saves(tmp_path) == good
     assert f"No space left on device. The last good one is {tmp_path / good[0]}" in (
         capsys.readouterr().err

@@ -260,6 +260,7 @@ class Checkpoint:
                 level.is_over = True
                 saver.meet(2 * depth)
         finally:
+            own.close()
             if any(known is level for known in self._levels):
                 del self._levels[depth:], self._passes[depth:]
         if depth == 0:

@@ -94,6 +94,13 @@ class Pass:
                 self._copy.states[carried[0]] = carried[1]
             yield item
 
+    def close(self) -> None:
+        """Let go of the loader's iterator, which ends its workers.
+
+        Left to the garbage collector, that would wait five seconds for each worker.
+        """
+        self._items = iter(())
+
     def capture(self, found: Mapping[str, Any]) -> tuple[Bookmark, generators.States]:
         """Also gives the host's generators, at a moment that a resumed pass can find again."""
         with self._lock:
