@@ -15,14 +15,13 @@ from xla_magic.controller.event_loop import now
 from xla_magic.controller.hosts.link import Link
 from xla_magic.controller.prompt_queue import PromptQueue
 from xla_magic.controller.resources import Resources
-from xla_magic.controller.run_controller import RunController
+from xla_magic.controller.run_controller import RunController, begin_record
 from xla_magic.controller.spec import PlacementRequest, RunSpec
 from xla_magic.machine import archives, blocking, facts
 from xla_magic.protocol import hosts, ranks
 from xla_magic.protocol.events import Output
 from xla_magic.protocol.places import THIS_CELL, Place
 from xla_magic.protocol.wire import AGENT, EVERY_SLOT, Frame
-from xla_magic.store.recorder import Recorder
 
 
 class VirtualClock(asyncio.SelectorEventLoop):
@@ -149,7 +148,8 @@ class ScriptedAgent:
                 rank.receive(message)
         elif isinstance(message, hosts.Start):
             plans = enumerate(message.processes)
-            self.ranks[topic] = [ScriptedRank(self, topic, slot, plan) for slot, plan in plans]
+            make = self.simulation.rank_class
+            self.ranks[topic] = [make(self, topic, slot, plan) for slot, plan in plans]
             self.simulation.ranks += self.ranks[topic]
             for rank in self.ranks[topic]:
                 rank.open()
@@ -170,20 +170,17 @@ class ScriptedAgent:
         self.send(hosts.Reply(), topic)
 
 
-class Simulation:
+class Hosts:
+    """Makes every link lead to a scripted agent."""
+
+    rank_class = ScriptedRank
+
     def __init__(self, folder, monkeypatch):
         simulation, self.folder = self, folder
-        self.loop, self.resources = VirtualClock(), Resources()
-        self.wake = threading.Event()
         self.ranks, self.jobs, self.heard, self.links = [], [], [], []
-        self.events = []
-        """Each signal and release, as (seconds, name, rank)."""
         self.unanswered = ()
         """The types of request that the hosts never answer."""
         self.opening = lambda rank: None
-        self.receive = lambda outcome, item: outcome
-        self.names = []
-        self._resume = threading.Event()
 
         class FakeLink(Link):
             async def _serve(self, notebook):
@@ -193,6 +190,21 @@ class Simulation:
                 self._is_settled.set()
 
         monkeypatch.setattr("xla_magic.controller.hosts.connections.Link", FakeLink)
+
+    def note(self, name, rank):
+        """A rank has got a signal, or its release."""
+
+
+class Simulation(Hosts):
+    def __init__(self, folder, monkeypatch):
+        super().__init__(folder, monkeypatch)
+        self.loop, self.resources = VirtualClock(), Resources()
+        self.wake = threading.Event()
+        self.events = []
+        """Each signal and release, as (seconds, name, rank)."""
+        self.receive = lambda outcome, item: outcome
+        self.names = []
+        self._resume = threading.Event()
         (folder / "payload").write_bytes(b"variables")
 
     def note(self, name, rank):
@@ -227,7 +239,7 @@ class Simulation:
 
     async def _run(self, spec, at, kept):
         place = await placement.place(self.resources.connections, spec.placement)
-        self.prompts, recorder = PromptQueue(self.wake), Recorder(spec.placement.environment)
+        self.prompts, recorder = PromptQueue(self.wake), begin_record(spec, place)
         self.controller = RunController(
             spec, place, self.resources, recorder, self.prompts, self, kept
         )

@@ -128,9 +128,18 @@ def test_a_script_has_every_kept_cell_and_the_changes_between(notebook, export, 
 def test_a_cell_means_the_same_as_a_function(notebook, export, cell):
     expected = {"__name__": "__main__"}
     exec(cell.replace("await asyncio.sleep(0, 3)", "3"), expected)
-    notebook.run("%%xla_spawn --out answer\nanswer = 0")
-    notebook.launches[-1] = (f"#\n{cell}\n", *notebook.launches[-1][1:])
+    notebook.run(f"%%xla_spawn --out answer\n{cell}")
     assert export().run()["answer"] == expected["answer"]
+
+
+def test_with_no_inputs_kept_a_script_has_the_present_values_and_says_so(
+    notebook, export, monkeypatch
+):
+    monkeypatch.setenv("XLA_MAGIC_KEEP_INPUTS", "0")
+    for cell in ("lr = 1", "%%xla_spawn\nlr", "lr = 2"):
+        notebook.run(cell)
+    script = export()
+    assert "lr = 2" in script.text and "present values" in script.warnings[0]
 
 
 def test_the_values_are_those_of_the_launch(notebook, export):
@@ -168,7 +177,7 @@ def test_the_users_modules_are_imported_and_given_the_notebooks_changes(
 def test_the_flags_become_options(notebook, export):
     notebook.run("class CFG: lr = 0")
     notebook.run(
-        "%%xla_spawn -n 1 --each fold=range(2) --each CFG.lr=[0.1,'a'] --env A=b --timeout 1m --background\npass"
+        "%%xla_spawn -n 1 --each fold=range(2) --each CFG.lr=[0.1,'a'] --env A=b --timeout 1m --display none\npass"
     )
     launch = "".join(export().text.partition("xla_magic.spawn(")[2].split())
     assert (

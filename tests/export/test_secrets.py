@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from xla_magic.errors import UsageError
+from xla_magic.errors import SpawnError, UsageError
 
 SECRET = "q7w8e9r0t1y2u3i4"
 SHAPED = "hf_" + "aB3" * 10
@@ -59,7 +59,7 @@ def test_a_secret_is_read_from_the_environment_and_not_written(notebook, export,
     assert secret.encode() not in script.bytes
     names = re.findall(r"\w+", re.search("It reads (.*) from the environment", script.notes)[1])
     for name in set(names) - {"and", *os.environ}:
-        with pytest.raises(KeyError):
+        with pytest.raises((KeyError, SpawnError), match=r"^'\w+'$|raised KeyError"):
             script.run()
         own = {"TOKEN": SECRET, "in an address": "me:zqxw9876"}
         monkeypatch.setenv(name, own.get(name) or own.get(case, secret))

@@ -39,6 +39,22 @@ def test_hooks_added_in_the_cell_do_not_replace_the_notebooks(kernel):
     assert kernel.value("seen") == 100
 
 
+def test_the_wrappers_that_share_a_lock_between_forks_work_between_ranks(kernel):
+    kernel.run(f"""{IMPORTS}{PROBLEM}
+import torch_xla.distributed.xla_multiprocessing as xmp
+wrapped, in_turn = xmp.MpModelWrapper(model), xmp.MpSerialExecutor()
+def visit():
+    os.mkdir('occupied'); time.sleep(0.1); os.rmdir('occupied')
+    return rank""")
+    kernel.run("""%%xla_spawn -n 3 --gather seen,logits
+xm.rendezvous('all at once')
+seen, logits = in_turn.run(visit), wrapped.to(device)(X.to(device))""")
+    assert kernel.value("seen, [own.allclose(model(X), atol=1e-5) for own in logits]") == (
+        [0, 1, 2],
+        [True] * 3,
+    )
+
+
 def test_ranks_write_to_the_file_of_a_memmap(notebook):
     notebook.run(
         TORCH + "table = np.lib.format.open_memmap('table.npy', 'w+', 'i4', (3, 2))\n"

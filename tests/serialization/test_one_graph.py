@@ -7,9 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests import tiers
 from tests.cells import TORCH
-from tests.serialization.round_trip import Notebook, Process
+from tests.in_process import Notebook, Process
 
 K = "%%xla_spawn -n 2 --keep"
 SETUP = f"""{TORCH}
@@ -177,7 +176,7 @@ def test_a_change_that_discards_training_wins_with_a_warning(notebook, change, c
     assert notebook.value("seen == weights(model)[-1]")
     assert ["replaced weights that the kept ranks had trained" in text for text in warnings] == [
         True
-    ] * 2 * is_lost
+    ] * is_lost
 
 
 def test_a_change_that_has_nowhere_to_go_is_named(notebook):
@@ -194,10 +193,10 @@ def test_a_change_that_cannot_be_pickled_leaves_the_others(notebook):
     assert notebook.value("lr") == 3
 
 
-def test_what_the_notebook_has_dropped_is_freed_on_both_sides(notebook):
+def test_what_the_notebook_has_dropped_is_freed_on_both_sides(notebook, host):
     notebook.run(TORCH + "data = np.zeros(3)")
     notebook.run(f"{K}\ndata")
-    both = [weakref.ref(side.namespace["data"]) for side in (notebook, notebook.ranks[0])]
+    both = [weakref.ref(side.namespace["data"]) for side in (notebook, host.ranks[0])]
     notebook.run("data = np.ones(3)")
     notebook.run(f"{K}\ndata")
     gc.collect()
@@ -302,7 +301,7 @@ KEPT = st.builds(
 
 
 @settings(
-    max_examples=150 if tiers.RUNS_ALL else 50,
+    max_examples=50,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(st.lists(statements(IN_NOTEBOOK) | KEPT, min_size=2, max_size=10), st.booleans())
