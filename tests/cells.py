@@ -63,3 +63,10 @@ class Module(L.LightningModule):
 """
 
 RANKS = "xla_magic.last_run().ranks"
+
+# An exported script in the kernel's own process, which has imported torch and is kept off the TPU.
+RUN_SCRIPT = """
+import os, unittest.mock
+with unittest.mock.patch.dict(os.environ, XLA_MAGIC_TAKEOVER="0"):
+    exec(compile(open("train.py").read(), "train.py", "exec"), {"__name__": "__main__", "__file__": "train.py"})
+"""

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import platform
@@ -6,7 +7,6 @@ import subprocess
 import pytest
 from hypothesis import settings
 
-from tests import tiers
 from tests.kernel import OFFLINE, Kernel, on_virtual_tpu
 from tests.virtual_tpu.build_standin import build_standin
 
@@ -20,25 +20,29 @@ else:  # The tests' graphs are tiny. Left unoptimized, they compile in a tenth o
     )
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+Kernel.collects_rarely = True
+COSTLY_FIXTURES = ("pod", "frameworks", "kaggle", "faulty", "server")
 
 
 def pytest_addoption(parser):
     parser.addoption("--fast", action="store_true", help="only the tests that start no kernel")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    def is_wanted(item):
-        is_too_slow = config.getoption("--fast") and _is_slow(item)
-        return not is_too_slow and not tiers.is_left_out(item.nodeid)
-
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    """Tests that share a costly fixture go to one of pytest's processes, so it is made once."""
+    for item in items:
+        if costly := [name for name in COSTLY_FIXTURES if name in item.fixturenames]:
+            item.add_marker(pytest.mark.xdist_group(costly[0]))
+    if config.getoption("--fast"):
+        config.hook.pytest_deselected(items=[item for item in items if _is_slow(item)])
+        items[:] = [item for item in items if not _is_slow(item)]
+    gc.freeze()  # Else every collection and every fork would go through all of torch's objects.
 
 
 def _is_slow(item):
-    return item.get_closest_marker("slow") or {"shared_kernels", "new_kernel"} & {
-        *item.fixturenames
-    }
+    has_kernel = {"shared_kernels", "new_kernel"} & set(item.fixturenames)
+    return item.get_closest_marker("slow") or has_kernel
 
 
 @pytest.fixture(autouse=True)
@@ -70,15 +74,15 @@ def require_virtual_tpu():
 
 @pytest.fixture(scope="session")
 def shared_kernels(tmp_path_factory):
-    """Kernels by host, started on first use, since importing torch takes seconds."""
+    """Kernels by host and purpose, started on first use, since importing torch takes seconds."""
     kernels = {}
 
-    def get(host=None):
-        if host not in kernels:
+    def get(host=None, purpose="any"):
+        if (host, purpose) not in kernels:
             require_virtual_tpu() if host else require_xla()
             folder = tmp_path_factory.mktemp(host or "cpu")
-            kernels[host] = Kernel(folder, on_virtual_tpu(host) if host else ())
-        return kernels[host]
+            kernels[host, purpose] = Kernel(folder, on_virtual_tpu(host) if host else ())
+        return kernels[host, purpose]
 
     yield get
     for kernel in kernels.values():
@@ -105,6 +109,18 @@ def kaggle(shared_kernels, tmp_path):
 
 
 @pytest.fixture
+def four_chips(shared_kernels, tmp_path):
+    """The same on a virtual TPU v5p, for TorchTPU."""
+    yield from borrow(shared_kernels("v5p-8"), tmp_path)
+
+
+@pytest.fixture
+def frameworks(shared_kernels, tmp_path):
+    """The same on CPU for Lightning and transformers, which would slow every later fork."""
+    yield from borrow(shared_kernels(purpose="frameworks"), tmp_path)
+
+
+@pytest.fixture
 def new_kernel(tmp_path):
     """Starts kernels that a test may damage, all in one directory."""
     kernels = []
@@ -119,3 +135,24 @@ def new_kernel(tmp_path):
     yield start
     for kernel in kernels:
         kernel.close()
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """The machine of the notebooks that run in this process. See tests/in_process.py."""
+    from tests import in_process  # It imports torch, which must wait for the variables above.
+
+    return in_process.Host(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def folder(host):
+    """Where the user's modules are. Those of the tests do not count as such."""
+    return host.folder
+
+
+@pytest.fixture
+def notebook(folder):
+    from tests.in_process import Notebook
+
+    return Notebook(folder)

@@ -84,6 +84,9 @@ class Cell:
 
 
 class Kernel:
+    collects_rarely = False
+    """Collecting garbage takes a fifth of the time of importing torch. Benchmarks leave it on."""
+
     def __init__(self, folder, prefix=(), env=None, python=sys.executable, load=True):
         self.folder = Path(folder)
         argv = [*prefix, python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
@@ -92,11 +95,15 @@ class Kernel:
         self.manager = KernelManager(transport="ipc", ip=sockets)
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python", display_name="test")
         own = {"IPYTHONDIR": f"{folder}/.ipython", "XDG_CACHE_HOME": f"{folder}/.cache"}
-        self.manager.start_kernel(cwd=folder, env={**os.environ, **OFFLINE, **own, **(env or {})})
+        env = {**os.environ, **OFFLINE, **own, **(env or {})}
+        self._settings = [name for name in env if name.startswith("XLA_MAGIC_")]
+        self.manager.start_kernel(cwd=folder, env=env)
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(120)
         self.pid = self.value("__import__('os').getpid()")
+        if self.collects_rarely:
+            self.run("__import__('gc').set_threshold(100_000)")
         if load:
             self.run("%load_ext xla_magic\nimport xla_magic")
 
@@ -158,6 +165,10 @@ class Kernel:
         self.run(f"""for name, own in list((modules := __import__("sys").modules).items()):
     if str(getattr(own, "__dict__", {{}}).get("__file__")).startswith({folder!r}):
         del modules[name]  # The next test may write a module of the same name.""")
+        self.run(f"""environ = __import__("os").environ
+for name in [name for name in environ if name.startswith("XLA_MAGIC_")]:
+    if name not in {self._settings}:
+        del environ[name]""")
         # %reset collects garbage, which takes a second unless torch's objects are frozen.
         self.run("%xla_stop\n%reset -f\n__import__('gc').freeze()\nimport xla_magic")
 

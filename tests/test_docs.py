@@ -1,12 +1,11 @@
 """Runs the code of the README and the docs."""
 
 import re
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
 
+from tests.cells import RUN_SCRIPT
 from tests.kernel import ROOT
 from xla_magic.options import flags
 from xla_magic.worker.hooks import Hook, Hooks
@@ -77,7 +76,7 @@ def test_the_export_pages_script_trains_the_same_weights(kernel, tmp_path):
     for cell in blocks("export"):
         assert "Warning" not in kernel.run(cell).text
     assert "\nLR = 0.1\n" in (tmp_path / "train.py").read_text()
-    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)
+    kernel.run(RUN_SCRIPT)
     saved = "torch.load('train.results.pt', weights_only=False)['model']"
     assert kernel.value(f"torch.equal({saved}.weight, model.weight)")
 

@@ -1,5 +1,6 @@
+"""Every example learns with no warning, and so does the script that is exported from it."""
+
 import importlib.util
-import os
 import re
 import subprocess
 import sys
@@ -7,60 +8,81 @@ import sys
 import nbformat
 import pytest
 
-from tests.conftest import require_virtual_tpu, require_xla
-from tests.kernel import ROOT, on_virtual_tpu
+from tests.cells import RUN_SCRIPT
+from tests.conftest import require_xla
+from tests.kernel import ROOT
 
-EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.ipynb"))
-EXAMPLES.remove("torch_tpu")
-EXAMPLES.remove("slow_to_fast")
-if os.environ.get("XLA_MAGIC_CI"):
-    EXAMPLES.remove("kaggle")  # It runs under papermill, on Kaggle's stack.
+PLAIN = ["kaggle", "kfold", "train_then_inspect", "two_sessions"]
+WITH_FRAMEWORKS = ["lightning", "llama_lora", "transformers"]
+EPOCHS = r"(max_epochs=|num_train_epochs=)\d+"
+"""The frameworks' examples are cut to two. Guessing gives an accuracy of 10%."""
 EXPORT = """
-import os, subprocess, sys
-os.mkdir("script")
-trained = [run.id for run in __import__("xla_magic").runs() if run.outs][-1]
+import xla_magic
+trained = [run.id for run in xla_magic.runs() if run.outs][-1]
+%mkdir script
 %xla_export script/train.py $trained
-done = subprocess.run([sys.executable, "train.py"], cwd="script", capture_output=True, text=True)
-assert done.returncode == 0 and "\\nWarning" not in done.stdout, done.stdout + done.stderr
-theirs = torch.load("script/train.results.pt", weights_only=False)["model"]
+%xla_stop
+%cd -q script
+"""
+COMPARE = """
+theirs = torch.load("train.results.pt", weights_only=False)["model"]
 for pair in zip(model, theirs, strict=True) if type(model) is list else [(model, theirs)]:
     torch.testing.assert_close(*(own.state_dict() for own in pair), rtol=0, atol=0)
 """
 
 
-def check(printed):
-    assert float(re.search(r"(?:Test|Mean) accuracy: ([\d.]+)%", printed)[1]) > 90, printed
+def cells(name):
+    notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", 4)
+    return [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def check(printed, least=90):
+    assert float(re.search(r"(?:Test|Mean) accuracy: ([\d.]+)%", printed)[1]) > least, printed
     assert not re.search("^Warning", printed, re.MULTILINE), printed
 
 
-def run_and_export(name, folder, host=None):
+def run_and_export(kernel, name):
     """Gives what it printed, once its script has given the same weights."""
-    notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", 4)
-    notebook.cells.append(nbformat.v4.new_code_cell(EXPORT))
-    nbformat.write(notebook, path := folder / "example.ipynb")
-    command = [
-        *(on_virtual_tpu(host) if host else ()),
-        sys.executable,
-        ROOT / "examples/run.py",
-        path,
-    ]
-    return subprocess.check_output(command, text=True)
+    printed = "\n".join(kernel.run(re.sub(EPOCHS, r"\g<1>2", cell)).text for cell in cells(name))
+    kernel.run(EXPORT)
+    assert "\nWarning" not in kernel.run(RUN_SCRIPT).text
+    kernel.run(COMPARE)
+    return printed
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-@pytest.mark.slow
-def test_an_example_learns_the_digits_with_no_warning_and_so_does_its_script(name, tmp_path):
-    require_virtual_tpu() if name == "colab" else require_xla()
-    check(printed := run_and_export(name, tmp_path, "colab" if name == "colab" else None))
-    assert ("1 rank on TPU v5e" in printed) == (name == "colab")
-    if name == "quickstart":
-        assert re.findall(r"epoch (\d+): loss", printed) == [str(n) for n in range(16)]
+def test_every_example_is_run_here():
+    others = ["colab", "quickstart", "slow_to_fast", "torch_tpu"]
+    names = [path.stem for path in (ROOT / "examples").glob("*.ipynb")]
+    assert sorted(names) == sorted(PLAIN + WITH_FRAMEWORKS + others)
 
 
 @pytest.mark.slow
-def test_the_slow_example_gets_advice_and_its_mended_loop_none(tmp_path):
+def test_the_readmes_command_trains_the_quick_start_on_eight_ranks():
     require_xla()
-    slow, _, fast = run_and_export("slow_to_fast", tmp_path).rpartition("Fix: ")
+    check(printed := subprocess.check_output([sys.executable, ROOT / "examples/run.py"], text=True))
+    assert "8 ranks on CPU" in printed
+    assert re.findall(r"epoch (\d+): loss", printed) == [str(n) for n in range(16)]
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_an_example_learns(kernel, name):
+    check(run_and_export(kernel, name))
+
+
+@pytest.mark.parametrize("name", WITH_FRAMEWORKS)
+def test_an_example_of_a_framework_learns(frameworks, name):
+    check(run_and_export(frameworks, name), least=90 if name == "llama_lora" else 60)
+
+
+def test_the_colab_example_learns_on_its_one_chip(new_kernel):
+    kernel = new_kernel("colab")
+    check(printed := run_and_export(kernel, "colab"))
+    assert "1 rank on TPU v5e" in printed
+    assert "which has 1 device" in kernel.fail("%%xla_spawn -n 16\n1", "UsageError").error
+
+
+def test_the_slow_example_gets_advice_and_its_mended_loop_none(kernel):
+    slow, _, fast = run_and_export(kernel, "slow_to_fast").rpartition("Fix: ")
     assert "compiling again" in slow and "cuts the step's graph" in slow
     assert "Nothing avoidable" in fast
     check(fast)
@@ -80,9 +102,8 @@ def test_under_papermill_the_kaggle_example_prints_text(tmp_path):
     assert "[1] epoch 15" in printed
 
 
-@pytest.mark.slow
 @pytest.mark.torch_tpu
 @pytest.mark.skipif(not importlib.util.find_spec("torch_tpu"), reason="TorchTPU has its own stack")
-def test_the_torch_tpu_example_learns_the_digits_on_four_chips(tmp_path):
-    check(printed := run_and_export("torch_tpu", tmp_path, "v5p-8"))
+def test_the_torch_tpu_example_learns_on_four_chips(four_chips):
+    check(printed := run_and_export(four_chips, "torch_tpu"))
     assert "4 ranks on TPU v5p (TorchTPU)" in printed

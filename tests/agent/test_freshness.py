@@ -39,7 +39,10 @@ def test_a_server_goes_stale_only_if_a_package_would_come_from_elsewhere(tmp_pat
 def test_the_notebooks_own_imports_do_not_replace_the_server(new_kernel):
     kernel = new_kernel()
     kernel.run("import torch_xla, sklearn.datasets")
-    kernel.run("%%xla_spawn -n 1 --out server\nimport os\nserver = os.getppid()")
+    kernel.run(
+        "%%xla_spawn -n 1 --out server,loaded\nimport os, sys\nserver, loaded = os.getppid(), list(sys.modules)"
+    )
+    assert not {"lightning", "accelerate", "transformers"} & set(kernel.value("loaded"))
     (agent,) = psutil.Process(kernel.pid).children()
     assert [child.pid for child in agent.children()] == [kernel.value("server")]
 

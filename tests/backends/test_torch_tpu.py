@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.cells import PROBLEM, RANKS, TORCH
-from tests.conftest import borrow, require
+from tests.conftest import require
 from tests.controller.hosts import pod
 from tests.kernel import eventually, on_virtual_tpu
 
@@ -32,11 +32,10 @@ HOLDS = "any('vfio' in os.path.realpath(f'/proc/self/fd/{n}') for n in os.listdi
 
 
 @pytest.fixture
-def kernel(shared_kernels, tmp_path):
-    """Four chips. PROBLEM seeds and trains in the kernel, which must not take them."""
-    for kernel in borrow(shared_kernels("v5p-8"), tmp_path):
-        kernel.run(TORCH + PROBLEM)
-        yield kernel
+def kernel(four_chips):
+    """PROBLEM seeds and trains in the kernel, which must not take the chips."""
+    four_chips.run(TORCH + PROBLEM)
+    return four_chips
 
 
 def test_four_ranks_reach_the_weights_of_one_process_and_print_nothing(kernel):

@@ -1,11 +1,14 @@
 """torch_xla's real TPU path, on the virtual TPU."""
 
 import signal
+import subprocess
+import sys
 
 import pytest
 
 from tests.cells import IMPORTS, PROBLEM, RANKS, TRAIN
-from tests.kernel import eventually, is_alive
+from tests.conftest import require_virtual_tpu
+from tests.kernel import eventually, is_alive, on_virtual_tpu
 
 WHO = """
 print('I am', rank)
@@ -39,24 +42,30 @@ def test_kaggles_presets_just_work_and_stay_as_they_were(kaggle):
     assert "on CPU" in kaggle.run("%%xla_spawn -n 3 --device cpu\nxm.rendezvous('x');").text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("host", "ranks", "processes"),
+    ("host", "said"),
     [
-        ("colab", 1, 1),
-        ("v2-8", 8, 4),
-        ("v4-8", 4, 4),
-        ("v5p-8", 4, 4),
-        ("v6e-8", 8, 8),
-        ("7x-8", 8, 8),
+        ("v2-8", "TPU v2 (v2-8), 4 chips. It takes --nprocs 1, 2, 4 or 8"),
+        ("v3-8", "TPU v3 (v3-8), 4 chips. It takes --nprocs 1, 2, 4 or 8"),
+        ("v4-8", "TPU v4 (v4-8), 4 chips. It takes --nprocs 1, 2 or 4"),
+        ("v5p-8", "TPU v5p (v5p-8), 4 chips. It takes --nprocs 1, 2 or 4"),
+        ("v6e-8", "TPU v6e (v6e-8), 8 chips. It takes --nprocs 1, 2, 4 or 8"),
     ],
 )
-def test_every_generation_uses_all_its_cores(new_kernel, host, ranks, processes):
-    kernel = new_kernel(host)
+def test_every_generation_is_recognised(host, said, tmp_path):
+    """Ranks run on v3, v4, v5e and 7x in other tests. The rest are laid out as one of those."""
+    require_virtual_tpu()
+    command = [*on_virtual_tpu(host), sys.executable, "-m", "xla_magic", "doctor"]
+    assert said in subprocess.check_output(command, cwd=tmp_path, text=True)
+
+
+def test_each_core_of_a_7x_chip_is_a_device(new_kernel):
+    kernel = new_kernel("7x-8")
     imports = "\nimport os, torch, torch_xla.runtime as xr"
-    check_world(kernel, imports, ranks, processes)
-    error = kernel.fail("%%xla_spawn -n 16\n1", "UsageError").error
-    assert f"which has {ranks} device" in error
-    for count in (2, 4) if host == "7x-8" else ():
+    check_world(kernel, imports, 8, 8)
+    assert "which has 8 device" in kernel.fail("%%xla_spawn -n 16\n1", "UsageError").error
+    for count in (2, 4):
         kernel.run(
             f"%%xla_spawn --spmd -n {count} --out n{imports}\nn = xr.global_runtime_device_count()"
         )
@@ -97,6 +106,7 @@ def test_two_ranks_in_one_process_are_kept_apart(new_kernel):
         ).error
         assert error.startswith("SpawnError: rank 5 ")
     check_world(kernel, "-n 2", 2, 1)
+    check_world(kernel, "", 8, 4)
 
 
 def test_spmd_owns_all_chips_in_one_process(kaggle):

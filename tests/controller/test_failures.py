@@ -11,7 +11,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", params=["cpu", "kaggle"])
-def kernel(request, tmp_path_factory):
+def faulty(request, tmp_path_factory):
+    """A kernel in whose ranks a fault can be planted."""
     is_cpu = request.param == "cpu"
     require_xla() if is_cpu else require_virtual_tpu()
     folder, hook = tmp_path_factory.mktemp("faults"), tmp_path_factory.mktemp("hook")
@@ -35,7 +36,8 @@ def descriptors(kernel):
 
 @pytest.mark.parametrize("stage", faults.STAGES)
 @pytest.mark.parametrize("kind", faults.KINDS)
-def test_a_fault_is_blamed_and_leaves_nothing_behind(kernel, kind, stage):
+def test_a_fault_is_blamed_and_leaves_nothing_behind(faulty, kind, stage):
+    kernel = faulty
     cell = faults.plant(kernel, kind, stage)
     faults.check(kernel, cell, kind, stage)
     if stage in ("running", "returning", "shutdown"):

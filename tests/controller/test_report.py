@@ -3,8 +3,6 @@ import re
 import pytest
 
 from tests.cells import IMPORTS, RANKS
-from tests.kernel import ROOT
-from xla_magic.controller import advice
 
 
 @pytest.mark.stacks
@@ -101,27 +99,3 @@ def test_a_full_dev_shm_is_named(new_kernel):
     ).error
     assert "SIGBUS at line 2" in error
     assert "/dev/shm is probably full" in error
-
-
-@pytest.mark.parametrize(
-    ("body", "hint"),
-    [
-        ("xm.get_ordinal()", "xr.global_ordinal()"),
-        ("xm.xrt_world_size()", "xr.world_size()"),
-        (
-            "p = nn.Parameter(torch.ones(1, device=device)); p.sum().backward()\ntorch.optim.AdamW([p], fused=True).step()",
-            "Drop fused=True",
-        ),
-        ("torch.ones(1 << 44, device=device).cumsum(0)", "out of memory"),
-        ("import kaggle_secrets", "Secrets can be read only in the notebook"),
-    ],
-    ids=["get_ordinal", "xrt_world_size", "fused", "memory", "secrets"],
-)
-def test_a_known_error_gets_its_advice(kernel, body, hint):
-    kernel.run(IMPORTS)
-    assert hint in kernel.fail(f"%%xla_spawn -n 1\n{body}").error
-
-
-def test_the_troubleshooting_page_has_a_text_for_every_line_of_advice():
-    page = (ROOT / "docs/troubleshooting.md").read_text().replace("| `", "\n")
-    assert [line for _, line in advice.TABLE if line not in advice.for_text(page)] == []

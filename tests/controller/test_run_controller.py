@@ -6,10 +6,11 @@ from asyncio import sleep
 
 import pytest
 
+from xla_magic import UsageError
 from xla_magic.controller.kept_group import KeptGroup
 from xla_magic.protocol import hosts, messages
 from xla_magic.protocol.events import Cause
-from xla_magic.protocol.ranks import Compiled
+from xla_magic.protocol.ranks import CanSave, Compiled
 from xla_magic.store import writer
 
 
@@ -176,3 +177,21 @@ def test_keep_is_suggested_after_ten_seconds_of_the_same_compilations(
     assert ["spent 12.0 s" in notice.text for notice in simulation.record.notices] == [
         True
     ] * is_told
+
+
+@pytest.mark.parametrize(("env", "seconds"), [({}, 18), ({"XLA_MAGIC_REACH_SECONDS": "40"}, 40)])
+def test_a_silent_host_is_given_up_on_after_its_time(simulation, env, seconds):
+    simulation.unanswered = (hosts.Probe,)
+    with pytest.raises(UsageError, match=f"no answer in {seconds} s"):
+        simulation.run(succeed, hosts="a,b", env=env)
+    assert simulation.loop.time() == pytest.approx(seconds, abs=1)
+
+
+@pytest.mark.parametrize(("env", "seconds"), [({}, 60), ({"XLA_MAGIC_SAVE_SECONDS": "7"}, 7)])
+def test_a_stop_waits_so_long_for_a_loop_to_reach_its_save(simulation, env, seconds):
+    async def script(rank):
+        rank.send(CanSave(True))
+        await sleep(600)
+
+    simulation.run(script, env=env, at={1: simulation.stop})
+    assert simulation.signals("SIGINT")[0][0] == pytest.approx(1 + seconds, abs=0.5)

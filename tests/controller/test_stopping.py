@@ -1,10 +1,12 @@
 import os
 import signal
+import time
 
 import pytest
 
 from tests.cells import IMPORTS, RANKS
 from tests.kernel import eventually, is_alive
+from xla_magic.controller.outcome import DOUBLE_CLICK_SECONDS
 
 STUBBORN = """%%xla_spawn -n 2 --background
 import os, signal, subprocess, time
@@ -86,9 +88,11 @@ def test_a_second_interrupt_skips_the_grace(kernel):
         "%%xla_spawn -n 1 --grace 600\nimport time\ntry:\n    open('in', 'w').close(); time.sleep(600)\n"
         "finally:\n    open('finally', 'w').close(); time.sleep(600)"
     )
-    for name in ("in", "finally"):
-        kernel.wait_for(name)
-        kernel.interrupt()
+    kernel.wait_for("in")
+    kernel.interrupt()
+    kernel.wait_for("finally")
+    time.sleep(DOUBLE_CLICK_SECONDS)
+    kernel.interrupt()
     assert kernel.finish(cell).error_name == "KeyboardInterrupt"
 
 
@@ -101,9 +105,9 @@ def test_ranks_that_ignore_signals_are_gone_after_an_interrupt(kernel):
 
 
 def test_nothing_outlives_a_killed_fork_server_agent_or_kernel(new_kernel):
-    kernel = new_kernel()
+    kernel, stubborn = new_kernel(), STUBBORN.replace("-n 2", "-n 2 --backend torch")
     for victim, said in (("worker.fork_server", "fork server"), ("agent.main", "agent was killed")):
-        kernel.run(STUBBORN)
+        kernel.run(stubborn)
         pids = started_pids(kernel)
         named = [
             process
@@ -113,7 +117,7 @@ def test_nothing_outlives_a_killed_fork_server_agent_or_kernel(new_kernel):
         min(named, key=lambda process: len(process.parents())).kill()
         assert eventually(lambda pids=pids: not any(map(is_alive, pids)))
         assert said in kernel.fail("%xla_wait").error
-    kernel.run(STUBBORN)
+    kernel.run(stubborn)
     pids = started_pids(kernel) + [process.pid for process in kernel.descendants()]
     assert eventually(lambda: "before the end" in kernel.value(f"{RANKS}[1].output"))
     os.kill(kernel.pid, signal.SIGKILL)
@@ -135,6 +139,14 @@ def test_retries_start_fresh_ranks_and_keep_every_log(kernel):
     logs = max(kernel.folder.glob(".xla_magic/runs/*")).rglob("rank-0.log")
     attempts, pids = zip(*sorted(log.read_text().split() for log in logs), strict=True)
     assert (attempts, len(set(pids))) == (("1", "2", "3"), 3)
+
+
+def test_a_ranks_child_process_is_told_the_attempt(kernel):
+    kernel.run(
+        "%%xla_spawn -n 1 --retries 1 --out told\nimport os\n"
+        "told = os.popen('echo $XLA_MAGIC_ATTEMPT').read()\nassert xla_magic.attempt() == 2"
+    )
+    assert kernel.value("told") == "2\n"
 
 
 def test_an_interrupt_during_shutdown_blames_only_the_ranks_that_hang(kernel):

@@ -3,8 +3,6 @@ import pytest
 from tests import slow_cells
 from tests.cells import IMPORTS, LIGHTNING, PROBLEM
 
-pytestmark = pytest.mark.slow
-
 SHARDED = "sorted(sum(seen, [])) == list(range(32)) and all(len(item) == 16 for item in seen)"
 DATA = "data = TensorDataset(X, Y, torch.arange(32))\nseen = []\n"
 LOOP = """
@@ -18,26 +16,13 @@ states = model.state_dict()
 """
 
 
-@pytest.fixture(scope="module")
-def frameworks(tmp_path_factory):
-    """A kernel of their own, so that the others' fork server never loads these libraries."""
-    from tests.conftest import require_xla
-    from tests.kernel import Kernel
-
-    require_xla()
-    with Kernel(tmp_path_factory.mktemp("frameworks")) as kernel:
-        kernel.run("%%xla_spawn -n 1 --out loaded\nimport sys\nloaded = list(sys.modules)")
-        assert not {"lightning", "accelerate", "transformers"} & set(kernel.value("loaded"))
-        yield kernel
-
-
 @pytest.fixture
 def kernel(frameworks):
-    frameworks.reset()
     frameworks.run(IMPORTS + PROBLEM + DATA)
     return frameworks
 
 
+@pytest.mark.stacks
 def test_lightning_trains_a_module_from_an_earlier_cell(kernel):
     kernel.run(LIGHTNING + "module, loader = Module(), DataLoader(data, 16)")
     cell = kernel.run("""%%xla_spawn -n 2 --out module --gather seen,states,is_zero
@@ -72,7 +57,31 @@ loader = fabric.setup_dataloaders(DataLoader(data, 16))
     assert max(kernel.value("[distance(item) for item in states]")) < 1e-4
 
 
-@pytest.mark.parametrize("backend", ["xla", "torch"])
+def test_fabric_trains_with_fsdp(kernel):
+    kernel.run(f"""%%xla_spawn -n 2 --gather seen,logits
+import lightning as L
+fabric = L.Fabric(accelerator='tpu', devices=2, strategy='xla_fsdp')
+fabric.launch()
+net = fabric.setup_module(model)
+optimizer = fabric.setup_optimizers(torch.optim.SGD(net.parameters(), 0.5))
+loader = fabric.setup_dataloaders(DataLoader(data, 16))
+{LOOP.format("fabric")}
+with torch.no_grad(): logits = net(X.to(device))""")
+    assert kernel.value(SHARDED)
+    assert kernel.value("max(float((item - expected(X)).abs().max()) for item in logits)") < 1e-4
+
+
+def test_notebook_launcher_in_a_cell_calls_its_function_on_each_rank(kernel):
+    kernel.run("""%%xla_spawn -n 2 --gather seen
+from accelerate import Accelerator, notebook_launcher
+def main(tag):
+    accelerator = Accelerator()
+    seen.append((tag, accelerator.process_index, accelerator.num_processes))
+notebook_launcher(main, args=('a',), num_processes=8)""")
+    assert kernel.value("seen") == [[("a", 0, 2)], [("a", 1, 2)]]
+
+
+@pytest.mark.parametrize("backend", [pytest.param("xla", marks=pytest.mark.stacks), "torch"])
 def test_accelerate_trains(kernel, backend):
     kernel.run(f"""%%xla_spawn -n 2 --gather seen,states --backend {backend}
 from accelerate import Accelerator
@@ -84,6 +93,7 @@ net, optimizer, loader = accelerator.prepare(model, sgd, DataLoader(data, 16))
     assert max(kernel.value("[distance(item) for item in states]")) < 1e-4
 
 
+@pytest.mark.stacks
 def test_the_transformers_trainer_trains_with_its_defaults(kernel):
     kernel.run("""
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments

@@ -1,14 +1,8 @@
 """Sharded fine-tuning with real transformers and peft, on a tiny Llama."""
 
-import shutil
-
 import pytest
 
 from tests.cells import IMPORTS
-from tests.conftest import require_xla
-from tests.kernel import Kernel
-
-pytestmark = pytest.mark.slow
 
 LLAMA = """
 import copy, peft, safetensors.torch, transformers
@@ -40,20 +34,10 @@ model.save_pretrained('by-model')
 """
 
 
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    require_xla()
-    with Kernel(tmp_path_factory.mktemp("llama")) as kernel:
-        yield kernel
-
-
 @pytest.fixture
-def kernel(shared):
-    shared.reset()
-    shared.run(IMPORTS + LLAMA)
-    for path in shared.folder.glob("by-*"):
-        shutil.rmtree(path)
-    return shared
+def kernel(frameworks):
+    frameworks.run(IMPORTS + LLAMA)
+    return frameworks
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["LoRA", "whole"])
@@ -79,6 +63,21 @@ loaded = [{load if lora else "type(base).from_pretrained(path)"} for path in pat
     assert kernel.value(
         "list(model.generate(input_ids=tokens[:1], max_new_tokens=2, min_new_tokens=2).shape)"
     ) == [1, 10]
+
+
+def test_under_fsdp_v2_the_trainer_ends_with_its_best_model(kernel):
+    kernel.run("model = base\ndef earliest(_): return {'score': -trainer.state.global_step}")
+    more = (
+        "save_strategy='steps', save_steps=1, eval_strategy='steps', eval_steps=1, save_only_model=True, "
+        "load_best_model_at_end=True, metric_for_best_model='score',"
+    )
+    cell = TRAIN.replace("save_strategy='no', ", "").format(more=more, recomputes=False)
+    kernel.run(cell.replace("=rows", "=rows, eval_dataset=rows, compute_metrics=earliest"))
+    kernel.run("saved = [type(base).from_pretrained(f'out/checkpoint-{n}') for n in (1, 3)]")
+    assert kernel.value("[torch.allclose(logits(own), logits(model)) for own in saved]") == [
+        True,
+        False,
+    ]
 
 
 def test_safetensors_takes_xla_tensors(kernel):
@@ -113,3 +112,28 @@ for run in (layer, lambda x: checkpoint(layer, x, use_reentrant={reentrant})):
         (False, 1),
         (True, 2),
     ]
+
+
+def test_recomputation_outlasts_the_compilers_optimizer(frameworks):
+    """The other tests turn that off. XLA drops barriers after its passes that would merge work."""
+    flags = "--xla_dump_to=dump --xla_dump_hlo_pass_re=cse_barrier_expander"
+    frameworks.run(f"""%%xla_spawn -n 1 --out grads --env XLA_FLAGS='{flags}'{IMPORTS}
+from torch.utils.checkpoint import checkpoint
+layer = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(device)
+x = torch.ones(8, 4).to(device).requires_grad_()
+torch_xla.sync()
+grads = []
+for run in (lambda x: (layer(x) + layer(x)) / 2, lambda x: checkpoint(layer, x, use_reentrant=False)):
+    layer.zero_grad()
+    run(x).square().sum().backward()
+    torch_xla.sync(wait=True)
+    grads.append(layer[0].weight.grad.cpu())
+""")
+    assert frameworks.value("grads[0].allclose(grads[1])")
+
+    def passes(pattern):
+        programs = [path.read_text() for path in sorted(frameworks.folder.glob(f"dump/{pattern}"))]
+        return [text.count(" tanh(") for text in programs if " tanh(" in text]
+
+    assert passes("*before_optimizations.txt") == [2, 2]
+    assert passes("*after_cse_barrier_expander*.txt") == [1, 2], "only a barrier keeps both"

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from tests.kernel import ROOT
+from tests.cells import IMPORTS
 from xla_magic.worker import frames
 from xla_magic.worker.timing.lines import every_stack
 
@@ -62,6 +62,16 @@ def test_a_thread_that_has_not_begun_has_no_frames():
     assert frames.of(threading.Thread().ident) == []
 
 
-def test_nothing_else_reads_the_frames_of_threads():
-    paths = (ROOT / "xla_magic").rglob("*.py")
-    assert [path.name for path in paths if "_current_frames" in path.read_text()] == ["frames.py"]
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="other versions need no pause")
+def test_a_rank_never_reads_the_frames_of_threads_while_it_may_collect(kernel):
+    """The profiler, a report of a long wait and a checkpoint under MpDeviceLoader all read them."""
+    kernel.run(f"""%%xla_spawn -n 2 --gather collecting{IMPORTS}
+import gc
+collecting = []
+sys.addaudithook(lambda event, _: event == 'sys._current_frames' and collecting.append(gc.isenabled()))
+loader = MpDeviceLoader(DataLoader(range(4), collate_fn=lambda _: torch.rand(1)), device)
+for x in xla_magic.Checkpoint('saves', every=1).loop(loader):
+    time.sleep(0.2 * rank)
+    xm.rendezvous('step')
+""")
+    assert kernel.value("[set(seen) for seen in collecting]") == [{False}] * 2

@@ -180,6 +180,11 @@ def test_on_a_tpu_rank_0_need_not_be_the_master(kaggle):
     assert "[not-saved]" in text and not (kaggle.folder / "lost.pt").exists()
 
 
+def test_a_setting_silences_a_warning_for_every_run(kernel):
+    kernel.run("%env XLA_MAGIC_IGNORE=no-sync, lost-write")
+    assert warnings_of(kernel, WRONG["an array"][2]) == []
+
+
 def test_an_unknown_warning_is_refused(kernel):
     assert "no-sync?" in kernel.fail("%%xla_spawn --ignore nosync\npass", "UsageError").error
 
@@ -234,10 +239,12 @@ spec = mesh.size() and torch_xla._XLAC._get_xla_sharding_spec(x)
 """
 
 
-def test_a_mesh_from_an_ordinary_cell_is_the_tpus(new_kernel):
-    kernel = new_kernel("kaggle")
-    kernel.run(IMPORTS + MESH)
-    kernel.run(f"%%xla_spawn{SHARD}")
-    assert "devices=[8]" in kernel.value("spec")
-    error = kernel.fail(f"%%xla_spawn --device cpu -n 2{SHARD}").error
+def test_a_mesh_from_an_ordinary_cell_is_the_tpus(kaggle):
+    kaggle.run(IMPORTS + MESH)
+    try:
+        kaggle.run(f"%%xla_spawn{SHARD}")
+        assert "devices=[8]" in kaggle.value("spec")
+        error = kaggle.fail(f"%%xla_spawn --device cpu -n 2{SHARD}").error
+    finally:
+        kaggle.run("xs.set_global_mesh(None)")
     assert "Make the mesh in the %%xla_spawn --spmd cell" in error

@@ -21,6 +21,20 @@ def test_nested_bars_reach_the_dashboard_and_not_the_log(kernel, module):
 
 
 @pytest.mark.stacks
+def test_richs_bars_reach_the_dashboard(kernel):
+    kernel.run("""%%xla_spawn -n 2
+from rich.progress import Progress
+with Progress() as progress:
+    progress.add_task("hidden", visible=False)
+    progress.advance(progress.add_task("[bold]epoch", total=9), rank + 4)
+""")
+    bars = kernel.value(
+        f"[[(bar.label, bar.done, bar.total) for bar in own.pulse.bars] for own in {RANKS}]"
+    )
+    assert bars == [[("epoch", 4, 9)], [("epoch", 5, 9)]]
+
+
+@pytest.mark.stacks
 def test_logging_lazy_scalars_runs_no_extra_graph(kernel):
     kernel.run(IMPORTS + "import torch_xla.debug.metrics as met")
     loop = """

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.cells import IMPORTS
+from tests.kernel import PATIENCE
 
 
 @pytest.mark.stacks
@@ -39,6 +40,18 @@ def test_debug_opens_the_failed_rank_with_its_locals(kernel):
 def test_input_is_answered_in_the_notebook(kernel):
     cell = kernel.run("%%xla_spawn -n 1 --out name\nname = input('Name? ')", answers=["é"])
     assert (cell.prompts, kernel.value("name")) == (["[rank 0] Name? "], "é")
+
+
+def test_getpass_asks_with_a_hidden_box_and_its_answer_is_stored_nowhere(kernel):
+    cell = kernel.start(
+        "%%xla_spawn -n 1 --out size\nimport getpass\nsize = len(getpass.getpass('Key: '))"
+    )
+    asked = kernel.client.get_stdin_msg(PATIENCE)["content"]
+    kernel.client.input("hunter2")
+    assert not kernel.finish(cell).error_name
+    assert (asked["prompt"], asked["password"], kernel.value("size")) == ("[rank 0] Key: ", True, 7)
+    stored = [path for path in kernel.folder.rglob("*") if path.is_file()]
+    assert stored and not any(b"hunter2" in path.read_bytes() for path in stored)
 
 
 @pytest.mark.parametrize("call", ["input()", "breakpoint()\nx = 1"])

@@ -295,7 +295,7 @@ TRANSFORMERS_KERNELS = _transformers(
     only_if=lambda module: hasattr(module, "kernelize"),  # The fault came with this function.
 )
 
-_accelerate = functools.partial(_patch, Library("accelerate", "1.16", "1.16"))
+_accelerate = functools.partial(_patch, Library("accelerate", "1.14", "1.16"))
 ACCELERATE_LAST_BATCH = _accelerate(
     "tell Accelerate which batch is the last",
     "accelerate.data_loader",
@@ -345,7 +345,7 @@ IPYTHON_DISPLAY = _ipython(
 )
 
 THREAD_NUMPY_RANDOM = _patch(
-    Library("numpy", "2.4", "2.4"),
+    Library("numpy", "2.2", "2.5"),
     "give two ranks in one process their own generators",
     "numpy.random",
     "RandomState mtrand._rand *",

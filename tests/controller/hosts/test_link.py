@@ -16,6 +16,19 @@ from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import read_frame
 
 
+@pytest.mark.parametrize(
+    ("flags", "start"),
+    [
+        ("--ssh-key-file='my key'", ("gcloud", "compute")),
+        ("--tunnel-through-iap", ("gcloud", "alpha")),
+    ],
+)
+def test_the_users_flags_for_gcloud_are_passed_on(flags, start, monkeypatch):
+    monkeypatch.setenv("XLA_MAGIC_GCLOUD_FLAGS", flags)
+    command = transports.gcloud("pod", 0, [], capture()).command
+    assert command[:2] == start and flags.replace("'", "") in command
+
+
 def after_gate(gate, command):
     """A transport whose login takes until a line is written to `gate`."""
     os.mkfifo(gate)

@@ -28,15 +28,20 @@ def pod(tmp_path_factory):
         yield pod
 
 
+@pytest.fixture(scope="module")
+def pods_kernel(pod):
+    with Kernel(pod.notebook, pod.prefix, pod.env | {"XLA_MAGIC_LINK_SECONDS": "6"}) as kernel:
+        yield kernel
+
+
 @pytest.fixture(scope="module", params=SPECS)
-def connected(request, pod):
+def connected(request, pod, pods_kernel):
     if request.param == "ray":
         require(importlib.util.find_spec("ray"), "needs Ray")
         pod.start_ray()
-    with Kernel(pod.notebook, pod.prefix, pod.env | {"XLA_MAGIC_LINK_SECONDS": "6"}) as kernel:
-        kernel.transport, kernel.hosts = request.param, f"--hosts {SPECS[request.param]}"
-        kernel.second = SECOND[request.param]
-        yield kernel
+    pods_kernel.hosts, pods_kernel.second = f"--hosts {SPECS[request.param]}", SECOND[request.param]
+    yield pods_kernel
+    pods_kernel.run("%reload_ext xla_magic")  # It ends the links.
 
 
 @pytest.fixture
@@ -50,12 +55,36 @@ def kernel(connected, pod):
         shutil.rmtree(home / ".xla_magic", ignore_errors=True)
 
 
-def idle_ranks(kernel):
-    kernel.run(f"%%xla_spawn {kernel.hosts} -n 2 --background{IDLE}")
+def idle_ranks(kernel, flags=""):
+    kernel.run(f"%%xla_spawn {kernel.hosts} -n 2 --background {flags}{IDLE}")
     outputs = eventually(
         lambda: all(found := kernel.value(f"[r.output for r in {RANKS}] or ['']")) and found, 120
     )
     return [int(output) for output in outputs]
+
+
+def test_checkpoints_on_hosts_that_share_no_files(pod, pods_kernel):
+    cell = checkpoint_cells.training("--hosts a,b -n 2", every=2)
+    kernel = pods_kernel
+    kernel.run(checkpoint_cells.SETUP + "folder = 'whole'")
+    kernel.run(cell)
+    kernel.run("folder, kill, expected = 'cut', 7, weights")
+    kernel.fail(cell)
+    newest = max(pod.homes["b"].glob("cut/save-*"))
+    (newest / "xla_magic.json").unlink()
+    kernel.run("kill = None")
+    assert f"{newest.name} was not written to its end" in kernel.run(cell).text
+    assert kernel.value("weights == expected")
+    kernel.reset()
+
+
+def test_the_torch_backend_spans_hosts(pods_kernel):
+    kernel = pods_kernel
+    kernel.run(
+        "%%xla_spawn --hosts a,local -n 2 --backend torch --gather total\nimport torch\n"
+        "total = torch.tensor(rank + 1); torch.distributed.all_reduce(total); total = int(total)"
+    )
+    assert kernel.value("total") == [3, 3]
 
 
 def test_ranks_on_two_hosts_reach_the_weights_of_one_process(kernel, pod):
@@ -130,6 +159,12 @@ def test_keeping_failures_hangs_interrupts_and_the_doctor_work_across_hosts(kern
     assert "launch again: passed" in report
 
 
+def test_items_side_by_side_use_every_host(kernel, pod):
+    flags = "--each k=range(2) --parallel -n 1"
+    kernel.run(f"%%xla_spawn {kernel.hosts} {flags}\nopen('ran', 'w').write(str(k))")
+    assert sorted((home / "ran").read_text() for home in pod.homes.values()) == ["0", "1"]
+
+
 def test_a_cut_link_fails_the_run_and_the_host_cleans_up_by_itself(kernel, pod):
     pids = idle_ranks(kernel)
     pod.set_link("b", "down")
@@ -141,7 +176,7 @@ def test_a_cut_link_fails_the_run_and_the_host_cleans_up_by_itself(kernel, pod):
 
 
 def test_a_dead_host_fails_the_run_and_no_job_starts_twice(kernel, pod):
-    pids = idle_ranks(kernel)
+    pids = idle_ranks(kernel, "--backend torch")
     pod.kill("b")
     pod.boot("b")
     assert f"Host {kernel.second} was lost" in kernel.fail("%xla_wait").error
@@ -149,15 +184,6 @@ def test_a_dead_host_fails_the_run_and_no_job_starts_twice(kernel, pod):
     assert (pod.homes["b"] / "starts").read_text() == "x"
     ours = [pid for pid in pod.pids("b") if "xla_magic" in " ".join(psutil.Process(pid).cmdline())]
     assert ours == []
-
-
-def test_the_torch_backend_spans_hosts(pod):
-    with Kernel(pod.notebook, pod.prefix, pod.env) as kernel:
-        kernel.run(
-            "%%xla_spawn --hosts a,local -n 2 --backend torch --gather total\nimport torch\n"
-            "total = torch.tensor(rank + 1); torch.distributed.all_reduce(total); total = int(total)"
-        )
-        assert kernel.value("total") == [3, 3]
 
 
 def test_each_bad_host_is_named_with_why_and_the_fix(pod):
@@ -186,26 +212,14 @@ def test_each_bad_host_is_named_with_why_and_the_fix(pod):
     assert "StrictHostKeyChecking" not in (pod.keys / "ssh.calls").read_text()
 
 
-def test_checkpoints_on_hosts_that_share_no_files(pod):
-    cell = checkpoint_cells.training("--hosts a,b -n 2", every=2)
-    with Kernel(pod.notebook, pod.prefix, pod.env) as kernel:
-        kernel.run(checkpoint_cells.SETUP + "folder = 'whole'")
-        kernel.run(cell)
-        kernel.run("folder, kill, expected = 'cut', 7, weights")
-        kernel.fail(cell)
-        newest = max(pod.homes["b"].glob("cut/save-*"))
-        (newest / "xla_magic.json").unlink()
-        kernel.run("kill = None")
-        assert f"{newest.name} was not written to its end" in kernel.run(cell).text
-        assert kernel.value("weights == expected")
-
-
 def test_a_detached_run_outlives_the_notebooks_machine(kernel, pod):
     wait = (
         "import os, time\nopen('began', 'w')\nwhile not os.path.exists('go'):\n    time.sleep(0.02)"
     )
     with Kernel(pod.notebook, pod.prefix, pod.env) as first:
-        first.run(f"%%xla_spawn {kernel.hosts} -n 2 --detach --gather own\n{wait}\nown = rank + 1")
+        first.run(
+            f"%%xla_spawn {kernel.hosts} -n 2 --backend torch --detach --gather own\n{wait}\nown = rank + 1"
+        )
         assert eventually(
             lambda: all((home / "began").exists() for home in pod.homes.values()), 120
         )
@@ -215,9 +229,3 @@ def test_a_detached_run_outlives_the_notebooks_machine(kernel, pod):
         (home / "go").touch()
     kernel.run("%xla_wait")
     assert kernel.value("own") == [1, 2]
-
-
-def test_items_side_by_side_use_every_host(kernel, pod):
-    flags = "--each k=range(2) --parallel -n 1 --backend torch"
-    kernel.run(f"%%xla_spawn {kernel.hosts} {flags}\nopen('ran', 'w').write(str(k))")
-    assert sorted((home / "ran").read_text() for home in pod.homes.values()) == ["0", "1"]
