@@ -10,6 +10,7 @@ import ast
 import asyncio
 import contextlib
 import gc
+import linecache
 import os
 import queue
 import sys
@@ -29,7 +30,6 @@ from xla_magic.protocol.forks import Fork
 from xla_magic.protocol.ranks import Job
 from xla_magic.serialization import cell_module, process_state
 from xla_magic.serialization.modules.library_changes import LibraryScanner
-from xla_magic.serialization.writes import Watcher
 from xla_magic.worker import cell, context, orderly_stop, prompts
 from xla_magic.worker.jobs import JobRunner
 from xla_magic.worker.process_environment import ProcessEnvironment
@@ -195,19 +195,13 @@ class Notebook(Process):
             if code.startswith("%%xla_spawn"):
                 return self._spawn(*code.removeprefix("%%xla_spawn").split("\n", 1))
             self.namespace["_ih"].append(code)
+            path = f"<cell {id(self)}-{len(self.namespace['_ih'])}>"
+            linecache.cache[path] = len(code), None, code.splitlines(keepends=True), path
             for node in ast.parse(code).body:
-                self._execute(compile(ast.Module([node], []), "<cell>", "exec", dont_inherit=True))
+                statement = compile(ast.Module([node], []), path, "exec", dont_inherit=True)
+                with self.session.statements.running(node, statement):
+                    exec(statement, self.namespace)
         return []
-
-    def _execute(self, statement):
-        if not self.session.kept:
-            exec(statement, self.namespace)
-            return
-        state = self.session.kept.sync_state
-        watcher = Watcher(self.namespace, lambda: state.writes, state.is_tracked)
-        with watcher.watching(statement):
-            exec(statement, self.namespace)
-        watcher.note_the_rest()
 
     def _spawn(self, line, body):
         options = parsing.from_line(line, self.namespace)

@@ -49,7 +49,7 @@ _HOMES = {
     "Checkpoint": "checkpoint.checkpoint",
     "SavedInputs": "export.side_file",
 }
-sys.meta_path.append(aliases.AliasFinder())
+__path__.append(aliases.FOLDER)
 
 
 def load_ipython_extension(ipython: Any) -> None:

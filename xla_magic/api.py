@@ -13,7 +13,6 @@ from xla_magic.client.program import Program
 from xla_magic.errors import UsageError
 from xla_magic.options import flags, parsing
 from xla_magic.options.flags import Options
-from xla_magic.serialization import writes
 from xla_magic.store.run import Run
 from xla_magic.views import viewers
 from xla_magic.worker import context
@@ -93,14 +92,11 @@ def start(program: Program, options: Options) -> tuple[Handle, Any]:
         raise UsageError(
             "This is a rank already, and cannot spawn more. Call the function directly."
         )
-    with writes.paused():
-        handle = session.current().submit(program, options)
-        if options.background:
-            viewers.show_in_background(
-                handle.run, options.display, handle.request_stop, options.detach
-            )
-            return handle, handle.run
-        return handle, handle.follow(lambda: viewers.choose(handle.run, options.display))
+    handle = session.current().submit(program, options)
+    if options.background:
+        viewers.show_in_background(handle.run, options.display, handle.request_stop, options.detach)
+        return handle, handle.run
+    return handle, handle.follow(lambda: viewers.choose(handle.run, options.display))
 
 
 def last_run() -> Run | None:

@@ -156,10 +156,17 @@ def test_tab_completion_offers_the_flags(kernel, typed, offered):
 
 
 def test_loading_imports_no_torch_and_unloading_ends_our_processes(new_kernel):
-    kernel = new_kernel()
-    assert kernel.value("'torch' in __import__('sys').modules") is False
+    kernel = new_kernel(load=False)
+    kernel.run(
+        "import sys\nshell = get_ipython()\ndef traces():\n"
+        "    events = [[*callbacks] for callbacks in shell.events.callbacks.values()]\n"
+        "    return [*sys.meta_path], shell.run_code, shell.run_ast_nodes, events\nbefore = traces()"
+    )
+    kernel.run("%load_ext xla_magic")
+    assert kernel.value("'torch' in sys.modules, traces() == before") == (False, False)
     assert eventually(kernel.descendants)
     kernel.run("%unload_ext xla_magic")
+    assert kernel.value("traces() == before")
     assert eventually(lambda: not kernel.descendants())
     assert kernel.value("get_ipython().find_cell_magic('xla_spawn')") is None
     kernel.run("%load_ext xla_magic")

@@ -19,6 +19,7 @@ from xla_magic.client.launches import Launch, Launches
 from xla_magic.client.own_run import OwnRun
 from xla_magic.client.prepare import Prepared, gathers, labels, prepare
 from xla_magic.client.program import Program
+from xla_magic.client.statements import Statements
 from xla_magic.client.stored_run import StoredRun
 from xla_magic.controller import placement
 from xla_magic.controller.event_loop import EventLoop
@@ -44,7 +45,8 @@ class Session:
         self.runs = KnownRuns(self._mirror)
         self.imports, self.launches = Imports(), Launches()
         self.watched: dict[str, Any] | None = None
-        """The namespace whose statements are watched while ranks are kept."""
+        """The namespace whose statements are read for resets while ranks are kept."""
+        self.statements = Statements(lambda: self.kept.sync_state if self.kept else None)
         self._deliveries: Deliveries = {}
         self._packing = threading.Lock()
         self._kept: KeptRanks | None = None
@@ -60,21 +62,23 @@ class Session:
         """Start a run, or refuse it with UsageError."""
         self.imports.log.start()
         kept, earlier = self._kept_for(options), self._earlier(program, options)
+        self.statements.launching()
         if kept:
             request = self.request(
-                kept.options.hosts, kept.options.devices, kept.env | {**options.env}
+                kept.options.hosts, kept.options.devices, kept.env | options.overrides
             )
             hosts = self.loop.wait(placement.reach(self.resources.connections, request))
             place = Placement(hosts, kept.layout)
         else:
-            overrides = {**program.environment, **options.env}
+            overrides = {**program.environment, **options.overrides}
             request = self.request(options.hosts, options.devices, overrides)
             place = self._place(request, options)
         is_first = not (kept and kept.holder.group)
         if options.keep and not kept:
             sync_state = SyncState(program.namespace)
             sync_state.writes.is_complete = self.watched is program.namespace
-            kept = KeptRanks(options, place.layout, sync_state, dict(request.overrides))
+            has_monitor = settings.has_monitor(request.environment.env)
+            kept = KeptRanks(options, place.layout, sync_state, {**request.overrides}, has_monitor)
         state = kept.sync_state if kept else None
         with self._packing:
             prepared = prepare(

@@ -21,8 +21,9 @@ from xla_magic.serialization.modules.library_changes import Place
 def note_modules(body: Body, snapshot: Snapshot, records: Iterable[ImportRecord]) -> None:
     """An object that one of the user's modules made stays that module's."""
     for record in records:
-        routes = record.graph.routes()
-        for key, node in record.graph.nodes.items():
+        graph = record.graph()
+        routes = graph.routes()
+        for key, node in graph.nodes.items():
             for route in routes.to(key)[:1]:
                 is_named = all(step.how in ("attribute", "item") for step in route[1:])
                 is_named = is_named and all(type(step.key) in (str, int) for step in route)
@@ -31,8 +32,8 @@ def note_modules(body: Body, snapshot: Snapshot, records: Iterable[ImportRecord]
                     for own in (node.value, _at_launch(snapshot, route, node.value)):
                         body.importable.setdefault(id(own), (own, record.name, way))
         for name, own in snapshot.globals.get(record.name, {}).items():
-            first = record.graph.nodes[id(record.module)].parts.attributes.get(name)
-            is_shared = type(own) not in kinds.ATOMS and id(first) not in record.graph.nodes
+            first = graph.nodes[id(record.module)].parts.attributes.get(name)
+            is_shared = type(own) not in kinds.ATOMS and id(first) not in graph.nodes
             if is_shared and first is vars(record.module).get(name) and not callable(own):
                 body.importable.setdefault(id(own), (own, record.name, name))
 
@@ -40,8 +41,9 @@ def note_modules(body: Body, snapshot: Snapshot, records: Iterable[ImportRecord]
 def of_modules(body: Body, snapshot: Snapshot, records: Iterable[ImportRecord]) -> None:
     """The live modules show where there are changes, and the snapshot has their values."""
     for record in records:
-        routes = record.graph.routes()
-        for node, change in record.graph.changes():
+        graph = record.graph()
+        routes = graph.routes()
+        for node, change in graph.changes():
             for route in routes.to(id(node.value))[:1]:
                 value = _at_launch(snapshot, route, node.value)
                 own = snapshot.globals.get(record.name) if len(route) == 1 else None

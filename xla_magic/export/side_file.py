@@ -27,7 +27,6 @@ from xla_magic.serialization.modules import library_changes, overlays
 from xla_magic.serialization.pickle_buffers import PickleBuffers
 from xla_magic.serialization.pickling import Pickler, nan_names
 from xla_magic.serialization.unpickling import UnpickleContext
-from xla_magic.serialization.writes import Watcher
 
 MARK = b"xla_magic inputs, format "
 _HEADER = (MARK + b"2\n").ljust(64)
@@ -132,11 +131,9 @@ class SavedInputs:
 
     def pass_on(self, changes: FunctionType) -> None:
         """Call it, so that kept ranks get each write, even one that changes nothing here."""
-        if kept := session.current().kept:
-            state = kept.sync_state
-            watcher = Watcher(state.namespace, lambda: state.writes, state.is_tracked)
-            with watcher.watching(changes.__code__):
-                changes()
+        statements = session.current().statements
+        with statements.running(changes, changes.__code__):
+            changes()
 
     def replace(self, old: object, new: object) -> None:
         """Wherever the script's variables hold it. For a data frame or a generator that changed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import os
 import sys
@@ -18,9 +19,8 @@ from xla_magic.errors import UsageError
 from xla_magic.ipython.completion import complete
 from xla_magic.ipython.magics import FLAGS, XlaMagics
 from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Original, Patcher
+from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.ranks import PatchFailed
-from xla_magic.serialization.writes import Watcher
 
 
 def load(shell: Any) -> None:
@@ -57,14 +57,40 @@ class Extension:
         self._undo.close()
 
     def _follow_notebook(self, patcher: Patcher) -> None:
-        """Note the user's modules as they are imported, and watch statements for kept ranks."""
+        """Note the user's modules as they are imported, and read statements for kept ranks."""
         own = session.current()
         own.imports.log.start()
         own.imports.log.packages()
         self._undo.callback(own.imports.log.close)
-        patcher.wrap(catalog.NOTEBOOK_WRITES, _run_statement)
+        patcher.apply(catalog.NOTEBOOK_WRITES, self._follow_statements)
         own.watched = self._shell.user_ns
         self._undo.callback(setattr, own, "watched", None)
+
+    def _follow_statements(self, editor: Editor) -> None:
+        """IPython has no event for each statement. It runs a cell's nodes in order, one by one."""
+        cells: list[Iterator[ast.stmt]] = []
+
+        async def run_cell(
+            original: Original, shell: Any, nodelist: Any, *args: Any, **kwargs: Any
+        ) -> Any:
+            cells.append(nodes := iter(list(nodelist)))
+            try:
+                return await original(shell, nodelist, *args, **kwargs)
+            finally:
+                cells.remove(nodes)
+
+        async def run_statement(
+            original: Original, shell: Any, code_obj: CodeType, *args: Any, **kwargs: Any
+        ) -> Any:
+            node = next(cells[-1], None) if cells and shell is self._shell else None
+            if node is None:
+                return await original(shell, code_obj, *args, **kwargs)
+            with session.current().statements.running(node, code_obj) as statement:
+                statement.has_failed = await original(shell, code_obj, *args, **kwargs)
+                return statement.has_failed
+
+        editor.wrap("InteractiveShell.run_ast_nodes", run_cell)
+        editor.wrap("InteractiveShell.run_code", run_statement)
 
     def _guard_kernel(self, patcher: Patcher) -> list[KernelGuard]:
         kernel = Kernel(patcher, api.spawn, _warn)
@@ -82,26 +108,10 @@ class Extension:
         session.current().imports.catch_up(self._shell.user_ns)
 
 
-async def _run_statement(
-    original: Original, shell: Any, code: CodeType, *args: Any, **kwargs: Any
-) -> Any:
-    kept = session.current().kept
-    is_ours = any(str(name).startswith("xla_") for name in code.co_consts[:1])
-    if not kept or is_ours or kept.sync_state.namespace is not shell.user_ns:
-        return await original(shell, code, *args, **kwargs)
-    state = kept.sync_state
-    watcher = Watcher(state.namespace, lambda: state.writes, state.is_tracked)
-    with watcher.watching(code):
-        has_failed = await original(shell, code, *args, **kwargs)
-    if not has_failed:
-        watcher.note_the_rest()
-    return has_failed
-
-
 def _tell_of_failure(failure: PatchFailed) -> None:
     told = session.current().resources.failed_patches
-    if failure.text not in told:
-        told.append(failure.text)
+    if failure not in told:
+        told.append(failure)
         _warn(failure.text)
 
 

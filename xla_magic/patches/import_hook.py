@@ -30,7 +30,16 @@ def around_import(name: str, context: Surrounding) -> Callable[[], None]:
 
 def _add(waiting: list[Any], entry: object) -> Callable[[], None]:
     waiting.append(entry)
-    return lambda: waiting.remove(entry) if entry in waiting else None
+    watcher = _watcher()
+
+    def cancel() -> None:
+        if entry in waiting:
+            waiting.remove(entry)
+        is_idle = not any([*watcher.callbacks.values(), *watcher.contexts.values()])
+        if is_idle and watcher in sys.meta_path:
+            sys.meta_path.remove(watcher)
+
+    return cancel
 
 
 def _watcher() -> _Watcher:

@@ -18,7 +18,15 @@ from xla_magic.serialization.graph.tracking import Walker
 from xla_magic.serialization.modules import library_changes, overlays
 from xla_magic.serialization.payload import Adoption, Field, Global, Lookups, Payload, Sample
 from xla_magic.serialization.pickle_buffers import PickleBuffers
+from xla_magic.serialization.resets import doubts
 from xla_magic.serialization.unpickling import UnpickleContext
+
+_FIELDS = {
+    "function": "The function",
+    "args": "The function's arguments",
+    "items": "The items of --each",
+    "process_state": "The notebook's settings",
+}
 
 
 class Arrival:
@@ -50,6 +58,8 @@ class Arrival:
                 sys.modules.pop(name, None)
             raise
         self._join()
+        if self.payload.lookups:
+            self.warnings += doubts.warnings(self.payload.lookups.doubts, context.namespace)
         return self
 
     def _unpack(self, buffers: PickleBuffers) -> None:
@@ -194,7 +204,7 @@ def release_device_memory(context: UnpickleContext) -> list[int]:
 
 def _describe(key: str | Field | Global) -> str:
     if isinstance(key, Field):
-        return f"The {key.name.replace('_', ' ')}"
+        return _FIELDS.get(key.name, "Something that the notebook had imported or changed")
     return f"`{key.module}.{key.name}`" if isinstance(key, Global) else f"The notebook's `{key}`"
 
 

@@ -12,6 +12,7 @@ from xla_magic.serialization.graph.changes import Change
 from xla_magic.serialization.graph.parts import Route, Step
 from xla_magic.serialization.modules.library_changes import Place
 from xla_magic.serialization.modules.overlays import Overlay
+from xla_magic.serialization.resets.doubts import Doubt
 
 
 class Script(NamedTuple):
@@ -46,6 +47,7 @@ class Lookups:
     """To each changed object, in case the rank has put another in its place."""
     overwritten: Mapping[str, list[Sample]] = field(default_factory=dict)
     """By variable."""
+    doubts: Sequence[Doubt] = ()
 
 
 @dataclass

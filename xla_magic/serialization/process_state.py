@@ -186,6 +186,11 @@ def setter_of(called: object) -> str | None:
     return None
 
 
+def setter_name(key: str) -> str:
+    """Name the function that usually sets this part of the state."""
+    return _SETTERS[key].split()[0]
+
+
 def _dictionary(module: str) -> dict[str, Any]:
     return getattr(sys.modules.get(module), "__dict__", {})
 

@@ -68,7 +68,7 @@ def between(old: Parts, new: Parts, written: Collection[Step] = ()) -> Change:
     change.deleted = list({*old.attributes, *names} - new.attributes.keys())
     if new.items is None:
         return change
-    if EVERYTHING in written:
+    if EVERYTHING in written or old.items is None:
         change.items = new.items.copy()
     elif isinstance(old.items, dict) and isinstance(new.items, dict):
         change.entries = _newer(old.items, new.items, keys)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import pickle
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from typing import Any
 
 from xla_magic import diagnostics, system
 from xla_magic.diagnostics import suppress
-from xla_magic.serialization.graph import kinds
+from xla_magic.serialization.graph import kinds, parts
 from xla_magic.serialization.pickling import Pickler
 
 _PIECE_BYTES = 16 << 20
@@ -40,7 +41,7 @@ def of_data(values: Sequence[Any], *, reads: bool = True) -> list[Fingerprint]:
         ]
     pieces = [
         [whole[start : start + _PIECE_BYTES] for start in range(0, len(whole), _PIECE_BYTES)]
-        for whole in map(_memory, values)
+        for whole in map(memory, values)
     ]
     digests = iter(_digests([piece for own in pieces for piece in own]))
     return [
@@ -53,15 +54,25 @@ def of_data(values: Sequence[Any], *, reads: bool = True) -> list[Fingerprint]:
     ]
 
 
-def of_pickle(value: object) -> tuple[Fingerprint, list[object]]:
-    """Also gives the models and definitions within, which count by identity alone."""
-    pickler = _DigestPickler()
+def of_pickle(value: object, *, is_passive: bool = False) -> tuple[Fingerprint, list[object]]:
+    """Also gives the models and definitions within, which count by identity alone.
+
+    A passive look runs none of the user's own pickling methods.
+    """
+    pickler = _DigestPickler(is_passive)
     try:
         pickler.dump(value)
     except Exception as error:  # A __reduce__ may raise anything. Then no change can be seen.
         diagnostics.note_error(error)
         return Fingerprint(digests=(UNPICKLABLE,)), []
     return Fingerprint(digests=tuple(_digests(pickler.buffers().segments))), pickler.within
+
+
+def pickled(value: object) -> bytes:
+    """Give bytes that are the same for a copy in another process. They are empty if it has none."""
+    with suppress(Exception):  # A __reduce__ may raise anything.
+        return pickle.dumps(value)
+    return b""
 
 
 def _digests(pieces: Sequence[memoryview]) -> list[bytes]:
@@ -107,7 +118,8 @@ def _is_readable(tensor: Any) -> bool:
     return tensor.layout is torch.strided and not is_wrapper
 
 
-def _memory(value: Any) -> memoryview:
+def memory(value: Any) -> memoryview:
+    """Give the bytes of an array, or of a tensor that is on the host."""
     if not _is_tensor(value):
         if not (value.flags.c_contiguous or value.flags.f_contiguous):
             value = value.copy()
@@ -117,20 +129,21 @@ def _memory(value: Any) -> memoryview:
         value = value.detach().contiguous()
     if not value.nbytes or not (address := _address(value)):
         return memoryview(b"")
-    memory = (ctypes.c_char * value.nbytes).from_address(address)
-    vars(memory)["owner"] = value
-    return memoryview(memory).cast("B")
+    data = (ctypes.c_char * value.nbytes).from_address(address)
+    vars(data)["owner"] = value
+    return memoryview(data).cast("B")
 
 
 class _DigestPickler(Pickler):
-    def __init__(self) -> None:
+    def __init__(self, is_passive: bool) -> None:
         super().__init__({})
+        self._is_passive = is_passive
         self.shares_files = True
         self.within: list[object] = []
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        is_definition = issubclass(kind, type) or kind is type(_memory)
+        is_definition = issubclass(kind, type) or kind is type(memory)
         if (
             (is_definition and kinds.of(value) is kinds.Kind.PLAIN)
             or kinds.is_a(kind, "torch.nn", "Module")
@@ -139,4 +152,15 @@ class _DigestPickler(Pickler):
         ):
             self.within.append(value)
             return int, (id(value),)
+        if self._is_passive and kinds.has_users_pickling(kind):
+            state = parts.read_plainly(value)
+            attributes = {name: _or_id(part) for name, part in state.attributes.items()}
+            return list, (), (attributes, state.items)
         return super().reducer_override(value)
+
+
+def _or_id(part: object) -> object:
+    """A class often has pickling of its own because it holds a lock or a file. Those go by id."""
+    if type(part).__module__ in ("_thread", "_io", "threading", "socket", "sqlite3"):
+        return id(part)
+    return part

@@ -55,6 +55,9 @@ _VALUES = (
     io.TextIOWrapper,
     io.BufferedIOBase,
 )
+_PICKLING_METHODS = frozenset(
+    ["__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"]
+)
 _NATIVE_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _PLAIN_BASES = {
     object,
@@ -89,6 +92,13 @@ def of(value: Any) -> Kind:
 def is_a(kind: type, module: str, name: str) -> bool:
     base = getattr(sys.modules.get(module), name, None)
     return isinstance(base, type) and issubclass(kind, base)
+
+
+@per_class
+def has_users_pickling(kind: type) -> bool:
+    """Say whether pickling an instance would run the user's own code."""
+    users_classes = filter(origins.is_users_definition, kind.__mro__)
+    return any(not _PICKLING_METHODS.isdisjoint(vars(base)) for base in users_classes)
 
 
 @per_class

@@ -113,7 +113,8 @@ def describe(route: Route) -> str:
     return text
 
 
-def read(value: Any) -> Parts:
+def read(value: Any, *, is_passive: bool = False) -> Parts:
+    """A passive look does not ask the user's `__getstate__` which attributes count."""
     kind = type(value)
     if kind is dict or kind is list:
         return Parts({}, value.copy())
@@ -131,10 +132,15 @@ def read(value: Any) -> Parts:
         return Parts()
     if torch_modules.is_script(value):
         return Parts(torch_modules.script_state(value))
-    parts = Parts(_attributes(value), _items(value))
-    if sort is Kind.PLAIN:
+    parts = read_plainly(value)
+    if sort is Kind.PLAIN and not (is_passive and kinds.has_users_pickling(kind)):
         _hide_what_stays_behind(value, parts)
     return parts
+
+
+def read_plainly(value: Any) -> Parts:
+    """Give an instance's attributes and items as they are stored."""
+    return Parts(_attributes(value), _items(value))
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -38,9 +38,11 @@ class Graph:
     nodes: dict[int, Node] = field(default_factory=dict)
     """By the id of the object, which stays its own as long as the node holds it."""
     roots: dict[Step, Any] = field(default_factory=dict)
+    is_passive: bool = False
+    """Whether to run none of the user's own pickling methods while reading."""
 
     def copy(self) -> Graph:
-        return Graph(self.reads_data, dict(self.nodes), dict(self.roots))
+        return Graph(self.reads_data, dict(self.nodes), dict(self.roots), self.is_passive)
 
     def add(self, values: Iterable[object], limit: float = math.inf) -> list[int]:
         """Record what these lead to and is not yet recorded. Gives the new ids, nearest first."""
@@ -49,7 +51,7 @@ class Graph:
             value = waiting.popleft()
             is_module = issubclass(type(value), ModuleType)  # Only as a root.
             if id(value) not in self.nodes and (is_module or kinds.of(value) is not Kind.VALUE):
-                node = self.nodes[id(value)] = self._read(value)
+                node = self.nodes[id(value)] = self.read(value)
                 new.append(node)
                 waiting.extend(child for _, child in node.children)
         self._add_fingerprints(new)
@@ -64,7 +66,7 @@ class Graph:
 
     def reread(self, ids: Iterable[int]) -> list[Node]:
         """These as they are now. The graph stays as it was."""
-        fresh = [self._read(self.nodes[key].value) for key in ids]
+        fresh = [self.read(self.nodes[key].value) for key in ids]
         self._add_fingerprints(fresh)
         return fresh
 
@@ -82,7 +84,7 @@ class Graph:
             key
             for key, node in self.nodes.items()
             if node.kind is not Kind.HOLDER
-            and (key in writes or not _is_plainly_same(node))
+            and (key in writes or not _is_plainly_same(node, self.is_passive))
             and not skip(node)
         ]
         found = []
@@ -112,15 +114,18 @@ class Graph:
     def routes(self) -> Routes:
         return Routes(self)
 
-    def _read(self, value: Any) -> Node:
+    def read(self, value: Any) -> Node:
+        """Give one object as it is now. The graph stays as it was."""
         kind = Kind.PLAIN if issubclass(type(value), ModuleType) else kinds.of(value)
-        own = parts.read(value)
+        own = parts.read(value, is_passive=self.is_passive)
         children: list[tuple[Step | None, Any]] = [
             edge for edge in own.edges() if kinds.of(edge[1]) is not Kind.VALUE
         ]
         node = Node(value, kind, own, children)
         if self.reads_data and (kind is Kind.OPAQUE or own.derived):
-            node.fingerprint, within = fingerprints.of_pickle(own.derived or value)
+            node.fingerprint, within = fingerprints.of_pickle(
+                own.derived or value, is_passive=self.is_passive
+            )
             children += [(None, child) for child in within]
         own.derived = None
         return node
@@ -132,12 +137,14 @@ class Graph:
             node.fingerprint = fingerprint
 
 
-def _is_plainly_same(node: Node) -> bool:
+def _is_plainly_same(node: Node, is_passive: bool) -> bool:
     if type(node.value) is dict or type(node.value) is list:
         return parts.are_same(node.parts.items, node.value)
-    if type(node.value) is collections.OrderedDict and not (node.value or node.parts.items):
+    if type(node.value) is collections.OrderedDict and not node.value and node.parts.items == {}:
         return True  # Each layer of a model has a dozen, for its hooks.
-    return node.fingerprint is None and node.parts.is_same(parts.read(node.value))
+    if node.fingerprint is not None:
+        return False
+    return node.parts.is_same(parts.read(node.value, is_passive=is_passive))
 
 
 class Routes:

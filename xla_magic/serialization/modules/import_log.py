@@ -18,14 +18,13 @@ from typing import Any
 from xla_magic import origins
 from xla_magic.diagnostics import suppress
 from xla_magic.serialization import process_state
-from xla_magic.serialization.graph.parts import Step
 from xla_magic.serialization.graph.tracking import Graph
 from xla_magic.serialization.modules import vocabulary
+from xla_magic.serialization.modules.baseline import Baseline
 from xla_magic.serialization.modules.top_level import TopLevel
 
 MOST_MODULES = 100
 """A package with more imported modules than this is a library, wherever its files are."""
-_MOST_OBJECTS = 50_000
 
 
 @dataclass
@@ -43,8 +42,11 @@ class ImportRecord:
         with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self.words = vocabulary.of_code(compile(self.source, "", "exec", dont_inherit=True))
-        self.graph = Graph()
-        self.graph.add_roots({Step("module", self.name): self.module}, _MOST_OBJECTS)
+        self._baseline = Baseline(self.module)
+
+    def graph(self) -> Graph:
+        """Give the module's objects as they were after its import. This keeps them alive."""
+        return self._baseline.graph(self.module)
 
     @property
     def is_edited(self) -> bool:

@@ -46,10 +46,10 @@ class Overlay:
 
 
 def changed(
-    record: ImportRecord, stored: Collection[str], *, is_whole: bool, is_needed: bool
+    record: ImportRecord, graph: Graph, stored: Collection[str], *, is_whole: bool, is_needed: bool
 ) -> dict[int, Change]:
     """By id. `stored` are the attributes that the user's code assigns anywhere."""
-    graph, writes = record.graph, {}
+    writes = {}
     if not record.conditions:  # The notebook may have changed it before it was noted.
         for key, node in graph.nodes.items():
             if names := node.parts.attributes.keys() & stored:
@@ -57,7 +57,8 @@ def changed(
     found = graph.changes(writes, lambda node: not is_needed and _is_costly(node))
     if is_whole:
         data = graph.reachable([record.module], lambda node: not _is_definition(node.value))
-        own = graph.reread(key for key, node in data.items() if node.kind is not Kind.HOLDER)
+        keys = [key for key, node in data.items() if node.kind is not Kind.HOLDER]
+        own = Graph(nodes=graph.nodes).reread(keys)  # As they are pickled, and so not passively.
         found += [(node, _refill(node, graph.nodes[id(node.value)])) for node in own]
     for node, change in found:
         if isinstance(node.parts.items, list) and (change.appended or change.entries):
@@ -136,7 +137,11 @@ def _as_before(name: str, conditions: Mapping[str, Any]) -> Iterator[None]:
         yield  # A reload is meant to have its effects.
         return
     state = process_state.capture() | {"directory": os.getcwd(), "arguments": list(sys.argv)}
-    environment, path, others = dict(os.environ), list(sys.path), Graph(reads_data=False)
+    environment, path, others = (
+        dict(os.environ),
+        list(sys.path),
+        Graph(reads_data=False, is_passive=True),
+    )
     others.add_roots(
         {
             Step("module", own): module

@@ -14,6 +14,7 @@ from xla_magic.serialization.graph import kinds, parts
 from xla_magic.serialization.graph.changes import Change
 from xla_magic.serialization.graph.kinds import Kind
 from xla_magic.serialization.graph.parts import Route, Step
+from xla_magic.serialization.graph.tracking import Graph
 from xla_magic.serialization.modules import library_changes, overlays, selection, vocabulary
 from xla_magic.serialization.modules.import_log import ImportLog, ImportRecord
 from xla_magic.serialization.modules.library_changes import LibraryScanner, Place
@@ -55,6 +56,7 @@ class ModuleSender:
         self._named: set[str] = set(given.in_ranks)
         self._fates = selection.fates(self._packages, (), given)
         self._changes: dict[tuple[str, Fate, bool], dict[int, Change]] = {}
+        self._graphs: dict[str, Graph] = {}
         self._unpicklable: dict[str, dict[int, Route]] = {}
         self.needed = selection.needed(self._packages, self._named)
         self.words = vocabulary.of_notebook(namespace)
@@ -90,7 +92,7 @@ class ModuleSender:
         return self.need(
             record.name
             for record in self._records
-            if any(id(part) in keys for part in _all_parts(record))
+            if any(id(part) in keys for part in _all_parts(self._graph(record)))
         )
 
     def refuse(self, module: str) -> None:
@@ -122,7 +124,9 @@ class ModuleSender:
         for record in self._records:
             if _package(record) in self.needed and self._fate(record) is not Fate.BY_VALUE:
                 if record.name not in self._unpicklable:
-                    self._unpicklable[record.name] = _unpicklable(record, measure)
+                    self._unpicklable[record.name] = _unpicklable(
+                        record, self._graph(record), measure
+                    )
                 found |= self._unpicklable[record.name]
         return found
 
@@ -136,14 +140,18 @@ class ModuleSender:
             if (key := (record.name, fate, is_needed)) not in self._changes:
                 is_whole = is_needed and fate is Fate.REFILLED
                 self._changes[key] = overlays.changed(
-                    record, self.words.stored, is_whole=is_whole, is_needed=is_needed
+                    record,
+                    self._graph(record),
+                    self.words.stored,
+                    is_whole=is_whole,
+                    is_needed=is_needed,
                 )
             own = self._changes[key]
             if own:
-                values = {key: record.graph.nodes[key].value for key in own}
+                values = {key: self._graph(record).nodes[key].value for key in own}
                 matters = is_needed or id(record.module) in self._held_by_notebook
                 own = sendable(
-                    own, values, record.graph.routes().to, measure, warn if matters else len
+                    own, values, self._graph(record).routes().to, measure, warn if matters else len
                 )
             if is_needed or not own or (measure(own) or 0) <= _MOST_UNNEEDED_BYTES:
                 found[record.name] = own
@@ -152,7 +160,7 @@ class ModuleSender:
     def contents(self, changed: Mapping[str, Mapping[int, Change]]) -> list[object]:
         records = (record for record in self._records if record.name in changed)
         return [
-            record.graph.nodes[key].value
+            self._graph(record).nodes[key].value
             for record in records
             for key, change in changed[record.name].items()
             if change.has_content
@@ -169,8 +177,8 @@ class ModuleSender:
             own, is_needed = changed[record.name], _package(record) in self.needed
             if not (own or is_needed):
                 continue
-            routes, copies, layers = record.graph.routes(), pickled(), []
-            for key, node in record.graph.nodes.items():
+            routes, copies, layers = self._graph(record).routes(), pickled(), []
+            for key, node in self._graph(record).nodes.items():
                 is_data = not issubclass(type(node.value), type | FunctionType | ModuleType)
                 is_held = is_data and key in held
                 copy = node.value if is_held or (is_data and key in copies) else None
@@ -181,6 +189,11 @@ class ModuleSender:
     def _new(self) -> Iterator[ImportRecord]:
         has = self._given.modules_in_ranks
         return (record for record in self._records if has.get(record.name) is not record.module)
+
+    def _graph(self, record: ImportRecord) -> Graph:
+        if record.name not in self._graphs:
+            self._graphs[record.name] = record.graph()
+        return self._graphs[record.name]
 
     def _fate(self, record: ImportRecord) -> Fate:
         return self._fates[record.name]
@@ -236,12 +249,12 @@ def _package(record: ImportRecord) -> str:
     return record.name.partition(".")[0]
 
 
-def _all_parts(record: ImportRecord) -> Iterator[object]:
-    return (part for node in record.graph.nodes.values() for _, part in node.parts.edges())
+def _all_parts(graph: Graph) -> Iterator[object]:
+    return (part for node in graph.nodes.values() for _, part in node.parts.edges())
 
 
-def _unpicklable(record: ImportRecord, measure: Measure) -> dict[int, Route]:
-    found, tries, nodes = dict[int, Route](), itertools.count(), record.graph.nodes
+def _unpicklable(record: ImportRecord, graph: Graph, measure: Measure) -> dict[int, Route]:
+    found, tries, nodes = dict[int, Route](), itertools.count(), graph.nodes
     waiting: list[tuple[Route, int]] = [((Step("module", record.name),), id(record.module))]
     while waiting:
         route, key = waiting.pop()

@@ -1,0 +1,3 @@
+from xla_magic import aliases
+
+aliases.moved(__name__, "worker.matplotlib_backend")
