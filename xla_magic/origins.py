@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import re
 import sys
@@ -17,7 +18,39 @@ _PACKAGES = re.compile(r"(?:^|/)(?:site|dist)-packages(?:/|$)")
 @functools.lru_cache(maxsize=8192)
 def is_users(path: str) -> bool:
     is_generated = os.path.basename(path).startswith("_remote_module_")  # By torch, in /tmp.
-    return not (path.startswith((OURS, STDLIB)) or _PACKAGES.search(path) or is_generated)
+    if path.startswith((OURS, STDLIB)) or _PACKAGES.search(path) or is_generated:
+        return False
+    return not _within_distribution(path)
+
+
+def _within_distribution(path: str) -> str:
+    """Give the path within the folder that `pip install --target` has put this file into, if any.
+
+    The user's own modules may lie beside the libraries there.
+    """
+    folder = path.rstrip(os.sep)
+    while os.path.isabs(folder) and folder != os.sep:
+        folder, entry = os.path.split(folder)
+        if entry in installed_in(folder):
+            return os.path.relpath(path, folder)
+    return ""
+
+
+def installed_in(folder: str) -> frozenset[str]:
+    """Name the files and folders that distributions have installed directly in this folder."""
+    try:
+        return _installed_in(folder, os.stat(folder).st_mtime_ns)
+    except OSError:
+        return frozenset()
+
+
+@functools.lru_cache(maxsize=256)
+def _installed_in(folder: str, _modified: int) -> frozenset[str]:
+    names: set[str] = set()
+    for record in glob.glob("*.dist-info/RECORD", root_dir=folder):
+        with open(os.path.join(folder, record), errors="replace") as file:
+            names.update(re.split("[/,]", line, maxsplit=1)[0] for line in file)
+    return frozenset(names)
 
 
 def is_ours(path: str) -> bool:
@@ -32,7 +65,8 @@ def holds_packages(folder: str) -> bool:
 
 def within_library(path: str) -> str:
     """Shortens `/usr/lib/python3/dist-packages/a/b.py` to `a/b.py`."""
-    return _PACKAGES.split(path)[-1].removeprefix(STDLIB)
+    short = _PACKAGES.split(path)[-1].removeprefix(STDLIB)
+    return (_within_distribution(path) or path) if short == path else short
 
 
 def is_users_module(module: object) -> bool:

@@ -29,6 +29,7 @@ class Setting:
 
 
 TAKEOVER = Setting("XLA_MAGIC_TAKEOVER", 1)
+MONITOR = Setting("XLA_MAGIC_MONITOR", 1)
 SPARE_RANKS = Setting("XLA_MAGIC_SPARE_RANKS", 1)
 CACHE_GB = Setting("XLA_MAGIC_CACHE_GB", 4)
 BUSY_SECONDS = Setting("XLA_MAGIC_BUSY_SECONDS", 45)
@@ -49,6 +50,10 @@ def check(env: Mapping[str, str]) -> None:
     for setting in globals().values():
         if isinstance(setting, Setting):
             setting.get(env)
+
+
+def has_monitor(env: Mapping[str, str]) -> bool:
+    return bool(MONITOR.get(env))
 
 
 def ignored(env: Mapping[str, str]) -> list[str]:

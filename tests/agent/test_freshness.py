@@ -91,3 +91,22 @@ def test_a_library_imported_early_sees_a_folder_added_to_the_path(new_kernel, tm
     kernel.run("import os, sys\nsys.path.append(os.path.abspath('site'))\nimport einops")
     kernel.run("%%xla_spawn -n 1 --out seen\nseen = einops.importer == os.getppid()")
     assert kernel.value("seen") is True
+
+
+# It stands in for a library whose import starts CUDA, which no fork could then use.
+STARTS_CUDA = """
+import torch
+torch.cuda.is_initialized = lambda: True
+"""
+
+
+def test_a_server_whose_library_starts_cuda_is_replaced_without_it(new_kernel, tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/timm.py").write_text(STARTS_CUDA)
+    kernel = new_kernel(env={"PYTHONPATH": f"{tmp_path / 'site-packages'}:{ROOT}"})
+    for _ in range(2):
+        kernel.run("""%%xla_spawn -n 1 --out was_started
+import torch
+was_started = torch.cuda.is_initialized()
+import timm""")
+        assert kernel.value("was_started") is False

@@ -246,3 +246,10 @@ def test_one_host_of_a_pod_never_hangs_and_can_work_alone(new_kernel):
     assert "127.0.0.3" in error
     assert "--hosts local" in error
     check_world(kernel, "--hosts local\nimport os, torch, torch_xla.runtime as xr", 4, 4)
+
+
+def test_items_side_by_side_agree_on_the_other_orientation(kaggle):
+    flags = "-n 2 --each item=[1,2] --parallel --out size --env VIRTUAL_TPU_PAIR_BOUNDS={}"
+    for bounds in ("2,1,1", "1,2,1"):
+        kaggle.run(f"%%xla_spawn {flags.format(bounds)}\nsize = world_size")
+        assert kaggle.value("size") == [2, 2]

@@ -20,6 +20,7 @@ PROVOKED = {
         "torch_xla._internal.pjrt.run_multiprocess(print)",
         "Call the function directly",
     ),
+    "cuda": ("torch.ones(1).cuda()", "Write .to(device) in place of .cuda()"),
     "tpu device": ("torch.device('tpu')", "Write `device`"),
     "host tensor": ("nn.Linear(2, 2)(torch.ones(1, 2, device=device))", "Move it with .to(device)"),
     "inference": (

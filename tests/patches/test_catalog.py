@@ -1,21 +1,31 @@
-import subprocess
-import sys
+import re
 
 import pytest
 
+from tests.cells import IMPORTS
 from tests.kernel import ROOT
 from xla_magic.patches import catalog
 
-RESOLVE = """
-import importlib, importlib.util
+RESOLVE = """%%xla_spawn -n 1 --out lacking,found,failures
+import importlib, importlib.util, IPython
 from xla_magic.patches import catalog
-def is_absent(name):
-    return name.endswith('display_functions') and importlib.import_module('IPython').version_info < (8,)
+from xla_magic.worker import context
+lacking, found = [], []
 for patch in catalog.ALL:
     for name in patch.modules:
-        if importlib.util.find_spec(name.partition('.')[0]) and not is_absent(name):
+        is_absent = name.endswith('display_functions') and IPython.version_info < (8,)
+        if importlib.util.find_spec(name.partition('.')[0]) and not is_absent:
             module = importlib.import_module(name)
-            print(name, *(patch.missing(module) if patch.only_if(module) else ()), sep=' lacks ')
+            found.append(name)
+            lacking += patch.missing(module) if patch.only_if(module) else ()
+failures = [failure.text for failure in context.current().runtime.patcher.failures]
+"""
+APPLIED = """
+from xla_magic.patches import catalog
+from xla_magic.worker import context
+applied = context.current().runtime.patcher.applied
+monitors = [name for name, patch in vars(catalog).items() if patch in catalog.ALL and patch.is_monitors and patch in applied]
+wrapped = [hasattr(function, '__wrapped__') for function in (torch.save, torch.Tensor.item, xm.save, DataLoader.__iter__)]
 """
 # A library whose next release has dropped a name that a patch needs.
 DROP = """
@@ -24,19 +34,38 @@ object.__setattr__(patch, 'targets', (*patch.targets, 'dropped'))
 """
 
 
-@pytest.mark.slow
+def check_targets(kernel):
+    kernel.run(RESOLVE)
+    assert kernel.value("lacking, failures") == ([], [])
+    assert {"os", "torch", "tqdm.std", "IPython.display"} <= set(kernel.value("found"))
+
+
 @pytest.mark.stacks
+def test_every_patch_fits_the_installed_libraries(frameworks):
+    check_targets(frameworks)
+
+
 @pytest.mark.torch_tpu
-def test_every_patch_finds_its_targets_in_the_installed_libraries():
-    resolved = subprocess.check_output([sys.executable, "-c", RESOLVE], text=True).splitlines()
-    assert [line for line in resolved if " lacks " in line] == []
-    assert {"os", "torch", "tqdm.std", "IPython.display"} <= set(resolved)
+def test_every_patch_fits_the_libraries_beside_torch_tpu(four_chips):
+    check_targets(four_chips)
 
 
-def test_every_patch_is_applied_somewhere():
-    source = "".join(path.read_text() for path in (ROOT / "xla_magic").rglob("*.py"))
-    names = [name for name, value in vars(catalog).items() if value in catalog.ALL]
-    assert [name for name in names if f"catalog.{name}" not in source] == []
+def test_no_monitor_leaves_out_exactly_the_patches_that_are_marked_as_the_monitors(kernel):
+    kernel.run(IMPORTS)
+    kernel.run(f"%%xla_spawn -n 1 --out monitors,wrapped{APPLIED}")
+    marked = {name for name, patch in vars(catalog).items() if getattr(patch, "is_monitors", 0)}
+    assert marked - set(kernel.value("monitors")) == {"XLA_GRAPH_LOG"}  # It sets variables only.
+    assert kernel.value("wrapped") == [True] * 4
+    kernel.run(f"%%xla_spawn -n 1 --out monitors,wrapped --no-monitor{APPLIED}")
+    assert kernel.value("monitors, wrapped") == ([], [False] * 4)
+
+
+def test_the_oldest_stack_has_the_oldest_versions_that_the_catalog_claims():
+    text = (ROOT / ".ci/stacks/oldest.txt").read_text().replace("torch-xla", "torch_xla")
+    pinned = dict(re.findall(r"^(\w+)==(\d+\.\d+)", text, re.M))
+    claimed = {patch.library.name: patch.library.oldest for patch in catalog.ALL}
+    del claimed["Python"], claimed["torch_tpu"]  # They have a single stack each.
+    assert {name: pinned.get(name) for name in claimed} == claimed
 
 
 def test_a_library_that_lacks_a_target_still_imports_and_gives_one_notice(kernel):

@@ -76,3 +76,46 @@ def test_only_a_declared_addition_is_created(patcher):
     assert boxes.Box.label == "new"
     patcher.close()
     assert not hasattr(boxes.Box, "label")
+
+
+@pytest.mark.parametrize(
+    "replacement",
+    [
+        lambda original: 0,
+        lambda original, y: 0,
+        lambda original, x, y: 0,
+        lambda original, y, *rest: 0,
+    ],
+)
+def test_a_target_with_other_parameters_is_left_alone_and_reported(patcher, replacement):
+    patcher.wrap(patch("double"), replacement)
+    assert importlib.import_module("boxes").double(2) == 4
+    assert "cannot count boxes: double now takes (x)." in patcher.failures[0].text
+
+
+@pytest.mark.parametrize(
+    "replacement",
+    [
+        lambda original, *args: 0,
+        lambda original, x, y=1: 0,
+        lambda original, y, /: 0,
+        lambda original, x, **rest: 0,
+    ],
+)
+def test_a_replacement_that_takes_the_targets_calls_fits(patcher, replacement):
+    patcher.wrap(patch("double"), replacement)
+    assert (importlib.import_module("boxes").double(2), patcher.failures) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("oldest", "newest", "notices"),
+    [("1.0", "2.10", 1), ("3.1", "4.0", 1), ("3.0", "3.0", 0), ("2.9", "10.0", 0)],
+)
+def test_a_version_outside_the_range_gets_one_notice(patcher, oldest, newest, notices):
+    told = []
+    patcher.on_failure = told.append
+    for target in ("double", "Box.size"):
+        library = Library("boxes", oldest, newest)
+        patcher.wrap(Patch(library, "count boxes", ("boxes",), (target,)), add_one)
+    assert importlib.import_module("boxes").double(2) == 5
+    assert ["This is boxes 3.0" in notice.text for notice in told] == [True] * notices

@@ -43,7 +43,10 @@ class CannotStart(Exception):
 
 
 class ForkServer:
-    def __init__(self, warm: Warm, on_end: Callable[[ForkServer], None]) -> None:
+    """`unsafe` are the packages that it must not import. It adds those that it finds."""
+
+    def __init__(self, warm: Warm, unsafe: set[str], on_end: Callable[[ForkServer], None]) -> None:
+        self._unsafe = unsafe
         self._backend, self._package = warm.backend, warm.package
         self._env = warm.environment.env
         self._path = boot.without_folder(warm.environment.path, warm.environment.cwd)
@@ -91,8 +94,11 @@ class ForkServer:
         )
 
     async def preload(self, warm: Warm) -> None:
-        modules = warm.modules
+        """Retire the server if a library starts CUDA in it, and never preload that one again."""
         async with self._turn:
+            modules = [name for name in warm.modules if name.partition(".")[0] not in self._unsafe]
+            if self.is_spoiled:
+                return
             if self._modules is None or not self._modules.issuperset(modules):
                 # A library looks for its optional parts once, so it needs the folders added since.
                 path = boot.without_folder(warm.environment.path, warm.environment.cwd)
@@ -103,6 +109,15 @@ class ForkServer:
                 imported = await self._answer()
                 assert isinstance(imported, Imported)
                 self._imported, self._modules = imported, {*(self._modules or ()), *modules}
+                if imported.started_cuda:
+                    self._unsafe.add(imported.started_cuda.partition(".")[0])
+                    diagnostics.note(f"{imported.started_cuda} starts CUDA, and is not preloaded")
+        if self.is_spoiled:
+            self.retire()
+
+    @property
+    def is_spoiled(self) -> bool:
+        return bool(self._imported.started_cuda)
 
     async def fork(
         self,
@@ -182,6 +197,7 @@ class ForkServers:
         """The most recently used is last."""
         self.commands: set[int] = set()
         """The agent's other children, which are no orphans."""
+        self._unsafe: set[str] = set()
 
     async def ready(self, warm: Warm) -> ForkServer:
         # What a server depends on, and what it writes itself, is known only once it has imported.
@@ -198,6 +214,8 @@ class ForkServers:
                 if is_new:
                     raise
                 continue
+            if server.is_spoiled:
+                continue
             if is_new or (server.suits(warm) and not server.is_retired):
                 return server
 
@@ -213,7 +231,7 @@ class ForkServers:
             for server in active[: max(len(active) - _MOST_SERVERS + 1, 0)]:
                 server.retire()
         try:
-            self.living.append(chosen or ForkServer(warm, self._ended))
+            self.living.append(chosen or ForkServer(warm, self._unsafe, self._ended))
         except OSError as error:
             raise CannotStart(f"The fork server could not be started: {error}") from None
         return self.living[-1], chosen is None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable, Mapping
 
-from xla_magic import origins
+from xla_magic import origins, settings
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.forks import Imported
 
@@ -35,6 +35,8 @@ def same_environment(began: Mapping[str, str], imported: Imported, now: Mapping[
 
     A notebook that imports torch_xla itself ends up with the values that the import writes.
     """
+    if settings.has_monitor(began) != settings.has_monitor(now):
+        return False  # The server applies the monitor's patches.
     for name in {*began, *now}:
         if now.get(name) not in (began.get(name), imported.writes.get(name, began.get(name))):
             matters = name in imported.reads or name.startswith(_READ_BY_NATIVE_CODE)
@@ -54,12 +56,14 @@ def writes_for(
 
 
 def installs(path: Iterable[str]) -> dict[str, int]:
-    """When each folder of packages last changed. Installing or removing one changes it."""
+    """Give for each folder of packages a number that changes when one is installed or removed."""
     times = {}
     for folder in path:
         with suppress(OSError):
             if origins.holds_packages(folder):
                 times[folder] = os.stat(folder).st_mtime_ns
+            elif installed := origins.installed_in(folder):  # The user's files change its time too.
+                times[folder] = hash(installed)
     return times
 
 

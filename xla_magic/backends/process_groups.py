@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import socket
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from typing import IO, Any
 
 import torch.distributed as dist
 
+from xla_magic import system
 from xla_magic.diagnostics import suppress
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
@@ -21,6 +23,8 @@ from xla_magic.protocol.services import CurrentRank, RankServices
 FOREVER = timedelta(days=20)
 """A rank in a debugger, or in a long compilation, must not time the others out."""
 _TURN = timedelta(milliseconds=50)
+_served: dict[int, dist.Store] = {}
+"""By port. A server lasts as long as its first store, and later ones share it."""
 _diverting = threading.Lock()
 _diverters: list[tuple[int, IO[bytes]]] = []
 
@@ -39,9 +43,19 @@ class RelayedStore(dist.Store):
     def get(self, key: str) -> bytes:
         return self._services().get(f"{self._prefix}/{key}")
 
+    def take(self, key: str) -> bytes:
+        """Get a key that no other rank needs, and remove it."""
+        return self._services().get(f"{self._prefix}/{key}", removes=True)
+
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
             self.get(key)
+
+
+def listen_on(address: str) -> None:
+    """Have the gloo groups that torch.distributed makes use this address, and no other."""
+    if interface := system.interface_of(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def tcp_store(services: RankServices, rank: int) -> dist.Store:
@@ -49,9 +63,20 @@ def tcp_store(services: RankServices, rank: int) -> dist.Store:
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if rank:
         services.get(f"store/{port}")  # A client that knocks too early backs off for a second.
+    listening = None
+    if rank == 0 and port not in _served:  # By itself, the store would listen on every address.
+        listening = socket.create_server((address, port), backlog=socket.SOMAXCONN).detach()
     store = dist.TCPStore(
-        address, port, None, rank == 0, FOREVER, wait_for_workers=False, multi_tenant=True
+        address,
+        port,
+        None,
+        rank == 0,
+        FOREVER,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listening,
     )
+    _served.setdefault(port, store)
     services.put(f"store/{port}", b"")
     return store
 

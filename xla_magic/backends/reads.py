@@ -13,6 +13,7 @@ from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Patcher
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.services import CurrentRank, OutsideRank
+from xla_magic.watching import harmlessly
 
 OnRead = Callable[[Any], bool]
 """Takes the tensor, and says whether reading it runs a graph. Printing one goes through `to`."""
@@ -31,11 +32,16 @@ def install(patcher: Patcher, services: CurrentRank, on_read: OnRead) -> None:
             except OutsideRank:
                 return original(tensor, *args, **kwargs)
             if not tensor.is_cpu and (name != "to" or _is_to_cpu(args, kwargs)):
-                kind = Kind.READ if on_read(tensor) else Kind.DEVICE
-                return rank.timed(kind, lambda: original(tensor, *args, **kwargs), [tensor])
+                kind = Kind.DEVICE
+                with harmlessly:
+                    kind = Kind.READ if on_read(tensor) else Kind.DEVICE
+                value = rank.timed(kind, lambda: original(tensor, *args, **kwargs), [tensor])
+                rank.device_read()
+                return value
             moved = original(tensor, *args, **kwargs)
-            if tensor.is_cpu and not moved.is_cpu:
-                rank.note_upload(sys._getframe(1), moved)
+            with harmlessly:
+                if tensor.is_cpu and not moved.is_cpu:
+                    rank.note_upload(sys._getframe(1), moved)
             return moved
 
         return method

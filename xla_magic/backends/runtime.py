@@ -35,6 +35,9 @@ class Runtime(abc.ABC):
         self.patcher = patcher
         self.scalars = Scalars()
 
+    def install_monitor(self) -> None:  # noqa: B027
+        """Apply the patches of the profiler and the checks. It is not called if they are off."""
+
     def leftovers(self, plan: ProcessPlan) -> list[str]:
         """Files and folders in /dev/shm that the agent must remove when the process has ended."""
         return []
@@ -75,9 +78,16 @@ class Runtime(abc.ABC):
     def seed(self) -> None:  # noqa: B027  Nothing to do on CPU.
         """Start the device's generator from the CPU generator's seed."""
 
-    def is_broken(self) -> bool:
-        """After an error: whether this process can never use its device again."""
-        return False
+    def come_to_rest(self, compiling: Callable[[bool], None]) -> None:
+        """After a failure, wait until the device has no work that could mix with the next cell's.
+
+        Raise if the device is of no more use. Call `compiling` before and after a compilation.
+        """
+        self.sync()
+
+    def is_computed(self, tensors: list[Any]) -> bool:
+        """Say whether reading these would run nothing."""
+        return True
 
     def health(self, rank_device: RankDevice) -> Health:
         """May be called from any thread."""

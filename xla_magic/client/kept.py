@@ -34,6 +34,7 @@ class KeptRanks:
     layout: Layout
     sync_state: SyncState
     env: dict[str, str]
+    has_monitor: bool
     holder: KeptGroup = field(default_factory=KeptGroup)
     runs: list[str] = field(default_factory=list)
     """The ids of those that have used them."""
@@ -60,6 +61,7 @@ class KeptRanks:
             ("--backend", options.backend, self.layout.backend.flag_value),
             ("--hosts", None if options.hosts == "auto" else options.hosts, self.options.hosts),
             ("--spmd", options.spmd or None, plan.spmd),
+            ("--no-monitor", options.no_monitor or None, not self.has_monitor),
         ):
             if asked not in (None, has):
                 wish = flag if asked is True else f"{flag} {asked}"
@@ -85,7 +87,7 @@ class KeptRanks:
         sync.watched |= packed.helper_reads | program.names.deferred
         identities = {name: id(value) for name, value in list(program.namespace.items())}
         self._launch = _Launch(identities, program.names.sure)
-        self.env |= options.env
+        self.env |= options.overrides
 
     def note_end(self, outcome: Outcome, *, was_followed: bool) -> None:
         """What the notebook changed during the cell is newer than what the ranks set in it.

@@ -35,7 +35,7 @@ def pack(
             payload.script = Script(sys.argv, namespace.get("__file__"))
     if options.each:
         payload.item_names, payload.items = options.each.names, options.each.rows
-    per_rank = {*options.env, *program.environment, *(() if is_local else ["__file__"])}
+    per_rank = {*options.overrides, *program.environment, *(() if is_local else ["__file__"])}
     given = Circumstances(per_rank, shares_modules)
     if draft:
         given.in_ranks, given.modules_in_ranks = draft.record.packages, draft.record.modules

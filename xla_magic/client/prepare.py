@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
@@ -18,6 +18,7 @@ from xla_magic.errors import UsageError
 from xla_magic.machine import archives
 from xla_magic.options.flags import Options
 from xla_magic.protocol.events import About, Notice
+from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.ranks import RETURN_VALUE, Source
 from xla_magic.serialization import payload_files, pinned_modules
 from xla_magic.serialization.modules.sending import Imports
@@ -131,7 +132,7 @@ def prepare(
             ),
             trackers=options.track,
             trace=options.trace,
-            ignored=(*options.ignore, *settings.ignored(request.environment.env)),
+            ignored=_ignored(options, request.environment.env),
             hints={name: f"`{name}` was withheld by --skip." for name in options.skip}
             | {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()},
             unsent=tuple(str(name) for name in list(program.namespace) if name not in packed.sizes),
@@ -182,3 +183,9 @@ def _modules_to_preload(program: Program, packed: PackedVariables) -> set[str]:
     if "get_ipython" in packed.wanted:
         modules.add("IPython.core.interactiveshell")
     return modules
+
+
+def _ignored(options: Options, env: Mapping[str, str]) -> tuple[str, ...]:
+    if not settings.has_monitor(env):
+        return tuple(mistake.value for mistake in Mistake)
+    return (*options.ignore, *settings.ignored(env))

@@ -23,6 +23,10 @@ TABLE = (
         "itself holds on it.",
     ),
     (
+        r"this machine has no GPU|Found no NVIDIA driver|Torch not compiled with CUDA",
+        "Write .to(device) in place of .cuda() or .to('cuda'). Each rank is given its `device`.",
+    ),
+    (
         r"device-side assert triggered",
         "An index or a label is probably out of range. --device cpu shows which, at its line.",
     ),

@@ -56,11 +56,8 @@ class Comparisons:
             yield Mistake.DIVERGED.warning(
                 f"{text} {self._cause(own)} For FSDP shards, use --gather.", "weights"
             )
-        has_diverged = all(
-            _differ([own.weights for own in moment.values()])
-            for moment in (self._before, now)
-            if moment
-        )
+        verdicts = [_weights_differ(moment) for moment in (self._before, now)]
+        has_diverged = verdicts[1] and verdicts[0] is not False
         files = {
             path: place for own in settled.values() for path, place in own.weight_files.items()
         }
@@ -91,6 +88,13 @@ class Comparisons:
 
 def _differ(digests: list[str] | list[str | None]) -> bool:
     return all(digests) and len(set(digests)) > 1
+
+
+def _weights_differ(moment: ByRank) -> bool | None:
+    """Give None unless every rank has read its weights, and at the same step."""
+    readings = [observed.weights for observed in moment.values()]
+    steps = {reading.partition(" ")[0] for reading in readings}
+    return _differ(readings) if all(readings) and len(steps) == 1 else None
 
 
 def _different_rates(now: ByRank) -> str:

@@ -82,16 +82,17 @@ class Launcher:
 
     async def _run_either_way(self, attempt: Attempt) -> Outcome:
         """If libtpu rejects the chips' mesh, try it turned, and start with that from then on."""
-        outcome = await self._run_once(attempt)
-        has_other_way = outcome.cause is Cause.MESH and self.placement.layout.alternative
+        is_turned = self.resources.turns_chips
+        outcome = await self._run_once(attempt, is_turned)
+        has_other_way = outcome.cause is Cause.MESH and attempt.slot.layout.alternative
         if not has_other_way or self.waiter.request.is_set:
             return outcome
-        self.resources.turns_chips = not self.resources.turns_chips
         self._restart_ranks(
             attempt, "libtpu rejected the two chips' orientation, so the other one is used."
         )
-        outcome = await self._run_once(attempt)
-        self.resources.turns_chips ^= outcome.cause is Cause.MESH
+        outcome = await self._run_once(attempt, not is_turned)
+        if outcome.cause is not Cause.MESH:
+            self.resources.turns_chips = not is_turned
         return outcome
 
     def _restart_ranks(self, attempt: Attempt, why: str) -> None:
@@ -99,10 +100,10 @@ class Launcher:
             attempt.recorder.emit(RankChanged(RankState.STARTING), rank)
         self.recorder.emit(Notice(why, "note"))
 
-    async def _run_once(self, attempt: Attempt) -> Outcome:
+    async def _run_once(self, attempt: Attempt, is_turned: bool) -> Outcome:
         spec, indices = self.spec, attempt.slot.hosts
         place, carried = self.placement.within(attempt.slot), [self._carried[n] for n in indices]
-        starts = place.starts(spec.preloads, carried, self.resources.turns_chips)
+        starts = place.starts(spec.preloads, carried, is_turned)
         jobs = self._jobs(attempt, [start.warm.environment for start in starts])
         group = self.kept.group if self.kept else None
         if not (group and group.master):  # Kept ranks that never got a job have been dismissed.

@@ -42,6 +42,10 @@ class RankStatus:
     results: bytearray = field(default_factory=bytearray)
     """A whole pickle."""
     result_names: list[str] = field(default_factory=list)
+    has_rescued: bool = False
+    is_rescuing_aside: bool | None = None
+    """It is None until the rank has answered RescueAside."""
+    is_compiling: bool = False
     can_save: bool = False
     doing: str = ""
 
@@ -51,7 +55,14 @@ class RankStatus:
 
     @property
     def is_rescuing(self) -> bool:
-        return bool(self.failed and self.failed.is_rescuing and not self.is_idle)
+        is_over = self.is_idle or self.has_rescued
+        is_announced = self.is_rescuing_aside or (self.failed and self.failed.is_rescuing)
+        return bool(is_announced and not is_over)
+
+    @property
+    def is_coming_to_rest(self) -> bool:
+        """Whether it has failed and rescued its results, and now waits for its device."""
+        return self.has_rescued and not self.is_idle
 
     def take_results(self, names: list[str]) -> None:
         self.results, self.incoming, self.result_names = self.incoming, bytearray(), names

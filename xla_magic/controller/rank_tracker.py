@@ -36,7 +36,7 @@ class RankTracker:
         job: Job,
         recorder: AttemptRecorder,
         prompts: PromptQueue,
-        failed_patches: list[str],
+        failed_patches: list[said.PatchFailed],
     ) -> None:
         """`failed_patches` are the notices that the user has had. New ones are added."""
         self.recorder, self.prompts = recorder, prompts
@@ -235,6 +235,12 @@ class RankTracker:
                 self._note_fault(status)
             case said.Rescued(names):
                 status.take_results(names)
+            case said.RescuingAside(is_true):
+                status.is_rescuing_aside = is_true
+            case said.RescueEnded():
+                status.has_rescued = True
+            case said.Compiling(is_true):
+                status.is_compiling = is_true
             case said.CanSave(is_true):
                 status.can_save = is_true
             case said.Stopping(reason):
@@ -243,13 +249,13 @@ class RankTracker:
                 status.can_save, self.how_to_go_on = False, self.how_to_go_on or text
             case said.Idle():
                 status.idle = message
-            case said.PatchFailed(text, is_required):
+            case said.PatchFailed(text, is_required, is_untested):
                 if is_required:
                     self.refusal = self.refusal or text
-                if text not in self._failed_patches:
-                    self._failed_patches.append(text)
+                if message not in self._failed_patches:
+                    self._failed_patches.append(message)
                     if not is_required:
-                        self._emit(Notice(text))
+                        self._emit(Notice(text, "note") if is_untested else Notice(text))
             case said.Compiled(seconds):
                 status.compiled = seconds
             case said.Leaving():

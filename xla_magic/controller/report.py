@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 import signal
 from collections.abc import Callable, Sequence
 
-from xla_magic import phrases
+from xla_magic import origins, phrases
 from xla_magic.controller import advice, memory_errors
 from xla_magic.controller.hangs import STAGES
 from xla_magic.controller.rank_status import RankStatus
@@ -20,6 +21,8 @@ from xla_magic.store.screen import plain_lines
 _ROOM = 24
 """Lines for the errors. With advice and the footer, a report stays within 30."""
 _MOST_GROUPS = 7
+_WORKERS_TRACEBACK = "Original Traceback (most recent call last):"
+_WITHOUT_MONITOR = "To rule out xla_magic's own profiler and checks, run it with --no-monitor."
 
 
 def culprits(statuses: Sequence[RankStatus]) -> list[RankStatus]:
@@ -57,16 +60,20 @@ def groups_of(causes: Sequence[RankStatus]) -> list[list[RankStatus]]:
     return [sorted(group, key=lambda status: status.rank) for group in groups.values()]
 
 
-def explain(causes: Sequence[RankStatus], about_name: Callable[[str], str]) -> str:
+def explain(
+    causes: Sequence[RankStatus], about_name: Callable[[str], str], *, has_monitor: bool = True
+) -> str:
     """`about_name` gives advice on a name that a rank lacked."""
     groups = groups_of(causes)
     shown = groups[:_MOST_GROUPS]
-    lines = [line for group in shown for line in _section(group, _ROOM // len(shown))]
+    way_out = [_WITHOUT_MONITOR] if has_monitor and any(map(_died_by_signal, causes)) else []
+    room = (_ROOM - len(way_out)) // len(shown)
+    lines = [line for group in shown for line in _section(group, room)]
     if rest := [status.rank for group in groups[_MOST_GROUPS:] for status in group]:
         lines.append(f"{phrases.ranks(rest)} failed in other ways: see report.txt.")
     hints = [about_name(status.failed.missing_name) for status in causes if status.failed]
     hints += [hint for group in shown for hint in advice.for_text(text_of(group[0]))]
-    return "\n".join([*lines, *list(dict.fromkeys(filter(None, hints)))[:2]])
+    return "\n".join([*lines, *list(dict.fromkeys(filter(None, hints)))[:2], *way_out])
 
 
 def in_a_line(status: RankStatus) -> str:
@@ -100,6 +107,10 @@ def death(exit: Exited | None, ranks: int = 1) -> str:
         return f"exited with code {code}"
     names = {number.value: number.name for number in signal.Signals}
     return f"{'was' if ranks == 1 else 'were'} killed by {names.get(-code, f'signal {-code}')}"
+
+
+def _died_by_signal(status: RankStatus) -> bool:
+    return bool(status.exit and not status.failed and (status.exit.code or 0) < 0)
 
 
 def _raised(status: RankStatus, kind: str) -> bool:
@@ -186,11 +197,24 @@ def _text(link: Raised, room: int, whole: bool) -> list[str]:
         return lines
     if summary := memory_errors.summary(link.text):
         return [f"{link.type}: {summary[0]}", *summary[1:]]
+    if _WORKERS_TRACEBACK in lines:
+        lines = _without_library_frames(lines)
     lines = [phrases.shortened(line, 400) for line in lines if line.strip()]
     if len(lines) > room:
         lines = lines[:room]
         lines[-1] += " … (more in report.txt)"
     return lines
+
+
+def _without_library_frames(lines: list[str]) -> list[str]:
+    """A DataLoader puts its worker's traceback into the message, with the cause at the end."""
+    innermost = []
+    for line, code in itertools.pairwise(lines):
+        frame = re.match(r'  File "(.*)", (line \d+, in .*)', line)
+        if frame and origins.is_users(frame[1]):
+            innermost = [f"  {os.path.basename(frame[1])}, {frame[2]}: {code.strip()}"]
+    first, *rest = (line for line in lines if line[:1] != " " and line != _WORKERS_TRACEBACK)
+    return [first, *innermost, *rest]
 
 
 def _frames(stack: Sequence[Place], room: int, whole: bool) -> list[str]:

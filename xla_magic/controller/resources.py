@@ -11,6 +11,7 @@ from xla_magic.controller.hosts.connections import Connections
 from xla_magic.controller.prewarm import Prewarm
 from xla_magic.controller.recompiles import RepeatedCompilation
 from xla_magic.protocol.hosts import Environment
+from xla_magic.protocol.ranks import PatchFailed
 from xla_magic.store import pruning
 from xla_magic.store.recorder import Recorder
 
@@ -24,7 +25,7 @@ class Resources:
         self.devices = DevicePool()
         self.recorders: dict[Path, Recorder] = {}
         """Those of the live runs."""
-        self.failed_patches: list[str] = []
+        self.failed_patches: list[PatchFailed] = []
         """The notices given so far, since each is given once."""
         self.turns_chips = False
         """Whether libtpu last accepted two chips in their other orientation."""

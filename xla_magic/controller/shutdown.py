@@ -10,10 +10,19 @@ from xla_magic.controller.outcome import StopRequest
 from xla_magic.controller.rank_tracker import RankTracker
 from xla_magic.controller.worker_group import Worker, WorkerGroup
 from xla_magic.protocol.events import Notice
-from xla_magic.protocol.ranks import WRITING_SECONDS, Release, SaveAndStop, Stage, StopReason
+from xla_magic.protocol.ranks import (
+    WRITING_SECONDS,
+    Release,
+    RescueAside,
+    SaveAndStop,
+    Stage,
+    StopReason,
+)
 from xla_magic.settings import RESCUE_SECONDS
 
 _LAST_CALL_SECONDS = 1.5
+_LAST_NUMBERS_SECONDS = 0.5
+_ANSWER_SECONDS = 0.3
 _KILL_SECONDS = 5.0
 _DOUBLE_CLICK_GRACE = 10.0
 """Two interrupts at once may be meant, so they end a long --grace after this."""
@@ -42,7 +51,7 @@ class Shutdown:
         await group.until(lambda: is_over() or tracker.stop_reason, patience)
         await group.until(lambda: is_over() or not tracker.stop_reason, WRITING_SECONDS)
 
-    async def let_rescue(self, patience: float, *, may_release: bool) -> None:
+    async def let_rescue(self, patience: float, *, has_results: bool, may_release: bool) -> None:
         """Wait for the results of ranks that have failed, as long as some keep coming.
 
         With `may_release`, idle ranks leave first, which frees one that waits for them in gloo.
@@ -62,6 +71,8 @@ class Shutdown:
                 statuses[worker].is_signalled = True
                 worker.send(Release())
             await group.until(lambda: stop.is_urgent or not are_stuck(), _LAST_CALL_SECONDS)
+        if has_results:
+            await self._ask_the_stuck_to_rescue()
         if await group.until(is_over, min(patience, 1)):
             return
         self._say("Rescuing the results that the cell has set.")
@@ -71,6 +82,56 @@ class Shutdown:
                 return
         text = f"Not all results could be rescued within {patience:g} s ({RESCUE_SECONDS.name})."
         self.tracker.recorder.emit(Notice(text))
+
+    async def _ask_the_stuck_to_rescue(self) -> None:
+        """A rank that waits for its device takes no interrupt, but its other threads still run."""
+        stuck = {
+            worker: status
+            for worker, status in self.tracker.of.items()
+            if status.stage is Stage.RUNNING and not (status.is_idle or status.failed)
+        }
+        for worker in stuck:
+            worker.send(RescueAside())
+
+        def have_answered() -> bool:
+            answers = (status.is_rescuing_aside for status in stuck.values())
+            return self.stop_request.is_urgent or None not in answers
+
+        await self.group.until(have_answered, _ANSWER_SECONDS)
+
+    async def let_finish(self) -> None:
+        """Give ranks that have failed a moment to read their last logged numbers."""
+        statuses, stop = self.tracker.of.values(), self.stop_request
+        await self.group.until(
+            lambda: stop.is_urgent or not any(status.is_coming_to_rest for status in statuses),
+            _LAST_NUMBERS_SECONDS,
+        )
+
+    async def let_rest(self, patience: float) -> None:
+        """Wait for the devices of kept ranks after a failure. Time spent compiling does not count.
+
+        If one rank has sent off a collective and another has not, the next cell's would be paired
+        with it. So the ranks are of further use only once every device has finished its work.
+        """
+        statuses, group, stop = self.tracker.of.values(), self.group, self.stop_request
+        holds_chips = group.workers[0].plan.device == "tpu"
+
+        def is_over() -> bool:
+            if stop.is_urgent or any(status.exit for status in statuses):
+                return True
+            # On a TPU, a rank that waits in a collective takes no interrupt until that has ended.
+            may_rest = (
+                status.is_coming_to_rest or holds_chips for status in statuses if not status.is_idle
+            )
+            return not any(may_rest)
+
+        def is_compiling() -> bool:
+            return any(status.is_compiling for status in statuses)
+
+        if not await group.until(is_over, min(patience, 1)):
+            self._say("Waiting for the devices to finish, so that the ranks can be kept.")
+        while await group.until(lambda: is_over() or is_compiling(), patience) and not is_over():
+            await group.until(lambda: is_over() or not is_compiling())
 
     async def interrupt(self, grace: float) -> None:
         """Raise KeyboardInterrupt in the ranks that are still at work, and wait for them."""
@@ -87,7 +148,7 @@ class Shutdown:
 
         def are_idle() -> bool:
             return all(
-                worker.exit or status.is_idle or status.is_rescuing
+                worker.exit or status.is_idle or status.is_rescuing or status.has_rescued
                 for worker, status in statuses.items()
             )
 

@@ -205,8 +205,12 @@ class Supervisor:
             await self._shutdown.interrupt(grace)
             may_release = has_results and not (spec.keep or spec.debug)
             await self._shutdown.let_rescue(
-                settings.RESCUE_SECONDS.get(env), may_release=may_release
+                settings.RESCUE_SECONDS.get(env), has_results=has_results, may_release=may_release
             )
+            if spec.keep:
+                await self._shutdown.let_rest(settings.RESCUE_SECONDS.get(env))
+            else:
+                await self._shutdown.let_finish()
         tracker.number_the_rest()
         # A rank's error may be only the echo of a host that was lost.
         outcome = known or self._host_failure() or self._blame()
@@ -258,9 +262,10 @@ class Supervisor:
     def _blame(self) -> Outcome:
         culprits = report.culprits(self.tracker.statuses)
         first = report.groups_of(culprits)[0][0]
+        has_monitor = settings.has_monitor(self.spec.placement.environment.env)
         return Outcome(
             report.cause_of(culprits),
-            report.explain(culprits, self.spec.hint_for),
+            report.explain(culprits, self.spec.hint_for, has_monitor=has_monitor),
             first.rank if first.is_numbered else None,
             culprits=[first, *(status for status in culprits if status is not first)],
         )

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from xla_magic.diagnostics import suppress
 from xla_magic.protocol.events import Bar
+from xla_magic.watching import harmlessly
 
 Reader = Callable[[Any], list[Bar]]
 _MOST_BARS = 4
@@ -60,6 +60,6 @@ def make_bar(
 
 def _read(bar: Any, reader: Reader) -> list[Bar]:
     # The bar belongs to another thread, and its fields may hold whatever the user put there.
-    with suppress(AttributeError, TypeError, ValueError, RuntimeError):
+    with harmlessly:
         return reader(bar)
     return []

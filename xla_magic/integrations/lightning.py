@@ -17,24 +17,29 @@ from xla_magic.protocol.services import (
     OutsideRank,
     TrainerServices,
 )
+from xla_magic.watching import harmlessly
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
-    def warn_of_one_device(original: Original, *args: Any, **kwargs: Any) -> None:
-        if len(services().active) > 1:
-            services().warn(
-                "Lightning was given devices=1, so every rank trains alone on all the data. "
-                "Use devices='auto' to train together.",
-                Mistake.ONE_DEVICE,
-            )
-        original(*args, **kwargs)
-
     patcher.apply(catalog.LIGHTNING_DEVICES, lambda editor: _count_ranks(editor, services))
     patcher.apply(catalog.LIGHTNING_LAUNCHER, lambda editor: _launched(editor, "XLAStrategy"))
     patcher.apply(
         catalog.LIGHTNING_FSDP_LAUNCHER, lambda editor: _launched(editor, "XLAFSDPStrategy")
     )
-    patcher.wrap(catalog.LIGHTNING_ONE_DEVICE, warn_of_one_device)
+
+
+def warn_of_one_device(patcher: Patcher, services: CurrentRank) -> None:
+    def warn(original: Original, *args: Any, **kwargs: Any) -> None:
+        with harmlessly:
+            if len(services().active) > 1:
+                services().warn(
+                    "Lightning was given devices=1, so every rank trains alone on all the data. "
+                    "Use devices='auto' to train together.",
+                    Mistake.ONE_DEVICE,
+                )
+        original(*args, **kwargs)
+
+    patcher.wrap(catalog.LIGHTNING_ONE_DEVICE, warn)
 
 
 def set_rank(patcher: Patcher, rank: int) -> None:
@@ -72,48 +77,81 @@ def _launched(editor: Editor, strategy: str) -> None:
 
 
 def forward_metrics(patcher: Patcher, log: Log) -> None:
-    """At every step, since a tensor is not read early here, as it is for Lightning's loggers."""
-
-    def after_step(original: Original, connector: Any) -> None:
-        trainer = connector.trainer
-        if not trainer.fit_loop._should_accumulate() and (values := connector.metrics["log"]):
-            log({"step": trainer.global_step, **values})
-        original(connector)
-
-    def after_epoch(original: Original, connector: Any, *given: Any) -> None:
-        values = given[0] if given else connector.metrics["log"]
-        if values and not connector.trainer.sanity_checking:
-            log({"epoch": connector.trainer.current_epoch, **values})
-        original(connector, *given)
-
-    def adapt(editor: Editor) -> None:
-        editor.wrap("_LoggerConnector.update_train_step_metrics", after_step)
-        editor.wrap("_LoggerConnector.update_train_epoch_metrics", after_epoch)
-        editor.wrap("_LoggerConnector.log_eval_end_metrics", after_epoch)
-
-    patcher.apply(catalog.LIGHTNING_LOGS, adapt)
+    patcher.apply(catalog.LIGHTNING_LOGS, lambda editor: _lend(editor, _Metrics, log))
 
 
 def watch_training(patcher: Patcher, begin: BeginTraining) -> None:
-    def adapt(editor: Editor) -> None:
-        package = editor.module.__name__.removesuffix(".trainer.trainer")
-        kind = type("Callback", (_Callback, sys.modules[f"{package}.callbacks"].Callback), {})
-
-        def fit(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            callback = kind(begin)
-            trainer.callbacks.append(callback)
-            try:
-                return original(trainer, *args, **kwargs)
-            finally:
-                trainer.callbacks.remove(callback)
-                callback.on_train_end()
-
-        editor.wrap("Trainer.fit", fit)
-
-    patcher.apply(catalog.LIGHTNING_FIT, adapt)
+    patcher.apply(catalog.LIGHTNING_FIT, lambda editor: _lend(editor, _Stopping, begin))
 
 
-class _Callback:
+def _lend(editor: Editor, hooks: type, argument: object) -> None:
+    """Give the trainer a callback with these hooks, for as long as each patched method runs."""
+    package = editor.module.__name__.removesuffix(".trainer.trainer")
+    kind = type(hooks.__name__, (hooks, sys.modules[f"{package}.callbacks"].Callback), {})
+
+    def run(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        callback = kind(argument)
+        trainer.callbacks.append(callback)
+        try:
+            return original(trainer, *args, **kwargs)
+        finally:
+            trainer.callbacks.remove(callback)
+            callback.close()
+
+    editor.wrap_all(run)
+
+
+def _has_stepped(trainer: Any, batch_index: int) -> bool:
+    return bool((batch_index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch)
+
+
+class _Metrics:
+    """Forwards at every step, since log() reads no tensor early, as Lightning's loggers do."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._seen: dict[str, Any] = {}
+        self._of_steps: set[str] = set()
+        self._epoch: int | None = None
+
+    def on_train_batch_end(
+        self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
+        values = self._take_new(trainer)
+        self._of_steps.update(values)
+        self._epoch = trainer.current_epoch
+        if values and _has_stepped(trainer, index):
+            self._log({"step": trainer.global_step, **values})
+
+    def on_train_epoch_start(self, trainer: Any, *_: Any) -> None:
+        """Forward the epoch before. At its end, the module's own hook had yet to log."""
+        new = self._take_new(trainer)
+        values = {name: value for name, value in new.items() if name not in self._of_steps}
+        if values and self._epoch is not None:
+            self._log({"epoch": self._epoch, **values})
+
+    def on_validation_start(self, trainer: Any, *_: Any) -> None:
+        self._take_new(trainer)
+
+    def on_validation_end(self, trainer: Any, *_: Any) -> None:
+        if not trainer.sanity_checking and (values := self._take_new(trainer)):
+            self._log({"epoch": trainer.current_epoch, **values})
+
+    on_train_end = on_train_epoch_start
+    on_test_start = on_validation_start
+    on_test_end = on_validation_end
+
+    def close(self) -> None:
+        self._seen.clear()
+
+    def _take_new(self, trainer: Any) -> dict[str, Any]:
+        """Lightning keeps the latest value of every name, however old."""
+        seen = self._seen
+        self._seen = dict(trainer.logged_metrics)
+        return {name: value for name, value in self._seen.items() if value is not seen.get(name)}
+
+
+class _Stopping:
     def __init__(self, begin: BeginTraining) -> None:
         self._begin = begin
         self._services: TrainerServices | None = None
@@ -122,9 +160,11 @@ class _Callback:
         """Only now, since Lightning sets a handler for SIGTERM that would stop one rank alone."""
         self._services = self._begin(trainer.world_size)
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
         services = self._services
-        if services and not trainer.fit_loop._should_accumulate() and services.must_stop():
+        if services and _has_stepped(trainer, index) and services.must_stop():
             folder = getattr(trainer.checkpoint_callback, "dirpath", None)
             path = os.path.join(folder or trainer.default_root_dir, "last.ckpt")
             trainer.save_checkpoint(path)
@@ -133,8 +173,8 @@ class _Callback:
                 f"trainer.fit(..., ckpt_path={phrases.nearby(path)!r})."
             )
 
-    def on_train_end(self, *_: Any) -> None:
+    def close(self, *_: Any) -> None:
         if self._services:
             self._services.close()
 
-    on_exception = on_train_end
+    on_train_end = on_exception = close

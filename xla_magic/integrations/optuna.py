@@ -9,6 +9,7 @@ from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.services import CurrentRank
+from xla_magic.watching import harmlessly
 
 
 def install(patcher: Patcher, services: CurrentRank) -> None:
@@ -27,16 +28,18 @@ def install(patcher: Patcher, services: CurrentRank) -> None:
         original(trial, *args, **kwargs)
 
     def suggest(original: Original, trial: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        if trial not in made_here and name not in trial.params:
-            warn(
-                "every trial gets the same values. Call trial.suggest_... in the notebook, and "
-                "pass the values on."
-            )
+        with harmlessly:
+            if trial not in made_here and name not in trial.params:
+                warn(
+                    "every trial gets the same values. Call trial.suggest_... in the notebook, "
+                    "and pass the values on."
+                )
         return original(trial, name, *args, **kwargs)
 
     def record(original: Original, trial: Any, *args: Any, **kwargs: Any) -> Any:
-        if trial not in made_here and type(trial.storage).__name__ == "InMemoryStorage":
-            warn("the study never hears of this. Return the value, and report it in the notebook.")
+        with harmlessly:
+            if trial not in made_here and type(trial.storage).__name__ == "InMemoryStorage":
+                warn("the study never hears of this. Return it, and report it in the notebook.")
         return original(trial, *args, **kwargs)
 
     def adapt(editor: Editor) -> None:

@@ -13,7 +13,7 @@ from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import BeginTraining, CurrentRank, Log, TrainerServices
 from xla_magic.serialization import model_wrappers
 
-_TOTALS = re.compile("_runtime$|_per_second$|_time$|^total_flos$")
+_TOTALS = re.compile("_runtime$|_per_second$|_time$|^total_flos$|^epoch$|_tokens_seen$")
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
@@ -68,14 +68,28 @@ def _skip_hub_kernels(original: Original, model: Any, *args: Any, **kwargs: Any)
 
 
 def forward_metrics(patcher: Patcher, log: Log) -> None:
-    def forward(original: Original, trainer: Any, logs: Any, *args: Any, **kwargs: Any) -> Any:
-        numbers = {name: own for name, own in logs.items() if isinstance(own, int | float)}
-        curves = {name: own for name, own in numbers.items() if not _TOTALS.search(name)}
+    def on_log(_: Any, arguments: Any, state: Any, control: Any, logs: Any, **others: Any) -> None:
+        numbers = {name: value for name, value in logs.items() if isinstance(value, int | float)}
+        curves = {name: value for name, value in numbers.items() if not _TOTALS.search(name)}
         if curves and "train_runtime" not in logs:
-            log({"step": trainer.state.global_step, **curves})
-        return original(trainer, logs, *args, **kwargs)
+            log({"step": state.global_step, **curves})
 
-    patcher.wrap(catalog.TRANSFORMERS_LOGS, forward)
+    def adapt(editor: Editor) -> None:
+        callback = type("Metrics", (editor.module.TrainerCallback,), {"on_log": on_log})()
+
+        def run(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            """The callback is only lent, so that a trainer that is sent back holds none of ours."""
+            if callback in trainer.callback_handler.callbacks:
+                return original(trainer, *args, **kwargs)
+            trainer.add_callback(callback)
+            try:
+                return original(trainer, *args, **kwargs)
+            finally:
+                trainer.remove_callback(callback)
+
+        editor.wrap_all(run)
+
+    patcher.apply(catalog.TRANSFORMERS_LOGS, adapt)
 
 
 def watch_training(patcher: Patcher, begin: BeginTraining) -> None:

@@ -51,8 +51,10 @@ def examine(spec: str) -> None:
             problems += _problems(host, host.facts, own.kept.pids if own.kept else ())
     for description, names in by_description.items():
         lines += ["", f"Host {', '.join(names)}", *description]
-    lines += ["", "Patches, by the versions that they are known to fit. * marks a required one."]
-    lines += [*_patches(), *(f"  Failed: {text}" for text in own.resources.failed_patches)]
+    lines += ["", "Patches, by the versions that they are known to fit."]
+    lines += ["* marks a required one, and - one that --no-monitor leaves out.", *_patches()]
+    for failure in own.resources.failed_patches:
+        lines.append(f"  {'Untested' if failure.is_untested else 'Failed'}: {failure.text}")
     if own.kept:
         lines += ["", f"{own.kept.describe()}. {own.kept.stop_command} frees them."]
     found = (
@@ -119,10 +121,8 @@ def _patches() -> Iterator[str]:
     for library in dict.fromkeys(patch.library for patch in catalog.ALL):
         yield f"  {library.name} {library.versions()}"
         for patch in (patch for patch in catalog.ALL if patch.library == library):
-            first, *rest = (path for path in (*patch.targets, *patch.adds) if path != "*")
-            more = len(patch.modules) * (1 + len(rest)) - 1
-            target = f"{patch.modules[0]}.{first}" + f" and {more} more" * bool(more)
-            yield f"   {'*' if patch.is_required else ' '} {target}: to {patch.purpose}"
+            mark = "*" if patch.is_required else "-" if patch.is_monitors else " "
+            yield f"   {mark} {patch.describe()}: to {patch.purpose}"
 
 
 def _problems(host: Host, facts: HostFacts, own_pids: Container[object] = ()) -> Iterator[Problem]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from xla_magic import settings
 from xla_magic.backends import registry
 from xla_magic.backends.request import DeviceRequest
 from xla_magic.errors import UsageError
@@ -30,6 +31,7 @@ _EXCLUSIVE = (
     ("debug", "detach", "a detached run has no input box for the debugger"),
     ("debug", "background", "a background run has no input box for the debugger"),
     ("debug", "parallel", "items that run side by side have no input box for the debugger"),
+    ("trace", "no_monitor", "the monitor picks the steps to record"),
     ("debug", "retries", "the debugger stops at the first failure"),
 )
 
@@ -145,6 +147,9 @@ class Options:
     ignore: tuple[str, ...] = _flag(
         (), takes.Choices(tuple(own.value for own in Mistake)), "a,b", _TROUBLE,
         "Leave out the warnings of these names.")
+    no_monitor: bool = _flag(
+        False, takes.Switch(), "", _TROUBLE,
+        "Turn off the profiler and the checks for mistakes.")
     display: DisplayName = _flag(
         "auto", takes.Choice(get_args(DisplayName)), "MODE", _TROUBLE,
         "auto, widget, html, text or none.")
@@ -166,6 +171,11 @@ class Options:
         """Those that each rank sets by itself."""
         items = self.each.names if self.each else ()
         return (*GIVEN_NAMES, *(own for own in items if "." not in own))
+
+    @property
+    def overrides(self) -> dict[str, str]:
+        """The environment variables that the flags set in the ranks."""
+        return {**self.env, **({settings.MONITOR.name: "0"} if self.no_monitor else {})}
 
     @property
     def devices(self) -> DeviceRequest:
@@ -192,7 +202,8 @@ class Options:
             raise UsageError("--ranks picks among kept ranks, so it needs --keep.")
         for first, second, reason in _EXCLUSIVE:
             if getattr(self, first) and getattr(self, second):
-                raise UsageError(f"--{first} cannot be combined with --{second}: {reason}.")
+                other = second.replace("_", "-")
+                raise UsageError(f"--{first} cannot be combined with --{other}: {reason}.")
         registry.candidates(self.devices)
 
 

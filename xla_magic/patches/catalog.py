@@ -16,12 +16,14 @@ def _patch(
     targets: str = "",
     *,
     adds: str = "",
+    effect: str = "",
     required: bool = False,
+    monitor: bool = False,
     only_if: Callable[[Any], bool] = lambda module: True,
 ) -> Patch:
     """Several modules or paths are separated by spaces."""
     names, paths, added = (tuple(text.split()) for text in (modules, targets, adds))
-    return Patch(library, purpose, names, paths, added, required, only_if)
+    return Patch(library, purpose, names, paths, added, required, only_if, effect, monitor)
 
 
 _python = functools.partial(_patch, Library("Python", "3.10", "3.13"))
@@ -54,6 +56,30 @@ THREAD_RANDOM = _python(
     "give two ranks in one process their own generators", "random", "Random *", required=True
 )
 
+IMPORT_WATCHER = _python(
+    "patch a library when it is imported", "sys", effect="a finder on sys.meta_path"
+)
+IMPORT_LOG = _python(
+    "note your modules as they are imported", "sys", effect="a second finder on sys.meta_path"
+)
+SIGNAL_HANDLERS = _python(
+    "interrupt a rank, stop it in order, and get its stack",
+    "signal",
+    effect="a rank's handlers for SIGINT, SIGTERM, SIGUSR2 and fatal signals",
+)
+FORK_HOOKS = _python(
+    "keep a fork from using its parent's links and locks", "os", effect="os.register_at_fork hooks"
+)
+EXIT_HOOKS = _python(
+    "run a rank's exit hooks, and not the fork server's",
+    "atexit",
+    effect="a rank's atexit and weakref.finalize entries",
+)
+MAIN_MODULE = _python("make the cell the main module", "sys", effect="sys.modules['__main__']")
+FROZEN_OBJECTS = _python(
+    "share the fork server's memory", "gc", effect="gc.freeze() of what was imported"
+)
+
 _torch = functools.partial(_patch, Library("torch", "2.8", "2.13"))
 KEEP_PARAMETERS = _torch(
     "keep a model's parameters the same objects on the device",
@@ -75,15 +101,35 @@ PARTIAL_COLLECTIVES = _torch(
     "ProcessGroup.allreduce ProcessGroup.allgather ProcessGroup.broadcast ProcessGroup.barrier "
     "ProcessGroup.reduce ProcessGroup.gather ProcessGroup.scatter",
 )
-SAVED_MODELS = _torch("see that a model was saved", "torch", "nn.Module.state_dict")
-SAVED_FILES = _torch("see that weights were saved to a file", "torch", "save")
+NO_GPU = _torch("say that a machine has no GPU", "torch.cuda", "_lazy_init")
+OPTIMIZER_STEPS = _torch(
+    "count the steps", "torch.optim.optimizer", effect="a hook after every optimizer's step"
+)
+SCHEDULER_ALARM = _torch(
+    "silence a false alarm about a scheduler that was sent",
+    "torch.optim.lr_scheduler",
+    effect="a warnings filter",
+)
+HOOK_NUMBERS = _torch(
+    "keep new hooks apart from those that were sent",
+    "torch.utils.hooks",
+    effect="torch.utils.hooks.RemovableHandle.next_id",
+)
+CHECKPOINT_ALARM = _torch(
+    "silence torch's warning about its own TypedStorage",
+    "torch.distributed.checkpoint",
+    effect="a warnings filter",
+)
+SAVED_MODELS = _torch("see that a model was saved", "torch", "nn.Module.state_dict", monitor=True)
+SAVED_FILES = _torch("see that weights were saved to a file", "torch", "save", monitor=True)
 TENSOR_READS = _torch(
     "see where a cell reads a value from the device",
     "torch",
     "Tensor.item Tensor.cpu Tensor.to Tensor.tolist Tensor.__bool__ Tensor.__float__ "
     "Tensor.__int__ Tensor.__index__",
+    monitor=True,
 )
-BACKWARD = _torch("tell accumulation from evaluation", "torch.autograd", "backward")
+BACKWARD = _torch("tell accumulation from evaluation", "torch.autograd", "backward", monitor=True)
 RECOMPUTATION = _torch(
     "run torch.utils.checkpoint on XLA", "torch.utils.checkpoint", "checkpoint _infer_device_type"
 )
@@ -91,6 +137,7 @@ SAME_BATCHES = _torch(
     "notice ranks that read the same batches",
     "torch.utils.data.dataloader",
     "DataLoader.__iter__ _BaseDataLoaderIter.__next__",
+    monitor=True,
 )
 UNTRACED_LOG = _torch("keep log() out of torch.compile", "torch._dynamo", "disable")
 SHARED_MEMORY = _torch(
@@ -126,19 +173,51 @@ XLA_PREFETCH = _xla(
     "follow the batches of MpDeviceLoader",
     "torch_xla.distributed.parallel_loader",
     "ParallelLoader.__init__ ParallelLoader.next_item PerDeviceLoader.next",
+    monitor=True,
 )
 XLA_LOADER_ERRORS = _xla(
     "raise a data set's error under MpDeviceLoader",
     "torch_xla.distributed.parallel_loader",
-    "ParallelLoader._loader_worker PerDeviceLoader.__iter__ PerDeviceLoader.next",
+    "ParallelLoader._loader_worker",
     required=True,
 )
-XLA_SAVE = _xla("notice an xm.save that writes nothing", "torch_xla.core.xla_model", "save")
-XLA_REDUCTION = _xla(
-    "see that gradients are averaged", "torch_xla.core.xla_model", "reduce_gradients"
+XLA_LOADER_REUSE = _xla(
+    "notice a ParallelLoader that is used twice",
+    "torch_xla.distributed.parallel_loader",
+    "PerDeviceLoader.__iter__ PerDeviceLoader.next",
+    monitor=True,
 )
-XLA_WAITS = _xla("time the waits for the device", "torch_xla", "_XLAC._xla_wait_device_ops")
-XLA_PARTIAL_SYNC = _xla("see which tensors a cell computes", "torch_xla", "_XLAC._xla_sync_multi")
+XLA_IN_FORKS = _xla(
+    "refuse XLA tensors in a DataLoader's workers",
+    "torch_xla",
+    effect="the aten kernels for XLA, in a rank's forks",
+)
+XLA_STORE_HANDLER = _xla(
+    "serve init_method='xla://'", "torch_xla", effect="torch.distributed's handler for xla://"
+)
+XLA_GRAPH_LOG = _xla(
+    "name the graphs that are compiled",
+    "torch_xla",
+    effect="PT_XLA_DEBUG_LEVEL and PT_XLA_DEBUG_FILE, unless you set them",
+    monitor=True,
+)
+XLA_FSDP_HOOKS = _xla(
+    "keep FSDPv2's wrappers out of a model's keys",
+    "torch_xla.experimental.spmd_fully_sharded_data_parallel",
+    effect="state_dict hooks on each wrapper",
+)
+XLA_SAVE = _xla(
+    "notice an xm.save that writes nothing", "torch_xla.core.xla_model", "save", monitor=True
+)
+XLA_REDUCTION = _xla(
+    "see that gradients are averaged", "torch_xla.core.xla_model", "reduce_gradients", monitor=True
+)
+XLA_WAITS = _xla(
+    "time the waits for the device", "torch_xla", "_XLAC._xla_wait_device_ops", monitor=True
+)
+XLA_PARTIAL_SYNC = _xla(
+    "see which tensors a cell computes", "torch_xla", "_XLAC._xla_sync_multi", monitor=True
+)
 XLA_FSDP_KEYS = _xla(
     "keep FSDPv2's wrappers out of a model's keys",
     "torch_xla.experimental.spmd_fully_sharded_data_parallel",
@@ -165,6 +244,12 @@ XLA_CPU_COLLECTIVES = _xla(
     "_XLAC._xla_all_gather_coalesced_out _XLAC._xla_reduce_scatter _XLAC._xla_reduce_scatter_out "
     "_XLAC._xla_reduce_scatter_coalesced _XLAC._xla_reduce_scatter_coalesced_out "
     "_XLAC._xla_all_to_all _XLAC._xla_collective_permute _XLAC._xla_send _XLAC._xla_recv",
+    required=True,
+)
+XLA_CPU_FUNCTIONAL = _xla(
+    "run functional collectives on CPU",
+    "torch_xla",
+    effect="the _c10d_functional kernels for XLA",
     required=True,
 )
 XLA_CPU_RENDEZVOUS = _xla(
@@ -199,6 +284,7 @@ TPU_RUNTIME = _tpu(
     required=True,
 )
 TPU_NATIVE_DEVICE = _tpu("keep a backward pass on CPU off the TPU", "torch_tpu", "_loader")
+TPU_ALARM = _tpu("silence a warning of our own making", "torch_tpu", effect="a warnings filter")
 TPU_KERNEL_DEVICE = _tpu(
     "keep the kernel off the TPU", "torch", "utils.rename_privateuse1_backend", adds="tpu"
 )
@@ -227,6 +313,7 @@ LIGHTNING_ONE_DEVICE = _lightning(
     "lightning.fabric.strategies.single_xla lightning_fabric.strategies.single_xla "
     "lightning.pytorch.strategies.single_xla pytorch_lightning.strategies.single_xla",
     "SingleDeviceXLAStrategy.__init__",
+    monitor=True,
 )
 LIGHTNING_FIT = _lightning(
     "save and stop Lightning's trainer",
@@ -235,10 +322,8 @@ LIGHTNING_FIT = _lightning(
 )
 LIGHTNING_LOGS = _lightning(
     "show what Lightning logs",
-    "lightning.pytorch.trainer.connectors.logger_connector.logger_connector "
-    "pytorch_lightning.trainer.connectors.logger_connector.logger_connector",
-    "_LoggerConnector.update_train_step_metrics _LoggerConnector.update_train_epoch_metrics "
-    "_LoggerConnector.log_eval_end_metrics",
+    "lightning.pytorch.trainer.trainer pytorch_lightning.trainer.trainer",
+    "Trainer.fit Trainer.validate Trainer.test",
 )
 LIGHTNING_RANK_ZERO = _lightning(
     "tell rank_zero_only its rank",
@@ -256,7 +341,9 @@ TRANSFORMERS_TRAIN = _transformers(
     "save and stop the Trainer", "transformers.trainer", "Trainer.train"
 )
 TRANSFORMERS_LOGS = _transformers(
-    "show what the Trainer logs", "transformers.trainer", "Trainer.log"
+    "show what the Trainer logs",
+    "transformers.trainer",
+    "Trainer.train Trainer.evaluate Trainer.log",
 )
 TRANSFORMERS_FSDP = _transformers(
     "give the Trainer an optimizer under XLA's FSDP", "transformers.trainer", "Trainer._wrap_model"
@@ -280,13 +367,14 @@ SAFETENSORS = _safetensors(
     "save XLA tensors with safetensors", "safetensors.torch", "save save_file save_model load_model"
 )
 SAVED_SAFETENSORS = _safetensors(
-    "see that weights were saved to a file", "safetensors.torch", "save_file"
+    "see that weights were saved to a file", "safetensors.torch", "save_file", monitor=True
 )
 OPTUNA_TRIAL = _patch(
     Library("optuna", "5.1", "5.1"),
     "notice a trial that was copied into the ranks",
     "optuna.trial._trial",
     "Trial.__init__ Trial._suggest Trial.report Trial.set_user_attr",
+    monitor=True,
 )
 TRANSFORMERS_KERNELS = _transformers(
     "skip the Hub's kernels on XLA",
@@ -301,6 +389,11 @@ ACCELERATE_LAST_BATCH = _accelerate(
     "accelerate.data_loader",
     "MpDeviceLoaderWrapper.__iter__ GradientState",
     only_if=lambda module: getattr(module, "is_torch_xla_available", lambda: True)(),
+)
+ACCELERATE_POSITION = _accelerate(
+    "tell Accelerate which batch is the last",
+    "accelerate.data_loader",
+    effect="gradient_state of each prepared DataLoader",
 )
 ACCELERATE_TORCH_TPU = _accelerate(
     "give Accelerate the ranks' TPU and their world",
@@ -333,7 +426,7 @@ _ipython = functools.partial(_patch, Library("ipython", "7.34", "9.19"))
 NOTEBOOK_WRITES = _ipython(
     "tell kept ranks of a reset to the value that they were last sent",
     "IPython.core.interactiveshell",
-    "InteractiveShell.run_code",
+    "InteractiveShell.run_ast_nodes InteractiveShell.run_code",
 )
 IPYTHON_OLD_DISPLAY = _ipython(
     "offer display() where IPython 7 has it", "IPython.core.display", adds="display"

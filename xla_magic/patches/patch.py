@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,13 @@ class Library:
     def versions(self) -> str:
         return self.oldest if self.oldest == self.newest else f"{self.oldest} to {self.newest}"
 
+    def was_tested(self, version: str) -> bool:
+        return _minor(self.oldest) <= _minor(version) <= _minor(self.newest)
+
+
+def _minor(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -35,6 +43,18 @@ class Patch:
     """Whether ranks could compute something wrong without it."""
     only_if: Callable[[Any], bool] = lambda module: True
     """Says no where the module has nothing that needs the patch."""
+    effect: str = ""
+    """Names what it changes, where that is no attribute of a module: a handler or a hook, say."""
+    is_monitors: bool = False
+    """Whether it serves the profiler or a check, so that --no-monitor leaves it out."""
+
+    def describe(self) -> str:
+        """Name what it changes, in a few words."""
+        if self.effect:
+            return self.effect
+        first, *rest = (path for path in (*self.targets, *self.adds) if path != "*")
+        more = len(self.modules) * (1 + len(rest)) - 1
+        return f"{self.modules[0]}.{first}" + f" and {more} more" * bool(more)
 
     def covers(self, module: object, path: str) -> bool:
         is_there = "*" in self.targets and resolve(module, path) is not _ABSENT

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.metadata
 import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from xla_magic import diagnostics, phrases
+from xla_magic.patches import signatures
 from xla_magic.patches.import_hook import Surrounding, around_import, when_imported
-from xla_magic.patches.patch import Patch, resolve
+from xla_magic.patches.patch import Library, Patch, resolve
 from xla_magic.protocol.ranks import PatchFailed
 
 Original = Callable[..., Any]
@@ -29,6 +31,7 @@ class Editor:
     def wrap(self, path: str, replacement: Replacement) -> None:
         """Route calls of the target to `replacement(original, ...)`."""
         original = resolve(self.module, path)
+        signatures.check(path, original, replacement, skipped=1)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -36,9 +39,22 @@ class Editor:
 
         within, _, name = path.rpartition(".")
         stored = inspect.getattr_static(resolve(self.module, within), name, None)
-        self.replace(path, staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper)
+        self._set(path, staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper)
+
+    def wrap_all(self, replacement: Replacement) -> None:
+        for path in self._patch.targets:
+            self.wrap(path, replacement)
 
     def replace(self, path: str, value: object) -> None:
+        function = value.__func__ if isinstance(value, staticmethod) else value
+        signatures.check(path, resolve(self.module, path), function)
+        self._set(path, value)
+
+    def on_undo(self, undo: Callable[[], object]) -> None:
+        """For a change that is not one of an attribute."""
+        self._undo.callback(undo)
+
+    def _set(self, path: str, value: object) -> None:
         if not self._patch.covers(self.module, path):
             raise LookupError(f"The patch does not declare {path}.")
         within, _, name = path.rpartition(".")
@@ -50,28 +66,26 @@ class Editor:
         setattr(owner, name, value)
         self._undo.callback(undo)
 
-    def on_undo(self, undo: Callable[[], object]) -> None:
-        """For a change that is not one of an attribute."""
-        self._undo.callback(undo)
-
 
 class Patcher:
     def __init__(self) -> None:
         self.failures: list[PatchFailed] = []
+        self.untested: list[PatchFailed] = []
+        """A notice for each library whose version is outside its range."""
         self.on_failure: Callable[[PatchFailed], object] = lambda failure: None
+        self.applied: set[Patch] = set()
+        """Those that are in place, or wait for their library to be imported."""
+        self._met: set[Library] = set()
         self._undo = contextlib.ExitStack()
 
     def apply(self, patch: Patch, edit: Callable[[Editor], object]) -> None:
         """Call `edit` for each of the patch's modules, once that is imported and found to fit."""
+        self.applied.add(patch)
         for name in patch.modules:
             self._undo.callback(when_imported(name, functools.partial(self._edit, patch, edit)))
 
     def wrap(self, patch: Patch, replacement: Replacement) -> None:
-        def wrap_each(editor: Editor) -> None:
-            for path in patch.targets:
-                editor.wrap(path, replacement)
-
-        self.apply(patch, wrap_each)
+        self.apply(patch, lambda editor: editor.wrap_all(replacement))
 
     def replace(self, patch: Patch, value: object) -> None:
         def replace_each(editor: Editor) -> None:
@@ -97,9 +111,25 @@ class Patcher:
             with contextlib.ExitStack() as undo:
                 edit(Editor(patch, module, undo))
                 self._undo.enter_context(undo.pop_all())
+            self._check_version(patch.library, module.__name__.partition(".")[0])
+        except signatures.SignatureError as error:
+            self._fail(patch, str(error))
         except Exception as error:  # This runs inside the user's `import`.
             diagnostics.note_error(error)
             self._fail(patch, f"changing {module.__name__} raised {type(error).__name__}")
+
+    def _check_version(self, library: Library, package: str) -> None:
+        if library in self._met or not package.lower().endswith(library.name):
+            return
+        self._met.add(library)
+        version = _version(package)
+        if version and not library.was_tested(version):
+            text = (
+                f"This is {library.name} {version}, and xla_magic was tested with "
+                f"{library.versions()}. If a run misbehaves, install such a version."
+            )
+            self.untested.append(PatchFailed(text, is_required=False, is_untested=True))
+            self.on_failure(self.untested[-1])
 
     def _fail(self, patch: Patch, reason: str) -> None:
         library = patch.library
@@ -112,3 +142,13 @@ class Patcher:
         )
         self.failures.append(failure)
         self.on_failure(failure)
+
+
+def _version(package: str) -> str:
+    """A package that is still being imported may not have named its version yet."""
+    if version := vars(sys.modules[package]).get("__version__"):
+        return str(version)
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return ""

@@ -24,6 +24,8 @@ class Imported(Message):
     """The environment variables that they looked at."""
     writes: dict[str, str]
     packages: list[str]
+    started_cuda: str = ""
+    """The module whose import did that, if one did. No fork of this server can then use CUDA."""
 
 
 @dataclass(frozen=True)

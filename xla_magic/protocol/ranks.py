@@ -48,6 +48,8 @@ class Source(Message):
 class PatchFailed(Message):
     text: str
     is_required: bool
+    is_untested: bool = False
+    """Whether the patches fit, and only the library's version is outside the tested range."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,28 @@ class Rescued(Message):
 
 
 @dataclass(frozen=True)
+class RescueAside(Message):
+    """Asks a rank that is stuck in native code to send its host values from another thread."""
+
+
+@dataclass(frozen=True)
+class RescuingAside(Message):
+    is_true: bool
+
+
+@dataclass(frozen=True)
+class RescueEnded(Message):
+    """A rank that failed has sent all the results that it can."""
+
+
+@dataclass(frozen=True)
+class Compiling(Message):
+    """Whether a kept rank that failed is compiling its last work, which is slow but will end."""
+
+    is_true: bool
+
+
+@dataclass(frozen=True)
 class NeedsGrace(Message):
     """For the agent, in case the controller goes. None asks for the usual."""
 
@@ -212,6 +236,7 @@ class Observed(Message):
     step: int | None
     """None at the end of the cell."""
     weights: str
+    """A digest of a few, after the number of the step at which they were read. Empty if none."""
     rates: list[float]
     reduces: bool
     reads: dict[str, int]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -29,8 +29,8 @@ class RankServices(Protocol):
     def warn(self, text: str, mistake: Mistake | None = None, about: str = "") -> None:
         """Of a mistake's warnings that are `about` the same thing, a run shows the first."""
 
-    def variables(self) -> Iterator[object]:
-        """The values that the user's running code has names for."""
+    def variables(self) -> list[object]:
+        """Give the values of the cell's globals."""
 
     def put(self, key: str, value: bytes) -> None:
         """Set a key that every rank can get."""
@@ -57,6 +57,9 @@ class RankServices(Protocol):
 
     def note_upload(self, caller: FrameType, tensor: Any) -> None:
         """This frame has moved the tensor to the device."""
+
+    def device_read(self) -> None:
+        """The cell has just waited for a value from the device."""
 
     def stepped(self) -> None:
         """A training step has ended."""

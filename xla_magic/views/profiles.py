@@ -11,6 +11,7 @@ from xla_magic.views.styles import div, span, tag
 
 _MOST_LINES = 10
 _LEAST_SHARE = 0.01
+_NO_TIMES = "This run has no times by line. It was very short, or ran with --no-monitor."
 
 
 def bundle(run: Run) -> dict[str, str]:
@@ -44,6 +45,6 @@ def bundle(run: Run) -> dict[str, str]:
             )
         )
     if not any(own.fix for own in found):
-        lines.append("Nothing avoidable was found." if found else "This run has no times by line.")
+        lines.append("Nothing avoidable was found." if found else _NO_TIMES)
         parts.append(div("part", lines[-1]))
     return {"text/html": styles.card(*parts), "text/plain": "\n".join(filter(None, lines))}

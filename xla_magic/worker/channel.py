@@ -14,7 +14,7 @@ from collections.abc import Callable
 from xla_magic import system
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.messages import Message
-from xla_magic.protocol.ranks import Answer, SaveAndStop, StopReason, Where
+from xla_magic.protocol.ranks import Answer, RescueAside, SaveAndStop, StopReason, Where
 from xla_magic.protocol.wire import Frame, read_frame
 
 
@@ -27,6 +27,7 @@ class Channel:
         self._asking: dict[int, queue.SimpleQueue[Answer]] = {}
         self.orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self.on_stop: Callable[[StopReason], None] = lambda reason: None
+        self.on_rescue: Callable[[], None] = lambda: None
         self.is_open = True
         self.main_is_sending = False
         self.after_sending: Callable[[], None] | None = None
@@ -71,6 +72,8 @@ class Channel:
                     self._on_where()
                 elif isinstance(message, SaveAndStop):
                     self.on_stop(message.reason)
+                elif isinstance(message, RescueAside):
+                    self.on_rescue()
                 elif not isinstance(message, Answer):
                     self.orders.put(message)
                 elif answers := self._asking.get(message.ticket):

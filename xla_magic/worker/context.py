@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from typing import Any, Protocol, TypeVar
@@ -51,7 +51,7 @@ def current() -> RankContext:
 def hook(kind: type[H]) -> H | None:
     """The calling thread's rank's, for patches and for the functions that a cell calls."""
     rank = find()
-    return rank.hooks.find(kind) if rank else None
+    return rank.hooks.get(kind) if rank else None
 
 
 class RankContext:
@@ -59,8 +59,8 @@ class RankContext:
 
     rank_device: RankDevice
     job: Job
-    timer: Timer
-    """The hook that keeps the time puts itself here."""
+    timer: Timer | None = None
+    """The hook that keeps the time puts itself here, unless the monitor is off."""
 
     def __init__(
         self,
@@ -133,14 +133,9 @@ class RankContext:
             self._warned.add(key)
             self.channel.send(mistake.warning(text, about) if mistake else Notice(text))
 
-    def variables(self) -> Iterator[object]:
-        for frame, _ in frames.of(self.thread.ident):
-            if (
-                frame.f_code.co_filename in self.cells.labels
-                and frame.f_locals is not self.namespace
-            ):
-                yield from list(frame.f_locals.values())
-        yield from list(self.namespace.values())
+    def variables(self) -> list[object]:
+        """Not a function's locals: reading those makes Python keep a copy, and its tensors."""
+        return list(self.namespace.values())
 
     def put(self, key: str, value: bytes) -> None:
         self.channel.send(Put(key, value))
@@ -170,10 +165,14 @@ class RankContext:
         return places.describe(self.stack())
 
     def timed(self, kind: Kind, call: Callable[[], T], tensors: list[Any] | None = None) -> T:
-        return self.timer.time(kind, call, tensors)
+        return self.timer.time(kind, call, tensors) if self.timer else call()
 
     def note_upload(self, caller: types.FrameType, tensor: Any) -> None:
-        self.timer.note_upload(caller, tensor)
+        if self.timer:
+            self.timer.note_upload(caller, tensor)
+
+    def device_read(self) -> None:
+        self.hooks.device_read()
 
     def stepped(self) -> None:
         self.hooks.stepped()

@@ -24,7 +24,8 @@ from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing import clock, traces
 
-HOOKS: tuple[Callable[[RankContext], Hook], ...] = (
+MakeHook = Callable[[RankContext], Hook]
+_HOOKS: tuple[MakeHook, ...] = (
     prompts.Prompts,
     orderly_stop.OrderlyStop,
     peers.PeerGroups,
@@ -32,35 +33,37 @@ HOOKS: tuple[Callable[[RankContext], Hook], ...] = (
     user_modules.PinnedModules,
     user_modules.EditedModules,
     rich_output.Figures,
+)
+_MONITORS_HOOKS: tuple[MakeHook, ...] = (
     clock.Clock,
     traces.Traces,
-    progress.Progress,
     batches.BatchChecks,
     models.ModelChecks,
     lost_writes.LostWrites,
     observations.Observations,
 )
-_WITH_PATCHES = (
-    batches,
-    calls,
-    models,
-    notebook_code,
-    observations,
-    progress,
-    prompts,
-    rich_output,
-    trainers,
-    user_modules,
-)
+_WITH_PATCHES = (calls, notebook_code, progress, prompts, rich_output, trainers, user_modules)
+_MONITORS_WITH_PATCHES = (batches, models, observations)
+
+
+def hooks(*, has_monitor: bool) -> tuple[MakeHook, ...]:
+    """Progress comes last, since it reports what the monitor has found."""
+    monitors = _MONITORS_HOOKS if has_monitor else ()
+    return (*_HOOKS, *monitors, progress.Progress)
 
 
 def install(patcher: Patcher) -> None:
     """Called once, in the fork server."""
     for module in _WITH_PATCHES:
         module.install(patcher)
-    optuna.install(patcher, context.current)
     safetensors.install(patcher)
     for library in (tqdm, rich):
         library.install(
             patcher, lambda: hook.bars if (hook := context.hook(progress.Progress)) else None
         )
+
+
+def install_monitor(patcher: Patcher) -> None:
+    for module in _MONITORS_WITH_PATCHES:
+        module.install(patcher)
+    optuna.install(patcher, context.current)

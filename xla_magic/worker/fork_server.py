@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 from xla_magic import diagnostics, system
 from xla_magic.diagnostics import suppress
+from xla_magic.machine import gpus
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.forks import Fork, Imported, Preload, Reaped
@@ -50,6 +51,25 @@ def _quit(*_: object) -> NoReturn:
     os._exit(0)
 
 
+def _import(name: str) -> None:
+    first, *rest = name.split(".")
+    found = importlib.import_module(first)
+    for part in rest:  # The last may be a class that a lazy package imports.
+        found = getattr(found, part, None) or importlib.import_module(f"{found.__name__}.{part}")
+
+
+def _has_started_cuda() -> bool:
+    """Even counting the GPUs can spoil CUDA for all forks, and torch tells that only in a fork."""
+    cuda = sys.modules["torch"].cuda
+    if cuda.is_initialized():
+        return True
+    if not gpus.count(os.environ):
+        return False
+    if (pid := os.fork()) == 0:
+        os._exit(int(cuda._is_in_bad_fork()))
+    return os.waitpid(pid, 0)[1] != 0
+
+
 class _Server:
     def __init__(self, backend: str, line: socket.socket) -> None:
         self._line = line
@@ -66,6 +86,7 @@ class _Server:
             from xla_magic.worker.process import RankProcess
 
             self._process = RankProcess(backend, self._patcher)
+        self._was_fit = not _has_started_cuda()
 
     def serve(self) -> None:
         self._wakeups = socket.socketpair()
@@ -127,19 +148,21 @@ class _Server:
             gc.enable()
 
     def _preload(self, modules: list[str]) -> Imported:
+        started_cuda = ""
         with self._importing():
             for name in modules:
+                count = len(sys.modules)
                 with suppress(Exception):  # A rank that needs it will show the error.
-                    first, *rest = name.split(".")
-                    found = importlib.import_module(first)
-                    for part in rest:  # The last may be a class that a lazy package imports.
-                        within = f"{found.__name__}.{part}"
-                        found = getattr(found, part, None) or importlib.import_module(within)
+                    _import(name)
+                if count != len(sys.modules) and self._was_fit and _has_started_cuda():
+                    started_cuda, self._was_fit = name, False
+                    break
         self._process.prepare_forks()
         self._chores = system.gather_into_huge_pages()
         writes = {key: value for key, value in os.environ.items() if self._env.get(key) != value}
         packages = {name.partition(".")[0] for name in sys.modules} - sys.stdlib_module_names
-        return Imported(sorted(self._reads), writes, sorted(packages - {"xla_magic", "__main__"}))
+        packages -= {"xla_magic", "__main__"}
+        return Imported(sorted(self._reads), writes, sorted(packages), started_cuda)
 
     def _fork(self, request: Fork) -> Message:
         descriptors, self._descriptors = self._descriptors, []

@@ -1,6 +1,8 @@
 """How a feature takes part in a rank's jobs. A job is one cell, or one function call.
 
 job_started -> variables load -> cell_started -> stepped ... -> cell_ended -> job_ended -> results
+
+After a failure, job_ended comes before the report, and failure_reported after the rescue.
 """
 
 from __future__ import annotations
@@ -8,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from xla_magic import diagnostics
+from xla_magic import diagnostics, watching
 from xla_magic.protocol.ranks import Job
 from xla_magic.serialization.payload import Payload
 
@@ -28,6 +30,9 @@ class Hook:
     def optimized(self, optimizer: Any, count: int) -> None:
         """This optimizer has taken its `count`th step in the cell. It must be quick."""
 
+    def device_read(self) -> None:
+        """The cell has just waited for a value, so one more read costs no wait. Be quick."""
+
     def stop_requested(self) -> None:
         """KeyboardInterrupt is about to be raised in the cell. It runs in a signal handler."""
 
@@ -35,18 +40,25 @@ class Hook:
         """The user's code has returned or raised. Its work on the device may still be pending."""
 
     def job_ended(self, error: BaseException | None) -> None:
-        """With no error, the device has finished, and the results are about to be packed."""
+        """With no error, the device has finished, and the results are about to be packed.
+
+        With an error, it must not read from the device, which may never answer.
+        """
+
+    def failure_reported(self) -> None:
+        """The failure is known and the results are rescued, so a read that hangs loses nothing."""
 
 
 H = TypeVar("H", bound=Hook)
 
 
 class Hooks:
-    """Calls a rank's hooks in order. One that fails after the cell costs only a warning."""
+    """Calls a rank's hooks in order. One that fails during or after the cell costs a warning."""
 
     def __init__(self, hooks: Iterable[Hook], warn: Callable[[str], None]) -> None:
         self._by_class = {type(hook): hook for hook in hooks}
         self._warn = warn
+        self._listeners: dict[str, list[Callable[..., None]]] = {}
         self._is_in_cell = self._has_run_cell = False
         self.at_cell_end: list[Callable[[], None]] = []
         """For what the cell's own objects have left to say."""
@@ -54,45 +66,63 @@ class Hooks:
     def find(self, kind: type[H]) -> H:
         return self._by_class[kind]  # type: ignore[return-value]
 
+    def get(self, kind: type[H]) -> H | None:
+        """For the hooks of the monitor, which may be off."""
+        return self._by_class.get(kind)  # type: ignore[return-value]
+
     def job_started(self, job: Job) -> None:
+        self._listeners.clear()
         for hook in self._by_class.values():
             hook.job_started(job)
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         self._is_in_cell = self._has_run_cell = True
-        for hook in self._by_class.values():
-            hook.cell_started(variables, payload)
+        self._call("cell_started", variables, payload)
 
     def stepped(self) -> None:
         if self._is_in_cell:
-            for hook in self._by_class.values():
-                hook.stepped()
+            self._call("stepped")
 
     def optimized(self, optimizer: Any, count: int) -> None:
         if self._is_in_cell:
-            self._call_each(lambda hook: hook.optimized(optimizer, count))
+            self._call("optimized", optimizer, count)
+
+    def device_read(self) -> None:
+        if self._is_in_cell:
+            self._call("device_read")
 
     def stop_requested(self) -> None:
-        self._call_each(lambda hook: hook.stop_requested())
+        self._call("stop_requested")
 
     def cell_ended(self) -> None:
         self._is_in_cell = False
-        self._call_each(lambda hook: hook.cell_ended())
+        self._call("cell_ended")
         while self.at_cell_end:
             self.at_cell_end.pop()()
 
     def job_ended(self, error: BaseException | None) -> None:
         has_run, self._is_in_cell, self._has_run_cell = self._has_run_cell, False, False
         if has_run:
-            self._call_each(lambda hook: hook.job_ended(error))
+            self._call("job_ended", error)
 
-    def _call_each(self, call: Callable[[Hook], None]) -> None:
-        for hook in self._by_class.values():
+    def failure_reported(self) -> None:
+        self._call("failure_reported")
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if name not in self._listeners:  # Most hooks have nothing to do at most moments.
+            hooks = self._by_class.values()
+            overriding = [
+                hook for hook in hooks if getattr(type(hook), name) is not vars(Hook)[name]
+            ]
+            self._listeners[name] = [getattr(hook, name) for hook in overriding]
+        for method in self._listeners[name]:
             try:
-                call(hook)
+                method(*arguments)
             except Exception as error:  # The user's objects may raise anything.
+                if watching.is_from_device(error):
+                    raise
                 diagnostics.note_error(error)
-                name, kind = type(hook).__name__, type(error).__name__
+                hook, kind = method.__qualname__.partition(".")[0], type(error).__name__
                 self._warn(
-                    f"xla_magic's {name} raised {kind}. The cell's results are not affected."
+                    f"xla_magic's {hook} raised {kind}. The cell's results are not affected."
                 )

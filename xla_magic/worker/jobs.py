@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from xla_magic import diagnostics, origins
@@ -18,16 +18,18 @@ from xla_magic.protocol.hosts import Diagnostics
 from xla_magic.protocol.ranks import (
     GIVEN_NAMES,
     RETURN_VALUE,
+    Compiling,
     Failed,
     Finished,
     Idle,
     Job,
     Reached,
+    RescueEnded,
     Stage,
 )
 from xla_magic.serialization import arrival, payload_files, process_state, results
 from xla_magic.serialization.payload import Payload
-from xla_magic.worker import cell, exits, prompts, returning, rich_output, stacks
+from xla_magic.worker import cell, context, exits, prompts, returning, rich_output, stacks
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.orderly_stop import OrderlyStop
 from xla_magic.worker.process_environment import ProcessEnvironment
@@ -44,11 +46,14 @@ class JobRunner:
     _failure: BaseException | None = None
     _imported: tuple[int, list[str]] = (0, [])
     """How many modules there were when the user's were last listed, and these."""
+    _reporting: threading.Lock = field(default_factory=threading.Lock)
+    """Keeps the report of a failure out of the middle of a rescue by another thread."""
 
     def run(self, job: Job) -> None:
         rank, namespace = self.rank, self.rank.namespace
         before: dict[str, Any] = {}
         self._failure = None
+        rank.channel.on_rescue = self._rescue_aside
         try:
             try:
                 rank.begin(job)
@@ -65,16 +70,34 @@ class JobRunner:
             stop = rank.hooks.find(OrderlyStop)
             is_awaited = before and rank.number in job.active and rank.channel.orders.empty()
             wanted = returning.rescuable(rank) if is_awaited else []
-            report_failure(rank, error, is_rescuing=bool(wanted) or stop.is_writing)
+            with self._reporting:
+                report_failure(rank, error, is_rescuing=bool(wanted) or stop.is_writing)
             stop.finish_writing()
             returning.rescue(rank, wanted)
-            if job.keep and rank.runtime.is_broken():
-                os._exit(1)
+            rank.channel.send(RescueEnded())
+            self._come_to_rest(job)
         names = {*before, *namespace} if job.keep and before else ()
         rebound = [name for name in names if before.get(name, before) is not namespace.get(name)]
         before = arrived = {}
         released = arrival.release_device_memory(rank.unpickle_context) if rebound else []
         self._rest(Idle(rebound, released, self._modules() if job.keep else []))
+
+    def _rescue_aside(self) -> None:
+        context.local.rank = self.rank
+        with self._reporting:
+            returning.rescue_aside(self.rank)
+
+    def _come_to_rest(self, job: Job) -> None:
+        """After a failure, a kept rank whose device never rests, or fails, is of no more use."""
+        rank = self.rank
+        try:
+            if job.keep:
+                rank.runtime.come_to_rest(lambda is_on: rank.channel.send(Compiling(is_on)))
+            rank.hooks.failure_reported()
+        except (RuntimeError, ValueError) as error:
+            diagnostics.note_error(error)
+            if job.keep:
+                os._exit(1)
 
     def debug(self) -> None:
         with suppress(Exception, KeyboardInterrupt):  # The failure is what gets reported.
@@ -181,7 +204,7 @@ def _assign(namespace: dict[str, Any], path: str, value: object) -> None:
         owner = owner[name] if isinstance(owner, dict) and name in owner else getattr(owner, name)
     if owner is namespace or (isinstance(owner, dict) and last in owner):
         owner[last] = value
-    elif dataclasses.is_dataclass(type(owner)):  # It may be frozen.
+    elif is_dataclass(type(owner)):  # It may be frozen.
         object.__setattr__(owner, last, value)
     else:
         setattr(owner, last, value)

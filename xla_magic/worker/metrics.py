@@ -15,8 +15,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xla_magic.backends.scalars import Scalar, Scalars
-from xla_magic.diagnostics import suppress
 from xla_magic.protocol.events import Logged
+from xla_magic.watching import asking_device
 
 _READ_EVERY_SECONDS = 0.4
 _MOST_WAITING = 1024
@@ -83,9 +83,9 @@ class Metrics:
                 break
         del self._waiting[: len(done)]
         self._old = 0
-        with suppress(RuntimeError):  # The step failed, and says so by itself.
+        with asking_device:
             self._scalars.read(scalars)
-            self._ready.extend(done)
+        self._ready.extend(done)
 
     def take(self) -> Iterator[Logged]:
         for start in range(len(self._ready), 0, -_MOST_IN_A_MESSAGE):

@@ -30,7 +30,7 @@ def install(patcher: Patcher) -> None:
     patcher.replace(catalog.SPAWNED_WORKERS, _WorkerReducer().reduce)
 
 
-def _file_of(original: Original, value: Any) -> Any:
+def _file_of(original: Original, value: Any, /) -> Any:
     rank = context.find()
     if not (rank and isinstance(value, type) and value.__module__ == "__main__"):
         return original(value)

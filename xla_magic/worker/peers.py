@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import pickle
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,7 +12,8 @@ from typing import Any, TypeVar
 
 from xla_magic import phrases
 from xla_magic.protocol.profiles import Kind
-from xla_magic.worker import context
+from xla_magic.protocol.wire import CHUNK_BYTES
+from xla_magic.worker import context, plain_values
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing import clock
@@ -19,28 +21,34 @@ from xla_magic.worker.timing import clock
 T = TypeVar("T")
 _ENVELOPE_BYTES = 248
 """A value of this size takes one round. A larger one takes two."""
+_pickles = itertools.count()
 _latest: collections.deque[object] = collections.deque(maxlen=8)
 """torch prints a warning if gloo's thread is the last to let go of a tensor."""
 
 
 class Peers:
-    """Every member must make the same exchanges, in the same order. By default, a world of one."""
+    """Every member must make the same exchanges, in the same order. By default, a world of one.
+
+    gloo's sockets authenticate nobody, so nothing that comes through them is unpickled. A value
+    that needs a pickle goes through `store`, which the controller keeps.
+    """
 
     def __init__(
         self,
         own: int = 0,
         members: tuple[int, ...] = (0,),
         group: Any = None,
+        store: Any = None,
         waiting: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self.own, self.members = own, members
-        self._group, self._waiting = group, waiting
+        self._group, self._store, self._waiting = group, store, waiting
 
     def exchange(self, value: T) -> dict[int, T]:
         """Every member's value, by rank."""
         if len(self.members) == 1:
             return {self.own: value}
-        data = pickle.dumps(value)
+        data = self._encode(value)
         with self._waiting():
             envelopes = self._gather(
                 len(data).to_bytes(8, "big") + data[:_ENVELOPE_BYTES].ljust(_ENVELOPE_BYTES)
@@ -49,7 +57,30 @@ class Peers:
             rows = [own[8:] for own in envelopes]
             if longest > _ENVELOPE_BYTES:
                 rows = self._gather(data.ljust(longest))
-        return dict(zip(self.members, map(pickle.loads, rows), strict=True))
+            pairs = zip(self.members, rows, strict=True)
+            return {member: self._decode(member, row) for member, row in pairs}
+
+    def _encode(self, value: object) -> bytes:
+        try:
+            return plain_values.encode([None, value])
+        except plain_values.NotPlain:
+            data = pickle.dumps(value)
+        number = next(_pickles)
+        pieces = range(0, len(data), CHUNK_BYTES)
+        for member in self.members:
+            for start in pieces:
+                key = f"pickle/{self.own}/{number}/{member}/{start}"
+                self._store.set(key, data[start : start + CHUNK_BYTES])
+        return plain_values.encode([number, len(data)])
+
+    def _decode(self, sender: int, row: bytearray) -> Any:
+        number, value = plain_values.decode(row)
+        if number is None:
+            return value
+        keys = (
+            f"pickle/{sender}/{number}/{self.own}/{start}" for start in range(0, value, CHUNK_BYTES)
+        )
+        return pickle.loads(b"".join(map(self._store.take, keys)))
 
     def _gather(self, data: bytes) -> list[bytearray]:
         import torch
@@ -87,7 +118,8 @@ class PeerGroups(Hook):
                 group = process_groups.gloo_group(store, rank.number, members, rank.plan.address)
             self._groups[name] = group, store
         watch = contextlib.nullcontext if in_background else waiting
-        return Peers(rank.number, members, self._groups[name][0], watch)
+        group, store = self._groups[name]
+        return Peers(rank.number, members, group, store, watch)
 
 
 def find(operation: str, *, in_background: bool = False) -> Peers:

@@ -17,11 +17,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NoReturn
 
-from xla_magic import diagnostics, system
+from xla_magic import diagnostics, settings, system
 from xla_magic.backends import registry, runtime
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations import lightning
-from xla_magic.patches.patcher import Patcher
+from xla_magic.machine import gpus
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.forks import Fork
 from xla_magic.protocol.ranks import Job, Leaving, Opened, PostMortem
 from xla_magic.worker import context, exits, features, jobs, orderly_stop
@@ -45,6 +47,11 @@ class RankProcess:
         self._own_process: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
         self._reports = SharedMemoryReports(patcher)
         features.install(patcher)
+        self._has_monitor = settings.has_monitor(os.environ)
+        if self._has_monitor:
+            features.install_monitor(patcher)
+            self._runtime.install_monitor()
+        patcher.wrap(catalog.NO_GPU, _explain_missing_gpu)
         for other in registry.others(backend):
             other.keep_off_devices(patcher)
 
@@ -68,13 +75,14 @@ class RankProcess:
         self._inherited = exits.forget_inherited_hooks()
         diagnostics.take()  # Those are the fork server's to report.
         ranks = context.everyone
+        hooks = features.hooks(has_monitor=self._has_monitor)
         ranks += [
-            RankContext(self._runtime, fork.plan, output, channel, features.HOOKS)
+            RankContext(self._runtime, fork.plan, output, channel, hooks)
             for output, channel in zip(pairs[::2], pairs[1::2], strict=True)
         ]
         signal.signal(signal.SIGINT, _interrupt)
         self._patcher.on_failure = ranks[0].channel.send
-        for failure in self._patcher.failures:
+        for failure in (*self._patcher.failures, *self._patcher.untested):
             ranks[0].channel.send(failure)
         self._reports.pipe = cleanup
         for path in self._runtime.leftovers(fork.plan):
@@ -125,6 +133,13 @@ class RankProcess:
         if self._runtime.plan.device == "cpu":
             time.sleep(0.05)  # Freeing this much memory would take a core from the returning cell.
         os._exit(0)
+
+
+def _explain_missing_gpu(original: Original) -> None:
+    """In a fork, torch blames the fork before it looks for a GPU."""
+    if sys.modules["torch"].cuda._is_in_bad_fork() and not gpus.count(os.environ):
+        raise RuntimeError("The cell asks for CUDA, but this machine has no GPU.")
+    original()
 
 
 def _fail(ranks: Sequence[RankContext], error: BaseException) -> NoReturn:

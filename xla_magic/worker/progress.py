@@ -9,16 +9,19 @@ import copy
 import dataclasses
 import itertools
 import threading
+import warnings
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from xla_magic import system
 from xla_magic.integrations.bars import Bars
+from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.events import Logged, Pulse
 from xla_magic.protocol.mistakes import Mistake
 from xla_magic.serialization.payload import Payload
+from xla_magic.watching import harmlessly
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
@@ -39,7 +42,10 @@ def install(patcher: Patcher) -> None:
             rank.hooks.optimized(optimizer, rank.hooks.find(Progress).count_update(optimizer))
             rank.runtime.optimized(optimizer)
 
-    register_optimizer_step_post_hook(after_step)
+    patcher.apply(catalog.OPTIMIZER_STEPS, lambda _: register_optimizer_step_post_hook(after_step))
+    # A scheduler's mark on its optimizer is not pickled, so torch would raise a false alarm.
+    alarm = r"Seems like `optimizer\.step\(\)` has been overridden"
+    patcher.apply(catalog.SCHEDULER_ALARM, lambda _: warnings.filterwarnings("ignore", alarm))
 
 
 class Progress(Hook):
@@ -73,12 +79,20 @@ class Progress(Hook):
             if self._running.is_set():
                 self._running.clear()
                 self._resting.set()
-                self.metrics.collect(at_end=True)
+                if not error:
+                    self.metrics.collect(at_end=True)
                 self._send()
+
+    def failure_reported(self) -> None:
+        with self._lock:
+            self.metrics.collect(at_end=True)
+            self._send_numbers()
 
     def count_update(self, optimizer: object) -> int:
         """Count a step of this optimizer, and give its number in the cell."""
-        count = self._updates_by[optimizer] = self._updates_by.get(optimizer, 0) + 1
+        count = 1
+        with harmlessly:  # The user's optimizer need not be hashable.
+            count = self._updates_by[optimizer] = self._updates_by.get(optimizer, 0) + 1
         self.updates = max(self.updates, count)
         return count
 
@@ -123,7 +137,7 @@ class Progress(Hook):
     def _beat(self) -> None:
         while self._running.wait():
             if not self._resting.wait(_BEAT_SECONDS):
-                with self._lock:
+                with self._lock, harmlessly:
                     if self._running.is_set():
                         if next(self._beats) % _BEATS_A_REPORT == 0:
                             self._send()
@@ -144,11 +158,14 @@ class Progress(Hook):
                 name,
             )
 
+    def _send_numbers(self) -> None:
+        for logged in self.metrics.take():
+            self._rank.channel.send(logged)
+            self._check_finite(logged)
+
     def _send(self) -> None:
         rank = self._rank
-        for logged in self.metrics.take():
-            rank.channel.send(logged)
-            self._check_finite(logged)
+        self._send_numbers()
         now = rank.runtime.health(rank.rank_device)
         health = dataclasses.replace(
             now,
@@ -157,14 +174,19 @@ class Progress(Hook):
             compile_seconds=max(now.compile_seconds - self._before.compile_seconds, 0),
         )
         grown = max(system.own_memory() - self._inherited, 0)
-        clock = rank.hooks.find(Clock)
-        times, profile = clock.report()
-        pulse = Pulse(
-            self.bars.read(), health, grown >> 20 << 20, times, clock.step_seconds, clock.doing()
-        )
-        if profile.seconds >= self._profile_due or not self._running.is_set():
-            self._profile_due = profile.seconds + _PROFILE_SECONDS
-            rank.channel.send(profile)
+        pulse = Pulse(self.bars.read(), health, grown >> 20 << 20)
+        if clock := rank.hooks.get(Clock):
+            with harmlessly:
+                pulse = self._with_times(pulse, clock)
         if pulse != self._sent:
             self._sent = pulse
             rank.channel.send(pulse)
+
+    def _with_times(self, pulse: Pulse, clock: Clock) -> Pulse:
+        times, profile = clock.report()
+        if profile.seconds >= self._profile_due or not self._running.is_set():
+            self._profile_due = profile.seconds + _PROFILE_SECONDS
+            self._rank.channel.send(profile)
+        return dataclasses.replace(
+            pulse, times=times, step_seconds=clock.step_seconds, doing=clock.doing()
+        )

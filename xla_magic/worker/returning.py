@@ -6,7 +6,7 @@ import itertools
 
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.hosts import Chunk
-from xla_magic.protocol.ranks import RETURN_VALUE, Rescued
+from xla_magic.protocol.ranks import RETURN_VALUE, Rescued, RescuingAside
 from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.serialization import results
 from xla_magic.worker.context import RankContext
@@ -41,14 +41,32 @@ def rescuable(rank: RankContext) -> list[str]:
 
 def rescue(rank: RankContext, wanted: list[str]) -> None:
     """Reading a tensor hangs if it waits for a rank that is gone, so the others go ahead."""
-    on_host = [name for name in wanted if not results.is_on_device(rank.namespace[name])]
+    on_host = _on_host(rank, wanted)
     # A hang would cost kept ranks all that they have.
     must_not_hang = rank.job.keep and rank.plan.device == "tpu" and rank.plan.world_size > 1
-    for batch in (on_host, [] if must_not_hang or on_host == wanted else wanted):
-        if batch:
-            with suppress(Exception):  # The failure that has been reported is the one that counts.
-                problems = send_results(rank, batch)
-                rank.channel.send(Rescued([name for name in batch if name not in problems]))
+    _send_rescued(rank, on_host)
+    if not must_not_hang and on_host != wanted:
+        _send_rescued(rank, wanted)
+
+
+def rescue_aside(rank: RankContext) -> None:
+    """Call it on another thread, while the cell's waits in native code and takes no interrupt."""
+    rank.channel.send(RescuingAside(True))
+    if rank.is_interruptible and not rank.is_interrupted:
+        with suppress(Exception):
+            _send_rescued(rank, _on_host(rank, rescuable(rank)))
+    rank.channel.send(RescuingAside(False))
+
+
+def _on_host(rank: RankContext, names: list[str]) -> list[str]:
+    return [name for name in names if not results.is_on_device(rank.namespace[name])]
+
+
+def _send_rescued(rank: RankContext, names: list[str]) -> None:
+    if names:
+        with suppress(Exception):  # The failure that has been reported is the one that counts.
+            problems = send_results(rank, names)
+            rank.channel.send(Rescued([name for name in names if name not in problems]))
 
 
 def numbers(rank: RankContext, names: list[str]) -> dict[str, float]:

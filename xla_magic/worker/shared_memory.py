@@ -37,11 +37,11 @@ class SharedMemoryReports:
         return shared
 
     def _receive(
-        self, original: Original, kind: Any, manager: bytes, name: bytes, *rest: Any
+        self, original: Original, kind: Any, manager: bytes, handle: bytes, *rest: Any
     ) -> Any:
         """A spawned worker has none of our patches, so its files are seen as they arrive."""
-        self._note_file(manager, name)
-        return original(kind, manager, name, *rest)
+        self._note_file(manager, handle)
+        return original(kind, manager, handle, *rest)
 
     def _note_file(self, manager: bytes, name: bytes) -> None:
         with suppress(ValueError, IndexError):

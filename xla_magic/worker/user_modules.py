@@ -19,12 +19,12 @@ from xla_magic.worker.hooks import Hook
 
 
 def install(patcher: Patcher) -> None:
-    def get_code(original: Original, loader: Any, name: str) -> Any:
+    def get_code(original: Original, loader: Any, fullname: str) -> Any:
         pinned = context.hook(PinnedModules)
         if not (pinned and origins.is_users(loader.path)):
-            return original(loader, name)
+            return original(loader, fullname)
         # A .pyc file is trusted by size and whole seconds, which would hide a quick edit.
-        return loader.source_to_code(pinned.source(loader, name), loader.path)
+        return loader.source_to_code(pinned.source(loader, fullname), loader.path)
 
     patcher.wrap(catalog.PINNED_MODULES, get_code)
 

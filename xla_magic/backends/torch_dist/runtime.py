@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from xla_magic import system
 from xla_magic.backends import process_groups
 from xla_magic.backends.process_groups import FOREVER, without_gloo_banner
 from xla_magic.backends.runtime import RankDevice, Runtime
@@ -40,8 +39,7 @@ class TorchDistRuntime(Runtime):
             ROLE_WORLD_SIZE=str(plan.world_size),
             TORCHELASTIC_RUN_ID="xla_magic",
         )
-        if interface := system.interface_of(plan.address):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        process_groups.listen_on(plan.address)
         if plan.device == "cpu":  # Else each rank's Accelerator is a world of one.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
         elif plan.device == "cuda":
@@ -71,13 +69,6 @@ class TorchDistRuntime(Runtime):
 
     def optimized(self, optimizer: Any) -> None:
         self.services().stepped()
-
-    def is_broken(self) -> bool:
-        try:
-            self.sync()
-        except RuntimeError:  # After a failed CUDA kernel, every call raises.
-            return True
-        return False
 
     def health(self, rank_device: RankDevice) -> Health:
         if self.plan.device != "cuda":

@@ -40,12 +40,15 @@ class TorchTpuRuntime(TorchDistRuntime):
         self.scalars = TpuScalars()
         self._reports_memory = True
         self._compiled = 0, 0.0
-        reads.install(
-            patcher, services, lambda tensor: not self.scalars.sync.is_materialized(tensor)
-        )
         torch_parameters.install(patcher)
         accelerate.adapt_to_torch_tpu(patcher, services)
         patcher.apply(catalog.TPU_RUNTIME, self._take_internals)
+
+    def install_monitor(self) -> None:
+        reads.install(self.patcher, self.services, lambda tensor: not self.is_computed([tensor]))
+
+    def is_computed(self, tensors: list[Any]) -> bool:
+        return all(tensor.is_cpu or self.scalars.sync.is_materialized(tensor) for tensor in tensors)
 
     def leftovers(self, plan: ProcessPlan) -> list[str]:
         """Its store is named by the ranks' parent, so the next run would find this one's keys."""

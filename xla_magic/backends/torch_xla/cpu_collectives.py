@@ -49,7 +49,7 @@ def install(
     patcher.apply(catalog.XLA_CPU_COLLECTIVES, replace_bindings)
     patcher.replace(catalog.XLA_CPU_RENDEZVOUS, collectives.rendezvous)
     patcher.apply(catalog.XLA_CPU_COMPILE, collectives.keep_out_of_graphs)
-    collectives.take_over_functional()
+    patcher.apply(catalog.XLA_CPU_FUNCTIONAL, lambda _: collectives.take_over_functional())
 
 
 class _Collectives:
@@ -214,7 +214,7 @@ class _Collectives:
         So those runs talk to nobody, and the collective is left outside the compiled parts.
         """
 
-        def partition(original: Original, module: Any, *args: Any) -> Any:
+        def partition(original: Original, module: Any, /, *args: Any) -> Any:
             if _has_collective(module):
                 _protect_copies(module)
             self._tracing.met = []
@@ -223,7 +223,7 @@ class _Collectives:
             finally:
                 del self._tracing.met
 
-        def extract(original: Original, module: Any) -> Any:
+        def extract(original: Original, module: Any, /) -> Any:
             if _has_collective(module):  # A graph with dynamic shapes is compiled whole.
                 raise NotImplementedError(
                     "On CPU, a collective can be compiled only with torch.compile(dynamic=False)."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,32 +10,40 @@ from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.services import CurrentRank
+from xla_magic.watching import harmlessly
 
 
 def install(patcher: Patcher, services: CurrentRank) -> None:
+    patcher.wrap(catalog.XLA_LOADER_ERRORS, _load)
+
+
+def warn_of_reuse(patcher: Patcher, services: CurrentRank) -> None:
+    ended: weakref.WeakSet[Any] = weakref.WeakSet()
+
     def begin(original: Original, batches: Any) -> Any:
-        if vars(batches._loader).get("_xla_magic_has_ended"):
-            services().warn(
-                f"This loop gets no batches ({services().place()}), since a ParallelLoader serves "
-                "one pass only. Use MpDeviceLoader(loader, device), which begins again each epoch.",
-                Mistake.EMPTY_LOADER,
-            )
+        with harmlessly:
+            if batches._loader in ended:
+                services().warn(
+                    f"This loop gets no batches ({services().place()}), since a ParallelLoader "
+                    "serves one pass only. Use MpDeviceLoader(loader, device), which begins again "
+                    "each epoch.",
+                    Mistake.EMPTY_LOADER,
+                )
         return original(batches)
+
+    def take(original: Original, batches: Any) -> Any:
+        try:
+            return original(batches)
+        except StopIteration:
+            with harmlessly:
+                ended.add(batches._loader)
+            raise
 
     def adapt(editor: Editor) -> None:
-        editor.wrap("ParallelLoader._loader_worker", _load)
         editor.wrap("PerDeviceLoader.__iter__", begin)
-        editor.wrap("PerDeviceLoader.next", _next)
+        editor.wrap("PerDeviceLoader.next", take)
 
-    patcher.apply(catalog.XLA_LOADER_ERRORS, adapt)
-
-
-def _next(original: Original, batches: Any) -> Any:
-    try:
-        return original(batches)
-    except StopIteration:
-        batches._loader._xla_magic_has_ended = True
-        raise
+    patcher.apply(catalog.XLA_LOADER_REUSE, adapt)
 
 
 def _load(original: Original, prefetcher: Any) -> None:

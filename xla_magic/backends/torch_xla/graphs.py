@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import re
 from typing import Any, NamedTuple
 
 import torch
 import torch_xla
 
-from xla_magic.diagnostics import suppress
 from xla_magic.protocol.profiles import Change, Kind, Line
 
 _XLAC = torch_xla._XLAC
@@ -37,23 +37,19 @@ class Graph(NamedTuple):
 
 def read(tensors: list[Any] | None) -> Graph | None:
     """Without `tensors`, of all that are pending."""
-    with suppress(RuntimeError):
-        if tensors is None:
-            every = (
-                own for own in gc.get_objects() if type(own) in (torch.Tensor, torch.nn.Parameter)
-            )
-            device = torch_xla.device()
-            on_xla = [own for own in every if own.device == device]
-            pending = zip(on_xla, _XLAC._check_tensor_need_materialization(on_xla), strict=True)
-            tensors = sorted(
-                (own for own, is_pending in pending if is_pending), key=_XLAC._xla_get_tensor_id
-            )
-        nodes = [
-            _Node("leaf" if name in _LEAVES else name, _dimensions(shape), (path, int(line or 0)))
-            for shape, name, path, line in _NODE.findall(_XLAC._get_xla_tensors_text(tensors))
-        ]
-        return Graph(nodes, _XLAC._get_xla_tensors_hlo(tensors)) if nodes else None
-    return None
+    tensors = _all_pending() if tensors is None else tensors
+    nodes = [
+        _Node("leaf" if name in _LEAVES else name, _dimensions(shape), (path, int(line or 0)))
+        for shape, name, path, line in _NODE.findall(_XLAC._get_xla_tensors_text(tensors))
+    ]
+    return Graph(nodes, _XLAC._get_xla_tensors_hlo(tensors)) if nodes else None
+
+
+def _all_pending() -> list[Any]:
+    plain, device = (torch.Tensor, torch.nn.Parameter), torch_xla.device()
+    on_xla = [held for held in gc.get_objects() if type(held) in plain and held.device == device]
+    are_pending = _XLAC._check_tensor_need_materialization(on_xla)
+    return sorted(itertools.compress(on_xla, are_pending), key=_XLAC._xla_get_tensor_id)
 
 
 def compare(old: Graph, new: Graph) -> Change | None:

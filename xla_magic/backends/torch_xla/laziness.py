@@ -23,6 +23,7 @@ from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.services import CurrentRank
+from xla_magic.watching import asking_device, harmlessly
 
 _XLAC = torch_xla._XLAC
 _MOST_STEPS = 10
@@ -50,10 +51,16 @@ class _Account:
 
 
 class Laziness:
-    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
+    """Until `install` is called, it looks at nothing."""
+
+    def __init__(self, services: CurrentRank) -> None:
         self._services = services
         self._accounts: dict[int, _Account] = collections.defaultdict(_Account)
-        reads.install(patcher, services, self._read)
+        self._is_on = False
+
+    def install(self, patcher: Patcher) -> None:
+        self._is_on = True
+        reads.install(patcher, self._services, self._read)
         patcher.wrap(catalog.XLA_PARTIAL_SYNC, self._sync_some)
         patcher.wrap(catalog.BACKWARD, self._backward)
 
@@ -87,26 +94,34 @@ class Laziness:
             self._warn("batches")
 
     def note_result(self, result: torch.Tensor) -> None:
-        self.own.waiting.update(_sources([result]))
+        if self._is_on:
+            with harmlessly:
+                self.own.waiting.update(_sources([result]))
 
     @contextlib.contextmanager
     def unseen(self, *, keeps_track: bool = True) -> Iterator[None]:
         """Around work of ours. What it computes of the user's variables still counts as waiting."""
         own = self.own
         own.searches += keeps_track
-        carried = list(self._waiting_variables(own)) if keeps_track and own.waiting else []
+        carried = []
+        if keeps_track and own.waiting:
+            with harmlessly:
+                carried = list(self._waiting_variables(own))
         own.is_unseen = True
         try:
             yield
         finally:
             own.is_unseen = False
-        own.waiting.update(_sources(carried))
+        with harmlessly:
+            own.waiting.update(_sources(carried))
 
     def _waiting_variables(self, own: _Account) -> Iterator[torch.Tensor]:
         values: Any = self._services().variables() if own.searches <= _MOST_SEARCHES else ()
         for value in values:
             if issubclass(type(value), torch.nn.Module):
-                weights = [weight for weight in value.parameters() if weight.requires_grad]
+                weights = [
+                    weight for weight in torch.nn.Module.parameters(value) if weight.requires_grad
+                ]
                 yield from weights if weights and _waits(weights[0], own) else ()
             else:
                 parts = value.values() if type(value) is dict else value
@@ -121,7 +136,8 @@ class Laziness:
 
     def _sync_some(self, original: Original, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
         """xm.save does this on every rank, and torch.compile for its inputs."""
-        self._note_read(tensors)
+        with harmlessly:
+            self._note_read(tensors)
         if kwargs.get("sync_xla_data", True):
             self.own.steps.clear()
         return self._services().timed(
@@ -138,7 +154,8 @@ class Laziness:
             own.reads[self._services().place()] += 1
 
     def _backward(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        self.own.has_backward = True
+        with harmlessly:
+            self.own.has_backward = True
         return original(*args, **kwargs)
 
     def _warn(self, things: str) -> None:
@@ -160,7 +177,9 @@ def _waits(value: Any, own: _Account) -> bool:
     return is_tensor and _is_pending(value) and not own.waiting.isdisjoint(_sources([value]))
 
 
-def _sources(tensors: list[torch.Tensor]) -> list[int]:
+def _sources(tensors: list[Any]) -> list[int]:
     """The ids of the data on the device that these are computed from. A constant has none."""
-    ids = _XLAC._get_tensors_xla_device_data_node(tensors)[0] if tensors else []
+    on_xla = [tensor for tensor in tensors if tensor.is_xla]
+    with asking_device:
+        ids = _XLAC._get_tensors_xla_device_data_node(on_xla)[0] if on_xla else []
     return [own for own in ids if own >= 0]

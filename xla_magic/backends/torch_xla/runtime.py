@@ -18,7 +18,14 @@ import torch_xla.runtime as xr
 
 from xla_magic.backends import compilation_cache, process_groups
 from xla_magic.backends.runtime import RankDevice, Runtime
-from xla_magic.backends.torch_xla import cpu_collectives, device_loader, fsdp, graphs, recomputation
+from xla_magic.backends.torch_xla import (
+    cpu_collectives,
+    device_loader,
+    forks,
+    fsdp,
+    graphs,
+    recomputation,
+)
 from xla_magic.backends.torch_xla.backend import loads_its_cache
 from xla_magic.backends.torch_xla.gloo_world import GlooWorld
 from xla_magic.backends.torch_xla.graph_log import GraphLog
@@ -33,6 +40,7 @@ from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.profiles import Change, Kind
 from xla_magic.protocol.services import CurrentRank
+from xla_magic.watching import asking_device, harmlessly
 
 _XLAC = torch_xla._XLAC
 _READ = "aten::_local_scalar_dense"
@@ -46,19 +54,26 @@ class XlaRuntime(Runtime):
         super().__init__(services, patcher)
         self.scalars = XlaScalars(patcher)
         self._reports_memory, self._compiled = True, (0, 0.0)
-        self._stores: list[dist.Store] = []
+        self._has_monitor = False
+        self._graph_log: GraphLog | None = None
+        self._precision: PrecisionCheck | None = None
         patcher.apply(catalog.XLA_STEPS, self._count_steps)
-        patcher.wrap(catalog.XLA_WAITS, self._wait)
         patcher.wrap(catalog.XLA_SPMD, self._use_spmd)
         patcher.wrap(catalog.XLA_SPAWN, self._spawn_here)
-        patcher.replace(catalog.XLA_STORE, self._meet)
-        sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["xla"] = self._meet
-        self._laziness = Laziness(services, patcher)
+        patcher.apply(catalog.XLA_STORE, self._serve_store)
+        self._laziness = Laziness(services)
         torch_parameters.install(patcher)
         for adapter in (device_loader, fsdp, recomputation):
             adapter.install(patcher, services)
         for integration in (accelerate, lightning, transformers):
             integration.adapt_to_xla(patcher, services)
+
+    def install_monitor(self) -> None:
+        self._has_monitor = True
+        self.patcher.wrap(catalog.XLA_WAITS, self._wait)
+        self._laziness.install(self.patcher)
+        device_loader.warn_of_reuse(self.patcher, self.services)
+        lightning.warn_of_one_device(self.patcher, self.services)
 
     def open(self, plan: ProcessPlan) -> None:
         self.plan = plan
@@ -68,14 +83,17 @@ class XlaRuntime(Runtime):
             PJRT_LOCAL_PROCESS_COUNT=str(plan.siblings),
         )
         self.patcher.replace(catalog.XLA_HOST_INDEX, lambda: plan.host)
-        self._graph_log = GraphLog() if plan.index == 0 else None
-        self._precision = PrecisionCheck(self.services)
+        process_groups.listen_on(plan.address)
+        if self._has_monitor:
+            self._graph_log = GraphLog() if plan.index == 0 else None
+            self._precision = PrecisionCheck(self.services)
         if plan.device == "tpu":
             self._prepare_tpu()
         if plan.spmd:
             os.environ.pop("XLA_USE_SPMD", None)
             xr.use_spmd.__wrapped__()
         self._devices = xm.get_xla_supported_devices()
+        forks.install(self.patcher)
         if plan.spmd:
             return
         if plan.device == "tpu":
@@ -104,7 +122,9 @@ class XlaRuntime(Runtime):
         self._laziness.reset()
 
     def optimized(self, optimizer: Any) -> None:
-        self._laziness.optimized(optimizer)
+        if self._has_monitor:
+            with harmlessly:
+                self._laziness.optimized(optimizer)
 
     def batch_read(self) -> None:
         self._laziness.batch_read()
@@ -113,10 +133,23 @@ class XlaRuntime(Runtime):
         return self._laziness.own.reads
 
     def sync(self) -> None:
-        self._precision.check()
+        self._check_precision()
         self.flush(is_users=True)
         xm._run_step_closures()
         xm.wait_device_ops()
+
+    def come_to_rest(self, compiling: Callable[[bool], None]) -> None:
+        """Another rank may wait in a collective that this one has recorded, but not yet run."""
+        xm.wait_device_ops()
+        if self.plan.device == "tpu" and self.plan.world_size > 1:
+            compiling(True)
+            self.flush(is_users=True)
+            compiling(False)
+            xm.wait_device_ops()
+
+    def is_computed(self, tensors: list[Any]) -> bool:
+        on_xla = [tensor for tensor in tensors if tensor.is_xla]
+        return not any(_XLAC._check_tensor_need_materialization(on_xla))
 
     def close(self) -> None:
         if self._graph_log:
@@ -154,14 +187,20 @@ class XlaRuntime(Runtime):
         return self._compiled[0] < self.compilations()
 
     def fallbacks(self) -> dict[str, int]:
-        names = (own for own in _XLAC._get_executed_fallback_ops() if own != _READ)
-        return {name: _XLAC._xla_counter_value(name) or 0 for name in names}
+        """From the counters, which have a lock. torch_xla's list of fallbacks has none."""
+        names = (name for name in _XLAC._xla_counter_names() if name.startswith("aten::"))
+        return {name: _XLAC._xla_counter_value(name) or 0 for name in names if name != _READ}
 
     def record_lines(self, is_on: bool) -> None:
         if not os.environ.get("XLA_IR_DEBUG"):
             _XLAC._set_ir_debug(is_on)
 
     def read_graph(self, tensors: list[Any] | None) -> graphs.Graph | None:
+        if self.plan.spmd:
+            # Dumping a graph reads the shards of its inputs, and a step in flight has none yet.
+            # The sync or the read that is about to run waits for that step too.
+            with asking_device:
+                _XLAC._xla_wait_device_ops.__wrapped__([])
         return graphs.read(tensors)
 
     def compare_graphs(self, old: Any, new: Any) -> Change | None:
@@ -170,10 +209,27 @@ class XlaRuntime(Runtime):
     def start_trace(self, folder: str) -> Callable[[], object]:
         profiler = importlib.import_module("torch_xla.debug.profiler")
         profiler.start_trace(folder)
-        return lambda: (xm.wait_device_ops(), profiler.stop_trace())
+
+        def stop() -> None:
+            try:
+                with asking_device:
+                    xm.wait_device_ops()
+            finally:
+                profiler.stop_trace()
+
+        return stop
 
     def take_compiled(self) -> dict[str, float]:
         return self._graph_log.take() if self._graph_log else {}
+
+    def _check_precision(self) -> None:
+        if self._precision:
+            with harmlessly:
+                self._precision.check()
+
+    def _serve_store(self, editor: Editor) -> None:
+        editor.replace("pjrt_rendezvous_handler", self._meet)
+        sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers["xla"] = self._meet
 
     def _prepare_tpu(self) -> None:
         plan = self.plan
@@ -201,6 +257,8 @@ class XlaRuntime(Runtime):
                 Kind.DEVICE, lambda: self._step_marker(device, [], wait=False, reset_scope=False)
             )
         if is_users:
+            # Else the next collective would follow the last one's token, and so run that again.
+            _XLAC._set_all_reduce_token(device, None)
             self._laziness.synced()
 
     def _count_steps(self, editor: Editor) -> None:
@@ -213,7 +271,7 @@ class XlaRuntime(Runtime):
     def _step(self, original: Original, *args: Any, **kwargs: Any) -> None:
         self.services().timed(Kind.DEVICE, lambda: original(*args, **kwargs))
         self._laziness.synced()
-        self._precision.check()
+        self._check_precision()
         self.services().stepped()
 
     def _use_spmd(self, original: Original, auto: bool = False) -> None:
@@ -244,7 +302,6 @@ class XlaRuntime(Runtime):
         """xla://, served by rank 0. torch_xla's own needs a collective to find the server."""
         rank = int(os.environ["RANK"]) if self.plan.spmd else xr.global_ordinal()
         store = process_groups.tcp_store(self.services(), rank)
-        self._stores.append(store)  # The others may still need it after rank 0 has let go.
         yield store, rank, self.plan.world_size
 
 

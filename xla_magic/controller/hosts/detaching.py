@@ -13,6 +13,8 @@ from xla_magic.controller.spec import Detach, HostName, RunSpec
 from xla_magic.errors import UsageError
 
 _ENTRY = "xla_magic.detached"
+_END_WITH_KERNEL = ("WANDB_SERVICE",)
+"""These name a socket that a child of the kernel serves."""
 
 
 def is_remote(hosts: list[ReadyHost]) -> bool:
@@ -23,6 +25,9 @@ def is_remote(hosts: list[ReadyHost]) -> bool:
 async def start(spec: RunSpec, hosts: list[ReadyHost]) -> str:
     """Gives the run's folder, where its controller is."""
     notebook, first = spec.placement.notebook, hosts[0]
+    lasting = {name: value for name, value in notebook.env.items() if name not in _END_WITH_KERNEL}
+    notebook = replace(notebook, env=lasting)
+    spec = replace(spec, placement=replace(spec.placement, notebook=notebook))
     transport = transports.local(notebook, _ENTRY)
     if is_remote(hosts):
         transport = replace(first.link.transport, entry=_ENTRY)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from xla_magic import origins
 from xla_magic.diagnostics import suppress
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
@@ -15,12 +16,15 @@ from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.ranks import Digest
 from xla_magic.serialization.payload import Payload
-from xla_magic.worker import context
+from xla_magic.watching import harmlessly
+from xla_magic.worker import containers, context
 from xla_magic.worker.checks import samples
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.progress import Progress
 from xla_magic.worker.timing.clock import Clock, timed
+
+_MOST_PARTS = 10_000
 
 
 def install(patcher: Patcher) -> None:
@@ -47,8 +51,14 @@ class _Pass:
     """Whether it would be a mistake if the other ranks had the same batches."""
     first_batch: Digest | None = None
     batches: int = 0
+    taken: int = 0
+    """How many of the batches that MpDeviceLoader has fetched ahead the cell has had."""
     length: int = 0
     trains: bool = False
+
+
+_passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
+"""By the loader's iterator."""
 
 
 class BatchChecks(Hook):
@@ -116,63 +126,83 @@ def _is_evaluated(value: object) -> bool:
 def _begin_prefetching(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     import torch
 
-    rank = context.current()
-    checks = rank.hooks.find(BatchChecks)
-    checks.begun_at = rank.place()
-    with suppress(TypeError, IndexError):  # Its own thread would not know the mode.
-        (checks.evaluating.discard if torch.is_grad_enabled() else checks.evaluating.add)(args[0])
+    with harmlessly:
+        rank = context.current()
+        checks = rank.hooks.find(BatchChecks)
+        checks.begun_at = rank.place()
+        if torch.is_grad_enabled():  # Its own thread would not know the mode.
+            checks.evaluating.discard(args[0])
+        else:
+            checks.evaluating.add(args[0])
     original(self, *args, **kwargs)
 
 
-def _wait_for_input(original: Original, *args: Any) -> Any:
-    return timed(Kind.INPUT, lambda: original(*args))
+def _wait_for_input(original: Original, *args: Any, **kwargs: Any) -> Any:
+    return timed(Kind.INPUT, lambda: original(*args, **kwargs))
 
 
 def _next_prefetched(original: Original, batches: Any) -> Any:
-    batch, checks = original(batches), context.current().hooks.find(BatchChecks)
-    own = checks.current = checks.by_thread.get(batches._loader._threads[0])
-    count = vars(batches)["_xla_magic_count"] = vars(batches).get("_xla_magic_count", 0) + 1
-    is_last = own is not None and count == own.length
-    context.current().hooks.find(Clock).note_input(own and own.place, batch, is_last=is_last)
+    batch = original(batches)
+    with harmlessly:
+        hooks = context.current().hooks
+        checks = hooks.find(BatchChecks)
+        own = checks.current = checks.by_thread.get(batches._loader._threads[0])
+        if own:
+            own.taken += 1
+        is_last = own is not None and own.taken == own.length
+        hooks.find(Clock).note_input(own and own.place, batch, is_last=is_last)
     return batch
 
 
 def _begin_loading(original: Original, loader: Any) -> Any:
+    batches = _wait_for_input(original, loader)
+    with harmlessly:
+        if (rank := context.find()) and not rank.is_child:
+            _note_pass(rank, loader, batches)
+    return batches
+
+
+def _note_pass(rank: RankContext, loader: Any, batches: Any) -> None:
     """The last pass to begin before an optimizer's first step trains. Others may well be alike."""
     import torch
     from torch.utils.data import DistributedSampler
 
-    batches, rank = _wait_for_input(original, loader), context.find()
-    if not rank or rank.is_child:
-        return batches
-    checks, sampler = (
-        rank.hooks.find(BatchChecks),
-        getattr(loader.batch_sampler, "sampler", loader.sampler),
-    )
-    is_distributed = isinstance(sampler, DistributedSampler)
+    checks = rank.hooks.find(BatchChecks)
+    sampler = loader.sampler
+    if loader.batch_sampler is not None:
+        sampler = getattr(loader.batch_sampler, "__dict__", {}).get("sampler", sampler)
+    is_distributed = issubclass(type(sampler), DistributedSampler)
     place = rank.place() if threading.current_thread() is rank.thread else checks.begun_at
     own = _Pass(place, is_distributed and sampler.num_replicas > 1)
-    batches._xla_magic_pass = checks.latest[place] = own
-    if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+    _passes[batches] = checks.latest[place] = own
+    # A sampler of the user's may draw numbers, or sort all the data, to tell its length.
+    samplers = (type(loader), type(loader.batch_sampler), type(sampler))
+    is_stream = issubclass(type(loader.dataset), torch.utils.data.IterableDataset)
+    if not is_stream and not any(map(origins.is_users_definition, samplers)):
         with suppress(TypeError, NotImplementedError):  # A sampler needs no length.
             own.length = len(loader)
     if type(sampler).__iter__ is DistributedSampler.__iter__ and sampler.shuffle and own.length > 1:
-        own.order = len(sampler.dataset), id(sampler.dataset), sampler.seed + sampler.epoch
+        own.order = sampler.total_size, id(sampler.dataset), sampler.seed + sampler.epoch
     if len(rank.active) > 1 and torch.is_grad_enabled() and loader not in checks.evaluating:
         checks.first_batch = None
         own.may_repeat = not own.is_sharded and not rank.plan.spmd
-    return batches
 
 
 def _next_batch(original: Original, batches: Any) -> Any:
-    own: _Pass | None = vars(batches).get("_xla_magic_pass")
+    own = _passes.get(batches)
     if own is None:
         return original(batches)
-    rank, thread = context.current(), threading.current_thread()
-    checks = rank.hooks.find(BatchChecks)
+    rank = context.current()
     if own.batches == 1 and own.first_batch:
-        checks.read_on = own.first_batch
+        rank.hooks.find(BatchChecks).read_on = own.first_batch
     batch = _wait_for_input(original, batches)
+    with harmlessly:
+        _note_batch(rank, own, batch)
+    return batch
+
+
+def _note_batch(rank: RankContext, own: _Pass, batch: object) -> None:
+    checks, thread = rank.hooks.find(BatchChecks), threading.current_thread()
     own.batches += 1
     if thread is rank.thread:
         checks.current = own
@@ -182,16 +212,11 @@ def _next_batch(original: Original, batches: Any) -> Any:
     elif thread not in checks.by_thread:
         checks.by_thread[thread] = own
     if own.batches == 1 and own.may_repeat and (leaves := list(_leaves(batch))):
-        with suppress(RuntimeError):  # Sparse and nested tensors have no plain bytes.
-            own.first_batch = checks.first_batch = Digest(own.place, samples.digest(leaves))
-    return batch
+        own.first_batch = checks.first_batch = Digest(own.place, samples.digest(leaves))
 
 
 def _leaves(batch: Any) -> Iterator[Any]:
-    import torch
-
-    if isinstance(batch, Mapping | list | tuple):
-        for part in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _leaves(part)
-    elif isinstance(batch, str | int | float) or (torch.is_tensor(batch) and batch.is_cpu):
+    if type(batch) in (str, int, float) or (containers.is_tensor(batch) and batch.is_cpu):
         yield batch
+    for _, part in containers.entries(batch, _MOST_PARTS):
+        yield from _leaves(part)

@@ -106,14 +106,17 @@ class LostWrites(Hook):
         if issubclass(kind, dict):
             parts: Any = list(dict.values(value))
         elif issubclass(kind, list | set | collections.deque) or kind is tuple:
-            parts = value
+            base = next(
+                base for base in (list, set, collections.deque, tuple) if issubclass(kind, base)
+            )
+            parts = value if kind is base else list(base.__iter__(value))
         elif _is_record(kind):
             own = list(getattr(value, "__dict__", {}).values())
             # Without a step to go by, a number that changed is taken for a setting.
             parts = (
                 own
                 if self._has_stepped
-                else [p for p in own if isinstance(p, list | dict) or hasattr(p, "shape")]
+                else [part for part in own if type(part) not in kinds.ATOMS]
             )
             return [self._mark(part, depth + 1) for part in parts[:_MOST_PARTS]]
         else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.ranks import RETURN_VALUE
 from xla_magic.serialization.payload import Payload
-from xla_magic.worker import context
+from xla_magic.worker import containers, context
 from xla_magic.worker.checks import samples
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
@@ -25,8 +24,6 @@ _AVERAGE = re.compile(r"(?<![a-zA-Z])ema(?![a-z])|Ema(?![a-z])|EMA|Averaged")
 
 
 def install(patcher: Patcher) -> None:
-    # A scheduler's mark on its optimizer is not pickled, so torch would raise a false alarm.
-    warnings.filterwarnings("ignore", r"Seems like `optimizer\.step\(\)` has been overridden")
     patcher.wrap(catalog.SAVED_MODELS, _export)
 
 
@@ -117,9 +114,8 @@ def _holds(result: Any, model: Any, depth: int = 3) -> bool:
         )
     if samples.weights(result).keys() & samples.weights(model).keys():
         return True
-    parts = result.values() if isinstance(result, Mapping) else result
-    is_container = isinstance(result, Mapping | list | tuple) and len(result) < 100
-    return bool(depth and is_container and any(_holds(part, model, depth - 1) for part in parts))
+    members = [part for _, part in containers.entries(result, 100)] if depth else []
+    return any(_holds(member, model, depth - 1) for member in members)
 
 
 def _export(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:

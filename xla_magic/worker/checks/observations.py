@@ -1,4 +1,8 @@
-"""Tells the controller what to compare between the ranks, at a few steps and at the end."""
+"""Tells the controller what to compare between the ranks, at a few steps and at the end.
+
+Weights on a device are read only right after the cell has itself waited for that device, as it
+does in `loss.item()`, and at the cell's end.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.ranks import Observed
 from xla_magic.serialization.payload import Payload
+from xla_magic.watching import harmlessly
 from xla_magic.worker import context
 from xla_magic.worker.checks import samples
 from xla_magic.worker.checks.batches import BatchChecks
@@ -56,6 +61,12 @@ class Observations(Hook):
             self._send(self._due)
             self._due = max(2 * self._due, 16)
 
+    def device_read(self) -> None:
+        if self._digest or not self._weights or not self._is_compared:
+            return
+        if self._rank.runtime.is_computed(list(self._weights.values())):
+            self._read_weights()
+
     def job_ended(self, error: BaseException | None) -> None:
         if not error:
             self._send(None)
@@ -75,16 +86,28 @@ class Observations(Hook):
         self._groups: list[dict[str, Any]] = []
         self._first_rates: list[float] = []
         self._due = _FIRST_STEP
+        self._digest = ""
+        """Of the weights, if they have been read since the last message."""
+
+    @property
+    def _is_compared(self) -> bool:
+        return len(self._rank.active) > 1 and not self._rank.plan.spmd
+
+    def _read_weights(self, *, is_end: bool = False) -> None:
+        moment = "end" if is_end else self._rank.hooks.find(Progress).updates
+        if weights := samples.smallest(self._weights):
+            self._digest = f"{moment} {samples.digest(weights.values())}"
 
     def _send(self, step: int | None) -> None:
         rank = self._rank
-        if len(rank.active) == 1 or rank.plan.spmd:
+        if not self._is_compared:
             return
-        weights = samples.smallest(self._weights)
+        if step is None or all(weight.is_cpu for weight in self._weights.values()):
+            self._read_weights(is_end=step is None)
         models, results = self._results() if step is None else ({}, {})
         observed = Observed(
             step,
-            samples.digest(weights.values()) if weights else "",
+            self._digest,
             self._first_rates + _rates(self._groups),
             self.reduces,
             rank.runtime.waiting_reads(),
@@ -95,6 +118,7 @@ class Observations(Hook):
             results,
         )
         rank.channel.send(observed)
+        self._digest = ""
 
     def _results(self) -> tuple[dict[str, str], dict[str, str]]:
         """After training, a rank's own loss or list of losses is what people mean to return."""
@@ -138,14 +162,19 @@ def _rates(groups: list[dict[str, Any]]) -> list[float]:
 
 def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
-    target = args[1] if len(args) > 1 else kwargs.get("f") or kwargs.get("filename")
+    with harmlessly:
+        _note_save(*args[:2], **kwargs)
+    return result
+
+
+def _note_save(saved: object = None, target: object = None, **options: object) -> None:
     if (rank := context.find()) and not rank.is_child:
+        target = target or options.get("f") or options.get("filename")
         own = rank.hooks.find(Observations)
         own.saves += 1
         own.note_file(own.files, target)
-        if args and samples.has_weights(args[0]):
+        if samples.has_weights(saved):
             own.note_file(own.weight_files, target)
-    return result
 
 
 def _save_on_master(
@@ -154,8 +183,9 @@ def _save_on_master(
     own = context.current().hooks.find(Observations)
     before = own.saves
     original(data, file_or_path, *args, **kwargs)
-    if own.saves == before:
-        own.note_file(own.unwritten, file_or_path)
+    with harmlessly:
+        if own.saves == before:
+            own.note_file(own.unwritten, file_or_path)
 
 
 def _reduce(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import os
-import signal
 import statistics
 import sys
 import threading
@@ -23,10 +22,11 @@ from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.profiles import FIXES, Change, Cost, Kind, Line, Profiled
 from xla_magic.protocol.ranks import Compiled
 from xla_magic.serialization.payload import Payload
+from xla_magic.watching import harmlessly
 from xla_magic.worker import context, frames
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
-from xla_magic.worker.timing.fallbacks import FallbackFinder
+from xla_magic.worker.timing.fallbacks import SEARCH_PAUSE_SECONDS, FallbackFinder
 from xla_magic.worker.timing.lines import NOWHERE, Lines, every_stack
 from xla_magic.worker.timing.recompiles import Recompiles, Site
 
@@ -51,6 +51,11 @@ class _Section:
     compilations: int
     inner: float = 0
     """The seconds of the sections within it."""
+    site: Site | None = None
+    """Where it runs a graph, if it does."""
+    graph: Any = None
+    compile_seconds: float = 0
+    """The rank's total when it began."""
 
 
 class Clock(Hook):
@@ -87,9 +92,6 @@ class Clock(Hook):
         if not self._sampler:
             self._sampler = threading.Thread(None, self._sample_on, "xla_magic clock", daemon=True)
             self._sampler.start()
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGURG, lambda _, frame: self._fallbacks.start(frame))
-                signal.siginterrupt(signal.SIGURG, False)
 
     def optimized(self, optimizer: Any, count: int) -> None:
         if count > self._steps:
@@ -101,11 +103,8 @@ class Clock(Hook):
         self._recompiles.new_inputs.clear()  # They have been through their graphs.
         if not self._steps:
             self._note_step()
-        self._fallbacks.start(sys._getframe())
 
     def cell_ended(self) -> None:
-        self._fallbacks.is_wanted = False
-        self._fallbacks.stop()
         self._runtime.record_lines(False)
 
     def job_ended(self, error: BaseException | None) -> None:
@@ -133,33 +132,52 @@ class Clock(Hook):
 
     def time(self, kind: Kind, call: Callable[[], T], tensors: list[Any] | None = None) -> T:
         """A READ runs the graph of `tensors`, and a DEVICE without any runs all that is pending."""
-        if not self._counts_here():
+        section = None
+        with harmlessly:
+            if self._counts_here():
+                section = self._begin(kind, tensors)
+        if section is None:
             return call()
-        is_own = threading.get_ident() == self._ident
-        frame = sys._getframe(1) if is_own else frames.of(self._ident)[0][0]
+        try:
+            return call()
+        finally:
+            with harmlessly:
+                self._end(section)
+
+    def _begin(self, kind: Kind, tensors: list[Any] | None) -> _Section:
+        frame = self._own_frame()
         line, recompiles = self._lines.innermost(frame), self._recompiles
-        site = graph = None
+        section = _Section(kind, line, 0, self._note_loose_compilations(line))
         if kind is Kind.READ or (kind is Kind.DEVICE and tensors is None):
             # Collectives between CPUs cut a step into several graphs, perhaps at one place.
             self._cuts += kind is Kind.DEVICE and self._cuts < _MOST_CUTS
             key = line, _caller(frame), kind, self._cuts
-            site = recompiles.sites.get(key) or recompiles.sites.setdefault(key, Site(line))
-            graph = recompiles.before(site, tensors)
-        section = _Section(kind, line, time.perf_counter(), self._note_loose_compilations(line))
-        compile_seconds = self._runtime.compile_seconds() if site else 0
+            section.site = recompiles.sites.get(key) or recompiles.sites.setdefault(key, Site(line))
+            section.compile_seconds = self._runtime.compile_seconds()
+            with harmlessly:
+                section.graph = recompiles.before(section.site, tensors)
+        section.began = time.perf_counter()
         self._open.append(section)
+        return section
+
+    def _end(self, section: _Section) -> None:
+        whole = time.perf_counter() - section.began
+        seconds, key = whole - section.inner, (section.line, section.kind, "")
         try:
-            return call()
+            if section.site:
+                seconds -= self._note_run(section.site, section, seconds)
         finally:
-            whole = time.perf_counter() - section.began
-            seconds = whole - section.inner
-            if site:
-                seconds -= self._note_run(site, graph, section, compile_seconds, frame, seconds)
-            self._timed[line, kind, ""] += seconds
-            self._counts[line, kind, ""] += 1
+            self._timed[key] += seconds
+            self._counts[key] += 1
             self._open.pop()
             if self._open:
                 self._open[-1].inner += whole
+
+    def _own_frame(self) -> FrameType:
+        """Give the rank's innermost frame, also in one of autograd's threads."""
+        if threading.get_ident() == self._ident:
+            return sys._getframe(2)
+        return frames.of(self._ident)[0][0]
 
     def doing(self) -> str:
         section = self._open[-1] if self._open[-1:] else None
@@ -235,22 +253,14 @@ class Clock(Hook):
             section.kind in (Kind.READ, Kind.DEVICE) and has_begun and self._runtime.is_compiling()
         )
 
-    def _note_run(
-        self,
-        site: Site,
-        graph: Any,
-        section: _Section,
-        before: float,
-        frame: FrameType | None,
-        most: float,
-    ) -> float:
+    def _note_run(self, site: Site, section: _Section, most: float) -> float:
         """Gives how long it compiled."""
         self._compiled = self._runtime.compilations()
-        has_compiled = self._compiled > section.compilations
-        seconds = min(self._runtime.compile_seconds() - before, most) if has_compiled else 0
-        if not self._recompiles.after(
-            site, graph, seconds, generates=has_compiled and _generates(frame)
-        ):
+        seconds, generates = 0.0, False
+        if self._compiled > section.compilations:
+            seconds = min(self._runtime.compile_seconds() - section.compile_seconds, most)
+            generates = _generates(self._own_frame())
+        if not self._recompiles.after(site, section.graph, seconds, generates=generates):
             if seconds:
                 self._timed[site.line, Kind.COMPILE, ""] += seconds
                 self._counts[site.line, Kind.COMPILE, ""] += 1
@@ -282,16 +292,21 @@ class Clock(Hook):
             self._step_seconds.append(self._step[0] - then)
 
     def _sample_on(self) -> None:
+        """Ranks that share a core take fewer samples each, so that together they cost no more."""
+        pause = _SAMPLE_SECONDS * max(self._rank.plan.siblings / system.cores(), 1)
         while self._running.wait():
             before = time.perf_counter()
-            time.sleep(_SAMPLE_SECONDS)
+            time.sleep(SEARCH_PAUSE_SECONDS if self._fallbacks.is_searching else pause)
             if self._running.is_set():
-                self._sample(time.perf_counter() - max(before, self._began))
+                with harmlessly:
+                    self._sample(time.perf_counter() - max(before, self._began))
 
     def _sample(self, seconds: float) -> None:
-        stacks, waiting = every_stack(), self._open[-1:]
-        if self._fallbacks.look() and self._ident == threading.main_thread().ident:
-            signal.pthread_kill(self._ident, signal.SIGURG)
+        fallback = self._fallbacks.begun()
+        waiting = self._open[-1:]
+        if waiting and waiting[0].kind is not Kind.INPUT:
+            return
+        stacks = every_stack(None if waiting else self._ident)
         if waiting and waiting[0].kind is Kind.INPUT:
             lines = set(map(self._lines.first, stacks.values())) - {NOWHERE, waiting[0].line}
             self._loading.setdefault(waiting[0].line, collections.Counter()).update(lines)
@@ -299,6 +314,8 @@ class Clock(Hook):
             return
         line, code = self._lines.first(stack), stack[0][0]
         path = code.co_filename
+        if fallback:
+            self._fallbacks.sighted(stack[0], fallback)
         self._note_loose_compilations(line)
         if operation := self._fallbacks.places.get(stack[0], ""):
             kind = Kind.FALLBACK

@@ -1,70 +1,61 @@
-"""Finds where operations fall back to the CPU, by tracing for a moment after one has."""
+"""Finds the lines at which operations fall back to the CPU.
+
+The device counts each fallback as it begins, but does not say where. So once a count has grown,
+the sampler looks at the rank much more often for a moment. If a count grows between two looks
+that are close together, the rank is still within that operation at the second.
+"""
 
 from __future__ import annotations
 
-import sys
+import collections
 import time
 from collections.abc import Callable
-from types import CodeType, FrameType
-from typing import Any
+from types import CodeType
 
-_SECONDS, _MOST_LINES = 3.0, 50_000
-_COMPILER = "_dynamo/convert_frame.py"
+Place = tuple[CodeType, int]
+"""The innermost line of Python, which may be a library's."""
+SEARCH_PAUSE_SECONDS = 0.0005
+_CLOSE_SECONDS = 0.01
+_SEARCH_SECONDS = 3.0
+_SIGHTINGS = 2
+"""One may be of the line after a fallback that was very quick."""
+_ENOUGH_SIGHTINGS = 4
 
 
 class FallbackFinder:
-    """`counts` gives how often each operation has fallen back."""
+    """Only the sampler's thread uses it. `counts` says how often each operation fell back."""
 
     def __init__(self, counts: Callable[[], dict[str, int]]) -> None:
         self._counts = counts
-        self.places: dict[tuple[CodeType, int], str] = {}
-        """The operation, by the innermost line of Python, which may be a library's."""
+        self.places: dict[Place, str] = {}
+        """The operation at each place."""
+        self._sightings: collections.Counter[tuple[Place, str]] = collections.Counter()
         self._seen = counts()
-        self._due, self._pause, self._left = 0.0, 5.0, 0
-        self._last: tuple[CodeType, int] | None = None
-        self.is_wanted = False
+        self._searched: set[str] = set()
+        self._looked_at = self._search_until = self._due = 0.0
+        self._pause = 5.0
 
-    def look(self) -> bool:
-        """From another thread. Says whether the rank's should now call `start`."""
-        if self._left or self.is_wanted:
-            return False
+    @property
+    def is_searching(self) -> bool:
+        return time.monotonic() < self._search_until
+
+    def begun(self) -> str:
+        """Name the operation that has only just begun to fall back, if there is one."""
+        now = time.monotonic()
         before, self._seen = self._seen, self._counts()
-        grown = {name for name, count in self._seen.items() if count != before.get(name)}
-        is_due = bool(grown) and (time.monotonic() > self._due or not grown <= before.keys())
-        self.is_wanted = is_due
-        return is_due
+        is_close = now - self._looked_at < _CLOSE_SECONDS
+        self._looked_at = now
+        grown = sorted(name for name, count in self._seen.items() if count != before.get(name))
+        if grown and (now > self._due or not self._searched.issuperset(grown)):
+            self._searched.update(grown)
+            self._pause *= 4
+            self._search_until = now + _SEARCH_SECONDS
+            self._due = self._search_until + self._pause
+        return ", ".join(grown) if is_close else ""
 
-    def start(self, frame: FrameType | None) -> None:
-        if not self.is_wanted or sys.gettrace():  # A debugger has the right of way.
-            return
-        self.is_wanted, self._left, self._last = False, _MOST_LINES, None
-        self._seen, self._end, self._pause = (
-            self._counts(),
-            time.monotonic() + _SECONDS,
-            self._pause * 4,
-        )
-        self._due = self._end + self._pause
-        sys.settrace(self._trace)
-        while frame:
-            frame.f_trace, frame = frame.f_trace or self._trace, frame.f_back
-
-    def stop(self) -> None:
-        self._left = 0
-        if sys.gettrace() == self._trace:
-            sys.settrace(None)
-
-    def _trace(self, frame: FrameType, event: str, _: object) -> Any:
-        if frame.f_code.co_filename.endswith(_COMPILER) or self._left <= 1:
-            self.stop()
-            return None
-        self._left -= 1
-        if (counts := self._counts()) != self._seen:
-            grown = [name for name in counts if counts[name] != self._seen.get(name)]
-            is_known, self._seen = self._last in self.places, counts
-            if self._last:
-                self.places[self._last] = ", ".join(grown)
-            if is_known or time.monotonic() > self._end:  # The loop has come round.
-                self._left = 1
-        running = frame.f_back if event == "return" else frame
-        self._last = (running.f_code, running.f_lineno) if running else None
-        return self._trace
+    def sighted(self, place: Place, operation: str) -> None:
+        self._sightings[place, operation] += 1
+        if self._sightings[place, operation] >= _SIGHTINGS:
+            self.places[place] = operation
+        if self._sightings[place, operation] >= _ENOUGH_SIGHTINGS:  # The loop has come round.
+            self._search_until = 0

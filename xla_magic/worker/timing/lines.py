@@ -16,11 +16,11 @@ Stack = list[tuple[CodeType, int]]
 """With the numbers of the lines, the innermost first."""
 
 
-def every_stack() -> dict[int, Stack]:
+def every_stack(only: int | None = None) -> dict[int, Stack]:
     """By thread. A frame that we kept would keep its tensors, and so change the next graph."""
     return {
         thread: [(own.f_code, number) for own, number in stack]
-        for thread, stack in frames.by_thread().items()
+        for thread, stack in frames.by_thread(only).items()
     }
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from xla_magic.backends.runtime import Runtime
 from xla_magic.protocol.profiles import Change, Kind, Line
+from xla_magic.worker import containers
 
 _WARM_UP = 3
 """A training loop compiles its start, its first step, and a step with the optimizer's state."""
@@ -89,11 +90,7 @@ class Recompiles:
 
 
 def _shapes(value: Any, name: object) -> Iterator[tuple[object, tuple[int, ...]]]:
-    if hasattr(value, "shape") and not getattr(value, "is_nested", False):
+    if containers.is_tensor(value) or containers.is_array(value):
         yield name, tuple(value.shape)
-    elif isinstance(value, Mapping):
-        for key, part in itertools.islice(value.items(), _MOST_INPUTS):
-            yield from _shapes(part, repr(key))
-    elif isinstance(value, list | tuple):
-        for index, part in enumerate(value[:_MOST_INPUTS]):
-            yield from _shapes(part, index)
+    for key, part in containers.entries(value, _MOST_INPUTS):
+        yield from _shapes(part, repr(key) if type(key) in (str, int) else "?")
