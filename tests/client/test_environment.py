@@ -23,6 +23,8 @@ colab.errors = sys.modules['google.colab.errors'] = types.SimpleNamespace(Error=
         ("TPU_WORKER_ID", False),
         ("TPU_LIBRARY_PATH", False),
         ("PATH", False),
+        ("WANDB_SERVICE", False),
+        ("WANDB_PROJECT", True),
     ],
 )
 def test_what_the_notebook_sets_reaches_other_hosts_unless_it_names_this_one(name, is_carried):

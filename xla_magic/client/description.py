@@ -19,8 +19,11 @@ from xla_magic.options.flags import Options
 _MOST_PARAMETERS, _MOST_TEXTS = 200, 2000
 _DEFAULTS = Options()
 _SECRET = re.compile(
-    r"token(?!s|iz)|secret|passw|pwd|credential|auth|(?<![a-z])(api_?)?key(?!s)|pin\b", re.I
+    r"token(?!s|iz)|secret|passw|pwd|credential|auth|(?<![a-z])(api_?)?key(?!s)|pin\b"
+    r"|(?<![a-z])(pw|pass|passphrase|login)(?![a-z])",
+    re.I,
 )
+_CONFIGURATION = re.compile(r"cfg|conf|args(?!\[)|opts|options|params|settings|hyper", re.I)
 texts: collections.OrderedDict[str, str] = collections.OrderedDict()
 """This process's latest text parameters, by the digests under which they are stored."""
 
@@ -43,16 +46,20 @@ def function(program: Program) -> str:
 
 
 def parameters(program: Program, sent: Collection[str]) -> dict[str, str]:
-    """Numbers and plain words. Other short text is stored as a digest, since it may be private."""
+    """Give the numbers, and the short texts. Text may be private, so it is stored as a digest.
+
+    The exception is a plain word in a configuration, such as the name of an optimizer.
+    """
     values = {name: program.namespace[name] for name in sorted(sent)}
     values |= {f"args[{n}]": own for n, own in enumerate(program.call[1] if program.call else ())}
     found: dict[str, str] = {}
     for root, whole in values.items():
+        is_configuration = bool(_CONFIGURATION.search(f"{root} {type(whole).__name__}"))
         for name, value in _fields(root, whole):
             if (
                 len(found) < _MOST_PARAMETERS
                 and not is_secret(name, value)
-                and (text := _small(value))
+                and (text := _small(value, shows_words=is_configuration and name != root))
             ):
                 found[name] = text
     return found
@@ -117,7 +124,7 @@ def _fields(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{name}.{key}", part) for key, part in own.items() if str(key)[:1] != "_")
 
 
-def _small(value: Any) -> str:
+def _small(value: Any, *, shows_words: bool) -> str:
     kind = type(value)
     if kind in (list, tuple) and len(value) <= 8:
         return (
@@ -127,13 +134,13 @@ def _small(value: Any) -> str:
         )
     if isinstance(value, getattr(sys.modules.get("numpy"), "number", ())):
         return str(value)
-    if kind is str and len(value) <= 100 and not re.fullmatch("[A-Za-z]{0,10}", value):
+    is_word = kind is str and shows_words and re.fullmatch("[A-Za-z]{0,10}", value)
+    if kind is str and len(value) <= 100 and not is_word:
         digest = f"<text {hashlib.sha256(value.encode(errors='replace')).hexdigest()[:6]}>"
         texts[digest] = repr(value)
         if len(texts) > _MOST_TEXTS:
             texts.popitem(last=False)
         return digest
-    is_word = kind is str and len(value) <= 100
     return repr(value) if is_word or kind is float or _is_number(value) else ""
 
 

@@ -12,7 +12,7 @@ from xla_magic.protocol.hosts import Environment
 
 _OWN_TO_EACH_HOST = re.compile(
     r"TPU_WORKER_ID|CLOUD_TPU_TASK_ID|(PTXLA_)?TPU_LIBRARY_PATH|(JPY|SSH)_\w+"
-    r"|PATH|PYTHONPATH|LD_LIBRARY_PATH|HOME|TMPDIR|TORCHINDUCTOR_CACHE_DIR"
+    r"|PATH|PYTHONPATH|LD_LIBRARY_PATH|HOME|TMPDIR|TORCHINDUCTOR_CACHE_DIR|WANDB_SERVICE"
 )
 """They name a host, or a place on it."""
 _FIGURES = {"MPLBACKEND": "module://xla_magic.worker.matplotlib_backend"}

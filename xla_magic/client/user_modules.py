@@ -79,7 +79,9 @@ def _files_of(name: str) -> Iterator[tuple[str, Path]]:
         for folder in map(Path, filter(origins.is_users, spec.submodule_search_locations)):
             for path in filter(Path.is_file, folder.rglob("*")):
                 is_wanted = path.suffix == ".py" or path.stat().st_size <= _LARGEST_DATA_FILE
-                if is_wanted and "__pycache__" not in path.parts:
+                # Files such as .env hold secrets, and folders such as .git are of no use there.
+                inner = path.relative_to(folder).parts
+                if is_wanted and not any(part[0] == "." or part == "__pycache__" for part in inner):
                     yield str(name / path.relative_to(folder)), path
     elif spec and spec.has_location and spec.origin and origins.is_users(spec.origin):
         yield Path(spec.origin).name, Path(spec.origin)

@@ -21,7 +21,6 @@ from xla_magic.errors import UsageError
 from xla_magic.export import side_file
 from xla_magic.export.script import Launched, Paths, Script
 from xla_magic.options import parsing
-from xla_magic.serialization import writes
 from xla_magic.serialization.cell_module import CellModule
 from xla_magic.store import folders
 from xla_magic.store.run import Run
@@ -36,17 +35,17 @@ def export(
     """Gives what to tell the user."""
     paths = Paths(Path(path).expanduser())
     _check_paths(paths)
-    with writes.paused():
-        cells, warnings = _cells(session, run, namespace)
-        script = Script(namespace, session.imports, paths, with_secrets)
-        at_start = system.environment_at_start()
-        environment = {name: own for name, own in os.environ.items() if at_start.get(name) != own}
-        text = script.text(run.id, cells, environment)
+    cells, warnings = _cells(session, run, namespace)
+    script = Script(namespace, session.imports, paths, with_secrets)
+    at_start = system.environment_at_start()
+    environment = {name: own for name, own in os.environ.items() if at_start.get(name) != own}
+    text = script.text(run.id, cells, environment)
     if paths.script.stem in {name.partition(".")[0] for name in script.body.imports.modules}:
         raise UsageError(f"{path} would hide the module {paths.script.stem}. Choose another name.")
     try:
-        _replace(paths.side_file, script.body.side_file.write)
-        _replace(paths.script, lambda file: file.write(_signed(text.encode())))
+        mode = 0o600 if with_secrets else 0o666
+        _replace(paths.side_file, script.body.side_file.write, mode)
+        _replace(paths.script, lambda file: file.write(_signed(text.encode())), mode)
     except OSError as error:
         raise UsageError(f"{path} could not be written: {error.strerror}.") from None
     what = f"run {run.id}"
@@ -154,9 +153,10 @@ def _signed(text: bytes) -> bytes:
     return f"{_MARK}{hashlib.sha256(text).hexdigest()[:12]}\n".encode() + text
 
 
-def _replace(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+def _replace(path: Path, write: Callable[[IO[bytes]], object], mode: int) -> None:
     """Whole or not at all, since a script that is running has mapped the old one."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".xla-export-") as folder:
-        with open(new := os.path.join(folder, path.name), "wb") as file:
+        new = os.path.join(folder, path.name)
+        with open(os.open(new, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
             write(file)
         os.replace(new, path)
