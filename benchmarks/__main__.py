@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from benchmarks import drawing, launching, load, models, pods, saving, state, timing
+from benchmarks import drawing, extension, launching, load, models, pods, saving, state, timing
 
 BENCHMARKS = {
     "warm": launching.warm_launch,
@@ -13,6 +13,8 @@ BENCHMARKS = {
     "kept": launching.kept_ranks,
     "parallel": launching.side_by_side,
     "stopping": launching.stopping,
+    "ordinary": extension.ordinary_cells,
+    "helpers": extension.helpers_memory,
     "crowded": state.crowded_notebook,
     "unchanged": state.unchanged_model,
     "array": lambda: load.large_array(512),

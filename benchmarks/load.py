@@ -20,20 +20,18 @@ from benchmarks.measuring import (
     in_turns,
     median_seconds,
     new_kernel,
+    slower_by,
     timed,
 )
-from tests.kernel import ROOT
+from tests.kernel import ROOT, Kernel
 
+_LOOP_PAIRS = 30
 TOUCH = "total = int(data[::4096].sum())"
 LOOP = """
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
 model, x = model.to(device), torch.randn(128, 64).to(device)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-
-def stop_clock():
-    from xla_magic.worker import context, timing
-    context.hook(timing.clock.Clock)._running.clear()
 
 def train(steps, log, together):
     began = time.perf_counter()
@@ -93,31 +91,29 @@ def pushed_array() -> Figures:
 
 
 def training_loop() -> Figures:
-    """The same kept ranks, in turn watched in full and with no bar, log, account or dashboard."""
-    with new_kernel() as kernel:
-        kernel.run(
-            f"{IMPORTS}import time, torch_xla.core.xla_model as xm\nfrom tqdm.auto import tqdm"
-        )
-        kernel.run(f"%%xla_spawn -n 8 --keep{LOOP}")
+    """Two kernels take turns: one watched in full, and one with no monitor, bar, log or view."""
+    with new_kernel() as bare, new_kernel() as watched:
+        sides = {
+            bare: ("--no-monitor --display none", "range({}), lambda loss: None"),
+            watched: ("--display widget", "tqdm(range({})), xla_magic.log"),
+        }
+        for kernel in sides:
+            kernel.run(f"{IMPORTS}import time, torch_xla.core.xla_model as xm")
+            kernel.run("from tqdm.auto import tqdm")
         for label, steps, together in (("all-reduce", 40, True), ("no collective", 160, False)):
-            cells = {
-                "none": f"stop_clock() or train(range({steps}), lambda loss: None, {together})",
-                "widget": f"train(tqdm(range({steps})), xla_magic.log, {together})",
-            }
-            times: dict[str, list[float]] = {mode: [] for mode in cells}
-            for turn in range(31):
-                for mode in sorted(cells, reverse=turn % 2 == 1):
-                    flags = f"--keep --out seconds --display {mode}"
-                    kernel.run(f"%%xla_spawn {flags}\nseconds = {cells[mode]}")
-                    times[mode].append(kernel.value("seconds"))
-            ratios = [ours / bare - 1 for bare, ours in zip(*times.values(), strict=True)][1:]
-            # Of 30 pairs, these two enclose the true median with 95% confidence.
-            low, middle, high = sorted(ratios)[9], statistics.median(ratios), sorted(ratios)[20]
-            step = statistics.median(times["none"]) / steps * 1000
-            yield (
-                f"{label}, {step:.0f} ms a step: watched in full",
-                f"{middle:+.1%} (95%: {low:+.1%} to {high:+.1%})",
-            )
+            times: dict[Kernel, list[float]] = {kernel: [] for kernel in sides}
+            for turn in range(_LOOP_PAIRS):
+                for kernel in list(sides)[:: -1 if turn % 2 else 1]:
+                    flags, arguments = sides[kernel]
+                    if turn % 10 == 0:  # Each set of ranks has a speed of its own.
+                        kernel.run("%xla_stop")
+                        warm_up = f"train({arguments.format(5)}, {together})"
+                        kernel.run(f"%%xla_spawn -n 8 --keep {flags}{LOOP}{warm_up}")
+                    call = f"train({arguments.format(steps)}, {together})"
+                    kernel.run(f"%%xla_spawn --keep --out seconds {flags}\nseconds = {call}")
+                    times[kernel].append(kernel.value("seconds"))
+            step = statistics.median(times[bare]) / steps * 1000
+            yield f"{label}, {step:.0f} ms a step: watched in full", slower_by(*times.values())
 
 
 def output_flood() -> Figures:

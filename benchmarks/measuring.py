@@ -78,3 +78,12 @@ def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
 
 def beside(ours: float, theirs: float, unit: str = "s") -> str:
     return f"{ours:,.{3 if unit == 's' else 0}f} {unit}  ({ours / theirs:.2f}x)"
+
+
+def slower_by(bare: Sequence[float], ours: Sequence[float]) -> str:
+    """Give the median of the pairs' ratios, and two that enclose it with 95% confidence."""
+    ratios = sorted(second / first - 1 for first, second in zip(bare, ours, strict=True))
+    margin = round(len(ratios) / 2 - 0.98 * len(ratios) ** 0.5) - 1
+    low = ratios[margin]
+    high = ratios[-1 - margin]
+    return f"{statistics.median(ratios):+.1%} (95%: {low:+.1%} to {high:+.1%})"

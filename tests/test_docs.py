@@ -37,6 +37,7 @@ OUTCOMES = {
     "across-cells": "len(accuracy) == 8 and min(accuracy) > 0.75 and len(study.trials) == 6",
     "cpu-world": "xla_magic.last_run().ranks[0].output == '2.0\\n'",
     "dashboard": "xla_magic.last_run().ranks[0].metrics['val_loss'][3] == 0.5",
+    "extension": "xla_magic.last_run().profile == []",
     "long-runs": "__import__('glob').glob('checkpoints/save-*/xla_magic.json')",
     "pods": "len(hosts) == 2 and __import__('os').listdir('checkpoints')",
     "speed": "len(xla_magic.last_run().ranks[1].metrics['loss']) == 2",
