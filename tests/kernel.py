@@ -169,8 +169,11 @@ class Kernel:
 for name in [name for name in environ if name.startswith("XLA_MAGIC_")]:
     if name not in {self._settings}:
         del environ[name]""")
+        self.run("""%xla_stop
+for handle in __import__("xla_magic.client.session").client.session.current().runs.unjoined:
+    handle.join()  # Else the next test would find it among its runs.""")
         # %reset collects garbage, which takes a second unless torch's objects are frozen.
-        self.run("%xla_stop\n%reset -f\n__import__('gc').freeze()\nimport xla_magic")
+        self.run("%reset -f\n__import__('gc').freeze()\nimport xla_magic")
 
     def close(self):
         self.client.stop_channels()

@@ -2,6 +2,7 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
 from tests.cells import IMPORTS, RANKS
@@ -106,15 +107,10 @@ def test_ranks_that_ignore_signals_are_gone_after_an_interrupt(kernel):
 
 def test_nothing_outlives_a_killed_fork_server_agent_or_kernel(new_kernel):
     kernel, stubborn = new_kernel(), STUBBORN.replace("-n 2", "-n 2 --backend torch")
-    for victim, said in (("worker.fork_server", "fork server"), ("agent.main", "agent was killed")):
+    for generation, said in enumerate(("fork server", "agent was killed")):
         kernel.run(stubborn)
         pids = started_pids(kernel)
-        named = [
-            process
-            for process in kernel.descendants()
-            if f"xla_magic.{victim}" in process.cmdline()
-        ]
-        min(named, key=lambda process: len(process.parents())).kill()
+        psutil.Process(pids[0]).parents()[generation].kill()
         assert eventually(lambda pids=pids: not any(map(is_alive, pids)))
         assert said in kernel.fail("%xla_wait").error
     kernel.run(stubborn)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 
 import psutil
@@ -57,10 +58,13 @@ def kernel(connected, pod):
 
 def idle_ranks(kernel, flags=""):
     kernel.run(f"%%xla_spawn {kernel.hosts} -n 2 --background {flags}{IDLE}")
-    outputs = eventually(
-        lambda: all(found := kernel.value(f"[r.output for r in {RANKS}] or ['']")) and found, 120
-    )
-    return [int(output) for output in outputs]
+
+    def pids():  # With no name server, torch may print a warning first.
+        outputs = kernel.value(f"[rank.output for rank in {RANKS}] or ['']")
+        found = [re.search(r"^\d+$", output, re.M) for output in outputs]
+        return all(found) and [int(match[0]) for match in found]
+
+    return eventually(pids, 120)
 
 
 def test_checkpoints_on_hosts_that_share_no_files(pod, pods_kernel):
