@@ -57,7 +57,7 @@ def _enter(kernel: Kernel, state: str) -> None:
 
 def helpers_memory() -> Figures:
     """Give the memory that the agent and the fork server have allocated, without mapped files."""
-    with new_kernel(env={"XLA_MAGIC_SPARE_RANKS": "0"}) as kernel:
+    with new_kernel() as kernel:
         for label, imports in (
             ("", "os"),
             (", with transformers' Trainer", "transformers.trainer"),

@@ -44,19 +44,13 @@ def warm_launch() -> Figures:
             f"notebook_launcher(work, num_processes={ranks})",
             f"%%xla_spawn -n {ranks}\n{ONE_OP}",
         )
-        with (
-            new_kernel(ours=False) as peer,
-            new_kernel(env={"XLA_MAGIC_SPARE_RANKS": "0"}) as plain,
-            new_kernel() as spares,
-        ):
-            for kernel in (peer, plain, spares):
-                kernel.run(IMPORTS + LAUNCHER * (kernel is peer))
+        with new_kernel(ours=False) as peer, new_kernel() as ours:
+            peer.run(IMPORTS + LAUNCHER)
+            ours.run(IMPORTS)
             contenders = {
                 "notebook_launcher": timed(peer, theirs, pause),
-                "ours, none forked ahead": timed(plain, cell, pause),
-                "ours, forked ahead": timed(spares, cell, pause),
-                "ours, no pause, none forked ahead": timed(plain, cell, pause, after=cell),
-                "ours, no pause": timed(spares, cell, pause, after=cell),
+                "ours": timed(ours, cell, pause),
+                "ours, no pause": timed(ours, cell, pause, after=cell),
             }
             seconds = in_turns(*contenders.values(), turns=9 if ranks == 8 else 5)
         for label, own in zip(contenders, seconds, strict=True):

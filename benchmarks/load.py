@@ -151,7 +151,7 @@ def quick_start_memory() -> Figures:
     before = peak = allocated()
     jupyter = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"]
     server = subprocess.Popen(jupyter, stderr=subprocess.DEVNULL)
-    with new_kernel(ours=False, env={"XLA_MAGIC_SPARE_RANKS": "0"}) as kernel, server:
+    with new_kernel(ours=False) as kernel, server:
         with concurrent.futures.ThreadPoolExecutor() as pool:
             cells = [cell.source for cell in example.cells if cell.cell_type == "code"]
             running = pool.submit(lambda: [kernel.run(cell) for cell in cells])

@@ -169,7 +169,6 @@ class Host(simulation.Hosts):
         monkeypatch.setattr(origins, "users_modules", lambda: modules_in(folder))
         monkeypatch.setattr(sys, "dont_write_bytecode", True)
         monkeypatch.setenv("CPU_NUM_DEVICES", "1")
-        monkeypatch.setenv("XLA_MAGIC_SPARE_RANKS", "0")
         monkeypatch.chdir(folder)
         monkeypatch.syspath_prepend(folder)
         gc.freeze()  # As the fork server does. A rank looks through all other objects after a job.

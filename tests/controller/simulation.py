@@ -223,7 +223,7 @@ class Simulation(Hosts):
         self.controller.wake()
 
     def spec(self, nprocs=2, hosts="local", env=None, parallel=False, **fields):
-        env = {"XLA_MAGIC_SPARE_RANKS": "0", **(env or {})}
+        env = env or {}
         notebook = _environment(env, str(self.folder))
         request = PlacementRequest(
             notebook, hosts, DeviceRequest(nprocs, "cpu", "torch", parallel=parallel)

@@ -17,7 +17,7 @@ def faulty(request, tmp_path_factory):
     require_xla() if is_cpu else require_virtual_tpu()
     folder, hook = tmp_path_factory.mktemp("faults"), tmp_path_factory.mktemp("hook")
     (hook / "sitecustomize.py").write_text(faults.SITECUSTOMIZE)
-    env = {"PYTHONPATH": str(hook), "XLA_MAGIC_SPARE_RANKS": "0", "XLA_MAGIC_RESCUE_SECONDS": "3"}
+    env = {"PYTHONPATH": str(hook), "XLA_MAGIC_RESCUE_SECONDS": "3"}
     with Kernel(folder, () if is_cpu else on_virtual_tpu("kaggle"), env) as kernel:
         kernel.run("%%xla_spawn -n 2\n1")
         assert eventually(lambda: len(kernel.descendants()) == 2)

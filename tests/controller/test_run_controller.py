@@ -146,15 +146,10 @@ def test_kept_ranks_serve_the_next_run_until_one_dies(simulation):
     assert [job.generation for job in simulation.jobs[::2]] == [0, 0, 1]
 
 
-@pytest.mark.parametrize(("second", "started"), [({}, 4), ({"OTHER": "1"}, 6)])
-def test_spare_ranks_serve_only_a_run_that_would_start_the_same(simulation, second, started):
-    env = {"XLA_MAGIC_SPARE_RANKS": "1"}
-    simulation.run(succeed, env=env)
+def test_no_rank_is_started_ahead_whatever_the_former_setting_says(simulation):
+    assert not simulation.run(succeed, env={"XLA_MAGIC_SPARE_RANKS": "1"}).cause
     simulation.loop.run_until_complete(sleep(1))
-    seen = []
-    at = {0.5: lambda: seen.append(len(simulation.ranks))}
-    simulation.run(lambda rank: sleep(1), env=env | second, at=at)
-    assert seen == [started]
+    assert len(simulation.ranks) == 2
 
 
 @pytest.mark.parametrize(

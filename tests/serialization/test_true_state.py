@@ -300,15 +300,10 @@ OBJECTS = {
         "class A(metaclass=Meta): key = 'a'",
         "A.key, SEEN, type(A)",
     ),
-    "cache": (
-        "import functools, itertools\nnumbers = [1]\n@functools.cache\n"
-        "def first(key): numbers[0] += 1; return numbers[0]\nfirst('a'); first(('b', 1)); first(key=3)",
-        "first('a'), first(('b', 1)), first(key=3), first('new')",
-    ),
-    "bounded cache": (
-        "import functools\nn = [0]\n@functools.lru_cache(2, typed=True)\n"
-        "def f(a, b=0): n[0] += 1; return n[0]\nf(1); f(2, b=1); f(3.0)",
-        "f(2, b=1), f(3.0), f(3), f(1), f.cache_info().currsize",
+    "caches": (
+        "import functools\n@functools.cache\ndef fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)\n"
+        "@functools.lru_cache(2, typed=True)\ndef twice(a): return 2 * a\nfib(9); twice(3)",
+        "fib(60), twice(3.0), twice.cache_parameters(), twice.__wrapped__(1)",
     ),
     "hooks and gradients": (
         "w = torch.ones(2, requires_grad=True); p = nn.Parameter(torch.ones(1))\n"
@@ -352,9 +347,9 @@ def test_awkward_objects_give_the_notebooks_answer(notebook, case):
 
 @pytest.mark.stacks
 def test_what_depends_on_the_version_of_python_gives_the_notebooks_answer(kernel):
-    for case in ("cache", "bounded cache", "enum with attributes", "enum with its own constructor"):
+    for case in ("caches", "enum with attributes", "enum with its own constructor"):
         kernel.run(OBJECTS[case][0])
-        same_answer(kernel, OBJECTS[case][1], flags="--ignore lost-write")  # They count calls.
+        same_answer(kernel, OBJECTS[case][1])
 
 
 def test_a_shell_escape_in_a_function_expands_its_names(kernel):

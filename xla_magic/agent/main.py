@@ -21,7 +21,7 @@ from xla_magic.agent.host_processes import HostProcesses
 from xla_magic.agent.requests import RequestHandler
 from xla_magic.diagnostics import suppress
 from xla_magic.machine import facts
-from xla_magic.protocol.hosts import CheckFresh, Forget, Ping, Reply, Signal, Start, Warm
+from xla_magic.protocol.hosts import Forget, Ping, Signal, Start, Warm
 from xla_magic.protocol.ranks import StopReason
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import AGENT, Frame
@@ -89,10 +89,6 @@ class _Agent:
             case Signal():
                 if processes:
                     processes.signal(message)
-            case CheckFresh(topic):
-                server = self._process_sets[topic].server if topic in self._process_sets else None
-                is_fresh = server is None or server.is_installed()
-                self._uplink.send(Frame.of(Reply(ok=is_fresh), frame.topic))
             case Forget():
                 self._requests.forget(frame.topic)
                 if processes:

@@ -51,7 +51,7 @@ class Launcher:
     def __post_init__(self) -> None:
         self.ranks = list(self.spec.ranks or range(self.placement.layout.first.world_size))
         self.deadline: float | None = None
-        self.last_group: WorkerGroup | None = None
+        self.has_used_ranks = False
         self.live: dict[WorkerGroup, set[tuple[int, int]]] = {}
         """The groups at work, each with the ports that it has on each host."""
         self._path = str(self.recorder.run.directory / folders.MODULE)
@@ -108,8 +108,8 @@ class Launcher:
         group = self.kept.group if self.kept else None
         if not (group and group.master):  # Kept ranks that never got a job have been dismissed.
             links = [host.link for host in place.hosts]
-            group = await self.resources.prewarm.group_for(links, starts)
-        self.last_group = group
+            group = WorkerGroup(links, starts)
+        self.has_used_ranks = True
         if self.kept:
             self.kept.group = group
         group.sources |= spec.sources | ({self._path: spec.cell} if spec.cell else {})

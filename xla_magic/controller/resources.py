@@ -8,7 +8,6 @@ from pathlib import Path
 
 from xla_magic.controller.device_pool import DevicePool
 from xla_magic.controller.hosts.connections import Connections
-from xla_magic.controller.prewarm import Prewarm
 from xla_magic.controller.recompiles import RepeatedCompilation
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.ranks import PatchFailed
@@ -21,7 +20,6 @@ _PRUNE_AFTER_SECONDS = 0.5
 class Resources:
     def __init__(self, connections: Connections | None = None) -> None:
         self.connections = connections or Connections()
-        self.prewarm = Prewarm()
         self.devices = DevicePool()
         self.recorders: dict[Path, Recorder] = {}
         """Those of the live runs."""
@@ -42,8 +40,7 @@ class Resources:
         self._to_prune[environment.cwd] = environment
 
     def close(self) -> None:
-        """End the spare ranks and the agents. The next run starts new ones."""
-        self.prewarm.drop()
+        """End the agents. The next run starts new ones."""
         self.connections.close()
 
     def disown(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from xla_magic import diagnostics, phrases, settings
+from xla_magic import diagnostics, phrases
 from xla_magic.controller import closing_words, event_loop, placement, report
 from xla_magic.controller.hosts import transfers
 from xla_magic.controller.items import Items
@@ -278,7 +278,7 @@ class RunController:
 
     async def _close(self, outcome: Outcome) -> Outcome:
         run = self.recorder.run
-        was_used = bool(self._launcher.last_group)
+        was_used = self._launcher.has_used_ranks
         footer = await self.kept.settle(outcome, was_used=was_used) if self.kept else []
         self._note_compilations(outcome)
         if outcome.cause is Cause.TIME_LIMIT:
@@ -317,9 +317,5 @@ class RunController:
     def _release(self) -> None:
         del self.resources.recorders[self.recorder.run.directory]
         self._held.close()
-        group, self._launcher.last_group = self._launcher.last_group, None
-        if self.resources.is_single_use:
-            return
-        if group and not self.kept and settings.SPARE_RANKS.get(self._environment.env):
-            self.resources.prewarm.prepare_like(group)
-        self.resources.prune_soon(self.spec.placement.notebook)
+        if not self.resources.is_single_use:
+            self.resources.prune_soon(self.spec.placement.notebook)

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from xla_magic import system
 from xla_magic.controller.event_loop import Waiter
-from xla_magic.controller.hosts.link import Link, LinkLost
+from xla_magic.controller.hosts.link import Link
 from xla_magic.protocol.events import Output
 from xla_magic.protocol.hosts import (
-    CheckFresh,
     Exited,
     ProcessPlan,
     Signal,
@@ -55,7 +54,7 @@ class Worker:
 class WorkerGroup(Waiter):
     def __init__(self, links: Sequence[Link], starts: Sequence[Start]) -> None:
         super().__init__()
-        self.links, self.starts = list(links), list(starts)
+        self.links = list(links)
         self.workers: list[Worker] = []
         self.host_failure = ""
         """What went wrong with a whole host."""
@@ -84,15 +83,6 @@ class WorkerGroup(Waiter):
         processes = {worker.process for worker in workers if not worker.exit}
         for link, topic, process in processes:
             link.send(Signal(name, process), topic)
-
-    async def is_fresh(self) -> bool:
-        try:
-            for link, topic in zip(self.links, self._topics, strict=True):
-                if not (await link.request(CheckFresh(topic))).ok:
-                    return False
-        except LinkLost:
-            return False
-        return self.is_whole
 
     async def dismiss(self, seconds: float) -> None:
         """Let idle ranks exit in good order, and kill those that take too long."""

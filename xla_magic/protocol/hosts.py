@@ -80,13 +80,6 @@ class StartFailed(Message):
 
 
 @dataclass(frozen=True)
-class CheckFresh(Message):
-    """Asks whether ranks that were started ahead of time still match what is installed."""
-
-    topic: int
-
-
-@dataclass(frozen=True)
 class Signal(Message):
     name: str
     process: int

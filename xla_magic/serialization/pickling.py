@@ -62,7 +62,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.shares_files = False
         """Whether the other side is on this machine."""
         self.sends_gradients = True
-        self.sends_caches = True
         self.sent: dict[str, Any] = {}
         """The definitions that went by value, by token."""
         self.functions: list[FunctionType] = []
@@ -136,7 +135,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = classes.reduce(value) if self._is_new_class(value) else None
             is_users = True
         elif is_users := self.is_by_value(value):
-            reduced = cached_functions.reduce(value, with_contents=self.sends_caches)
+            reduced = cached_functions.reduce(value)
         else:
             reduced = None
         if reduced is None:

@@ -73,7 +73,6 @@ class _CodePickler(Pickler):
 def _code_of(definition: object, namespace: dict[str, Any]) -> bytes:
     """For a kernel that lacks it. Empty if it is more than code."""
     pickler = _CodePickler(namespace)
-    pickler.sends_caches = False
     with suppress(Exception):
         pickler.dump(definition)
         if pickler.size[0] < _MOST_CODE_BYTES and not pickler.size[1]:
