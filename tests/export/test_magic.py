@@ -89,3 +89,13 @@ def test_a_side_file_that_cannot_be_read_is_explained(tmp_path, content, why):
         (tmp_path / "a.inputs").write_bytes(content)
     with pytest.raises(xla_magic.UsageError, match=why):
         xla_magic.SavedInputs("a.inputs", {"__file__": str(tmp_path / "a.py")})
+
+
+def test_a_script_assigns_to_a_library_only_what_the_notebook_did(kernel):
+    kernel.run("""import json, json.decoder as reading, json.encoder, types
+CFG = types.SimpleNamespace(); CFG.FLAGS = CFG.INFINITY = 1
+reading.WHITESPACE_STR = ' \\t\\n\\r'""")
+    kernel.run("%%xla_spawn -n 1\nCFG, json")
+    kernel.run("%xla_export train.py")
+    script = (kernel.folder / "train.py").read_text()
+    assert ".WHITESPACE_STR = " in script and "encoder.INFINITY" not in script

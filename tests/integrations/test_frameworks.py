@@ -226,3 +226,31 @@ def test_a_trainers_slowness_has_its_cause(kernel, name):
         "[(own.where, own.kind) for own in xla_magic.last_run().profile if own.fix]"
     )
     assert found[0] == (f"line {case.line}", case.kind)
+
+
+def test_a_model_comes_back_without_accelerates_mixed_precision(kernel):
+    kernel.run("""%%xla_spawn -n 1 --out model,was_wrapped --backend xla
+import accelerate
+accelerator = accelerate.Accelerator(mixed_precision='bf16')
+accelerator.native_amp = True  # It is off on XLA's CPU device, and on for a TPU or a GPU.
+model = accelerator.prepare(model)
+model.out.bias.data.fill_(2)
+was_wrapped = 'forward' in vars(model)""")
+    assert kernel.value("was_wrapped, 'forward' in vars(model)") == (True, False)
+    assert kernel.value("model.out.bias.tolist(), str(model(X).dtype)") == (
+        [2] * 3,
+        "torch.float32",
+    )
+
+
+def test_hugging_faces_bars_stay_off(kernel):
+    kernel.run("import huggingface_hub.utils as hub, transformers.utils.logging as logs")
+    look = "hub.are_progress_bars_disabled(), logs.is_progress_bar_enabled()"
+    for switch in (
+        "logs.disable_progress_bar()",
+        "hub.enable_progress_bars()",
+        "logs.enable_progress_bar()",
+    ):
+        kernel.run(switch)
+        kernel.run(f"%%xla_spawn -n 1 --out seen\nseen = {look}")
+        assert kernel.value("seen") == kernel.value(look)

@@ -3,6 +3,8 @@
 import pytest
 
 from tests.cells import IMPORTS
+from xla_magic.serialization.graph.parts import Step
+from xla_magic.serialization.modules import import_log, library_changes
 
 CONFIG = "class C:\n    lr = 1\nLR = 1\nD = {'a': 1}\ndef show(): return C.lr, LR, D['a']\n"
 
@@ -151,3 +153,18 @@ def test_a_librarys_one_generator_or_environment_stands_for_the_ranks(kernel):
     for rank, seen in enumerate(kernel.value("seen")):
         kernel.run(f"np.random.seed({rank})")
         assert seen == kernel.value("permutation(9).tolist(), float(norm.rvs()), 'yes'")
+
+
+def test_a_module_that_could_not_be_recorded_is_named(notebook, folder, monkeypatch):
+    (folder / "odd.py").write_text("RATE = 1")
+    monkeypatch.setattr(import_log, "ImportRecord", lambda *_: 1 / 0)
+    notebook.run("import odd\nodd.RATE = 2")
+    assert notebook.run("%%xla_spawn\n1") == []
+    (warning,) = notebook.run("%%xla_spawn\nodd.RATE")
+    assert "could not read the module `odd`" in warning
+
+
+def test_a_change_to_a_library_that_cannot_be_repeated_gives_a_warning():
+    route = (Step("module", "json"), Step("attribute", "gone"))
+    with pytest.warns(UserWarning, match=r"`json.gone.size` did not reach the rank"):
+        library_changes.apply({library_changes.Place(route, "attribute", "size"): 1}, (), {})

@@ -3,6 +3,8 @@
 import pytest
 
 from tests.cells import IMPORTS, PROBLEM, TORCH
+from xla_magic.client import results
+from xla_magic.errors import UsageError
 
 STEP = """
 model.to(device)
@@ -118,3 +120,83 @@ wrapper, dotted, own = Wrapper(a=1), Dotted(a=2), Own(a=3)
 """)
     notebook.run("%%xla_spawn -n 1 --out wrapper,dotted,own\nown.a += wrapper.a + dotted.a")
     assert notebook.value("wrapper.a, dotted.a, own['a'], vars(own) is own") == (1, 2, 6, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "source"), [("-n 1 --each fold=range(3) --out", "fold"), ("-n 3 --gather", "rank")]
+)
+def test_a_class_keeps_the_values_of_the_item_or_rank_that_defined_it(notebook, flags, source):
+    notebook.run(f"%%xla_spawn {flags} made\nclass Settings: number = {source}\nmade = Settings()")
+    assert notebook.value("[settings.number for settings in made]") == [0, 1, 2]
+
+
+def test_a_function_keeps_the_globals_of_its_item(notebook):
+    notebook.run("%%xla_spawn -n 1 --each fold=range(3) --out show\ndef show(): return fold")
+    assert notebook.value("[function() for function in show]") == [0, 1, 2]
+
+
+def test_a_class_that_is_alike_on_all_ranks_is_one_class(notebook):
+    notebook.run("%%xla_spawn -n 3 --gather made\nclass Settings: sizes = [1]\nmade = Settings()")
+    assert notebook.value("len(set(map(type, made)))") == 1
+
+
+@pytest.mark.parametrize("flags", ["", "--each fold=[0]"])
+@pytest.mark.parametrize(
+    "change", ["net.bias.data.fill_(9)", "net.bias = None", "table[0] = 9", "losses.append(9)"]
+)
+def test_a_runs_results_stay_as_it_gave_them(notebook, flags, change):
+    notebook.run(TORCH + "import xla_magic\nnet = nn.Linear(1, 1)")
+    notebook.run(
+        f"%%xla_spawn -n 1 {flags} --out net,table,losses\n"
+        "net.bias.data.fill_(1); table, losses = np.zeros(1), [2]"
+    )
+    notebook.run(
+        "def look(values):\n"
+        f"    net, table, losses = (values[name]{'[0]' * bool(flags)} for name in ('net', 'table', 'losses'))\n"
+        "    return net.bias.tolist(), table.tolist(), losses\nrun = xla_magic.last_run()"
+    )
+    assert notebook.value("run.results['net'] is net")
+    unpack = "[0], ".join(["net", "table", "losses[0]"]) if flags else "net, table, losses"
+    notebook.run(f"net, table, losses = {unpack}\n{change}")
+    assert notebook.value("look(run.results)") == ([1], [0], [2])
+    for _ in range(2):
+        notebook.run("run.owner.recover(globals())")
+        assert notebook.value("look(globals())") == ([1], [0], [2])
+        notebook.run(f"net, table, losses = {unpack}\n{change}")
+
+
+def test_a_changed_result_that_was_too_large_to_keep_is_named(notebook, monkeypatch, capsys):
+    monkeypatch.setattr(results, "_MOST_KEPT_BYTES", 0)
+    notebook.run("%%xla_spawn -n 1 --out losses\nlosses = [2]")
+    notebook.run("import xla_magic\nxla_magic.last_run().results")
+    assert "Warning" not in capsys.readouterr().err
+    notebook.run("losses.append(9); xla_magic.last_run().results")
+    assert "`losses` has been changed in the notebook" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("holder", ["(net, 1)", "{'model': net}", "functools.partial(print, net)"])
+def test_a_result_may_reach_the_cell_inside_another_variable(notebook, holder):
+    notebook.run(f"{TORCH}import functools\nnet, other = nn.Linear(1, 1), [0]\nheld = {holder}")
+    cell = "\nparts = held.values() if isinstance(held, dict) else getattr(held, 'args', held)\nnext(iter(parts)).bias.data.fill_(3)"
+    assert notebook.run(f"%%xla_spawn -n 1 --out net{cell}") == []
+    assert notebook.value("net.bias.item()") == 3
+    with pytest.raises(UsageError, match="never sets `other`"):
+        notebook.run(f"%%xla_spawn -n 1 --out other{cell}")
+
+
+def test_weights_can_be_loaded_again_and_again_after_gradients_came_back(kernel):
+    kernel.run(
+        TORCH + "import copy\nnet = nn.Linear(2, 1)\nfirst = copy.deepcopy(net.state_dict())"
+    )
+    kernel.run(
+        "%%xla_spawn -n 1 --keep --out net\nnet.to(device)(torch.ones(2, device=device)).backward()"
+    )
+    for _ in range(3):
+        kernel.run("net.load_state_dict(first)")
+        cell = kernel.run(
+            "%%xla_spawn --keep --out seen\n"
+            "seen = net.bias.item(), net.bias.grad.item(), net.bias.grad.device == net.bias.device == device"
+        )
+        assert "Warning" not in cell.text
+        assert kernel.value("seen == (first['bias'].item(), 1, True)")
+    kernel.run("%xla_export train.py")

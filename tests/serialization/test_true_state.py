@@ -273,6 +273,11 @@ def look():
     return memory.lines, logging.getLogger("torch.nn").level, raised, torch.ones(1) / 3, sys.argv
 """)
     same_answer(kernel, "look()")
+    kernel.run("""@pd.api.extensions.register_dataframe_accessor("twice")
+class Twice:
+    def __init__(self, frame): self.frame = frame
+    def total(self): return 2 * int(self.frame.sum().sum())""")
+    same_answer(kernel, "pd.DataFrame({'a': [1, 2]}).twice.total()")
     assert (kernel.folder / "mine.log").read_text() == "on\non\n"
 
 

@@ -46,7 +46,6 @@ _FOR_THE_AGENT = tuple(f'{{"{TAG}":"{own.tag}"'.encode() for own in (NeedsGrace,
 
 class HostProcesses:
     def __init__(self, topic: int, uplink: FrameStream) -> None:
-        self.server: ForkServer | None = None
         self._topic, self._uplink = topic, uplink
         self._channels: dict[int, FrameStream] = {}
         self._pids: dict[int, int] = {}
@@ -60,10 +59,10 @@ class HostProcesses:
     async def start(self, order: Start, servers: ForkServers) -> None:
         self._env = order.warm.environment.env
         try:
-            self.server = await servers.ready(order.warm)
+            server = await servers.ready(order.warm)
             for process in range(len(order.processes)):
                 if not self._forgotten:
-                    await self._fork(self.server, order, process)
+                    await self._fork(server, order, process)
         except (CannotStart, OSError) as error:
             self._send(StartFailed(str(error)), AGENT)
         self._send_diagnostics()

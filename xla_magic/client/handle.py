@@ -44,7 +44,7 @@ class Handle(abc.ABC):
 
     @property
     def results(self) -> dict[str, Any]:
-        return self._loader().finished
+        return self._unchanged_loader().finished
 
     @property
     @abc.abstractmethod
@@ -141,6 +141,16 @@ class Handle(abc.ABC):
     @abc.abstractmethod
     def _loader(self, namespace: dict[str, Any] | None = None) -> ResultLoader: ...
 
+    def _unchanged_loader(self, namespace: dict[str, Any] | None = None) -> ResultLoader:
+        loader = self._loader(namespace)
+        for name in loader.undo_changes(self.run):
+            print(
+                f"Warning: `{name}` has been changed in the notebook since run {self.run.id} gave "
+                "it. The run's results were too large to keep twice, so this is the changed one.",
+                file=sys.stderr,
+            )
+        return loader
+
     def _error(self) -> Exception:
         return SpawnError(self.run.report, self.run.culprit, self.run)
 
@@ -150,17 +160,18 @@ class Handle(abc.ABC):
         if self.run.state != RunState.SUCCEEDED and self.run.cause != Cause.TIME_LIMIT:
             self.join()
             raise self._error()
-        if not self._is_delivered:
+        if self._is_delivered:
+            results = self.results
+        else:
             self._deliver(namespace, is_late=False)
+            results = self._loader(namespace).finished
         self.join()
         if RETURN_VALUE not in self.run.gathers:
-            return self.results
-        return self.results.get(
-            RETURN_VALUE, [] if self.run.items else [None] * self.run.world_size
-        )
+            return results
+        return results.get(RETURN_VALUE, [] if self.run.items else [None] * self.run.world_size)
 
     def _deliver(self, namespace: dict[str, Any] | None, *, is_late: bool) -> dict[str, Any]:
-        loader = self._loader(namespace)
+        loader = self._unchanged_loader(namespace)
         originals, self.originals, self._is_delivered = self.originals, Graph(), True
         if (is_late or self.is_in_background) and originals.changes():
             originals = Graph()  # What the notebook did to them meanwhile is not to be lost.

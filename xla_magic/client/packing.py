@@ -53,5 +53,6 @@ def pack(
             given,
             outs,
             draft,
+            options.results,
         )
     )

@@ -22,6 +22,8 @@ from xla_magic.store.run import Run
 
 _Problems = dict[str, list[int]]
 """The ranks that have each."""
+_MOST_KEPT_BYTES = 64 << 20
+_MOST_WATCHED_OBJECTS = 20_000
 
 
 class ResultLoader:
@@ -51,6 +53,11 @@ class ResultLoader:
         self._ahead: dict[int, dict[str, Any]] = {}
         """Those that finished although an earlier one has not."""
         self._failed_item = -1
+        self._pickles: list[tuple[dict[int, bytes], int, bool]] = []
+        """Copies of what has arrived, each with its item and whether that is whole."""
+        self._received_bytes = 0
+        self._delivered: dict[str, Graph] = {}
+        """The state of each value when it was put into the notebook."""
 
     @classmethod
     def of_stored(cls, run: Run, context: UnpickleContext) -> ResultLoader:
@@ -90,6 +97,10 @@ class ResultLoader:
 
     def receive(self, outcome: Outcome, item: int) -> Outcome:
         active = [status for status in outcome.statuses if status.is_active]
+        self._received_bytes += sum(len(status.results) for status in active)
+        pickles = {}
+        if self._has_all_pickles:  # Loading them uses them up.
+            pickles = {status.rank: bytes(status.results) for status in active}
         values, problems = self._load({status.rank: status.results for status in active})
         for status in active:
             status.results = bytearray()
@@ -100,6 +111,7 @@ class ResultLoader:
             lacking = (n for own in active for n in self._gathers if n not in own.result_names)
             self._with_gaps = {name: values.pop(name) for name in values.keys() & {*lacking}}
         self._take(values, item, is_whole=not outcome.cause)
+        self._pickles.append((pickles, item, not outcome.cause))
         if item + 1 >= max(self.next_item, max(self._ahead, default=-1) + 1):
             self.last_expression = active[0].finished.value if active and active[0].finished else {}
         if self.exception is not None and item > self._failed_item:
@@ -133,7 +145,39 @@ class ResultLoader:
                 lambda held, own: id(held) in loaded or tracking.are_alike(held, own)
             )
         self.merged = copies.keys() & originals.nodes.keys()
+        for name, value in values.items():
+            self._delivered[name] = Graph(reads_data=self._has_all_pickles, is_passive=True)
+            self._delivered[name].add([value], _MOST_WATCHED_OBJECTS)
         return values
+
+    def undo_changes(self, run: Run) -> list[str]:
+        """Load the results again if the notebook has changed one since it was delivered.
+
+        Give the names of those that stay changed, since neither memory nor the folder has a copy.
+        """
+        changed = [name for name, graph in self._delivered.items() if graph.changes()]
+        if not changed:
+            return []
+        if self._pickles and self._has_all_pickles and not run.first_item:
+            again = ResultLoader(
+                self._outs, self._gathers, self._context, has_items=self._has_items
+            )
+            for pickles, item, is_whole in self._pickles:
+                values, _ = again._load({rank: bytearray(data) for rank, data in pickles.items()})
+                again._take(values, item, is_whole=is_whole)
+        elif run.stored and len(run.stored) >= run.finished_items:
+            again = ResultLoader.of_stored(run, self._context)
+        else:
+            return changed
+        self.values = again.values
+        self._ahead = again._ahead
+        self._unfinished = again._unfinished
+        self._delivered = {}
+        return []
+
+    @property
+    def _has_all_pickles(self) -> bool:
+        return self._received_bytes <= _MOST_KEPT_BYTES
 
     def _take(self, values: dict[str, Any], item: int, *, is_whole: bool) -> None:
         """A retry that fails early does not wipe out what the attempt before it had."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import re
 import textwrap
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from xla_magic.export.body import Body
@@ -16,6 +17,7 @@ from xla_magic.serialization.graph.parts import Route, Step
 from xla_magic.serialization.graph.tracking import Walker
 from xla_magic.serialization.modules.import_log import ImportRecord
 from xla_magic.serialization.modules.library_changes import Place
+from xla_magic.serialization.modules.vocabulary import cell_texts
 
 
 def note_modules(body: Body, snapshot: Snapshot, records: Iterable[ImportRecord]) -> None:
@@ -57,14 +59,31 @@ def of_modules(body: Body, snapshot: Snapshot, records: Iterable[ImportRecord]) 
                 body.statements.extend(list(_lines(body, body.follow(route), change, value)))
 
 
-def of_libraries(body: Body, found: dict[Place, Any]) -> dict[Place, Any]:
-    """Gives those that are entries of registries, and not written."""
-    for place, value in found.items():
-        if place.how == "attribute":
-            body.statements.append(
-                body.assignment(f"{body.follow(place.route)}.{place.key}", value)
-            )
-    return {place: value for place, value in found.items() if place.how != "attribute"}
+def of_libraries(
+    body: Body, changes: dict[Place, Any], namespace: Mapping[str, Any]
+) -> dict[Place, Any]:
+    """Write the assignments that the notebook made. Give the rest, for the side file.
+
+    The rest are entries of registries, and plain values that may be the library's own.
+    """
+    rest = {}
+    for place, value in changes.items():
+        is_plain = type(value) in kinds.ATOMS
+        if place.how == "attribute" and (not is_plain or _is_assigned(place, namespace)):
+            target = f"{body.follow(place.route)}.{place.key}"
+            body.statements.append(body.assignment(target, value))
+        else:
+            rest[place] = value
+    return rest
+
+
+def _is_assigned(place: Place, namespace: Mapping[str, Any]) -> bool:
+    """Say whether a cell has `owner.attribute = ...`, with the owner under any of its names."""
+    owner = Walker({}).follow(place.route)
+    owners_name = str(place.route[-1].key).rpartition(".")[2]
+    assignment = re.compile(rf"(\w+)\.{re.escape(place.key)}\s*=[^=]")
+    names = {name for text in cell_texts(namespace) for name in assignment.findall(text)}
+    return any(name == owners_name or namespace.get(name, place) is owner for name in names)
 
 
 def between_kept_cells(body: Body, snapshot: Snapshot, set_in_ranks: Collection[str]) -> list[str]:

@@ -148,7 +148,8 @@ class Script:
         for name in (*snapshot.modules, *submodules):
             body.imports.need(name)
         changes.of_modules(body, snapshot, records)
-        state = payload.process_state, changes.of_libraries(body, payload.library_changes)
+        unwritten = changes.of_libraries(body, payload.library_changes, self.notebook)
+        state = payload.process_state, unwritten
         key = body.side_file.add(_STATE, state) if any(state) else ""
         body.catch_up()
         note = "  # The random generators and settings, as at the launch." * is_first

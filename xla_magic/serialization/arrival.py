@@ -242,7 +242,8 @@ def _place_like_predecessors(change: Change, target: object) -> None:
 
 def _library_matches(linked: Iterable[tuple[library_changes.Place, Any]]) -> Iterable[Match]:
     for place, copy in linked:
-        with suppress(Exception):  # The notebook may have put it there, and then it has no twin.
+        # The notebook may have put it there, and then it has no twin.
+        with suppress(ImportError, AttributeError):
             if type(own := library_changes.look_up(place)) is type(copy):
                 change = changes.whole(parts.read(copy))
                 change.is_whole = False

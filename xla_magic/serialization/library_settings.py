@@ -41,6 +41,15 @@ def _set_attributes(module: object, values: dict[str, object]) -> None:
         setattr(module, name, value)
 
 
+def _are_bars_off(module: Any) -> bool:
+    return bool(module.are_progress_bars_disabled())
+
+
+def _turn_bars_off(module: Any, are_off: bool) -> None:
+    if are_off != _are_bars_off(module):
+        (module.disable_progress_bars if are_off else module.enable_progress_bars)()
+
+
 _SETTINGS = {
     "recursion": _Setting(
         "sys", lambda m: m.getrecursionlimit(), lambda m, limit: m.setrecursionlimit(limit)
@@ -85,6 +94,18 @@ _SETTINGS = {
     ),
     "transformers": _Setting(
         "transformers.utils.logging", lambda m: m.get_verbosity(), lambda m, n: m.set_verbosity(n)
+    ),
+    "transformers' bars": _Setting(
+        "transformers.utils.logging",
+        lambda m: {"_tqdm_active": m.is_progress_bar_enabled()},
+        _set_attributes,  # Its own function would switch the Hub's bars too.
+    ),
+    "hub's bars": _Setting("huggingface_hub.utils.tqdm", _are_bars_off, _turn_bars_off),
+    "datasets' bars": _Setting("datasets.utils.tqdm", _are_bars_off, _turn_bars_off),
+    "datasets' cache": _Setting(
+        "datasets.fingerprint",
+        lambda m: m.is_caching_enabled(),
+        lambda m, is_on: m.enable_caching() if is_on else m.disable_caching(),
     ),
 }
 

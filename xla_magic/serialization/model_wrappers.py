@@ -1,4 +1,4 @@
-"""Takes off what torch_xla's FSDPv2 and recomputation put on a model, since that needs XLA."""
+"""Takes off a result what only its rank can use: FSDPv2, recomputation, Accelerate's autocast."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from xla_magic.serialization.definitions import Reduced
 from xla_magic.serialization.graph import kinds
 
 _RECOMPUTED = ("_xla_checkpointed_forward_original", "_xla_checkpointed_forward_no_kwargs")
+_MIXED_PRECISION = "_original_forward"
 
 
 def reduce(value: Any) -> Reduced | None:
@@ -23,15 +24,19 @@ def reduce(value: Any) -> Reduced | None:
         return operator.getitem, ((value._orig_module,), 0)
     state, hooks = dict(vars(value)), vars(value).get("_backward_hooks", {})
     own = {key: hook for key, hook in hooks.items() if not _is_torch_xlas(hook)}
-    if len(own) == len(hooks) and _RECOMPUTED[0] not in state:
+    if len(own) == len(hooks) and state.keys().isdisjoint((_RECOMPUTED[0], _MIXED_PRECISION)):
         return None
     state["_backward_hooks"] = collections.OrderedDict(own)
     state["_is_full_backward_hook"] = state["_is_full_backward_hook"] if own else None
-    if forward := state.get(_RECOMPUTED[0]):
-        for name in (*_RECOMPUTED, "forward"):
-            del state[name]
-        if getattr(forward, "__func__", None) is not type(value).forward:
-            state["forward"] = forward
+    # Recomputation may be put on a model that Accelerate has wrapped, or the other way round.
+    forwards = [state[name] for name in (_RECOMPUTED[0], _MIXED_PRECISION) if name in state]
+    if forwards:
+        for name in (*_RECOMPUTED, _MIXED_PRECISION, "forward"):
+            state.pop(name, None)
+        if all(
+            getattr(forward, "__func__", None) is not type(value).forward for forward in forwards
+        ):
+            state["forward"] = forwards[0]
     _, _, _, *rest = library_objects.reduce(value) or (None,) * 3
     return copyreg.__newobj__, (type(value),), state, *rest  # type: ignore[attr-defined]
 

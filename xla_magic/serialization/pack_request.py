@@ -34,6 +34,8 @@ class PackRequest:
     """The variables whose objects are to be changed in place by what comes back."""
     draft: Draft | None = None
     """For kept ranks. What they have in its latest form is left out."""
+    results: tuple[str, ...] = ()
+    """All the variables that are to come back."""
 
 
 @dataclass

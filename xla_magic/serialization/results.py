@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -18,7 +19,7 @@ from xla_magic.serialization import (
 )
 from xla_magic.serialization.definitions import Reduced
 from xla_magic.serialization.followed_globals import FollowedGlobals
-from xla_magic.serialization.graph import kinds, tracking
+from xla_magic.serialization.graph import fingerprints, kinds, tracking
 from xla_magic.serialization.pickle_buffers import Fills, PickleBuffers
 from xla_magic.serialization.pickling import Pickler
 from xla_magic.serialization.unpickling import UnpickleContext
@@ -52,10 +53,10 @@ class _ResultPickler(Pickler):
         return reduced
 
     def new_token(self, definition: Any) -> str:
-        """A class that the cell defined is one class in the notebook, from whichever rank."""
+        """A class from the cell is one class in the notebook, if all ranks made it alike."""
         name = definition.__qualname__
         if self._rank.namespace.get(name) is definition:
-            return f"{self._run}:{name}"
+            return f"{self._run}:{name}:{_digest_of_values(definition)}"
         return f"{self._run}:{self._rank.rank}:{id(definition)}"
 
 
@@ -68,6 +69,24 @@ class _CodePickler(Pickler):
             if not all(callable(part) or hasattr(part, "__get__") for part in own.values()):
                 raise ValueError
         return super().reduce_definition(value)
+
+
+def _digest_of_values(definition: object) -> str:
+    """Tell `class Settings: seed = rank` on one rank from the same on another."""
+    digest = hashlib.sha256()
+    for name, part in vars(definition).items():
+        if kinds.of(part) is kinds.Kind.DATA and not is_on_device(part):
+            digest.update(fingerprints.memory(part))
+        elif name[:2] != "__" and _is_literal(part):
+            digest.update(ascii((name, part)).encode())
+    return digest.hexdigest()[:12]
+
+
+def _is_literal(value: object) -> bool:
+    containers = (*kinds.CONTAINERS, tuple)
+    if type(value) not in containers:
+        return type(value) in kinds.ATOMS
+    return all(type(part) in containers for part in tracking.walk([value], _MOST_SEARCHED))
 
 
 def _code_of(definition: object, namespace: dict[str, Any]) -> bytes:

@@ -100,7 +100,9 @@ def _placed(tensor: Any, requires_grad: bool, before: str = "cpu") -> Any:
 
 def _add(tensor: Any, extras: dict[str, Any]) -> None:
     for name, part in extras.items():
-        if name == "grad" or tensor.requires_grad:
+        if name == "grad":  # A kept rank has the gradient already, and has moved it to its device.
+            tensor.grad = part.to(tensor.device)
+        elif tensor.requires_grad:
             setattr(tensor, name, part)
 
 

@@ -85,7 +85,7 @@ class _Packing:
         self.add_wanted(is_optional=False)
         module_changes = self.add_changes()
         self.add_subclasses()
-        self.want(request.names.asked_for, NameSet())
+        self.want([*request.names.asked_for, *self.results_within_others()], NameSet())
         self.add_wanted(is_optional=True)
         self.check_plan()
         submodules = sorted(self.submodules(request.namespace[name] for name in self.seen))
@@ -227,6 +227,14 @@ class _Packing:
                 if not (self.draft and self.draft.is_current(name)):
                     self.add(name, sure, is_optional=is_optional)
 
+    def results_within_others(self) -> list[str]:
+        """Name the results that the cell gets inside another variable, as in `train(*args)`."""
+        namespace = self.request.namespace
+        unsent = {*self.request.results} - self.seen - self.request.names.binds
+        objects = [name for name in unsent if kinds.of(namespace.get(name)) is not Kind.VALUE]
+        pickled = self.pickler.memo.copy() if objects else {}
+        return [name for name in objects if id(namespace[name]) in pickled]
+
     def check_plan(self) -> None:
         """Begin again if the pickle has shown something that had to be known from its start."""
         plan, packed, request = self.plan, self.packed, self.request
@@ -265,6 +273,12 @@ class _Packing:
                     f"`{name}` cannot be pickled, so each rank imports its own, without what the "
                     "notebook did to it. If they need that, repeat it in the cell."
                 )
+        unrecorded = self.request.imports.log.unrecorded if self.request.imports else set()
+        for name in sorted(unrecorded & self.packed.modules):
+            self.warn(
+                f"xla_magic could not read the module `{name}` when it was imported, so the ranks "
+                "may lack what the notebook has changed in it. Repeat such changes in the cell."
+            )
         if text := uncarried.warning(self.pickler, self.spans, lambda: self.pickled):
             self.warn(text)
 

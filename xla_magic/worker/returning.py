@@ -27,7 +27,7 @@ def send_results(rank: RankContext, names: list[str]) -> dict[str, str]:
     buffers, problems = results.pack(
         names,
         rank.unpickle_context,
-        job.run,
+        f"{job.run}/{job.item}/{job.attempt}",  # Each attempt defines classes of its own.
         with_identities=rank.number == job.active[0] and bool(job.outs),
     )
     for piece in buffers.pieces(CHUNK_BYTES):

@@ -15,7 +15,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
-from xla_magic import origins
+from xla_magic import diagnostics, origins
 from xla_magic.diagnostics import suppress
 from xla_magic.serialization import process_state
 from xla_magic.serialization.graph.tracking import Graph
@@ -60,6 +60,8 @@ class ImportLog:
     def __init__(self) -> None:
         self._records: dict[str, ImportRecord] = {}
         self._seen: dict[str, ModuleType] = {}
+        self.unrecorded: set[str] = set()
+        """The modules that could not be read. A launch that needs one warns of it."""
 
     def start(self) -> None:
         if self not in sys.meta_path and PathFinder in sys.meta_path:
@@ -95,8 +97,8 @@ class ImportLog:
             loader.exec_module(module)
             self._seen = {}
             if sys.modules.get(name) is module and not self._is_library(name):
-                with suppress(Exception):  # The user's import goes on, whatever its objects raise.
-                    self._records[name] = ImportRecord(module, source or b"", conditions)
+                self.unrecorded.discard(name)
+                self._record(name, module, source, conditions)
 
         vars(loader)["exec_module"] = execute
         return spec
@@ -123,9 +125,15 @@ class ImportLog:
             if name in known and known[name].module is module:
                 self._records[name] = known[name]
                 continue
-            with suppress(Exception):
-                path = str(module.__file__)
-                self._records[name] = ImportRecord(module, _read(path) or b"", {}, _is_newer(path))
+            path = str(module.__file__)
+            self._record(name, module, _read(path), {}, _is_newer(path))
+
+    def _record(self, name: str, module: ModuleType, source: bytes | None, *rest: Any) -> None:
+        try:
+            self._records[name] = ImportRecord(module, source or b"", *rest)
+        except Exception as error:  # The user's import goes on, whatever its objects raise.
+            diagnostics.note_error(error)
+            self.unrecorded.add(name)
 
 
 def _read(path: str) -> bytes | None:

@@ -11,6 +11,7 @@ import functools
 import importlib
 import itertools
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -140,8 +141,10 @@ def is_users(value: Any, depth: int = 2) -> bool:
         within = list(itertools.islice(tuple.__iter__(value), 8))
     elif kind in (MethodType, functools.partial, property, staticmethod, classmethod):
         within = list(parts.read(value).attributes.values())
-    else:
-        return origins.is_users_definition(kind)
+    elif origins.is_users_definition(kind):
+        return True
+    else:  # A library's descriptor may hold the user's class, as an accessor of pandas does.
+        within = list(_dictionary(value).values()) if "__get__" in vars(kind) else []
     return bool(depth) and any(is_users(own, depth - 1) for own in within)
 
 
@@ -173,21 +176,30 @@ def apply(
 
 
 def _put(place: Place, value: Any, originals: dict[tuple[int, Any], Any], _: object) -> None:
-    with suppress(Exception):  # This runs inside the user's `import`.
-        owner, key = _follow(place.route), place.key
-        if place.how == "member":
-            if (value is _ABSENT) == (key in owner):
-                add = owner.add if isinstance(owner, set) else owner.append
-                (owner.remove if value is _ABSENT else add)(key)
-            return
-        is_item = place.how == "item"
-        held = (owner if is_item else _dictionary(owner)).get(key, _ABSENT)
-        first = originals.setdefault((id(owner), key), held)
-        write: Callable[..., object] = type(owner).__setitem__ if is_item else setattr
-        if (value := first if value is _ABSENT else value) is not _ABSENT:
-            write(owner, key, value)
-        else:
-            (parts.delete_item if is_item else parts.delete_attribute)(owner, key)
+    try:
+        _write(place, value, originals)
+    except Exception as error:  # This runs inside the user's `import`.
+        warnings.warn(
+            f"The notebook's `{place}` did not reach the rank. {type(error).__name__}: {error}",
+            stacklevel=1,
+        )
+
+
+def _write(place: Place, value: Any, originals: dict[tuple[int, Any], Any]) -> None:
+    owner, key = _follow(place.route), place.key
+    if place.how == "member":
+        if (value is _ABSENT) == (key in owner):
+            add = owner.add if isinstance(owner, set) else owner.append
+            (owner.remove if value is _ABSENT else add)(key)
+        return
+    is_item = place.how == "item"
+    held = (owner if is_item else _dictionary(owner)).get(key, _ABSENT)
+    first = originals.setdefault((id(owner), key), held)
+    write: Callable[..., object] = type(owner).__setitem__ if is_item else setattr
+    if (value := first if value is _ABSENT else value) is not _ABSENT:
+        write(owner, key, value)
+    else:
+        (parts.delete_item if is_item else parts.delete_attribute)(owner, key)
 
 
 def _follow(route: Route) -> Any:
