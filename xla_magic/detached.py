@@ -33,7 +33,7 @@ from xla_magic.protocol.hosts import Environment, Forget, Ping, Reply
 from xla_magic.protocol.ranks import LITERAL
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import Frame
-from xla_magic.store import folders, pruning
+from xla_magic.store import folders, history
 from xla_magic.store.recorder import Recorder
 
 _LOOK_SECONDS = 0.1
@@ -124,7 +124,7 @@ class _Controller:
             asyncio.get_running_loop().add_signal_handler(number, _stop, controller)
         with system.marked(facts.DETACHED + recorder.run.id):
             await _run(controller)
-        await in_thread(lambda: pruning.prune(spec.placement.notebook))
+        await in_thread(lambda: history.prune(spec.placement.notebook))
 
     def _from_here(self, spec: RunSpec) -> RunSpec:
         """This host takes the place of the notebook's machine."""

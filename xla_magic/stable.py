@@ -26,10 +26,19 @@ _PLACES = {
     "fill class": ["serialization.classes._fill"],
     "fill dispatcher": ["serialization.definitions._fill"],
     "fill function and globals": ["serialization.pickling._set_with_globals"],
-    "followed globals": ["serialization.followed_globals._arrive"],
+    "followed globals": [
+        "serialization.unpickling._arrive",
+        "serialization.followed_globals._arrive",
+    ],
     "function": ["serialization.definitions._function"],
-    "cached function": ["serialization.cached_functions._cached"],
-    "fill cached function": ["serialization.cached_functions._fill_cache"],
+    "cached function": [
+        "serialization.definitions._cached",
+        "serialization.cached_functions._cached",
+    ],
+    "fill cached function": [
+        "serialization.definitions._fill_cache",
+        "serialization.cached_functions._fill_cache",
+    ],
     "library's original": ["serialization.pickling._as_first_imported"],
     "set attributes": ["serialization.definitions.set_attributes"],
     "without subclass hooks": ["serialization.classes._quietly"],
@@ -46,8 +55,11 @@ _PLACES = {
     "tensor on device": ["serialization.tensors._placed"],
     "typed storage": ["serialization.tensors._typed_storage"],
     # Other objects.
-    "empty object": ["serialization.attribute_dicts._empty"],
-    "fill object": ["serialization.attribute_dicts._fill"],
+    "empty object": [
+        "serialization.library_objects._empty",
+        "serialization.attribute_dicts._empty",
+    ],
+    "fill object": ["serialization.library_objects._fill", "serialization.attribute_dicts._fill"],
     "host lock": ["serialization.rank_dependent_objects.HostLock"],
     "log handler": ["serialization.loggers._handler"],
     "mesh": ["serialization.rank_dependent_objects._mesh"],

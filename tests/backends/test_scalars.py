@@ -1,6 +1,6 @@
 import torch
 
-from xla_magic.backends.scalars import Scalars
+from xla_magic.backends.runtime import Scalars
 
 
 def test_a_kept_scalar_is_read_as_it_was():

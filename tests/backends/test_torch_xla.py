@@ -127,14 +127,12 @@ def test_the_launch_barrier_that_jax_leaves_is_undone_in_the_ranks(kaggle):
 
 
 def test_a_second_run_gets_no_error_from_a_cache_and_is_told_once_what_keep_would_save(kaggle):
-    kaggle.run(
-        IMPORTS + "from xla_magic.controller import recompiles\nrecompiles.WORTH_SECONDS = 0"
-    )
+    kaggle.run(IMPORTS + "from xla_magic.controller import resources\nresources.WORTH_SECONDS = 0")
     cell = "%%xla_spawn -n 2 --env XLA_MAGIC_CACHE_GB=1\n(torch.ones({}, device=device) * 3).sum().item();"
     try:
         texts = [kaggle.run(cell.format(size)).text for size in (71, 72, 72, 72)]
     finally:
-        kaggle.run("recompiles.WORTH_SECONDS = 10")
+        kaggle.run("resources.WORTH_SECONDS = 10")
     assert ["--keep avoids that" in text for text in texts] == [False, False, True, False]
     assert not any("deserialize" in text for text in texts)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from xla_magic.client import colab_secrets, environment, user_modules
+from xla_magic.client import environment, user_modules
 from xla_magic.protocol.hosts import Environment
 
 COLAB = """
@@ -57,4 +57,4 @@ def test_colab_is_asked_for_the_token_only_if_the_hub_may_be_used(
 ):
     (tmp_path / "mine.py").write_text("def load():\n    import transformers")
     monkeypatch.syspath_prepend(tmp_path)
-    assert any(map(colab_secrets._uses_hub, user_modules.imports([module]))) == asks
+    assert any(map(environment._uses_hub, user_modules.imports([module]))) == asks

@@ -7,7 +7,7 @@ from asyncio import sleep
 import pytest
 
 from xla_magic import UsageError
-from xla_magic.controller.kept_group import KeptGroup
+from xla_magic.controller.worker_group import KeptGroup
 from xla_magic.protocol import hosts, messages
 from xla_magic.protocol.events import Cause
 from xla_magic.protocol.ranks import CanSave, Compiled

@@ -20,7 +20,7 @@ from xla_magic.protocol.events import (
     Shown,
 )
 from xla_magic.protocol.hosts import Environment
-from xla_magic.store import folders, history, pruning
+from xla_magic.store import folders, history
 from xla_magic.store.recorder import Recorder
 from xla_magic.views import stored_logs
 
@@ -96,7 +96,7 @@ def test_pruning_spares_live_runs_and_the_users_files(tmp_path, monkeypatch, nam
     live = record(tmp_path, b"live", ends=False)
     annotated, old, *newest = (record(tmp_path, bytes(100_000)).run.directory for _ in range(4))
     (annotated / "notes.txt").write_text("mine")
-    pruning.prune(environment(tmp_path))
+    history.prune(environment(tmp_path))
     live.close()
     assert live.run.ranks[0].log.exists()
     assert [path.name for path in annotated.iterdir()] == ["notes.txt"]
@@ -112,7 +112,7 @@ def test_another_kernels_live_run_is_seen_and_not_pruned(kernel, monkeypatch):
     )
     monkeypatch.setenv("XLA_MAGIC_KEEP_RUNS", "1")
     ours = record(kernel.folder).run.directory
-    pruning.prune(environment(kernel.folder))
+    history.prune(environment(kernel.folder))
     assert folders.directories(str(kernel.folder)) == [theirs, ours]
 
 
@@ -125,7 +125,7 @@ def test_a_folder_is_listed_only_once_it_tells_of_a_live_run(tmp_path, monkeypat
     def look_first(*args):
         patch.undo()
         record(tmp_path)
-        pruning.prune(environment(tmp_path))
+        history.prune(environment(tmp_path))
         seen.extend(history.load(path).state for path in folders.directories(str(tmp_path)))
         return original(*args)
 
@@ -220,7 +220,7 @@ def test_a_newer_format_asks_for_an_upgrade_and_is_never_pruned(tmp_path, monkey
         stored_logs.text(history.load(events.parent), None)
     monkeypatch.setenv("XLA_MAGIC_KEEP_RUNS", "1")
     record(tmp_path)
-    pruning.prune(environment(tmp_path))
+    history.prune(environment(tmp_path))
     assert events.exists()
 
 

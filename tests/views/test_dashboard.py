@@ -24,7 +24,7 @@ from xla_magic.protocol.events import (
 from xla_magic.store.run import Run
 from xla_magic.store.screen import Line
 from xla_magic.views import dashboard, logs, readings
-from xla_magic.views.merging import merge
+from xla_magic.views.logs import merge
 
 
 def clean_html(text):

@@ -1,4 +1,4 @@
-"""What an agent does besides ranks: facts, files and shell commands."""
+"""What an agent does besides ranks: facts, files, a detached run's folder, and shell commands."""
 
 from __future__ import annotations
 
@@ -10,15 +10,28 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from pathlib import Path
 
 from xla_magic import system
-from xla_magic.agent import run_folders
 from xla_magic.machine import archives, facts
 from xla_magic.machine.blocking import in_thread
-from xla_magic.protocol.hosts import Archive, Chunk, Extract, Hold, Probe, ReadFolder, Reply, Shell
+from xla_magic.protocol.hosts import (
+    Archive,
+    Chunk,
+    Extract,
+    FolderPiece,
+    Hold,
+    Probe,
+    ReadFolder,
+    Reply,
+    Shell,
+)
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import CHUNK_BYTES, Frame
+from xla_magic.store import folders
+
+_MOST_BYTES = 16 << 20
 
 
 class RequestHandler:
@@ -89,7 +102,7 @@ class RequestHandler:
                     while data := await in_thread(lambda: file.read(CHUNK_BYTES)):
                         await self._send_chunk(topic, data)
             case ReadFolder():
-                pieces, reply = await in_thread(lambda: run_folders.serve(request))
+                pieces, reply = await in_thread(lambda: _serve_folder(request))
                 for piece in pieces:
                     self._uplink.send(Frame.of(piece, topic))
                 return reply
@@ -121,3 +134,36 @@ class RequestHandler:
     async def _send_chunk(self, topic: int, data: bytes) -> None:
         self._uplink.send(Frame.of(Chunk(data), topic))
         await self._uplink.drained()
+
+
+def _serve_folder(request: ReadFolder) -> tuple[list[FolderPiece], Reply]:
+    directory = Path(request.folder)
+    is_live = folders.is_live(directory)
+    if request.stops and is_live:
+        folders.request_stop(directory)
+    if request.removes and not is_live:
+        folders.remove(directory)
+    if request.sizes is None:
+        return [], Reply()
+    # The record is measured first and sent last, so that it never names a file that is not there.
+    events = directory / folders.EVENTS
+    sizes = {folders.EVENTS: events.stat().st_size} if events.exists() else {}
+    for path in folders.our_files(directory):
+        if path.suffix != ".partial" and path.name not in (folders.STOP, folders.DETACHED):
+            sizes.setdefault(str(path.relative_to(directory)), -1)
+    pieces, room = [], _MOST_BYTES
+    for name, size in reversed(sizes.items()):
+        try:
+            with open(directory / name, "rb") as file:
+                size = file.seek(0, 2) if size < 0 else size
+                has = request.sizes.get(name)
+                is_rewritten = name == folders.PULSES or (has or 0) > size
+                start = file.seek(0 if is_rewritten or has is None else has)
+                data = file.read(min(size - start, room))
+        except FileNotFoundError:
+            continue
+        if data or has is None:
+            pieces.append(FolderPiece(name, start, data))
+        if not (room := room - len(data)):
+            return pieces, Reply(ReadFolder.MORE)
+    return pieces, Reply(ReadFolder.LIVE if is_live else "")

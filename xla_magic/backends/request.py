@@ -1,12 +1,9 @@
 """What a run asks of the hardware."""
 
-from dataclasses import dataclass
-
 from xla_magic.protocol.hosts import DeviceName
 from xla_magic.protocol.messages import Message
 
 
-@dataclass(frozen=True)
 class DeviceRequest(Message):
     """The flags of these names. None leaves the choice to what the hosts have."""
 

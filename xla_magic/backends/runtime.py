@@ -4,16 +4,41 @@ from __future__ import annotations
 
 import abc
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xla_magic.backends.scalars import Scalars
 from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.profiles import Change
 from xla_magic.protocol.services import CurrentRank
+
+
+class Scalar:
+    """A tensor that nothing else changes, and once that is read, its float."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @property
+    def is_read(self) -> bool:
+        return type(self.value) is float
+
+
+class Scalars:
+    def keep(self, tensor: Any) -> Scalar:
+        return Scalar(tensor.clone())  # A running total may change in place later.
+
+    def is_computed(self, scalar: Scalar) -> bool:
+        """Whether it can be read without running anything."""
+        return True
+
+    def read(self, scalars: Sequence[Scalar]) -> None:
+        for scalar in scalars:
+            scalar.value = float(scalar.value)
 
 
 @dataclass(frozen=True)

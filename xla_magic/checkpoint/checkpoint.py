@@ -14,10 +14,9 @@ from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 from xla_magic import phrases
-from xla_magic.checkpoint import generators, hyperparameters, loaders, loops, objects, position
+from xla_magic.checkpoint import generators, loaders, loops, objects
 from xla_magic.checkpoint.directory import Directory, Loaded, Save, find_newest
-from xla_magic.checkpoint.loops import Loop, OnSkip
-from xla_magic.checkpoint.position import Level, Randomness
+from xla_magic.checkpoint.loops import Level, Loop, OnSkip, Randomness
 from xla_magic.checkpoint.saver import Every, Interval, Saver
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import Notice
@@ -75,7 +74,7 @@ class Checkpoint:
         self._between: list[Level] = []
         """The position while no loop runs."""
         self._outer_loops = 0
-        self._at_start = hyperparameters.read(named)
+        self._at_start = objects.hyperparameters(named)
         """As the first run of the cell gave them."""
         self._found = generators.find(_variables(sys._getframe(1)))
         self._loaded = self._find(resume)
@@ -150,7 +149,7 @@ class Checkpoint:
             problem = f"each of its {then} ranks had weights of its own, so it needs those ranks"
         if problems := list(filter(None, peers.exchange(problem).values())):
             self._refuse(f"{problems[0]}. Nothing was loaded")
-        self._goal = [position.level_from(plain) for plain in rest["levels"]]
+        self._goal = [loops.level_from(plain) for plain in rest["levels"]]
         where = f"{loaded.url}, {manifest['position']}"
         self._saver.resume(rest["items"], where)
         age = phrases.duration(max(time.time() - manifest["time"], 0))
@@ -162,7 +161,7 @@ class Checkpoint:
                 "batches and random numbers will differ from those of an uninterrupted run."
             )
         self._at_start, at_save = rest["hyperparameters"]
-        if edits := hyperparameters.undone(self._objects, self._at_start, at_save):
+        if edits := objects.undone_edits(self._objects, self._at_start, at_save):
             self._warn(
                 f"The cell now has {phrases.listed(edits[:4])}, but the checkpoint puts the saved "
                 f"settings back. To change one, set it inside the innermost loop. {_AFRESH}"
@@ -209,14 +208,14 @@ class Checkpoint:
             level.bookmark = own.capture(found)[0]
         progress = context.hook(Progress)
         rest = {
-            "levels": [position.to_plain(level) for level in levels],
+            "levels": [loops.to_plain(level) for level in levels],
             "randomness": vars(Randomness(host, loaders.lasting_workers(found), kind, device)),
             "items": self._saver.items,
-            "hyperparameters": (self._at_start, hyperparameters.read(self._objects)),
+            "hyperparameters": (self._at_start, objects.hyperparameters(self._objects)),
             "curves": progress.history() if progress else None,
         }
         about = {
-            "position": position.describe(levels),
+            "position": loops.describe(levels),
             "objects": list(self._objects),
             "run": self._job.run if self._job else "",
         }

@@ -1,4 +1,4 @@
-"""Copies the named objects' state to the host, and puts it back."""
+"""Copies the named objects' state to the host, puts it back, and names the edits that undoes."""
 
 from __future__ import annotations
 
@@ -12,11 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from xla_magic import phrases
 from xla_magic.checkpoint import generators
 from xla_magic.errors import UsageError
+
+Hyperparameters = dict[tuple[str, int, str], object]
+"""By the object's name, the parameter group and the setting."""
+
+_DERIVED = ("initial_lr", "base_lrs", "last_epoch")
 
 
 @dataclass
@@ -286,3 +292,38 @@ def _unpickled(saved: Copied, *, copies: bool) -> Any:
             return saved.tensors[key].clone() if copies else saved.tensors[key]
 
     return Filler(io.BytesIO(saved.outline)).load()
+
+
+def hyperparameters(objects: Mapping[str, Any]) -> Hyperparameters:
+    return {
+        (name, number, key): tuple(value) if isinstance(value, list) else value
+        for name, own in objects.items()
+        for number, group in enumerate(_groups(own))
+        for key, value in group.items()
+        if _is_plain(value) and key not in _DERIVED and not key.startswith("_")
+    }
+
+
+def undone_edits(
+    objects: Mapping[str, Any], at_start: Hyperparameters, at_save: Hyperparameters
+) -> list[str]:
+    """One that differs from `at_save` alone was changed by the loop, which is no edit."""
+    edits = (
+        f"{place[2]}={value!r} in `{place[0]}` (it was {at_start[place]!r})"
+        for place, value in hyperparameters(objects).items()
+        if place in at_start and value not in (at_start[place], at_save.get(place))
+    )
+    return list(dict.fromkeys(edits))
+
+
+def _groups(value: object) -> Iterator[Mapping[str, Any]]:
+    if isinstance(value, Optimizer):
+        for group in value.param_groups:
+            yield group | {"lr": group.get("initial_lr", group.get("lr"))}
+    elif isinstance(value, LRScheduler):
+        yield vars(value)
+
+
+def _is_plain(value: object) -> bool:
+    parts = value if isinstance(value, tuple | list) else [value]
+    return all(isinstance(part, int | float | str) for part in parts)

@@ -15,8 +15,7 @@ from xla_magic.checkpoint.directory import Directory, Save, SaveFailed
 from xla_magic.errors import UsageError
 from xla_magic.protocol.ranks import StopReason
 from xla_magic.worker import context, peers
-from xla_magic.worker.orderly_stop import OrderlyStop
-from xla_magic.worker.stop_votes import StopVotes, Vote
+from xla_magic.worker.orderly_stop import OrderlyStop, StopVotes, Vote
 
 Every = int | float | str | datetime.timedelta | None
 

@@ -1,12 +1,17 @@
-"""Reads the notebook's environment variables, directory and import path."""
+"""Reads the notebook's environment variables, directory and import path, and Colab's secrets."""
 
 from __future__ import annotations
 
+import importlib
+import importlib.metadata
 import os
 import re
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 
+from xla_magic.client import user_modules
+from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.protocol.hosts import Environment
 
@@ -18,6 +23,7 @@ _OWN_TO_EACH_HOST = re.compile(
 _FIGURES = {"MPLBACKEND": "module://xla_magic.worker.matplotlib_backend"}
 _FORCED_BY_KERNEL = ("FORCE_COLOR", "CLICOLOR_FORCE")
 """With these, libraries take a pipe for a terminal, and animate their bars into the log."""
+_HUB = re.compile(r"huggingface[-_]hub\b", re.IGNORECASE)
 
 
 def capture() -> Environment:
@@ -41,3 +47,29 @@ def for_other_hosts(notebook: Environment, at_start: Mapping[str, str]) -> dict[
         if name.startswith("XLA_MAGIC_")
         or (at_start.get(name) != value and not _OWN_TO_EACH_HOST.fullmatch(name))
     }
+
+
+def colab_secrets(modules: Iterable[str]) -> dict[str, str]:
+    """Colab may ask the user for access, so this is done only where the Hub is in use."""
+    if "google.colab" not in sys.modules:
+        return {}
+    if "huggingface_hub" not in sys.modules and not any(
+        map(_uses_hub, user_modules.imports(modules))
+    ):
+        return {}
+    with suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of a missing secret, which public models do not need.
+        token = importlib.import_module("huggingface_hub").get_token()
+        if token and token != os.environ.get("HF_TOKEN"):
+            return {"HF_TOKEN": token}
+    return {}
+
+
+def _uses_hub(package: str) -> bool:
+    if package in sys.stdlib_module_names:
+        return False
+    try:
+        needs = importlib.metadata.requires(package) or ()
+    except (importlib.metadata.PackageNotFoundError, ValueError):
+        needs = ()
+    return any(_HUB.match(name) and "extra" not in name for name in (package, *needs))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from xla_magic.client.handle import Handle
 from xla_magic.client.stored_run import StoredRun
-from xla_magic.controller.hosts.mirror import Mirror
+from xla_magic.controller.hosts.detaching import Mirror
 from xla_magic.diagnostics import suppress
 from xla_magic.store import folders, history
 from xla_magic.store.run import Run

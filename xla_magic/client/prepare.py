@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO
 
 from xla_magic import settings, system
-from xla_magic.client import colab_secrets, description, launch_checks, packing, user_modules
+from xla_magic.client import description, environment, launch_checks, user_modules
 from xla_magic.client.launches import Inputs, Launches
 from xla_magic.client.program import Program
 from xla_magic.client.resuming import Earlier
@@ -18,13 +19,16 @@ from xla_magic.errors import UsageError
 from xla_magic.machine import archives
 from xla_magic.options.flags import Options
 from xla_magic.protocol.events import About, Notice
+from xla_magic.protocol.messages import shared_fields
 from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.ranks import RETURN_VALUE, Source
-from xla_magic.serialization import payload_files, pinned_modules
+from xla_magic.serialization import payload_files, process_state, variables
+from xla_magic.serialization.modules.selection import Circumstances
 from xla_magic.serialization.modules.sending import Imports
-from xla_magic.serialization.pack_request import PackedVariables, check_fit
+from xla_magic.serialization.pack_request import PackedVariables, PackRequest, check_fit
+from xla_magic.serialization.payload import Payload, Script
 from xla_magic.serialization.pickle_buffers import PickleBuffers
-from xla_magic.serialization.sync_state import SyncState
+from xla_magic.serialization.sync_state import Draft, SyncState
 
 
 @dataclass
@@ -59,7 +63,7 @@ def prepare(
             f"--trace does not work with {backend.label}. Use torch.profiler in the cell."
         )
     launch_checks.check_inputs(program, options, request.environment.env)
-    packed = packing.pack(
+    packed = pack(
         program,
         options,
         imports,
@@ -85,11 +89,12 @@ def prepare(
         # Else the ranks import the modules at once, and only once.
         if options.background or options.each or options.retries:
             sources = user_modules.sources(request.notebook, packed.modules)
-            pinned = _store(files, lambda file: pinned_modules.write(file, sources))
+            pinned = _store(files, lambda file: payload_files.write_sources(file, sources))
         if not placement.is_local and (needed := user_modules.files(packed.modules)):
             carried = _store(files, lambda file: archives.write(file, needed))
         cell = program.cell
         spec = RunSpec(
+            **shared_fields(options, RunSpec),
             placement=request,
             cell=Source(program.label, cell.source, cell.flags, cell.last_expression)
             if cell
@@ -102,23 +107,12 @@ def prepare(
             items=labels(options),
             outs=options.out,
             gathers=gathers(program, options),
-            ranks=options.ranks,
-            keep=options.keep,
-            keep_going=options.keep_going,
-            debug=options.debug,
-            timeout=options.timeout,
-            grace=options.grace,
-            retries=options.retries,
-            time_limit=options.time_limit,
-            detach=options.detach,
             first_item=earlier.run.finished_items if earlier else 0,
             earlier_results=earlier.stored if earlier else (),
             notes=(earlier.note(cell.source if cell else ""),) if earlier else (),
-            put=options.put,
-            fetch=options.fetch,
             secrets={
                 name: value
-                for name, value in colab_secrets.environment(packed.modules).items()
+                for name, value in environment.colab_secrets(packed.modules).items()
                 if name not in request.overrides
             },
             warnings=tuple(warnings),
@@ -131,7 +125,6 @@ def prepare(
                 description.stored_flags(options),
             ),
             trackers=options.track,
-            trace=options.trace,
             ignored=_ignored(options, request.environment.env),
             hints={name: f"`{name}` was withheld by --skip." for name in options.skip}
             | {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()},
@@ -189,3 +182,47 @@ def _ignored(options: Options, env: Mapping[str, str]) -> tuple[str, ...]:
     if not settings.has_monitor(env):
         return tuple(mistake.value for mistake in Mistake)
     return (*options.ignore, *settings.ignored(env))
+
+
+def pack(
+    program: Program,
+    options: Options,
+    imports: Imports,
+    sync_state: SyncState | None = None,
+    *,
+    is_first: bool = True,
+    is_local: bool = True,
+    shares_modules: bool = False,
+) -> PackedVariables:
+    """`sync_state` is that of kept ranks, and `is_first` says that the ranks are new."""
+    namespace, state = program.namespace, process_state.capture()
+    draft = Draft(sync_state, options.in_) if sync_state else None
+    changed = draft.newer_process_state(state) if draft else state
+    payload = Payload(changed | (process_state.seeds(state) if is_first else {}))
+    if program.call:
+        payload.function, payload.args = program.call
+        if "get_ipython" not in namespace:
+            payload.script = Script(sys.argv, namespace.get("__file__"))
+    if options.each:
+        payload.item_names, payload.items = options.each.names, options.each.rows
+    per_rank = {*options.overrides, *program.environment, *(() if is_local else ["__file__"])}
+    given = Circumstances(per_rank, shares_modules)
+    if draft:
+        given.in_ranks, given.modules_in_ranks = draft.record.packages, draft.record.modules
+    withheld = frozenset([*options.skip, *options.given_names])
+    outs = () if options.each else options.out
+    return variables.pack(
+        PackRequest(
+            namespace,
+            program.names,
+            payload,
+            (*options.in_, *(options.each.owners if options.each else ())),
+            withheld,
+            is_local,
+            imports,
+            given,
+            outs,
+            draft,
+            options.results,
+        )
+    )

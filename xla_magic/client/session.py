@@ -13,23 +13,22 @@ from xla_magic import settings, system
 from xla_magic.backends.request import DeviceRequest
 from xla_magic.client import description, environment, resuming
 from xla_magic.client.handle import Deliveries, Handle
-from xla_magic.client.kept import KeptRanks
+from xla_magic.client.kept import KeptRanks, Statements
 from xla_magic.client.known_runs import KnownRuns
 from xla_magic.client.launches import Launch, Launches
 from xla_magic.client.own_run import OwnRun
 from xla_magic.client.prepare import Prepared, gathers, labels, prepare
 from xla_magic.client.program import Program
-from xla_magic.client.statements import Statements
 from xla_magic.client.stored_run import StoredRun
 from xla_magic.controller import placement
 from xla_magic.controller.event_loop import EventLoop
 from xla_magic.controller.hosts import detaching
 from xla_magic.controller.hosts.connections import ReadyHost
-from xla_magic.controller.hosts.mirror import Mirror
-from xla_magic.controller.kept_group import KEPT_STATE_GONE
+from xla_magic.controller.hosts.detaching import Mirror
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.resources import Resources
 from xla_magic.controller.spec import PlacementRequest
+from xla_magic.controller.worker_group import KEPT_STATE_GONE
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.serialization.modules.sending import Imports

@@ -10,7 +10,7 @@ from typing import Any
 
 from xla_magic.client.handle import Handle
 from xla_magic.client.results import ResultLoader
-from xla_magic.controller.hosts.mirror import Mirror
+from xla_magic.controller.hosts.detaching import Mirror
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.serialization.unpickling import Definitions, UnpickleContext

@@ -10,18 +10,17 @@ from xla_magic import settings
 from xla_magic.backends.slots import Slot
 from xla_magic.controller import event_loop
 from xla_magic.controller.hosts import transfers
-from xla_magic.controller.kept_group import KeptGroup
-from xla_magic.controller.outcome import Outcome
+from xla_magic.controller.outcome import Outcome, StoppableWaiter
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue
 from xla_magic.controller.rank_tracker import RankTracker
 from xla_magic.controller.resources import Resources
 from xla_magic.controller.spec import RunSpec
-from xla_magic.controller.stoppable import StoppableWaiter
 from xla_magic.controller.supervisor import Supervisor
-from xla_magic.controller.worker_group import WorkerGroup
+from xla_magic.controller.worker_group import KeptGroup, WorkerGroup
 from xla_magic.protocol.events import Cause, Notice, RankChanged, RankState
 from xla_magic.protocol.hosts import STORE_PORTS, Environment
+from xla_magic.protocol.messages import shared_fields
 from xla_magic.protocol.ranks import Job
 from xla_magic.store import folders
 from xla_magic.store.recorder import AttemptRecorder, Recorder
@@ -128,25 +127,22 @@ class Launcher:
     def _jobs(self, attempt: Attempt, environments: Sequence[Environment]) -> list[Job]:
         """One for each of the attempt's hosts."""
         spec, hosts = self.spec, self.placement.hosts
+        shared = shared_fields(spec, Job)
+        del shared["payload"], shared["pinned_modules"]  # Each host has its own.
         return [
             Job(
+                **shared,
                 run=self.recorder.run.id,
                 path=self._path,
-                cell=spec.cell,
                 payload=self._payloads[host],
                 pinned_modules=spec.pinned_modules if hosts[host].is_local else "",
                 environment=environment.with_variables(spec.secrets),
-                outs=list(spec.outs),
-                gathers=list(spec.gathers),
                 active=self.ranks,
-                keep=spec.keep,
                 attempt=attempt.number,
                 item=attempt.item,
                 generation=0,
                 master="",
                 item_label=spec.items[attempt.item] if spec.items else "",
-                grace=spec.grace,
-                trace=spec.trace,
             )
             for host, environment in zip(attempt.slot.hosts, environments, strict=True)
         ]

@@ -1,15 +1,21 @@
-"""How an attempt ended, and the request that may have ended it."""
+"""How an attempt ended, the request to stop it, and the waits that such a request cuts short."""
 
 from __future__ import annotations
 
+import asyncio
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from xla_magic import phrases
+from xla_magic.controller.event_loop import Waiter
 from xla_magic.controller.rank_status import RankStatus
 from xla_magic.protocol.events import Cause, RunState
 
 DOUBLE_CLICK_SECONDS = 1.5
+T = TypeVar("T")
+_LAST_CALL_SECONDS = 1.0
 
 
 @dataclass
@@ -89,3 +95,33 @@ def with_problems(outcome: Outcome, problems: dict[str, list[int]]) -> Outcome:
     heading = "the cell ran, but not every result came back, so no variable was changed."
     report, rank = "\n".join([heading, *lines[:10]]), next(iter(problems.values()))[0]
     return replace(outcome, cause=Cause.RESULTS, report=report, rank=rank)
+
+
+class Stopped(Exception):
+    """The user did not want to wait for a step."""
+
+
+class StoppableWaiter(Waiter):
+    """Wake it after each change to the request."""
+
+    def __init__(self, request: StopRequest) -> None:
+        super().__init__()
+        self.request = request
+
+    async def unless_stopped(
+        self, work: Awaitable[T], *, ignoring: int = 0, last_call: float = 0
+    ) -> T:
+        """Give up on `work` once there are more requests to stop than `ignoring`."""
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(lambda _: self.wake())
+        await self.until(lambda: task.done() or self.request.count > ignoring)
+        if not await self.until(task.done, last_call):
+            task.cancel()
+            await asyncio.wait([task])
+            raise Stopped
+        return task.result()
+
+    async def finish_unless_stopped(self, work: Awaitable[T]) -> T:
+        """For steps that save work. The request that stopped the ranks does not count for them."""
+        ignoring = min(self.request.count, 1)
+        return await self.unless_stopped(work, ignoring=ignoring, last_call=_LAST_CALL_SECONDS)

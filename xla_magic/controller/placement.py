@@ -1,11 +1,12 @@
-"""Where a run will take place: its hosts, checked, and the processes planned for each."""
+"""Where a run will take place: its hosts, checked, and its devices, which runs share out."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_magic.backends import registry, slots
@@ -13,7 +14,6 @@ from xla_magic.backends.backend import Backend
 from xla_magic.backends.layout import Layout
 from xla_magic.backends.slots import Slot
 from xla_magic.controller import preloading
-from xla_magic.controller.device_pool import Device, DevicePool
 from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Connections, Host, ReadyHost
 from xla_magic.controller.spec import PlacementRequest
@@ -24,6 +24,32 @@ from xla_magic.protocol.hosts import Environment, HostFacts, Start, Warm
 
 _DYING_CHECKS = 5
 """A process that was just killed holds its chip a moment longer, so look more than once."""
+Device = tuple[str, str]
+"""A host's name, and one of its devices."""
+
+
+class DevicePool:
+    def __init__(self) -> None:
+        self._users: list[tuple[str, frozenset[Device]]] = []
+        self.changes = 0
+        self.listeners: set[Callable[[], None]] = set()
+        """Called whenever devices come free."""
+
+    def users(self, devices: Collection[Device]) -> list[str]:
+        """The ids of the runs that have any of them."""
+        return [run for run, own in self._users if not own.isdisjoint(devices)]
+
+    @contextlib.contextmanager
+    def hold(self, run: str, devices: Collection[Device]) -> Iterator[None]:
+        self._users.append(entry := (run, frozenset(devices)))
+        self.changes += 1
+        try:
+            yield
+        finally:
+            self._users.remove(entry)
+            self.changes += 1
+            for listener in list(self.listeners):
+                listener()
 
 
 @dataclass(frozen=True)

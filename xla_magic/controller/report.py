@@ -1,4 +1,4 @@
-"""Says in one screen which rank failed, at which line, and what to do."""
+"""Says in one screen which rank failed, at which line, what to do, and what is left of the run."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ import signal
 from collections.abc import Callable, Sequence
 
 from xla_magic import origins, phrases
-from xla_magic.controller import advice, memory_errors
+from xla_magic.controller import advice
 from xla_magic.controller.hangs import STAGES
+from xla_magic.controller.outcome import Outcome
 from xla_magic.controller.rank_status import RankStatus
+from xla_magic.controller.spec import RunSpec
 from xla_magic.protocol.events import Cause
 from xla_magic.protocol.hosts import Exited
 from xla_magic.protocol.places import THIS_CELL, Place, innermost_own
-from xla_magic.protocol.ranks import Raised, Stage
+from xla_magic.protocol.ranks import RETURN_VALUE, Raised, Stage
+from xla_magic.store.run import Run
 from xla_magic.store.screen import plain_lines
 
 _ROOM = 24
@@ -195,7 +198,7 @@ def _text(link: Raised, room: int, whole: bool) -> list[str]:
     lines = (f"{link.type}: {link.text}" if link.text else link.type).splitlines()
     if whole:
         return lines
-    if summary := memory_errors.summary(link.text):
+    if summary := advice.memory_summary(link.text):
         return [f"{link.type}: {summary[0]}", *summary[1:]]
     if _WORKERS_TRACEBACK in lines:
         lines = _without_library_frames(lines)
@@ -243,3 +246,37 @@ def _frames(stack: Sequence[Place], room: int, whole: bool) -> list[str]:
 
 def _line(text: str) -> str:
     return phrases.shortened(text.partition("\n")[0], 80)
+
+
+def at_time_limit(outcome: Outcome, spec: RunSpec, run: Run) -> str:
+    """One line."""
+    ways = [outcome.how_to_go_on, _next_item(spec, run)]
+    if not any(ways):
+        ways = ["To go on from here another time, save the training with xla_magic.Checkpoint."]
+    limit = phrases.duration(spec.time_limit or 0)
+    return " ".join([f"Stopped for the time limit of {limit}.", *filter(None, ways)])
+
+
+def after_failure(outcome: Outcome, spec: RunSpec, run: Run, names: Sequence[str]) -> list[str]:
+    """`names` are those of the results that have come back."""
+    lines = [outcome.how_to_go_on, _next_item(spec, run)]
+    if variables := [
+        f"`{name}`"
+        for name in names
+        if not name.startswith(RETURN_VALUE + "_") and name != RETURN_VALUE
+    ]:
+        line = f"%xla_recover {run.id} will bring {phrases.listed(variables)} into the notebook."
+        active = [status for status in outcome.statuses if status.is_active]
+        for name in (name for name in spec.gathers if name in names and not spec.items):
+            if lacking := [status.rank for status in active if name not in status.result_names]:
+                line += f" `{name}` has None for {phrases.ranks(lacking)}."
+        lines.append(line)
+    if RETURN_VALUE in names:
+        lines.append(f"xla_magic.last_run().results still has `{RETURN_VALUE}`.")
+    return list(filter(None, lines))
+
+
+def _next_item(spec: RunSpec, run: Run) -> str:
+    if not 0 < run.finished_items < len(spec.items):
+        return ""
+    return f"To go on from {spec.items[run.finished_items]}, add --resume {run.id}."

@@ -4,17 +4,37 @@ from __future__ import annotations
 
 import asyncio
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 
-from xla_magic.controller.device_pool import DevicePool
+from xla_magic import phrases
 from xla_magic.controller.hosts.connections import Connections
-from xla_magic.controller.recompiles import RepeatedCompilation
+from xla_magic.controller.placement import DevicePool
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.ranks import PatchFailed
-from xla_magic.store import pruning
+from xla_magic.store import history
 from xla_magic.store.recorder import Recorder
 
 _PRUNE_AFTER_SECONDS = 0.5
+WORTH_SECONDS = 10.0
+
+
+class RepeatedCompilation:
+    def __init__(self) -> None:
+        self._last: set[str] = set()
+        self._has_told = False
+
+    def note_run(self, graphs: Mapping[str, float], *, could_keep: bool) -> str | None:
+        """`graphs` has the seconds by hash. Gives a note, at most once in a session."""
+        seconds = sum(graphs[name] for name in graphs.keys() & self._last)
+        self._last = set(graphs) or self._last
+        if seconds <= WORTH_SECONDS or self._has_told or not could_keep:
+            return None
+        self._has_told = True
+        return (
+            f"This run spent {phrases.duration(seconds)} compiling graphs that the last run had "
+            "compiled, since fresh ranks start with none. --keep avoids that."
+        )
 
 
 class Resources:
@@ -51,4 +71,4 @@ class Resources:
 
     def _prune(self, cwd: str) -> None:
         arguments = self._to_prune.pop(cwd), self.recorders
-        threading.Thread(None, pruning.prune, "xla_magic pruning", arguments, daemon=True).start()
+        threading.Thread(None, history.prune, "xla_magic pruning", arguments, daemon=True).start()

@@ -11,19 +11,18 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from xla_magic import diagnostics, phrases
-from xla_magic.controller import closing_words, event_loop, placement, report
+from xla_magic.controller import event_loop, placement, report
 from xla_magic.controller.hosts import transfers
 from xla_magic.controller.items import Items
-from xla_magic.controller.kept_group import KEPT_STATE_GONE, KeptGroup
 from xla_magic.controller.launcher import Attempt, Launcher
-from xla_magic.controller.outcome import Outcome, StopRequest
+from xla_magic.controller.outcome import Outcome, StoppableWaiter, Stopped, StopRequest
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue
 from xla_magic.controller.resources import Resources
 from xla_magic.controller.result_keeper import ResultKeeper
 from xla_magic.controller.spec import RunSpec
-from xla_magic.controller.stoppable import StoppableWaiter, Stopped
 from xla_magic.controller.trackers import Trackers
+from xla_magic.controller.worker_group import KEPT_STATE_GONE, KeptGroup
 from xla_magic.errors import UsageError
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.events import (
@@ -282,11 +281,11 @@ class RunController:
         footer = await self.kept.settle(outcome, was_used=was_used) if self.kept else []
         self._note_compilations(outcome)
         if outcome.cause is Cause.TIME_LIMIT:
-            outcome = replace(outcome, report=closing_words.at_time_limit(outcome, self.spec, run))
+            outcome = replace(outcome, report=report.at_time_limit(outcome, self.spec, run))
             for text in (outcome.report, *(own for own in footer if own == KEPT_STATE_GONE)):
                 self._emit(Notice(text, "note"))
         elif outcome.cause:
-            footer += closing_words.after_failure(outcome, self.spec, run, self.receiver.names)
+            footer += report.after_failure(outcome, self.spec, run, self.receiver.names)
             rank = "" if outcome.rank is None else f" --rank {outcome.rank}"
             where = str(run.directory).removeprefix(f"{self._environment.cwd}/")
             footer.append(f"Logs: %xla_logs {run.id}{rank}, or {where}")

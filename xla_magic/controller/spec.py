@@ -1,6 +1,6 @@
 """All that the controller knows of a run. It is frozen before the run starts, and is plain JSON."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from xla_magic.backends.request import DeviceRequest
 from xla_magic.protocol.events import About, Notice, ResultsStored
@@ -9,7 +9,6 @@ from xla_magic.protocol.messages import Message
 from xla_magic.protocol.ranks import Source
 
 
-@dataclass(frozen=True)
 class PlacementRequest(Message):
     """Where to run, and the notebook's environment at the launch."""
 
@@ -27,7 +26,6 @@ class PlacementRequest(Message):
         return self.notebook.with_variables(self.overrides)
 
 
-@dataclass(frozen=True)
 class RunSpec(Message):
     """It names files, which stay as they are until the run has ended. It is never stored."""
 
@@ -83,14 +81,12 @@ class RunSpec(Message):
         return self.hints.get(name, "")
 
 
-@dataclass(frozen=True)
 class HostName(Message):
     name: str
     peer: str
     """The name by which other hosts know it."""
 
 
-@dataclass(frozen=True)
 class Detach(Message):
     """Has a process of its own take on the run. The reply is the run's folder."""
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from xla_magic import system
 from xla_magic.controller.event_loop import Waiter
 from xla_magic.controller.hosts.link import Link
+from xla_magic.controller.outcome import Outcome
 from xla_magic.protocol.events import Output
 from xla_magic.protocol.hosts import (
     Exited,
@@ -23,6 +24,8 @@ from xla_magic.protocol.ranks import Answer, Get, Opened, Put, Release, Source
 from xla_magic.protocol.wire import AGENT
 
 _MOST_UNHEARD_OUTPUTS = 200
+KEPT_STATE_GONE = "The kept ranks' state is gone. The next --keep cell starts fresh ranks."
+_LEAVE_SECONDS = 4.0
 
 
 @dataclass(eq=False)
@@ -162,3 +165,24 @@ class WorkerGroup(Waiter):
                 system.kill_group(worker.pid)  # In case the fork server went with the agent.
             worker.exit = worker.exit or Exited(None)
         self.wake()
+
+
+@dataclass
+class KeptGroup:
+    """Holds the ranks from one run to the next."""
+
+    group: WorkerGroup | None = None
+    is_gone: bool = False
+
+    async def settle(self, outcome: Outcome, *, was_used: bool) -> list[str]:
+        """After a run, end the ranks if they are of no more use. Gives what to tell the user."""
+        is_untouched = not outcome.statuses and not was_used
+        if outcome.is_kept or (is_untouched and self.group and self.group.is_whole):
+            return ["The kept ranks still have their variables."] if outcome.cause else []
+        self.is_gone = True
+        await self.dismiss()
+        return [KEPT_STATE_GONE] if self.group and self.group.master else []
+
+    async def dismiss(self) -> None:
+        if self.group:
+            await self.group.dismiss(_LEAVE_SECONDS)

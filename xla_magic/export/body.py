@@ -16,7 +16,7 @@ from xla_magic.export import definitions, secrets, source_text
 from xla_magic.export.history import LAZY_ANNOTATIONS, Cell, History, functions_in
 from xla_magic.export.imports import ScriptImports, home_of
 from xla_magic.export.literals import Literal, Unprintable, quoted
-from xla_magic.export.redaction import Redactor
+from xla_magic.export.secrets import Redactor
 from xla_magic.export.side_file import SideFileWriter
 from xla_magic.export.snapshots import Returned, SnapshotLoader
 from xla_magic.export.source_text import Definition, Edits

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from xla_magic import phrases, system
-from xla_magic.client import packing
+from xla_magic.client import prepare
 from xla_magic.client.launches import Launch
 from xla_magic.client.program import Program
 from xla_magic.client.session import Session
@@ -116,7 +116,7 @@ def _with_present_values(
     if not program.names.dynamic and (missing := sorted(program.names.certain - known)):
         names = phrases.listed(f"`{name}`" for name in missing)
         raise UsageError(f"{gone}. Run the cells that define {names}, and export again.")
-    packed = packing.pack(program, options, session.imports)
+    packed = prepare.pack(program, options, session.imports)
     warning = f"Warning: {gone}, so the script has the notebook's present values and random state."
     for name in sorted(packed.sizes.keys() & {*options.results}):
         warning += f" `{name}` may already be what the run returned."

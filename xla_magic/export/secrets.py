@@ -1,4 +1,4 @@
-"""Tells which texts are secrets or came from the environment, and so stay out of a script."""
+"""Tells which texts are secrets, and has a script read them from the environment instead."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from xla_magic.export.imports import ScriptImports
+from xla_magic.export.literals import quoted
+from xla_magic.export.source_text import Edits
 from xla_magic.serialization.graph import parts, tracking
 
 _SURE_NAME = re.compile(
@@ -160,3 +163,45 @@ def _named_constants(tree: ast.AST) -> Iterator[tuple[object, object]]:
             names = (getattr(key, field, None) for field in ("id", "attr", "arg", "value"))
             if isinstance(own, ast.Constant):
                 yield next(filter(None, names), None), own.value
+
+
+class Redactor:
+    """It changes nothing until it has been given `secrets`."""
+
+    def __init__(self, imports: ScriptImports) -> None:
+        self._imports = imports
+        self.secrets: Secrets | None = None
+        self.lookups: set[str] = set()
+        """The environment variables that the script reads."""
+
+    def expression(self, text: object, *, is_code: bool = False) -> str | None:
+        """None unless it is a text that has something to hide."""
+        if not (self.secrets and type(text) is str):
+            return None
+        if not (pieces := self.secrets.split(text, is_code=is_code)):
+            return None
+        self.lookups.update(own.name for own in pieces if isinstance(own, Lookup))
+        environ = f"{self._imports.module('os')}.environ"
+        return " + ".join(
+            f"{environ}[{quoted(own.name)}]" if isinstance(own, Lookup) else quoted(own)
+            for own in pieces
+        )
+
+    def edits(self, tree: ast.AST, left_out: Iterable[ast.AST] = ()) -> Edits:
+        edits: Edits = {}
+        skipped = {own for node in left_out for own in ast.walk(node)}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.JoinedStr) and node not in skipped:
+                skipped.update(ast.walk(node))
+                edits |= self._edit(node, node.values)
+            elif isinstance(node, ast.Constant) and node not in skipped:
+                edits |= self._edit(node, [node])
+        return edits
+
+    def _edit(self, node: ast.expr, parts: list[ast.expr]) -> Edits:
+        texts = [self.expression(getattr(own, "value", None), is_code=True) for own in parts]
+        if not any(texts):
+            return {}
+        pairs = zip(texts, parts, strict=True)
+        whole = " + ".join(text or ast.unparse(ast.JoinedStr([own])) for text, own in pairs)
+        return {node: f"({whole})" if " + " in whole else whole}

@@ -166,7 +166,10 @@ XLA_HOST_INDEX = _xla("number the hosts", "torch_xla.runtime", "host_index", req
 XLA_WORKER_ID = _xla("number the hosts", "torch_xla._internal.tpu", "worker_id", required=True)
 XLA_SPAWN = _xla("take over xmp.spawn", "torch_xla._internal.pjrt", "spawn")
 XLA_STORE = _xla(
-    "serve init_method='xla://'", "torch_xla._internal.rendezvous", "pjrt_rendezvous_handler"
+    "serve init_method='xla://'",
+    "torch_xla._internal.rendezvous",
+    "pjrt_rendezvous_handler",
+    effect="torch.distributed's handler for xla://",
 )
 XLA_RENDEZVOUS = _xla("watch a rendezvous", "torch_xla.core.xla_model", "xla_rendezvous")
 XLA_PREFETCH = _xla(
@@ -192,19 +195,11 @@ XLA_IN_FORKS = _xla(
     "torch_xla",
     effect="the aten kernels for XLA, in a rank's forks",
 )
-XLA_STORE_HANDLER = _xla(
-    "serve init_method='xla://'", "torch_xla", effect="torch.distributed's handler for xla://"
-)
 XLA_GRAPH_LOG = _xla(
     "name the graphs that are compiled",
     "torch_xla",
     effect="PT_XLA_DEBUG_LEVEL and PT_XLA_DEBUG_FILE, unless you set them",
     monitor=True,
-)
-XLA_FSDP_HOOKS = _xla(
-    "keep FSDPv2's wrappers out of a model's keys",
-    "torch_xla.experimental.spmd_fully_sharded_data_parallel",
-    effect="state_dict hooks on each wrapper",
 )
 XLA_SAVE = _xla(
     "notice an xm.save that writes nothing", "torch_xla.core.xla_model", "save", monitor=True
@@ -222,6 +217,7 @@ XLA_FSDP_KEYS = _xla(
     "keep FSDPv2's wrappers out of a model's keys",
     "torch_xla.experimental.spmd_fully_sharded_data_parallel",
     "SpmdFullyShardedDataParallel.__init__",
+    effect="state_dict hooks on each wrapper",
 )
 XLA_KERNEL_DEVICES = _xla(
     "count the TPU's devices for a mesh in the notebook",
@@ -388,12 +384,8 @@ ACCELERATE_LAST_BATCH = _accelerate(
     "tell Accelerate which batch is the last",
     "accelerate.data_loader",
     "MpDeviceLoaderWrapper.__iter__ GradientState",
-    only_if=lambda module: getattr(module, "is_torch_xla_available", lambda: True)(),
-)
-ACCELERATE_POSITION = _accelerate(
-    "tell Accelerate which batch is the last",
-    "accelerate.data_loader",
     effect="gradient_state of each prepared DataLoader",
+    only_if=lambda module: getattr(module, "is_torch_xla_available", lambda: True)(),
 )
 ACCELERATE_TORCH_TPU = _accelerate(
     "give Accelerate the ranks' TPU and their world",

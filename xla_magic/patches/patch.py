@@ -1,13 +1,17 @@
-"""The declaration of a patch."""
+"""The declaration of a patch, and the checks that it fits its library."""
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from inspect import Parameter
 from typing import Any
 
 _ABSENT = object()
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 @dataclass(frozen=True)
@@ -44,17 +48,18 @@ class Patch:
     only_if: Callable[[Any], bool] = lambda module: True
     """Says no where the module has nothing that needs the patch."""
     effect: str = ""
-    """Names what it changes, where that is no attribute of a module: a handler or a hook, say."""
+    """Names a change that is to no attribute of a module: a handler or a hook, say."""
     is_monitors: bool = False
     """Whether it serves the profiler or a check, so that --no-monitor leaves it out."""
 
     def describe(self) -> str:
         """Name what it changes, in a few words."""
-        if self.effect:
+        if not (self.targets or self.adds):
             return self.effect
         first, *rest = (path for path in (*self.targets, *self.adds) if path != "*")
         more = len(self.modules) * (1 + len(rest)) - 1
-        return f"{self.modules[0]}.{first}" + f" and {more} more" * bool(more)
+        changed = [f"{self.modules[0]}.{first}", f"{more} more" if more else "", self.effect]
+        return " and ".join(filter(None, changed))
 
     def covers(self, module: object, path: str) -> bool:
         is_there = "*" in self.targets and resolve(module, path) is not _ABSENT
@@ -74,3 +79,50 @@ def resolve(module: object, path: str) -> Any:
         if found is _ABSENT:
             break
     return found
+
+
+class SignatureError(Exception):
+    """A target's parameters are not those that its patch was written for."""
+
+
+def check_signature(path: str, target: Any, replacement: Any, *, skipped: int = 0) -> None:
+    """Raise SignatureError unless the two fit. Native functions have no signature to check.
+
+    `skipped` counts the replacement's first parameters, which the caller does not fill.
+    """
+    if not (_is_python(target) and _is_python(replacement)):
+        return
+    theirs = list(inspect.signature(target).parameters.values())
+    ours = list(inspect.signature(replacement).parameters.values())[skipped:]
+    if not (_has_ours(theirs, ours) and _takes_theirs(theirs, ours)):
+        names = ", ".join(parameter.name for parameter in theirs)
+        raise SignatureError(f"{path} now takes ({names})")
+
+
+def _is_python(function: Any) -> bool:
+    is_routine = inspect.isfunction(function) or inspect.ismethod(function)
+    return is_routine and not inspect.isbuiltin(inspect.unwrap(function))
+
+
+def _has_ours(theirs: list[Parameter], ours: list[Parameter]) -> bool:
+    """Say whether each parameter that the replacement names is in the place that it expects."""
+    for index, parameter in enumerate(ours):
+        if parameter.kind not in _POSITIONAL:
+            break
+        if index >= len(theirs):
+            return parameter.default is not Parameter.empty
+        other = theirs[index]
+        if other.kind is Parameter.VAR_POSITIONAL:
+            break
+        kinds = (parameter.kind, other.kind)
+        is_unnamed = other.name in ("self", "cls") or Parameter.POSITIONAL_ONLY in kinds
+        if other.name != parameter.name and not is_unnamed:
+            return False
+    return True
+
+
+def _takes_theirs(theirs: list[Parameter], ours: list[Parameter]) -> bool:
+    """Say whether the replacement has room for each parameter that the target names."""
+    if any(parameter.kind in _VARIADIC for parameter in ours):
+        return True
+    return len([parameter for parameter in theirs if parameter.kind not in _VARIADIC]) <= len(ours)

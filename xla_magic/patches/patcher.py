@@ -11,9 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 from xla_magic import diagnostics, phrases
-from xla_magic.patches import signatures
 from xla_magic.patches.import_hook import Surrounding, around_import, when_imported
-from xla_magic.patches.patch import Library, Patch, resolve
+from xla_magic.patches.patch import Library, Patch, SignatureError, check_signature, resolve
 from xla_magic.protocol.ranks import PatchFailed
 
 Original = Callable[..., Any]
@@ -31,7 +30,7 @@ class Editor:
     def wrap(self, path: str, replacement: Replacement) -> None:
         """Route calls of the target to `replacement(original, ...)`."""
         original = resolve(self.module, path)
-        signatures.check(path, original, replacement, skipped=1)
+        check_signature(path, original, replacement, skipped=1)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -47,7 +46,7 @@ class Editor:
 
     def replace(self, path: str, value: object) -> None:
         function = value.__func__ if isinstance(value, staticmethod) else value
-        signatures.check(path, resolve(self.module, path), function)
+        check_signature(path, resolve(self.module, path), function)
         self._set(path, value)
 
     def on_undo(self, undo: Callable[[], object]) -> None:
@@ -112,7 +111,7 @@ class Patcher:
                 edit(Editor(patch, module, undo))
                 self._undo.enter_context(undo.pop_all())
             self._check_version(patch.library, module.__name__.partition(".")[0])
-        except signatures.SignatureError as error:
+        except SignatureError as error:
             self._fail(patch, str(error))
         except Exception as error:  # This runs inside the user's `import`.
             diagnostics.note_error(error)

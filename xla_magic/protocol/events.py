@@ -1,7 +1,7 @@
 """The events that build a Run. All but Output are stored in its folder, so they are a format:
 never change a tag or a field's name, and give new fields defaults. See docs/run-folders.md."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from xla_magic.protocol.messages import Message, StrEnum
@@ -49,7 +49,6 @@ class Cause(StrEnum):
     INTERNAL = "internal"
 
 
-@dataclass(frozen=True)
 class About(Message, tag="About"):
     """By which a run is found, and compared with others."""
 
@@ -62,7 +61,6 @@ class About(Message, tag="About"):
     """Options of spawn(), as literals. Of --env there are only the names."""
 
 
-@dataclass(frozen=True)
 class RunBegan(Message, tag="RunBegan"):
     format: int
     hardware: str
@@ -76,7 +74,6 @@ class RunBegan(Message, tag="RunBegan"):
     about: About = field(default_factory=About)
 
 
-@dataclass(frozen=True)
 class AttemptBegan(Message, tag="AttemptBegan"):
     item: int
     number: int
@@ -85,12 +82,10 @@ class AttemptBegan(Message, tag="AttemptBegan"):
     ranks: list[int]
 
 
-@dataclass(frozen=True)
 class AttemptEnded(Message, tag="AttemptEnded"):
     state: RunState
 
 
-@dataclass(frozen=True)
 class ResultsStored(Message, tag="ResultsStored"):
     item: int
     attempt: int
@@ -102,7 +97,6 @@ class ResultsStored(Message, tag="ResultsStored"):
     """Whether the attempt succeeded."""
 
 
-@dataclass(frozen=True)
 class RunEnded(Message, tag="RunEnded"):
     state: RunState
     report: str = ""
@@ -114,12 +108,10 @@ class RunEnded(Message, tag="RunEnded"):
     """Whether ranks that were to be kept are gone."""
 
 
-@dataclass(frozen=True)
 class StopBegan(Message, tag="StopBegan"):
     pass
 
 
-@dataclass(frozen=True)
 class Returned(Message, tag="Returned"):
     """The results of an item of --each that are single numbers."""
 
@@ -127,21 +119,18 @@ class Returned(Message, tag="Returned"):
     numbers: dict[str, float]
 
 
-@dataclass(frozen=True)
 class LineTimes(Message, tag="LineTimes"):
     """When each of the last lines of a rank's log began, in seconds from the attempt's start."""
 
     seconds: list[float]
 
 
-@dataclass(frozen=True)
 class Unstored(Message, tag="Unstored"):
     """From here on, some events with this tag were left out, to keep the file within its bound."""
 
     kind: str
 
 
-@dataclass(frozen=True)
 class Notice(Message, tag="Notice"):
     text: str
     level: Literal["status", "note", "warning"] = "warning"
@@ -151,26 +140,22 @@ class Notice(Message, tag="Notice"):
     about: str = ""
 
 
-@dataclass(frozen=True)
 class RankChanged(Message, tag="RankChanged"):
     state: RankState
     host: str = ""
     error: str = ""
 
 
-@dataclass(frozen=True)
 class Output(Message):
     data: bytes = b""
 
 
-@dataclass(frozen=True)
 class Shown(Message, tag="Shown"):
     """Rich output from display(): MIME types to text, or to base64 for images."""
 
     bundle: dict[str, str]
 
 
-@dataclass(frozen=True)
 class Logged(Message, tag="Logged"):
     values: dict[str, list[float]]
     calls: dict[str, list[int]] = field(default_factory=dict)
@@ -179,7 +164,6 @@ class Logged(Message, tag="Logged"):
     """For each value, how many steps the optimizer had taken."""
 
 
-@dataclass(frozen=True)
 class Bar(Message, tag="Bar"):
     label: str
     done: float
@@ -189,7 +173,6 @@ class Bar(Message, tag="Bar"):
     postfix: str = ""
 
 
-@dataclass(frozen=True)
 class Health(Message, tag="Health"):
     steps: int = 0
     compilations: int = 0
@@ -199,7 +182,6 @@ class Health(Message, tag="Health"):
     device_memory_limit: int | None = None
 
 
-@dataclass(frozen=True)
 class Pulse(Message, tag="Pulse"):
     """A rank's progress, sent a few times a second while it changes."""
 

@@ -1,12 +1,9 @@
 """Messages between an agent and its fork server."""
 
-from dataclasses import dataclass
-
 from xla_magic.protocol.hosts import Environment, ProcessPlan
 from xla_magic.protocol.messages import Message
 
 
-@dataclass(frozen=True)
 class Preload(Message):
     """Asks for these modules to be imported. Answered by Imported."""
 
@@ -16,7 +13,6 @@ class Preload(Message):
     cwd: str
 
 
-@dataclass(frozen=True)
 class Imported(Message):
     """What all the server's imports so far depended on."""
 
@@ -28,7 +24,6 @@ class Imported(Message):
     """The module whose import did that, if one did. No fork of this server can then use CUDA."""
 
 
-@dataclass(frozen=True)
 class Fork(Message):
     """Comes with descriptors: a trace pipe, a cleanup pipe, then each rank's output and channel."""
 
@@ -38,7 +33,6 @@ class Fork(Message):
     """What importing would have added to this environment's variables."""
 
 
-@dataclass(frozen=True)
 class UsesSharedMemory(Message):
     """Sent on the cleanup pipe: torch keeps files for this process, which the agent removes."""
 
@@ -47,14 +41,12 @@ class UsesSharedMemory(Message):
     """That of torch's manager of these files, once there is one."""
 
 
-@dataclass(frozen=True)
 class Leftover(Message):
     """Sent on the cleanup pipe: a file or a folder in /dev/shm for the agent to remove."""
 
     path: str
 
 
-@dataclass(frozen=True)
 class Reaped(Message):
     pid: int
     code: int

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar, Literal
 
 from xla_magic.protocol.messages import Message
@@ -12,7 +12,6 @@ STORE_PORTS = 8
 DeviceName = Literal["tpu", "cpu", "cuda"]
 
 
-@dataclass(frozen=True)
 class Environment(Message):
     """The environment, directory and import path that a cell runs in."""
 
@@ -29,7 +28,6 @@ class Environment(Message):
         return [os.path.normpath(os.path.join(self.cwd, entry)) for entry in self.path]
 
 
-@dataclass(frozen=True)
 class Warm(Message):
     """Has a fork server made ready for ranks in this environment."""
 
@@ -40,7 +38,6 @@ class Warm(Message):
     modules: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
 class ProcessPlan(Message):
     """One rank process. It holds two ranks on TPU v2 and v3, and one elsewhere."""
 
@@ -63,36 +60,30 @@ class ProcessPlan(Message):
     chips: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
 class Start(Message):
     warm: Warm
     processes: list[ProcessPlan]
 
 
-@dataclass(frozen=True)
 class Started(Message):
     pid: int
 
 
-@dataclass(frozen=True)
 class StartFailed(Message):
     text: str
 
 
-@dataclass(frozen=True)
 class Signal(Message):
     name: str
     process: int
 
 
-@dataclass(frozen=True)
 class Traced(Message):
     """Text from the process's faulthandler: after a crash, or when asked by a signal."""
 
     data: bytes = b""
 
 
-@dataclass(frozen=True)
 class Exited(Message):
     code: int | None
     """Negative for a signal. None if the fork server died and took the status with it."""
@@ -100,14 +91,12 @@ class Exited(Message):
     """What the system says of a death by signal."""
 
 
-@dataclass(frozen=True)
 class Chunk(Message):
     """Part of a long run of bytes: variables, results or files."""
 
     data: bytes = b""
 
 
-@dataclass(frozen=True)
 class Reply(Message):
     """Ends a request."""
 
@@ -115,24 +104,20 @@ class Reply(Message):
     ok: bool = True
 
 
-@dataclass(frozen=True)
 class Hold(Message):
     """Keeps the chunks sent on this topic for ranks to map. The reply is their path."""
 
 
-@dataclass(frozen=True)
 class Forget(Message):
     """Ends a topic: frees what it holds, and kills what it runs."""
 
 
-@dataclass(frozen=True)
 class Extract(Message):
     """Unpacks the tar file sent on this topic. With no folder, into a new temporary one."""
 
     folder: str = ""
 
 
-@dataclass(frozen=True)
 class Archive(Message):
     """Asks for the files that match, as a tar file in chunks."""
 
@@ -140,7 +125,6 @@ class Archive(Message):
     patterns: list[str]
 
 
-@dataclass(frozen=True)
 class ReadFolder(Message):
     """Asks for what is new in a detached run's folder, as FolderPieces."""
 
@@ -154,34 +138,29 @@ class ReadFolder(Message):
     removes: bool = False
 
 
-@dataclass(frozen=True)
 class FolderPiece(Message):
     name: str
     offset: int
     data: bytes = b""
 
 
-@dataclass(frozen=True)
 class Shell(Message):
     command: str
     folder: str
 
 
-@dataclass(frozen=True)
 class Diagnostics(Message):
     """Lines for the run's debug.log."""
 
     lines: list[str]
 
 
-@dataclass(frozen=True)
 class Ping(Message):
     """Proof of life. Each side gives up on a link that is silent for `patience` seconds."""
 
     patience: float
 
 
-@dataclass(frozen=True)
 class Probe(Message):
     """Asks for HostFacts."""
 
@@ -192,7 +171,6 @@ class Probe(Message):
     """Another host, to learn which of this host's addresses faces it."""
 
 
-@dataclass(frozen=True)
 class Holder(Message):
     node: str
     pid: int
@@ -203,7 +181,6 @@ class Holder(Message):
     """The id of the detached run that it is a rank of."""
 
 
-@dataclass(frozen=True)
 class Tpu(Message):
     """The TPU chips of one host, and what it was told about its slice."""
 
@@ -219,7 +196,6 @@ class Tpu(Message):
     """NAME/ZONE/PROJECT, where the metadata server gives them."""
 
 
-@dataclass(frozen=True)
 class HostFacts(Message):
     name: str
     address: str

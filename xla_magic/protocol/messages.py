@@ -10,7 +10,12 @@ import functools
 import json
 import types
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Union, get_args, get_origin
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # Python has it from 3.11 on, and only type checkers need it.
+    dataclass_transform = lambda **_: lambda kind: kind  # noqa: E731
 
 TAG = "@"
 _TYPES: dict[str, type["Message"]] = {}
@@ -33,8 +38,9 @@ class UnknownMessage(ValueError):
     """Its tag belongs to no message of this version."""
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Message:
-    """Base of the frozen dataclasses that cross a process boundary or go on disk.
+    """A record that crosses a process boundary or goes on disk. A subclass is a frozen dataclass.
 
     A field named `data` holds bytes and travels beside the JSON. The tag is the class's name
     unless one is given, as it must be for anything that is stored.
@@ -44,7 +50,7 @@ class Message:
 
     def __init_subclass__(cls, tag: str = "") -> None:
         cls.tag = tag or cls.__name__
-        _TYPES[cls.tag] = cls
+        _TYPES[cls.tag] = dataclasses.dataclass(frozen=True)(cls)
 
 
 def to_json(value: object) -> str:
@@ -105,3 +111,9 @@ def _checked(kind: type | tuple[type, ...], value: object) -> object:
     if not isinstance(value, kind):
         raise TypeError(f"{type(value).__name__} is not {kind}")
     return value
+
+
+def shared_fields(source: Any, target: type[Message]) -> dict[str, Any]:
+    """Give the values of those fields of `source` that `target` has too, by the same name."""
+    names = vars(source).keys() & target.__annotations__.keys()
+    return {name: getattr(source, name) for name in names}

@@ -3,7 +3,6 @@
 import linecache
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 from xla_magic import origins, phrases
@@ -12,7 +11,6 @@ from xla_magic.protocol.messages import Message
 THIS_CELL = "this cell"
 
 
-@dataclass(frozen=True)
 class Place(Message):
     """One frame of a stack. Cells go by their label, other code by its path."""
 

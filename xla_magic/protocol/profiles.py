@@ -1,6 +1,6 @@
 """Where a rank's time goes. `Profiled` is stored with a run, so it is part of the format."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from xla_magic.protocol.messages import Message, StrEnum
@@ -51,7 +51,6 @@ FIXES: dict[str, str] = {
 }
 
 
-@dataclass(frozen=True)
 class Cost(Message, tag="Cost"):
     where: str
     code: str
@@ -62,7 +61,6 @@ class Cost(Message, tag="Cost"):
     detail: str = ""
 
 
-@dataclass(frozen=True)
 class Profiled(Message, tag="Profiled"):
     """A rank's costliest lines so far."""
 
@@ -71,7 +69,6 @@ class Profiled(Message, tag="Profiled"):
     costs: list[Cost] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
 class TraceFile(Message):
     """A piece of a file for XProf."""
 

@@ -1,6 +1,6 @@
 """Messages between the controller and a rank, relayed by the rank's agent."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message, StrEnum
@@ -31,7 +31,6 @@ WRITING_SECONDS = 600.0
 """How long a checkpoint may take to write, once the ranks have agreed to stop."""
 
 
-@dataclass(frozen=True)
 class Source(Message):
     """The text of a cell."""
 
@@ -44,7 +43,6 @@ class Source(Message):
     """Where in the text the expression starts whose value the cell shows."""
 
 
-@dataclass(frozen=True)
 class PatchFailed(Message):
     text: str
     is_required: bool
@@ -52,7 +50,6 @@ class PatchFailed(Message):
     """Whether the patches fit, and only the library's version is outside the tested range."""
 
 
-@dataclass(frozen=True)
 class Opened(Message):
     """The device is open, so the rank knows its ordinal."""
 
@@ -60,7 +57,6 @@ class Opened(Message):
     thread: int
 
 
-@dataclass(frozen=True)
 class Job(Message):
     """One cell, or one function call where `cell` is None."""
 
@@ -72,8 +68,8 @@ class Job(Message):
     pinned_modules: str
     """The path of the user's modules as they were at the launch, if the run has them."""
     environment: Environment
-    outs: list[str]
-    gathers: list[str]
+    outs: tuple[str, ...]
+    gathers: tuple[str, ...]
     active: list[int]
     """The ranks that run the cell. The others only take the variables."""
     keep: bool
@@ -91,12 +87,10 @@ class Job(Message):
     """Until the time limit."""
 
 
-@dataclass(frozen=True)
 class Reached(Message):
     stage: Stage
 
 
-@dataclass(frozen=True)
 class Raised(Message):
     """One exception of a chain."""
 
@@ -107,7 +101,6 @@ class Raised(Message):
     """Whether the next exception was raised `from` this one."""
 
 
-@dataclass(frozen=True)
 class Failed(Message):
     chain: list[Raised]
     """Oldest first."""
@@ -121,7 +114,6 @@ class Failed(Message):
     """The pickled exceptions."""
 
 
-@dataclass(frozen=True)
 class Finished(Message):
     """The cell ran to its end, and the results, if any, were sent as chunks before this."""
 
@@ -137,68 +129,57 @@ class Finished(Message):
     """With --each: those that are single numbers, also within a dict."""
 
 
-@dataclass(frozen=True)
 class Rescued(Message):
     """The chunks before this hold these results of a cell that failed. More may replace them."""
 
     names: list[str]
 
 
-@dataclass(frozen=True)
 class RescueAside(Message):
     """Asks a rank that is stuck in native code to send its host values from another thread."""
 
 
-@dataclass(frozen=True)
 class RescuingAside(Message):
     is_true: bool
 
 
-@dataclass(frozen=True)
 class RescueEnded(Message):
     """A rank that failed has sent all the results that it can."""
 
 
-@dataclass(frozen=True)
 class Compiling(Message):
     """Whether a kept rank that failed is compiling its last work, which is slow but will end."""
 
     is_true: bool
 
 
-@dataclass(frozen=True)
 class NeedsGrace(Message):
     """For the agent, in case the controller goes. None asks for the usual."""
 
     seconds: float | None
 
 
-@dataclass(frozen=True)
 class CanSave(Message):
     """Whether the rank is in a loop that would obey SaveAndStop."""
 
     is_true: bool
 
 
-@dataclass(frozen=True)
 class SaveAndStop(Message):
     reason: StopReason
 
 
-@dataclass(frozen=True)
 class Stopping(Message):
     """The ranks have agreed to stop, and are saving."""
 
     reason: StopReason
 
 
-@dataclass(frozen=True)
 class Stopped(Message):
     text: str
     """What was saved, and how to go on."""
 
 
-@dataclass(frozen=True)
 class Idle(Message):
     """The rank is ready for another cell, however this one ended."""
 
@@ -209,7 +190,6 @@ class Idle(Message):
     """The user's, as far as it has them."""
 
 
-@dataclass(frozen=True)
 class Waiting(Message):
     """The rank is inside a collective, or has left it if `group` is empty."""
 
@@ -221,7 +201,6 @@ class Waiting(Message):
     stack: list[Place] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
 class Digest(Message):
     """Of a loader's first batch, for the controller to compare between ranks."""
 
@@ -229,7 +208,6 @@ class Digest(Message):
     digest: str
 
 
-@dataclass(frozen=True)
 class Observed(Message):
     """What else it compares. Files go by their paths, each with the line that saved it."""
 
@@ -250,23 +228,19 @@ class Observed(Message):
     """Digests of the --out values that are models, and of the others."""
 
 
-@dataclass(frozen=True)
 class Compiled(Message):
     seconds: dict[str, float]
     """By the hash of each graph that this job compiled, and fresh ranks would compile again."""
 
 
-@dataclass(frozen=True)
 class Where(Message):
     """Asks for a Stack."""
 
 
-@dataclass(frozen=True)
 class Stack(Message):
     places: list[Place]
 
 
-@dataclass(frozen=True)
 class Put(Message):
     """Sets a key in the small store that the controller keeps for the ranks."""
 
@@ -274,7 +248,6 @@ class Put(Message):
     data: bytes = b""
 
 
-@dataclass(frozen=True)
 class Get(Message):
     """Asks for a key, to be answered once it is set."""
 
@@ -283,7 +256,6 @@ class Get(Message):
     removes: bool = False
 
 
-@dataclass(frozen=True)
 class Prompt(Message):
     """Asks the user for a line. The rank has the input box until it sends YieldInput."""
 
@@ -293,28 +265,23 @@ class Prompt(Message):
     secret: bool = False
 
 
-@dataclass(frozen=True)
 class YieldInput(Message):
     text: str = ""
 
 
-@dataclass(frozen=True)
 class Answer(Message):
     ticket: int
     refusal: str = ""
     data: bytes = b""
 
 
-@dataclass(frozen=True)
 class PostMortem(Message):
     """Has a rank debug the exception that it failed with, and then rest again."""
 
 
-@dataclass(frozen=True)
 class Release(Message):
     """Opens the exit barrier."""
 
 
-@dataclass(frozen=True)
 class Leaving(Message):
     """Exit hooks have run; only the end of the process is left."""

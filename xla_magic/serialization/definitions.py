@@ -33,6 +33,8 @@ _ATTRIBUTES = (
     "__annotations__",
     "__dict__",
 )
+CACHED_FUNCTION = type(functools.lru_cache(len))
+_Call = tuple[tuple[Any, ...], dict[str, Any], Any]
 
 
 def home_of(function: FunctionType) -> ModuleType | None:
@@ -165,3 +167,27 @@ def _cell() -> CellType:
 def _fill(dispatcher: Any, registry: dict[type, Callable[..., Any]]) -> None:
     for kind, function in registry.items():
         dispatcher.register(kind, function)
+
+
+def reduce_cached(cached: Any) -> Reduced:
+    attributes = {name: part for name, part in vars(cached).items() if name != "cache_parameters"}
+    return _cached, (cached.cache_parameters(),), (attributes, []), None, None, _fill_cache
+
+
+def _cached(parameters: dict[str, Any]) -> Any:
+    """Its function comes later, since that may refer to the cache."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return cached.__wrapped__(*args, **kwargs)
+
+    cached: Any = functools.lru_cache(**parameters)(call)
+    return cached
+
+
+def _fill_cache(cached: Any, state: tuple[dict[str, Any], list[_Call]]) -> None:
+    """Only the files of release 0.1 hold remembered calls."""
+    attributes, calls = state
+    for args, kwargs, result in calls:
+        cached.__wrapped__ = lambda *_, result=result, **__: result
+        cached(*args, **kwargs)
+    vars(cached).update(attributes)

@@ -1,4 +1,4 @@
-"""Pickling for library objects whose own would lose something without an error."""
+"""Pickling for objects whose own would fail, or would lose something without an error."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from xla_magic import origins
 from xla_magic.diagnostics import suppress
 from xla_magic.serialization import shared_data
 from xla_magic.serialization.definitions import Reduced
+
+_OWN_PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__"}
 
 
 def reduce(value: Any) -> Reduced | None:
@@ -92,3 +94,39 @@ def _register_outputs(model: Any, state: dict[str, Any]) -> None:
     registry = getattr(sys.modules["transformers.modeling_utils"], "_CAN_RECORD_REGISTRY", None)
     if registry is not None:
         dict.__setitem__(registry, str(type(model)), model._can_record_outputs)
+
+
+def reduce_attribute_dict(value: Any) -> Reduced | None:
+    """Pickle a home-made configuration object, which pickle alone breaks.
+
+    One with a `__getattr__` is asked for `__setstate__` while it is still empty, and one that is
+    its own `__dict__` comes apart into two dictionaries.
+    """
+    kind: type = type(value)
+    if not (issubclass(kind, dict) or hasattr(kind, "__getattr__")):
+        return None
+    own = [base for base in kind.__mro__ if base not in (dict, object)]
+    # A class with a built-in base, or with pickling of its own, has state that is not seen here.
+    if not own or any(_OWN_PICKLING & vars(base).keys() for base in own):
+        return None
+    if kind.__new__ not in (dict.__new__, object.__new__) or not kind.__dictoffset__:
+        return None
+    attributes = object.__getattribute__(value, "__dict__")
+    if attributes is not value and not hasattr(kind, "__getattr__"):
+        return None
+    items = dict(dict.items(value)) if issubclass(kind, dict) else None
+    return _empty, (kind,), (items, None if attributes is value else attributes), None, None, _fill
+
+
+def _empty(kind: Any) -> Any:
+    return kind.__new__(kind)
+
+
+def _fill(value: Any, state: tuple[dict[Any, Any] | None, dict[str, Any] | None]) -> None:
+    items, attributes = state
+    if items:
+        dict.update(value, items)
+    if attributes is None:
+        object.__setattr__(value, "__dict__", value)
+    else:
+        object.__getattribute__(value, "__dict__").update(attributes)

@@ -1,9 +1,9 @@
-"""The file from which ranks load a job's values. Its large buffers may lie in other files."""
+"""The files that ranks map: a job's values, and the user's modules as they were at the launch."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO
 
 from xla_magic.serialization.pickle_buffers import PickleBuffers
@@ -27,3 +27,13 @@ def joined(first: Sequence[memoryview], links: Sequence[Link]) -> PickleBuffers:
     for path, places in links:
         segments.update(zip(places, PickleBuffers.mapped(path).segments, strict=True))
     return PickleBuffers([segments[place] for place in range(len(segments))])
+
+
+def write_sources(file: IO[bytes], sources: Mapping[str, bytes]) -> None:
+    segments = [json.dumps(list(sources)).encode(), *sources.values()]
+    file.writelines(PickleBuffers([memoryview(segment) for segment in segments]).pieces())
+
+
+def read_sources(path: str) -> dict[str, memoryview]:
+    paths, *sources = PickleBuffers.mapped(path).segments
+    return dict(zip(json.loads(bytes(paths)), sources, strict=True))

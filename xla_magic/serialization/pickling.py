@@ -17,8 +17,6 @@ import cloudpickle
 from xla_magic import origins, stable
 from xla_magic.protocol.ranks import GIVEN_NAMES
 from xla_magic.serialization import (
-    attribute_dicts,
-    cached_functions,
     classes,
     definitions,
     library_objects,
@@ -32,9 +30,8 @@ from xla_magic.serialization import (
 )
 from xla_magic.serialization.code_names import names_in_code
 from xla_magic.serialization.definitions import Reduced
-from xla_magic.serialization.followed_globals import FollowedGlobals
 from xla_magic.serialization.pickle_buffers import PickleBuffers
-from xla_magic.serialization.unpickling import Definitions
+from xla_magic.serialization.unpickling import Definitions, FollowedGlobals
 
 _NAN = pickle.BINFLOAT + struct.pack(">d", float("nan"))
 _PROCESS = secrets.token_hex(6)
@@ -108,7 +105,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if name := stable.name_at(value.__module__, value.__qualname__):
                 return stable.find, (name,)
             return self.reduce_definition(value)
-        if kind is cached_functions.CLASS:
+        if kind is definitions.CACHED_FUNCTION:
             return self.reduce_definition(value)
         home = value.__self__ if kind is BuiltinFunctionType else None
         if isinstance(home, ModuleType) and getattr(home, value.__name__, value) is not value:
@@ -120,7 +117,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = library_objects.reduce_mapped_file(value)
         if reduced is None and self._namespace is not None:
             reduced = self._reduce_for_rank(value)
-        return reduced or attribute_dicts.reduce(value) or NotImplemented
+        return reduced or library_objects.reduce_attribute_dict(value) or NotImplemented
 
     def is_by_value(self, definition: object) -> bool:
         name = str(getattr(definition, "__module__", None))
@@ -135,7 +132,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = classes.reduce(value) if self._is_new_class(value) else None
             is_users = True
         elif is_users := self.is_by_value(value):
-            reduced = cached_functions.reduce(value)
+            reduced = definitions.reduce_cached(value)
         else:
             reduced = None
         if reduced is None:

@@ -18,11 +18,10 @@ from xla_magic.serialization import (
     tensors,
 )
 from xla_magic.serialization.definitions import Reduced
-from xla_magic.serialization.followed_globals import FollowedGlobals
 from xla_magic.serialization.graph import fingerprints, kinds, tracking
 from xla_magic.serialization.pickle_buffers import Fills, PickleBuffers
 from xla_magic.serialization.pickling import Pickler
-from xla_magic.serialization.unpickling import UnpickleContext
+from xla_magic.serialization.unpickling import FollowedGlobals, UnpickleContext
 
 IDENTITIES = "notebook's objects"
 """Among the results: those that are counterparts of the notebook's objects, by their ids there."""

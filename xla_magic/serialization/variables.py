@@ -12,7 +12,12 @@ from typing import Any
 
 from xla_magic import diagnostics, origins
 from xla_magic.errors import UsageError
-from xla_magic.serialization import find_unpicklable, identities, shared_data, sources, uncarried
+from xla_magic.serialization import (
+    cell_module,
+    find_unpicklable,
+    pack_request,
+    shared_data,
+)
 from xla_magic.serialization.code_names import names_in_code
 from xla_magic.serialization.definitions import Reduced
 from xla_magic.serialization.graph import kinds, parts, tracking
@@ -90,7 +95,7 @@ class _Packing:
         self.check_plan()
         submodules = sorted(self.submodules(request.namespace[name] for name in self.seen))
         packed.definitions = self.pickler.sent
-        packed.sources = sources.defining(self.pickler.sent.values())
+        packed.sources = cell_module.sources_defining(self.pickler.sent.values())
         self.add_payload(
             Payload(
                 submodules=[sys.modules[name] for name in submodules],
@@ -100,7 +105,9 @@ class _Packing:
             )
         )
         self.warn_of_losses()
-        self.add_payload(identities.note(request, packed, sender, lambda: self.pickled))
+        self.add_payload(
+            pack_request.note_identities(request, packed, sender, lambda: self.pickled)
+        )
         packed.buffers = self.pickler.buffers()
         packed.files = [file for file, is_shared in self.pickler.files if is_shared]
         return packed
@@ -267,7 +274,7 @@ class _Packing:
             value = namespace[name]
             is_lost = id(value) in self.by_route and kinds.of(value) is not Kind.PLAIN
             if is_lost or (
-                id(value) in self.plan.imported and uncarried.may_be_set_up(value, words)
+                id(value) in self.plan.imported and find_unpicklable.may_be_set_up(value, words)
             ):
                 self.warn(
                     f"`{name}` cannot be pickled, so each rank imports its own, without what the "
@@ -279,7 +286,7 @@ class _Packing:
                 f"xla_magic could not read the module `{name}` when it was imported, so the ranks "
                 "may lack what the notebook has changed in it. Repeat such changes in the cell."
             )
-        if text := uncarried.warning(self.pickler, self.spans, lambda: self.pickled):
+        if text := find_unpicklable.meaning_warning(self.pickler, self.spans, lambda: self.pickled):
             self.warn(text)
 
     def warn(self, text: str) -> None:

@@ -8,7 +8,6 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from xla_magic import system
@@ -35,7 +34,6 @@ _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{6}")
 _TIME_FORMAT = "%Y%m%d-%H%M%S-%f"
 
 
-@dataclass(frozen=True)
 class Remote(Message, tag="Remote"):
     """Where a detached run's own folder is, if this one is a copy."""
 

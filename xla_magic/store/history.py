@@ -1,18 +1,19 @@
-"""Opens stored runs, also those of other kernels and those whose record is damaged."""
+"""Opens stored runs, also other kernels' and damaged ones, and prunes the oldest."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
-from xla_magic import diagnostics
+from xla_magic import diagnostics, settings
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import (
@@ -23,6 +24,7 @@ from xla_magic.protocol.events import (
     RunEnded,
     RunState,
 )
+from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import TAG, UnknownMessage, decode
 from xla_magic.store import folders
 from xla_magic.store.run import Rank, Run
@@ -201,3 +203,34 @@ def _add_unrecorded_logs(run: Run) -> bool:
     for (item, number), ranks in found.items():
         run.recover_attempt(item, number, ranks)
     return bool(found)
+
+
+def prune(environment: Environment, own_live: Container[Path] = ()) -> None:
+    """Keep the newest runs within both bounds.
+
+    Live runs, detached ones that nobody has joined, runs in a later format and users' own files
+    always stay. `own_live` are this process's live runs, for drives that have no locks.
+    """
+    most, room = settings.KEEP_RUNS.get(environment.env), settings.KEEP_GB.get(environment.env)
+    used = count = 0
+    for directory in reversed(folders.directories(environment.cwd)):
+        events = directory / folders.EVENTS
+        with suppress(OSError):  # Another kernel may be pruning too.
+            if directory in own_live or directory.is_symlink() or not events.exists():
+                continue
+            status = events.stat()
+            count += 1
+            used += _size(directory, status.st_mtime_ns)
+            is_over = 0 < most < count or (0 < room * 2**30 < used and count > 1)
+            if is_over and _may_remove(directory):
+                folders.remove(directory)
+
+
+def _may_remove(directory: Path) -> bool:
+    is_awaited = (directory / folders.DETACHED).exists() or folders.is_live(directory)
+    return not is_awaited and format_of(directory) <= FORMAT_VERSION
+
+
+@functools.lru_cache(maxsize=4096)
+def _size(directory: Path, _modified: int) -> int:
+    return sum(path.stat().st_size for path in folders.our_files(directory))

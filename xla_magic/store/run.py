@@ -18,8 +18,7 @@ from xla_magic.protocol.events import Notice, Pulse, RankState, RunState
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.profiles import Profiled
 from xla_magic.store import folders
-from xla_magic.store.curves import Curve
-from xla_magic.store.points import Points
+from xla_magic.store.curves import Curve, Points
 from xla_magic.store.profile import Finding, Reports, findings
 from xla_magic.store.screen import Screen
 

@@ -7,7 +7,7 @@ import time
 
 from xla_magic import phrases
 from xla_magic.store.run import Run
-from xla_magic.views import curves, logs, readings, styles, tables, times
+from xla_magic.views import curves, logs, profiles, readings, styles, tables
 from xla_magic.views.markup import escape
 from xla_magic.views.styles import div, span, tag
 
@@ -21,7 +21,7 @@ def overview(run: Run, after: str = "", *, is_live: bool = True, key: str = "") 
         _notices(run),
         tables.items(run, key) if run.items else "",
         tables.ranks(run, key),
-        times.bar(ranks),
+        profiles.time_bar(ranks),
         curves.section(readings.charted(run), is_live=is_live),
         after,
         div("foot", _footer(run, is_live)),

@@ -14,7 +14,7 @@ from array import array
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from xla_magic.backends.scalars import Scalar, Scalars
+from xla_magic.backends.runtime import Scalar, Scalars
 from xla_magic.protocol.events import Logged
 from xla_magic.watching import asking_device
 

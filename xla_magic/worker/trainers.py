@@ -8,8 +8,7 @@ from typing import NoReturn
 from xla_magic.integrations import lightning, transformers
 from xla_magic.patches.patcher import Patcher
 from xla_magic.worker import calls, context, peers
-from xla_magic.worker.orderly_stop import OrderlyStop
-from xla_magic.worker.stop_votes import StopVotes, Vote
+from xla_magic.worker.orderly_stop import OrderlyStop, StopVotes, Vote
 
 
 def install(patcher: Patcher) -> None:

@@ -6,6 +6,7 @@ import atexit
 import importlib
 import os
 import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -13,10 +14,9 @@ import torch._dynamo.backends.common  # TorchTPU needs these, and they take seco
 import torch._inductor.compile_fx
 
 from xla_magic.backends import compilation_cache, reads
-from xla_magic.backends.runtime import RankDevice
+from xla_magic.backends.runtime import RankDevice, Scalar, Scalars
 from xla_magic.backends.torch_dist.runtime import TorchDistRuntime
 from xla_magic.backends.torch_tpu.kernel_guard import AUTOLOAD
-from xla_magic.backends.torch_tpu.scalars import TpuScalars
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations import accelerate, torch_parameters
 from xla_magic.patches import catalog
@@ -28,6 +28,27 @@ from xla_magic.protocol.services import CurrentRank
 
 _OUR_DOING = r"<TorchTpu/(Performance/TcMalloc/|ApiStage/ExperimentalApi/> the TORCH_TPU_)"
 _TIER_2 = "TORCH_TPU_TIER2_COMPILATION_CACHE"
+
+
+class TpuScalars(Scalars):
+    sync: Any
+    """TorchTPU's module of that name, once it is loaded."""
+
+    def __init__(self) -> None:
+        self._kept: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def keep(self, tensor: Any) -> Scalar:
+        scalar = super().keep(tensor)
+        self._kept[id(scalar.value)] = scalar.value
+        return scalar
+
+    def is_computed(self, scalar: Scalar) -> bool:
+        return scalar.is_read or bool(self.sync.is_materialized(scalar.value))
+
+    def finish(self) -> None:
+        """TorchTPU may put off a value that nothing has asked for."""
+        if unread := list(self._kept.values()):
+            self.sync.synchronize(unread, wait=True)
 
 
 class TorchTpuRuntime(TorchDistRuntime):

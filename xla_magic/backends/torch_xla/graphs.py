@@ -1,15 +1,17 @@
-"""Reads a graph before it runs, and says how it differs from an earlier one."""
+"""Reads torch_xla's graphs: which have been compiled, and how two of them differ."""
 
 from __future__ import annotations
 
 import gc
 import itertools
+import os
 import re
 from typing import Any, NamedTuple
 
 import torch
 import torch_xla
 
+from xla_magic import system
 from xla_magic.protocol.profiles import Change, Kind, Line
 
 _XLAC = torch_xla._XLAC
@@ -21,6 +23,7 @@ _SOURCE = re.compile(r'source_file="(.*?)" source_line=(\d+)')
 _NAMES = re.compile(r"%[\w.-]+")
 _LEAVES = ("xla::device_data", "prim::Constant")
 _NEIGHBOURS = 200
+_HASH = re.compile(rb"^Compilation Analysis: +Graph Hash: (\w+)", re.MULTILINE)
 
 
 class _Node(NamedTuple):
@@ -87,3 +90,29 @@ def _near(graph: Graph, index: int) -> tuple[Line, ...]:
 
 def _dimensions(shape: str) -> str:
     return " and ".join(re.findall(r"\[.*?\]", shape)).replace(",", ", ")
+
+
+class GraphLog:
+    """Make it before the first graph runs. Only a host's first process writes that log."""
+
+    def __init__(self) -> None:
+        self._file = None
+        if not any(name.startswith("PT_XLA_DEBUG") for name in os.environ):
+            self._file = system.SharedFile()
+            os.environ.update(PT_XLA_DEBUG_LEVEL="1", PT_XLA_DEBUG_FILE=self._file.path)
+
+    def take(self) -> dict[str, float]:
+        """The seconds that each took, by its hash, since the last call."""
+        if self._file is None:
+            return {}
+        file = self._file.file
+        file.seek(0)
+        hashes = _HASH.findall(file.read())
+        file.truncate(0)
+        _, _, samples = torch_xla._XLAC._xla_metric_data("CompileTime") or (0, 0, ())
+        pairs = zip(reversed(hashes), reversed(samples), strict=False)
+        return {name.decode(): nanoseconds / 1e9 for name, (_, nanoseconds) in pairs}
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()

@@ -13,7 +13,7 @@ from typing import Any
 import torch_xla
 import torch_xla.runtime as xr
 
-from xla_magic.backends.scalars import Scalar, Scalars
+from xla_magic.backends.runtime import Scalar, Scalars
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 

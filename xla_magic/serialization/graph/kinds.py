@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from xla_magic import origins
-from xla_magic.serialization import cached_functions, process_state
+from xla_magic.serialization import definitions, process_state
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ _HOLDERS = (
     property,
     staticmethod,
     classmethod,
-    cached_functions.CLASS,
+    definitions.CACHED_FUNCTION,
 )
 _VALUES = (
     enum.Enum,
