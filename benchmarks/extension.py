@@ -21,38 +21,32 @@ CELLS = {
     "df.apply": "scores = frame.apply(score, axis=1)",
     "a function's loop": "history.clear(); total(3_000_000)",
 }
-_PAIRS = 30
+_TURNS = 60
 
 
 def ordinary_cells() -> Figures:
-    """One kernel runs each cell with the extension unloaded, loaded, and beside kept ranks."""
-    times: dict[tuple[str, str], list[float]] = {}
-    with new_kernel() as kernel:
-        kernel.run(SETUP)
-        for _ in range(_PAIRS // 10):
-            for state in ("unloaded", "loaded", "with kept ranks"):
-                _enter(kernel, state)
-                time.sleep(2)
-                for label, cell in CELLS.items():
-                    timed = (
-                        f"began = time.perf_counter()\n{cell}\nspent = time.perf_counter() - began"
-                    )
-                    for _ in range(10):
-                        kernel.run(timed)
-                        times.setdefault((label, state), []).append(kernel.value("spent"))
-    for (label, state), seconds in times.items():
-        if state != "unloaded":
-            yield f"{label}, {state}", slower_by(times[label, "unloaded"], seconds)
-
-
-def _enter(kernel: Kernel, state: str) -> None:
-    if state == "unloaded":
-        kernel.run("%unload_ext xla_magic")
-    elif state == "loaded":
-        kernel.run("%load_ext xla_magic")
-        kernel.run("%%xla_spawn -n 1\nframe")  # It waits for the fork server's imports.
-    else:
-        kernel.run("%%xla_spawn -n 2 --keep\nframe, history, score, total")
+    """Three kernels take turns: without the extension, with it, and with kept ranks as well."""
+    same = {"PYTHONHASHSEED": "0"}
+    with (
+        new_kernel(ours=False, env=same) as plain,
+        new_kernel(env=same) as loaded,
+        new_kernel(env=same) as keeping,
+    ):
+        kernels = [plain, loaded, keeping]
+        for kernel in kernels:
+            kernel.run(SETUP)
+        loaded.run("%%xla_spawn -n 1\nframe")  # It waits for the fork server's imports.
+        keeping.run("%%xla_spawn -n 2 --keep\nframe, history, score, total")
+        time.sleep(3)
+        for label, cell in CELLS.items():
+            timed = f"began = time.perf_counter()\n{cell}\nspent = time.perf_counter() - began"
+            times: dict[Kernel, list[float]] = {kernel: [] for kernel in kernels}
+            for turn in range(_TURNS):
+                for kernel in kernels[turn % 3 :] + kernels[: turn % 3]:
+                    kernel.run(timed)
+                    times[kernel].append(kernel.value("spent"))
+            yield f"{label}, loaded", slower_by(times[plain], times[loaded])
+            yield f"{label}, with kept ranks", slower_by(times[plain], times[keeping])
 
 
 def helpers_memory() -> Figures:

@@ -11,6 +11,9 @@ from tests.kernel import OFFLINE, Kernel, on_virtual_tpu
 from tests.virtual_tpu.build_standin import build_standin
 
 os.environ.update(OFFLINE)
+os.environ["OMP_WAIT_POLICY"] = (
+    "passive"  # Else torch's idle threads spin on the other test's core.
+)
 if importlib.util.find_spec("torch_tpu"):  # With it, `import torch` aborts if no libtpu is named.
     os.environ.update(build_standin())
 else:  # The tests' graphs are tiny. Left unoptimized, they compile in a tenth of the time.

@@ -53,6 +53,7 @@ def _installed_in(folder: str, _modified: int) -> frozenset[str]:
     return frozenset(names)
 
 
+@functools.lru_cache(maxsize=8192)
 def is_ours(path: str) -> bool:
     """Also in the copy of this package on another host."""
     _, found, inside = path.rpartition(f"{os.sep}xla_magic{os.sep}")

@@ -8,9 +8,12 @@ from tests.controller import faults
 from tests.kernel import Kernel, eventually, is_alive, on_virtual_tpu
 
 pytestmark = pytest.mark.slow
+# A TPU differs from the CPU in taking its chips and giving them back, not in loading or returning.
+CASES = [("cpu", stage) for stage in faults.STAGES]
+CASES += [("kaggle", stage) for stage in ("opening", "running", "shutdown")]
 
 
-@pytest.fixture(scope="module", params=["cpu", "kaggle"])
+@pytest.fixture(scope="module")
 def faulty(request, tmp_path_factory):
     """A kernel in whose ranks a fault can be planted."""
     is_cpu = request.param == "cpu"
@@ -34,8 +37,8 @@ def descriptors(kernel):
         return None
 
 
-@pytest.mark.parametrize("stage", faults.STAGES)
 @pytest.mark.parametrize("kind", faults.KINDS)
+@pytest.mark.parametrize(("faulty", "stage"), CASES, indirect=["faulty"])
 def test_a_fault_is_blamed_and_leaves_nothing_behind(faulty, kind, stage):
     kernel = faulty
     cell = faults.plant(kernel, kind, stage)

@@ -1,4 +1,5 @@
 import re
+from importlib.util import find_spec
 
 import pytest
 
@@ -46,6 +47,7 @@ def test_every_patch_fits_the_installed_libraries(frameworks):
 
 
 @pytest.mark.torch_tpu
+@pytest.mark.skipif(not find_spec("torch_tpu"), reason="TorchTPU has its own stack")
 def test_every_patch_fits_the_libraries_beside_torch_tpu(four_chips):
     check_targets(four_chips)
 

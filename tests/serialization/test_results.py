@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cells import IMPORTS, PROBLEM, TORCH
+from tests.cells import IMPORTS, PROBLEM, RUN_SCRIPT, TORCH
 from xla_magic.client import results
 from xla_magic.errors import UsageError
 
@@ -199,4 +199,6 @@ def test_weights_can_be_loaded_again_and_again_after_gradients_came_back(kernel)
         )
         assert "Warning" not in cell.text
         assert kernel.value("seen == (first['bias'].item(), 1, True)")
-    kernel.run("%xla_export train.py")
+    kernel.run("%xla_export train.py\n%xla_stop\nexpected = seen")
+    kernel.run(RUN_SCRIPT)
+    assert kernel.value("torch.load('train.results.pt', weights_only=False)['seen'] == expected")

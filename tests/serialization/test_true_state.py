@@ -217,7 +217,6 @@ def look():
 """
 
 
-@pytest.mark.stacks
 def test_what_was_put_into_libraries_arrives_and_leaves(new_kernel, tmp_path):
     (tmp_path / "site-packages").mkdir()
     (tmp_path / "site-packages/zoo.py").write_text(LIBRARY)

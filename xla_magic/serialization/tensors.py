@@ -100,8 +100,9 @@ def _placed(tensor: Any, requires_grad: bool, before: str = "cpu") -> Any:
 
 def _add(tensor: Any, extras: dict[str, Any]) -> None:
     for name, part in extras.items():
-        if name == "grad":  # A kept rank has the gradient already, and has moved it to its device.
-            tensor.grad = part.to(tensor.device)
+        if name == "grad":
+            # A kept rank has the gradient already, on its device. An export has only a stand-in.
+            tensor.grad = part.to(tensor.device) if hasattr(part, "to") else None
         elif tensor.requires_grad:
             setattr(tensor, name, part)
 

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any
 
+from xla_magic import system
 from xla_magic.store.run import Attempt, Run
 from xla_magic.views import dashboard, logs
 from xla_magic.views.rich import RichOutputs
@@ -37,6 +38,7 @@ class LiveViewer(abc.ABC):
         began, run, key = time.monotonic(), self._run, self._key
         if began < self._due and not at_once:
             return
+        used = time.thread_time()
         with run.lock:
             card = {"text/html": dashboard.overview(run, key=key)}
             card["text/plain"] = f"Run {run.id}: {run.state}"
@@ -52,8 +54,9 @@ class LiveViewer(abc.ABC):
             self._update(panes)
         if self._rich:
             self._rich.publish(2)
-        # Drawing takes at most a twentieth of the kernel's time, however many ranks there are.
-        self._due = began + min(max(_SECONDS_A_FRAME, 20 * (time.monotonic() - began)), 5)
+        # Drawing takes at most a twentieth of the kernel's time, and a 400th of the machine's.
+        pause = (time.thread_time() - used) * max(20, 400 / system.cores())
+        self._due = began + min(max(_SECONDS_A_FRAME, pause), 5)
 
     def close(self) -> None:
         """If the run goes on, what is left is a snapshot that says so."""

@@ -56,8 +56,8 @@ def kernel(connected, pod):
         shutil.rmtree(home / ".xla_magic", ignore_errors=True)
 
 
-def idle_ranks(kernel, flags=""):
-    kernel.run(f"%%xla_spawn {kernel.hosts} -n 2 --background {flags}{IDLE}")
+def idle_ranks(kernel):
+    kernel.run(f"%%xla_spawn {kernel.hosts} -n 2 --background{IDLE}")
 
     def pids():  # With no name server, torch may print a warning first.
         outputs = kernel.value(f"[rank.output for rank in {RANKS}] or ['']")
@@ -169,27 +169,6 @@ def test_items_side_by_side_use_every_host(kernel, pod):
     assert sorted((home / "ran").read_text() for home in pod.homes.values()) == ["0", "1"]
 
 
-def test_a_cut_link_fails_the_run_and_the_host_cleans_up_by_itself(kernel, pod):
-    pids = idle_ranks(kernel)
-    pod.set_link("b", "down")
-    try:
-        assert f"Host {kernel.second} was lost" in kernel.fail("%xla_wait").error
-        assert eventually(lambda: not any(map(is_alive, pids)), 60)
-    finally:
-        pod.set_link("b", "up")
-
-
-def test_a_dead_host_fails_the_run_and_no_job_starts_twice(kernel, pod):
-    pids = idle_ranks(kernel, "--backend torch")
-    pod.kill("b")
-    pod.boot("b")
-    assert f"Host {kernel.second} was lost" in kernel.fail("%xla_wait").error
-    assert eventually(lambda: not any(map(is_alive, pids)))
-    assert (pod.homes["b"] / "starts").read_text() == "x"
-    ours = [pid for pid in pod.pids("b") if "xla_magic" in " ".join(psutil.Process(pid).cmdline())]
-    assert ours == []
-
-
 def test_each_bad_host_is_named_with_why_and_the_fix(pod):
     with Kernel(pod.notebook, pod.prefix, pod.env) as kernel:
         error = kernel.fail("%%xla_spawn --hosts a,wrong-key,unknown,dark\n1", "UsageError").error
@@ -233,3 +212,25 @@ def test_a_detached_run_outlives_the_notebooks_machine(kernel, pod):
         (home / "go").touch()
     kernel.run("%xla_wait")
     assert kernel.value("own") == [1, 2]
+
+
+# These two come last, since Ray takes half a minute to notice that a node is gone.
+def test_a_cut_link_fails_the_run_and_the_host_cleans_up_by_itself(kernel, pod):
+    pids = idle_ranks(kernel)
+    pod.set_link("b", "down")
+    try:
+        assert f"Host {kernel.second} was lost" in kernel.fail("%xla_wait").error
+        assert eventually(lambda: not any(map(is_alive, pids)), 60)
+    finally:
+        pod.set_link("b", "up")
+
+
+def test_a_dead_host_fails_the_run_and_no_job_starts_twice(kernel, pod):
+    pids = idle_ranks(kernel)
+    pod.kill("b")
+    pod.boot("b")
+    assert f"Host {kernel.second} was lost" in kernel.fail("%xla_wait").error
+    assert eventually(lambda: not any(map(is_alive, pids)))
+    assert (pod.homes["b"] / "starts").read_text() == "x"
+    ours = [pid for pid in pod.pids("b") if "xla_magic" in " ".join(psutil.Process(pid).cmdline())]
+    assert ours == []

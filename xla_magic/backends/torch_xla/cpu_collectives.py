@@ -17,7 +17,7 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor
 
 from xla_magic.backends.torch_xla.gloo_world import Call, GlooWorld
-from xla_magic.backends.torch_xla.laziness import Laziness
+from xla_magic.backends.torch_xla.laziness import Laziness, move
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 
@@ -73,7 +73,7 @@ class _Collectives:
                 "that the optimizer has no gradients: create it in the cell, for the cell's model."
             )
         reduced = self._reduced("all_reduce", kind, values, scale, groups)
-        _assign(values, [self._placed(part) for part in reduced])
+        _assign(values, self._all_placed(reduced))
 
     def _xla_all_gather(
         self, value: Tensor, dim: int, count: int, groups: Groups, *_: object
@@ -266,15 +266,19 @@ class _Collectives:
         if not all(value.device.type == "xla" for value in values):
             raise RuntimeError("Input tensor is not an XLA tensor: move it with .to(device) first.")
         self._flush()  # Else what the values depend on would be computed again at the next step.
-        with self._laziness.unseen(keeps_track=False):
-            return [value.detach().cpu() for value in values]
+        return self._laziness.fetch(values)
 
     def _placed(self, result: Tensor) -> Tensor:
+        return self._all_placed([result])[0]
+
+    def _all_placed(self, results: list[Tensor]) -> list[Tensor]:
         """A scalar goes up as an array, which keeps it from becoming a constant of the graph."""
-        placed = result.reshape(result.shape or 1).to(torch_xla.device())
+        device = torch_xla.device()
+        placed = [move(part.reshape(part.shape or 1), device) for part in results]
         if self._is_everyones and not hasattr(self._tracing, "met"):
-            self._laziness.note_result(placed)
-        return placed if result.dim() else placed.view(())
+            self._laziness.note_results(placed)
+        pairs = zip(placed, results, strict=True)
+        return [part if result.dim() else part.view(()) for part, result in pairs]
 
     def _members(self, groups: Groups, count: int | None = None) -> tuple[int, ...]:
         own = [

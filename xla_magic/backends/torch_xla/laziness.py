@@ -9,7 +9,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +25,8 @@ from xla_magic.protocol.services import CurrentRank
 from xla_magic.watching import asking_device, harmlessly
 
 _XLAC = torch_xla._XLAC
+move: Any = torch._C.TensorBase.to
+"""`Tensor.to` without the monitor's patch, for work of ours."""
 _MOST_STEPS = 10
 _MOST_ACCUMULATED = 64
 _MOST_SEARCHES = 8
@@ -41,7 +42,8 @@ class _Account:
     reads: dict[str, int] = field(default_factory=collections.Counter)
     waiting: set[int] = field(default_factory=set)
     """The ids of the data that a TPU would not have yet."""
-    steps: weakref.WeakKeyDictionary[Any, int] = field(default_factory=weakref.WeakKeyDictionary)
+    steps: dict[int, int] = field(default_factory=dict)
+    """By the id of each optimizer."""
     batches: int = 0
     layers: int = 0
     has_backward: bool = False
@@ -78,13 +80,15 @@ class Laziness:
         own.batches, own.searches, own.has_backward = 0, 0, False
 
     def optimized(self, optimizer: Any) -> None:
-        weights = (own for group in optimizer.param_groups for own in group["params"])
-        weight = next((own for own in weights if own.grad is not None), None)
-        if weight is None or not _is_pending(weight):
-            return
         steps = self.own.steps
-        steps[optimizer] = steps.get(optimizer, 0) + 1
-        if steps[optimizer] == _MOST_STEPS + 1:
+        count = steps.get(id(optimizer), 0)
+        if count:  # A loop that syncs at each step needs no closer look.
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            trained = next((weight for weight in weights if weight.grad is not None), None)
+            if trained is None or not _is_pending(trained):
+                return
+        steps[id(optimizer)] = count + 1
+        if count == _MOST_STEPS:
             self._warn("steps")
 
     def batch_read(self) -> None:
@@ -93,18 +97,27 @@ class Laziness:
         if own.batches == (_MOST_ACCUMULATED if own.has_backward else _MOST_STEPS) + 2:
             self._warn("batches")
 
-    def note_result(self, result: torch.Tensor) -> None:
+    def note_results(self, results: list[torch.Tensor]) -> None:
         if self._is_on:
             with harmlessly:
-                self.own.waiting.update(_sources([result]))
+                self.own.waiting.update(_sources(results))
+
+    def fetch(self, values: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Read a collective's inputs, as one wait that is not among the cell's own reads."""
+        services = self._services()
+        on_host = services.timed(
+            Kind.DEVICE, lambda: [move(value.detach(), "cpu") for value in values], values
+        )
+        services.device_read()
+        return on_host
 
     @contextlib.contextmanager
-    def unseen(self, *, keeps_track: bool = True) -> Iterator[None]:
+    def unseen(self) -> Iterator[None]:
         """Around work of ours. What it computes of the user's variables still counts as waiting."""
         own = self.own
-        own.searches += keeps_track
+        own.searches += 1
         carried = []
-        if keeps_track and own.waiting:
+        if own.waiting:
             with harmlessly:
                 carried = list(self._waiting_variables(own))
         own.is_unseen = True
@@ -112,8 +125,9 @@ class Laziness:
             yield
         finally:
             own.is_unseen = False
-        with harmlessly:
-            own.waiting.update(_sources(carried))
+        if carried:
+            with harmlessly:
+                own.waiting.update(_sources(carried))
 
     def _waiting_variables(self, own: _Account) -> Iterator[torch.Tensor]:
         values: Any = self._services().variables() if own.searches <= _MOST_SEARCHES else ()

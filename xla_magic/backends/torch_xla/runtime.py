@@ -55,6 +55,7 @@ class XlaRuntime(Runtime):
         self.scalars = XlaScalars(patcher)
         self._reports_memory, self._compiled = True, (0, 0.0)
         self._has_monitor = False
+        self._syncs = 0
         self._graph_log: GraphLog | None = None
         self._precision: PrecisionCheck | None = None
         patcher.apply(catalog.XLA_STEPS, self._count_steps)
@@ -120,6 +121,7 @@ class XlaRuntime(Runtime):
 
     def begin(self) -> None:
         self._laziness.reset()
+        self._syncs = 0
 
     def optimized(self, optimizer: Any) -> None:
         if self._has_monitor:
@@ -269,10 +271,13 @@ class XlaRuntime(Runtime):
         return self.services().timed(Kind.DEVICE, lambda: original(*args, **kwargs), [])
 
     def _step(self, original: Original, *args: Any, **kwargs: Any) -> None:
-        self.services().timed(Kind.DEVICE, lambda: original(*args, **kwargs))
+        services = self.services()
+        services.timed(Kind.DEVICE, lambda: original(*args, **kwargs))
         self._laziness.synced()
-        self._check_precision()
-        self.services().stepped()
+        self._syncs += 1
+        if self._syncs.bit_count() == 1:  # It is set up before a loop, so seldom is enough.
+            self._check_precision()
+        services.stepped()
 
     def _use_spmd(self, original: Original, auto: bool = False) -> None:
         if not self.plan.spmd and self.plan.world_size > 1:
