@@ -5,7 +5,6 @@ import time
 import psutil
 
 from benchmarks.measuring import MIB, Figures, new_kernel, slower_by
-from tests.kernel import Kernel
 
 SETUP = """
 import time, pandas as pd
@@ -22,31 +21,38 @@ CELLS = {
     "a function's loop": "history.clear(); total(3_000_000)",
 }
 _TURNS = 60
+# Two kernels differ by up to 5% for no reason of ours. So one kernel plays all three parts.
+SWITCH = """
+import inspect
+from xla_magic.client import session
+shell, kept = type(get_ipython()), session.current().kept
+base = next(kind for kind in shell.__mro__ if 'run_code' in vars(kind))
+wrappers = {name: vars(base)[name] for name in ('run_code', 'run_ast_nodes')}
+def switch(state):
+    for name, wrapper in wrappers.items():
+        setattr(base, name, inspect.unwrap(wrapper) if state == 'unwrapped' else wrapper)
+    session.current()._kept = kept if state == 'with kept ranks' else None
+"""
 
 
 def ordinary_cells() -> Figures:
-    """Three kernels take turns: without the extension, with it, and with kept ranks as well."""
-    same = {"PYTHONHASHSEED": "0"}
-    with (
-        new_kernel(ours=False, env=same) as plain,
-        new_kernel(env=same) as loaded,
-        new_kernel(env=same) as keeping,
-    ):
-        kernels = [plain, loaded, keeping]
-        for kernel in kernels:
-            kernel.run(SETUP)
-        loaded.run("%%xla_spawn -n 1\nframe")  # It waits for the fork server's imports.
-        keeping.run("%%xla_spawn -n 2 --keep\nframe, history, score, total")
+    """Time each cell in turn with IPython's own methods, with ours, and with kept ranks too."""
+    states = ["unwrapped", "loaded", "with kept ranks"]
+    with new_kernel() as kernel:
+        kernel.run(SETUP)
+        kernel.run("%%xla_spawn -n 2 --keep\nframe, history, score, total")
+        kernel.run(SWITCH)
         time.sleep(3)
         for label, cell in CELLS.items():
             timed = f"began = time.perf_counter()\n{cell}\nspent = time.perf_counter() - began"
-            times: dict[Kernel, list[float]] = {kernel: [] for kernel in kernels}
+            times: dict[str, list[float]] = {state: [] for state in states}
             for turn in range(_TURNS):
-                for kernel in kernels[turn % 3 :] + kernels[: turn % 3]:
+                for state in states[turn % 3 :] + states[: turn % 3]:
+                    kernel.run(f"switch({state!r})")
                     kernel.run(timed)
-                    times[kernel].append(kernel.value("spent"))
-            yield f"{label}, loaded", slower_by(times[plain], times[loaded])
-            yield f"{label}, with kept ranks", slower_by(times[plain], times[keeping])
+                    times[state].append(kernel.value("spent"))
+            for state in states[1:]:
+                yield f"{label}, {state}", slower_by(times["unwrapped"], times[state])
 
 
 def helpers_memory() -> Figures:

@@ -22,10 +22,11 @@ from xla_magic.serialization.resets.calls import Call
 from xla_magic.serialization.resets.effects import Effects, Reading
 from xla_magic.serialization.resets.flow import Flow, Scope
 from xla_magic.serialization.resets.values import Definition, Unknown
-from xla_magic.serialization.resets.writes import ANY_VALUE
+from xla_magic.serialization.resets.writes import ANY_VALUE, Write
 
 _RESETTING_METHOD = re.compile("reset|^set_|^zero_grad$")
 """A library's method is read if it has such a name, and the ranks have its object."""
+_INERT_BUILTINS = vars(builtins).keys() - {"exec", "eval", "setattr", "delattr", "getattr"}
 _TIMING_MAGICS = ("time", "timeit", "prun")
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR | inspect.CO_COROUTINE
 _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
@@ -49,6 +50,9 @@ def read(
 
     `code` is the same, compiled. `is_tracked` says whether the kept ranks have an object.
     """
+    match statement:
+        case ast.Assign([ast.Name(name)]) if _uses_only_builtins(code, name, namespace):
+            return Reading([[Write("variable", name, is_sure=True)]], mentioned={name})
     reader = _Reader(Effects(namespace), is_tracked)
     try:
         if isinstance(statement, FunctionType):
@@ -59,6 +63,13 @@ def read(
         diagnostics.note_error(error)
         reader.effects.doubt_code(code, namespace, [])
     return reader.effects.reading
+
+
+def _uses_only_builtins(code: CodeType, target: str, namespace: dict[str, Any]) -> bool:
+    """Such an assignment can write nothing else, which is much quicker to tell than to read."""
+    names = {name for inner in values.all_code(code) for name in inner.co_names} - {target}
+    is_shadowed = not namespace.keys().isdisjoint(names)
+    return names <= _INERT_BUILTINS and not is_shadowed and not callable(namespace.get(target))
 
 
 class _Reader(Flow):
