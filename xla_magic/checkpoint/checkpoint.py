@@ -234,24 +234,24 @@ class Checkpoint:
         level = Level(ordinal, _length(iterable), Randomness.now(found, kind))
         if saved:
             level = self._fitted(saved, level, iterable, depth)
-        own = loaders.Pass(iterable, found)
+        reading = loaders.Pass(iterable, found)
 
         def rewind() -> None:
             if saved:
                 level.at_start.restore(found, kind)
 
         if not level.is_over:  # Else this rank only joins the others at the loop's end.
-            own.begin(level.done, level.bookmark, rewind)
+            reading.begin(level.done, level.bookmark, rewind)
         if saved and depth == len(self._goal) - 1:
-            self._arrive(own)
+            self._arrive(reading)
         self._levels.append(level)
-        self._passes.append(own)
+        self._passes.append(reading)
         saver.votes.restart()
         stop, skipped = context.hook(OrderlyStop), level.done
         try:
             with stop.saver() if stop else contextlib.nullcontext():
                 try:
-                    yield from self._items(level, own, on_skip)
+                    yield from self._items(level, reading, on_skip)
                 except GeneratorExit:
                     if loops.is_breaking(sys._getframe(1)):
                         self._leave(level, depth)
@@ -259,7 +259,7 @@ class Checkpoint:
                 level.is_over = True
                 saver.meet(2 * depth)
         finally:
-            own.close()
+            reading.close()
             if any(known is level for known in self._levels):
                 del self._levels[depth:], self._passes[depth:]
         if depth == 0:

@@ -126,14 +126,14 @@ def describe(levels: list[Level]) -> str:
     if not levels:
         return "outside any loop"
     outer, *inner = (level.describe() for level in levels)
-    within = "".join(f", and {own} of the loop within it" for own in inner)
+    within = "".join(f", and {text} of the loop within it" for text in inner)
     return f"after {outer} of the outer loop{within}" if inner else f"after {outer}"
 
 
 def to_plain(value: Any) -> Any:
     """Stored without our classes, so that they can be renamed."""
     if isinstance(value, Level | Randomness | loaders.Bookmark):
-        return {name: to_plain(own) for name, own in vars(value).items()}
+        return {name: to_plain(part) for name, part in vars(value).items()}
     return value
 
 

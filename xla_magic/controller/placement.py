@@ -37,7 +37,7 @@ class DevicePool:
 
     def users(self, devices: Collection[Device]) -> list[str]:
         """The ids of the runs that have any of them."""
-        return [run for run, own in self._users if not own.isdisjoint(devices)]
+        return [run for run, held in self._users if not held.isdisjoint(devices)]
 
     @contextlib.contextmanager
     def hold(self, run: str, devices: Collection[Device]) -> Iterator[None]:

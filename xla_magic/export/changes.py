@@ -31,13 +31,13 @@ def note_modules(body: Body, snapshot: Snapshot, records: Iterable[ImportRecord]
                 is_named = is_named and all(type(step.key) in (str, int) for step in route)
                 if is_named and len(route) > 1 and Walker({}).follow(route) is node.value:
                     way = "".join(_text(step) for step in route[1:]).removeprefix(".")
-                    for own in (node.value, _at_launch(snapshot, route, node.value)):
-                        body.importable.setdefault(id(own), (own, record.name, way))
-        for name, own in snapshot.globals.get(record.name, {}).items():
+                    for loaded in (node.value, _at_launch(snapshot, route, node.value)):
+                        body.importable.setdefault(id(loaded), (loaded, record.name, way))
+        for name, loaded in snapshot.globals.get(record.name, {}).items():
             first = graph.nodes[id(record.module)].parts.attributes.get(name)
-            is_shared = type(own) not in kinds.ATOMS and id(first) not in graph.nodes
-            if is_shared and first is vars(record.module).get(name) and not callable(own):
-                body.importable.setdefault(id(own), (own, record.name, name))
+            is_shared = type(loaded) not in kinds.ATOMS and id(first) not in graph.nodes
+            if is_shared and first is vars(record.module).get(name) and not callable(loaded):
+                body.importable.setdefault(id(loaded), (loaded, record.name, name))
 
 
 def of_modules(body: Body, snapshot: Snapshot, records: Iterable[ImportRecord]) -> None:

@@ -38,7 +38,7 @@ def export(
     cells, warnings = _cells(session, run, namespace)
     script = Script(namespace, session.imports, paths, with_secrets)
     at_start = system.environment_at_start()
-    environment = {name: own for name, own in os.environ.items() if at_start.get(name) != own}
+    environment = {name: text for name, text in os.environ.items() if at_start.get(name) != text}
     text = script.text(run.id, cells, environment)
     if paths.script.stem in {name.partition(".")[0] for name in script.body.imports.modules}:
         raise UsageError(f"{path} would hide the module {paths.script.stem}. Choose another name.")

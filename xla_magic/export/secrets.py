@@ -180,16 +180,16 @@ class Redactor:
             return None
         if not (pieces := self.secrets.split(text, is_code=is_code)):
             return None
-        self.lookups.update(own.name for own in pieces if isinstance(own, Lookup))
+        self.lookups.update(part.name for part in pieces if isinstance(part, Lookup))
         environ = f"{self._imports.module('os')}.environ"
         return " + ".join(
-            f"{environ}[{quoted(own.name)}]" if isinstance(own, Lookup) else quoted(own)
-            for own in pieces
+            f"{environ}[{quoted(part.name)}]" if isinstance(part, Lookup) else quoted(part)
+            for part in pieces
         )
 
     def edits(self, tree: ast.AST, left_out: Iterable[ast.AST] = ()) -> Edits:
         edits: Edits = {}
-        skipped = {own for node in left_out for own in ast.walk(node)}
+        skipped = {inner for node in left_out for inner in ast.walk(node)}
         for node in ast.walk(tree):
             if isinstance(node, ast.JoinedStr) and node not in skipped:
                 skipped.update(ast.walk(node))
@@ -199,9 +199,9 @@ class Redactor:
         return edits
 
     def _edit(self, node: ast.expr, parts: list[ast.expr]) -> Edits:
-        texts = [self.expression(getattr(own, "value", None), is_code=True) for own in parts]
+        texts = [self.expression(getattr(part, "value", None), is_code=True) for part in parts]
         if not any(texts):
             return {}
         pairs = zip(texts, parts, strict=True)
-        whole = " + ".join(text or ast.unparse(ast.JoinedStr([own])) for text, own in pairs)
+        whole = " + ".join(text or ast.unparse(ast.JoinedStr([part])) for text, part in pairs)
         return {node: f"({whole})" if " + " in whole else whole}

@@ -37,9 +37,9 @@ _SELF_TEST_SECONDS = 60
 
 
 def examine(spec: str) -> None:
-    own = session.current()
-    request = own.request(spec)
-    hosts = own.loop.wait(own.resources.connections.survey(request))
+    kernel = session.current()
+    request = kernel.request(spec)
+    hosts = kernel.loop.wait(kernel.resources.connections.survey(request))
     lines = [f"xla_magic {xla_magic.__version__} on {platform.system()} {platform.machine()}"]
     problems = preflight.unreachable(hosts) + preflight.uneven(hosts)
     if len(hosts) > 1 or not hosts[0].transport.is_local:
@@ -48,15 +48,15 @@ def examine(spec: str) -> None:
     for host in hosts:
         if host.facts:
             by_description.setdefault(tuple(_describe(host.facts)), []).append(host.transport.name)
-            problems += _problems(host, host.facts, own.kept.pids if own.kept else ())
+            problems += _problems(host, host.facts, kernel.kept.pids if kernel.kept else ())
     for description, names in by_description.items():
         lines += ["", f"Host {', '.join(names)}", *description]
     lines += ["", "Patches, by the versions that they are known to fit."]
     lines += ["* marks a required one, and - one that --no-monitor leaves out.", *_patches()]
-    for failure in own.resources.failed_patches:
+    for failure in kernel.resources.failed_patches:
         lines.append(f"  {'Untested' if failure.is_untested else 'Failed'}: {failure.text}")
-    if own.kept:
-        lines += ["", f"{own.kept.describe()}. {own.kept.stop_command} frees them."]
+    if kernel.kept:
+        lines += ["", f"{kernel.kept.describe()}. {kernel.kept.stop_command} frees them."]
     found = (
         f"{phrases.count(len(problems), 'problem')}:\n{preflight.table(problems)}"
         if problems

@@ -105,9 +105,9 @@ def reduce_attribute_dict(value: Any) -> Reduced | None:
     kind: type = type(value)
     if not (issubclass(kind, dict) or hasattr(kind, "__getattr__")):
         return None
-    own = [base for base in kind.__mro__ if base not in (dict, object)]
+    bases = [base for base in kind.__mro__ if base not in (dict, object)]
     # A class with a built-in base, or with pickling of its own, has state that is not seen here.
-    if not own or any(_OWN_PICKLING & vars(base).keys() for base in own):
+    if not bases or any(_OWN_PICKLING & vars(base).keys() for base in bases):
         return None
     if kind.__new__ not in (dict.__new__, object.__new__) or not kind.__dictoffset__:
         return None

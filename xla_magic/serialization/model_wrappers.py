@@ -23,11 +23,11 @@ def reduce(value: Any) -> Reduced | None:
     if _is_wrapper(value):
         return operator.getitem, ((value._orig_module,), 0)
     state, hooks = dict(vars(value)), vars(value).get("_backward_hooks", {})
-    own = {key: hook for key, hook in hooks.items() if not _is_torch_xlas(hook)}
-    if len(own) == len(hooks) and state.keys().isdisjoint((_RECOMPUTED[0], _MIXED_PRECISION)):
+    kept = {key: hook for key, hook in hooks.items() if not _is_torch_xlas(hook)}
+    if len(kept) == len(hooks) and state.keys().isdisjoint((_RECOMPUTED[0], _MIXED_PRECISION)):
         return None
-    state["_backward_hooks"] = collections.OrderedDict(own)
-    state["_is_full_backward_hook"] = state["_is_full_backward_hook"] if own else None
+    state["_backward_hooks"] = collections.OrderedDict(kept)
+    state["_is_full_backward_hook"] = state["_is_full_backward_hook"] if kept else None
     # Recomputation may be put on a model that Accelerate has wrapped, or the other way round.
     forwards = [state[name] for name in (_RECOMPUTED[0], _MIXED_PRECISION) if name in state]
     if forwards:

@@ -92,13 +92,13 @@ def note_identities(
     modules = sender.modules()
     outs = [request.namespace[name] for name in request.outs if name in request.namespace]
     shared = [
-        (module, name, own)
+        (module, name, part)
         for module in (modules if request.outs else ())
-        for name, own in parts.read(module).attributes.items()
-        if not issubclass(type(own), type | FunctionType | ModuleType)
+        for name, part in parts.read(module).attributes.items()
+        if not issubclass(type(part), type | FunctionType | ModuleType)
     ]
-    outs = [own for own in outs if not issubclass(type(own), ModuleType)]
-    outs += [own for *_, own in shared]
+    outs = [value for value in outs if not issubclass(type(value), ModuleType)]
+    outs += [part for *_, part in shared]
     if request.draft:
         sent = {name: request.namespace[name] for name in packed.sizes}
         others = [*packed.definitions.values(), *request.payload.args]
@@ -108,13 +108,15 @@ def note_identities(
     packed.originals = graph = Graph(reads_data=False)
     if not outs:
         return Payload()
-    graph.add((own for own in outs if id(own) in pickled()), MOST_SEARCHED)
+    graph.add((value for value in outs if id(value) in pickled()), MOST_SEARCHED)
     objects = {key: node.value for key, node in graph.nodes.items() if key in pickled()}
     adoptions = []
-    for module, name, own in shared:  # What a rank has from its own import of the module.
-        if id(own) not in objects and graph.add([own], 1):
+    for module, name, imported in shared:  # What a rank has from its own import of the module.
+        if id(imported) not in objects and graph.add([imported], 1):
             adoptions += [
                 Adoption(id(module), None, Step("module", module.__name__), "module"),
-                Adoption(id(own), id(module), Step("attribute", name), type(own).__name__),
+                Adoption(
+                    id(imported), id(module), Step("attribute", name), type(imported).__name__
+                ),
             ]
     return Payload(objects=objects, adoptions=adoptions)

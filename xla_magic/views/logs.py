@@ -66,7 +66,9 @@ def merge(logs: Iterable[tuple[int, Sequence[Line]]]) -> list[Merged]:
 def _twin(same: list[Merged], line: Line, reached: float) -> Merged | None:
     start = bisect.bisect(same, reached, key=_PLACE)
     near = (
-        own for own in same[start : start + 32] if abs(own.line.time - line.time) <= _SECONDS_ALIKE
+        other
+        for other in same[start : start + 32]
+        if abs(other.line.time - line.time) <= _SECONDS_ALIKE
     )
     return next(near, None)
 

@@ -68,7 +68,7 @@ def shares_of(ranks: Sequence[Rank]) -> dict[str, float]:
     whole = sum(seconds.values())
     is_long = ranks and whole >= _LEAST_SECONDS * len(ranks)
     return (
-        {part: own / whole for part, own in seconds.items() if own >= whole / 200}
+        {part: spent / whole for part, spent in seconds.items() if spent >= whole / 200}
         if is_long
         else {}
     )

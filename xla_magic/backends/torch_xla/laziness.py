@@ -114,20 +114,20 @@ class Laziness:
     @contextlib.contextmanager
     def unseen(self) -> Iterator[None]:
         """Around work of ours. What it computes of the user's variables still counts as waiting."""
-        own = self.own
-        own.searches += 1
+        account = self.own
+        account.searches += 1
         carried = []
-        if own.waiting:
+        if account.waiting:
             with harmlessly:
-                carried = list(self._waiting_variables(own))
-        own.is_unseen = True
+                carried = list(self._waiting_variables(account))
+        account.is_unseen = True
         try:
             yield
         finally:
-            own.is_unseen = False
+            account.is_unseen = False
         if carried:
             with harmlessly:
-                own.waiting.update(_sources(carried))
+                account.waiting.update(_sources(carried))
 
     def _waiting_variables(self, own: _Account) -> Iterator[torch.Tensor]:
         values: Any = self._services().variables() if own.searches <= _MOST_SEARCHES else ()

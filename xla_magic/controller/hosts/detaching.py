@@ -126,7 +126,7 @@ class Mirror:
             sizes = {str(path.relative_to(self._directory)): path.stat().st_size for path in paths}
             pieces: list[Message] = []
             while (reply := self._ask(ReadFolder(self._remote.folder, sizes), pieces.append)).ok:
-                for piece in (own for own in pieces if isinstance(own, FolderPiece)):
+                for piece in (part for part in pieces if isinstance(part, FolderPiece)):
                     self._write(piece)
                     sizes[piece.name] = piece.offset + len(piece.data)
                 pieces.clear()

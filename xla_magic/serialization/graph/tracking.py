@@ -117,17 +117,17 @@ class Graph:
     def read(self, value: Any) -> Node:
         """Give one object as it is now. The graph stays as it was."""
         kind = Kind.PLAIN if issubclass(type(value), ModuleType) else kinds.of(value)
-        own = parts.read(value, is_passive=self.is_passive)
+        held = parts.read(value, is_passive=self.is_passive)
         children: list[tuple[Step | None, Any]] = [
-            edge for edge in own.edges() if kinds.of(edge[1]) is not Kind.VALUE
+            edge for edge in held.edges() if kinds.of(edge[1]) is not Kind.VALUE
         ]
-        node = Node(value, kind, own, children)
-        if self.reads_data and (kind is Kind.OPAQUE or own.derived):
+        node = Node(value, kind, held, children)
+        if self.reads_data and (kind is Kind.OPAQUE or held.derived):
             node.fingerprint, within = fingerprints.of_pickle(
-                own.derived or value, is_passive=self.is_passive
+                held.derived or value, is_passive=self.is_passive
             )
             children += [(None, child) for child in within]
-        own.derived = None
+        held.derived = None
         return node
 
     def _add_fingerprints(self, nodes: Iterable[Node]) -> None:

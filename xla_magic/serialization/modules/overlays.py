@@ -58,8 +58,8 @@ def changed(
     if is_whole:
         data = graph.reachable([record.module], lambda node: not _is_definition(node.value))
         keys = [key for key, node in data.items() if node.kind is not Kind.HOLDER]
-        own = Graph(nodes=graph.nodes).reread(keys)  # As they are pickled, and so not passively.
-        found += [(node, _refill(node, graph.nodes[id(node.value)])) for node in own]
+        fresh = Graph(nodes=graph.nodes).reread(keys)  # As they are pickled, and so not passively.
+        found += [(node, _refill(node, graph.nodes[id(node.value)])) for node in fresh]
     for node, change in found:
         if isinstance(node.parts.items, list) and (change.appended or change.entries):
             change.items, change.appended, change.entries = node.parts.items, [], {}

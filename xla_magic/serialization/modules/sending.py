@@ -146,15 +146,19 @@ class ModuleSender:
                     is_whole=is_whole,
                     is_needed=is_needed,
                 )
-            own = self._changes[key]
-            if own:
-                values = {key: self._graph(record).nodes[key].value for key in own}
+            changed = self._changes[key]
+            if changed:
+                values = {key: self._graph(record).nodes[key].value for key in changed}
                 matters = is_needed or id(record.module) in self._held_by_notebook
-                own = sendable(
-                    own, values, self._graph(record).routes().to, measure, warn if matters else len
+                changed = sendable(
+                    changed,
+                    values,
+                    self._graph(record).routes().to,
+                    measure,
+                    warn if matters else len,
                 )
-            if is_needed or not own or (measure(own) or 0) <= _MOST_UNNEEDED_BYTES:
-                found[record.name] = own
+            if is_needed or not changed or (measure(changed) or 0) <= _MOST_UNNEEDED_BYTES:
+                found[record.name] = changed
         return found
 
     def contents(self, changed: Mapping[str, Mapping[int, Change]]) -> list[object]:

@@ -146,11 +146,11 @@ def _next_prefetched(original: Original, batches: Any) -> Any:
     with harmlessly:
         hooks = context.current().hooks
         checks = hooks.find(BatchChecks)
-        own = checks.current = checks.by_thread.get(batches._loader._threads[0])
-        if own:
-            own.taken += 1
-        is_last = own is not None and own.taken == own.length
-        hooks.find(Clock).note_input(own and own.place, batch, is_last=is_last)
+        loop = checks.current = checks.by_thread.get(batches._loader._threads[0])
+        if loop:
+            loop.taken += 1
+        is_last = loop is not None and loop.taken == loop.length
+        hooks.find(Clock).note_input(loop and loop.place, batch, is_last=is_last)
     return batch
 
 
@@ -173,46 +173,52 @@ def _note_pass(rank: RankContext, loader: Any, batches: Any) -> None:
         sampler = getattr(loader.batch_sampler, "__dict__", {}).get("sampler", sampler)
     is_distributed = issubclass(type(sampler), DistributedSampler)
     place = rank.place() if threading.current_thread() is rank.thread else checks.begun_at
-    own = _Pass(place, is_distributed and sampler.num_replicas > 1)
-    _passes[batches] = checks.latest[place] = own
+    loop = _Pass(place, is_distributed and sampler.num_replicas > 1)
+    _passes[batches] = checks.latest[place] = loop
     # A sampler of the user's may draw numbers, or sort all the data, to tell its length.
     samplers = (type(loader), type(loader.batch_sampler), type(sampler))
     is_stream = issubclass(type(loader.dataset), torch.utils.data.IterableDataset)
     if not is_stream and not any(map(origins.is_users_definition, samplers)):
         with suppress(TypeError, NotImplementedError):  # A sampler needs no length.
-            own.length = len(loader)
-    if type(sampler).__iter__ is DistributedSampler.__iter__ and sampler.shuffle and own.length > 1:
-        own.order = sampler.total_size, id(sampler.dataset), sampler.seed + sampler.epoch
+            loop.length = len(loader)
+    if (
+        type(sampler).__iter__ is DistributedSampler.__iter__
+        and sampler.shuffle
+        and loop.length > 1
+    ):
+        loop.order = sampler.total_size, id(sampler.dataset), sampler.seed + sampler.epoch
     if len(rank.active) > 1 and torch.is_grad_enabled() and loader not in checks.evaluating:
         checks.first_batch = None
-        own.may_repeat = not own.is_sharded and not rank.plan.spmd
+        loop.may_repeat = not loop.is_sharded and not rank.plan.spmd
 
 
 def _next_batch(original: Original, batches: Any) -> Any:
-    own = _passes.get(batches)
-    if own is None:
+    loop = _passes.get(batches)
+    if loop is None:
         return original(batches)
     rank = context.current()
-    if own.batches == 1 and own.first_batch:
-        rank.hooks.find(BatchChecks).read_on = own.first_batch
+    if loop.batches == 1 and loop.first_batch:
+        rank.hooks.find(BatchChecks).read_on = loop.first_batch
     batch = _wait_for_input(original, batches)
     with harmlessly:
-        _note_batch(rank, own, batch)
+        _note_batch(rank, loop, batch)
     return batch
 
 
-def _note_batch(rank: RankContext, own: _Pass, batch: object) -> None:
+def _note_batch(rank: RankContext, loop: _Pass, batch: object) -> None:
     checks, thread = rank.hooks.find(BatchChecks), threading.current_thread()
-    own.batches += 1
+    loop.batches += 1
     if thread is rank.thread:
-        checks.current = own
+        checks.current = loop
         rank.runtime.batch_read()
         if rank.runtime.is_lazy:
-            rank.hooks.find(Clock).note_input(own.place, batch, is_last=own.batches == own.length)
+            rank.hooks.find(Clock).note_input(
+                loop.place, batch, is_last=loop.batches == loop.length
+            )
     elif thread not in checks.by_thread:
-        checks.by_thread[thread] = own
-    if own.batches == 1 and own.may_repeat and (leaves := list(_leaves(batch))):
-        own.first_batch = checks.first_batch = Digest(own.place, samples.digest(leaves))
+        checks.by_thread[thread] = loop
+    if loop.batches == 1 and loop.may_repeat and (leaves := list(_leaves(batch))):
+        loop.first_batch = checks.first_batch = Digest(loop.place, samples.digest(leaves))
 
 
 def _leaves(batch: Any) -> Iterator[Any]:

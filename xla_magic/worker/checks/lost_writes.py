@@ -111,12 +111,12 @@ class LostWrites(Hook):
             )
             parts = value if kind is base else list(base.__iter__(value))
         elif _is_record(kind):
-            own = list(getattr(value, "__dict__", {}).values())
+            fields = list(getattr(value, "__dict__", {}).values())
             # Without a step to go by, a number that changed is taken for a setting.
             parts = (
-                own
+                fields
                 if self._has_stepped
-                else [part for part in own if type(part) not in kinds.ATOMS]
+                else [part for part in fields if type(part) not in kinds.ATOMS]
             )
             return [self._mark(part, depth + 1) for part in parts[:_MOST_PARTS]]
         else:

@@ -180,12 +180,12 @@ def _note_save(saved: object = None, target: object = None, **options: object) -
 def _save_on_master(
     original: Original, data: Any, file_or_path: Any, *args: Any, **kwargs: Any
 ) -> None:
-    own = context.current().hooks.find(Observations)
-    before = own.saves
+    notes = context.current().hooks.find(Observations)
+    before = notes.saves
     original(data, file_or_path, *args, **kwargs)
     with harmlessly:
-        if own.saves == before:
-            own.note_file(own.unwritten, file_or_path)
+        if notes.saves == before:
+            notes.note_file(notes.unwritten, file_or_path)
 
 
 def _reduce(original: Original, *args: Any, **kwargs: Any) -> Any:
