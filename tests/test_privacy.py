@@ -10,7 +10,7 @@ import torch
 from tests.cells import IMPORTS
 from xla_magic.client import user_modules
 from xla_magic.export import command
-from xla_magic.worker import plain_values
+from xla_magic.worker import peers
 
 LISTENING = """
 import psutil
@@ -72,13 +72,13 @@ def test_a_packages_dot_files_stay_on_this_host(tmp_path, monkeypatch):
     ],
 )
 def test_plain_values_travel_without_a_pickle(value):
-    assert repr(plain_values.decode(plain_values.encode(value) + b"  ")) == repr(value)
+    assert repr(peers.decode_plain(peers.encode_plain(value) + b"  ")) == repr(value)
 
 
 @pytest.mark.parametrize("value", [{1}, np.array([None]), dataclasses.MISSING, [range(2)]])
 def test_other_values_are_not_taken_for_plain(value):
-    with pytest.raises(plain_values.NotPlain):
-        plain_values.encode(value)
+    with pytest.raises(peers.NotPlain):
+        peers.encode_plain(value)
 
 
 def test_nothing_that_came_through_gloo_is_unpickled(kernel):

@@ -5,7 +5,7 @@ import pytest
 from xla_magic import UsageError
 from xla_magic.backends import layout
 from xla_magic.backends.request import DeviceRequest
-from xla_magic.machine import packages, tpu
+from xla_magic.machine import facts, tpu
 from xla_magic.protocol.hosts import Environment, HostFacts, Tpu
 
 PAIR = {"torch": "2.9.0+cpu", "torch_xla": "2.9.0"}
@@ -157,7 +157,7 @@ def test_versions_come_from_the_first_folder_that_has_the_package(tmp_path):
         "b/torch_xla-2.9.0.dist-info",
     ):
         (tmp_path / name).mkdir(parents=True)
-    found = packages.installed([str(tmp_path / "a"), "/missing", str(tmp_path / "b")])
+    found = facts.installed([str(tmp_path / "a"), "/missing", str(tmp_path / "b")])
     assert found == {"torch": "2.8.0+cpu", "torch_xla": "2.9.0"}
 
 

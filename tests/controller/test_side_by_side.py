@@ -8,7 +8,7 @@ import pytest
 from tests.backends.test_layout import chips, host
 from tests.cells import IMPORTS
 from tests.kernel import ROOT
-from xla_magic.backends import slots
+from xla_magic.backends import layout
 from xla_magic.backends.request import DeviceRequest
 
 ITEMS = tuple(f"k={n}" for n in range(6))
@@ -71,7 +71,7 @@ def test_a_stop_reaches_every_item_and_starts_no_other(simulation):
     ],
 )
 def test_slots_have_devices_and_ports_of_their_own(facts, request_, variable, values):
-    found = slots.plan(DeviceRequest(**request_, parallel=True), [facts])
+    found = layout.plan_slots(DeviceRequest(**request_, parallel=True), [facts])
     rows = [slot.layout.processes[0] for slot in found]
     assert ["".join(own.env.get(variable, "") for own in row) for row in rows] == values
     ports = [own.env["TPU_PROCESS_PORT"] for row in rows for own in row if own.chips]

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from xla_magic.machine import gpus
+from xla_magic.machine import facts
 
 
 @pytest.mark.parametrize(
@@ -17,11 +17,11 @@ from xla_magic.machine import gpus
 def test_under_wsl_the_driver_says_how_many_gpus_there_are(
     tmp_path, monkeypatch, listing, visible, count
 ):
-    monkeypatch.setattr(gpus.glob, "glob", lambda pattern: [])
+    monkeypatch.setattr(facts.glob, "glob", lambda pattern: [])
     monkeypatch.setattr(
         os.path, "exists", lambda path, exists=os.path.exists: path == "/dev/dxg" or exists(path)
     )
     if listing:
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{listing}\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
-    assert gpus.count({"PATH": str(tmp_path), **visible}) == count
+    assert facts.count_gpus({"PATH": str(tmp_path), **visible}) == count

@@ -22,7 +22,7 @@ from xla_magic.protocol.events import (
 from xla_magic.protocol.hosts import Environment
 from xla_magic.store import folders, history
 from xla_magic.store.recorder import Recorder
-from xla_magic.views import stored_logs
+from xla_magic.views import logs
 
 
 def environment(folder):
@@ -199,7 +199,7 @@ def test_the_logs_open_whatever_became_of_the_events(tmp_path, damage):
     events = record(tmp_path, b"whole\n").run.directory / "events.jsonl"
     events.write_bytes(damage(events.read_bytes())) if damage else events.unlink()
     run = history.load(history.find(folders.directories(str(tmp_path)), events.parent.name))
-    assert "--- rank 0\nwhole\n" in stored_logs.text(run, None)
+    assert "--- rank 0\nwhole\n" in logs.stored_text(run, None)
 
 
 def test_unknown_fields_and_events_are_skipped(tmp_path):
@@ -217,7 +217,7 @@ def test_a_newer_format_asks_for_an_upgrade_and_is_never_pruned(tmp_path, monkey
     events = record(tmp_path).run.directory / "events.jsonl"
     events.write_text(events.read_text().replace(f'"format":{FORMAT_VERSION}', '"format":99'))
     with pytest.raises(UsageError, match=r"format 99.*Upgrade xla_magic"):
-        stored_logs.text(history.load(events.parent), None)
+        logs.stored_text(history.load(events.parent), None)
     monkeypatch.setenv("XLA_MAGIC_KEEP_RUNS", "1")
     record(tmp_path)
     history.prune(environment(tmp_path))

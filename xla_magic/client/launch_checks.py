@@ -12,8 +12,7 @@ from xla_magic.client import foresight
 from xla_magic.client.program import Program
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
-from xla_magic.protocol.events import Notice
-from xla_magic.protocol.mistakes import Mistake
+from xla_magic.protocol.events import Mistake, Notice
 from xla_magic.protocol.ranks import GIVEN_NAMES
 from xla_magic.serialization.modules.vocabulary import cell_texts
 from xla_magic.serialization.pack_request import PackedVariables

@@ -14,8 +14,7 @@ from typing import Any
 import xxhash
 
 from xla_magic import system
-from xla_magic.serialization import payload_files
-from xla_magic.serialization.payload_files import Link
+from xla_magic.serialization.payload import Link, joined
 from xla_magic.serialization.pickle_buffers import PickleBuffers
 
 _OWN_BLOCK_BYTES = 8 << 20
@@ -46,7 +45,7 @@ class Inputs:
         return [(block.path, places) for block, places in self.blocks]
 
     def buffers(self) -> PickleBuffers:
-        return payload_files.joined([self.stream], self.links)
+        return joined([self.stream], self.links)
 
 
 @dataclass(frozen=True)

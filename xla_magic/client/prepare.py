@@ -18,15 +18,14 @@ from xla_magic.controller.spec import PlacementRequest, RunSpec
 from xla_magic.errors import UsageError
 from xla_magic.machine import archives
 from xla_magic.options.flags import Options
-from xla_magic.protocol.events import About, Notice
+from xla_magic.protocol.events import About, Mistake, Notice
 from xla_magic.protocol.messages import shared_fields
-from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.ranks import RETURN_VALUE, Source
-from xla_magic.serialization import payload_files, process_state, variables
+from xla_magic.serialization import process_state, variables
 from xla_magic.serialization.modules.selection import Circumstances
 from xla_magic.serialization.modules.sending import Imports
 from xla_magic.serialization.pack_request import PackedVariables, PackRequest, check_fit
-from xla_magic.serialization.payload import Payload, Script
+from xla_magic.serialization.payload import Payload, Script, write_file, write_sources
 from xla_magic.serialization.pickle_buffers import PickleBuffers
 from xla_magic.serialization.sync_state import Draft, SyncState
 
@@ -89,7 +88,7 @@ def prepare(
         # Else the ranks import the modules at once, and only once.
         if options.background or options.each or options.retries:
             sources = user_modules.sources(request.notebook, packed.modules)
-            pinned = _store(files, lambda file: payload_files.write_sources(file, sources))
+            pinned = _store(files, lambda file: write_sources(file, sources))
         if not placement.is_local and (needed := user_modules.files(packed.modules)):
             carried = _store(files, lambda file: archives.write(file, needed))
         cell = program.cell
@@ -146,9 +145,9 @@ def _store_payload(
 ) -> str:
     """With `inputs`, it only names their blocks."""
     if inputs is None:
-        return _store(files, lambda file: payload_files.write(file, buffers.segments))
+        return _store(files, lambda file: write_file(file, buffers.segments))
     files.callback([*inputs.blocks].clear)  # They last until then, whatever else drops them.
-    return _store(files, lambda file: payload_files.write(file, [inputs.stream], inputs.links))
+    return _store(files, lambda file: write_file(file, [inputs.stream], inputs.links))
 
 
 def _store(files: contextlib.ExitStack, write: Callable[[IO[bytes]], object]) -> str:

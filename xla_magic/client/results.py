@@ -17,7 +17,7 @@ from xla_magic.serialization.graph.kinds import Kind
 from xla_magic.serialization.graph.merging import Match
 from xla_magic.serialization.graph.tracking import Graph
 from xla_magic.serialization.unpickling import UnpickleContext
-from xla_magic.store import result_files
+from xla_magic.store import folders
 from xla_magic.store.run import Run
 
 _Problems = dict[str, list[int]]
@@ -64,7 +64,9 @@ class ResultLoader:
         """Raises UsageError if they may not, or cannot, be loaded."""
         loader = cls(run.outs, run.gathers, context, has_items=bool(run.items))
         for _, event in sorted(run.stored.items()):
-            data = dict.fromkeys(event.ranks, bytearray()) | result_files.read(run.directory, event)
+            data = dict.fromkeys(event.ranks, bytearray()) | folders.read_results(
+                run.directory, event
+            )
             values, problems = loader._load(data)
             if problems:
                 raise UsageError(f"Run {run.id}: {next(iter(problems))}")

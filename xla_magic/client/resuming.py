@@ -11,7 +11,7 @@ from xla_magic import phrases
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import ResultsStored
-from xla_magic.store import folders, result_files
+from xla_magic.store import folders
 from xla_magic.store.run import Run
 
 
@@ -23,7 +23,7 @@ class Earlier:
 
     def carry_over(self, directory: Path) -> None:
         with suppress(OSError):  # The disk that refuses this will be reported with the logs.
-            result_files.carry_over(self.run.directory, directory, self.stored)
+            folders.carry_over(self.run.directory, directory, self.stored)
 
     def note(self, source: str) -> str:
         run, count = self.run, self.run.finished_items

@@ -14,12 +14,11 @@ from xla_magic.backends.request import DeviceRequest
 from xla_magic.client import description, environment, resuming
 from xla_magic.client.handle import Deliveries, Handle
 from xla_magic.client.kept import KeptRanks, Statements
-from xla_magic.client.known_runs import KnownRuns
+from xla_magic.client.known_runs import KnownRuns, StoredRun
 from xla_magic.client.launches import Launch, Launches
 from xla_magic.client.own_run import OwnRun
 from xla_magic.client.prepare import Prepared, gathers, labels, prepare
 from xla_magic.client.program import Program
-from xla_magic.client.stored_run import StoredRun
 from xla_magic.controller import placement
 from xla_magic.controller.event_loop import EventLoop
 from xla_magic.controller.hosts import detaching

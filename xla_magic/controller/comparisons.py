@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterator
 
 from xla_magic import phrases
-from xla_magic.protocol.events import Notice
-from xla_magic.protocol.mistakes import Mistake
+from xla_magic.protocol.events import Mistake, Notice
 from xla_magic.protocol.ranks import Digest, Observed
 
 ByRank = dict[int, Observed]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xla_magic import settings
-from xla_magic.backends.slots import Slot
+from xla_magic.backends.layout import Slot
 from xla_magic.controller import event_loop
 from xla_magic.controller.hosts import transfers
 from xla_magic.controller.outcome import Outcome, StoppableWaiter

@@ -9,16 +9,15 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from xla_magic.backends import registry, slots
+from xla_magic.backends import layout, registry
 from xla_magic.backends.backend import Backend
-from xla_magic.backends.layout import Layout
-from xla_magic.backends.slots import Slot
+from xla_magic.backends.layout import Layout, Slot
 from xla_magic.controller import preloading
 from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Connections, Host, ReadyHost
 from xla_magic.controller.spec import PlacementRequest
 from xla_magic.errors import UsageError
-from xla_magic.machine import facts, packages
+from xla_magic.machine import facts
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.hosts import Environment, HostFacts, Start, Warm
 
@@ -111,14 +110,14 @@ async def place(
         hosts = await connections.survey(request)
         problems = preflight.unreachable(hosts)
         if any(not host.transport.is_local for host in hosts):
-            own = await in_thread(lambda: packages.installed(request.notebook.folders))
+            own = await in_thread(lambda: facts.installed(request.notebook.folders))
             problems += preflight.mismatched(hosts, own, request.hosts)
         if device in (None, "tpu"):
             problems += preflight.uneven(hosts)
         if problems and not chips_in_use and device != "cpu":
             problems += _held(hosts, None)
         ready = preflight.passed(hosts, problems)
-        choices = slots.plan(request.devices, [host.facts for host in ready])
+        choices = layout.plan_slots(request.devices, [host.facts for host in ready])
         found = Placement(ready, choices[0].layout, choices)
         users = [pool.users(found.devices(slot)) for slot in choices]
         refusal = chips_in_use or (if_none_is_free if all(users) else "")

@@ -15,10 +15,18 @@ from xla_magic.controller.prompt_queue import PromptQueue, Question
 from xla_magic.controller.rank_status import RankStatus, traced_threads
 from xla_magic.controller.worker_group import Worker, WorkerGroup
 from xla_magic.protocol import ranks as said
-from xla_magic.protocol.events import Logged, Notice, Output, Pulse, RankChanged, RankState, Shown
+from xla_magic.protocol.events import (
+    Logged,
+    Mistake,
+    Notice,
+    Output,
+    Pulse,
+    RankChanged,
+    RankState,
+    Shown,
+)
 from xla_magic.protocol.hosts import Chunk, Diagnostics, Exited, Traced
 from xla_magic.protocol.messages import Message
-from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.places import innermost_own
 from xla_magic.protocol.profiles import Profiled, TraceFile
 from xla_magic.protocol.ranks import Job, Stage

@@ -9,7 +9,7 @@ from xla_magic.controller.outcome import Outcome
 from xla_magic.controller.spec import RunSpec
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.events import Notice, ResultsStored
-from xla_magic.store import result_files
+from xla_magic.store import folders
 from xla_magic.store.recorder import Recorder
 
 LONG_SECONDS = 60
@@ -37,7 +37,7 @@ class ResultKeeper:
             if self._room < 0:
                 raise OSError(0, f"they are over {settings.KEEP_GB.name}")
             await in_thread(
-                lambda: result_files.write(self._recorder.run.directory, event, by_rank)
+                lambda: folders.write_results(self._recorder.run.directory, event, by_rank)
             )
         except OSError as error:
             self._is_on = False  # A list with an item missing would have the others misplaced.

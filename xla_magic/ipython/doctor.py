@@ -17,7 +17,7 @@ from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Host
 from xla_magic.controller.hosts.preflight import Problem
 from xla_magic.errors import SpawnError, UsageError
-from xla_magic.machine import packages
+from xla_magic.machine.facts import WATCHED, installed
 from xla_magic.patches import catalog
 from xla_magic.protocol.hosts import HostFacts
 
@@ -43,7 +43,7 @@ def examine(spec: str) -> None:
     lines = [f"xla_magic {xla_magic.__version__} on {platform.system()} {platform.machine()}"]
     problems = preflight.unreachable(hosts) + preflight.uneven(hosts)
     if len(hosts) > 1 or not hosts[0].transport.is_local:
-        problems += preflight.mismatched(hosts, packages.installed(request.notebook.folders), spec)
+        problems += preflight.mismatched(hosts, installed(request.notebook.folders), spec)
     by_description: dict[tuple[str, ...], list[str]] = {}
     for host in hosts:
         if host.facts:
@@ -107,7 +107,7 @@ def _describe(facts: HostFacts) -> Iterator[str]:
     shared = f", /dev/shm {phrases.size(facts.shared_memory)}" if facts.shared_memory else ""
     yield f"  memory     {facts.memory / 2**30:.0f} GiB free{shared}"
     versions = [
-        f"{name} {facts.versions[name]}" for name in packages.WATCHED if name in facts.versions
+        f"{name} {facts.versions[name]}" for name in WATCHED if name in facts.versions
     ]
     yield f"  versions   {', '.join([f'Python {facts.python}', *versions])}"
     shown = sorted(filter(_SHOWN.fullmatch, facts.environment.env))

@@ -13,7 +13,8 @@ from xla_magic.errors import SpawnError, UsageError
 from xla_magic.options.value_types import parse_ranks
 from xla_magic.protocol.events import Cause
 from xla_magic.store.run import Run
-from xla_magic.views import profiles, rich, run_lists, stored_logs, viewers
+from xla_magic.views import profiles, rich, run_lists, viewers
+from xla_magic.views.logs import stored_text
 
 _MOST_LISTED, _MOST_COMPARED = 100, 10
 
@@ -33,9 +34,7 @@ def status(name: str) -> Run | None:
 
 
 def logs(name: str, ranks: str | None) -> None:
-    sys.stdout.write(
-        stored_logs.text(_required(name), None if ranks is None else parse_ranks(ranks))
-    )
+    sys.stdout.write(stored_text(_required(name), None if ranks is None else parse_ranks(ranks)))
 
 
 def wait(name: str, namespace: dict[str, Any]) -> Any:

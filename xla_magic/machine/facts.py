@@ -2,19 +2,44 @@
 
 from __future__ import annotations
 
+import functools
+import glob
 import os
 import re
+import shutil
 import socket
+import subprocess
 import sys
+from collections.abc import Iterable, Mapping
 
 from xla_magic import phrases, system
 from xla_magic.diagnostics import suppress
-from xla_magic.machine import gpus, packages, tpu
+from xla_magic.machine import tpu
 from xla_magic.protocol.hosts import STORE_PORTS, Environment, Holder, HostFacts, Probe
 
 LEAVING, DETACHED = "leaving", "detached "
 """Marks of the processes above a rank. The second is followed by a run's id."""
 _SECRET = re.compile(r"(?i)((?:token|secret|passw|key|auth|credential)[\w.-]*[= ])\S+|(://)[^/ ]+@")
+WATCHED = (
+    "torch",
+    "torch_xla",
+    "torch_tpu",
+    "libtpu",
+    "numpy",
+    "jax",
+    "tensorflow",
+    "ipython",
+    "ipykernel",
+    "ipywidgets",
+    "cloudpickle",
+    "lightning",
+    "accelerate",
+    "transformers",
+    "ray",
+    "tqdm",
+    "rich",
+)
+_RECORD = re.compile(r"(\w+)-([^-]+).*\.(?:dist|egg)-info")
 
 
 def gather(environment: Environment, peer: str = "") -> HostFacts:
@@ -26,9 +51,9 @@ def gather(environment: Environment, peer: str = "") -> HostFacts:
         address=_address_facing(peer) if peer else "127.0.0.1",
         python=f"{sys.version_info.major}.{sys.version_info.minor}",
         executable=sys.executable,
-        versions=packages.installed(environment.folders),
+        versions=installed(environment.folders),
         tpu=found,
-        gpus=gpus.count(environment.env),
+        gpus=count_gpus(environment.env),
         holders=[_holder(*found) for found in holders],
         ports=system.free_ports(STORE_PORTS + (len(found.nodes) if found else 0)),
         memory=system.available_memory(),
@@ -65,3 +90,43 @@ def _without_secrets(command: str) -> str:
     if "xla_magic.worker.fork_server" in command:
         return f"{command.split()[0]} (a rank of xla_magic, perhaps kept by another notebook)"
     return phrases.shortened(_SECRET.sub(lambda found: f"{found[1] or found[2]}***", command), 160)
+
+
+def installed(path: Iterable[str]) -> dict[str, str]:
+    """Read from folder names, since this runs before every launch and must import nothing."""
+    versions: dict[str, str] = {}
+    for folder in filter(os.path.isdir, path):
+        with suppress(OSError):
+            for entry in os.listdir(folder):
+                match = entry.endswith("-info") and _RECORD.fullmatch(entry)
+                if match and match[1].lower() in WATCHED:
+                    versions.setdefault(match[1].lower(), match[2])
+    return versions
+
+
+def minor(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The first two numbers, for comparing."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def count_gpus(env: Mapping[str, str]) -> int:
+    present = len(glob.glob("/dev/nvidia[0-9]*"))
+    if not present and os.path.exists("/dev/dxg"):
+        present = _under_wsl(env.get("PATH", ""))
+    if (visible := env.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    return min(present, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
+
+
+@functools.cache
+def _under_wsl(path: str) -> int:
+    """There one node stands for all GPUs of any maker, so only the driver can tell."""
+    if tool := shutil.which("nvidia-smi", path=f"{path}:/usr/lib/wsl/lib"):
+        with suppress(OSError, subprocess.SubprocessError):
+            listed = subprocess.run([tool, "-L"], capture_output=True, timeout=10, check=True)
+            return sum(line.startswith(b"GPU ") for line in listed.stdout.splitlines())
+    return 0

@@ -13,8 +13,8 @@ from xla_magic.backends.request import DeviceRequest
 from xla_magic.errors import UsageError
 from xla_magic.options import value_types as takes
 from xla_magic.options.value_types import Each, ValueType
+from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.hosts import DeviceName
-from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.ranks import GIVEN_NAMES
 
 DisplayName = Literal["auto", "widget", "html", "text", "none"]

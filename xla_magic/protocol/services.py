@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NoReturn, Protocol, TypeVar
 
+from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.hosts import ProcessPlan
-from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.profiles import Kind
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from xla_magic.serialization.graph.tracking import Walker
 from xla_magic.serialization.modules import library_changes, overlays
 from xla_magic.serialization.payload import Adoption, Field, Global, Lookups, Payload, Sample
 from xla_magic.serialization.pickle_buffers import PickleBuffers
-from xla_magic.serialization.resets import doubts
+from xla_magic.serialization.resets.writes import doubt_warnings
 from xla_magic.serialization.unpickling import UnpickleContext
 
 _FIELDS = {
@@ -59,7 +59,7 @@ class Arrival:
             raise
         self._join()
         if self.payload.lookups:
-            self.warnings += doubts.warnings(self.payload.lookups.doubts, context.namespace)
+            self.warnings += doubt_warnings(self.payload.lookups.doubts, context.namespace)
         return self
 
     def _unpack(self, buffers: PickleBuffers) -> None:

@@ -1,18 +1,23 @@
-"""What a job takes along besides the notebook's variables."""
+"""What a job takes along besides the notebook's variables, and the files that ranks map."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from xla_magic.protocol.ranks import Source
 from xla_magic.serialization.graph.changes import Change
 from xla_magic.serialization.graph.parts import Route, Step
 from xla_magic.serialization.modules.library_changes import Place
 from xla_magic.serialization.modules.overlays import Overlay
-from xla_magic.serialization.resets.doubts import Doubt
+from xla_magic.serialization.pickle_buffers import PickleBuffers
+from xla_magic.serialization.resets.writes import Doubt
+
+Link = tuple[str, list[int]]
+"""The path of a file of buffers, and the place of each among all the segments."""
 
 
 class Script(NamedTuple):
@@ -96,3 +101,30 @@ class Global(NamedTuple):
 
     module: str
     name: str
+
+
+def write_file(file: IO[bytes], segments: Sequence[memoryview], links: Sequence[Link] = ()) -> None:
+    """`segments` are the first ones, and `links` lead to the rest."""
+    file.writelines(PickleBuffers([memoryview(json.dumps(links).encode()), *segments]).pieces())
+
+
+def read_file(path: str) -> PickleBuffers:
+    links, *segments = PickleBuffers.mapped(path).segments
+    return joined(segments, json.loads(bytes(links)))
+
+
+def joined(first: Sequence[memoryview], links: Sequence[Link]) -> PickleBuffers:
+    segments = dict(enumerate(first))
+    for path, places in links:
+        segments.update(zip(places, PickleBuffers.mapped(path).segments, strict=True))
+    return PickleBuffers([segments[place] for place in range(len(segments))])
+
+
+def write_sources(file: IO[bytes], sources: Mapping[str, bytes]) -> None:
+    segments = [json.dumps(list(sources)).encode(), *sources.values()]
+    file.writelines(PickleBuffers([memoryview(segment) for segment in segments]).pieces())
+
+
+def read_sources(path: str) -> dict[str, memoryview]:
+    paths, *sources = PickleBuffers.mapped(path).segments
+    return dict(zip(json.loads(bytes(paths)), sources, strict=True))

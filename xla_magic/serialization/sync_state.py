@@ -21,8 +21,7 @@ from xla_magic.serialization.graph.tracking import Graph, Node
 from xla_magic.serialization.modules.library_changes import Place
 from xla_magic.serialization.modules.selection import Fate
 from xla_magic.serialization.payload import Adoption, Lookups, Payload, Sample
-from xla_magic.serialization.resets import doubts
-from xla_magic.serialization.resets.writes import Writes
+from xla_magic.serialization.resets.writes import Writes, find_doubts
 from xla_magic.serialization.unpickling import Definitions
 
 _MOST_SEARCHED = 20_000
@@ -153,7 +152,7 @@ class Draft:
         if self._writes.doubts:
             names = record.bound.keys() & self._namespace.keys()
             current = {name: self._namespace[name] for name in names if self.is_current(name)}
-            self.lookups.doubts = doubts.find(self._writes, self._old, self.changes, current)
+            self.lookups.doubts = find_doubts(self._writes, self._old, self.changes, current)
         record.stale, record.adoptions = [], []
 
     def is_current(self, name: str) -> bool:

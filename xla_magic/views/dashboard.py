@@ -7,7 +7,7 @@ import time
 
 from xla_magic import phrases
 from xla_magic.store.run import Run
-from xla_magic.views import curves, logs, profiles, readings, styles, tables
+from xla_magic.views import charts, logs, profiles, readings, styles, tables
 from xla_magic.views.markup import escape
 from xla_magic.views.styles import div, span, tag
 
@@ -22,7 +22,7 @@ def overview(run: Run, after: str = "", *, is_live: bool = True, key: str = "") 
         tables.items(run, key) if run.items else "",
         tables.ranks(run, key),
         profiles.time_bar(ranks),
-        curves.section(readings.charted(run), is_live=is_live),
+        charts.section(readings.charted(run), is_live=is_live),
         after,
         div("foot", _footer(run, is_live)),
         kinds="live" * (is_live and run.ended is None),
@@ -53,7 +53,7 @@ def text(run: Run) -> str:
     if list(rows) != ["done"]:
         item = f"{run.items[run.current.item]}, " if run.items and ranks else ""
         lines += [f"  {item}{phrases.ranks(same)}: {row}" for row, same in list(rows.items())[:16]]
-    lines += [*curves.as_text(readings.charted(run)), run.status, *logs.as_text(ranks)]
+    lines += [*charts.as_text(readings.charted(run)), run.status, *logs.as_text(ranks)]
     lines.append(
         _about(run) + f". %xla_logs {run.id} prints each item's log" * (len(run.items) > 1)
     )

@@ -9,13 +9,15 @@ import bisect
 import collections
 import functools
 import operator
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from xla_magic import phrases
+from xla_magic.errors import UsageError
 from xla_magic.protocol.events import RankState
 from xla_magic.store.run import Attempt, Rank, Run
-from xla_magic.store.screen import Line
+from xla_magic.store.screen import Line, plain_lines
 from xla_magic.views import markup, readings
 from xla_magic.views.styles import div, span, tag
 
@@ -27,6 +29,7 @@ _BYTES_A_LINE = 32
 _SECONDS_ALIKE = 2.0
 """Equal lines that lie further apart are two events."""
 _PLACE = operator.attrgetter("place")
+_MOST_BYTES = 300_000
 
 
 @dataclass(eq=False)
@@ -219,3 +222,39 @@ def _rest_html(path: object) -> str:
 
 def _rest(path: object) -> str:
     return f"Some text is left out. All of it is in {phrases.nearby(str(path))}"
+
+
+def stored_text(run: Run, numbers: Sequence[int] | None) -> str:
+    """Give the logs in the run's folder, as text of a size that a notebook can take."""
+    if not run.world_size:  # Its format is a later one.
+        raise UsageError(run.report)
+    run.catch_up()
+    if numbers and max(numbers) >= run.world_size:
+        raise UsageError(f"Run {run.id} has ranks 0 to {run.world_size - 1}, not {max(numbers)}.")
+    chosen = [
+        (attempt, rank)
+        for attempt in run.attempts
+        for rank in attempt.active
+        if rank.screen.size and (numbers is None or rank.number in numbers)
+    ]
+    lines = [f"Run {run.id}: {readings.title(run)}, {run.state}"]
+    for attempt, rank in chosen:
+        name = ", ".join(filter(None, [readings.attempt_name(run, attempt), f"rank {rank.number}"]))
+        lines += [f"--- {name}", *_end_of_file(rank, _MOST_BYTES // len(chosen))]
+    if not chosen:
+        lines.append("Nothing was printed.")
+    if run.report:
+        lines += ["---", run.report]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _end_of_file(rank: Rank, budget: int) -> list[str]:
+    try:
+        with open(rank.log, "rb") as file:
+            skipped = file.seek(max(os.fstat(file.fileno()).st_size - budget, 0))
+            data = file.read(budget)
+    except OSError:
+        return [line.text for line in rank.screen.lines]
+    where = phrases.nearby(str(rank.log))
+    note = [f"({phrases.size(skipped)} more before this, in {where})"] if skipped else []
+    return note + plain_lines(data, data.count(b"\n") + 1)

@@ -10,7 +10,7 @@ from xla_magic import phrases
 from xla_magic.diagnostics import suppress
 from xla_magic.store import folders
 from xla_magic.store.run import Run
-from xla_magic.views import curves, readings, styles, tables
+from xla_magic.views import charts, readings, styles, tables
 from xla_magic.views.markup import escape
 from xla_magic.views.styles import div, span, tag
 
@@ -65,10 +65,10 @@ def comparison(runs: Sequence[Run], texts: Mapping[str, str]) -> dict[str, str]:
     )
     html = styles.card(
         html_table(columns),
-        curves.section(charted, is_live=False),
+        charts.section(charted, is_live=False),
         div("part", tag("pre", "log", "\n".join(coloured), "padding:0")),
     )
-    lines = [text_table(columns), *curves.as_text(charted), *diffs]
+    lines = [text_table(columns), *charts.as_text(charted), *diffs]
     return {"text/html": html, "text/plain": "\n".join(lines)}
 
 
@@ -89,7 +89,7 @@ def text_table(columns: Columns) -> str:
 def _last_metrics(run: Run) -> str:
     if spreads := readings.spreads(run):
         return ", ".join(f"{name} {text}" for name, text in list(spreads.items())[:4])
-    lines = curves.lines_by_name(readings.charted(run)[-1:])
+    lines = charts.lines_by_name(readings.charted(run)[-1:])
     parts = [
         f"{phrases.shortened(name, 30)} {readings.number(own.curve.means[own.end - 1])}"
         for name, (own,) in list(lines.items())[:4]

@@ -12,9 +12,8 @@ from typing import Any, Protocol, TypeVar
 from xla_magic import phrases
 from xla_magic.backends.runtime import RankDevice, Runtime
 from xla_magic.protocol import places
-from xla_magic.protocol.events import Notice
+from xla_magic.protocol.events import Mistake, Notice
 from xla_magic.protocol.hosts import ProcessPlan
-from xla_magic.protocol.mistakes import Mistake
 from xla_magic.protocol.places import Place
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.ranks import Get, Job, Put, Stack

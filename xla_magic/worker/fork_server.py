@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 from xla_magic import diagnostics, system
 from xla_magic.diagnostics import suppress
-from xla_magic.machine import gpus
+from xla_magic.machine import facts
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.forks import Fork, Imported, Preload, Reaped
@@ -63,7 +63,7 @@ def _has_started_cuda() -> bool:
     cuda = sys.modules["torch"].cuda
     if cuda.is_initialized():
         return True
-    if not gpus.count(os.environ):
+    if not facts.count_gpus(os.environ):
         return False
     if (pid := os.fork()) == 0:
         os._exit(int(cuda._is_in_bad_fork()))

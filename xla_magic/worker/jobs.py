@@ -27,8 +27,8 @@ from xla_magic.protocol.ranks import (
     RescueEnded,
     Stage,
 )
-from xla_magic.serialization import arrival, payload_files, process_state, results
-from xla_magic.serialization.payload import Payload
+from xla_magic.serialization import arrival, process_state, results
+from xla_magic.serialization.payload import Payload, read_file
 from xla_magic.worker import cell, context, exits, prompts, returning, rich_output, stacks
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.orderly_stop import OrderlyStop
@@ -129,7 +129,7 @@ class JobRunner:
         namespace.setdefault("get_ipython", cell.get_ipython)
         definitions = rank.unpickle_context.definitions.by_token
         known = set(definitions)
-        loaded = arrival.Arrival(rank.unpickle_context).load(payload_files.read(job.payload))
+        loaded = arrival.Arrival(rank.unpickle_context).load(read_file(job.payload))
         arrived, payload = loaded.variables, loaded.payload
         for text in loaded.warnings:
             rank.warn(text)

@@ -1,11 +1,19 @@
-"""Exchanges small Python values between the ranks of a cell, on the host and on any backend."""
+"""Exchanges small Python values between the ranks of a cell, on the host and on any backend.
+
+*Plain* values travel with no pickle, so that reading them runs no code. They are None, numbers,
+texts and bytes, the host's tensors and arrays of numbers, and lists, tuples and dicts of these.
+Their bytes are the size of a JSON text, the text, and then the raw data that it refers to.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import itertools
+import json
 import pickle
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -13,7 +21,7 @@ from typing import Any, TypeVar
 from xla_magic import phrases
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.wire import CHUNK_BYTES
-from xla_magic.worker import context, plain_values
+from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing import clock
@@ -24,6 +32,8 @@ _ENVELOPE_BYTES = 248
 _pickles = itertools.count()
 _latest: collections.deque[object] = collections.deque(maxlen=8)
 """torch prints a warning if gloo's thread is the last to let go of a tensor."""
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_SIZE_BYTES = 8
 
 
 class Peers:
@@ -62,8 +72,8 @@ class Peers:
 
     def _encode(self, value: object) -> bytes:
         try:
-            return plain_values.encode([None, value])
-        except plain_values.NotPlain:
+            return encode_plain([None, value])
+        except NotPlain:
             data = pickle.dumps(value)
         number = next(_pickles)
         pieces = range(0, len(data), CHUNK_BYTES)
@@ -71,10 +81,10 @@ class Peers:
             for start in pieces:
                 key = f"pickle/{self.own}/{number}/{member}/{start}"
                 self._store.set(key, data[start : start + CHUNK_BYTES])
-        return plain_values.encode([number, len(data)])
+        return encode_plain([number, len(data)])
 
     def _decode(self, sender: int, row: bytearray) -> Any:
-        number, value = plain_values.decode(row)
+        number, value = decode_plain(row)
         if number is None:
             return value
         keys = (
@@ -128,3 +138,75 @@ def find(operation: str, *, in_background: bool = False) -> Peers:
     if rank is None or rank.is_child:
         return Peers()
     return rank.hooks.find(PeerGroups).peers(operation, in_background=in_background)
+
+
+class NotPlain(TypeError):
+    """The value holds something that only a pickle can carry."""
+
+
+def encode_plain(value: object) -> bytes:
+    data = bytearray()
+    text = json.dumps(_outline(value, data)).encode()
+    return b"".join([len(text).to_bytes(_SIZE_BYTES, "big"), text, data])
+
+
+def decode_plain(encoded: bytes | bytearray) -> Any:
+    """Bytes after the value's end are passed over."""
+    end = _SIZE_BYTES + int.from_bytes(encoded[:_SIZE_BYTES], "big")
+    return _rebuild(json.loads(encoded[_SIZE_BYTES:end]), memoryview(encoded)[end:])
+
+
+def _outline(value: Any, data: bytearray) -> Any:
+    """Give a scalar as it is, and anything else as a list that begins with its kind."""
+    kind, numpy, torch = type(value), sys.modules.get("numpy"), sys.modules["torch"]
+    if kind in _SCALARS:
+        return value
+    if kind is list or kind is tuple:
+        return [kind.__name__, *(_outline(part, data) for part in value)]
+    if kind is dict:
+        return ["dict", *(_outline(entry, data) for entry in value.items())]
+    start = len(data)
+    if kind is bytes:
+        data += value
+        return ["bytes", start, len(data)]
+    if kind is torch.Tensor and value.is_cpu and _is_dense(value):
+        whole = value.detach().resolve_conj().resolve_neg().contiguous()
+        data += (ctypes.c_char * whole.nbytes).from_address(whole.data_ptr())
+        return ["tensor", start, len(data), str(value.dtype).removeprefix("torch."), value.shape]
+    is_numpys = numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic))
+    if is_numpys and value.dtype.kind in "biufc":
+        data += value.tobytes()
+        form = "array" if kind.__name__ == "ndarray" else "element"
+        return [form, start, len(data), value.dtype.str, value.shape]
+    raise NotPlain
+
+
+def _is_dense(tensor: Any) -> bool:
+    is_strided = tensor.layout is sys.modules["torch"].strided
+    return is_strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def _rebuild(outline: Any, data: memoryview) -> Any:
+    match outline:
+        case ["list", *members]:
+            return [_rebuild(member, data) for member in members]
+        case ["tuple", *members]:
+            return tuple(_rebuild(member, data) for member in members)
+        case ["dict", *entries]:
+            return dict(_rebuild(entry, data) for entry in entries)
+        case ["bytes", start, end]:
+            return bytes(data[start:end])
+        case ["tensor", start, end, dtype, shape]:
+            import torch
+
+            if start == end:
+                return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            return torch.frombuffer(bytearray(data[start:end]), dtype=getattr(torch, dtype)).view(
+                shape
+            )
+        case ["array" | "element" as form, start, end, dtype, shape]:
+            import numpy
+
+            array = numpy.frombuffer(bytearray(data[start:end]), dtype).reshape(shape)
+            return array if form == "array" else array[()]
+    return outline

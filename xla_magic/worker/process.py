@@ -21,7 +21,7 @@ from xla_magic import diagnostics, settings, system
 from xla_magic.backends import registry, runtime
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations import lightning
-from xla_magic.machine import gpus
+from xla_magic.machine import facts
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.forks import Fork
@@ -137,7 +137,7 @@ class RankProcess:
 
 def _explain_missing_gpu(original: Original) -> None:
     """In a fork, torch blames the fork before it looks for a GPU."""
-    if sys.modules["torch"].cuda._is_in_bad_fork() and not gpus.count(os.environ):
+    if sys.modules["torch"].cuda._is_in_bad_fork() and not facts.count_gpus(os.environ):
         raise RuntimeError("The cell asks for CUDA, but this machine has no GPU.")
     original()
 

@@ -18,8 +18,7 @@ from xla_magic import system
 from xla_magic.integrations.bars import Bars
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Patcher
-from xla_magic.protocol.events import Logged, Pulse
-from xla_magic.protocol.mistakes import Mistake
+from xla_magic.protocol.events import Logged, Mistake, Pulse
 from xla_magic.serialization.payload import Payload
 from xla_magic.watching import harmlessly
 from xla_magic.worker import context

@@ -12,7 +12,7 @@ from xla_magic import origins
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.ranks import Job
-from xla_magic.serialization import payload_files
+from xla_magic.serialization.payload import read_sources
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
@@ -37,7 +37,7 @@ class PinnedModules(Hook):
         self._sources: dict[str, memoryview] = {}
 
     def job_started(self, job: Job) -> None:
-        self._sources = payload_files.read_sources(job.pinned_modules) if job.pinned_modules else {}
+        self._sources = read_sources(job.pinned_modules) if job.pinned_modules else {}
 
     def source(self, loader: Any, name: str) -> bytes:
         path, module = loader.path, sys.modules.get(name)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from xla_magic.backends.backend import Backend, Kernel, Obstacle
 from xla_magic.backends.topology import Topology, as_text
 from xla_magic.backends.torch_tpu import kernel_guard
-from xla_magic.machine.packages import release
+from xla_magic.machine.facts import release
 from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.hosts import DeviceName, ProcessPlan
 

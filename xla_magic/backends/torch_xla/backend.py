@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from xla_magic.backends.backend import Backend, Kernel, KernelGuard, Obstacle
 from xla_magic.backends.topology import Topology, as_text
 from xla_magic.backends.torch_xla.kernel_guard import XlaKernelGuard
-from xla_magic.machine.packages import minor, release
+from xla_magic.machine.facts import minor, release
 from xla_magic.protocol.hosts import DeviceName, HostFacts, ProcessPlan
 
 _NEWEST = "2.9.0"

@@ -1,4 +1,4 @@
-"""Notices two faults of lazy execution: a loop that never syncs, and a read that would hang.
+"""Notices a loop that never syncs, a read that would hang, and bfloat16 asked for too late.
 
 On CPU, each collective runs all that is pending, which a TPU's does not. So this keeps its own
 account of what a TPU would still have pending: all that came of a collective since the last sync.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,7 @@ import torch_xla
 from xla_magic.backends import reads
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
-from xla_magic.protocol.mistakes import Mistake
+from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.services import CurrentRank
 from xla_magic.watching import asking_device, harmlessly
@@ -33,6 +34,7 @@ _MOST_SEARCHES = 8
 """Between two syncs. FSDP enters dozens of collectives in a step."""
 _LAYERS = ("xla::mm", "xla::addmm", "xla::bmm", "xla::matmul", "xla::convolution_overrideable")
 _FIX = "End each step with torch_xla.sync(), or take the batches from MpDeviceLoader."
+_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 
 
 @dataclass
@@ -197,3 +199,31 @@ def _sources(tensors: list[Any]) -> list[int]:
     with asking_device:
         ids = _XLAC._get_tensors_xla_device_data_node(on_xla)[0] if on_xla else []
     return [own for own in ids if own >= 0]
+
+
+class PrecisionCheck:
+    """torch_xla reads these variables once, at its first tensor. Accelerate sets them later."""
+
+    def __init__(self, services: CurrentRank) -> None:
+        self._services = services
+        self._checked = self._wanted()
+
+    def check(self) -> None:
+        if (wanted := self._wanted()) == self._checked:
+            return
+        self._checked = wanted
+        probe = [torch.zeros(2, dtype=torch.float32).to(torch_xla.device())] if wanted else []
+        if probe and "bf16" not in torch_xla._XLAC._get_xla_tensors_text(probe):
+            self._checked = ""  # So that each later cell is told too.
+            self._services().warn(
+                f"This computes in float32, although bfloat16 was asked for. torch_xla read "
+                f"{wanted} when these ranks got their first XLA tensor, and it was set later, as "
+                f"by Accelerator(mixed_precision='bf16'). Add --env {wanted}=1, on fresh "
+                "ranks.",
+                Mistake.PRECISION,
+            )
+
+    @staticmethod
+    def _wanted() -> str:
+        on = (name for name in _VARIABLES if os.environ.get(name, "0").lower() in ("1", "true"))
+        return next(on, "")

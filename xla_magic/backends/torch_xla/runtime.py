@@ -29,8 +29,7 @@ from xla_magic.backends.torch_xla import (
 from xla_magic.backends.torch_xla.backend import loads_its_cache
 from xla_magic.backends.torch_xla.gloo_world import GlooWorld
 from xla_magic.backends.torch_xla.graphs import GraphLog
-from xla_magic.backends.torch_xla.laziness import Laziness
-from xla_magic.backends.torch_xla.precision import PrecisionCheck
+from xla_magic.backends.torch_xla.laziness import Laziness, PrecisionCheck
 from xla_magic.backends.torch_xla.scalars import XlaScalars
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations import accelerate, lightning, torch_parameters, transformers

@@ -1,7 +1,5 @@
-from types import ModuleType
+import functools
 
 from xla_magic import aliases
 
-
-def __getattr__(name: str) -> ModuleType:
-    return aliases.submodule(__name__, name)
+__getattr__ = functools.partial(aliases.submodule, __name__)

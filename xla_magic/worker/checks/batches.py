@@ -12,7 +12,7 @@ from xla_magic import origins
 from xla_magic.diagnostics import suppress
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.mistakes import Mistake
+from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.ranks import Digest
 from xla_magic.serialization.payload import Payload

@@ -14,7 +14,7 @@ from typing import Any
 
 from xla_magic import origins, system
 from xla_magic.diagnostics import suppress
-from xla_magic.protocol.mistakes import Mistake
+from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.ranks import RETURN_VALUE
 from xla_magic.serialization.graph import kinds, tracking
 from xla_magic.serialization.payload import Payload

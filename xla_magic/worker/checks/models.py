@@ -9,7 +9,7 @@ from typing import Any
 
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
-from xla_magic.protocol.mistakes import Mistake
+from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.ranks import RETURN_VALUE
 from xla_magic.serialization.payload import Payload
 from xla_magic.worker import containers, context
