@@ -38,7 +38,7 @@ def descriptors(kernel):
 
 
 @pytest.mark.parametrize("kind", faults.KINDS)
-@pytest.mark.parametrize(("faulty", "stage"), CASES, indirect=["faulty"])
+@pytest.mark.parametrize(("faulty", "stage"), CASES, indirect=["faulty"], scope="module")
 def test_a_fault_is_blamed_and_leaves_nothing_behind(faulty, kind, stage):
     kernel = faulty
     cell = faults.plant(kernel, kind, stage)

@@ -84,13 +84,12 @@ def test_a_background_card_stays_and_a_reloaded_or_untrusted_one_reads_well(serv
         page.evaluate("jupyterapp.commands.execute('docmanager:save')")
         saved = nbformat.read(server.folder / "again.ipynb", 4)
         page.reload()
-        live = page.locator(".xm-card", has_text="Snapshot as of")
-        assert "%xla_status 2" in live.inner_text() and "0/3" in live.inner_text()
-        assert (
-            not page.get_by_text(re.compile("Loading widget|model not found"))
-            .filter(visible=True)
-            .count()
-        )
+        # The page renders its outputs one by one, so each check waits for its turn.
+        live = page.locator(".xm-card:visible", has_text="Snapshot as of")
+        live.filter(has_text="%xla_status 2").filter(has_text="0/3").wait_for()
+        page.locator(".xm-before-widget").last.wait_for(state="attached")
+        broken = page.get_by_text(re.compile("Loading widget|model not found"))
+        broken.filter(visible=True).first.wait_for(state="detached")
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session?.kernel.interrupt()")
     with server.open("untrusted", saved.cells) as page:
         assert not page.evaluate(

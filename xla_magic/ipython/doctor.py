@@ -106,9 +106,7 @@ def _describe(facts: HostFacts) -> Iterator[str]:
         yield f"  chips      {f'held by pid {phrases.listed(pids)}' if pids else 'free'}"
     shared = f", /dev/shm {phrases.size(facts.shared_memory)}" if facts.shared_memory else ""
     yield f"  memory     {facts.memory / 2**30:.0f} GiB free{shared}"
-    versions = [
-        f"{name} {facts.versions[name]}" for name in WATCHED if name in facts.versions
-    ]
+    versions = [f"{name} {facts.versions[name]}" for name in WATCHED if name in facts.versions]
     yield f"  versions   {', '.join([f'Python {facts.python}', *versions])}"
     shown = sorted(filter(_SHOWN.fullmatch, facts.environment.env))
     for number, name in enumerate(shown):

@@ -54,9 +54,10 @@ class LiveViewer(abc.ABC):
             self._update(panes)
         if self._rich:
             self._rich.publish(2)
-        # Drawing takes at most a twentieth of the kernel's time, and a 400th of the machine's.
-        pause = (time.thread_time() - used) * max(20, 400 / system.cores())
-        self._due = began + min(max(_SECONDS_A_FRAME, pause), 5)
+        # Drawing takes at most a twentieth of the kernel's time, and less on a small machine.
+        spent = time.thread_time() - used
+        pause = max(_SECONDS_A_FRAME, min(400 * spent / system.cores(), 1), 20 * spent)
+        self._due = began + min(pause, 5)
 
     def close(self) -> None:
         """If the run goes on, what is left is a snapshot that says so."""
