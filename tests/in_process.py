@@ -23,16 +23,19 @@ from xla_magic import api, origins
 from xla_magic.backends.runtime import RankDevice, Runtime
 from xla_magic.client import session
 from xla_magic.client.own_run import OwnRun
-from xla_magic.client.program import Program
 from xla_magic.controller.event_loop import EventLoop
 from xla_magic.options import parsing
 from xla_magic.protocol.forks import Fork
 from xla_magic.protocol.ranks import Job
-from xla_magic.serialization import cell_module, process_state
-from xla_magic.serialization.modules.library_changes import LibraryScanner
-from xla_magic.worker import cell, context, orderly_stop, prompts
+from xla_magic.state import process_state
+from xla_magic.state.code import cell_module
+from xla_magic.state.code.program import Program
+from xla_magic.state.modules.library_changes import LibraryScanner
+from xla_magic.worker import cell, context
+from xla_magic.worker.coordination import orderly_stop
+from xla_magic.worker.frontend import prompts
+from xla_magic.worker.isolation.process_environment import ProcessEnvironment
 from xla_magic.worker.jobs import JobRunner
-from xla_magic.worker.process_environment import ProcessEnvironment
 
 HOOKS = (prompts.Prompts, orderly_stop.OrderlyStop, cell.Shell)
 _LOOP = EventLoop()

@@ -10,7 +10,7 @@ import torch
 from tests.cells import IMPORTS
 from xla_magic.client import user_modules
 from xla_magic.export import command
-from xla_magic.worker import peers
+from xla_magic.worker.coordination import peers
 
 LISTENING = """
 import psutil

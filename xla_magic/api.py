@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeVar, overload
 
 from xla_magic.client import host_commands, session
 from xla_magic.client.handle import Handle
-from xla_magic.client.program import Program
 from xla_magic.errors import UsageError
 from xla_magic.options import flags, parsing
 from xla_magic.options.flags import Options
+from xla_magic.state.code.program import Program
 from xla_magic.store.run import Run
 from xla_magic.views import viewers
 from xla_magic.worker import context

@@ -8,7 +8,7 @@ import pytest
 from tests.conftest import require_xla
 from tests.kernel import ROOT, Kernel
 from xla_magic.agent import freshness
-from xla_magic.controller import preloading
+from xla_magic.integrations import preloading
 from xla_magic.protocol.forks import Imported
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from xla_magic import system
 from xla_magic.client.launches import Launch, Launches
-from xla_magic.serialization.pickle_buffers import PickleBuffers
+from xla_magic.state.pickle.buffers import PickleBuffers
 
 MIB = 1 << 20
 

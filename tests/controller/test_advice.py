@@ -4,7 +4,7 @@ import pytest
 
 from tests.cells import IMPORTS
 from tests.kernel import ROOT
-from xla_magic.controller import advice
+from xla_magic.controller.reports import advice
 
 # A cell, and words of the advice that it must get.
 PROVOKED = {

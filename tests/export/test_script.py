@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cells import TORCH
-from tests.serialization import test_one_graph, test_true_state
+from tests.state import test_one_graph, test_true_state
 
 # The set-up, an expression for the cell, and what the script must have as text.
 CASES = {

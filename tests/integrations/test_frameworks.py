@@ -174,7 +174,7 @@ import transformers
 def pause(step):
     if step == 3 and not resumes:
         open(f'paused-{library}', 'w')
-        while not xla_magic.worker.context.hook(xla_magic.worker.orderly_stop.OrderlyStop).wanted:
+        while not xla_magic.worker.context.hook(xla_magic.worker.coordination.orderly_stop.OrderlyStop).wanted:
             time.sleep(0.01)
     steps.append(step)
 class Pause(transformers.TrainerCallback):

@@ -13,7 +13,7 @@ from tests.export.conftest import export  # noqa: F401
 from tests.kernel import ROOT
 from tests.released.make import CELLS
 from xla_magic import stable
-from xla_magic.serialization.pickle_buffers import PickleBuffers
+from xla_magic.state.pickle.buffers import PickleBuffers
 
 STORED = ROOT / "tests/released/4dac51f"
 RECORD = json.loads((STORED / "notebook.json").read_text())

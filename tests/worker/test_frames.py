@@ -7,8 +7,8 @@ import weakref
 import pytest
 
 from tests.cells import IMPORTS
-from xla_magic.worker import frames
-from xla_magic.worker.stacks import every_stack
+from xla_magic.worker.inspection import frames
+from xla_magic.worker.inspection.stacks import every_stack
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ from xla_magic.checkpoint.saver import Every, Interval, Saver
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import Notice
 from xla_magic.worker import context
-from xla_magic.worker.orderly_stop import OrderlyStop
-from xla_magic.worker.progress import Progress
+from xla_magic.worker.coordination.orderly_stop import OrderlyStop
+from xla_magic.worker.frontend.progress import Progress
 
 T = TypeVar("T")
 _AFRESH = "To start again, give resume=False or another directory."

@@ -23,7 +23,7 @@ from xla_magic.checkpoint import files, generators
 from xla_magic.checkpoint.objects import Copied
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
-from xla_magic.worker.peers import Peers
+from xla_magic.worker.coordination.peers import Peers
 
 FORMAT = 1
 MANIFEST = "xla_magic.json"

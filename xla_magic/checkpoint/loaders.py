@@ -21,7 +21,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from xla_magic.checkpoint import generators
-from xla_magic.worker import frames
+from xla_magic.worker.inspection import frames
 
 WorkerStates = dict[int, bytes]
 _copies: weakref.WeakKeyDictionary[DataLoader[Any], _Copy] = weakref.WeakKeyDictionary()

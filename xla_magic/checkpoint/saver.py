@@ -14,8 +14,9 @@ from xla_magic import diagnostics, phrases
 from xla_magic.checkpoint.directory import Directory, Save, SaveFailed
 from xla_magic.errors import UsageError
 from xla_magic.protocol.ranks import StopReason
-from xla_magic.worker import context, peers
-from xla_magic.worker.orderly_stop import OrderlyStop, StopVotes, Vote
+from xla_magic.worker import context
+from xla_magic.worker.coordination import peers
+from xla_magic.worker.coordination.orderly_stop import OrderlyStop, StopVotes, Vote
 
 Every = int | float | str | datetime.timedelta | None
 

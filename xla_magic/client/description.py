@@ -13,8 +13,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from xla_magic import origins, phrases
-from xla_magic.client.program import Program
 from xla_magic.options.flags import Options
+from xla_magic.state.code.program import Program
 
 _MOST_PARAMETERS, _MOST_TEXTS = 200, 2000
 _DEFAULTS = Options()

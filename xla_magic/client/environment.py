@@ -20,7 +20,7 @@ _OWN_TO_EACH_HOST = re.compile(
     r"|PATH|PYTHONPATH|LD_LIBRARY_PATH|HOME|TMPDIR|TORCHINDUCTOR_CACHE_DIR|WANDB_SERVICE"
 )
 """They name a host, or a place on it."""
-_FIGURES = {"MPLBACKEND": "module://xla_magic.worker.matplotlib_backend"}
+_FIGURES = {"MPLBACKEND": "module://xla_magic.worker.frontend.matplotlib_backend"}
 _FORCED_BY_KERNEL = ("FORCE_COLOR", "CLICOLOR_FORCE")
 """With these, libraries take a pipe for a terminal, and animate their bars into the log."""
 _HUB = re.compile(r"huggingface[-_]hub\b", re.IGNORECASE)

@@ -10,18 +10,18 @@ from types import CodeType, FunctionType
 
 from xla_magic import phrases
 from xla_magic.backends.layout import Layout
-from xla_magic.client.program import Program
-from xla_magic.controller import report
 from xla_magic.controller.outcome import Outcome
+from xla_magic.controller.reports import report
 from xla_magic.controller.worker_group import KeptGroup
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.protocol.ranks import Stage
-from xla_magic.serialization import process_state
-from xla_magic.serialization.pack_request import PackedVariables
-from xla_magic.serialization.resets import reader
-from xla_magic.serialization.resets.effects import Reading
-from xla_magic.serialization.sync_state import SyncState
+from xla_magic.state import process_state
+from xla_magic.state.code.program import Program
+from xla_magic.state.kept import SyncState
+from xla_magic.state.pack_request import PackedVariables
+from xla_magic.state.resets import reader
+from xla_magic.state.resets.effects import Reading
 
 
 @dataclass

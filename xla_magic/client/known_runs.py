@@ -17,7 +17,7 @@ from xla_magic.client.results import ResultLoader
 from xla_magic.controller.hosts.detaching import Mirror
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
-from xla_magic.serialization.unpickling import Definitions, UnpickleContext
+from xla_magic.state.pickle.unpickling import Definitions, UnpickleContext
 from xla_magic.store import folders, history
 from xla_magic.store.history import Reader
 from xla_magic.store.run import Run

@@ -14,8 +14,8 @@ from typing import Any
 import xxhash
 
 from xla_magic import system
-from xla_magic.serialization.payload import Link, joined
-from xla_magic.serialization.pickle_buffers import PickleBuffers
+from xla_magic.state.payload import Link, joined
+from xla_magic.state.pickle.buffers import PickleBuffers
 
 _OWN_BLOCK_BYTES = 8 << 20
 _MOST_OWN_BLOCKS = 32

@@ -8,7 +8,6 @@ from typing import Any
 from xla_magic.client.handle import Handle
 from xla_magic.client.kept import KeptRanks
 from xla_magic.client.prepare import Prepared
-from xla_magic.client.program import Program
 from xla_magic.client.results import ResultLoader
 from xla_magic.controller.event_loop import EventLoop
 from xla_magic.controller.outcome import Outcome
@@ -20,9 +19,10 @@ from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.protocol.events import Cause
 from xla_magic.protocol.ranks import Stage
-from xla_magic.serialization import open_files
-from xla_magic.serialization.graph.tracking import Graph
-from xla_magic.serialization.unpickling import Definitions, UnpickleContext
+from xla_magic.state.code.program import Program
+from xla_magic.state.edits.tracking import Graph
+from xla_magic.state.pickle import open_files
+from xla_magic.state.pickle.unpickling import Definitions, UnpickleContext
 from xla_magic.views.viewers import Viewer
 
 _IN_BACKGROUND = "a background run has no input box"

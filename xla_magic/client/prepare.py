@@ -9,25 +9,27 @@ from dataclasses import dataclass
 from typing import IO
 
 from xla_magic import settings, system
-from xla_magic.client import description, environment, launch_checks, user_modules
+from xla_magic.checks import launch_checks
+from xla_magic.checks.mistakes import Mistake
+from xla_magic.client import description, environment, user_modules
 from xla_magic.client.launches import Inputs, Launches
-from xla_magic.client.program import Program
 from xla_magic.client.resuming import Earlier
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.spec import PlacementRequest, RunSpec
 from xla_magic.errors import UsageError
 from xla_magic.machine import archives
 from xla_magic.options.flags import Options
-from xla_magic.protocol.events import About, Mistake, Notice
+from xla_magic.protocol.events import About, Notice
 from xla_magic.protocol.messages import shared_fields
 from xla_magic.protocol.ranks import RETURN_VALUE, Source
-from xla_magic.serialization import process_state, variables
-from xla_magic.serialization.modules.selection import Circumstances
-from xla_magic.serialization.modules.sending import Imports
-from xla_magic.serialization.pack_request import PackedVariables, PackRequest, check_fit
-from xla_magic.serialization.payload import Payload, Script, write_file, write_sources
-from xla_magic.serialization.pickle_buffers import PickleBuffers
-from xla_magic.serialization.sync_state import Draft, SyncState
+from xla_magic.state import packing, process_state
+from xla_magic.state.code.program import Program
+from xla_magic.state.kept import Draft, SyncState
+from xla_magic.state.modules.selection import Circumstances
+from xla_magic.state.modules.sending import Imports
+from xla_magic.state.pack_request import PackedVariables, PackRequest, check_fit
+from xla_magic.state.payload import Payload, Script, write_file, write_sources
+from xla_magic.state.pickle.buffers import PickleBuffers
 
 
 @dataclass
@@ -210,7 +212,7 @@ def pack(
         given.in_ranks, given.modules_in_ranks = draft.record.packages, draft.record.modules
     withheld = frozenset([*options.skip, *options.given_names])
     outs = () if options.each else options.out
-    return variables.pack(
+    return packing.pack(
         PackRequest(
             namespace,
             program.names,

@@ -11,12 +11,12 @@ from xla_magic.controller.outcome import Outcome, with_problems
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import Cause
 from xla_magic.protocol.ranks import RETURN_VALUE
-from xla_magic.serialization import results
-from xla_magic.serialization.graph import changes, fingerprints, merging, parts, tracking
-from xla_magic.serialization.graph.kinds import Kind
-from xla_magic.serialization.graph.merging import Match
-from xla_magic.serialization.graph.tracking import Graph
-from xla_magic.serialization.unpickling import UnpickleContext
+from xla_magic.state import results
+from xla_magic.state.edits import changes, fingerprints, merging, parts, tracking
+from xla_magic.state.edits.kinds import Kind
+from xla_magic.state.edits.merging import Match
+from xla_magic.state.edits.tracking import Graph
+from xla_magic.state.pickle.unpickling import UnpickleContext
 from xla_magic.store import folders
 from xla_magic.store.run import Run
 

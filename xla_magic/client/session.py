@@ -18,7 +18,6 @@ from xla_magic.client.known_runs import KnownRuns, StoredRun
 from xla_magic.client.launches import Launch, Launches
 from xla_magic.client.own_run import OwnRun
 from xla_magic.client.prepare import Prepared, gathers, labels, prepare
-from xla_magic.client.program import Program
 from xla_magic.controller import placement
 from xla_magic.controller.event_loop import EventLoop
 from xla_magic.controller.hosts import detaching
@@ -30,8 +29,9 @@ from xla_magic.controller.spec import PlacementRequest
 from xla_magic.controller.worker_group import KEPT_STATE_GONE
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
-from xla_magic.serialization.modules.sending import Imports
-from xla_magic.serialization.sync_state import SyncState
+from xla_magic.state.code.program import Program
+from xla_magic.state.kept import SyncState
+from xla_magic.state.modules.sending import Imports
 from xla_magic.store import folders
 from xla_magic.store.run import Run
 

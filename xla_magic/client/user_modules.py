@@ -12,7 +12,7 @@ from pathlib import Path
 from xla_magic import origins
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.hosts import Environment
-from xla_magic.serialization.names import analyse
+from xla_magic.state.code.names import analyse
 
 _LARGEST_DATA_FILE = 1 << 20
 _MOST_PINNED_FILES = 3000

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from xla_magic import settings
 from xla_magic.backends.layout import Slot
 from xla_magic.controller import event_loop
+from xla_magic.controller.attempt.rank_tracker import RankTracker
+from xla_magic.controller.attempt.supervisor import Supervisor
 from xla_magic.controller.hosts import transfers
 from xla_magic.controller.outcome import Outcome, StoppableWaiter
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue
-from xla_magic.controller.rank_tracker import RankTracker
 from xla_magic.controller.resources import Resources
 from xla_magic.controller.spec import RunSpec
-from xla_magic.controller.supervisor import Supervisor
 from xla_magic.controller.worker_group import KeptGroup, WorkerGroup
 from xla_magic.protocol.events import Cause, Notice, RankChanged, RankState
 from xla_magic.protocol.hosts import STORE_PORTS, Environment

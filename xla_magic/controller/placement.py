@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from xla_magic.backends import layout, registry
 from xla_magic.backends.backend import Backend
 from xla_magic.backends.layout import Layout, Slot
-from xla_magic.controller import preloading
 from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Connections, Host, ReadyHost
 from xla_magic.controller.spec import PlacementRequest
 from xla_magic.errors import UsageError
+from xla_magic.integrations import preloading
 from xla_magic.machine import facts
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.hosts import Environment, HostFacts, Start, Warm

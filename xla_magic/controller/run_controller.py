@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from xla_magic import diagnostics, phrases
-from xla_magic.controller import event_loop, placement, report
+from xla_magic.controller import event_loop, placement
 from xla_magic.controller.hosts import transfers
 from xla_magic.controller.items import Items
 from xla_magic.controller.launcher import Attempt, Launcher
 from xla_magic.controller.outcome import Outcome, StoppableWaiter, Stopped, StopRequest
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue
+from xla_magic.controller.reports import report
 from xla_magic.controller.resources import Resources
 from xla_magic.controller.result_keeper import ResultKeeper
 from xla_magic.controller.spec import RunSpec

@@ -20,10 +20,10 @@ from xla_magic.export.secrets import Redactor
 from xla_magic.export.side_file import SideFileWriter
 from xla_magic.export.snapshots import Returned, SnapshotLoader
 from xla_magic.export.source_text import Definition, Edits
-from xla_magic.serialization.code_names import names_in_code
-from xla_magic.serialization.graph.kinds import ATOMS
-from xla_magic.serialization.graph.parts import Step
-from xla_magic.serialization.names import Names
+from xla_magic.state.code.facts import names_in_code
+from xla_magic.state.code.names import Names
+from xla_magic.state.edits.kinds import ATOMS
+from xla_magic.state.edits.parts import Step
 
 
 class _NotYet(Exception):

@@ -11,13 +11,13 @@ from typing import Any
 from xla_magic.export.body import Body
 from xla_magic.export.snapshots import Snapshot
 from xla_magic.export.source_text import INDENT
-from xla_magic.serialization.graph import kinds, parts
-from xla_magic.serialization.graph.changes import Change
-from xla_magic.serialization.graph.parts import Route, Step
-from xla_magic.serialization.graph.tracking import Walker
-from xla_magic.serialization.modules.import_log import ImportRecord
-from xla_magic.serialization.modules.library_changes import Place
-from xla_magic.serialization.modules.vocabulary import cell_texts
+from xla_magic.state.edits import kinds, parts
+from xla_magic.state.edits.changes import Change
+from xla_magic.state.edits.parts import Route, Step
+from xla_magic.state.edits.tracking import Walker
+from xla_magic.state.modules.import_log import ImportRecord
+from xla_magic.state.modules.library_changes import Place
+from xla_magic.state.modules.vocabulary import cell_texts
 
 
 def note_modules(body: Body, snapshot: Snapshot, records: Iterable[ImportRecord]) -> None:

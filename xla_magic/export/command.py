@@ -15,13 +15,13 @@ from typing import IO, Any
 from xla_magic import phrases, system
 from xla_magic.client import prepare
 from xla_magic.client.launches import Launch
-from xla_magic.client.program import Program
 from xla_magic.client.session import Session
 from xla_magic.errors import UsageError
 from xla_magic.export import side_file
 from xla_magic.export.script import Launched, Paths, Script
 from xla_magic.options import parsing
-from xla_magic.serialization.cell_module import CellModule
+from xla_magic.state.code.cell_module import CellModule
+from xla_magic.state.code.program import Program
 from xla_magic.store import folders
 from xla_magic.store.run import Run
 

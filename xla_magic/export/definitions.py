@@ -19,7 +19,7 @@ from xla_magic.diagnostics import suppress
 from xla_magic.export import secrets
 from xla_magic.export.history import bound_names, functions_in
 from xla_magic.export.source_text import Definition, Edits, Function, first_line, in_scope
-from xla_magic.serialization.graph.kinds import ATOMS
+from xla_magic.state.edits.kinds import ATOMS
 
 _ABSENT = object()
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from xla_magic.diagnostics import suppress
 from xla_magic.export.source_text import Definition, Function, first_line, in_scope
-from xla_magic.serialization.cell_module import to_python
-from xla_magic.serialization.code_names import inner_code
-from xla_magic.serialization.modules import vocabulary
+from xla_magic.state.code.cell_module import to_python
+from xla_magic.state.code.facts import inner_code
+from xla_magic.state.modules import vocabulary
 
 LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 

@@ -20,12 +20,12 @@ from xla_magic.export.literals import listed, quoted
 from xla_magic.export.side_file import IMPORTS
 from xla_magic.export.snapshots import Snapshot, SnapshotLoader
 from xla_magic.export.source_text import INDENT
-from xla_magic.serialization.graph.kinds import ATOMS
-from xla_magic.serialization.modules import vocabulary
-from xla_magic.serialization.modules.import_log import ImportRecord
-from xla_magic.serialization.modules.sending import Imports
-from xla_magic.serialization.names import analyse
-from xla_magic.serialization.pickle_buffers import PickleBuffers
+from xla_magic.state.code.names import analyse
+from xla_magic.state.edits.kinds import ATOMS
+from xla_magic.state.modules import vocabulary
+from xla_magic.state.modules.import_log import ImportRecord
+from xla_magic.state.modules.sending import Imports
+from xla_magic.state.pickle.buffers import PickleBuffers
 
 _NOTEBOOKS_OWN = ("background", "detach", "debug", "display", "resume")
 """Flags about watching a run from a notebook. A script waits for its run, and prints text."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from xla_magic.export.imports import ScriptImports
 from xla_magic.export.literals import quoted
 from xla_magic.export.source_text import Edits
-from xla_magic.serialization.graph import parts, tracking
+from xla_magic.state.edits import parts, tracking
 
 _SURE_NAME = re.compile(
     r"secret|passw|credential|(?<![a-z])pwd|(api|access|private|auth|licen[sc]e)_?key(?!s)", re.I

@@ -21,12 +21,13 @@ from xla_magic.backends.backend import Kernel
 from xla_magic.client import session
 from xla_magic.errors import UsageError
 from xla_magic.patches.patcher import Patcher
-from xla_magic.serialization import process_state, shared_data, unpickling
-from xla_magic.serialization.graph import merging
-from xla_magic.serialization.modules import library_changes, overlays
-from xla_magic.serialization.pickle_buffers import PickleBuffers
-from xla_magic.serialization.pickling import Pickler, nan_names
-from xla_magic.serialization.unpickling import UnpickleContext
+from xla_magic.state import process_state
+from xla_magic.state.edits import merging
+from xla_magic.state.modules import library_changes, overlays
+from xla_magic.state.pickle import shared_data, unpickling
+from xla_magic.state.pickle.buffers import PickleBuffers
+from xla_magic.state.pickle.pickler import Pickler, nan_names
+from xla_magic.state.pickle.unpickling import UnpickleContext
 
 MARK = b"xla_magic inputs, format "
 _HEADER = (MARK + b"2\n").ljust(64)

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from xla_magic.serialization.graph import tracking
-from xla_magic.serialization.graph.merging import MOST_SEARCHED
-from xla_magic.serialization.graph.parts import Route, Step
-from xla_magic.serialization.payload import Adoption, Field, Global, Payload
-from xla_magic.serialization.pickle_buffers import PickleBuffers
-from xla_magic.serialization.pickling import token_for
-from xla_magic.serialization.unpickling import UnpickleContext
+from xla_magic.state.edits import tracking
+from xla_magic.state.edits.merging import MOST_SEARCHED
+from xla_magic.state.edits.parts import Route, Step
+from xla_magic.state.payload import Adoption, Field, Global, Payload
+from xla_magic.state.pickle.buffers import PickleBuffers
+from xla_magic.state.pickle.pickler import token_for
+from xla_magic.state.pickle.unpickling import UnpickleContext
 
 
 class Returned(NamedTuple):

@@ -7,9 +7,9 @@ import sys
 from typing import Any
 
 from xla_magic import phrases
+from xla_magic.checks.mistakes import Mistake
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.services import (
     BeginTraining,
     CurrentRank,

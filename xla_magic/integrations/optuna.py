@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from xla_magic.checks.mistakes import Mistake
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.services import CurrentRank
 from xla_magic.watching import harmlessly
 

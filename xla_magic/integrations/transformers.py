@@ -11,7 +11,7 @@ from xla_magic.integrations import safetensors
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import BeginTraining, CurrentRank, Log, TrainerServices
-from xla_magic.serialization import model_wrappers
+from xla_magic.state.pickle import model_wrappers
 
 _TOTALS = re.compile("_runtime$|_per_second$|_time$|^total_flos$|^epoch$|_tokens_seen$")
 

@@ -10,11 +10,11 @@ from typing import Any
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from xla_magic import api, phrases
-from xla_magic.client.program import Program
 from xla_magic.errors import UsageError
 from xla_magic.ipython import doctor, run_commands
 from xla_magic.options import flags, parsing, words
-from xla_magic.serialization import cell_module
+from xla_magic.state.code import cell_module
+from xla_magic.state.code.program import Program
 from xla_magic.views import rich
 
 FLAGS = {

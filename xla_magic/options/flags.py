@@ -10,10 +10,10 @@ from typing import Any, Literal, get_args
 from xla_magic import settings
 from xla_magic.backends import registry
 from xla_magic.backends.request import DeviceRequest
+from xla_magic.checks.mistakes import Mistake
 from xla_magic.errors import UsageError
 from xla_magic.options import value_types as takes
 from xla_magic.options.value_types import Each, ValueType
-from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.hosts import DeviceName
 from xla_magic.protocol.ranks import GIVEN_NAMES
 

@@ -193,29 +193,3 @@ class Pulse(Message, tag="Pulse"):
     step_seconds: float = 0
     doing: str = ""
     """A long wait that is going on, such as a compilation."""
-
-
-class Mistake(StrEnum):
-    SAME_BATCHES = "same-batches"
-    SAME_ORDER = "same-order"
-    EMPTY_LOADER = "empty-loader"
-    NO_SYNC = "no-sync"
-    LONE_READ = "lone-read"
-    NOT_SAVED = "not-saved"
-    NOT_FINITE = "not-finite"
-    DIVERGED = "diverged"
-    NO_GRADIENTS = "no-gradients"
-    NOT_RETURNED = "not-returned"
-    LOST_WRITE = "lost-write"
-    OUT_DIFFERS = "out-differs"
-    COPIED_TRIAL = "copied-trial"
-    UNDEFINED_NAME = "undefined-name"
-    HIDDEN_NAME = "hidden-name"
-    ONE_DEVICE = "one-device"
-    PRECISION = "precision"
-    RECOMPILES = "recompiles"
-    SLOW = "slow"
-
-    def warning(self, text: str, about: str = "") -> Notice:
-        """Of those about the same thing, a run shows the first."""
-        return Notice(f"{text} [{self}]", "warning", self.value, about)

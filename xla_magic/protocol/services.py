@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
-from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.profiles import Kind
+
+if TYPE_CHECKING:
+    from xla_magic.checks.mistakes import Mistake
 
 T = TypeVar("T")
 

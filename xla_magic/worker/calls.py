@@ -8,8 +8,8 @@ from typing import SupportsFloat
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Patcher
 from xla_magic.worker import context
-from xla_magic.worker.metrics import as_number
-from xla_magic.worker.progress import Progress
+from xla_magic.worker.frontend.metrics import as_number
+from xla_magic.worker.frontend.progress import Progress
 
 
 def log(values: Mapping[str, SupportsFloat] | None = None, /, **metrics: SupportsFloat) -> None:

@@ -11,18 +11,19 @@ from typing import Any, Protocol, TypeVar
 
 from xla_magic import phrases
 from xla_magic.backends.runtime import RankDevice, Runtime
+from xla_magic.checks.mistakes import Mistake
 from xla_magic.protocol import places
-from xla_magic.protocol.events import Mistake, Notice
+from xla_magic.protocol.events import Notice
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.places import Place
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.ranks import Get, Job, Put, Stack
 from xla_magic.protocol.services import OutsideRank
-from xla_magic.serialization.unpickling import UnpickleContext
-from xla_magic.worker import frames, stacks
+from xla_magic.state.pickle.unpickling import UnpickleContext
 from xla_magic.worker.channel import Channel
-from xla_magic.worker.collectives import CollectiveTracker
 from xla_magic.worker.hooks import H, Hook, Hooks
+from xla_magic.worker.inspection import frames, stacks
+from xla_magic.worker.inspection.collectives import CollectiveTracker
 
 everyone: list[RankContext] = []
 """This process's ranks. Empty in the kernel and in the fork server."""

@@ -4,23 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from xla_magic.checks import batches, lost_writes, models, observations
 from xla_magic.integrations import optuna, rich, safetensors, tqdm
 from xla_magic.patches.patcher import Patcher
-from xla_magic.worker import (
-    calls,
-    cell,
-    context,
-    notebook_code,
-    orderly_stop,
-    peers,
-    progress,
-    prompts,
-    rich_output,
-    trainers,
-    user_modules,
-)
-from xla_magic.worker.checks import batches, lost_writes, models, observations
+from xla_magic.worker import calls, cell, context, notebook_code, user_modules
 from xla_magic.worker.context import RankContext
+from xla_magic.worker.coordination import orderly_stop, peers, trainers
+from xla_magic.worker.frontend import progress, prompts, rich_output
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing import clock, traces
 

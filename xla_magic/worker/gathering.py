@@ -7,8 +7,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from xla_magic.worker import context, peers
-from xla_magic.worker.checks import samples
+from xla_magic.checks import samples
+from xla_magic.worker import context
+from xla_magic.worker.coordination import peers
 
 
 def gather(values: Any, loader: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from xla_magic import diagnostics, watching
 from xla_magic.protocol.ranks import Job
-from xla_magic.serialization.payload import Payload
+from xla_magic.state.payload import Payload
 
 
 class Hook:

@@ -27,12 +27,15 @@ from xla_magic.protocol.ranks import (
     RescueEnded,
     Stage,
 )
-from xla_magic.serialization import arrival, process_state, results
-from xla_magic.serialization.payload import Payload, read_file
-from xla_magic.worker import cell, context, exits, prompts, returning, rich_output, stacks
+from xla_magic.state import loading, process_state, results
+from xla_magic.state.payload import Payload, read_file
+from xla_magic.worker import cell, context, returning
 from xla_magic.worker.context import RankContext
-from xla_magic.worker.orderly_stop import OrderlyStop
-from xla_magic.worker.process_environment import ProcessEnvironment
+from xla_magic.worker.coordination.orderly_stop import OrderlyStop
+from xla_magic.worker.frontend import prompts, rich_output
+from xla_magic.worker.inspection import stacks
+from xla_magic.worker.isolation import exits
+from xla_magic.worker.isolation.process_environment import ProcessEnvironment
 
 
 @dataclass
@@ -79,7 +82,7 @@ class JobRunner:
         names = {*before, *namespace} if job.keep and before else ()
         rebound = [name for name in names if before.get(name, before) is not namespace.get(name)]
         before = arrived = {}
-        released = arrival.release_device_memory(rank.unpickle_context) if rebound else []
+        released = loading.release_device_memory(rank.unpickle_context) if rebound else []
         self._rest(Idle(rebound, released, self._modules() if job.keep else []))
 
     def _rescue_aside(self) -> None:
@@ -129,7 +132,7 @@ class JobRunner:
         namespace.setdefault("get_ipython", cell.get_ipython)
         definitions = rank.unpickle_context.definitions.by_token
         known = set(definitions)
-        loaded = arrival.Arrival(rank.unpickle_context).load(read_file(job.payload))
+        loaded = loading.Arrival(rank.unpickle_context).load(read_file(job.payload))
         arrived, payload = loaded.variables, loaded.payload
         for text in loaded.warnings:
             rank.warn(text)

@@ -15,13 +15,13 @@ from typing import Any
 
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
-from xla_magic.serialization import variables
-from xla_magic.serialization.arrival import Arrival
-from xla_magic.serialization.names import Names
-from xla_magic.serialization.pack_request import PackRequest
-from xla_magic.serialization.payload import Payload
-from xla_magic.serialization.pickle_buffers import PickleBuffers
-from xla_magic.serialization.unpickling import UnpickleContext
+from xla_magic.state import packing
+from xla_magic.state.code.names import Names
+from xla_magic.state.loading import Arrival
+from xla_magic.state.pack_request import PackRequest
+from xla_magic.state.payload import Payload
+from xla_magic.state.pickle.buffers import PickleBuffers
+from xla_magic.state.pickle.unpickling import UnpickleContext
 from xla_magic.worker import context
 
 
@@ -57,7 +57,7 @@ class _WorkerReducer:
         if self._spawner != os.getpid():  # A forked worker has them all.
             return NotImplemented
         request = PackRequest(context.current().namespace, Names(), Payload(args=(value,)))
-        return _define_in_worker, (b"".join(variables.pack(request).buffers.pieces()),)
+        return _define_in_worker, (b"".join(packing.pack(request).buffers.pieces()),)
 
 
 def _define_in_worker(data: bytes) -> Any:

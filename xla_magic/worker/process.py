@@ -26,11 +26,13 @@ from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.forks import Fork
 from xla_magic.protocol.ranks import Job, Leaving, Opened, PostMortem
-from xla_magic.worker import context, exits, features, jobs, orderly_stop
+from xla_magic.worker import context, features, jobs
 from xla_magic.worker.context import RankContext
-from xla_magic.worker.process_environment import ProcessEnvironment
-from xla_magic.worker.shared_memory import SharedMemoryReports
-from xla_magic.worker.threads import RankThreads
+from xla_magic.worker.coordination import orderly_stop
+from xla_magic.worker.isolation import exits
+from xla_magic.worker.isolation.process_environment import ProcessEnvironment
+from xla_magic.worker.isolation.shared_memory import SharedMemoryReports
+from xla_magic.worker.isolation.threads import RankThreads
 
 
 class RankProcess:

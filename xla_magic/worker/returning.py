@@ -8,7 +8,7 @@ from xla_magic.diagnostics import suppress
 from xla_magic.protocol.hosts import Chunk
 from xla_magic.protocol.ranks import RETURN_VALUE, Rescued, RescuingAside
 from xla_magic.protocol.wire import CHUNK_BYTES
-from xla_magic.serialization import results
+from xla_magic.state import results
 from xla_magic.worker.context import RankContext
 
 

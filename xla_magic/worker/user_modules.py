@@ -12,7 +12,7 @@ from xla_magic import origins
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.ranks import Job
-from xla_magic.serialization.payload import read_sources
+from xla_magic.state.payload import read_sources
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook

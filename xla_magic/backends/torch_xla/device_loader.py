@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from xla_magic.checks.mistakes import Mistake
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.services import CurrentRank
 from xla_magic.watching import harmlessly
 

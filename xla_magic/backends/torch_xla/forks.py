@@ -15,9 +15,9 @@ from torch.utils.data import get_worker_info
 
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Patcher
-from xla_magic.serialization.graph import kinds, parts
-from xla_magic.serialization.graph.parts import Step
-from xla_magic.serialization.graph.tracking import Graph
+from xla_magic.state.edits import kinds, parts
+from xla_magic.state.edits.parts import Step
+from xla_magic.state.edits.tracking import Graph
 
 _MOST_SEARCHED = 1000
 _libraries: list[Any] = []

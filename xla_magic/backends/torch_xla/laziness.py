@@ -18,9 +18,9 @@ import torch
 import torch_xla
 
 from xla_magic.backends import reads
+from xla_magic.checks.mistakes import Mistake
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
-from xla_magic.protocol.events import Mistake
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.services import CurrentRank
 from xla_magic.watching import asking_device, harmlessly

@@ -1,3 +1,3 @@
 from xla_magic import aliases
 
-aliases.moved(__name__, "worker.matplotlib_backend")
+aliases.moved(__name__, "worker.frontend.matplotlib_backend")

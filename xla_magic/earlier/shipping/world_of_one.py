@@ -1,3 +1,3 @@
 from xla_magic import aliases
 
-aliases.moved(__name__, "serialization.rank_dependent_objects")
+aliases.moved(__name__, "state.pickle.rank_dependent_objects")

@@ -18,15 +18,16 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from xla_magic import origins, system
-from xla_magic.protocol.events import Mistake
+from xla_magic.checks.mistakes import Mistake
 from xla_magic.protocol.profiles import FIXES, Change, Cost, Kind, Line, Profiled
 from xla_magic.protocol.ranks import Compiled
-from xla_magic.serialization.payload import Payload
+from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
-from xla_magic.worker import context, frames
+from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
-from xla_magic.worker.stacks import NOWHERE, Lines, every_stack
+from xla_magic.worker.inspection import frames
+from xla_magic.worker.inspection.stacks import NOWHERE, Lines, every_stack
 from xla_magic.worker.timing.fallbacks import SEARCH_PAUSE_SECONDS, FallbackFinder
 from xla_magic.worker.timing.recompiles import Recompiles, Site
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from xla_magic.backends.runtime import Runtime
 from xla_magic.protocol.profiles import Change, Kind, Line
-from xla_magic.worker import containers
+from xla_magic.worker.inspection import containers
 
 _WARM_UP = 3
 """A training loop compiles its start, its first step, and a step with the optimizer's state."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from xla_magic.protocol.profiles import TraceFile
 from xla_magic.protocol.wire import CHUNK_BYTES
-from xla_magic.serialization.payload import Payload
+from xla_magic.state.payload import Payload
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing.clock import Clock

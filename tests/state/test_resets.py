@@ -1,0 +1,143 @@
+"""Resets reach kept ranks from the code that ran, and reading that code changes nothing."""
+
+import sys
+
+import pytest
+
+from tests.state.test_one_graph import SETUP, K, plainly
+
+MOVE_ON = f"{K}\nepoch += 3; history.append(1); trainer.lr = 5; counts['n'] += 1; step()"
+LOOK = "epoch, history, trainer.lr, counts, weights(model)"
+HELPERS = """
+epoch, first = 0, {name: weight.clone() for name, weight in model.state_dict().items()}
+def restart():
+    global epoch
+    epoch = 0
+def wipe(*lists):
+    for entries in lists: entries.clear()
+def start_over(hard=False):
+    if hard: model.load_state_dict(first)
+    restart()
+class Run:
+    def __init__(self, log): self.log = log
+    def reset(self): self.log.clear()
+run = Run(history)
+def unsure(): return os.getpid() > 0
+"""
+SURE = [
+    "epoch = 0",
+    "restart()",
+    "wipe(history, counts)",
+    "start_over()",
+    "start_over(hard=True)",
+    "run.reset()",
+    "[entries.clear() for entries in (history,)]",
+    "with torch.no_grad(): trainer.lr = 1",
+    "for name in ('n',): counts[name] = 0",
+    "if trainer.model is model: history.clear()",
+    "if not first: history.clear()",
+    "def later(): restart()",
+    "squares = [n * n for n in range(9)]; total = sum(squares)",
+]
+
+
+def last_warnings(notebook, cells):
+    for cell in cells:
+        assert notebook.run(cell) == []
+    return notebook.run(f"{K} --out seen\nseen = repr(({LOOK}))")
+
+
+@pytest.mark.parametrize("reset", SURE)
+def test_what_surely_ran_or_did_not_needs_no_warning(notebook, folder, reset):
+    cells = [SETUP, HELPERS, MOVE_ON, reset]
+    warnings = last_warnings(notebook, cells)
+    assert notebook.value("seen") == plainly(folder, cells, LOOK)
+    assert [text for text in warnings if "replaced weights" not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("reset", "name"),
+    [
+        ("if unsure(): epoch = 0", "epoch"),
+        ("(lambda: restart())()", "epoch"),
+        ("unsure() and restart()", "epoch"),
+        ("while unsure(): history.clear(); break", "history"),
+        ("try: trainer.lr = 1\nexcept OSError: pass", "trainer"),
+        ("list(map(lambda entries: entries.clear(), [history]))", "history"),
+    ],
+)
+def test_a_reset_that_may_have_run_is_named_and_the_advice_works(notebook, folder, reset, name):
+    cells = [SETUP, HELPERS, MOVE_ON, reset]
+    (warning,) = last_warnings(notebook, cells)
+    assert f"add --in {name}" in warning
+    look = {"trainer": "trainer.lr"}.get(name, name)
+    notebook.run(f"{K} --in {name} --out seen\nseen = repr({look})")
+    assert notebook.value("seen") == plainly(folder, cells, look)
+
+
+def test_a_doubt_is_no_matter_where_the_ranks_still_have_the_notebooks_value(notebook):
+    cells = [SETUP, HELPERS, f"{K}\n{LOOK}", "if unsure(): epoch = 0; history.clear()"]
+    assert last_warnings(notebook, cells) == []
+
+
+def test_reading_a_statement_runs_none_of_the_users_code(notebook):
+    notebook.run("""
+calls = []
+class Lazy:
+    @property
+    def part(self): calls.append('part'); return []
+    def __getattr__(self, name):
+        if name.startswith('_'): raise AttributeError(name)
+        calls.append(name); return []
+    def __bool__(self): calls.append('bool'); return True
+    def __iter__(self): calls.append('iter'); return iter([[]])
+lazy = Lazy()""")
+    notebook.run(f"{K}\nlazy")
+    notebook.run(
+        "calls.clear()\nif lazy: lazy.part.clear(); lazy.other.clear()\nfor x in lazy: x.clear()"
+    )
+    assert notebook.value("calls") == ["bool", "part", "other", "iter"]
+
+
+@pytest.mark.stacks
+def test_ordinary_cells_run_untraced_beside_kept_ranks(kernel):
+    kernel.run("import sys, threading, types\nbox, epoch = types.SimpleNamespace(), 0")
+    kernel.run("%%xla_spawn -n 1 --keep\nbox; epoch += 1")
+    kernel.run("""
+def count():
+    done = 0
+    def work():
+        nonlocal done
+        for _ in range(500_000): done += 1
+    thread = threading.Thread(target=work); thread.start()
+    while thread.is_alive(): box.progress = done
+    return done, sys.gettrace(), sys.getprofile()
+counted = count()
+def restart():
+    global epoch
+    epoch = 0""")
+    assert kernel.value("counted") == (500_000, None, None)
+    kernel.run("%%time\nrestart()")
+    kernel.run("%%xla_spawn --keep --out epoch\nepoch += 10")
+    assert kernel.value("epoch") == 10
+
+
+def test_importing_a_module_runs_none_of_its_methods_and_holds_none_of_its_data(notebook, folder):
+    (folder / "stock.py").write_text("""
+import numpy as np
+CALLS = []
+class Odd:
+    def __reduce__(self): CALLS.append('reduce'); return Odd, ()
+class Stateful(dict):
+    def __getstate__(self): CALLS.append('state'); return {}
+    def items(self): CALLS.append('items'); return super().items()
+ODD, STATEFUL, DATA, TABLE = Odd(), Stateful(a=1), np.zeros(9), {'rows': [np.zeros(9)]}
+""")
+    notebook.run(
+        "import stock, weakref\nheld = weakref.ref(stock.DATA), weakref.ref(stock.TABLE['rows'][0])"
+    )
+    notebook.run("del stock.DATA, stock.TABLE")
+    assert notebook.value("stock.CALLS, [data() for data in held]") == ([], [None, None])
+    notebook.run("%%xla_spawn --out has\nhas = hasattr(stock, 'DATA'), stock.STATEFUL['a']")
+    assert notebook.value("has") == (False, 1)
+    assert "stock" not in sys.modules

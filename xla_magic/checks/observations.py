@@ -1,0 +1,193 @@
+"""Tells the controller what to compare between the ranks, at a few steps and at the end.
+
+Weights on a device are read only right after the cell has itself waited for that device, as it
+does in `loss.item()`, and at the cell's end.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from xla_magic import phrases
+from xla_magic.checks import samples
+from xla_magic.checks.batches import BatchChecks
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Original, Patcher
+from xla_magic.protocol.ranks import Observed
+from xla_magic.state.payload import Payload
+from xla_magic.watching import harmlessly
+from xla_magic.worker import context
+from xla_magic.worker.context import RankContext
+from xla_magic.worker.frontend.progress import Progress
+from xla_magic.worker.hooks import Hook
+
+_FIRST_STEP = 2
+_MOST_FILES, _MOST_GROUPS = 200, 16
+_OF_THE_PROCESS = re.compile("time|seconds|elapsed|duration|pid", re.IGNORECASE)
+
+
+def install(patcher: Patcher) -> None:
+    patcher.wrap(catalog.SAVED_FILES, _save)
+    patcher.wrap(catalog.SAVED_SAFETENSORS, _save)
+    patcher.wrap(catalog.XLA_SAVE, _save_on_master)
+    patcher.wrap(catalog.XLA_REDUCTION, _reduce)
+
+
+class Observations(Hook):
+    _due: int
+
+    def __init__(self, rank: RankContext) -> None:
+        self._rank = rank
+        self._reset()
+
+    def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
+        self._reset()
+
+    def optimized(self, optimizer: Any, count: int) -> None:
+        if count == 1 and len(self._groups) < _MOST_GROUPS:
+            if hasattr(
+                optimizer, "base_optimizer"
+            ):  # ZeRO: the one that stepped within has shards.
+                self._weights.clear()
+            self._weights |= _shared_weights(optimizer, len(self._weights))
+            self._groups += optimizer.param_groups
+            self._first_rates += _rates(optimizer.param_groups)
+
+    def stepped(self) -> None:
+        if self._rank.hooks.find(Progress).updates >= self._due:
+            self._send(self._due)
+            self._due = max(2 * self._due, 16)
+
+    def device_read(self) -> None:
+        if self._digest or not self._weights or not self._is_compared:
+            return
+        if self._rank.runtime.is_computed(list(self._weights.values())):
+            self._read_weights()
+
+    def job_ended(self, error: BaseException | None) -> None:
+        if not error:
+            self._send(None)
+        self._reset()
+
+    def note_file(self, kind: dict[str, str], target: Any) -> None:
+        path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
+        if isinstance(path, str | os.PathLike) and len(kind) < _MOST_FILES:
+            kind[phrases.nearby(os.path.abspath(os.fsdecode(path)))] = self._rank.place()
+
+    def _reset(self) -> None:
+        self.files: dict[str, str] = {}
+        self.weight_files: dict[str, str] = {}
+        self.unwritten: dict[str, str] = {}
+        self.reduces, self.saves = False, 0
+        self._weights: dict[str, Any] = {}
+        self._groups: list[dict[str, Any]] = []
+        self._first_rates: list[float] = []
+        self._due = _FIRST_STEP
+        self._digest = ""
+        """Of the weights, if they have been read since the last message."""
+
+    @property
+    def _is_compared(self) -> bool:
+        return len(self._rank.active) > 1 and not self._rank.plan.spmd
+
+    def _read_weights(self, *, is_end: bool = False) -> None:
+        moment = "end" if is_end else self._rank.hooks.find(Progress).updates
+        if weights := samples.smallest(self._weights):
+            self._digest = f"{moment} {samples.digest(weights.values())}"
+
+    def _send(self, step: int | None) -> None:
+        rank = self._rank
+        if not self._is_compared:
+            return
+        if step is None or all(weight.is_cpu for weight in self._weights.values()):
+            self._read_weights(is_end=step is None)
+        models, results = self._results() if step is None else ({}, {})
+        observed = Observed(
+            step,
+            self._digest,
+            self._first_rates + _rates(self._groups),
+            self.reduces,
+            rank.runtime.waiting_reads(),
+            self.files,
+            self.weight_files,
+            self.unwritten,
+            models,
+            results,
+        )
+        rank.channel.send(observed)
+        self._digest = ""
+
+    def _results(self) -> tuple[dict[str, str], dict[str, str]]:
+        """After training, a rank's own loss or list of losses is what people mean to return."""
+        rank, models, others = self._rank, {}, {}
+        is_training = rank.hooks.find(Progress).updates > 0
+        has_scores = not is_training or rank.hooks.find(BatchChecks).has_evaluated_a_shard
+        for name in rank.job.outs:
+            value = rank.namespace.get(name)
+            if weights := samples.smallest(samples.weights(value)):
+                models[name] = samples.digest(weights.values())
+            elif leaves := samples.leaves(value):
+                are_numbers = all(not getattr(leaf, "ndim", 0) for leaf in leaves)
+                is_own = (
+                    not has_scores
+                    or _OF_THE_PROCESS.search(name)
+                    or (is_training and "loss" in name)
+                )
+                if not (are_numbers and is_own):
+                    others[name] = samples.digest(leaves)
+        return models, others
+
+
+def _shared_weights(optimizer: Any, start: int) -> dict[str, Any]:
+    """The smallest of those that every rank should have whole."""
+    every = [weight for group in optimizer.param_groups for weight in group["params"]]
+    kinds = {type(weight).__name__ for weight in every}
+    marks = {name for weight in every for name in vars(weight)}
+    if kinds & {"DTensor", "FlatParameter"} or marks & {
+        "_is_shard",
+        "_is_sharded",
+        "_fsdp_flattened",
+    }:
+        return {}
+    smallest = sorted(every, key=lambda weight: weight.numel())[:2]
+    return {str(start + number): weight for number, weight in enumerate(smallest)}
+
+
+def _rates(groups: list[dict[str, Any]]) -> list[float]:
+    return [float(group["lr"]) for group in groups if isinstance(group.get("lr"), int | float)]
+
+
+def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    with harmlessly:
+        _note_save(*args[:2], **kwargs)
+    return result
+
+
+def _note_save(saved: object = None, target: object = None, **options: object) -> None:
+    if (rank := context.find()) and not rank.is_child:
+        target = target or options.get("f") or options.get("filename")
+        own = rank.hooks.find(Observations)
+        own.saves += 1
+        own.note_file(own.files, target)
+        if samples.has_weights(saved):
+            own.note_file(own.weight_files, target)
+
+
+def _save_on_master(
+    original: Original, data: Any, file_or_path: Any, *args: Any, **kwargs: Any
+) -> None:
+    notes = context.current().hooks.find(Observations)
+    before = notes.saves
+    original(data, file_or_path, *args, **kwargs)
+    with harmlessly:
+        if notes.saves == before:
+            notes.note_file(notes.unwritten, file_or_path)
+
+
+def _reduce(original: Original, *args: Any, **kwargs: Any) -> Any:
+    context.current().hooks.find(Observations).reduces = True
+    return original(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Watches one attempt at a cell, and ends it."""

@@ -1,0 +1,1 @@
+"""Explains a failed attempt in words. All of it is pure functions of the ranks' statuses."""

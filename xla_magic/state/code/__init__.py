@@ -1,0 +1,1 @@
+"""Reads the user's code without running it."""

@@ -1,0 +1,138 @@
+"""Turns a cell into a module's source with the same line numbers, and finds earlier cells' text."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from xla_magic.errors import UsageError
+from xla_magic.protocol.ranks import Source
+
+_HEADER = "# %%xla_spawn: generated from a notebook cell. This line stands for the magic's.\n"
+
+
+@dataclass(frozen=True)
+class CellModule:
+    source: str
+    tree: ast.Module
+    flags: int
+    """Compiler flags, for the notebook's `from __future__` imports."""
+
+    @property
+    def last_expression(self) -> int | None:
+        """Where it starts in the source, unless there is none or a semicolon hides its value."""
+        last, lines = self.tree.body[-1], self.source.encode().split(b"\n")
+        after = lines[(last.end_lineno or 1) - 1][last.end_col_offset :]
+        if not isinstance(last, ast.Expr) or after.lstrip().startswith(b";"):
+            return None
+        before = [*lines[: last.lineno - 1], lines[last.lineno - 1][: last.col_offset]]
+        return len(b"\n".join(before).decode())
+
+
+def generate(body: str, flags: int = 0) -> CellModule:
+    source = _HEADER + re.sub(r"\r\n?", "\n", body).rstrip() + "\n"
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The ranks compile it too, and warn there.
+            source = _HEADER + to_python(source.removeprefix(_HEADER))
+            tree = ast.parse(source)
+            compile(source, "<cell>", "exec", flags, dont_inherit=True)
+    except SyntaxError as error:
+        raise UsageError(_describe(error, source)) from None
+    except (ValueError, RecursionError, MemoryError) as error:  # The last two: nested too deeply.
+        raise UsageError(
+            f"The cell is not valid Python: {str(error) or 'it is too complex'}."
+        ) from None
+    if not tree.body:
+        raise UsageError("The cell is empty. Put the code to run below the %%xla_spawn line.")
+    return CellModule(source, tree, flags)
+
+
+def leading_environment(tree: ast.Module) -> dict[str, str]:
+    """The variables that a script sets among its imports, meant to be in force for them."""
+    found = {}
+    for statement in tree.body:
+        match statement:
+            case ast.Assign(
+                [ast.Subscript(ast.Attribute(ast.Name("os"), "environ"), ast.Constant(str(key)))],
+                ast.Constant(str(value)),
+            ):
+                found[key] = value
+            case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant()):
+                continue
+            case _:
+                break
+    return found
+
+
+def to_python(text: str) -> str:
+    """Rewrite IPython's own syntax as calls, leaving every statement on its line."""
+    try:
+        ast.parse(text)
+    except SyntaxError:
+        pass
+    else:
+        return text
+    from xla_magic.state.code import ipython_syntax
+
+    return ipython_syntax.rewrite(text)
+
+
+def _describe(error: SyntaxError, source: str) -> str:
+    line = error.lineno or 1
+    text = "".join(source.split("\n")[line - 1 : line])
+    indent = len(text) - len(text.lstrip())
+    caret = " " * max((error.offset or 1) - 1 - indent, 0) + "^"
+    return (
+        f"{type(error).__name__} at line {line} of the cell: {error.msg}\n"
+        f"    {text.strip()}\n    {caret}"
+    )
+
+
+def sources_defining(definitions: Iterable[object]) -> dict[str, Source]:
+    """The cells that define these functions and classes, by file name."""
+    cells = [name for name, entry in list(linecache.cache.items()) if _is_cell(name, entry)]
+    files = set()
+    for definition in definitions:
+        if isinstance(definition, FunctionType):
+            files.add(definition.__code__.co_filename)
+        elif isinstance(definition, type) and definition.__module__ == "__main__":
+            pattern = re.compile(rf"^\s*class {re.escape(definition.__name__)}\b", re.MULTILINE)
+            files.update([name for name in cells if pattern.search(_text(name))][-1:])
+    return {name: Source(_label(name), _text(name)) for name in cells if name in files}
+
+
+def _is_cell(name: str, entry: tuple[object, ...]) -> bool:
+    """A cell has lines and no file. IPython 7 gives it a time of change all the same."""
+    return len(entry) == 4 and not any(map(os.path.exists, (name, str(entry[3]))))
+
+
+def _text(name: str) -> str:
+    return "".join(linecache.getlines(name))
+
+
+def _label(name: str) -> str:
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython else None
+    number = _number(shell, name) if shell else None
+    return f"cell In[{number}]" if number else "an earlier cell"
+
+
+def _number(shell: Any, name: str) -> object:
+    if hasattr(shell.compile, "_filename_map"):
+        return shell.compile._filename_map.get(name)
+    # IPython 7 has only its history, which ends with the running cell.
+    text = _text(name).strip()
+    for back, cell in enumerate(reversed(shell.history_manager.input_hist_parsed)):
+        if cell.strip() == text:
+            return shell.execution_count - back
+    return None

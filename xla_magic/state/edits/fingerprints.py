@@ -1,0 +1,166 @@
+"""Short values that differ once a tensor, an array or an opaque object has changed."""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from xla_magic import diagnostics, system
+from xla_magic.diagnostics import suppress
+from xla_magic.state.edits import kinds, parts
+from xla_magic.state.pickle.pickler import Pickler
+
+_PIECE_BYTES = 16 << 20
+_SAMPLE_BYTES = 64
+UNPICKLABLE = b"unpicklable"
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    layout: tuple[object, ...] = ()
+    """The shape and the type of the elements."""
+    version: int = 0
+    """torch's count of writes. Loading the same weights again changes only this."""
+    digests: tuple[bytes, ...] = ()
+    sample: bytes = field(default=b"", compare=False)
+    """The first bytes of a trainable tensor."""
+
+
+def of_data(values: Sequence[Any], *, reads: bool = True) -> list[Fingerprint]:
+    """Of tensors and arrays. Without `reads`, the data's address stands for the data."""
+    heads = [_head(value) for value in values]
+    if not reads:
+        return [
+            replace(head, digests=(str(_address(value)).encode(),))
+            for head, value in zip(heads, values, strict=True)
+        ]
+    pieces = [
+        [whole[start : start + _PIECE_BYTES] for start in range(0, len(whole), _PIECE_BYTES)]
+        for whole in map(memory, values)
+    ]
+    digests = iter(_digests([piece for own in pieces for piece in own]))
+    return [
+        replace(
+            head,
+            digests=tuple(next(digests) for _ in own),
+            sample=bytes(own[0][:_SAMPLE_BYTES]) if own and _is_trainable(value) else b"",
+        )
+        for head, own, value in zip(heads, pieces, values, strict=True)
+    ]
+
+
+def of_pickle(value: object, *, is_passive: bool = False) -> tuple[Fingerprint, list[object]]:
+    """Also gives the models and definitions within, which count by identity alone.
+
+    A passive look runs none of the user's own pickling methods.
+    """
+    pickler = _DigestPickler(is_passive)
+    try:
+        pickler.dump(value)
+    except Exception as error:  # A __reduce__ may raise anything. Then no change can be seen.
+        diagnostics.note_error(error)
+        return Fingerprint(digests=(UNPICKLABLE,)), []
+    return Fingerprint(digests=tuple(_digests(pickler.buffers().segments))), pickler.within
+
+
+def pickled(value: object) -> bytes:
+    """Give bytes that are the same for a copy in another process. They are empty if it has none."""
+    with suppress(Exception):  # A __reduce__ may raise anything.
+        return pickle.dumps(value)
+    return b""
+
+
+def _digests(pieces: Sequence[memoryview]) -> list[bytes]:
+    if not pieces:
+        return []
+    from xxhash import xxh3_128_digest  # Only the notebook's machine needs to have it.
+
+    if sum(map(len, pieces)) <= _PIECE_BYTES:
+        return list(map(xxh3_128_digest, pieces))
+    with ThreadPoolExecutor(min(system.cores(), 16)) as pool:
+        return list(pool.map(xxh3_128_digest, pieces))
+
+
+def _is_tensor(value: object) -> bool:
+    return kinds.is_a(type(value), "torch", "Tensor")
+
+
+def _is_trainable(value: Any) -> bool:
+    return _is_tensor(value) and bool(value.requires_grad and value.is_contiguous())
+
+
+def _head(value: Any) -> Fingerprint:
+    if not _is_tensor(value):
+        return Fingerprint((value.shape, value.dtype))
+    with suppress(RuntimeError, ValueError):  # A lazy parameter has no shape.
+        version = 0 if value.is_inference() else value._version
+        return Fingerprint((value.shape, value.dtype), version)
+    return Fingerprint()
+
+
+def _address(value: Any) -> int:
+    if not _is_tensor(value):
+        return int(value.ctypes.data)
+    return int(value.data_ptr()) if _is_readable(value) else 0
+
+
+def _is_readable(tensor: Any) -> bool:
+    """On a device, only torch can write to it, and that shows in its version."""
+    torch = sys.modules["torch"]
+    if torch.nn.parameter.is_lazy(tensor) or not tensor.is_cpu or tensor.is_nested:
+        return False
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not is_wrapper
+
+
+def memory(value: Any) -> memoryview:
+    """Give the bytes of an array, or of a tensor that is on the host."""
+    if not _is_tensor(value):
+        if not (value.flags.c_contiguous or value.flags.f_contiguous):
+            value = value.copy()
+    elif not _is_readable(value):
+        return memoryview(b"")
+    elif not value.is_contiguous():
+        value = value.detach().contiguous()
+    if not value.nbytes or not (address := _address(value)):
+        return memoryview(b"")
+    data = (ctypes.c_char * value.nbytes).from_address(address)
+    vars(data)["owner"] = value
+    return memoryview(data).cast("B")
+
+
+class _DigestPickler(Pickler):
+    def __init__(self, is_passive: bool) -> None:
+        super().__init__({})
+        self._is_passive = is_passive
+        self.shares_files = True
+        self.within: list[object] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        is_definition = issubclass(kind, type) or kind is type(memory)
+        if (
+            (is_definition and kinds.of(value) is kinds.Kind.PLAIN)
+            or kinds.is_a(kind, "torch.nn", "Module")
+            or kinds.is_a(kind, "torch.nn", "Parameter")
+            or kinds.is_a(kind, "torch.optim", "Optimizer")
+        ):
+            self.within.append(value)
+            return int, (id(value),)
+        if self._is_passive and kinds.has_users_pickling(kind):
+            state = parts.read_plainly(value)
+            attributes = {name: _or_id(part) for name, part in state.attributes.items()}
+            return list, (), (attributes, state.items)
+        return super().reducer_override(value)
+
+
+def _or_id(part: object) -> object:
+    """A class often has pickling of its own because it holds a lock or a file. Those go by id."""
+    if type(part).__module__ in ("_thread", "_io", "threading", "socket", "sqlite3"):
+        return id(part)
+    return part

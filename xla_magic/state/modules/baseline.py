@@ -1,0 +1,155 @@
+"""A module's state after its import, noted without keeping any of its objects alive.
+
+A Graph holds the objects that it records, so `del module.DATA` would free nothing. A Baseline
+holds a *mark* in the place of each object: its id, and enough to tell it from a later object that
+gets the same id. To compare, `graph` turns the marks back into the objects that the module still
+leads to. For the others it puts a placeholder, which is the same as nothing else.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import sys
+from collections.abc import Collection
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from xla_magic.state.edits import kinds, parts
+from xla_magic.state.edits.fingerprints import Fingerprint
+from xla_magic.state.edits.kinds import ATOMS, Kind
+from xla_magic.state.edits.parts import Parts, Step
+from xla_magic.state.edits.tracking import Graph, Node
+
+_MOST_OBJECTS = 50_000
+_SMALL_BYTES = 1000
+_MANY_ITEMS = 1000
+
+
+class _Mark(NamedTuple):
+    key: int
+    class_key: int
+    content: int
+    """A hash of what it holds, for an object that has no record because it cannot change."""
+
+
+class _Gone:
+    """Stands for an object that the module no longer leads to."""
+
+
+class _Record(NamedTuple):
+    mark: _Mark
+    kind: Kind
+    attributes: dict[str, Any]
+    items: list[Any] | int | None
+    """Their marks, with keys and values in turn for a dict. Many numbers or texts have one hash."""
+    fingerprint: Fingerprint | None
+    hidden: list[int]
+    """The ids of the objects that only its pickle leads to."""
+
+
+class Baseline:
+    def __init__(self, module: ModuleType) -> None:
+        self._root = Step("module", module.__name__)
+        graph = Graph(is_passive=True)
+        graph.add_roots({self._root: module}, _MOST_OBJECTS)
+        self._records = {key: _record(node) for key, node in graph.nodes.items()}
+
+    def graph(self, module: ModuleType) -> Graph:
+        """Give the record of those objects that the module had then, and still leads to."""
+        graph = Graph(roots={self._root: module}, is_passive=True)
+        present: dict[int, tuple[Any, Parts]] = {}
+        waiting = collections.deque[Any]([module])
+        while waiting:
+            value = waiting.popleft()
+            record = self._records.get(id(value))
+            if record and id(value) not in present and record.mark == _mark_of(value):
+                now = parts.read(value, is_passive=True)
+                present[id(value)] = value, now
+                waiting.extend(part for _, part in now.edges())
+                if record.hidden:
+                    waiting.extend(part for step, part in graph.read(value).children if not step)
+        for key in present:
+            graph.nodes[key] = self._node(self._records[key], present)
+        return graph
+
+    def _node(self, record: _Record, present: dict[int, tuple[Any, Parts]]) -> Node:
+        value, now = present[record.mark.key]
+        flat = _flat(now.items)
+        held = {id(part): part for part in now.attributes.values()}
+        if not isinstance(record.items, int):
+            held.update((id(part), part) for part in flat)
+
+        def find(mark: Any) -> Any:
+            if type(mark) is not _Mark:
+                return mark
+            if mark.key in present:
+                return present[mark.key][0]
+            is_there = mark.key in held and mark.key not in self._records
+            return held[mark.key] if is_there and _mark_of(held[mark.key]) == mark else _Gone()
+
+        then = Parts({name: find(mark) for name, mark in record.attributes.items()})
+        if isinstance(record.items, list):
+            members = list(map(find, record.items))
+            is_keyed = isinstance(now.items, dict)
+            then.items = (
+                dict(zip(members[::2], members[1::2], strict=True)) if is_keyed else members
+            )
+        elif record.items is not None:
+            # Nothing tells which of many items changed, so a change replaces them all.
+            then.items = now.items if _hash_of_atoms(flat) == record.items else None
+        children: list[tuple[Step | None, Any]] = [
+            (step, part) for step, part in then.edges() if id(part) in present
+        ]
+        children += [(None, present[key][0]) for key in record.hidden if key in present]
+        return Node(value, record.kind, then, children, record.fingerprint)
+
+
+def _record(node: Node) -> _Record:
+    attributes = {name: _mark(part) for name, part in node.parts.attributes.items()}
+    flat = _flat(node.parts.items)
+    items: list[Any] | int | None = _hash_of_atoms(flat) if len(flat) > _MANY_ITEMS else None
+    if items is None and node.parts.items is not None:
+        items = list(map(_mark, flat))
+    hidden = [id(part) for step, part in node.children if step is None]
+    return _Record(_mark_of(node.value), node.kind, attributes, items, node.fingerprint, hidden)
+
+
+def _flat(items: dict[Any, Any] | list[Any] | None) -> list[Any]:
+    if isinstance(items, dict):
+        return list(itertools.chain.from_iterable(items.items()))
+    return items or []
+
+
+def _hash_of_atoms(members: Collection[Any]) -> int | None:
+    """Equal hashes do not make equal numbers, as -1 and -2 show. So their ids count too."""
+    if not ATOMS.issuperset(map(type, members)):
+        return None
+    return hash((tuple(members), tuple(map(id, members))))
+
+
+def _mark(value: Any) -> Any:
+    """A small number or text is its own mark."""
+    if type(value) in ATOMS and sys.getsizeof(value) < _SMALL_BYTES:
+        return value
+    return _mark_of(value)
+
+
+def _mark_of(value: Any) -> _Mark:
+    content = 0
+    if type(value) in ATOMS:
+        content = hash(value)
+    elif type(value) is tuple and kinds.of(value) is Kind.VALUE:
+        content = hash(repr(value))
+    elif kinds.of(value) is Kind.HOLDER:
+        held = parts.read(value)
+        members = [*held.attributes.values(), *(held.items or ())]
+        content = hash(tuple(repr(part) if type(part) in ATOMS else id(part) for part in members))
+    elif kinds.of(value) is Kind.VALUE and _has_native_hash(type(value)):
+        content = hash(value)
+    return _Mark(id(value), id(type(value)), content)
+
+
+def _has_native_hash(kind: type) -> bool:
+    """A hash that is written in Python may be the user's code."""
+    return type(kinds.vars_of_class(kind, "__hash__")) is type(object.__hash__)

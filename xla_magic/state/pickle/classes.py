@@ -1,0 +1,105 @@
+"""Pickling for the user's classes, so that none of the code that made them runs again."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import enum
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from cloudpickle import cloudpickle
+
+from xla_magic import origins
+from xla_magic.state.pickle import unpickling
+from xla_magic.state.pickle.definitions import Reduced
+
+_PLAIN_METACLASSES = (type, abc.ABCMeta, enum.EnumMeta)
+_ENUMS_OWN = ("_name_", "__objclass__", "_sort_order_", "_inverted_")
+
+
+def is_rebuilt_exactly(kind: type) -> bool:
+    """No if a library takes part in making such a class, and may keep notes of it elsewhere."""
+    metaclass = next(own for own in type.mro(type(kind)) if not origins.is_users_definition(own))
+    hooked = [
+        base
+        for base in kind.__mro__[1:-1]
+        if "__init_subclass__" in vars(base) and not origins.is_users_definition(base)
+    ]
+    return (metaclass in _PLAIN_METACLASSES or metaclass.__module__ == "typing") and all(
+        base.__module__ == "typing" for base in hooked
+    )
+
+
+def reduce(kind: Any) -> Reduced:
+    """With no tracking id of cloudpickle's: two ranks in one process would share the class."""
+    make, (*arguments, _, extra), (attributes, slots), *_, fill = cloudpickle._dynamic_class_reduce(
+        kind
+    )
+    attributes.pop("__slotnames__", None)  # A cache that appears once an instance is pickled.
+    members = {}
+    if issubclass(kind, enum.Enum):
+        arguments[3] = {name: member.value for name, member in kind.__members__.items()}
+        for name, member in kind.__members__.items():
+            members[name] = {k: v for k, v in vars(member).items() if k not in _ENUMS_OWN}
+            attributes.pop(name, None)
+        attributes.pop("_hashable_values_", None)
+        made: Reduced = make, (*arguments, None, extra)
+    elif all(name not in attributes for name in _slots(kind)):
+        metaclass, name, bases, first = arguments
+        own = {"__slots__": vars(kind)["__slots__"]} if "__slots__" in vars(kind) else {}
+        own = {} if issubclass(kind, tuple) else own  # NamedTuple sets them itself.
+        made = _class, (metaclass, name, bases, {**first, **own})
+    else:
+        made = make, (*arguments, None, extra)
+    state = fill, attributes, slots, members
+    return _quietly, (kind.__bases__, *made), state, None, None, _fill
+
+
+def _slots(kind: type) -> list[str]:
+    slots = vars(kind).get("__slots__", ())
+    return [slots] if isinstance(slots, str) else [*slots]
+
+
+def _quietly(bases: tuple[type, ...], make: Any, arguments: tuple[Any, ...]) -> Any:
+    with _without_subclass_hooks(bases):
+        return make(*arguments)
+
+
+@contextlib.contextmanager
+def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
+    """What they did in the notebook, such as filling a registry, arrives by itself."""
+    known = unpickling.current().definitions
+    hooks = {
+        own: vars(own)["__init_subclass__"]
+        for base in bases
+        for own in base.__mro__
+        if "__init_subclass__" in vars(own) and known.token_of(own)
+    }
+    for own in hooks:
+        type.__delattr__(own, "__init_subclass__")
+    try:
+        yield
+    finally:
+        for own, hook in hooks.items():
+            type.__setattr__(own, "__init_subclass__", hook)
+
+
+def _class(metaclass: Any, name: str, bases: tuple[type, ...], attributes: dict[str, Any]) -> Any:
+    known = unpickling.current().definitions
+    library: Any = next(own for own in type.mro(metaclass) if not known.token_of(own))
+    if library is metaclass:
+        return types.new_class(
+            name, bases, {"metaclass": metaclass}, lambda ns: ns.update(attributes)
+        )
+    kind = library.__new__(metaclass, name, bases, attributes)
+    library.__init__(kind, name, bases, attributes)
+    return kind
+
+
+def _fill(kind: Any, state: tuple[Any, dict[str, Any], Any, dict[str, dict[str, Any]]]) -> None:
+    fill, attributes, slots, members = state
+    fill(kind, (attributes, slots))
+    for name, own in members.items():
+        vars(kind[name]).update(own)

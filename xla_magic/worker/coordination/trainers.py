@@ -1,0 +1,46 @@
+"""What the trainers of transformers and Lightning get from a rank."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import NoReturn
+
+from xla_magic.integrations import lightning, transformers
+from xla_magic.patches.patcher import Patcher
+from xla_magic.worker import calls, context
+from xla_magic.worker.coordination import peers
+from xla_magic.worker.coordination.orderly_stop import OrderlyStop, StopVotes, Vote
+
+
+def install(patcher: Patcher) -> None:
+    for integration in (lightning, transformers):
+        integration.watch_training(patcher, _Training)
+        integration.forward_metrics(patcher, calls.log)
+
+
+class _Training:
+    """The protocol TrainerServices."""
+
+    def __init__(self, world_size: int) -> None:
+        rank = context.current()
+        # A trainer of one rank's own must not wait for the others.
+        is_shared = world_size == len(rank.active) or rank.plan.spmd
+        self._peers = peers.find("the trainer's step") if is_shared else peers.Peers()
+        self._votes, self._stop = StopVotes(len(self._peers.members)), rank.hooks.find(OrderlyStop)
+        self._saving = contextlib.ExitStack()
+        self._saving.enter_context(self._stop.saver())
+
+    def must_stop(self) -> bool:
+        if not self._votes.stepped():
+            return False
+        every = self._peers.exchange(tuple(self._votes.own())).values()
+        if reason := self._votes.count(map(Vote._make, every)):
+            self._stop.begin_stop(reason)
+        return bool(reason)
+
+    def stop(self, text: str) -> NoReturn:
+        self._peers.exchange(None)  # One of them may still be writing.
+        self._stop.stop(text)
+
+    def close(self) -> None:
+        self._saving.close()

@@ -1,0 +1,1 @@
+"""What a rank shows in the notebook, and what it asks there."""

@@ -1,0 +1,37 @@
+"""Looks into the user's batches and results for the monitor, without running the user's code."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import sys
+from typing import Any
+
+from xla_magic.state.edits import kinds
+
+
+def entries(value: Any, most: int) -> list[tuple[Any, Any]]:
+    """Give the first keys and values of a dict, list or tuple as stored. Else give none."""
+    kind = type(value)
+    if issubclass(kind, collections.UserDict):  # As a tokenizer's batch is.
+        return entries(object.__getattribute__(value, "__dict__").get("data"), most)
+    if issubclass(kind, dict):
+        return list(itertools.islice(dict.items(value), most))
+    for base in (list, tuple):
+        if issubclass(kind, base):
+            return list(enumerate(itertools.islice(base.__iter__(value), most)))
+    return []
+
+
+def is_tensor(value: Any) -> bool:
+    """Say whether it is a dense tensor of torch's own class. A subclass may do anything."""
+    torch = sys.modules["torch"]
+    if type(value) is not torch.Tensor and type(value) is not torch.nn.Parameter:
+        return False
+    return value.layout is torch.strided and not (value.is_nested or value.is_meta)
+
+
+def is_array(value: object) -> bool:
+    kind = type(value)
+    is_numpys = kinds.is_a(kind, "numpy", "ndarray") or kinds.is_a(kind, "numpy", "generic")
+    return is_numpys and kind.__module__ == "numpy"
