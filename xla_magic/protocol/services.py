@@ -40,8 +40,8 @@ class RankServices(Protocol):
     def get(self, key: str, *, removes: bool = False) -> bytes:
         """Wait for a key."""
 
-    def era(self) -> str:
-        """Changes, alike on all ranks, whenever they may have fallen out of step."""
+    def generation(self) -> str:
+        """Give a name for new groups. It changes on all ranks when they may be out of step."""
 
     def require(self, members: Sequence[int], operation: str) -> None:
         """Raise if one of these ranks is not running this cell."""

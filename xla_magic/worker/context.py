@@ -143,8 +143,12 @@ class RankContext:
     def get(self, key: str, *, removes: bool = False) -> bytes:
         return self.channel.ask(lambda ticket: Get(ticket, key, removes)).data
 
-    def era(self) -> str:
-        return f"{self.job.generation}{'!' * self.is_interrupted}"
+    def generation(self) -> str:
+        if self.is_interrupted:
+            return f"{self.job.generation}!"
+        return str(self.job.generation)
+
+    era = generation  # The name that coordination/peers.py still calls.
 
     def require(self, members: Sequence[int], operation: str) -> None:
         if len(self.active) < self.plan.world_size and {*members} - {*self.active}:

@@ -102,7 +102,7 @@ class GlooWorld:
         return tensor
 
     def _next_key(self, way: str, channel: int) -> str:
-        name = f"{self._services().era()}/channel/{channel}"
+        name = f"{self._services().generation()}/channel/{channel}"
         self._messages[way, name] += 1
         return f"{name}/{self._messages[way, name]}"
 
@@ -140,7 +140,7 @@ class GlooWorld:
         self._services().timed(Kind.DEVICE, lambda: finish(work), [])
 
     def _group(self, members: Sequence[int]) -> tuple[Any, RelayedStore]:
-        name = f"{self._services().era()}/{phrases.spans(members)}"
+        name = f"{self._services().generation()}/{phrases.spans(members)}"
         if name not in self._groups:
             store = RelayedStore(self._services, name)
             group = gloo_group(store, self.rank, members, self._address)
