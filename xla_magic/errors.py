@@ -36,7 +36,7 @@ class SpawnError(_ShownPlainly, RuntimeError):
 
 
 def interruption(message: str) -> KeyboardInterrupt:
-    """A true KeyboardInterrupt, so that Run All stops, shown as `message` alone."""
+    """Make a KeyboardInterrupt that shows only its message. It is a true one, so Run All stops."""
     error = KeyboardInterrupt(message)
     lines = f"\x1b[31mKeyboardInterrupt\x1b[0m: {message}".splitlines()
     vars(error)["_render_traceback_"] = lambda: lines

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 
 def spans(numbers: Iterable[int]) -> str:
     """Write 0, 1, 2, 5 as "0-2,5"."""
-    found: list[list[int]] = []
+    ranges: list[list[int]] = []
     for number in sorted(set(numbers)):
-        if found and found[-1][1] == number - 1:
-            found[-1][1] = number
+        if ranges and ranges[-1][1] == number - 1:
+            ranges[-1][1] = number
         else:
-            found.append([number, number])
-    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in found)
+            ranges.append([number, number])
+    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in ranges)
 
 
 def ranks(numbers: Iterable[int]) -> str:
@@ -31,6 +31,11 @@ def count(number: int, noun: str) -> str:
 def listed(items: Iterable[object], joint: str = "and") -> str:
     *first, last = map(str, items)
     return f"{', '.join(first)} {joint} {last}" if first else last
+
+
+def joined(separator: str, *parts: str) -> str:
+    """Join the parts that are not empty."""
+    return separator.join(filter(None, parts))
 
 
 def size(amount: float) -> str:
@@ -53,7 +58,7 @@ def shortened(text: str, limit: int) -> str:
 
 
 def nearby(path: str) -> str:
-    """The path from the current directory, if it lies within it."""
+    """Shorten a path that lies within the current directory."""
     try:
         return path.removeprefix(os.getcwd() + os.sep)
     except FileNotFoundError:
@@ -61,7 +66,7 @@ def nearby(path: str) -> str:
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence to append that offers the nearest known word, or nothing."""
+    """Give a sentence to append that offers the nearest known word, if one is near."""
     near = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {prefix}{near[0]}?" if near else ""
 
@@ -71,23 +76,23 @@ def words(text: str) -> frozenset[str]:
 
 
 def parse_duration(text: str) -> float | None:
-    """Seconds, from text such as 30, 90s, 10m, 8.5h or 1h30m."""
+    """Read text such as 30, 90s, 10m, 8.5h or 1h30m as seconds. Give None for other text."""
     number = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
     parts = (rf"(?:({number}) ?{unit} ?)?" for unit in ("h", "m(?:in)?", "s?"))
-    found = re.fullmatch("".join(parts), text.strip().lower()) if len(text) < 40 else None
-    if not found or not any(found.groups()):
+    match = re.fullmatch("".join(parts), text.strip().lower()) if len(text) < 40 else None
+    if not match or not any(match.groups()):
         return None
-    return sum(
-        float(own or 0) * unit for own, unit in zip(found.groups(), (3600, 60, 1), strict=True)
-    )
+    hours, minutes, seconds = map(float, match.groups("0"))
+    return hours * 3600 + minutes * 60 + seconds
 
 
 def short_duration(seconds: float) -> str:
-    return f"{seconds * 1000:.{int(seconds < 0.01)}f} ms" if seconds < 1 else duration(seconds)
+    decimals = 1 if seconds < 0.01 else 0
+    return f"{seconds * 1000:.{decimals}f} ms" if seconds < 1 else duration(seconds)
 
 
 def told_apart(texts: list[str], limit: int) -> list[str]:
-    """Shortened. Where that makes two alike, their common start gives way."""
+    """Shorten the texts. Where that would make two alike, drop their common start instead."""
     cut = [shortened(text, limit) for text in texts]
     for number, text in enumerate(texts):
         alike = {other for other in texts[:200] if other[: limit - 1] == text[: limit - 1]}

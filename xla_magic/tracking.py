@@ -11,10 +11,11 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from xla_magic.store.curves import Curve
 from xla_magic.store.history import Reader
 from xla_magic.store.run import Attempt, Run
 
@@ -24,44 +25,35 @@ _LOOK_SECONDS = 0.5
 
 
 def main(directory: str, *trackers: str) -> None:
-    """The end of stdin says that all points have been stored."""
-    reader, sent = Reader(Path(directory)), dict[tuple[Attempt, str], int]()
+    """Follow the run until stdin ends, which says that all points have been stored."""
+    reader = Reader(Path(directory))
     writers: dict[Attempt, list[Write]] = {}
+    sent: dict[Curve, int] = {}
     os.set_blocking(0, False)
     with contextlib.ExitStack() as closing:
-        is_over = False
-        while not is_over:
+        while True:
             is_over = sys.stdin.buffer.read() == b""
             reader.read_on()
-            for attempt in reader.run.attempts:
-                finished = range(len(attempt.ranks) * bool(is_over or attempt.ended))
+            run = reader.run
+            for attempt in run.attempts:
+                if attempt.curves and attempt not in writers:
+                    writers[attempt] = [_OPEN[name](run, attempt, closing) for name in trackers]
                 for name, curve in attempt.curves.items():
-                    if attempt not in writers:
-                        writers[attempt] = [
-                            _OPEN[own](reader.run, attempt, closing) for own in trackers
-                        ]
-                    start, sent[attempt, name] = (
-                        sent.get((attempt, name), 0),
-                        curve.settled(finished),
-                    )
-                    for slot in range(start, sent[attempt, name]):
+                    end = len(curve.means) if is_over or attempt.ended else curve.settled(())
+                    for slot in range(sent.get(curve, 0), end):
                         for write in writers[attempt]:
-                            write(name, curve.axis, curve.x(slot), curve.means[slot])
-            time.sleep(0 if is_over else _LOOK_SECONDS)
-
-
-def _parts(run: Run, attempt: Attempt) -> list[str]:
-    item = [run.items[attempt.item]] if run.items else []
-    again = [f"attempt-{attempt.number}"] * (attempt.number > 1)
-    return [f"{run.name}-{run.id}".lstrip("-"), *item, *again]
+                            write(name, curve.axis, curve.x(slot, curve.axis), curve.means[slot])
+                    sent[curve] = end
+            if is_over:
+                return
+            time.sleep(_LOOK_SECONDS)
 
 
 def _tensorboard(run: Run, attempt: Attempt, closing: contextlib.ExitStack) -> Write:
     events = importlib.import_module("tensorboard.compat.proto.event_pb2")
     files = importlib.import_module("tensorboard.summary.writer.event_file_writer")
-    folder = os.path.join(
-        "runs", *(re.sub(r"[^\w=.+-]+", "_", own) for own in _parts(run, attempt))
-    )
+    parts = [f"{run.name}-{run.id}".lstrip("-"), *_attempt_labels(run, attempt)]
+    folder = os.path.join("runs", *(re.sub(r"[^\w=.+-]+", "_", part) for part in parts))
     writer = closing.enter_context(contextlib.closing(files.EventFileWriter(folder, 1000, 2)))
 
     def write(name: str, _: str, x: float, value: float) -> None:
@@ -75,7 +67,7 @@ def _tensorboard(run: Run, attempt: Attempt, closing: contextlib.ExitStack) -> W
 def _wandb(run: Run, attempt: Attempt, closing: contextlib.ExitStack) -> Write:
     tracked: Any = importlib.import_module("wandb").init(
         project=os.environ.get("WANDB_PROJECT", "xla_magic"),
-        name=" ".join([run.name or run.id, *_parts(run, attempt)[1:]]),
+        name=" ".join([run.name or run.id, *_attempt_labels(run, attempt)]),
         group=run.id,
         config=run.parameters,
         reinit="create_new",
@@ -91,6 +83,13 @@ def _wandb(run: Run, attempt: Attempt, closing: contextlib.ExitStack) -> Write:
         tracked.log({name: value, axis: x})
 
     return write
+
+
+def _attempt_labels(run: Run, attempt: Attempt) -> Iterator[str]:
+    if run.items:
+        yield run.items[attempt.item]
+    if attempt.number > 1:
+        yield f"attempt-{attempt.number}"
 
 
 _OPEN = {"tensorboard": _tensorboard, "wandb": _wandb}

@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 
 
 class RunState(StrEnum):
-    """Of a run, or of one attempt."""
+    """The state of a run, or of one attempt."""
 
     STARTING = "starting"
     RUNNING = "running"
@@ -50,7 +50,7 @@ class Cause(StrEnum):
 
 
 class About(Message, tag="About"):
-    """By which a run is found, and compared with others."""
+    """The facts by which a run is found, and compared with others."""
 
     name: str = ""
     notebook: str = ""
@@ -70,7 +70,7 @@ class RunBegan(Message, tag="RunBegan"):
     outs: list[str] = field(default_factory=list)
     gathers: list[str] = field(default_factory=list)
     first_item: int = 0
-    """Those before it were finished by the run that this one goes on from."""
+    """With --resume, the items before this one were finished by an earlier run."""
     about: About = field(default_factory=About)
 
 
@@ -90,9 +90,9 @@ class ResultsStored(Message, tag="ResultsStored"):
     item: int
     attempt: int
     ranks: list[int]
-    """Those that ran the cell."""
+    """The ranks that ran the cell."""
     senders: list[int]
-    """Those that have a file."""
+    """The ranks whose results have a file."""
     is_whole: bool
     """Whether the attempt succeeded."""
 
@@ -103,7 +103,7 @@ class RunEnded(Message, tag="RunEnded"):
     cause: str = ""
     """A value of Cause. It is stored as text, since later versions may know more causes."""
     rank: int | None = None
-    """The one to blame."""
+    """The rank to blame."""
     lost_ranks: bool = False
     """Whether ranks that were to be kept are gone."""
 

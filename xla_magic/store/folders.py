@@ -2,7 +2,9 @@
 
 import contextlib
 import datetime
+import functools
 import hashlib
+import io
 import json
 import os
 import re
@@ -23,10 +25,10 @@ MODULE = "cell.py"
 REPORT = "report.txt"
 DEBUG_LOG = "debug.log"
 DETACHED = "detached.json"
-"""Is there until a detached run has been joined. It says where its controller is."""
+"""This file says where a detached run's controller is, until the run has been joined."""
 PULSES = "pulses.json"
 STOP = "stop"
-"""Has a byte for each request to stop a detached run."""
+"""This file has a byte for each request to stop a detached run."""
 _FILES = (EVENTS, MODULE, REPORT, DEBUG_LOG, DETACHED, PULSES, STOP)
 RANK_LOG = re.compile(r"(?:item-(\d{1,5})/)?(?:attempt-(\d+)/)?rank-(\d{1,5})\.log")
 RESULT_FILE = re.compile(r"(?:item-\d{1,5}/)?(?:attempt-\d+/)?results-\d{1,5}\.(?:pickle|partial)")
@@ -37,7 +39,7 @@ _TIME_FORMAT = "%Y%m%d-%H%M%S-%f"
 
 
 class Remote(Message, tag="Remote"):
-    """Where a detached run's own folder is, if this one is a copy."""
+    """Where the original is, for a folder that is a copy of a detached run's."""
 
     hosts: str
     folder: str
@@ -46,11 +48,11 @@ class Remote(Message, tag="Remote"):
 
 
 def remote_of(directory: Path) -> Remote | None:
-    """A folder of someone else's is no reason to contact a host."""
+    """Say what this folder is a copy of. Another user's folder never makes us contact a host."""
     with contextlib.suppress(OSError, ValueError), open(directory / DETACHED, "rb") as file:
-        found = from_json(file.read())
-        is_own = os.fstat(file.fileno()).st_uid == os.getuid()
-        return found if is_own and isinstance(found, Remote) else None
+        message = from_json(file.read())
+        if isinstance(message, Remote) and os.fstat(file.fileno()).st_uid == os.getuid():
+            return message
     return None
 
 
@@ -60,7 +62,7 @@ def request_stop(directory: Path) -> None:
 
 
 def has_ended(directory: Path) -> bool:
-    """By the last line of its record."""
+    """Tell whether the last stored event is the run's end."""
     with (
         contextlib.suppress(OSError, ValueError, LookupError),
         open(directory / EVENTS, "rb") as file,
@@ -74,17 +76,19 @@ def roots(cwd: str) -> list[Path]:
     """Where this directory's runs are kept: beside the notebook, or else in a temporary folder."""
     name = hashlib.sha256(os.fsencode(cwd)).hexdigest()[:16]
     spare = Path(tempfile.gettempdir(), f"xla-magic-{os.getuid()}-{name}")
-    is_anothers = os.path.lexists(spare) and spare.lstat().st_uid != os.getuid()
-    return [Path(cwd, ".xla_magic", "runs"), *([] if is_anothers else [spare / "runs"])]
+    usual = Path(cwd, ".xla_magic", "runs")
+    if os.path.lexists(spare) and spare.lstat().st_uid != os.getuid():
+        return [usual]
+    return [usual, spare / "runs"]
 
 
 def directories(cwd: str) -> list[Path]:
     """List this directory's run folders, oldest first."""
-    found: list[Path] = []
+    paths: list[Path] = []
     for root in filter(os.path.isdir, roots(cwd)):
         with suppress(OSError):
-            found += [root / name for name in os.listdir(root) if _RUN_NAME.fullmatch(name)]
-    return sorted((path for path in found if not _is_being_made(path)), key=lambda path: path.name)
+            paths += [root / name for name in os.listdir(root) if _RUN_NAME.fullmatch(name)]
+    return sorted((path for path in paths if not _is_being_made(path)), key=lambda path: path.name)
 
 
 def _is_being_made(directory: Path) -> bool:
@@ -106,12 +110,14 @@ def new_name() -> str:
 
 
 def attempt_folder(item: int, number: int) -> str:
-    return "/".join([f"item-{item}"] * (item >= 0) + [f"attempt-{number}"] * (number > 1))
+    """Give the path of an attempt's logs within its run's folder. It may be empty."""
+    folder = f"item-{item}" if item >= 0 else ""
+    return os.path.join(folder, f"attempt-{number}") if number > 1 else folder
 
 
 def is_ours(name: str) -> bool:
-    """Whether a run has made the file with this path within its folder."""
-    return name in _FILES or any(own.fullmatch(name) for own in (RANK_LOG, RESULT_FILE, _TRACE))
+    """Tell whether a run makes the file with this path within its folder."""
+    return name in _FILES or any(form.fullmatch(name) for form in (RANK_LOG, RESULT_FILE, _TRACE))
 
 
 def our_files(directory: Path) -> Iterator[Path]:
@@ -121,7 +127,7 @@ def our_files(directory: Path) -> Iterator[Path]:
 
 
 def remove(directory: Path) -> None:
-    """All but what the user has put there."""
+    """Delete a run's folder, except for what the user has put there."""
     for path in list(our_files(directory)):
         path.unlink()
     inner = [path for path in directory.rglob("*") if _OUR_FOLDERS.fullmatch(path.name)]
@@ -143,7 +149,8 @@ def create(root: Path, first_line: bytes) -> tuple[Path, int]:
     make_root(root)
     while True:
         with contextlib.suppress(FileExistsError):  # Another kernel, in the same microsecond.
-            (directory := root / new_name()).mkdir(mode=0o700)
+            directory = root / new_name()
+            directory.mkdir(mode=0o700)
             break
     events = os.open(directory / EVENTS, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     with suppress(OSError):  # Some network drives have no locks.
@@ -154,11 +161,12 @@ def create(root: Path, first_line: bytes) -> tuple[Path, int]:
 
 
 def create_copy(remote: Remote) -> Path:
-    """The folder here for a run that has its own on another host."""
+    """Make the local folder of a detached run whose original is on another host."""
     for root in roots(remote.cwd):
         with suppress(OSError):
             make_root(root)
-            (directory := root / Path(remote.folder).name).mkdir(mode=0o700)
+            directory = root / Path(remote.folder).name
+            directory.mkdir(mode=0o700)
             (directory / DETACHED).write_text(to_json(remote))
             return directory
     raise UsageError(
@@ -168,27 +176,23 @@ def create_copy(remote: Remote) -> Path:
 
 
 def is_live(directory: Path) -> bool:
-    """Whether some process is still writing this run."""
+    """Tell whether some process is still writing this run."""
     try:
         with open(directory / EVENTS, "rb") as file:
             system.lock(file.fileno(), shared=True)
-    except (BlockingIOError, PermissionError):
-        return True
-    except OSError:
-        return False
+    except OSError as error:
+        return isinstance(error, BlockingIOError | PermissionError)
     return False
 
 
 def write_results(directory: Path, event: ResultsStored, by_rank: Mapping[int, bytearray]) -> None:
-    """A file has its name only once it is whole."""
+    """Store each rank's pickled results. A file gets its name only once it is whole."""
     for rank, data in by_rank.items():
-        path = _path(directory, event, rank)
+        path = _result_path(directory, event, rank)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
         try:
-            with open(
-                partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)
-            ) as file:
+            with open(partial, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
@@ -198,48 +202,44 @@ def write_results(directory: Path, event: ResultsStored, by_rank: Mapping[int, b
 
 
 def read_results(directory: Path, event: ResultsStored) -> dict[int, bytearray]:
-    """Refuses what someone else could have written, since loading a pickle runs its code."""
-    found = {}
-    for rank in event.senders:
-        path = _path(directory, event, rank)
-        try:
-            with open(path, "rb", opener=_open_own) as file:
-                _check_own(directory, directory.lstat())
-                found[rank] = bytearray(os.fstat(file.fileno()).st_size)
-                file.readinto(found[rank])
-        except OSError as error:
-            raise UsageError(
-                f"The results of run {directory.name} cannot be read: {error}"
-            ) from None
-    return found
+    """Read each rank's pickled results, unless someone else could have written them."""
+    by_rank = {}
+    try:
+        for rank in event.senders:
+            with _open_private(_result_path(directory, event, rank)) as file:
+                _check_private(directory, directory.lstat())
+                by_rank[rank] = bytearray(os.fstat(file.fileno()).st_size)
+                file.readinto(by_rank[rank])
+    except OSError as error:
+        raise UsageError(f"The results of run {directory.name} cannot be read: {error}") from None
+    return by_rank
 
 
 def carry_over(earlier: Path, directory: Path, events: Iterable[ResultsStored]) -> None:
-    """So that a run which goes on from another has its results, also once that is pruned."""
+    """Copy an earlier run's results to the run that resumes it, so that they survive pruning."""
     for event in events:
         for rank in event.senders:
-            source, target = _path(earlier, event, rank), _path(directory, event, rank)
-            os.close(_open_own(source, os.O_RDONLY))
-            target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            shutil.copy(source, target)
+            target = _result_path(directory, event, rank)
+            with _open_private(_result_path(earlier, event, rank)) as source:
+                target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                shutil.copy(source.name, target)
 
 
-def _path(directory: Path, event: ResultsStored, rank: int) -> Path:
-    name = f"{attempt_folder(int(event.item), int(event.attempt))}/results-{int(rank)}.pickle"
-    return directory / name.removeprefix("/")
+def _result_path(directory: Path, event: ResultsStored, rank: int) -> Path:
+    folder = attempt_folder(int(event.item), int(event.attempt))
+    return directory / folder / f"results-{int(rank)}.pickle"
 
 
-def _open_own(path: str | Path, flags: int) -> int:
-    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
-    try:
-        _check_own(Path(path), os.fstat(descriptor))
-    except UsageError:
-        os.close(descriptor)
-        raise
-    return descriptor
+@contextlib.contextmanager
+def _open_private(path: Path) -> Iterator[io.BufferedReader]:
+    """Open a file that only this user can have written. No link is followed, no pipe waited for."""
+    safely = os.O_NOFOLLOW | os.O_NONBLOCK
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | safely)) as file:
+        _check_private(path, os.fstat(file.fileno()))
+        yield file
 
 
-def _check_own(path: Path, status: os.stat_result) -> None:
+def _check_private(path: Path, status: os.stat_result) -> None:
     if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         why = "others may write to it" if status.st_uid == os.getuid() else "it is not your own"
         raise UsageError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import json
 import os
 import re
@@ -16,16 +15,10 @@ from typing import Any
 from xla_magic import diagnostics, settings
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
-from xla_magic.protocol.events import (
-    FORMAT_VERSION,
-    About,
-    Output,
-    RunBegan,
-    RunEnded,
-    RunState,
-)
+from xla_magic.protocol import events
+from xla_magic.protocol.events import FORMAT_VERSION, About, RunBegan, RunEnded, RunState
 from xla_magic.protocol.hosts import Environment
-from xla_magic.protocol.messages import TAG, UnknownMessage, decode
+from xla_magic.protocol.messages import UnknownMessage, decode
 from xla_magic.store import folders
 from xla_magic.store.run import Rank, Run
 
@@ -33,6 +26,8 @@ _TAIL_BYTES = 1 << 16
 _LAST_OUTPUT_SECONDS = 10
 _LEAST_DIGITS = 6
 _MOST_RANKS = 1 << 16
+_DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
+"""What reading a damaged line of JSON, or applying its event, can raise."""
 _CUT_SHORT = "The run was cut short: its kernel was restarted or killed."
 _KILLED = "The run was cut short: its controller was killed, or its machine stopped."
 _DAMAGED = (
@@ -41,7 +36,7 @@ _DAMAGED = (
 
 
 def load(directory: Path) -> Run | None:
-    """The run as its folder tells it, or None if it tells of none."""
+    """Build the run from its folder. Give None if the folder tells of no run."""
     reader = Reader(directory)
     return reader.run if reader.has_run else None
 
@@ -51,69 +46,79 @@ class Reader:
 
     def __init__(self, directory: Path) -> None:
         self.run = run = Run(directory)
-        self._position, self._moment, self._is_damaged = 0, 0.0, False
-        self._log_positions: dict[Path, int] = {}
-        self._end: RunEnded | None = None
-        self._streams, self._drained = False, set[int]()
-        self._is_copy = folders.remote_of(directory) is not None
         self.has_run = True
+        self._events_position = 0
+        self._log_positions: dict[Path, int] = {}
+        self._drained: set[int] = set()
+        """The indexes of the attempts whose logs will not grow any more."""
+        self._moment = 0.0
+        """The time of the latest sign of life."""
+        self._is_damaged = False
+        self._end: RunEnded | None = None
+        self._is_copy = folders.remote_of(directory) is not None
         is_live = self._is_live()
-        if (version := format_of(directory)) > FORMAT_VERSION:
+        version = format_of(directory)
+        if version > FORMAT_VERSION:
             report = (
                 f"Run {run.id} is stored in format {version}, and this xla_magic reads formats "
                 f"up to {FORMAT_VERSION}. Upgrade xla_magic to open it."
             )
             run.apply(run.started, None, RunEnded(RunState.STOPPED, report))
             return
-        self._replay()
+        self._read_events()
         if not is_live and (self._is_damaged or not run.attempts):
-            self._is_damaged |= _add_unrecorded_logs(run)
+            self._add_unrecorded_attempts()
         self.has_run = bool(run.world_size)
-        for rank in (rank for attempt in run.attempts for rank in attempt.active):
-            rank.screen.feed(self._new_output(rank))
-            rank.screen.set_times(rank.line_times)
+        for attempt in run.attempts:
+            for rank in attempt.active:
+                rank.screen.feed(self._new_output(rank))
+                rank.screen.set_times(rank.line_times)
+        run.has_gap = False  # Output from before now was never going to be streamed.
         run.started = min(run.started, self._moment)
-        self._streams = True
-        self._note_state(is_live)
+        self._read_state(is_live)
 
     def read_on(self) -> None:
         is_live = self._is_live()
-        self._replay()
-        self._stream_output()
-        self._note_state(is_live)
+        self._read_events()
+        self._read_logs()
+        self._read_state(is_live)
 
     def _is_live(self) -> bool:
         directory = self.run.directory
         return not folders.has_ended(directory) if self._is_copy else folders.is_live(directory)
 
-    def _note_state(self, is_live: bool) -> None:
-        """The end waits for the lock to go, since the last logs are written until then."""
+    def _read_state(self, is_live: bool) -> None:
+        """Apply the ranks' latest progress, and the run's end if it has come."""
         run = self.run
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        with contextlib.suppress(OSError, *_DAMAGE):
             for attempt, rank, pulse in json.loads((run.directory / folders.PULSES).read_bytes()):
                 if run.attempts[attempt].ended is None:
                     run.apply(self._moment, rank, decode(pulse), attempt)
-        if not is_live or (self._end and not (run.directory / folders.DETACHED).exists()):
-            cut_short = _KILLED if (run.directory / folders.DETACHED).exists() else _CUT_SHORT
+        # A detached run's end waits for the lock to go, since its last logs are written until then.
+        is_detached = (run.directory / folders.DETACHED).exists()
+        if not is_live or (self._end and not is_detached):
+            cut_short = _KILLED if is_detached else _CUT_SHORT
             unknown = RunEnded(RunState.STOPPED, _DAMAGED if self._is_damaged else cut_short)
             run.apply(self._moment, None, self._end or unknown)
 
-    def _stream_output(self) -> None:
-        for index, attempt in enumerate(self.run.attempts if self._streams else ()):
+    def _read_logs(self) -> None:
+        for index, attempt in enumerate(self.run.attempts):
             if index in self._drained:
                 continue
             for rank in attempt.active:
                 if data := self._new_output(rank):
-                    self.run.apply(time.time(), rank.number, Output(data), index)
+                    self.run.apply(time.time(), rank.number, events.Output(data), index)
             if attempt.ended and attempt.ended < time.time() - _LAST_OUTPUT_SECONDS:
                 self._drained.add(index)
 
     def _new_output(self, rank: Rank) -> bytes:
+        """Read what a log has gained. If that is much, or the log was cut, read only its end."""
         with suppress(OSError), open(rank.log, "rb") as file:
-            status, start = os.fstat(file.fileno()), self._log_positions.get(rank.log, 0)
+            status = os.fstat(file.fileno())
+            start = self._log_positions.get(rank.log, 0)
             if not 0 <= status.st_size - start <= _TAIL_BYTES:
                 start = max(status.st_size - _TAIL_BYTES, 0)
-                rank.screen.is_partial, self.run.has_gap = True, self._streams
+                rank.screen.is_partial = self.run.has_gap = True
             data = os.pread(file.fileno(), status.st_size - start, start)
             self._log_positions[rank.log] = start + len(data)
             if not self._end:
@@ -121,107 +126,106 @@ class Reader:
             return data
         return b""
 
-    def _replay(self) -> None:
+    def _read_events(self) -> None:
         with suppress(OSError), open(self.run.directory / folders.EVENTS, "rb") as file:
-            file.seek(self._position)
-            # A full disk or a killed kernel leaves half a line at the end, which is no damage.
-            for line in (line for line in file if line.endswith(b"\n")):
-                self._position += len(line)
+            file.seek(self._events_position)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break  # A full disk or a killed kernel leaves half a line, which is no damage.
+                self._events_position += len(line)
                 try:
                     if line.strip():
                         self._apply(json.loads(line))
                 except UnknownMessage:
                     continue
-                except (
-                    ValueError,
-                    TypeError,
-                    LookupError,
-                    ArithmeticError,
-                    RecursionError,
-                ) as error:
+                except _DAMAGE as error:
                     diagnostics.note_error(error)
                     self._is_damaged = True
 
     def _apply(self, entry: Any) -> None:
-        if entry["event"][TAG] == RunBegan.tag:
-            _check_size(entry["event"]["world_size"])
-        event, moment = decode(entry["event"]), float(entry["time"])
+        event = decode(entry["event"])
+        moment = float(entry["time"])
+        if isinstance(event, RunBegan) and not 0 < event.world_size <= _MOST_RANKS:
+            raise ValueError("not a world size")
         if isinstance(event, RunEnded):
             self._end = event
         else:
             self.run.apply(moment, entry["rank"], event, entry.get("attempt", -1))
         self._moment = moment
 
+    def _add_unrecorded_attempts(self) -> None:
+        """Make an attempt of each folder of logs that no event tells of."""
+        run = self.run
+        known = {rank.log_name for attempt in run.attempts for rank in attempt.active}
+        unrecorded: dict[tuple[int, int], list[int]] = {}
+        for path in run.directory.rglob("rank-*.log"):
+            name = str(path.relative_to(run.directory))
+            parts = folders.RANK_LOG.fullmatch(name)
+            if parts and name not in known:
+                item_and_number = int(parts[1] or -1), int(parts[2] or 1)
+                unrecorded.setdefault(item_and_number, []).append(int(parts[3]))
+        for (item, number), ranks in unrecorded.items():
+            self._is_damaged = True
+            run.hardware = run.hardware or "unknown hardware"
+            run.world_size = max(run.world_size, max(ranks) + 1)
+            run.items += [f"item {index}" for index in range(len(run.items), item + 1)]
+            folder = folders.attempt_folder(item, number)
+            run.apply(run.started, None, events.AttemptBegan(item, number, folder, ranks))
+            run.apply(run.started, None, events.AttemptEnded(RunState.STOPPED))
+            run.attempts.sort(key=lambda attempt: (attempt.item, attempt.number))
+
 
 def format_of(directory: Path) -> int:
-    """Read before anything else, since a later format may have changed all the rest."""
-    with suppress(OSError, ValueError, TypeError, LookupError, OverflowError, RecursionError):
-        with open(directory / folders.EVENTS, "rb") as file:
-            event = json.loads(file.readline())["event"]
-        return int(event["format"])
+    """Read the format's number without decoding, since a later format may change all the rest."""
+    with suppress(OSError, *_DAMAGE), open(directory / folders.EVENTS, "rb") as file:
+        return int(json.loads(file.readline())["event"]["format"])
     return FORMAT_VERSION
 
 
 def about(directory: Path) -> About:
-    with suppress(OSError, ValueError, TypeError, LookupError, RecursionError):
-        with open(directory / folders.EVENTS, "rb") as file:
-            began = decode(json.loads(file.readline())["event"])
-        return began.about if isinstance(began, RunBegan) else About()
+    with suppress(OSError, *_DAMAGE), open(directory / folders.EVENTS, "rb") as file:
+        began = decode(json.loads(file.readline())["event"])
+        if isinstance(began, RunBegan):
+            return began.about
     return About()
 
 
 def find(known: Sequence[Path], name: str) -> Path:
-    """The run that `name` picks: its id or the end of that, -1 for the last, or its name."""
+    """Give the run that `name` picks: by its id or the end of that, -1 for the last, or by name."""
     matches = []
-    if re.fullmatch(r"-\d{1,4}", name):
-        matches = [known[int(name)]] if 0 < -int(name) <= len(known) else []
-    elif re.fullmatch(rf"[-\d]{{{_LEAST_DIGITS},}}", Path(name).name):
+    if re.fullmatch(r"-\d{1,4}", name) and 0 < -int(name) <= len(known):
+        return known[int(name)]
+    if re.fullmatch(rf"[-\d]{{{_LEAST_DIGITS},}}", Path(name).name):
         matches = [path for path in known if path.name.endswith(Path(name).name)]
+    if len(matches) == 1:
+        return matches[0]
     if not matches and not re.fullmatch(r"[-\d]+", name):
-        matches = [*itertools.islice((path for path in known[::-1] if about(path).name == name), 1)]
-    if len(matches) != 1:
-        latest = f"The latest: {', '.join(path.name for path in known[:-4:-1])}." if known else ""
-        some = "Several runs match" if matches else "No run in this directory matches"
-        ways = f"Give its name, or at least the last {_LEAST_DIGITS} digits of its id."
-        raise UsageError(f"{some} {name!r}. {ways} {latest}".strip())
-    return matches[0]
+        for path in reversed(known):
+            if about(path).name == name:
+                return path
+    latest = f"The latest: {', '.join(path.name for path in known[:-4:-1])}." if known else ""
+    some = "Several runs match" if matches else "No run in this directory matches"
+    ways = f"Give its name, or at least the last {_LEAST_DIGITS} digits of its id."
+    raise UsageError(f"{some} {name!r}. {ways} {latest}".strip())
 
 
-def _check_size(world_size: int) -> None:
-    if not 0 < world_size <= _MOST_RANKS:
-        raise ValueError("not a world size")
-
-
-def _add_unrecorded_logs(run: Run) -> bool:
-    """Make an attempt of each folder of logs that no event tells of. Says if there were any."""
-    known = {rank.log_name for attempt in run.attempts for rank in attempt.active}
-    found: dict[tuple[int, int], list[int]] = {}
-    for path in run.directory.rglob("rank-*.log"):
-        name = str(path.relative_to(run.directory))
-        if name not in known and (parts := folders.RANK_LOG.fullmatch(name)):
-            found.setdefault((int(parts[1] or -1), int(parts[2] or 1)), []).append(int(parts[3]))
-    for (item, number), ranks in found.items():
-        run.recover_attempt(item, number, ranks)
-    return bool(found)
-
-
-def prune(environment: Environment, own_live: Container[Path] = ()) -> None:
+def prune(environment: Environment, live_here: Container[Path] = ()) -> None:
     """Keep the newest runs within both bounds.
 
     Live runs, detached ones that nobody has joined, runs in a later format and users' own files
-    always stay. `own_live` are this process's live runs, for drives that have no locks.
+    always stay. `live_here` are this process's live runs, for drives that have no locks.
     """
-    most, room = settings.KEEP_RUNS.get(environment.env), settings.KEEP_GB.get(environment.env)
+    most_runs = settings.KEEP_RUNS.get(environment.env)
+    most_bytes = settings.KEEP_GB.get(environment.env) * 2**30
     used = count = 0
     for directory in reversed(folders.directories(environment.cwd)):
-        events = directory / folders.EVENTS
+        record = directory / folders.EVENTS
         with suppress(OSError):  # Another kernel may be pruning too.
-            if directory in own_live or directory.is_symlink() or not events.exists():
+            if directory in live_here or directory.is_symlink() or not record.exists():
                 continue
-            status = events.stat()
+            used += _size(directory, record.stat().st_mtime_ns)
             count += 1
-            used += _size(directory, status.st_mtime_ns)
-            is_over = 0 < most < count or (0 < room * 2**30 < used and count > 1)
+            is_over = 0 < most_runs < count or (0 < most_bytes < used and count > 1)
             if is_over and _may_remove(directory):
                 folders.remove(directory)
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xla_magic import phrases
@@ -20,15 +19,11 @@ _SLIGHT: dict[str, float] = {
     Kind.LAST_BATCH: 0.05,
 }
 """Below these shares of a run, there is nothing worth doing."""
-_WORDS = {
-    Kind.DEVICE: "waiting for the device",
-    Kind.PEERS: "waiting for other ranks",
-    Kind.HOST: "work on the host, while the device waits",
-    Kind.PYTHON: "Python",
-}
 
-Reports = Sequence[tuple[int, Profiled]]
-"""Each with its rank."""
+Reports = Mapping[int, Profiled]
+"""The profiles of one attempt, by rank."""
+_Key = tuple[str, str]
+"""A cost's place and kind."""
 
 
 @dataclass(frozen=True)
@@ -53,120 +48,109 @@ class Finding:
 
 
 def findings(attempts: Sequence[Reports]) -> list[Finding]:
-    """The costliest first."""
-    whole = sum(statistics.fmean(own.seconds for _, own in ranks) for ranks in attempts if ranks)
-    steps = sum(max(own.steps for _, own in ranks) for ranks in attempts if ranks)
-    joined: dict[tuple[str, str], Cost] = {}
-    for cost in (cost for ranks in attempts if ranks for cost in _mean_costs(ranks)):
-        before = joined.get(key := (cost.where, cost.kind), replace(cost, seconds=0, count=0))
-        joined[key] = replace(
-            before, seconds=before.seconds + cost.seconds, count=before.count + cost.count
-        )
-    found = [_finding(cost, cost.seconds / (whole or 1), steps) for cost in joined.values()]
-    return sorted(found, key=lambda own: -own.seconds)
+    """Add up the costs of all attempts, and give them as findings, the costliest first."""
+    whole = 0.0
+    steps = 0
+    totals: dict[_Key, Cost] = {}
+    for reports in filter(None, attempts):
+        whole += statistics.fmean(report.seconds for report in reports.values())
+        steps += max(report.steps for report in reports.values())
+        for cost in _mean_costs(reports):
+            key = cost.where, cost.kind
+            total = totals.get(key, replace(cost, seconds=0, count=0))
+            seconds = total.seconds + cost.seconds
+            totals[key] = replace(total, seconds=seconds, count=total.count + cost.count)
+    costs = sorted(totals.values(), key=lambda cost: -cost.seconds)
+    return [_finding(cost, cost.seconds / (whole or 1), steps) for cost in costs]
 
 
-def main_avoidable(found: Sequence[Finding]) -> tuple[Finding, float] | None:
-    """The costliest line of the avoidable cause that takes the largest share, and that share."""
-    shares: collections.Counter[str] = collections.Counter()
-    avoidable = [
-        (Kind.RECOMPILE if own.kind in _RECOMPILES else own.kind, own) for own in found if own.fix
-    ]
-    for cause, own in avoidable:
-        shares[cause] += own.share  # type: ignore[assignment]
-    for cause, share in shares.most_common(1):
-        return next(own for other, own in avoidable if other == cause), share
-    return None
+def main_avoidable(profile: Sequence[Finding]) -> tuple[Finding, float] | None:
+    """Find the avoidable cause with the largest share. Give its costliest line, and that share."""
+    by_cause: dict[str, list[Finding]] = {}
+    for finding in profile:
+        if finding.fix:
+            cause = Kind.RECOMPILE if finding.kind in _RECOMPILES else finding.kind
+            by_cause.setdefault(cause, []).append(finding)
+    causes = [(same[0], sum(finding.share for finding in same)) for same in by_cause.values()]
+    return max(causes, key=lambda cause: cause[1], default=None)
 
 
-def _mean_costs(ranks: Reports) -> list[Cost]:
-    by_key: dict[tuple[str, str], dict[int, Cost]] = collections.defaultdict(dict)
-    for rank, report in ranks:
+def _mean_costs(reports: Reports) -> list[Cost]:
+    by_key: dict[_Key, dict[int, Cost]] = {}
+    for rank, report in reports.items():
         for cost in report.costs:
-            by_key[cost.where, cost.kind][rank] = cost
-    costs = {
-        key: replace(
-            next(iter(own.values())),
-            seconds=sum(cost.seconds for cost in own.values()) / len(ranks),
-            count=max(cost.count for cost in own.values()),
-        )
-        for key, own in by_key.items()
-    }
-    if slow := _slow_rank(ranks, by_key):
-        cost, key = slow
+            by_key.setdefault((cost.where, cost.kind), {})[rank] = cost
+    means = {}
+    for key, by_rank in by_key.items():
+        costs = list(by_rank.values())
+        seconds = sum(cost.seconds for cost in costs) / len(reports)
+        means[key] = replace(costs[0], seconds=seconds, count=max(cost.count for cost in costs))
+    if slow := _slow_rank(reports, by_key):
+        slow_key, slow_cost = slow
         # The others' waiting for it is the same time, seen from their side.
-        waits = sum(own.seconds for own in costs.values() if own.kind in _WAITS)
-        kept = max(1 - (cost.seconds - costs[key].seconds) / waits, 0) if waits else 1
-        costs = {
-            k: replace(own, seconds=own.seconds * kept) if own.kind in _WAITS else own
-            for k, own in costs.items()
-        }
-        costs[key] = cost
-    return list(costs.values())
+        waited = _waited(means.values())
+        excess = slow_cost.seconds - means[slow_key].seconds
+        remaining = max(1 - excess / waited, 0) if waited else 1
+        for key, cost in means.items():
+            if cost.kind in _WAITS:
+                means[key] = replace(cost, seconds=cost.seconds * remaining)
+        means[slow_key] = slow_cost
+    return list(means.values())
 
 
-def _slow_rank(
-    ranks: Reports, by_key: dict[tuple[str, str], dict[int, Cost]]
-) -> tuple[Cost, tuple[str, str]] | None:
-    """The rank that waits least, if one line of its own explains most of the difference."""
-    waits = {n: sum(cost.seconds for cost in own.costs if cost.kind in _WAITS) for n, own in ranks}
+def _waited(costs: Iterable[Cost]) -> float:
+    return sum(cost.seconds for cost in costs if cost.kind in _WAITS)
+
+
+def _slow_rank(reports: Reports, by_key: dict[_Key, dict[int, Cost]]) -> tuple[_Key, Cost] | None:
+    """Find the line of the rank that waits least, if it explains most of the others' waiting."""
+    waits = {rank: _waited(report.costs) for rank, report in reports.items()}
     slowest = min(waits, key=waits.__getitem__)
-    if not (others := [rank for rank in waits if rank != slowest]):
+    others = [rank for rank in waits if rank != slowest]
+    if not others:
         return None
     gap = statistics.median(waits[rank] for rank in others) - waits[slowest]
-    excess = {
-        key: own[slowest].seconds
-        - statistics.median(own[n].seconds if n in own else 0 for n in others)
-        for key, own in by_key.items()
-        if slowest in own and key[1] not in (*_WAITS, Kind.COMPILE)
-    }
-    key = max(excess, key=excess.__getitem__, default=None)
-    if (
-        key is None
-        or gap < dict(ranks)[slowest].seconds * _SLIGHT[Kind.SLOW_RANK]
-        or excess[key] < gap / 2
-    ):
+    excess = {}
+    for key, by_rank in by_key.items():
+        if slowest in by_rank and by_rank[slowest].kind not in (*_WAITS, Kind.COMPILE):
+            usual = (by_rank[rank].seconds if rank in by_rank else 0 for rank in others)
+            excess[key] = by_rank[slowest].seconds - statistics.median(usual)
+    is_slight = gap < reports[slowest].seconds * _SLIGHT[Kind.SLOW_RANK]
+    if is_slight or not excess or max(excess.values()) < gap / 2:
         return None
+    key = max(excess, key=excess.__getitem__)
     cost = by_key[key][slowest]
-    doing = (
-        "is in this line"
-        if cost.kind in (Kind.PYTHON, Kind.HOST)
-        else f"has this: {_cause(cost, 0)}"
-    )
+    is_plain = cost.kind in (Kind.PYTHON, Kind.HOST)
+    doing = "is in this line" if is_plain else f"has this: {_cause(cost, 0)}"
     detail = f"the others wait for rank {slowest}, which {doing}"
-    return replace(cost, kind=Kind.SLOW_RANK.value, detail=detail), key
+    return key, replace(cost, kind=Kind.SLOW_RANK.value, detail=detail)
 
 
 def _finding(cost: Cost, share: float, steps: int) -> Finding:
     # With no steps, a read is what runs the graph at all. A rare one costs little.
     is_needed = cost.kind == Kind.READ and (steps < 3 or cost.count < steps / 4)
-    is_brief = (
-        cost.kind in (Kind.INPUT, Kind.HOST, Kind.SLOW_RANK) and cost.seconds < _BRIEF_SECONDS
-    )
-    is_slight = share < _SLIGHT.get(cost.kind, 0) or is_needed or is_brief
-    fix = "" if is_slight else FIXES.get(cost.kind, "")
-    return Finding(
-        cost.where,
-        cost.code,
-        cost.seconds,
-        share,
-        cost.kind,
-        _cause(cost, 0 if is_needed else steps),
-        fix,
-    )
+    is_wait = cost.kind in (Kind.INPUT, Kind.HOST, Kind.SLOW_RANK)
+    is_slight = share < _SLIGHT.get(cost.kind, 0) or (is_wait and cost.seconds < _BRIEF_SECONDS)
+    fix = "" if is_slight or is_needed else FIXES.get(cost.kind, "")
+    cause = _cause(cost, 0 if is_needed else steps)
+    return Finding(cost.where, cost.code, cost.seconds, share, cost.kind, cause, fix)
 
 
 def _cause(cost: Cost, steps: int) -> str:
     times = phrases.count(cost.count, "time")
     if cost.kind in _RECOMPILES:
-        return f"compiling again, {times}" + f": {cost.detail}" * bool(cost.detail)
+        return phrases.joined(": ", f"compiling again, {times}", cost.detail)
     if cost.kind == Kind.READ and steps:
         return f"reading a value cuts the step's graph, {cost.count / steps:.2g} times a step"
     causes: dict[str, str] = {
         Kind.COMPILE: f"compiling, {times}",
         Kind.READ: f"computing a value that is read, {times}",
-        Kind.INPUT: "waiting for input" + f", which is at {cost.detail}" * bool(cost.detail),
+        Kind.INPUT: phrases.joined(", which is at ", "waiting for input", cost.detail),
         Kind.FALLBACK: f"{cost.detail} falls back to the CPU",
         Kind.SLOW_RANK: cost.detail,
+        Kind.DEVICE: "waiting for the device",
+        Kind.PEERS: "waiting for other ranks",
+        Kind.HOST: "work on the host, while the device waits",
+        Kind.PYTHON: "Python",
     }
-    return (causes | _WORDS).get(cost.kind, cost.kind)
+    return causes.get(cost.kind, cost.kind)

@@ -9,22 +9,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from xla_magic import phrases, settings
-from xla_magic.protocol.events import (
-    AttemptBegan,
-    AttemptEnded,
-    LineTimes,
-    Logged,
-    Notice,
-    Output,
-    Pulse,
-    RankChanged,
-    RankState,
-    Returned,
-    RunBegan,
-    RunEnded,
-    Shown,
-    Unstored,
-)
+from xla_magic.protocol import events
+from xla_magic.protocol.events import Logged, Notice, Pulse, RankState, Shown
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message, to_json
 from xla_magic.protocol.profiles import Profiled, TraceFile
@@ -37,9 +23,9 @@ _LEFT_OUT = {Shown.tag: "display() outputs", Logged.tag: "numbers from log()"}
 
 
 class Recorder:
-    """Making one makes the run's folder, whose record starts with the event `began`."""
+    """Makes a run's folder, whose record starts with the event `began`, and then fills it."""
 
-    def __init__(self, environment: Environment, began: RunBegan) -> None:
+    def __init__(self, environment: Environment, began: events.RunBegan) -> None:
         now = time.time()
         first_line = _line(now, None, began)
         self._limit = int(settings.LOG_MB.get(environment.env) * 2**20)
@@ -47,35 +33,37 @@ class Recorder:
         self.ignored: Collection[str] = ()
         """The names of the warnings to leave out."""
         self._pulses: dict[tuple[int, int, str], Message] = {}
-        """By attempt, rank and tag."""
+        """The latest progress and profiles, by attempt, rank and tag."""
         self._stores_results = bool(settings.STORE_RESULTS.get(environment.env))
         self._has_warned = False
-        self._first_warning = ""
-        roots, events = folders.roots(environment.cwd), None
-        directory, problem = roots[0] / folders.new_name(), ""
+        roots = folders.roots(environment.cwd)
+        directory = roots[0] / folders.new_name()
+        descriptor = None
+        problems = []
         for root in roots:
             try:
-                directory, events = folders.create(root, first_line)
+                directory, descriptor = folders.create(root, first_line)
                 break
             except OSError as error:
-                problem = problem or f"{root} is not writable ({error.strerror})"
-        if problem:
-            where = "The run goes on without logs" if events is None else f"Logs go to {directory}"
-            self._first_warning = f"{problem}. {where}."
+                problems.append(f"{root} is not writable ({error.strerror})")
         self.run = Run(directory, self._catch_up)
         self.run.apply(now, None, began)
-        self._writer = FolderWriter(directory, events, self._limit, self._report_problem)
+        self._writer = FolderWriter(
+            directory, descriptor, self._limit, self._latest_pulses, self._report_problem
+        )
+        if descriptor is None:
+            self._warn_once(f"{problems[0]}. The run goes on without logs.")
+        elif problems:
+            self._warn_once(f"{problems[0]}. Logs go to {directory}.")
 
     def emit(self, event: Message, rank: int | None = None, attempt: int = -1) -> None:
-        """`attempt` is an index into the run's attempts."""
+        """Apply an event to the run, and store it. `attempt` indexes the run's attempts."""
         now = time.time()
         with self.run.lock:
             if isinstance(event, Notice) and not self._is_news(event):
                 return
             self.run.apply(now, rank, event, attempt)
             self._store(now, rank, event, attempt % max(len(self.run.attempts), 1))
-            if self._first_warning:
-                self._warn_once(self._first_warning)
 
     def write(self, name: str, text: str) -> None:
         self._writer.append(name, text.encode(errors="backslashreplace"))
@@ -85,17 +73,17 @@ class Recorder:
         if folders.is_ours(name):
             self._writer.append(name, piece.data)
             where = shlex.quote(phrases.nearby(str(self.run.directory / "trace")))
-            self.emit(
-                Notice(f"To open the trace: pip install xprof, then xprof --logdir {where}", "note")
-            )
+            advice = f"To open the trace: pip install xprof, then xprof --logdir {where}"
+            self.emit(Notice(advice, "note"))
 
     def debug(self, lines: Iterable[str], source: str = "kernel") -> None:
         """Add to debug.log. The lines must hold no variables and no environment values."""
         stamp = f"{self.run.elapsed:9.3f} {source}:"
-        if text := "".join(f"{stamp} {line}\n" for line in lines):
+        text = "".join(f"{stamp} {line}\n" for line in lines)
+        if text:
             self.write(folders.DEBUG_LOG, text)
 
-    def close(self, end: RunEnded | None = None) -> concurrent.futures.Future[None]:
+    def close(self, end: events.RunEnded | None = None) -> concurrent.futures.Future[None]:
         """Store the last event. Apply it only after this, so an ended run's logs are whole."""
         if end:
             with self.run.lock:
@@ -109,7 +97,7 @@ class Recorder:
         self._writer.disown()
 
     def _is_news(self, notice: Notice) -> bool:
-        said = [(own.name, own.about) for own in self.run.notices if own.about]
+        said = [(earlier.name, earlier.about) for earlier in self.run.notices if earlier.about]
         is_repeat = notice in self.run.notices or (notice.name, notice.about) in said
         return not is_repeat and notice.name not in self.ignored
 
@@ -124,53 +112,59 @@ class Recorder:
         with self.run.lock:
             if not self._has_warned:
                 self._has_warned = True
-                self.emit(Notice(self._first_warning or text))
+                self.emit(Notice(text))
 
     def _store(self, now: float, rank: int | None, event: Message, attempt: int = -1) -> None:
         match event:
-            case Output(data) if rank is not None:
+            case events.Output(data) if rank is not None:
                 name = self.run.attempts[attempt].ranks[rank].log_name
                 self._writer.append(name, data, may_drop=True)
                 return
             case Pulse() | Profiled() if rank is not None:
+                # They change too often to be recorded, so they have a file until the attempt ends.
                 self._pulses[attempt, rank, event.tag] = event
-                self._writer.replace_soon(folders.PULSES, self._latest_pulses)
+                self._writer.write_pulses_soon()
                 return
-            case Returned() if not self._stores_results:
+            case events.Returned() if not self._stores_results:
                 return
-            case AttemptEnded():
-                self._store_last_words(now, attempt)
-            case AttemptBegan():
+            case events.AttemptEnded():
+                self._store_final_state(now, attempt)
+            case events.AttemptBegan():
                 for active in self.run.attempts[-1].active:
                     self._writer.append(active.log_name, b"")
         self._record(now, rank, event, _share_of_bound(event), attempt)
 
     def _latest_pulses(self) -> bytes:
-        """They change too often to be recorded, so a live run keeps them in a file of their own."""
         with self.run.lock:
-            return to_json([[*key[:2], pulse] for key, pulse in self._pulses.items()]).encode()
+            rows = [[attempt, rank, pulse] for (attempt, rank, _), pulse in self._pulses.items()]
+        return to_json(rows).encode()
 
-    def _store_last_words(self, now: float, index: int) -> None:
+    def _store_final_state(self, now: float, index: int) -> None:
+        """Record an attempt's last pulses, and the times by which its logs can be merged."""
+        for key in list(self._pulses):
+            if key[0] == index:
+                self._record(now, key[1], self._pulses.pop(key), 1, index)
         attempt = self.run.attempts[index]
-        talkers = [rank for rank in attempt.ranks if rank.screen.size]
-        for key in [key for key in self._pulses if key[0] == index]:
-            self._record(now, key[1], self._pulses.pop(key), 1, index)
-        for rank in talkers if len(talkers) > 1 else ():
-            times = [round(line.time - attempt.started, 3) for line in rank.screen.lines]
-            self._record(now, rank.number, LineTimes(times), 1, index)
+        with_output = [rank for rank in attempt.ranks if rank.screen.size]
+        if len(with_output) > 1:
+            for rank in with_output:
+                times = [round(line.time - attempt.started, 3) for line in rank.screen.lines]
+                self._record(now, rank.number, events.LineTimes(times), 1, index)
 
     def _record(
         self, now: float, rank: int | None, event: Message, share: float | None, attempt: int
     ) -> None:
         """Store the event if the file then stays within this share of its bound."""
+        if event.tag in self.run.unstored:
+            return
         is_earlier = 0 <= attempt < len(self.run.attempts) - 1
         line = _line(now, rank, event, attempt if is_earlier else None)
         is_over = share and 0 < self._limit * share < self._events_size + len(line)
-        if not is_over and event.tag not in self.run.unstored:
+        if not is_over:
             self._events_size += len(line)
             self._writer.append(folders.EVENTS, line, may_drop=share is not None)
-        elif event.tag in _LEFT_OUT and event.tag not in self.run.unstored:
-            self.emit(Unstored(event.tag))
+        elif event.tag in _LEFT_OUT:
+            self.emit(events.Unstored(event.tag))
             text = (
                 f"Further {_LEFT_OUT[event.tag]} are not stored in the run's folder, to keep "
                 f"{folders.EVENTS} under {phrases.size(self._limit)} ({settings.LOG_MB.name})."
@@ -180,7 +174,7 @@ class Recorder:
 
 @dataclass(frozen=True)
 class AttemptRecorder:
-    """For one attempt, of which several may be going on."""
+    """Records the events of one attempt, since several may be running at a time."""
 
     whole: Recorder
     index: int = -1
@@ -193,7 +187,7 @@ class AttemptRecorder:
 
 
 def _line(now: float, rank: int | None, event: Message, attempt: int | None = None) -> bytes:
-    """An event with no `attempt` belongs to the latest."""
+    """Give an event's line in the record. An event with no `attempt` belongs to the latest."""
     entry = {"time": round(now, 3), "rank": rank, "event": event}
     if attempt is not None:
         entry["attempt"] = attempt
@@ -207,6 +201,6 @@ def _share_of_bound(event: Message) -> float | None:
             return 0.5
         case Logged() | Pulse() | Notice(level="status"):
             return 0.9
-        case RankChanged(RankState.RUNNING | RankState.WAITING):
+        case events.RankChanged(RankState.RUNNING | RankState.WAITING):
             return 0.9
     return None

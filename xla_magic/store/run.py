@@ -17,7 +17,6 @@ from xla_magic.protocol import events
 from xla_magic.protocol.events import Notice, Pulse, RankState, RunState
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.profiles import Profiled
-from xla_magic.store import folders
 from xla_magic.store.curves import Curve, Points
 from xla_magic.store.profile import Finding, Reports, findings
 from xla_magic.store.screen import Screen
@@ -29,7 +28,7 @@ _AT_WORK = (RankState.STARTING, RankState.RUNNING, RankState.WAITING, RankState.
 
 
 class Owner(Protocol):
-    """What answers for a run: its handle in the kernel that launched it, or else its folder."""
+    """The client's handle of a run, which can wait for it, stop it and load its results."""
 
     @property
     def results(self) -> dict[str, Any]: ...
@@ -48,11 +47,11 @@ class Rank:
             --ranks left it out.
     """
 
-    def __init__(self, number: int, run: Run, folder: str, state: RankState) -> None:
+    def __init__(self, number: int, run: Run, attempt: events.AttemptBegan) -> None:
         self.number = number
-        self.state: str = state.value
+        self.state: str = (RankState.STARTING if number in attempt.ranks else RankState.IDLE).value
         self.host = ""
-        self.log_name = f"{folder}/rank-{number}.log".removeprefix("/")
+        self.log_name = f"{attempt.folder}/rank-{number}.log".removeprefix("/")
         self.log = run.directory / self.log_name
         self.screen = Screen(max(min(4000 // run.world_size, 500), 20))
         self._catch_up = run.catch_up
@@ -61,11 +60,10 @@ class Rank:
         self.profiled: Profiled | None = None
         self.line_times: list[float] = []
         self.points = Points(number)
-        self.series = self.points.series
 
     @property
     def output(self) -> str:
-        """All that it wrote, to stdout and stderr."""
+        """All that the rank wrote to stdout and stderr."""
         self._catch_up()
         with suppress(OSError):
             if data := self.log.read_bytes():
@@ -74,8 +72,8 @@ class Rank:
 
     @property
     def metrics(self) -> dict[str, list[float]]:
-        """The numbers that it gave to log(), by name."""
-        return {name: values.tolist() for name, values in list(self.series.items())}
+        """The numbers that the rank gave to log(), by name."""
+        return {name: values.tolist() for name, values in list(self.points.series.items())}
 
     def __repr__(self) -> str:
         return f"<Rank {self.number}: {self.state}>"
@@ -83,7 +81,7 @@ class Rank:
 
 @dataclass(eq=False)
 class Attempt:
-    """One set of ranks. --retries and --each make several."""
+    """One execution on one set of ranks. With --retries or --each, a run has several."""
 
     item: int
     number: int
@@ -99,10 +97,13 @@ class Attempt:
 
     @property
     def reports(self) -> Reports:
-        return [(rank.number, rank.profiled) for rank in self.ranks if rank.profiled]
+        return {rank.number: rank.profiled for rank in self.ranks if rank.profiled}
 
     def end(self, moment: float, state: RunState) -> None:
-        self.ended, self.state = moment, state.value
+        if self.ended is not None:
+            return
+        self.ended = moment
+        self.state = state.value
         for rank in self.ranks:
             if rank.state in _AT_WORK:
                 rank.state = RankState.STOPPED.value
@@ -125,28 +126,20 @@ class Run:
     def __init__(self, directory: Path, catch_up: Callable[[], None] = lambda: None) -> None:
         self.directory = directory
         self.catch_up = catch_up
-        """Waits for a live run's files to have all that has happened."""
+        """Waits until a live run's files hold all that has happened so far."""
         self.state: str = RunState.STARTING.value
         """States are plain text here, since users print, compare and save them."""
-        self.hardware = ""
-        self.world_size = 0
-        self.items: list[str] = []
-        self.outs: list[str] = []
-        self.gathers: list[str] = []
+        self._begin(time.time(), events.RunBegan(events.FORMAT_VERSION, "", 0))
         self.stored: dict[int, events.ResultsStored] = {}
         """The results that are in its folder, by item."""
-        self.cause, self.first_item = "", 0
-        self.name = self.notebook = self.function = ""
-        self.parameters: dict[str, str] = {}
-        self.flags: dict[str, str] = {}
         self.returned: dict[int, dict[str, float]] = {}
-        self.is_stopping = self.is_kept = False
+        self.is_stopping = False
+        self.cause = ""
         self.culprit: int | None = None
         self.attempts: list[Attempt] = []
         self.notices: list[Notice] = []
         self.status = ""
         self.report = ""
-        self.started = time.time()
         self.ended: float | None = None
         self.shown: list[tuple[int, dict[str, str]]] = []
         self.unshown = 0
@@ -166,15 +159,14 @@ class Run:
 
     @property
     def current(self) -> Attempt:
-        """The attempt to show: the latest that is going or has failed the run, else the last."""
-        state = self.state if self.state == RunState.FAILED else RunState.RUNNING
-        return next(
-            (own for own in reversed(self.attempts) if own.state == state), self.attempts[-1]
-        )
+        """The attempt to show: the latest that is running or has failed the run, else the last."""
+        wanted = RunState.FAILED if self.state == RunState.FAILED else RunState.RUNNING
+        matching = (attempt for attempt in reversed(self.attempts) if attempt.state == wanted)
+        return next(matching, self.attempts[-1])
 
     @property
     def ranks(self) -> list[Rank]:
-        """In rank order. With retries or --each, those of the latest attempt."""
+        """The ranks in order. With retries or --each, they are those of the latest attempt."""
         return self.current.ranks if self.attempts else []
 
     @property
@@ -184,8 +176,8 @@ class Run:
 
     @property
     def finished_items(self) -> int:
-        """How many of --each in a row, counting those of the run that this one went on from."""
-        done = {own.item for own in self.attempts if own.state == RunState.SUCCEEDED}
+        """How many items of --each have succeeded in a row, including those before --resume."""
+        done = {attempt.item for attempt in self.attempts if attempt.state == RunState.SUCCEEDED}
         return next(item for item in itertools.count(self.first_item) if item not in done)
 
     @property
@@ -225,67 +217,71 @@ class Run:
         self.owner.stop()
 
     def apply(self, moment: float, number: int | None, event: Message, attempt: int = -1) -> None:
-        """`attempt` is an index into `attempts`."""
+        """Take in an event of the rank `number`, or of the run. `attempt` indexes `attempts`."""
         with self.lock:
-            if number is not None:
-                self._apply_to_rank(moment, self.attempts[attempt], number, event)
-            elif isinstance(event, events.AttemptEnded):
-                self._end_attempts(moment, event.state, [self.attempts[attempt]])
+            if number is None:
+                self._apply_to_run(moment, event, attempt)
             else:
-                self._apply_to_run(moment, event)
+                self._apply_to_rank(moment, self.attempts[attempt], number, event)
 
-    def recover_attempt(self, item: int, number: int, ranks: list[int]) -> None:
-        """Add an attempt of which only the logs are left."""
-        self.hardware = self.hardware or "unknown hardware"
-        self.world_size = max(self.world_size, max(ranks) + 1)
-        self.items += [f"item {index}" for index in range(len(self.items), item + 1)]
-        began = events.AttemptBegan(item, number, folders.attempt_folder(item, number), ranks)
-        attempt = self._new_attempt(self.started, began)
-        attempt.end(self.started, RunState.STOPPED)
-        self.attempts = sorted([*self.attempts, attempt], key=lambda own: (own.item, own.number))
-
-    def _new_attempt(self, moment: float, event: events.AttemptBegan) -> Attempt:
-        active = set(event.ranks)
-        if not active <= set(range(self.world_size)) or not -1 <= event.item < len(self.items):
-            raise ValueError("The attempt does not fit its run.")
-        states = (
-            RankState.STARTING if n in active else RankState.IDLE for n in range(self.world_size)
-        )
-        ranks = [Rank(number, self, event.folder, state) for number, state in enumerate(states)]
-        return Attempt(event.item, event.number, ranks, moment)
-
-    def _apply_to_run(self, moment: float, event: Message) -> None:
+    def _apply_to_run(self, moment: float, event: Message, attempt: int) -> None:
         match event:
             case events.RunBegan():
-                self.started, self.hardware = moment, event.hardware
-                self.world_size, self.items = event.world_size, event.items
-                self.outs, self.gathers = event.outs, event.gathers
-                self.first_item, about = event.first_item, event.about
-                self.name, self.notebook, self.function = about.name, about.notebook, about.function
-                self.parameters, self.is_kept = about.parameters, about.keeps_ranks
-                self.flags = about.flags
+                self._begin(moment, event)
+            case events.RunEnded():
+                self._end(moment, event)
+            case events.AttemptBegan():
+                self._add_attempt(moment, event)
+            case events.AttemptEnded(state):
+                self.attempts[attempt].end(moment, state)
+                self.status = ""
             case events.ResultsStored(item):
                 self.stored[item] = event
-            case events.AttemptBegan():
-                self.attempts.append(self._new_attempt(moment, event))
             case events.StopBegan():
                 self.is_stopping = True
             case events.Returned(item, numbers):
                 self.returned[item] = numbers
-            case events.RunEnded():
-                self._end_attempts(moment, event.state, self.attempts)
-                self.is_kept &= (
-                    bool(event.cause or event.state is RunState.SUCCEEDED) and not event.lost_ranks
-                )
-                self.cause, self.culprit = event.cause, event.rank
-                self.state, self.report, self.ended = event.state.value, event.report, moment
             case events.Unstored(kind):
                 self.unstored.add(kind)
             case Notice(text, "status"):
                 self.status = text
-            case Notice():
-                if event not in self.notices and len(self.notices) < _MOST_NOTICES:
-                    self.notices.append(event)
+            case Notice() if event not in self.notices and len(self.notices) < _MOST_NOTICES:
+                self.notices.append(event)
+
+    def _begin(self, moment: float, event: events.RunBegan) -> None:
+        self.started = moment
+        self.hardware = event.hardware
+        self.world_size = event.world_size
+        self.items = event.items
+        self.first_item = event.first_item
+        self.outs = event.outs
+        self.gathers = event.gathers
+        self.name = event.about.name
+        self.notebook = event.about.notebook
+        self.function = event.about.function
+        self.parameters = event.about.parameters
+        self.flags = event.about.flags
+        self.is_kept = event.about.keeps_ranks
+
+    def _end(self, moment: float, event: events.RunEnded) -> None:
+        for attempt in self.attempts:
+            attempt.end(moment, event.state)
+        was_cut_short = event.state is not RunState.SUCCEEDED and not event.cause
+        if was_cut_short or event.lost_ranks:
+            self.is_kept = False
+        self.status = ""
+        self.cause = event.cause
+        self.culprit = event.rank
+        self.state = event.state.value
+        self.report = event.report
+        self.ended = moment  # Other threads watch this, so it is set last.
+
+    def _add_attempt(self, moment: float, event: events.AttemptBegan) -> None:
+        numbers = range(self.world_size)
+        if not set(event.ranks) <= set(numbers) or not -1 <= event.item < len(self.items):
+            raise ValueError("The attempt does not fit its run.")
+        ranks = [Rank(number, self, event) for number in numbers]
+        self.attempts.append(Attempt(event.item, event.number, ranks, moment))
 
     def _apply_to_rank(self, moment: float, attempt: Attempt, number: int, event: Message) -> None:
         rank = attempt.ranks[number]
@@ -299,7 +295,8 @@ class Run:
                     self.has_gap = True
             case events.RankChanged(state, host, error):
                 rank.error = error or rank.error
-                rank.state, rank.host = state.value, host or rank.host
+                rank.host = host or rank.host
+                rank.state = state.value
                 if state is RankState.RUNNING and self.state == RunState.STARTING:
                     self.state = RunState.RUNNING.value
             case Pulse():
@@ -309,18 +306,13 @@ class Run:
             case events.Logged():
                 rank.points.add(event, attempt.curves)
             case events.LineTimes(seconds):
-                rank.line_times = [attempt.started + own for own in seconds]
+                rank.line_times = [attempt.started + offset for offset in seconds]
             case events.Shown(bundle):
                 self._shown_size += 1000 + sum(map(len, bundle.values()))
                 if self._shown_size <= _MOST_SHOWN:
                     self.shown.append((rank.number, bundle))
                 else:
                     self.unshown += 1
-
-    def _end_attempts(self, moment: float, state: RunState, attempts: list[Attempt]) -> None:
-        self.status = ""
-        for attempt in (own for own in attempts if own.ended is None):
-            attempt.end(moment, state)
 
     def __repr__(self) -> str:
         ranks = phrases.count(self.world_size, "rank")

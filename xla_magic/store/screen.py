@@ -19,6 +19,7 @@ _TOKEN = re.compile(
     rf"([^\n{_CONTROL}]+)|\x1b\[([0-?]{{0,40}})([@-~])|\x1b\][^\x07\x1b\n]{{0,400}}(?:\x07|\x1b\\)|(.)",
     re.DOTALL,
 )
+_ARGUMENT = re.compile(r"(\d*)(?:[;:]|$)")
 _UNFINISHED = re.compile(r"\x1b(\[[0-?]{0,40}|\][^\x07\x1b\n]{0,400}\x1b?)?\Z")
 _MOST_STYLES = 1000
 
@@ -44,11 +45,14 @@ class Screen:
         self._lines: collections.deque[Line] = collections.deque([Line("")], height)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
-        self._up = self._column = self._style = 0
-        self._count, self._moment = 1, 0.0
+        self._up = self._column = 0
+        """The cursor's place. Its row is counted upwards from the last line."""
+        self._style = 0
+        self._count = 1
+        self._moment = 0.0
         self.palette = [Style()]
         self.size = 0
-        """Bytes so far."""
+        """How many bytes it has been fed."""
         self.is_partial = False
         """Whether it was fed only the end of a log."""
 
@@ -64,10 +68,8 @@ class Screen:
         return not (self.is_partial or is_cut or self._count > len(self._lines))
 
     def set_times(self, times: Sequence[float]) -> None:
-        """Of the last lines of a log that was read from its file."""
-        count = len(self.lines)
-        known = [*[0.0] * count, *times][-count:] if count else []
-        for index, moment in enumerate(known):
+        """Give the last lines their times, for a log that was read from its file."""
+        for index, moment in zip(reversed(range(len(self.lines))), reversed(times), strict=False):
             self._lines[index] = self._lines[index]._replace(time=moment)
 
     def feed(self, data: bytes, moment: float = 0) -> None:
@@ -76,10 +78,12 @@ class Screen:
         text = self._held + self._decoder.decode(data)
         unfinished = _UNFINISHED.search(text, max(len(text) - 410, 0))
         end = unfinished.start() if unfinished else len(text)
-        text, self._held = text[:end], text[end:]
+        self._held = text[end:]
+        text = text[:end]
         if self._up or self._style or _ANY_CONTROL.search(text):
             self._interpret(text)
             return
+        # Most output is plain, and only its last lines need to be looked at.
         first, *rest = text.split("\n")
         self._write(first)
         if rest:
@@ -89,19 +93,12 @@ class Screen:
             self._lines.extend(Line(_cut(piece), "", moment, number) for number, piece in numbered)
             self._column = min(len(rest[-1]), WIDTH + 1)
 
-    def runs(self, line: Line) -> Iterator[tuple[str, Style]]:
-        for same in re.finditer(r"(.)\1*", line.styles.ljust(len(line.text), "\0"), re.DOTALL):
-            yield line.text[same.start() : same.end()], self.palette[ord(same[1])]
-
     def _interpret(self, text: str) -> None:
         for plain, arguments, command, control in _TOKEN.findall(text):
             if plain:
                 self._write(plain)
             elif command:
-                self._obey(
-                    command,
-                    [int(digits or 0) for digits in re.findall(r"(\d*)(?:[;:]|$)", arguments)],
-                )
+                self._obey(command, [int(part or 0) for part in _ARGUMENT.findall(arguments)])
             elif control == "\n":
                 self._column = 0
                 if self._up:
@@ -125,14 +122,13 @@ class Screen:
         old, styles, moment, number = self._lines[-1 - self._up]
         if styles or self._style:
             styles = styles[:start].ljust(start, "\0") + chr(self._style) * len(text) + styles[end:]
-        self._lines[-1 - self._up] = Line(
-            old[:start].ljust(start) + text + old[end:],
-            styles.rstrip("\0"),
-            moment if old else self._moment,
-            number,
-        )
+        if not old:
+            moment = self._moment
+        text = old[:start].ljust(start) + text + old[end:]
+        self._lines[-1 - self._up] = Line(text, styles.rstrip("\0"), moment, number)
 
     def _obey(self, command: str, numbers: list[int]) -> None:
+        """Carry out an ANSI command: m styles, K erases, and the others move the cursor."""
         step = numbers[0] or 1
         if command == "m":
             self._restyle(numbers[:-1] if len(numbers) > 1 else numbers)
@@ -146,31 +142,28 @@ class Screen:
         elif command == "K":
             text, styles, moment, number = self._lines[-1 - self._up]
             keep = self._column if numbers[0] == 0 else 0
-            self._lines[-1 - self._up] = Line(
-                text[:keep], styles[:keep].rstrip("\0"), moment, number
-            )
+            styles = styles[:keep].rstrip("\0")
+            self._lines[-1 - self._up] = Line(text[:keep], styles, moment, number)
 
     def _restyle(self, numbers: list[int]) -> None:
-        bold, *colours = self.palette[self._style]
+        style = self.palette[self._style]
         codes = iter(numbers)
         for code in codes:
             if code == 0:
-                bold, colours = False, [None, None]
+                style = Style()
             elif code in (1, 22):
-                bold = code == 1
-            elif code in (38, 48):
-                colours[code == 48] = _extended(codes)
-            elif 30 <= code <= 49 or 90 <= code <= 107:
-                base = 8 if code >= 90 else 0
-                colours[code // 10 in (4, 10)] = base + code % 10 if code % 10 < 8 else None
-        style = Style(bold, *colours)
+                style = style._replace(bold=code == 1)
+            elif 30 <= code <= 39 or 90 <= code <= 99:
+                style = style._replace(colour=_colour(code, codes))
+            elif 40 <= code <= 49 or 100 <= code <= 107:
+                style = style._replace(background=_colour(code, codes))
         if style not in self.palette and len(self.palette) < _MOST_STYLES:
             self.palette.append(style)
         self._style = self.palette.index(style) if style in self.palette else 0
 
 
-def plain_lines(data: bytes, height: int = 200) -> list[str]:
-    screen = Screen(height)
+def plain_lines(data: bytes) -> list[str]:
+    screen = Screen(data.count(b"\n") + 1)
     screen.feed(data)
     return [line.text for line in screen.lines]
 
@@ -179,7 +172,12 @@ def _cut(text: str, room: int = WIDTH) -> str:
     return text if len(text) <= room else f"{text[:room]}…"
 
 
-def _extended(codes: Iterator[int]) -> int | str:
-    if next(codes, 5) == 5:
-        return next(codes, 0) % 256
-    return "#" + "".join(f"{next(codes, 0) % 256:02x}" for _ in range(3))
+def _colour(code: int, following: Iterator[int]) -> int | str | None:
+    """Read the colour that a code sets. 38 and 48 take theirs from the numbers that follow."""
+    if code in (38, 48):
+        if next(following, 5) == 5:
+            return next(following, 0) % 256
+        return "#" + "".join(f"{next(following, 0) % 256:02x}" for _ in range(3))
+    if code % 10 >= 8:
+        return None
+    return code % 10 + 8 if code >= 90 else code % 10

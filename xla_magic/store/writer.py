@@ -17,29 +17,40 @@ from xla_magic.store import folders
 MOST_BACKLOG = 64 << 20
 """Bytes that may wait for the disk. Beyond them, logs lose text."""
 _GATHER_SECONDS = 0.02
-_SNAPSHOT_SECONDS = 0.5
+_PULSE_SECONDS = 0.5
 _GAP = b"\n[xla_magic: text is missing here, since the disk did not keep up]\n"
 
 
 class FolderWriter:
-    """`events` is the events file's descriptor. `on_problem` hears why a write was lost."""
+    """Queues what is to be written, and writes it in batches.
+
+    `events` is the descriptor of the events file, and `limit` the bound on a log's size. `pulses`
+    gives the content of the file of pulses. `on_problem` is told why a write was lost.
+    """
 
     def __init__(
-        self, directory: Path, events: int | None, limit: int, on_problem: Callable[[str], None]
+        self,
+        directory: Path,
+        events: int | None,
+        limit: int,
+        pulses: Callable[[], bytes],
+        on_problem: Callable[[str], None],
     ) -> None:
-        self._directory, self._events, self._limit = directory, events, limit
+        self._directory = directory
+        self._events = events
+        self._limit = limit
+        self._pulses = pulses
         self._on_problem = on_problem
         self._changed = threading.Condition()
         self._pending: dict[str, list[bytes]] = {}
         self._flushes: list[concurrent.futures.Future[None]] = []
         self._is_closing = self._is_closed = False
         self.backlog = 0
-        self._snapshot: tuple[str, Callable[[], bytes], float] | None = None
-        self._snapshot_path: Path | None = None
+        self._pulses_due: float | None = None
         threading.Thread(target=self._serve, name="xla_magic writer", daemon=True).start()
 
     def append(self, name: str, data: bytes, *, may_drop: bool = False) -> None:
-        """`name` is the file's path within the run's folder."""
+        """Queue data for the file that has the path `name` within the run's folder."""
         with self._changed:
             if not self._pending:
                 self._changed.notify()
@@ -54,15 +65,14 @@ class FolderWriter:
         if is_dropped:
             self._on_problem("the disk did not keep up")
 
-    def replace_soon(self, name: str, content: Callable[[], bytes]) -> None:
-        """Within half a second. There is one such file, and it is removed at the close."""
+    def write_pulses_soon(self) -> None:
         with self._changed:
-            if not self._snapshot:
-                self._snapshot = name, content, time.monotonic() + _SNAPSHOT_SECONDS
+            if self._pulses_due is None:
+                self._pulses_due = time.monotonic() + _PULSE_SECONDS
                 self._changed.notify()
 
     def flush(self, *, close: bool = False) -> concurrent.futures.Future[None]:
-        """Done once all that was appended is written. Closing also releases the folder's lock."""
+        """Give a future that is done once the queue is written. Closing also frees the lock."""
         done: concurrent.futures.Future[None] = concurrent.futures.Future()
         done.set_running_or_notify_cancel()  # So that a caller who gives up cannot cancel it.
         with self._changed:
@@ -75,7 +85,7 @@ class FolderWriter:
         return done
 
     def disown(self) -> None:
-        """In a fork of the kernel, which must not keep the folder locked after the run."""
+        """Close the locked file. A fork of the kernel does so too, or the run would seem live."""
         events, self._events = self._events, None
         if events is not None:
             os.close(events)
@@ -83,8 +93,8 @@ class FolderWriter:
     def _serve(self) -> None:
         while not self._is_closed:
             with self._changed:
-                self._changed.wait_for(lambda: self._pending or self._flushes or self._snapshot)
-                due = self._snapshot[2] - time.monotonic() if self._snapshot else 0
+                self._changed.wait_for(lambda: self._pending or self._flushes or self._pulses_due)
+                due = self._pulses_due - time.monotonic() if self._pulses_due else 0
                 self._changed.wait_for(lambda: self._pending or self._flushes, due)
                 self._changed.wait_for(lambda: self._flushes, _GATHER_SECONDS)
                 pending, self._pending = self._pending, {}
@@ -92,7 +102,7 @@ class FolderWriter:
                 is_last = self._is_closing
             for name, parts in pending.items():
                 self._write(name, parts)
-            self._write_snapshot(is_last=is_last)
+            self._update_pulses(is_last=is_last)
             if is_last:
                 self.disown()
                 with self._changed:
@@ -101,15 +111,15 @@ class FolderWriter:
             for done in flushes:
                 done.set_result(None)
 
-    def _write_snapshot(self, *, is_last: bool) -> None:
+    def _update_pulses(self, *, is_last: bool) -> None:
+        path = self._directory / folders.PULSES
         with suppress(OSError):
-            if is_last and self._snapshot_path:
-                self._snapshot_path.unlink()
-            elif not is_last and self._snapshot and self._snapshot[2] <= time.monotonic():
-                (name, content, _), self._snapshot = self._snapshot, None
-                self._snapshot_path = self._directory / name
-                (partial := self._snapshot_path.with_suffix(".partial")).write_bytes(content())
-                partial.replace(self._snapshot_path)
+            if is_last:
+                path.unlink(missing_ok=True)
+            elif self._pulses_due and self._pulses_due <= time.monotonic():
+                self._pulses_due = None
+                path.with_suffix(".partial").write_bytes(self._pulses())
+                path.with_suffix(".partial").replace(path)
 
     def _write(self, name: str, parts: list[bytes]) -> None:
         data = b"".join(parts)

@@ -257,4 +257,4 @@ def _end_of_file(rank: Rank, budget: int) -> list[str]:
         return [line.text for line in rank.screen.lines]
     where = phrases.nearby(str(rank.log))
     note = [f"({phrases.size(skipped)} more before this, in {where})"] if skipped else []
-    return note + plain_lines(data, data.count(b"\n") + 1)
+    return note + plain_lines(data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import re
 
 from xla_magic.store.screen import Line, Screen, Style
 
@@ -17,20 +18,23 @@ def escape(text: str) -> str:
 def line(screen_line: Line, screen: Screen) -> str:
     if not screen_line.styles:
         return escape(screen_line.text)
-    return "".join(
-        f'<span style="{css}">{escape(text)}</span>' if (css := _css(style)) else escape(text)
-        for text, style in screen.runs(screen_line)
-    )
+    parts = []
+    for same in re.finditer(
+        r"(.)\1*", screen_line.styles.ljust(len(screen_line.text), "\0"), re.DOTALL
+    ):
+        text = escape(screen_line.text[same.start() : same.end()])
+        css = _css(screen.palette[ord(same[1])])
+        parts.append(f'<span style="{css}">{text}</span>' if css else text)
+    return "".join(parts)
 
 
 def _css(style: Style) -> str:
-    colour, background = _colour(style.colour), _colour(style.background)
-    rules = (
-        "font-weight:700" * style.bold,
-        colour and f"color:{colour}",
-        background and f"background:{background}55",
-    )
-    return ";".join(filter(None, rules))
+    rules = ["font-weight:700"] if style.bold else []
+    if colour := _colour(style.colour):
+        rules.append(f"color:{colour}")
+    if background := _colour(style.background):
+        rules.append(f"background:{background}55")
+    return ";".join(rules)
 
 
 def _colour(colour: int | str | None) -> str:

@@ -113,7 +113,7 @@ def steps_text(rank: Rank) -> str:
 def latest(rank: Rank) -> list[tuple[str, str]]:
     return [
         (name, number(values[-1]))
-        for name, values in rank.series.items()
+        for name, values in rank.points.series.items()
         if values and name not in AXES
     ]
 

@@ -123,7 +123,7 @@ class TextViewer(QuietViewer):
 
     def _prefixed(self, rank: Rank, data: bytes) -> list[str]:
         lines: list[str] = []
-        for text in plain_lines(data, data.count(b"\n") + 1) if data and self._room >= 0 else ():
+        for text in plain_lines(data) if data and self._room >= 0 else ():
             self._is_whole &= len(text) <= WIDTH
             self._room -= 16 + (len(text) if text.isascii() else 6 * len(text))
             self._room -= (
