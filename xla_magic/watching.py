@@ -13,7 +13,10 @@ cell would go on with tensors that have no data, and crash. So the monitor's cod
 
 from __future__ import annotations
 
+import sys
+from contextlib import AbstractContextManager
 from types import TracebackType
+from typing import Any
 
 from xla_magic import diagnostics
 
@@ -22,10 +25,7 @@ def is_from_device(error: BaseException) -> bool:
     return "is_from_device" in vars(error)
 
 
-class _Harmlessly:
-    def __enter__(self) -> None:
-        pass
-
+class _Harmlessly(AbstractContextManager[Any]):
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> bool:
         if not isinstance(error, Exception) or is_from_device(error):
             return False
@@ -33,10 +33,7 @@ class _Harmlessly:
         return True
 
 
-class _AskingDevice:
-    def __enter__(self) -> None:
-        pass
-
+class _AskingDevice(AbstractContextManager[Any]):
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         if isinstance(error, RuntimeError | ValueError):  # torch_xla raises either.
             vars(error)["is_from_device"] = True
@@ -44,3 +41,9 @@ class _AskingDevice:
 
 harmlessly = _Harmlessly()
 asking_device = _AskingDevice()
+
+
+def move(tensor: Any, device: object) -> Any:
+    """Do `tensor.to(device)` past the monitor's patch, so that it does not count as the cell's."""
+    with asking_device:
+        return sys.modules["torch"]._C.TensorBase.to(tensor, device)

@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xla_magic import phrases, settings
-from xla_magic.checks import precheck
-from xla_magic.checks.mistakes import Mistake
+from xla_magic.checks import mistakes, precheck
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.protocol.events import Notice
@@ -27,10 +26,13 @@ def check_inputs(program: Program, options: Options, env: Mapping[str, str]) -> 
             f"{settings.STORE_RESULTS.name} is 0. Unset that, or save them in the cell and drop "
             "--out and --gather."
         )
-    for tracker in (own for own in options.track if not importlib.util.find_spec(own)):
-        raise UsageError(f"--track {tracker} needs that package. Run: %pip install {tracker}")
-    for path in (own for own in (options.each.names if options.each else ()) if "." in own):
-        _check_attribute(path, program.namespace)
+    for tracker in options.track:
+        if not importlib.util.find_spec(tracker):
+            raise UsageError(f"--track {tracker} needs that package. Run: %pip install {tracker}")
+    if options.each:
+        for path in options.each.names:
+            if "." in path:
+                _check_attribute(path, program.namespace)
     for name in options.in_:
         if name not in program.namespace:
             known = phrases.suggestion(name, program.namespace)
@@ -38,7 +40,7 @@ def check_inputs(program: Program, options: Options, env: Mapping[str, str]) -> 
 
 
 def _check_attribute(path: str, namespace: Mapping[str, Any]) -> None:
-    """A misspelt one would be set and never read."""
+    """Refuse a misspelt path such as CFG.lr, which --each would set and nothing would read."""
     owner: Any = namespace
     for name in path.split("."):
         is_entry = isinstance(owner, Mapping) and name in owner
@@ -54,8 +56,7 @@ def check_results(
 ) -> None:
     if program.names.dynamic or program.call or {"globals", "exec"} & packed.helper_reads:
         return
-    settable = {*program.names.binds, *packed.helper_writes, *options.given_names}
-    settable |= {*packed.sizes, *(sync_state.in_ranks if sync_state else ())}
+    settable = {*program.names.binds, *packed.sizes, *_set_in_ranks(options, packed, sync_state)}
     for flag, names in (("--out", options.out), ("--gather", options.gather)):
         for name in names:
             if name not in program.names.binds and _is_notebooks_class(program.namespace.get(name)):
@@ -66,6 +67,14 @@ def check_results(
             if name not in settable:
                 hint = phrases.suggestion(name, settable)
                 raise UsageError(f"{flag} {name}: the cell never sets `{name}`.{hint}")
+
+
+def _set_in_ranks(options: Options, packed: PackedVariables, kept: SyncState | None) -> set[str]:
+    """Give the names that the ranks may have, besides the notebook's and the cell's."""
+    names = {*options.given_names, *packed.helper_writes}
+    if kept:
+        names.update(kept.in_ranks)
+    return names
 
 
 def _is_notebooks_class(value: object) -> bool:
@@ -80,68 +89,50 @@ def warnings(
     world_size: int,
 ) -> Iterator[Notice]:
     if not {"globals", "exec"} & packed.helper_reads:
-        defined = {
-            *options.given_names,
-            *packed.helper_writes,
-            *(sync_state.in_ranks if sync_state else ()),
-        }
-        yield from map(Mistake.UNDEFINED_NAME.warning, precheck.undefined_names(program, defined))
+        yield from precheck.undefined_names(program, _set_in_ranks(options, packed, sync_state))
     if packed.helper_writes.isdisjoint(options.results):
-        lost = precheck.lost_results(program, options, world_size)
-        yield from map(Mistake.NOT_RETURNED.warning, lost)
-    yield from map(Mistake.HIDDEN_NAME.warning, _hidden_names(program, options, packed))
-    yield from map(Mistake.LOST_WRITE.warning, _in_shared_memory(program, packed))
-    yield from map(Mistake.NOT_RETURNED.warning, _left_behind(program, options, packed))
+        yield from precheck.lost_results(program, options, world_size)
+    yield from _hidden_names(program, options, packed)
+    if "torch" in sys.modules:
+        sent = {name: program.namespace[name] for name in packed.sizes}
+        yield from _in_shared_memory(program, sent)
+        yield from _schedulers_left_behind(options, packed, sent)
 
 
-def _hidden_names(program: Program, options: Options, packed: PackedVariables) -> Iterator[str]:
-    """A warning for each notebook variable that the cell reads and a given name hides."""
+def _hidden_names(program: Program, options: Options, packed: PackedVariables) -> Iterator[Notice]:
+    """Warn of each notebook variable that the cell reads, and that a name such as `rank` hides."""
     for name in GIVEN_NAMES:
         is_read = name in packed.wanted and name not in (*options.in_, *options.skip)
-        if is_read and name in program.namespace:
-            value = program.namespace[name]
-            if name != "device" or not str(getattr(value, "type", value)).startswith(
-                ("xla", "tpu")
-            ):
-                yield (
-                    f"The notebook's `{name}` is hidden by each rank's own. To use the notebook's, "
-                    f"add --in {name}."
-                )
+        if not is_read or name not in program.namespace:
+            continue
+        value = program.namespace[name]
+        if name != "device" or not str(getattr(value, "type", value)).startswith(("xla", "tpu")):
+            yield mistakes.HIDDEN_NAME.warning(name=name)
 
 
-def _in_shared_memory(program: Program, packed: PackedVariables) -> Iterator[str]:
-    """Forked ranks could write to such a tensor. A loader's batch is one too, and harmless."""
-    torch = sys.modules.get("torch")
-    if not torch or not any("share_memory_" in text for text in cell_texts(program.namespace)):
-        return
-    sent = _sent(program, packed)
-    sent |= {
-        f"args[{n}]": argument for n, argument in enumerate(program.call[1] if program.call else ())
-    }
+def _in_shared_memory(program: Program, sent: dict[str, Any]) -> Iterator[Notice]:
+    """Warn of tensors that the user has put into shared memory for the ranks to write to."""
+    torch = sys.modules["torch"]
+    if not any("share_memory_" in text for text in cell_texts(program.namespace)):
+        return  # A loader's batch is in shared memory too, and is harmless.
+    if program.call:
+        sent = sent | {f"args[{number}]": value for number, value in enumerate(program.call[1])}
     for name, value in sent.items():
         is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
         if is_dense and value.is_shared():
-            yield (
-                f"`{name}` is in shared memory, but each rank gets a copy, so what they write to "
-                "it stays there. Return it with --gather, or use np.memmap."
-            )
+            yield mistakes.LOST_SHARED_MEMORY.warning(name=name)
 
 
-def _left_behind(program: Program, options: Options, packed: PackedVariables) -> Iterator[str]:
-    """A warning for each scheduler that the cell may step, and that would fall behind."""
-    torch = sys.modules.get("torch")
-    if not torch or options.keep or options.each:
+def _schedulers_left_behind(
+    options: Options, packed: PackedVariables, sent: dict[str, Any]
+) -> Iterator[Notice]:
+    """Warn of each scheduler that the cell may step, and whose optimizer returns without it."""
+    if options.keep or options.each:
         return
-    sent = _sent(program, packed)
     for name in sorted(sent.keys() - {*options.results}):
-        if issubclass(type(sent[name]), torch.optim.lr_scheduler.LRScheduler):
-            for out in (out for out in options.out if sent.get(out) is sent[name].optimizer):
-                if id(sent[name]) not in packed.originals.nodes:
-                    yield (
-                        f"--out brings back `{out}` but not its scheduler's count of steps, so "
-                        f"`{name}` will still hold the old one. Add `{name}` to --out."
-                    )
-
-
-def _sent(program: Program, packed: PackedVariables) -> dict[str, Any]:
-    return {name: program.namespace[name] for name in packed.sizes}
+        if not issubclass(type(sent[name]), sys.modules["torch"].optim.lr_scheduler.LRScheduler):
+            continue
+        if id(sent[name]) not in packed.originals.nodes:
+            for out in options.out:
+                if sent.get(out) is sent[name].optimizer:
+                    yield mistakes.SCHEDULER_NOT_RETURNED.warning(optimizer=out, name=name)

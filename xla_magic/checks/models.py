@@ -7,11 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from xla_magic.checks import samples
-from xla_magic.checks.mistakes import Mistake
+from xla_magic.checks import mistakes, samples
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
-from xla_magic.protocol.ranks import RETURN_VALUE
 from xla_magic.state.payload import Payload
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
@@ -24,10 +22,6 @@ _AVERAGE = re.compile(r"(?<![a-zA-Z])ema(?![a-z])|Ema(?![a-z])|EMA|Averaged")
 """The names of a model that follows another, with no optimizer of its own."""
 
 
-def install(patcher: Patcher) -> None:
-    patcher.wrap(catalog.SAVED_MODELS, _export)
-
-
 class ModelChecks(Hook):
     """Looks at the notebook's models before and after a cell."""
 
@@ -37,54 +31,51 @@ class ModelChecks(Hook):
         self.exported: set[int] = set()
         """The ids of the models whose state_dict was taken."""
 
+    @staticmethod
+    def install(patcher: Patcher) -> None:
+        patcher.wrap(catalog.SAVED_MODELS, _export)
+
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         import torch
 
-        rank, job = self._rank, self._rank.job
+        rank = self._rank
         self.exported.clear()
-        if job.keep or rank.plan.spmd or rank.number != job.active[0]:
+        if rank.job.keep or rank.plan.spmd or rank.number != rank.active[0]:
             return
         sent = dict(variables)
         for number, argument in enumerate(payload.args):
             if not any(argument is value for value in sent.values()):
                 sent[f"args[{number}]"] = argument
         for name, value in sent.items():
-            if name not in (*job.outs, *job.gathers) and isinstance(value, torch.nn.Module):
+            if name not in rank.job.results and isinstance(value, torch.nn.Module):
                 self._before[name] = value, samples.smallest(samples.weights(value))
 
     def optimized(self, optimizer: Any, count: int) -> None:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        if count == _STEPS_OF_PATIENCE and all(weight.grad is None for weight in weights):
-            self._rank.warn(
-                f"The optimizer ({self._rank.place()}) has no gradients, so it trains nothing. If "
-                "it was made for an earlier model, create it in the cell.",
-                Mistake.NO_GRADIENTS,
-            )
+        if count != _STEPS_OF_PATIENCE:
+            return
+        if all(weight.grad is None for weight in containers.parameters(optimizer)):
+            self._rank.warn(mistakes.NO_GRADIENTS.warning(place=self._rank.place()))
 
     def job_ended(self, error: BaseException | None) -> None:
-        rank, job = self._rank, self._rank.job
         if error:
             return
-        returned = [rank.namespace.get(name) for name in (*job.outs, *job.gathers)]
+        job = self._rank.job
+        entry = mistakes.MODEL_NOT_RETURNED if job.cell else mistakes.ARGUMENT_NOT_RETURNED
         for name, (model, before) in self._before.items():
-            # A function may save its weights, and a result may be a part of them, like an adapter.
-            is_taken = id(model) in self.exported and (
-                RETURN_VALUE in job.gathers or any(map(samples.weights, returned))
-            )
-            if is_taken or any(_holds(result, model) for result in returned):
-                continue
-            if _was_trained(name, model, before):
-                fix = f"Add --out {name}."
-                if RETURN_VALUE in job.gathers:
-                    fix = "Return it from the function, or save it there."
-                rank.warn(
-                    f"`{name}` was trained in the ranks but not returned, so the notebook's "
-                    f"`{name}` is still untrained. {fix}",
-                    Mistake.NOT_RETURNED,
-                )
+            if not self._is_returned(model) and _was_trained(name, model, before):
+                self._rank.warn(entry.warning(name=name))
+
+    def _is_returned(self, model: Any) -> bool:
+        job = self._rank.job
+        results = [self._rank.namespace.get(name) for name in job.results]
+        # A function may save its weights, and a result may be a part of them, like an adapter.
+        if id(model) in self.exported and (not job.cell or any(map(samples.weights, results))):
+            return True
+        return any(_holds(result, model) for result in results)
 
 
 def _was_trained(name: str, model: Any, before: dict[str, Any]) -> bool:
+    """Say whether its weights have changed by training, and not by loading or a cast."""
     import torch
 
     weights = samples.weights(model)
@@ -93,15 +84,12 @@ def _was_trained(name: str, model: Any, before: dict[str, Any]) -> bool:
         return False
     if _AVERAGE.search(f"{name} {type(model).__name__}"):
         return True
-    own = {id(weight) for weight in weights.values()}
-    optimizers = (
-        found for found in gc.get_objects() if issubclass(type(found), torch.optim.Optimizer)
-    )
-    groups = [
-        group for optimizer in optimizers for group in vars(optimizer).get("param_groups", ())
-    ]
-    return any(weight.grad is not None for weight in weights.values()) or any(
-        id(parameter) in own for group in groups for parameter in group["params"]
+    optimized_ids: set[int] = set()
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), torch.optim.Optimizer) and "param_groups" in vars(candidate):
+            optimized_ids.update(map(id, containers.parameters(candidate)))
+    return any(
+        weight.grad is not None or id(weight) in optimized_ids for weight in weights.values()
     )
 
 
@@ -109,14 +97,12 @@ def _holds(result: Any, model: Any, depth: int = 3) -> bool:
     import torch
 
     if isinstance(result, torch.nn.Module):
-        own = {id(weight) for weight in model.parameters()}
-        return type(result) is type(model) or any(
-            id(weight) in own for weight in result.parameters()
-        )
+        shared = set(map(id, model.parameters())) & set(map(id, result.parameters()))
+        return type(result) is type(model) or bool(shared)
     if samples.weights(result).keys() & samples.weights(model).keys():
         return True
-    members = [part for _, part in containers.entries(result, 100)] if depth else []
-    return any(_holds(member, model, depth - 1) for member in members)
+    members = containers.entries(result, 100)
+    return depth > 0 and any(_holds(member, model, depth - 1) for _, member in members)
 
 
 def _export(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -23,17 +23,15 @@ from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.frontend.progress import Progress
 from xla_magic.worker.hooks import Hook
+from xla_magic.worker.inspection import containers
 
 _FIRST_STEP = 2
-_MOST_FILES, _MOST_GROUPS = 200, 16
+_MOST_FILES = 200
+_MOST_GROUPS = 16
 _OF_THE_PROCESS = re.compile("time|seconds|elapsed|duration|pid", re.IGNORECASE)
-
-
-def install(patcher: Patcher) -> None:
-    patcher.wrap(catalog.SAVED_FILES, _save)
-    patcher.wrap(catalog.SAVED_SAFETENSORS, _save)
-    patcher.wrap(catalog.XLA_SAVE, _save_on_master)
-    patcher.wrap(catalog.XLA_REDUCTION, _reduce)
+"""The names of results that differ between processes by their nature."""
+_SHARD_CLASSES = {"DTensor", "FlatParameter"}
+_SHARD_ATTRIBUTES = {"_is_shard", "_is_sharded", "_fsdp_flattened"}
 
 
 class Observations(Hook):
@@ -43,14 +41,19 @@ class Observations(Hook):
         self._rank = rank
         self._reset()
 
+    @staticmethod
+    def install(patcher: Patcher) -> None:
+        patcher.wrap(catalog.SAVED_FILES, _save)
+        patcher.wrap(catalog.SAVED_SAFETENSORS, _save)
+        patcher.wrap(catalog.XLA_SAVE, _save_on_master)
+        patcher.wrap(catalog.XLA_REDUCTION, _reduce)
+
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         self._reset()
 
     def optimized(self, optimizer: Any, count: int) -> None:
         if count == 1 and len(self._groups) < _MOST_GROUPS:
-            if hasattr(
-                optimizer, "base_optimizer"
-            ):  # ZeRO: the one that stepped within has shards.
+            if hasattr(optimizer, "base_optimizer"):  # ZeRO's inner optimizer has only shards.
                 self._weights.clear()
             self._weights |= _shared_weights(optimizer, len(self._weights))
             self._groups += optimizer.param_groups
@@ -72,22 +75,23 @@ class Observations(Hook):
             self._send(None)
         self._reset()
 
-    def note_file(self, kind: dict[str, str], target: Any) -> None:
+    def note_file(self, files: dict[str, str], target: Any) -> None:
         path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
-        if isinstance(path, str | os.PathLike) and len(kind) < _MOST_FILES:
-            kind[phrases.nearby(os.path.abspath(os.fsdecode(path)))] = self._rank.place()
+        if isinstance(path, str | os.PathLike) and len(files) < _MOST_FILES:
+            files[phrases.nearby(os.path.abspath(os.fsdecode(path)))] = self._rank.place()
 
     def _reset(self) -> None:
         self.files: dict[str, str] = {}
         self.weight_files: dict[str, str] = {}
         self.unwritten: dict[str, str] = {}
-        self.reduces, self.saves = False, 0
+        self.reduces = False
+        self.saves = 0
         self._weights: dict[str, Any] = {}
         self._groups: list[dict[str, Any]] = []
         self._first_rates: list[float] = []
         self._due = _FIRST_STEP
         self._digest = ""
-        """Of the weights, if they have been read since the last message."""
+        """It is empty unless the weights have been read since the last message."""
 
     @property
     def _is_compared(self) -> bool:
@@ -104,7 +108,6 @@ class Observations(Hook):
             return
         if step is None or all(weight.is_cpu for weight in self._weights.values()):
             self._read_weights(is_end=step is None)
-        models, results = self._results() if step is None else ({}, {})
         observed = Observed(
             step,
             self._digest,
@@ -114,46 +117,40 @@ class Observations(Hook):
             self.files,
             self.weight_files,
             self.unwritten,
-            models,
-            results,
         )
+        if step is None:
+            self._add_results(observed)
         rank.channel.send(observed)
         self._digest = ""
 
-    def _results(self) -> tuple[dict[str, str], dict[str, str]]:
-        """After training, a rank's own loss or list of losses is what people mean to return."""
-        rank, models, others = self._rank, {}, {}
-        is_training = rank.hooks.find(Progress).updates > 0
-        has_scores = not is_training or rank.hooks.find(BatchChecks).has_evaluated_a_shard
-        for name in rank.job.outs:
-            value = rank.namespace.get(name)
+    def _add_results(self, observed: Observed) -> None:
+        for name in self._rank.job.outs:
+            value = self._rank.namespace.get(name)
             if weights := samples.smallest(samples.weights(value)):
-                models[name] = samples.digest(weights.values())
-            elif leaves := samples.leaves(value):
-                are_numbers = all(not getattr(leaf, "ndim", 0) for leaf in leaves)
-                is_own = (
-                    not has_scores
-                    or _OF_THE_PROCESS.search(name)
-                    or (is_training and "loss" in name)
-                )
-                if not (are_numbers and is_own):
-                    others[name] = samples.digest(leaves)
-        return models, others
+                observed.models[name] = samples.digest(weights.values())
+                continue
+            leaves = samples.leaves(value)
+            has_arrays = any(getattr(leaf, "ndim", 0) for leaf in leaves)
+            if has_arrays or (leaves and not self._may_differ(name)):
+                observed.results[name] = samples.digest(leaves)
+
+    def _may_differ(self, name: str) -> bool:
+        """After training, a rank's own loss or list of losses is what people mean to return."""
+        hooks = self._rank.hooks
+        if _OF_THE_PROCESS.search(name):
+            return True
+        is_score = hooks.find(BatchChecks).has_evaluated_a_shard and "loss" not in name
+        return hooks.find(Progress).updates > 0 and not is_score
 
 
 def _shared_weights(optimizer: Any, start: int) -> dict[str, Any]:
-    """The smallest of those that every rank should have whole."""
-    every = [weight for group in optimizer.param_groups for weight in group["params"]]
-    kinds = {type(weight).__name__ for weight in every}
-    marks = {name for weight in every for name in vars(weight)}
-    if kinds & {"DTensor", "FlatParameter"} or marks & {
-        "_is_shard",
-        "_is_sharded",
-        "_fsdp_flattened",
-    }:
-        return {}
-    smallest = sorted(every, key=lambda weight: weight.numel())[:2]
-    return {str(start + number): weight for number, weight in enumerate(smallest)}
+    """Give the two smallest weights, numbered from `start`, unless the ranks hold shards."""
+    weights = list(containers.parameters(optimizer))
+    for weight in weights:
+        if type(weight).__name__ in _SHARD_CLASSES or vars(weight).keys() & _SHARD_ATTRIBUTES:
+            return {}
+    weights.sort(key=lambda weight: weight.numel())
+    return {str(number): weight for number, weight in enumerate(weights[:2], start)}
 
 
 def _rates(groups: list[dict[str, Any]]) -> list[float]:
@@ -168,13 +165,13 @@ def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _note_save(saved: object = None, target: object = None, **options: object) -> None:
-    if (rank := context.find()) and not rank.is_child:
+    if rank := context.find_unforked():
         target = target or options.get("f") or options.get("filename")
-        own = rank.hooks.find(Observations)
-        own.saves += 1
-        own.note_file(own.files, target)
+        notes = rank.hooks.find(Observations)
+        notes.saves += 1
+        notes.note_file(notes.files, target)
         if samples.has_weights(saved):
-            own.note_file(own.weight_files, target)
+            notes.note_file(notes.weight_files, target)
 
 
 def _save_on_master(

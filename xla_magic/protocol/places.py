@@ -1,5 +1,6 @@
 """A stack as a list of places, which ranks send and reports show."""
 
+import itertools
 import linecache
 import os
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ class Place(Message):
 
 
 def outside_cells(path: str, line: int, function: str, folder: str) -> Place:
-    """`folder` is the notebook's, which is left out of the path."""
+    """Give the place of a line in a file. The notebook's `folder` is left out of its path."""
     if origins.is_users(path):
         short = path.removeprefix(folder + os.sep) if folder else path
         return Place(short, line, function, code_at(path, line), "user")
@@ -38,10 +39,11 @@ def code_at(path: str, line: int) -> str:
 
 def from_first_own(stack: list[Place]) -> list[Place]:
     """Drop the frames that only led up to the user's code."""
-    return stack[next((n for n, place in enumerate(stack) if place.kind != "library"), 0) :]
+    return list(itertools.dropwhile(lambda place: place.kind == "library", stack)) or stack
 
 
 def innermost_own(stack: Sequence[Place]) -> Place | None:
+    """Give the innermost place in the user's own code."""
     return next((place for place in reversed(stack) if place.kind != "library"), None)
 
 

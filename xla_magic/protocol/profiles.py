@@ -16,11 +16,11 @@ PARTS = {
 
 
 class Kind(StrEnum):
-    """Of a cost."""
+    """What a rank spent some time on. SHAPE to GENERATE are reasons for compiling again."""
 
     COMPILE = "compile"
     RECOMPILE = "recompile"
-    """For a reason that is not known."""
+    """It compiled again, for a reason that is not known."""
     SHAPE = "shape"
     LAST_BATCH = "last batch"
     NUMBER = "number"
@@ -81,9 +81,9 @@ Line = tuple[str, int]
 
 
 class Change(NamedTuple):
-    """Why a graph is a new one."""
+    """What made a graph differ from the one before, so that it was compiled again."""
 
     kind: Kind
     detail: str = ""
     lines: tuple[Line, ...] = ()
-    """Where, the likeliest first. Some may be a library's."""
+    """The lines that may be to blame, the likeliest first. Some may be a library's."""

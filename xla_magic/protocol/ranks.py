@@ -38,7 +38,7 @@ class Source(Message):
     """What other cells call this one in their tracebacks."""
     text: str
     flags: int = 0
-    """For the compiler: the notebook's `from __future__` imports."""
+    """The compiler's flags for the notebook's `from __future__` imports."""
     last_expression: int | None = None
     """Where in the text the expression starts whose value the cell shows."""
 
@@ -77,14 +77,18 @@ class Job(Message):
     item: int
     """Which item of --each, or -1."""
     generation: int
-    """Rises when kept ranks left a cell out of step, so that they form new groups."""
+    """It rises when kept ranks have left a cell out of step, so that they form new groups."""
     master: str
     """HOST:PORT for torch.distributed's store, which rank 0 serves."""
     item_label: str = ""
     trace: bool = False
     grace: float | None = None
     seconds_left: float | None = None
-    """Until the time limit."""
+    """How long it is until the time limit."""
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return self.outs + self.gathers
 
 
 class Reached(Message):
@@ -103,7 +107,7 @@ class Raised(Message):
 
 class Failed(Message):
     chain: list[Raised]
-    """Oldest first."""
+    """The exception and those that led to it, oldest first."""
     moment: float = 0
     """When it was caught, by the host's clock."""
     interrupted: bool = False
@@ -118,15 +122,15 @@ class Finished(Message):
     """The cell ran to its end, and the results, if any, were sent as chunks before this."""
 
     collectives: dict[str, int]
-    """How many it entered, by group."""
+    """How many collectives the rank entered, by group."""
     problems: dict[str, str] = field(default_factory=dict)
-    """Why each of these results is missing."""
+    """For each result that could not be sent, the reason."""
     value: dict[str, str] = field(default_factory=dict)
     """The last expression, as a MIME bundle."""
     names: list[str] = field(default_factory=list)
-    """Of the results that were sent."""
+    """The names of the results that were sent."""
     numbers: dict[str, float] = field(default_factory=dict)
-    """With --each: those that are single numbers, also within a dict."""
+    """With --each, the results that are single numbers, and the numbers in a result's dict."""
 
 
 class Rescued(Message):
@@ -140,6 +144,8 @@ class RescueAside(Message):
 
 
 class RescuingAside(Message):
+    """Says that the answer to RescueAside has begun, or has ended."""
+
     is_true: bool
 
 
@@ -154,7 +160,7 @@ class Compiling(Message):
 
 
 class NeedsGrace(Message):
-    """For the agent, in case the controller goes. None asks for the usual."""
+    """Tells the agent how long to let the rank save if the controller goes. None is the default."""
 
     seconds: float | None
 
@@ -187,7 +193,7 @@ class Idle(Message):
     released: list[int] = field(default_factory=list)
     """The ids of the notebook's objects whose counterparts it has let go of."""
     modules: list[str] = field(default_factory=list)
-    """The user's, as far as it has them."""
+    """The names of the user's modules that the rank has imported."""
 
 
 class Waiting(Message):
@@ -196,25 +202,25 @@ class Waiting(Message):
     group: str = ""
     members: list[int] = field(default_factory=list)
     operation: str = ""
-    """Empty where only the count is known, and the rank may have left again."""
+    """It is empty if only the count is known. The rank may then have left the collective again."""
     collectives: dict[str, int] = field(default_factory=dict)
     stack: list[Place] = field(default_factory=list)
 
 
 class Digest(Message):
-    """Of a loader's first batch, for the controller to compare between ranks."""
+    """The digest of a loader's first batch, which the controller compares between the ranks."""
 
     name: str
     digest: str
 
 
 class Observed(Message):
-    """What else it compares. Files go by their paths, each with the line that saved it."""
+    """A rank's weights, files and results at one step, which the controller compares."""
 
     step: int | None
-    """None at the end of the cell."""
+    """The optimizer's step, or None at the end of the cell."""
     weights: str
-    """A digest of a few, after the number of the step at which they were read. Empty if none."""
+    """The step at which a few weights were read, a space, and their digest. It may be empty."""
     rates: list[float]
     reduces: bool
     reads: dict[str, int]
@@ -222,15 +228,15 @@ class Observed(Message):
     files: dict[str, str]
     weight_files: dict[str, str]
     unwritten: dict[str, str]
-    """Those that xm.save left to the master."""
-    models: dict[str, str]
-    results: dict[str, str]
+    """The files that xm.save left to the master. All three map a path to the line that saved it."""
+    models: dict[str, str] = field(default_factory=dict)
+    results: dict[str, str] = field(default_factory=dict)
     """Digests of the --out values that are models, and of the others."""
 
 
 class Compiled(Message):
     seconds: dict[str, float]
-    """By the hash of each graph that this job compiled, and fresh ranks would compile again."""
+    """How long each graph took, by its hash. Only those that fresh ranks would compile again."""
 
 
 class Where(Message):

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
+from xla_magic.protocol.events import Notice
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.profiles import Kind
-
-if TYPE_CHECKING:
-    from xla_magic.checks.mistakes import Mistake
 
 T = TypeVar("T")
 
@@ -28,8 +26,8 @@ class RankServices(Protocol):
     def active(self) -> Sequence[int]:
         """The ranks that run this cell."""
 
-    def warn(self, text: str, mistake: Mistake | None = None, about: str = "") -> None:
-        """Of a mistake's warnings that are `about` the same thing, a run shows the first."""
+    def warn(self, warning: Notice | str, mistake: Any = None, about: str = "") -> None:
+        """Show a warning once in a cell. One that has a name comes from checks/mistakes.py."""
 
     def variables(self) -> list[object]:
         """Give the values of the cell's globals."""
@@ -49,22 +47,22 @@ class RankServices(Protocol):
     def collective(
         self, members: Sequence[int], operation: str, *, holds_gil: bool = False
     ) -> AbstractContextManager[int]:
-        """Surround a wait for other ranks. Gives the collective's number in its group."""
+        """Surround a wait for other ranks. Give the collective's number in its group."""
 
     def place(self) -> str:
-        """The user's line that is running."""
+        """Describe the user's line that is running."""
 
     def timed(self, kind: Kind, call: Callable[[], T], tensors: list[Any] | None = None) -> T:
-        """A READ runs the graph of `tensors`, and a DEVICE without any runs all that is pending."""
+        """Make a call that waits, and count its time. See `Clock.time` for `tensors`."""
 
     def note_upload(self, caller: FrameType, tensor: Any) -> None:
-        """This frame has moved the tensor to the device."""
+        """Say that this frame has moved the tensor to the device."""
 
     def device_read(self) -> None:
-        """The cell has just waited for a value from the device."""
+        """Say that the cell has just waited for a value from the device."""
 
     def stepped(self) -> None:
-        """A training step has ended."""
+        """Say that a training step has ended."""
 
 
 CurrentRank = Callable[[], RankServices]
@@ -72,13 +70,13 @@ CurrentRank = Callable[[], RankServices]
 
 
 class TrainerServices(Protocol):
-    """For one call of a library's trainer."""
+    """Lets one call of a library's trainer stop in order, on all ranks together."""
 
     def must_stop(self) -> bool:
         """Ask after each step. All ranks get a yes at the same step, and must then save."""
 
     def stop(self, text: str) -> NoReturn:
-        """`text` says what was saved, and how to go on."""
+        """End the cell. `text` says what was saved, and how to go on."""
 
     def close(self) -> None: ...
 

@@ -11,7 +11,6 @@ from typing import Any, Protocol, TypeVar
 
 from xla_magic import phrases
 from xla_magic.backends.runtime import RankDevice, Runtime
-from xla_magic.checks.mistakes import Mistake
 from xla_magic.protocol import places
 from xla_magic.protocol.events import Notice
 from xla_magic.protocol.hosts import ProcessPlan
@@ -41,6 +40,12 @@ def find() -> RankContext | None:
     return getattr(local, "rank", everyone[0]) if everyone else None
 
 
+def find_unforked() -> RankContext | None:
+    """Give the calling thread's rank, but None in a fork of it, such as a DataLoader worker."""
+    rank = find()
+    return rank if rank and not rank.is_child else None
+
+
 def current() -> RankContext:
     rank = find()
     if rank is None:
@@ -49,13 +54,13 @@ def current() -> RankContext:
 
 
 def hook(kind: type[H]) -> H | None:
-    """The calling thread's rank's, for patches and for the functions that a cell calls."""
+    """Give the calling rank's hook of this class, or None outside a rank or if it has none."""
     rank = find()
     return rank.hooks.get(kind) if rank else None
 
 
 class RankContext:
-    """It is the RankServices of its runtime."""
+    """One rank. It is also the `RankServices` of its runtime, which documents those methods."""
 
     rank_device: RankDevice
     job: Job
@@ -71,7 +76,9 @@ class RankContext:
         hooks: Iterable[Callable[[RankContext], Hook]],
     ) -> None:
         """`output` and `channel` are descriptors."""
-        self.runtime, self.plan, self.output = runtime, plan, output
+        self.runtime = runtime
+        self.plan = plan
+        self.output = output
         self.module = types.ModuleType("__main__")
         # A spawned DataLoader worker does not run a main module of this name again.
         self.module.__spec__ = ModuleSpec("__main__", None)
@@ -83,7 +90,7 @@ class RankContext:
         self.thread = threading.main_thread()
         self.channel = Channel(channel, lambda: self.channel.send(Stack(self.stack())))
         self.is_interruptible = self.is_interrupted = False
-        self._warned: set[str] = set()
+        self._warned: set[object] = set()
         self.count_collectives(lambda: 0)
         self.hooks = Hooks([make(self) for make in hooks], self.warn)
 
@@ -107,9 +114,14 @@ class RankContext:
 
     def begin(self, job: Job) -> None:
         self.job = job
-        self.cells.running, self.cells.folder = job.path, job.environment.cwd
+        self.cells.running = job.path
+        self.cells.folder = job.environment.cwd
         self._warned.clear()
-        self.is_interrupted, self.is_interruptible = False, True
+        self.allow_interrupt()
+
+    def allow_interrupt(self) -> None:
+        self.is_interrupted = False
+        self.is_interruptible = True
 
     def count_collectives(self, in_default_group: Callable[[], int]) -> None:
         """Start counting afresh."""
@@ -118,7 +130,7 @@ class RankContext:
         )
 
     def take_interrupt(self) -> bool:
-        """Whether to raise KeyboardInterrupt: once a cell, so that `finally` blocks can run."""
+        """Say whether to raise KeyboardInterrupt. It is once a cell, so `finally` blocks run."""
         if not self.is_interruptible or self.is_interrupted:
             return False
         self.is_interrupted = True
@@ -128,13 +140,16 @@ class RankContext:
     def stack(self) -> list[Place]:
         return self.cells.places(reversed(frames.of(self.thread.ident)))
 
-    def warn(self, text: str, mistake: Mistake | None = None, about: str = "") -> None:
-        if (key := f"{mistake} {about}" if about else text) not in self._warned:
+    def warn(self, warning: Notice | str, mistake: Any = None, about: str = "") -> None:
+        if isinstance(warning, str):
+            warning = mistake.warning(warning, about) if mistake else Notice(warning)
+        key = (warning.name, warning.about or warning.text)
+        if key not in self._warned:
             self._warned.add(key)
-            self.channel.send(mistake.warning(text, about) if mistake else Notice(text))
+            self.channel.send(warning)
 
     def variables(self) -> list[object]:
-        """Not a function's locals: reading those makes Python keep a copy, and its tensors."""
+        """Leave out locals, since reading them makes Python keep a copy, and so their tensors."""
         return list(self.namespace.values())
 
     def put(self, key: str, value: bytes) -> None:

@@ -14,8 +14,7 @@ from xla_magic.worker.frontend import progress, prompts, rich_output
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing import clock, traces
 
-MakeHook = Callable[[RankContext], Hook]
-_HOOKS: tuple[MakeHook, ...] = (
+_HOOKS = (
     prompts.Prompts,
     orderly_stop.OrderlyStop,
     peers.PeerGroups,
@@ -24,22 +23,21 @@ _HOOKS: tuple[MakeHook, ...] = (
     user_modules.EditedModules,
     rich_output.Figures,
 )
-_MONITORS_HOOKS: tuple[MakeHook, ...] = (
-    clock.Clock,
-    traces.Traces,
+_CHECKS = (
     batches.BatchChecks,
     models.ModelChecks,
     lost_writes.LostWrites,
     observations.Observations,
 )
+"""Every check for mistakes that is a hook. With the profiler, they are the monitor."""
 _WITH_PATCHES = (calls, notebook_code, progress, prompts, rich_output, trainers, user_modules)
-_MONITORS_WITH_PATCHES = (batches, models, observations)
 
 
-def hooks(*, has_monitor: bool) -> tuple[MakeHook, ...]:
+def hooks(*, has_monitor: bool) -> tuple[Callable[[RankContext], Hook], ...]:
     """Progress comes last, since it reports what the monitor has found."""
-    monitors = _MONITORS_HOOKS if has_monitor else ()
-    return (*_HOOKS, *monitors, progress.Progress)
+    if has_monitor:
+        return (*_HOOKS, clock.Clock, traces.Traces, *_CHECKS, progress.Progress)
+    return (*_HOOKS, progress.Progress)
 
 
 def install(patcher: Patcher) -> None:
@@ -54,6 +52,6 @@ def install(patcher: Patcher) -> None:
 
 
 def install_monitor(patcher: Patcher) -> None:
-    for module in _MONITORS_WITH_PATCHES:
-        module.install(patcher)
+    for check in _CHECKS:
+        check.install(patcher)
     optuna.install(patcher, context.current)

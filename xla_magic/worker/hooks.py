@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from xla_magic import diagnostics, watching
+from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.ranks import Job
 from xla_magic.state.payload import Payload
 
@@ -18,11 +19,15 @@ from xla_magic.state.payload import Payload
 class Hook:
     """Each rank has an instance of its own, which lasts as long as the rank."""
 
+    @staticmethod
+    def install(patcher: Patcher) -> None:
+        """Apply the patches that this hook needs. It is called once, in the fork server."""
+
     def job_started(self, job: Job) -> None:
-        """Also on a rank that --ranks leaves out, which gets none of the other calls."""
+        """A job has come. A rank that --ranks leaves out gets this call, and none of the others."""
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
-        """`variables` are those that came with this job."""
+        """The user's code is about to run. `variables` are those that came with this job."""
 
     def stepped(self) -> None:
         """A training step has ended. It must be quick."""
@@ -61,13 +66,13 @@ class Hooks:
         self._listeners: dict[str, list[Callable[..., None]]] = {}
         self._is_in_cell = self._has_run_cell = False
         self.at_cell_end: list[Callable[[], None]] = []
-        """For what the cell's own objects have left to say."""
+        """These are called once, when the cell ends. They let its objects give a last warning."""
 
     def find(self, kind: type[H]) -> H:
         return self._by_class[kind]  # type: ignore[return-value]
 
     def get(self, kind: type[H]) -> H | None:
-        """For the hooks of the monitor, which may be off."""
+        """Give None for a hook of the monitor when that is off."""
         return self._by_class.get(kind)  # type: ignore[return-value]
 
     def job_started(self, job: Job) -> None:
@@ -101,8 +106,9 @@ class Hooks:
             self.at_cell_end.pop()()
 
     def job_ended(self, error: BaseException | None) -> None:
-        has_run, self._is_in_cell, self._has_run_cell = self._has_run_cell, False, False
-        if has_run:
+        self._is_in_cell = False
+        if self._has_run_cell:
+            self._has_run_cell = False
             self._call("job_ended", error)
 
     def failure_reported(self) -> None:
@@ -110,11 +116,11 @@ class Hooks:
 
     def _call(self, name: str, *arguments: object) -> None:
         if name not in self._listeners:  # Most hooks have nothing to do at most moments.
-            hooks = self._by_class.values()
-            overriding = [
-                hook for hook in hooks if getattr(type(hook), name) is not vars(Hook)[name]
+            self._listeners[name] = [
+                getattr(hook, name)
+                for kind, hook in self._by_class.items()
+                if getattr(kind, name) is not getattr(Hook, name)
             ]
-            self._listeners[name] = [getattr(hook, name) for hook in overriding]
         for method in self._listeners[name]:
             try:
                 method(*arguments)
@@ -122,7 +128,6 @@ class Hooks:
                 if watching.is_from_device(error):
                     raise
                 diagnostics.note_error(error)
-                hook, kind = method.__qualname__.partition(".")[0], type(error).__name__
-                self._warn(
-                    f"xla_magic's {hook} raised {kind}. The cell's results are not affected."
-                )
+                hook = method.__qualname__.partition(".")[0]
+                problem = f"xla_magic's {hook} raised {type(error).__name__}."
+                self._warn(f"{problem} The cell's results are not affected.")

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from xla_magic.checks.mistakes import Mistake
+from xla_magic.checks import mistakes
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import CurrentRank
@@ -23,12 +23,7 @@ def warn_of_reuse(patcher: Patcher, services: CurrentRank) -> None:
     def begin(original: Original, batches: Any) -> Any:
         with harmlessly:
             if batches._loader in ended:
-                services().warn(
-                    f"This loop gets no batches ({services().place()}), since a ParallelLoader "
-                    "serves one pass only. Use MpDeviceLoader(loader, device), which begins again "
-                    "each epoch.",
-                    Mistake.EMPTY_LOADER,
-                )
+                services().warn(mistakes.EMPTY_LOADER.warning(place=services().place()))
         return original(batches)
 
     def take(original: Original, batches: Any) -> Any:
@@ -52,10 +47,14 @@ def _load(original: Original, prefetcher: Any) -> None:
 
 
 class _Guarded:
-    """Its thread would print the error and end the pass. The cell raises what is in `errors`."""
+    """Puts a loader's error into `errors`, from where the cell raises it.
+
+    Without this, the prefetching thread would only print the error, and end the pass.
+    """
 
     def __init__(self, loader: Any, errors: Any) -> None:
-        self._loader, self._errors = loader, errors
+        self._loader = loader
+        self._errors = errors
 
     def __len__(self) -> int:
         return len(self._loader)

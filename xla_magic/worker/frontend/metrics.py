@@ -6,7 +6,6 @@ Reading a lazy XLA scalar would run its graph early, so it waits for the step th
 from __future__ import annotations
 
 import collections
-import math
 import numbers
 import sys
 import time
@@ -24,8 +23,9 @@ _MOST_IN_A_MESSAGE = 5000
 
 
 Call = tuple[int, int, dict[str, Any]]
-"""Its number, the step, and the values. It stays whole, since one of them may be the others' x."""
+"""One call of log(): its number, the step, and its values. One of them may be the others' x."""
 History = dict[str, tuple["array[float]", "array[int]", "array[int]"]]
+"""For each curve: its values, the numbers of their calls, and their steps."""
 
 
 class Metrics:
@@ -33,7 +33,7 @@ class Metrics:
         self._scalars = scalars
         self._ready: collections.deque[Call] = collections.deque()
         self._waiting: list[Call] = []
-        """Some of their values are Scalars."""
+        """The calls with a value that is still on the device, and all that came after one."""
         self._old = 0
         """How many of those waiting were logged before the last step but one."""
         self._read_at = 0.0
@@ -47,13 +47,19 @@ class Metrics:
         waits = bool(self._waiting)
         for name, value in values.items():
             number = value if type(value) is float else as_number(name, value)
-            kept[str(name)] = self._scalars.keep(value.detach()) if number is None else number
-            waits |= number is None
+            if number is None:
+                kept[str(name)] = self._scalars.keep(value.detach())
+                waits = True
+            else:
+                kept[str(name)] = number
         if self.is_muted:
             return
         self.calls += 1
-        (self._waiting if waits else self._ready).append((self.calls, step, kept))
-        if waits and len(self._waiting) % _MOST_WAITING == 0:  # A loop with no step, as on CUDA.
+        if not waits:
+            self._ready.append((self.calls, step, kept))
+            return
+        self._waiting.append((self.calls, step, kept))
+        if len(self._waiting) % _MOST_WAITING == 0:  # A loop with no step, as on CUDA.
             self.collect()
 
     def replay(self, history: History) -> None:
@@ -72,13 +78,15 @@ class Metrics:
         self._old = len(self._waiting)
 
     def collect(self, count: int | None = None, *, at_end: bool = False) -> None:
+        """Read the first `count` waiting calls, or all, as far as they have been computed."""
         self._read_at = time.monotonic()
-        done, scalars = [], []
+        done = []
+        scalars = []
         for call in self._waiting[:count]:
-            own = [value for value in call[2].values() if type(value) is Scalar]
-            if all(map(self._scalars.is_computed, own)):
+            on_device = [value for value in call[2].values() if type(value) is Scalar]
+            if all(map(self._scalars.is_computed, on_device)):
                 done.append(call)
-                scalars += own
+                scalars += on_device
             elif not at_end:
                 break
         del self._waiting[: len(done)]
@@ -88,25 +96,30 @@ class Metrics:
         self._ready.extend(done)
 
     def take(self) -> Iterator[Logged]:
-        for start in range(len(self._ready), 0, -_MOST_IN_A_MESSAGE):
+        """Give the calls that are ready as messages. The cell may add more meanwhile."""
+        for left in range(len(self._ready), 0, -_MOST_IN_A_MESSAGE):
             logged = Logged(*(collections.defaultdict[str, Any](list) for _ in range(3)))
-            for _ in range(min(start, _MOST_IN_A_MESSAGE)):
-                call, step, own_values = self._ready.popleft()
-                for name, value in own_values.items():
+            for _ in range(min(left, _MOST_IN_A_MESSAGE)):
+                call, step, values = self._ready.popleft()
+                for name, value in values.items():
                     logged.values[name].append(value.value if type(value) is Scalar else value)
                     logged.calls[name].append(call)
                     logged.steps[name].append(step)
             if self.history is not None:
-                for name, values in logged.values.items():
-                    own = self.history.setdefault(name, (array("d"), array("q"), array("q")))
-                    own[0].extend(values)
-                    own[1].extend(logged.calls[name])
-                    own[2].extend(logged.steps[name])
+                _extend(self.history, logged)
             yield logged
 
 
+def _extend(history: History, logged: Logged) -> None:
+    for name in logged.values:
+        values, calls, steps = history.setdefault(name, (array("d"), array("q"), array("q")))
+        values.extend(logged.values[name])
+        calls.extend(logged.calls[name])
+        steps.extend(logged.steps[name])
+
+
 def as_number(name: str, value: Any) -> float | None:
-    """The value as a float, or None for a scalar on an accelerator."""
+    """Give the value as a float, or None for a scalar on an accelerator."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         if value.numel() == 1 and not value.is_complex():
@@ -120,11 +133,3 @@ def as_number(name: str, value: Any) -> float | None:
         kind = type(value).__name__
     fix = "Log its .mean()" if hasattr(value, "mean") else "Give each number its own name"
     raise TypeError(f"log() takes single numbers, but `{name}` is a {kind}. {fix}.")
-
-
-def first_not_finite(name: str, values: list[float]) -> int | None:
-    """A best score so far may well begin as infinite."""
-    if math.isfinite(sum(values)):
-        return None
-    is_wrong = math.isnan if "best" in name else lambda value: not math.isfinite(value)
-    return next((index for index, value in enumerate(values) if is_wrong(value)), None)

@@ -15,22 +15,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from xla_magic import system
-from xla_magic.checks.mistakes import Mistake
+from xla_magic.checks import curves
 from xla_magic.integrations.bars import Bars
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Patcher
-from xla_magic.protocol.events import Logged, Pulse
+from xla_magic.protocol.events import Pulse
 from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
-from xla_magic.worker.frontend.metrics import History, Metrics, first_not_finite
+from xla_magic.worker.frontend.metrics import History, Metrics
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing.clock import Clock
 
 _BEAT_SECONDS = 0.25
 _BEATS_A_REPORT = 2
 _PROFILE_SECONDS = 1.9
+_MEBIBYTE = 1 << 20
 
 
 def install(patcher: Patcher) -> None:
@@ -38,7 +39,9 @@ def install(patcher: Patcher) -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     def after_step(optimizer: Any, *_: object) -> None:
-        if not torch.compiler.is_compiling() and (rank := context.find()):
+        if torch.compiler.is_compiling():
+            return
+        if rank := context.find():
             rank.hooks.optimized(optimizer, rank.hooks.find(Progress).count_update(optimizer))
             rank.runtime.optimized(optimizer)
 
@@ -98,7 +101,7 @@ class Progress(Hook):
 
     @property
     def step(self) -> int:
-        """The optimizer's, counting on from a checkpoint's."""
+        """The optimizer's step, counting on from a checkpoint's."""
         return self.earlier_updates + self.updates
 
     def log(self, values: Mapping[str, Any]) -> None:
@@ -107,10 +110,11 @@ class Progress(Hook):
         self.metrics.add(values, self.step)
 
     def keep_history(self, *, is_muted: bool = False) -> None:
-        """From now on. While a resumed loop repeats code on its way, log() is muted."""
+        """Keep the points for a checkpoint from now on. A resumed loop mutes what it repeats."""
         with self._lock:
             self._send()
-            self.metrics.history, self.metrics.is_muted = {}, is_muted
+            self.metrics.history = {}
+            self.metrics.is_muted = is_muted
 
     def history(self) -> tuple[History, int]:
         with self._lock:
@@ -121,8 +125,9 @@ class Progress(Hook):
     def restore_history(self, saved: tuple[History, int] | None) -> None:
         self.keep_history()
         if saved:
-            self.metrics.replay(saved[0])
-            self.earlier_updates = saved[1] - self.updates
+            history, step = saved
+            self.metrics.replay(history)
+            self.earlier_updates = step - self.updates
 
     def _reset(self) -> None:
         self.bars = Bars(lambda: self.updates)
@@ -132,36 +137,28 @@ class Progress(Hook):
         self._places = {}
         """Where each name was first logged."""
         self._beats = itertools.count()
-        self._sent, self._profile_due = Pulse(), _PROFILE_SECONDS / 2
+        self._sent = Pulse()
+        self._profile_due = _PROFILE_SECONDS / 2
 
     def _beat(self) -> None:
         while self._running.wait():
-            if not self._resting.wait(_BEAT_SECONDS):
-                with self._lock, harmlessly:
-                    if self._running.is_set():
-                        if next(self._beats) % _BEATS_A_REPORT == 0:
-                            self._send()
-                        self._rank.collectives.poll()
-
-    def _check_finite(self, logged: Logged) -> None:
-        for name, values in logged.values.items():
-            index = first_not_finite(name, values)
-            if index is None:
+            if self._resting.wait(_BEAT_SECONDS):
                 continue
-            step = logged.steps[name][index]
-            when = f"step {step}" if self.step else f"call {logged.calls[name][index]} of log()"
-            where = f" ({self._places[name]})" if name in self._places else ""
-            self._rank.warn(
-                f"`{name}` is {values[index]} at {when} on rank {self._rank.number}{where}. "
-                "Lower the learning rate, or look for a division by 0 or NaN in the data.",
-                Mistake.NOT_FINITE,
-                name,
-            )
+            with self._lock, harmlessly:
+                if self._running.is_set():
+                    if next(self._beats) % _BEATS_A_REPORT == 0:
+                        self._send()
+                    self._rank.collectives.poll()
 
     def _send_numbers(self) -> None:
+        rank = self._rank
         for logged in self.metrics.take():
-            self._rank.channel.send(logged)
-            self._check_finite(logged)
+            rank.channel.send(logged)
+            has_steps = self.step > 0
+            for warning in curves.not_finite(
+                logged, rank.number, self._places, has_steps=has_steps
+            ):
+                rank.warn(warning)
 
     def _send(self) -> None:
         rank = self._rank
@@ -174,7 +171,7 @@ class Progress(Hook):
             compile_seconds=max(now.compile_seconds - self._before.compile_seconds, 0),
         )
         grown = max(system.own_memory() - self._inherited, 0)
-        pulse = Pulse(self.bars.read(), health, grown >> 20 << 20)
+        pulse = Pulse(self.bars.read(), health, grown - grown % _MEBIBYTE)
         if clock := rank.hooks.get(Clock):
             with harmlessly:
                 pulse = self._with_times(pulse, clock)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import itertools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from xla_magic.state.edits import kinds
 
 
-def entries(value: Any, most: int) -> list[tuple[Any, Any]]:
+def entries(value: Any, most: int | None = None) -> list[tuple[Any, Any]]:
     """Give the first keys and values of a dict, list or tuple as stored. Else give none."""
     kind = type(value)
     if issubclass(kind, collections.UserDict):  # As a tokenizer's batch is.
@@ -21,6 +22,11 @@ def entries(value: Any, most: int) -> list[tuple[Any, Any]]:
         if issubclass(kind, base):
             return list(enumerate(itertools.islice(base.__iter__(value), most)))
     return []
+
+
+def parameters(optimizer: Any) -> Iterator[Any]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
 
 
 def is_tensor(value: Any) -> bool:

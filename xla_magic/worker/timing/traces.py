@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,11 +14,12 @@ from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing.clock import Clock
 
-_WARM_STEPS, _TRACED_STEPS = 2, 4
+_WARM_STEPS = 2
+_TRACED_STEPS = 4
 
 
 class Traces(Hook):
-    """A profiler covers a whole process, and the first of each host runs one."""
+    """A profiler covers a whole process, so only the first rank of each host runs one."""
 
     def __init__(self, rank: RankContext) -> None:
         self._rank = rank
@@ -28,32 +28,32 @@ class Traces(Hook):
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         is_first = self._rank.rank_device.local_rank == 0
-        self._steps_left = _TRACED_STEPS * (self._rank.job.trace and is_first)
+        self._steps_left = _TRACED_STEPS if self._rank.job.trace and is_first else 0
 
     def stepped(self) -> None:
         if self._stop:
             self._steps_left -= 1
             if not self._steps_left:
-                self._finish()
+                self._finish(self._stop)
         elif self._steps_left and self._rank.hooks.find(Clock).warm_steps >= _WARM_STEPS:
             self._folder = tempfile.TemporaryDirectory()
             self._stop = self._rank.runtime.start_trace(self._folder.name)
 
     def cell_ended(self) -> None:
         if self._stop:
-            self._finish()
+            self._finish(self._stop)
         elif self._steps_left:
             self._rank.warn(
                 "--trace recorded nothing, since the cell took too few steps without compiling."
             )
 
-    def _finish(self) -> None:
-        stop, self._stop, self._steps_left = self._stop, None, 0
+    def _finish(self, stop: Callable[[], object]) -> None:
+        self._stop = None
+        self._steps_left = 0
         with self._folder as folder:
-            if stop:
-                stop()
+            stop()
             for number, path in enumerate(Path(folder).rglob("*.xplane.pb")):
                 name = f"host-{self._rank.plan.host}-{number}.xplane.pb"
                 with path.open("rb") as file:
-                    for data in iter(functools.partial(file.read, CHUNK_BYTES), b""):
+                    while data := file.read(CHUNK_BYTES):
                         self._rank.channel.send(TraceFile(name, data))
