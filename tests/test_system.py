@@ -10,7 +10,7 @@ MIB = 1 << 20
 def test_huge_pages_keep_the_memory_and_fill_none_that_was_unused(monkeypatch):
     used, unused = (mmap.mmap(-1, 8 * MIB, mmap.MAP_PRIVATE) for _ in range(2))
     used.write(contents := os.urandom(8 * MIB))
-    starts = [ctypes.addressof(ctypes.c_char.from_buffer(own)) for own in (used, unused)]
+    starts = [ctypes.addressof(ctypes.c_char.from_buffer(area)) for area in (used, unused)]
     maps = "".join(f"{start:x}-{start + 8 * MIB:x} rw-p 0 00:00 0\n" for start in starts)
     with monkeypatch.context() as patch:
         patch.setattr(system, "read", lambda _: maps)  # Leave pytest's own memory alone.

@@ -15,11 +15,11 @@ from types import FrameType, TracebackType
 
 _MOST_ENTRIES = 200
 _counts: dict[str, int] = {}
-"""It takes no lock, since signal handlers and forks add to it too."""
+"""How often each entry was noted. It has no lock, since signal handlers and forks add to it too."""
 
 
 class suppress(contextlib.suppress):
-    """As contextlib's, and notes what it hid."""
+    """Works as contextlib.suppress does, and notes each error that it hides."""
 
     def __exit__(
         self,
@@ -35,10 +35,12 @@ class suppress(contextlib.suppress):
 
 def note_error(error: BaseException) -> None:
     places = [_place(*entry) for entry in traceback.walk_tb(error.__traceback__)] or ["?"]
-    number = error.errno if isinstance(error, OSError) else None
-    code = f" {errno.errorcode.get(number, '')}" if isinstance(number, int) else ""
-    origin = f" from {places[-1]}" if len(places) > 1 else ""
-    note(f"{places[0]} went on after {type(error).__name__}{code}{origin}")
+    text = f"{places[0]} went on after {type(error).__name__}"
+    if isinstance(error, OSError) and isinstance(error.errno, int):
+        text += f" {errno.errorcode.get(error.errno, '')}"
+    if len(places) > 1:
+        text += f" from {places[-1]}"
+    note(text)
 
 
 def note(text: str) -> None:
@@ -47,9 +49,12 @@ def note(text: str) -> None:
 
 
 def take() -> list[str]:
-    """The entries since the last call, oldest first, with repeats counted."""
-    counts = [(text, _counts.pop(text, 0)) for text in list(_counts)]
-    return [f"{text} ({count} times)" if count > 1 else text for text, count in counts if count]
+    """Remove and return the entries so far, oldest first, with repeats counted."""
+    entries = []
+    for text in list(_counts):
+        if count := _counts.pop(text, 0):  # Another thread may have taken it.
+            entries.append(f"{text} ({count} times)" if count > 1 else text)
+    return entries
 
 
 def _place(frame: FrameType, line: int) -> str:

@@ -55,9 +55,9 @@ def _installed_in(folder: str, _modified: int) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=8192)
 def is_ours(path: str) -> bool:
-    """Also in the copy of this package on another host."""
-    _, found, inside = path.rpartition(f"{os.sep}xla_magic{os.sep}")
-    return path.startswith(OURS) or bool(found and os.path.isfile(OURS + inside))
+    """Say whether the file is xla_magic's, here or in the copy of it on another host."""
+    _, package, inside = path.rpartition(f"{os.sep}xla_magic{os.sep}")
+    return path.startswith(OURS) or bool(package and os.path.isfile(OURS + inside))
 
 
 def holds_packages(folder: str) -> bool:
@@ -65,9 +65,11 @@ def holds_packages(folder: str) -> bool:
 
 
 def within_library(path: str) -> str:
-    """Shortens `/usr/lib/python3/dist-packages/a/b.py` to `a/b.py`."""
+    """Shorten `/usr/lib/python3/dist-packages/a/b.py` to `a/b.py`."""
     short = _PACKAGES.split(path)[-1].removeprefix(STDLIB)
-    return (_within_distribution(path) or path) if short == path else short
+    if short != path:
+        return short
+    return _within_distribution(path) or path
 
 
 def is_users_module(module: object) -> bool:
@@ -77,7 +79,7 @@ def is_users_module(module: object) -> bool:
 
 
 def is_users_definition(definition: type | FunctionType) -> bool:
-    """Whether the notebook or one of the user's modules made this class or function."""
+    """Say whether the notebook or one of the user's modules made this class or function."""
     if isinstance(definition, FunctionType):
         name = definition.__globals__.get("__name__")
     else:
@@ -86,8 +88,7 @@ def is_users_definition(definition: type | FunctionType) -> bool:
 
 
 def users_modules() -> dict[str, ModuleType]:
-    """Those that are imported, apart from the main one."""
-    loaded = list(sys.modules.items())
-    return {
-        name: module for name, module in loaded if name != "__main__" and is_users_module(module)
-    }
+    """Return the user's modules that are imported, apart from the notebook itself."""
+    modules = sys.modules.copy()  # Another thread may be importing.
+    modules.pop("__main__", None)
+    return {name: module for name, module in modules.items() if is_users_module(module)}

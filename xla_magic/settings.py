@@ -56,5 +56,5 @@ def has_monitor(env: Mapping[str, str]) -> bool:
 
 
 def ignored(env: Mapping[str, str]) -> list[str]:
-    """The names of the warnings that no run is to show."""
+    """Name the warnings that no run is to show."""
     return env.get("XLA_MAGIC_IGNORE", "").replace(",", " ").split()

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import glob
 import mmap
 import os
+import re
 import signal
 import socket
 import struct
@@ -27,8 +29,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MADV_COLLAPSE = 25
 _HUGE_PAGE = 2 << 20
 _SIOCGIFADDR = 0x8915
-_IS_OWN_PAGE = bytes(bool(flags & 0xC0) and not flags & 0x20 for flags in range(256))
-"""By the top byte of a pagemap entry: present or swapped, and not a file's."""
+_IS_PRIVATE_PAGE = bytes(bool(flags & 0xC0) and not flags & 0x20 for flags in range(256))
+"""Maps the top byte of a pagemap entry to 1 if the page is present or swapped, and no file's."""
 _MARK = "xla-magic: "
 _VMSTAT = Path("/proc/vmstat")
 _CGROUP = Path("/sys/fs/cgroup")
@@ -51,11 +53,8 @@ def adopt_orphans() -> None:
 
 def children(pid: int) -> list[int]:
     if LINUX and os.path.exists("/proc/thread-self/children"):
-        try:
-            tasks = os.listdir(f"/proc/{pid}/task")
-        except OSError:
-            return []
-        return [int(n) for task in tasks for n in read(f"/proc/{pid}/task/{task}/children").split()]
+        lists = glob.glob(f"/proc/{pid}/task/*/children")
+        return [int(child) for path in lists for child in read(path).split()]
     import psutil
 
     try:
@@ -84,9 +83,9 @@ def send_signal(pid: int, number: int) -> None:
 
 
 def is_running(pid: int) -> bool:
-    """A zombie is not."""
+    """Say whether the process exists and is no zombie."""
     if LINUX:
-        return read(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("", "Z", "X")
+        return _state(f"/proc/{pid}") not in ("", "Z", "X")
     import psutil
 
     try:
@@ -96,15 +95,18 @@ def is_running(pid: int) -> bool:
 
 
 def is_sleeping(thread: int) -> bool:
-    """Whether this thread of this process waits for something. No, where that cannot be seen."""
-    return read(f"/proc/self/task/{thread}/stat").rpartition(") ")[2][:1] == "S"
+    """Say whether a thread of this process waits for something. Say no where that is hidden."""
+    return _state(f"/proc/self/task/{thread}") == "S"
+
+
+def _state(folder: str) -> str:
+    """Read the letter that follows the command's name, which may itself hold a parenthesis."""
+    return read(f"{folder}/stat").rpartition(") ")[2][:1]
 
 
 def widen_pipe(descriptor: int) -> None:
     """Let a rank print a megabyte before it has to wait for the reader."""
     if LINUX:
-        import fcntl
-
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1 << 20)
 
@@ -113,16 +115,15 @@ class SharedFile:
     """A file that this user's other processes can map by `path`, outside /dev/shm's limit."""
 
     def __init__(self) -> None:
-        self._named = not LINUX
-        if self._named:
-            descriptor, self.path = tempfile.mkstemp(prefix="xla-magic-")
-        else:
+        if LINUX:
             descriptor = os.memfd_create("xla-magic")
             self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        else:
+            descriptor, self.path = tempfile.mkstemp(prefix="xla-magic-")
         self.file = os.fdopen(descriptor, "w+b")
 
     def close(self) -> None:
-        if self._named and not self.file.closed:
+        if not LINUX and not self.file.closed:
             os.unlink(self.path)
         self.file.close()
 
@@ -136,8 +137,6 @@ def lock(descriptor: int, *, shared: bool = False) -> None:
     Raises:
         BlockingIOError: Someone else has the lock.
     """
-    import fcntl
-
     if LINUX:
         whole = struct.pack("hhqqi4x", fcntl.F_RDLCK if shared else fcntl.F_WRLCK, 0, 0, 0, 0)
         fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, whole)
@@ -150,14 +149,14 @@ def cores() -> int:
 
 
 def interface_of(address: str) -> str | None:
-    """The name of the network interface that has this IPv4 address."""
+    """Name the network interface that has this IPv4 address."""
     if not LINUX:
         import psutil
 
-        interfaces = psutil.net_if_addrs().items()
-        return next((name for name, own in interfaces if address in [a.address for a in own]), None)
-    import fcntl
-
+        for name, entries in psutil.net_if_addrs().items():
+            if any(entry.address == address for entry in entries):
+                return name
+        return None
     with socket.socket() as handle:
         for _, name in socket.if_nameindex():
             with suppress(OSError):
@@ -168,20 +167,20 @@ def interface_of(address: str) -> str | None:
 
 
 def free_ports(count: int) -> list[int]:
-    """Ports below the ephemeral range, so that no outgoing connection takes one meanwhile."""
-    found: set[int] = set()
+    """Find ports below the ephemeral range, so that no outgoing connection takes one meanwhile."""
+    ports: set[int] = set()
     for _ in range(100 * count):
         port = 10_000 + int.from_bytes(os.urandom(2), "big") % 20_000
         with suppress(OSError), socket.socket() as trial:
             trial.bind(("", port))
-            found.add(port)
-        if len(found) == count:
+            ports.add(port)
+        if len(ports) == count:
             break
-    return sorted(found)
+    return sorted(ports)
 
 
 def own_memory() -> int:
-    """Bytes of this process that are resident. On Linux, libraries and mapped files don't count."""
+    """Count this process's resident bytes. On Linux, libraries and mapped files are left out."""
     if LINUX:
         _, resident, mapped, *_ = map(int, read("/proc/self/statm").split())
         return (resident - mapped) * os.sysconf("SC_PAGE_SIZE")
@@ -191,20 +190,19 @@ def own_memory() -> int:
 
 
 def written_pages(start: int, size: int) -> int | None:
-    """How many pages in this range of a private mapping are this process's own by now."""
-    first, last = -(-start // mmap.PAGESIZE), (start + size) // mmap.PAGESIZE
+    """Count the pages in this range of a private mapping that the process has written to."""
+    pages = _whole_pages(start, start + size)
     with contextlib.suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as file:
-        flags = os.pread(file.fileno(), 8 * (last - first), 8 * first)[7::8]
-        return flags.translate(_IS_OWN_PAGE).count(1)
+        entries = os.pread(file.fileno(), 8 * len(pages), 8 * pages.start)
+        return entries[7::8].translate(_IS_PRIVATE_PAGE).count(1)
     return None
 
 
 def discard_pages(start: int, size: int) -> None:
     """Give back the whole pages within this range of ordinary memory. They read as zeros then."""
-    first, last = -(-start // mmap.PAGESIZE), (start + size) // mmap.PAGESIZE
-    if LINUX and last > first:
-        address, length = (ctypes.c_size_t(n * mmap.PAGESIZE) for n in (first, last - first))
-        ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
+    pages = _whole_pages(start, start + size)
+    if LINUX and pages:
+        _advise(pages.start * mmap.PAGESIZE, len(pages) * mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 def gather_into_huge_pages() -> Iterator[bool]:
@@ -212,18 +210,28 @@ def gather_into_huge_pages() -> Iterator[bool]:
 
     A fork copies a table entry for each page, and an exit frees it, so both get twice as fast.
     """
-    for line in read("/proc/self/maps").splitlines() if LINUX else ():
+    if not LINUX:
+        return
+    for line in read("/proc/self/maps").splitlines():
         span, access, _, _, inode, *_ = line.split()
-        start, end = (int(own, 16) for own in span.split("-"))
-        if (access, inode) == ("rw-p", "0"):
-            for number in range(-(-start // _HUGE_PAGE), end // _HUGE_PAGE):
-                page = map(ctypes.c_size_t, (number * _HUGE_PAGE, _HUGE_PAGE))
-                ctypes.CDLL(None).madvise(*page, _MADV_COLLAPSE)
+        start, end = (int(address, 16) for address in span.split("-"))
+        if access == "rw-p" and inode == "0":
+            for page in _whole_pages(start, end, _HUGE_PAGE):
+                _advise(page * _HUGE_PAGE, _HUGE_PAGE, _MADV_COLLAPSE)
                 yield True
 
 
+def _whole_pages(start: int, end: int, page_size: int = mmap.PAGESIZE) -> range:
+    """Number the pages that lie wholly between two addresses."""
+    return range((start + page_size - 1) // page_size, end // page_size)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_size_t(address), ctypes.c_size_t(size), advice)
+
+
 def available_memory() -> int:
-    """Bytes that can still be allocated, within the container's limit if there is one."""
+    """Count the bytes that can still be allocated, within the container's limit if there is one."""
     if not LINUX:
         import psutil
 
@@ -241,7 +249,7 @@ def available_memory() -> int:
 
 
 def out_of_memory_kills() -> int:
-    """How many processes the system has killed for memory. Always 0 where it does not say."""
+    """Count the processes that the system has killed for memory, or 0 where it does not say."""
     if not LINUX:
         return 0
     files = (_CGROUP / "memory.events", _CGROUP / "memory/memory.oom_control", _VMSTAT)
@@ -250,7 +258,7 @@ def out_of_memory_kills() -> int:
 
 
 def shared_memory_space() -> tuple[int, int] | None:
-    """The free and total bytes of /dev/shm."""
+    """Return the free and the total bytes of /dev/shm, or None if there is none."""
     try:
         space = os.statvfs("/dev/shm")
     except OSError:
@@ -258,23 +266,22 @@ def shared_memory_space() -> tuple[int, int] | None:
     return space.f_bavail * space.f_frsize, space.f_blocks * space.f_frsize
 
 
-def holders(paths: Collection[str]) -> list[tuple[str, int, str]]:
-    """The (path, pid, command line) of each visible process that has one of `paths` open."""
-    found = set()
-    for pid in filter(str.isdigit, os.listdir("/proc") if paths and LINUX else ()):
-        with contextlib.suppress(OSError):  # It is another user's, or has ended.
-            for descriptor in os.listdir(f"/proc/{pid}/fd"):
-                with contextlib.suppress(OSError):
-                    link = f"/proc/{pid}/fd/{descriptor}"
-                    if (target := os.readlink(link)) in paths and _is_same_node(link, target):
-                        found.add((target, int(pid), command_line(int(pid))))
-    return sorted(found)
+def holders(paths: Collection[str]) -> list[tuple[str, int]]:
+    """List the (path, pid) of each visible process that has one of `paths` open."""
+    if not (LINUX and paths):
+        return []
+    holding = set()
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):  # The process is another user's, or has ended.
+            target = os.readlink(link)
+            if target in paths and _is_same_node(os.stat(link), os.stat(target)):
+                holding.add((target, int(link.split("/")[2])))
+    return sorted(holding)
 
 
-def _is_same_node(first: str, second: str) -> bool:
-    """One path may name different devices in different containers."""
-    one, other = os.stat(first), os.stat(second)
-    return one.st_rdev == other.st_rdev if one.st_rdev else os.path.samestat(one, other)
+def _is_same_node(first: os.stat_result, second: os.stat_result) -> bool:
+    """Compare the devices themselves, since one path may name another in another container."""
+    return first.st_rdev == second.st_rdev if first.st_rdev else os.path.samestat(first, second)
 
 
 def command_line(pid: int) -> str:
@@ -289,7 +296,7 @@ def command_line(pid: int) -> str:
 
 
 def environment_at_start() -> dict[str, str]:
-    """This process's variables before it changed any. Elsewhere, as they are now."""
+    """Return the variables that this process began with. Only Linux keeps them from changing."""
     entries = read("/proc/self/environ").split("\0") if LINUX else []
     return dict(entry.split("=", 1) for entry in entries if "=" in entry) or dict(os.environ)
 
@@ -305,14 +312,18 @@ def marked(text: str) -> Iterator[None]:
 
 
 def marks_above(pid: int) -> list[str]:
-    """Those of its parent, and of that one's ancestors."""
-    found = []
-    while LINUX and (pid := _field(read(f"/proc/{pid}/status"), "PPid:")) > 1:
+    """List what the ancestors of this process are `marked` with."""
+    marks = []
+    while LINUX:
+        pid = _field(read(f"/proc/{pid}/status"), "PPid:")
+        if pid <= 1:
+            break
         for link in glob.glob(f"/proc/{pid}/fd/*"):
             with contextlib.suppress(OSError):
                 _, is_mark, text = os.readlink(link).partition(f"/memfd:{_MARK}")
-                found += [text.removesuffix(" (deleted)")] * bool(is_mark)
-    return found
+                if is_mark:
+                    marks.append(text.removesuffix(" (deleted)"))
+    return marks
 
 
 def has_loaded(library: str) -> bool:
@@ -320,7 +331,7 @@ def has_loaded(library: str) -> bool:
 
 
 def read(path: str | Path) -> str:
-    """The text of a system file, or nothing if it is missing or closed to us."""
+    """Return the text of a system file, or "" if it is missing or closed to us."""
     try:
         with open(path, errors="replace") as file:
             return file.read()
@@ -329,5 +340,6 @@ def read(path: str | Path) -> str:
 
 
 def _field(text: str, name: str) -> int:
-    rows = (line.split() for line in text.splitlines())
-    return next((int(row[1]) for row in rows if row and row[0] == name), 0)
+    """Find the number in the line "NAME NUMBER" of a system file, or 0 if there is none."""
+    match = re.search(rf"^{name}\s+(\d+)", text, re.MULTILINE)
+    return int(match[1]) if match else 0

@@ -1,4 +1,9 @@
-"""One topic's rank processes on this host, as the agent sees them: pipes, signals and exits."""
+"""The agent's side of one set of rank processes: their pipes, signals and exits.
+
+A process has a pipe for faulthandler's traces, and one that names its files in /dev/shm. Each rank
+in it has a *slot*, which is its number on this host, with a pipe for its output and a *channel* for
+its messages. All that they say goes on to the controller, over the *uplink*.
+"""
 
 from __future__ import annotations
 
@@ -43,67 +48,26 @@ from xla_magic.protocol.wire import AGENT, CHUNK_BYTES, EVERY_SLOT, Frame, Frame
 _GATHER_SECONDS = 0.01
 """Output waits this long for more, so that a chatty rank costs few frames."""
 _MOST_BACKLOG = 4 << 20
-"""Beyond it, ranks wait for the controller to catch up."""
-_FOR_THE_AGENT = tuple(f'{{"{TAG}":"{own.tag}"'.encode() for own in (NeedsGrace, CanSave, Stopping))
+"""With more bytes than this waiting on the uplink, ranks wait for the controller to catch up."""
+_ABOUT_STOPPING = tuple(
+    f'{{"{TAG}":"{kind.tag}"'.encode() for kind in (NeedsGrace, CanSave, Stopping)
+)
+"""How the only messages begin that the agent reads, as well as relaying them."""
 _DYING_SECONDS = 0.2
-
-
-class SharedMemoryLeftovers:
-    """Removes what a rank leaves in /dev/shm: its runtime's files, and torch's shared tensors.
-
-    torch has a manager process for the latter, but it is killed with the rank, whose chip it may
-    hold.
-    """
-
-    """Those of one rank process and its children."""
-
-    def __init__(self) -> None:
-        self.catch_up: Callable[[], object] = lambda: None
-        """Feeds what the processes have sent so far."""
-        self._splitter = FrameSplitter()
-        self._users: set[UsesSharedMemory] = set()
-        self._paths: set[Path] = set()
-
-    def feed(self, data: bytes) -> None:
-        for message in (frame.message() for frame in self._splitter.feed(data)):
-            if isinstance(message, UsesSharedMemory):
-                self._users.add(message)
-            elif isinstance(message, Leftover):
-                self._paths.add(Path(message.path))
-
-    def remove(self) -> None:
-        """A process that still lives is not the rank's: it only shared a tensor with the rank."""
-        self.catch_up()
-        for path in filter(os.path.lexists, self._paths):
-            with suppress(OSError):
-                if path.is_dir():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink()
-        deadline = time.monotonic() + _DYING_SECONDS
-        pids = {user.pid for user in self._users}
-        while (alive := set(filter(system.is_running, pids))) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        for path in Path("/dev/shm").glob("torch_*_*") if pids else ():
-            creator = path.name.split("_")[1]
-            if creator.isdecimal() and int(creator) in pids - alive:
-                with suppress(OSError):
-                    path.unlink()
-        in_use = {user.folder for user in self._users if user.pid in alive}
-        for folder in {user.folder for user in self._users} - in_use:
-            if os.path.basename(folder).startswith("torch-shm-dir-"):
-                shutil.rmtree(folder, ignore_errors=True)
 
 
 class HostProcesses:
     def __init__(self, topic: int, uplink: FrameStream) -> None:
-        self._topic, self._uplink = topic, uplink
+        self._topic = topic
+        self._uplink = uplink
         self._channels: dict[int, FrameStream] = {}
+        """By slot. The next two are by the process's index."""
         self._pids: dict[int, int] = {}
-        self._leftovers: dict[int, SharedMemoryLeftovers] = {}
-        self._forgotten = self._is_saving = False
+        self._leftovers: dict[int, _SharedMemoryLeftovers] = {}
+        self._is_forgotten = False
         self._env: dict[str, str] = {}
-        self._savers: set[int] = set()
+        self._slots_that_can_save: set[int] = set()
+        self._is_saving = False
         self._grace: float | None = None
         self._kills_before = system.out_of_memory_kills()
 
@@ -111,13 +75,13 @@ class HostProcesses:
         self._env = order.warm.environment.env
         try:
             server = await servers.ready(order.warm)
-            for process in range(len(order.processes)):
-                if not self._forgotten:
-                    await self._fork(server, order, process)
+            for index in range(len(order.processes)):
+                if not self._is_forgotten:
+                    await self._fork(server, order, index)
         except (CannotStart, OSError) as error:
             self._send(StartFailed(str(error)), AGENT)
         self._send_diagnostics()
-        if self._forgotten:
+        if self._is_forgotten:  # That came while a process was being forked.
             self.forget()
 
     def relay(self, frame: Frame) -> None:
@@ -132,92 +96,102 @@ class HostProcesses:
             else:
                 system.send_signal(pid, signal.Signals[order.name])
 
-    async def let_go(self, reason: StopReason) -> None:
-        """The controller is gone, or this host is going. Give the ranks their time to clean up."""
-        self.relay(Frame.of(SaveAndStop(reason), slot=EVERY_SLOT))
-        to_next_item = settings.SAVE_SECONDS.get(self._env) if self._grace is None else self._grace
-        await self._until(lambda: self._is_saving or not self._savers, to_next_item)
-        await self._until(lambda: not (self._is_saving and self._savers), WRITING_SECONDS)
+    async def let_go(self) -> None:
+        """Give the ranks time to save and clean up, when the controller or this host is going."""
+        self.relay(Frame.of(SaveAndStop(StopReason.TERMINATED), slot=EVERY_SLOT))
+        savers = self._slots_that_can_save
+        await self._wait(
+            self._grace_or(settings.SAVE_SECONDS.get(self._env)),
+            until=lambda: self._is_saving or not savers,
+        )
+        await self._wait(WRITING_SECONDS, until=lambda: not (self._is_saving and savers))
         self.relay(Frame.of(Release(), slot=EVERY_SLOT))
-        for process in self._pids:
-            self.signal(Signal("SIGINT", process))
-        await self._until(lambda: False, GRACE_SECONDS if self._grace is None else self._grace)
+        for pid in self._pids.values():
+            system.send_signal(pid, signal.SIGINT)
+        await self._wait(self._grace_or(GRACE_SECONDS), until=lambda: not self._pids)
 
-    async def _until(self, condition: Callable[[], bool], seconds: float) -> None:
+    def _grace_or(self, default: float) -> float:
+        return default if self._grace is None else self._grace
+
+    async def _wait(self, seconds: float, until: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
-        while self._pids and not condition() and time.monotonic() < deadline:
+        while self._pids and not until() and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
     def forget(self) -> None:
-        self._forgotten = True
+        self._is_forgotten = True
         for pid in self._pids.values():
             system.kill_tree(pid)
 
     def remove_leftovers(self) -> None:
-        """For an agent that ends before it hears of its ranks' exits."""
+        """Clean up /dev/shm now, for an agent that ends before it hears of its ranks' exits."""
         for leftovers in self._leftovers.values():
             leftovers.remove()
 
-    async def _fork(self, server: ForkServer, order: Start, process: int) -> None:
-        plan = order.processes[process]
-        slots = range(process * plan.threads, (process + 1) * plan.threads)
-        leftovers = self._leftovers[process] = SharedMemoryLeftovers()
-        pipes = [_Pipe(self._uplink, lambda data: self._send(Traced(data), slots[0]))]
-        pipes.append(_Pipe(self._uplink, leftovers.feed))
-        leftovers.catch_up = pipes[-1].drain
-        theirs = [pipe.write_end for pipe in pipes]
+    async def _fork(self, server: ForkServer, order: Start, index: int) -> None:
+        plan = order.processes[index]
+        slots = range(index * plan.threads, (index + 1) * plan.threads)
+        trace = _Pipe(self._uplink, lambda data: self._send(Traced(data), slots[0]))
+        self._leftovers[index] = _SharedMemoryLeftovers(self._uplink)
+        pipes = [trace]
+        their_ends = [trace.write_end, self._leftovers[index].pipe.write_end]
         for slot in slots:
-            pipes.append(_Pipe(self._uplink, functools.partial(self._send_output, slot)))
-            ours, other = (end.detach() for end in socket.socketpair())
-            theirs += [pipes[-1].write_end, other]
-            on_frame = functools.partial(self._pass_on, slot, pipes[-1])
+            output = _Pipe(self._uplink, functools.partial(self._send_output, slot))
+            pipes.append(output)
+            ours, theirs = (end.detach() for end in socket.socketpair())
+            their_ends += [output.write_end, theirs]
+            on_frame = functools.partial(self._pass_on, slot, output)
             self._channels[slot] = FrameStream(ours, ours, on_frame, lambda: None)
 
-        def close() -> None:
-            for slot in slots:
-                channel = self._channels.pop(slot, None)
-                while channel and channel.read():
-                    pass
-                if channel:
-                    channel.close()
-            for pipe in pipes:
-                pipe.close()
-
-        def exited(code: int | None) -> None:
-            self._pids.pop(process, None)
-            close()
-            self._leftovers.pop(process).remove()
+        def on_exit(code: int | None) -> None:
+            self._close(index, slots, pipes)
             self._send_diagnostics()
             for slot in slots:
-                self._send(Exited(code, self._evidence(code)), slot)
+                self._send(Exited(code, self._explain_death(code)), slot)
 
         try:
-            pid = await server.fork(plan, order.warm.environment, theirs, exited)
+            pid = await server.fork(plan, order.warm, their_ends, on_exit)
         except CannotStart:
-            close()
+            self._close(index, slots, pipes)
             raise
         finally:
-            for descriptor in theirs:
+            for descriptor in their_ends:
                 os.close(descriptor)
-        if pid in server.exits:
-            self._pids[process] = pid
+        if pid in server.ranks:  # Else it has exited already.
+            self._pids[index] = pid
         for slot in slots:
             self._send(Started(pid), slot)
 
+    def _close(self, index: int, slots: range, pipes: list[_Pipe]) -> None:
+        """Pass on the last that a process has said, and free all that belongs to it."""
+        self._pids.pop(index, None)
+        for slot in slots:
+            if channel := self._channels.pop(slot, None):
+                while channel.read():
+                    pass
+                channel.close()
+        for pipe in pipes:
+            pipe.close()
+        if leftovers := self._leftovers.pop(index, None):
+            leftovers.remove()
+
     def _pass_on(self, slot: int, output: _Pipe, frame: Frame) -> None:
-        if frame.body.startswith(_FOR_THE_AGENT):
-            self._overhear(slot, frame.message())
+        if frame.body.startswith(_ABOUT_STOPPING):
+            self._note_for_stopping(slot, frame.message())
         output.drain()  # What a rank printed comes before what it says next.
         self._uplink.send(frame._replace(topic=self._topic, slot=slot))
         if self._uplink.backlog > _MOST_BACKLOG and slot in self._channels:
             self._channels[slot].pause_until_drained(self._uplink)
 
-    def _overhear(self, slot: int, message: Message) -> None:
+    def _note_for_stopping(self, slot: int, message: Message) -> None:
         match message:
             case NeedsGrace(seconds):
-                self._grace, self._is_saving = seconds, False
-            case CanSave(is_true):
-                (self._savers.add if is_true else self._savers.discard)(slot)
+                self._grace = seconds
+                self._is_saving = False
+            case CanSave(True):
+                self._slots_that_can_save.add(slot)
+            case CanSave(False):
+                self._slots_that_can_save.discard(slot)
             case Stopping():
                 self._is_saving = True
 
@@ -231,22 +205,74 @@ class HostProcesses:
         if lines := diagnostics.take():
             self._uplink.send(Frame.of(Diagnostics(lines)))
 
-    def _evidence(self, code: int | None) -> str:
+    def _explain_death(self, code: int | None) -> str:
         if code == -signal.SIGKILL and system.out_of_memory_kills() > self._kills_before:
             return "The system ran out of memory and killed it."
-        space = system.shared_memory_space() if code == -signal.SIGBUS else None
-        if space and (space[0] < space[1] // 10 or space[1] <= 64 << 20):
-            free, total = map(phrases.size, space)
-            return f"/dev/shm is probably full: it holds {total}, and {free} is free now."
+        space = system.shared_memory_space()
+        if code == -signal.SIGBUS and space:
+            free, total = space
+            if free < total // 10 or total <= 64 << 20:
+                return (
+                    f"/dev/shm is probably full: it holds {phrases.size(total)}, "
+                    f"and {phrases.size(free)} is free now."
+                )
         return ""
 
 
+class _SharedMemoryLeftovers:
+    """Removes what a rank leaves in /dev/shm: its runtime's files, and torch's shared tensors.
+
+    torch has a manager process for the latter, but it is killed with the rank, whose chip it may
+    hold.
+    """
+
+    def __init__(self, uplink: FrameStream) -> None:
+        self.pipe = _Pipe(uplink, self._on_data)
+        self._splitter = FrameSplitter()
+        self._users: set[UsesSharedMemory] = set()
+        self._paths: set[Path] = set()
+
+    def _on_data(self, data: bytes) -> None:
+        for frame in self._splitter.feed(data):
+            match frame.message():
+                case UsesSharedMemory() as user:
+                    self._users.add(user)
+                case Leftover(path):
+                    self._paths.add(Path(path))
+
+    def remove(self) -> None:
+        self.pipe.close()
+        for path in self._paths:
+            with suppress(OSError):
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
+        # A process that still lives is not the rank's: it only shared a tensor with the rank.
+        deadline = time.monotonic() + _DYING_SECONDS
+        while self._living_users() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        living = self._living_users()
+        folders_in_use = {user.folder for user in living}
+        for user in self._users - living:
+            for path in Path("/dev/shm").glob(f"torch_{user.pid}_*"):
+                with suppress(OSError):
+                    path.unlink()
+            is_torchs = os.path.basename(user.folder).startswith("torch-shm-dir-")
+            if is_torchs and user.folder not in folders_in_use:
+                shutil.rmtree(user.folder, ignore_errors=True)
+
+    def _living_users(self) -> set[UsesSharedMemory]:
+        return {user for user in self._users if system.is_running(user.pid)}
+
+
 class _Pipe:
-    """Read until its process exits, and not to the end: a child may hold it open for ever."""
+    """A pipe from a rank. It is read until the rank exits, as a child may hold it open for ever."""
 
     def __init__(self, uplink: FrameStream, on_data: Callable[[bytes], None]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._uplink, self._on_data = uplink, on_data
+        self._uplink = uplink
+        self._on_data = on_data
         self._read_end, self.write_end = os.pipe()
         self._is_open = True
         os.set_blocking(self._read_end, False)
@@ -254,8 +280,11 @@ class _Pipe:
         self._listen()
 
     def drain(self) -> int:
+        """Pass on what is waiting, and return its size: 0 at the end, and -1 if more may come."""
+        if not self._is_open:
+            return 0
         try:
-            data = os.read(self._read_end, CHUNK_BYTES) if self._is_open else b""
+            data = os.read(self._read_end, CHUNK_BYTES)
         except BlockingIOError:
             return -1
         if data:
@@ -277,5 +306,6 @@ class _Pipe:
 
     def _on_readable(self) -> None:
         self._loop.remove_reader(self._read_end)
-        if count := self.drain():
-            self._loop.call_later(_GATHER_SECONDS if count < 1 << 16 else 0, self._listen)
+        if size := self.drain():
+            is_flooded = size >= 1 << 16
+            self._loop.call_later(0 if is_flooded else _GATHER_SECONDS, self._listen)

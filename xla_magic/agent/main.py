@@ -22,20 +22,21 @@ from xla_magic.agent.requests import RequestHandler
 from xla_magic.diagnostics import suppress
 from xla_magic.machine import facts
 from xla_magic.protocol.hosts import Forget, Ping, Signal, Start, Warm
-from xla_magic.protocol.ranks import StopReason
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import AGENT, Frame
 
 
 def main(carried: str = "") -> None:
-    """`carried` is the folder that this copy was unpacked into, on another host."""
+    """Run the agent. On another host, `carried` is the folder that xla_magic was unpacked into."""
     if not carried:
         system.signal_on_parent_death(signal.SIGTERM)
     system.adopt_orphans()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # Each rank takes three, and gloo one a peer.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
-    reading, writing = os.dup(0), os.dup(1)
+    # The frames move off descriptors 0 and 1, so that no child can read or write among them.
+    reading = os.dup(0)
+    writing = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     try:
@@ -55,13 +56,12 @@ class _Agent:
         self._requests = RequestHandler(self._uplink, self._servers.commands)
         self._process_sets: dict[int, HostProcesses] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._is_watching = False
+        self._is_pinging = False
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._done.set)
         await self._done.wait()
         with system.marked(facts.LEAVING):
-            sets = list(self._process_sets.values())
-            await asyncio.gather(*(own.let_go(StopReason.TERMINATED) for own in sets))
+            await asyncio.gather(*map(HostProcesses.let_go, self._process_sets.values()))
         for processes in self._process_sets.values():
             processes.forget()
         self._requests.close()
@@ -78,13 +78,13 @@ class _Agent:
             if processes:
                 processes.relay(frame)
             return
-        match message := frame.message():
+        message = frame.message()
+        match message:
             case Warm():
                 self._begin(self._warm(message))
             case Start():
-                processes = self._process_sets[frame.topic] = HostProcesses(
-                    frame.topic, self._uplink
-                )
+                processes = HostProcesses(frame.topic, self._uplink)
+                self._process_sets[frame.topic] = processes
                 self._begin(processes.start(message, self._servers))
             case Signal():
                 if processes:
@@ -94,21 +94,21 @@ class _Agent:
                 if processes:
                     self._process_sets.pop(frame.topic).forget()
             case Ping(patience):
-                if not self._is_watching:
-                    self._is_watching = True
-                    self._begin(self._watch(patience))
+                if not self._is_pinging:
+                    self._is_pinging = True
+                    self._begin(self._end_after_silence(patience))
             case _:
                 self._requests.take(frame.topic, message)
 
     def _begin(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
-        self._tasks.add(task)
+        self._tasks.add(task)  # The loop itself holds a task only weakly.
         task.add_done_callback(self._tasks.discard)
 
     async def _warm(self, warm: Warm) -> None:
         with suppress(CannotStart):  # The next run meets the same fault, and reports it.
             await self._servers.ready(warm)
 
-    async def _watch(self, patience: float) -> None:
+    async def _end_after_silence(self, patience: float) -> None:
         await self._uplink.until_silent(patience)
         self._done.set()

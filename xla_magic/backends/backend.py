@@ -30,7 +30,7 @@ class Kernel:
     warn: Callable[[str], None]
 
     def warn_if_it_holds_chips(self) -> bool:
-        holds = any(pid == os.getpid() for _, pid, _ in system.holders(tpu.chips()[1]))
+        holds = any(pid == os.getpid() for _, pid in system.holders(tpu.chips()[1]))
         if holds:
             self.warn(
                 "This kernel holds the TPU already, so no rank can open it. Restart the kernel, "

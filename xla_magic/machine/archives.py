@@ -11,20 +11,19 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 
-def _is_inside(name: str) -> bool:
-    return not name.startswith(("/", "~")) and ".." not in PurePosixPath(name).parts
-
-
 def match(folder: str, patterns: Iterable[str]) -> dict[str, Path]:
-    """The files that these patterns name, and those in the folders that they name."""
-    found = {}
+    """Find the files that the patterns name, and the files in the folders that they name."""
+    paths: list[Path] = []
     for pattern in patterns:
-        names = glob.glob(pattern, root_dir=folder, recursive=True) or [pattern]
-        for path in (Path(folder, name) for name in names):
-            for file in filter(Path.is_file, [path, *(path.rglob("*") if path.is_dir() else ())]):
-                if ".xla_magic" not in file.relative_to(folder).parts:
-                    found[str(file.relative_to(folder))] = file
-    return found
+        for name in glob.glob(pattern, root_dir=folder, recursive=True) or [pattern]:
+            path = Path(folder, name)
+            paths += path.rglob("*") if path.is_dir() else [path]
+    files = {}
+    for path in filter(Path.is_file, paths):
+        relative = path.relative_to(folder)
+        if ".xla_magic" not in relative.parts:
+            files[str(relative)] = path
+    return files
 
 
 def write(file: IO[bytes], files: Mapping[str, Path]) -> None:
@@ -35,7 +34,7 @@ def write(file: IO[bytes], files: Mapping[str, Path]) -> None:
 
 
 def extract(file: IO[bytes], folder: str, *, keep_newer: bool = False) -> dict[str, bool]:
-    """Unpack, never leaving half a file under its name. Says of each whether it was written."""
+    """Unpack the archive, and return for each file's name whether it was written."""
     file.seek(0)
     written = {}
     with tarfile.open(fileobj=file, mode="r:") as archive:
@@ -47,14 +46,23 @@ def extract(file: IO[bytes], folder: str, *, keep_newer: bool = False) -> dict[s
             is_newer = target.exists() and target.stat().st_mtime > member.mtime + 1e-3
             written[member.name] = not (keep_newer and is_newer)
             if written[member.name]:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
-                try:
-                    with open(partial, "wb") as copy:
-                        shutil.copyfileobj(source, copy)
-                    os.chmod(partial, member.mode & 0o777)
-                    os.utime(partial, (member.mtime, member.mtime))
-                    os.replace(partial, target)
-                finally:
-                    partial.unlink(missing_ok=True)
+                _replace(target, source, member)
     return written
+
+
+def _is_inside(name: str) -> bool:
+    return not name.startswith(("/", "~")) and ".." not in PurePosixPath(name).parts
+
+
+def _replace(target: Path, source: IO[bytes], member: tarfile.TarInfo) -> None:
+    """Write under another name first, so that half a file is never left under the true one."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+    try:
+        with open(partial, "wb") as copy:
+            shutil.copyfileobj(source, copy)
+        os.chmod(partial, member.mode & 0o777)
+        os.utime(partial, (member.mtime, member.mtime))
+        os.replace(partial, target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ THREAD_NAME = "xla_magic blocking call"
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """Unlike with asyncio.to_thread, an abandoned call delays neither others nor the exit."""
+    """Work as asyncio.to_thread does, but let no abandoned call delay others or the exit."""
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
     result.set_running_or_notify_cancel()
 

@@ -17,9 +17,10 @@ _SCRIPT = (
 
 
 def command(module: str, path: Iterable[str], *arguments: str) -> list[str]:
+    """Build the command that calls `main()` of one of our modules, with this import path."""
     return [sys.executable, "-u", "-c", _SCRIPT, module, ROOT, json.dumps(list(path)), *arguments]
 
 
 def without_folder(path: Iterable[str], folder: str) -> list[str]:
-    """An import path on which the user's own modules cannot shadow ours."""
+    """Take the user's folder off an import path, so that their modules cannot shadow ours."""
     return [entry for entry in path if os.path.isabs(entry) and entry != folder]

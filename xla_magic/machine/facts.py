@@ -17,8 +17,10 @@ from xla_magic.diagnostics import suppress
 from xla_magic.machine import tpu
 from xla_magic.protocol.hosts import STORE_PORTS, Environment, Holder, HostFacts, Probe
 
-LEAVING, DETACHED = "leaving", "detached "
-"""Marks of the processes above a rank. The second is followed by a run's id."""
+LEAVING = "leaving"
+"""The mark of an agent whose kernel has gone, while its ranks clean up. See `system.marked`."""
+DETACHED = "detached "
+"""The mark of a detached run's controller. The run's id follows it."""
 _SECRET = re.compile(r"(?i)((?:token|secret|passw|key|auth|credential)[\w.-]*[= ])\S+|(://)[^/ ]+@")
 WATCHED = (
     "torch",
@@ -39,12 +41,12 @@ WATCHED = (
     "tqdm",
     "rich",
 )
-_RECORD = re.compile(r"(\w+)-([^-]+).*\.(?:dist|egg)-info")
+_INFO_FOLDER = re.compile(r"(\w+)-([^-]+).*\.(?:dist|egg)-info")
 
 
 def gather(environment: Environment, peer: str = "") -> HostFacts:
-    found = tpu.find(environment.env)
-    holders = system.holders(found.nodes if found else ())
+    host_tpu = tpu.find(environment.env)
+    nodes = host_tpu.nodes if host_tpu else []
     space = system.shared_memory_space()
     return HostFacts(
         name=socket.gethostname(),
@@ -52,10 +54,10 @@ def gather(environment: Environment, peer: str = "") -> HostFacts:
         python=f"{sys.version_info.major}.{sys.version_info.minor}",
         executable=sys.executable,
         versions=installed(environment.folders),
-        tpu=found,
+        tpu=host_tpu,
         gpus=count_gpus(environment.env),
-        holders=[_holder(*found) for found in holders],
-        ports=system.free_ports(STORE_PORTS + (len(found.nodes) if found else 0)),
+        holders=[_holder(node, pid) for node, pid in system.holders(nodes)],
+        ports=system.free_ports(STORE_PORTS + len(nodes)),
         memory=system.available_memory(),
         shared_memory=space[1] if space else None,
         environment=environment,
@@ -63,24 +65,26 @@ def gather(environment: Environment, peer: str = "") -> HostFacts:
 
 
 def of_agent(probe: Probe) -> HostFacts:
-    """Ranks work in the notebook's directory if this host has one of that name."""
+    """Gather the facts on another host. Ranks work in the notebook's directory if it is there."""
     cwd = probe.cwd if os.path.isdir(probe.cwd) else os.getcwd()
     path = [entry for entry in sys.path if entry]
     return gather(Environment({**os.environ, **probe.env}, cwd, [*path, cwd]), probe.peer)
 
 
-def _holder(node: str, pid: int, command: str) -> Holder:
+def _holder(node: str, pid: int) -> Holder:
     marks = system.marks_above(pid)
     run = next((mark.removeprefix(DETACHED) for mark in marks if mark.startswith(DETACHED)), "")
-    return Holder(node, pid, _without_secrets(command), LEAVING in marks, run)
+    return Holder(node, pid, _without_secrets(system.command_line(pid)), LEAVING in marks, run)
 
 
 def _address_facing(peer: str) -> str:
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((peer, 9))  # Picks a route, and sends nothing.
         return str(probe.getsockname()[0])
-    if len(connection := os.environ.get("SSH_CONNECTION", "").split()) == 4:
-        return connection[2]
+    # The peer's name may be one that only the notebook's ssh knows.
+    match os.environ.get("SSH_CONNECTION", "").split():
+        case [_, _, server_address, _]:
+            return server_address
     with suppress(OSError):
         return socket.gethostbyname(socket.gethostname())
     return "127.0.0.1"
@@ -89,16 +93,16 @@ def _address_facing(peer: str) -> str:
 def _without_secrets(command: str) -> str:
     if "xla_magic.worker.fork_server" in command:
         return f"{command.split()[0]} (a rank of xla_magic, perhaps kept by another notebook)"
-    return phrases.shortened(_SECRET.sub(lambda found: f"{found[1] or found[2]}***", command), 160)
+    return phrases.shortened(_SECRET.sub(r"\1\2***", command), 160)
 
 
 def installed(path: Iterable[str]) -> dict[str, str]:
-    """Read from folder names, since this runs before every launch and must import nothing."""
+    """Read the WATCHED versions from folder names, since a launch must import nothing for this."""
     versions: dict[str, str] = {}
     for folder in filter(os.path.isdir, path):
         with suppress(OSError):
             for entry in os.listdir(folder):
-                match = entry.endswith("-info") and _RECORD.fullmatch(entry)
+                match = entry.endswith("-info") and _INFO_FOLDER.fullmatch(entry)
                 if match and match[1].lower() in WATCHED:
                     versions.setdefault(match[1].lower(), match[2])
     return versions
@@ -109,22 +113,23 @@ def minor(version: str) -> str:
 
 
 def release(version: str) -> tuple[int, ...]:
-    """The first two numbers, for comparing."""
+    """Turn "2.9.0+cpu" into (2, 9), for comparing."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def count_gpus(env: Mapping[str, str]) -> int:
     present = len(glob.glob("/dev/nvidia[0-9]*"))
     if not present and os.path.exists("/dev/dxg"):
-        present = _under_wsl(env.get("PATH", ""))
-    if (visible := env.get("CUDA_VISIBLE_DEVICES")) is None:
+        present = _count_gpus_under_wsl(env.get("PATH", ""))
+    if "CUDA_VISIBLE_DEVICES" not in env:
         return present
-    return min(present, sum(name.strip() not in ("", "-1") for name in visible.split(",")))
+    names = env["CUDA_VISIBLE_DEVICES"].split(",")
+    return min(present, len([name for name in names if name.strip() not in ("", "-1")]))
 
 
 @functools.cache
-def _under_wsl(path: str) -> int:
-    """There one node stands for all GPUs of any maker, so only the driver can tell."""
+def _count_gpus_under_wsl(path: str) -> int:
+    """Ask the driver, since under WSL one device node stands for all GPUs of any maker."""
     if tool := shutil.which("nvidia-smi", path=f"{path}:/usr/lib/wsl/lib"):
         with suppress(OSError, subprocess.SubprocessError):
             listed = subprocess.run([tool, "-L"], capture_output=True, timeout=10, check=True)

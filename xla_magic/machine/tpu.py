@@ -29,13 +29,16 @@ def find(env: Mapping[str, str]) -> Tpu | None:
     generation, nodes = chips()
     if not nodes:
         return None
-    told = {} if env.get("TPU_SKIP_MDS_QUERY") else _metadata(env.get("GCE_METADATA_HOST", ""))
+    metadata = {}
+    if not env.get("TPU_SKIP_MDS_QUERY"):
+        metadata = _metadata(env.get("GCE_METADATA_HOST") or "metadata.google.internal")
 
     def fact(variable: str, *keys: str) -> str:
-        return env.get(variable) or next(filter(None, map(told.get, keys)), "")
+        """Take the variable's value, or else that of the first key that the metadata has."""
+        return env.get(variable) or next(filter(None, map(metadata.get, keys)), "")
 
     worker = fact("TPU_WORKER_ID", "WORKER_ID", "agent-worker-number")
-    place = [told.get(key, "") for key in ("NODE_ID", "ZONE", "CONSUMER_PROJECT_ID")]
+    place = [metadata.get(key, "") for key in ("NODE_ID", "ZONE", "CONSUMER_PROJECT_ID")]
     return Tpu(
         generation,
         list(nodes),
@@ -51,15 +54,16 @@ def find(env: Mapping[str, str]) -> Tpu | None:
 
 
 def parse_workers(text: str) -> list[str]:
-    """Endpoints come as bare host names, or in the older form name:id:address."""
+    """List a slice's hosts. They come as bare names, or in the older form name:id:address."""
     entries = [entry.strip().split(":") for entry in text.split(",") if entry.strip()]
     return [parts[2] if len(parts) > 2 else parts[0] for parts in entries]
 
 
 @functools.cache
 def chips() -> tuple[str, tuple[str, ...]]:
-    """The generation, and a device node for each chip that this process may open."""
-    generation, nodes = "", list[str]()
+    """Return the generation, and a device node for each chip that this process may open."""
+    generation = ""
+    nodes: list[str] = []
     for device in sorted(_PCI.glob("*")):
         kind = _GENERATIONS.get(system.read(device / "device").strip())
         if not kind or system.read(device / "vendor").strip() != _GOOGLE:
@@ -77,21 +81,20 @@ def chips() -> tuple[str, tuple[str, ...]]:
 
 @functools.cache
 def _metadata(host: str) -> dict[str, str]:
+    """Ask the metadata server. The variables that it lists under "tpu-env" become keys too."""
     import http.client
 
-    found: dict[str, str] = {}
+    values: dict[str, str] = {}
     for key in ("tpu-env", "worker-network-endpoints", "agent-worker-number", "accelerator-type"):
         try:
-            server = http.client.HTTPConnection(
-                host or "metadata.google.internal", timeout=_METADATA_SECONDS
-            )
+            server = http.client.HTTPConnection(host, timeout=_METADATA_SECONDS)
             path = f"/computeMetadata/v1/instance/attributes/{key}"
             server.request("GET", path, headers={"Metadata-Flavor": "Google"})
             with server.getresponse() as response:
                 if response.status == http.client.OK:
-                    found[key] = response.read().decode(errors="replace").strip()
+                    values[key] = response.read().decode(errors="replace").strip()
             server.close()
         except (OSError, http.client.HTTPException):
             break
-    pairs = re.findall(r"^(\w+): *'?([^'\n]*)'?$", found.pop("tpu-env", ""), re.MULTILINE)
-    return found | dict(pairs)
+    variables = re.findall(r"^(\w+): *'?([^'\n]*)'?$", values.pop("tpu-env", ""), re.MULTILINE)
+    return values | dict(variables)

@@ -1,4 +1,8 @@
-"""Calls back when a module has been imported."""
+"""Runs our code right after a module is imported, or around its import.
+
+A finder at the front of sys.meta_path lets the other finders find the module, and wraps its
+loader's `exec_module`. It is there only while something waits for an import.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ Surrounding = Callable[[], contextlib.AbstractContextManager[object]]
 def when_imported(name: str, callback: Callable[[Any], object]) -> Callable[[], None]:
     """Call `callback(module)` right after the module is imported, or now if it already is.
 
-    What the callback raises comes out of the user's `import`. Gives a function that cancels it.
+    Return a function that cancels this. What the callback raises comes out of the user's `import`.
     """
     if sys.modules.get(name) is not None:
         callback(sys.modules[name])
@@ -43,9 +47,11 @@ def _add(waiting: list[Any], entry: object) -> Callable[[], None]:
 
 
 def _watcher() -> _Watcher:
-    watcher = next((finder for finder in sys.meta_path if isinstance(finder, _Watcher)), None)
-    if watcher is None:
-        sys.meta_path.insert(0, watcher := _Watcher())
+    for finder in sys.meta_path:
+        if isinstance(finder, _Watcher):
+            return finder
+    watcher = _Watcher()
+    sys.meta_path.insert(0, watcher)
     return watcher
 
 
@@ -59,11 +65,15 @@ class _Watcher:
     ) -> ModuleSpec | None:
         if not (self.callbacks.get(name) or self.contexts.get(name)):
             return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is None or spec.loader is None:
-            return spec
-        loader: Any = spec.loader
+        for finder in sys.meta_path:
+            spec = None if finder is self else finder.find_spec(name, path, target)
+            if spec:
+                if spec.loader:
+                    self._wrap_loader(spec.loader, name)
+                return spec
+        return None
+
+    def _wrap_loader(self, loader: Any, name: str) -> None:
         execute = loader.exec_module
 
         def execute_and_call_back(module: ModuleType) -> None:
@@ -77,4 +87,3 @@ class _Watcher:
                     callback(module)
 
         loader.exec_module = execute_and_call_back
-        return spec

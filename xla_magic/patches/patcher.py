@@ -17,7 +17,7 @@ from xla_magic.protocol.ranks import PatchFailed
 
 Original = Callable[..., Any]
 Replacement = Callable[..., Any]
-"""Takes the original function, and then the call's arguments."""
+"""A replacement takes the original function, and then the call's arguments."""
 
 
 class Editor:
@@ -25,7 +25,8 @@ class Editor:
 
     def __init__(self, patch: Patch, module: Any, undo: contextlib.ExitStack) -> None:
         self.module = module
-        self._patch, self._undo = patch, undo
+        self._patch = patch
+        self._undo = undo
 
     def wrap(self, path: str, replacement: Replacement) -> None:
         """Route calls of the target to `replacement(original, ...)`."""
@@ -50,7 +51,7 @@ class Editor:
         self._set(path, value)
 
     def on_undo(self, undo: Callable[[], object]) -> None:
-        """For a change that is not one of an attribute."""
+        """Register how to undo a change that was not made with `wrap` or `replace`."""
         self._undo.callback(undo)
 
     def _set(self, path: str, value: object) -> None:
@@ -73,8 +74,8 @@ class Patcher:
         """A notice for each library whose version is outside its range."""
         self.on_failure: Callable[[PatchFailed], object] = lambda failure: None
         self.applied: set[Patch] = set()
-        """Those that are in place, or wait for their library to be imported."""
-        self._met: set[Library] = set()
+        """The patches that are in place, or wait for their library to be imported."""
+        self._checked_libraries: set[Library] = set()
         self._undo = contextlib.ExitStack()
 
     def apply(self, patch: Patch, edit: Callable[[Editor], object]) -> None:
@@ -118,9 +119,9 @@ class Patcher:
             self._fail(patch, f"changing {module.__name__} raised {type(error).__name__}")
 
     def _check_version(self, library: Library, package: str) -> None:
-        if library in self._met or not package.lower().endswith(library.name):
+        if library in self._checked_libraries or not package.lower().endswith(library.name):
             return
-        self._met.add(library)
+        self._checked_libraries.add(library)
         version = _version(package)
         if version and not library.was_tested(version):
             text = (
@@ -133,9 +134,9 @@ class Patcher:
     def _fail(self, patch: Patch, reason: str) -> None:
         library = patch.library
         package = sys.modules.get(patch.modules[0].partition(".")[0])
-        has = f"{library.name} {getattr(package, '__version__', '')}".strip()
+        installed = f"{library.name} {getattr(package, '__version__', '')}".strip()
         failure = PatchFailed(
-            f"With this {has}, xla_magic cannot {patch.purpose}: {reason}. That works with "
+            f"With this {installed}, xla_magic cannot {patch.purpose}: {reason}. That works with "
             f"{library.name} {library.versions()}. Install such a version, or upgrade xla_magic.",
             patch.is_required,
         )
@@ -144,7 +145,7 @@ class Patcher:
 
 
 def _version(package: str) -> str:
-    """A package that is still being imported may not have named its version yet."""
+    """Find a package's version. While it is being imported, it may have no __version__ yet."""
     if version := vars(sys.modules[package]).get("__version__"):
         return str(version)
     try:

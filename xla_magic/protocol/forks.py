@@ -9,7 +9,7 @@ class Preload(Message):
 
     modules: list[str]
     folders: list[str]
-    """To add to the import path first."""
+    """The server adds these to its import path first."""
     cwd: str
 
 
@@ -21,11 +21,14 @@ class Imported(Message):
     writes: dict[str, str]
     packages: list[str]
     started_cuda: str = ""
-    """The module whose import did that, if one did. No fork of this server can then use CUDA."""
+    """The module whose import started CUDA, if any. No fork of this server can then use CUDA."""
 
 
 class Fork(Message):
-    """Comes with descriptors: a trace pipe, a cleanup pipe, then each rank's output and channel."""
+    """Asks for a rank process. Answered by Started or StartFailed.
+
+    It comes with descriptors: a trace pipe, a cleanup pipe, then each rank's output and channel.
+    """
 
     plan: ProcessPlan
     environment: Environment
@@ -38,7 +41,7 @@ class UsesSharedMemory(Message):
 
     pid: int
     folder: str = ""
-    """That of torch's manager of these files, once there is one."""
+    """The folder of torch's manager of these files, once there is one."""
 
 
 class Leftover(Message):

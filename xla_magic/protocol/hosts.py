@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 from xla_magic.protocol.messages import Message
 
 STORE_PORTS = 8
-"""The last of a host's free ports. Attempts take turns, since the last ranks may be exiting."""
+"""How many of a host's free ports are for torch's store. Attempts take turns, as exits are slow."""
 DeviceName = Literal["tpu", "cpu", "cuda"]
 
 
@@ -29,11 +29,11 @@ class Environment(Message):
 
 
 class Warm(Message):
-    """Has a fork server made ready for ranks in this environment."""
+    """Asks for a fork server to be made ready for ranks in this environment."""
 
     backend: str
     package: str
-    """The backend's, to name if importing it fails."""
+    """The backend's package, which the error names if importing it fails."""
     environment: Environment
     modules: list[str] = field(default_factory=list)
 
@@ -46,13 +46,13 @@ class ProcessPlan(Message):
     world_size: int
     host: int
     index: int
-    """Among this host's processes."""
+    """Its place among this host's processes."""
     siblings: int
     """How many processes this host runs."""
     env: dict[str, str | None]
     """Changes to the notebook's environment. None removes a variable."""
     rank: int | None
-    """None where only the open device can tell."""
+    """This is None where the rank is known only once the device is open."""
     threads: int = 1
     spmd: bool = False
     address: str = "127.0.0.1"
@@ -86,7 +86,7 @@ class Traced(Message):
 
 class Exited(Message):
     code: int | None
-    """Negative for a signal. None if the fork server died and took the status with it."""
+    """This is negative for a signal, and None if the fork server died and took the code with it."""
     evidence: str = ""
     """What the system says of a death by signal."""
 
@@ -130,10 +130,10 @@ class ReadFolder(Message):
 
     LIVE: ClassVar[str] = "live"
     MORE: ClassVar[str] = "more"
-    """Two of the replies. The empty one says that the run has no controller any more."""
+    """The reply's text is LIVE while the run goes on, MORE if not all fitted, and else empty."""
     folder: str
     sizes: dict[str, int] | None
-    """Of the files that the asker has. None asks for nothing."""
+    """The size of each file that the asker has already. With None, no file is sent."""
     stops: bool = False
     removes: bool = False
 
@@ -172,6 +172,8 @@ class Probe(Message):
 
 
 class Holder(Message):
+    """A process that has a chip's device node open."""
+
     node: str
     pid: int
     command: str

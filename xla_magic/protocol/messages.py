@@ -62,7 +62,7 @@ def from_json(text: str | bytes) -> Message:
 
 
 def decode(fields: Any) -> Message:
-    """The message in a JSON object. Fields that this version does not know are skipped.
+    """Build the message in a JSON object. Fields that this version does not know are skipped.
 
     Raises:
         UnknownMessage: A later version may know it.
@@ -79,12 +79,16 @@ def decode(fields: Any) -> Message:
 
 
 def _as_dict(message: Message) -> dict[str, object]:
-    return {TAG: message.tag, **{k: v for k, v in vars(message).items() if k != "data"}}
+    fields: dict[str, object] = {TAG: message.tag, **vars(message)}
+    fields.pop("data", None)
+    return fields
 
 
 @functools.cache
 def _decoder(annotation: Any) -> Callable[[Any], Any]:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    """Make the function that turns a JSON value into a value of the annotated type."""
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin in (Union, types.UnionType):
         present = _decoder(arguments[0])
         return lambda value: None if value is None else present(value)
@@ -103,8 +107,12 @@ def _decoder(annotation: Any) -> Callable[[Any], Any]:
     if issubclass(annotation, enum.Enum):
         return annotation  # type: ignore[no-any-return]
     declared: Any = dataclasses.fields(annotation)
-    known = {field.name: _decoder(field.type) for field in declared if field.name != "data"}
-    return lambda given: annotation(**{k: known[k](v) for k, v in given.items() if k in known})
+    decoders = {field.name: _decoder(field.type) for field in declared if field.name != "data"}
+
+    def decode_record(given: dict[str, Any]) -> Any:
+        return annotation(**{name: decoders[name](given[name]) for name in given.keys() & decoders})
+
+    return decode_record
 
 
 def _checked(kind: type | tuple[type, ...], value: object) -> object:

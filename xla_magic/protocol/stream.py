@@ -12,10 +12,14 @@ from xla_magic.protocol.hosts import Ping
 from xla_magic.protocol.wire import CHUNK_BYTES, Frame, FrameSplitter
 
 _BEATS = 5
+"""How many pings are sent within the time that a peer may be silent."""
 
 
 class FrameStream:
-    """Owns its descriptors, which may be one socket. `on_end` is called once, unless closed."""
+    """Reads and writes frames. It owns its two descriptors, which may be the same socket.
+
+    `on_end` is called when the peer closes the stream, but not when this side does.
+    """
 
     def __init__(
         self,
@@ -25,16 +29,18 @@ class FrameStream:
         on_end: Callable[[], None],
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._reading, self._writing = reading, writing
-        self._on_frame, self._on_end = on_frame, on_end
+        self._reading = reading
+        self._writing = writing
+        self._on_frame = on_frame
+        self._on_end = on_end
         self._splitter = FrameSplitter()
         self._queue: collections.deque[memoryview] = collections.deque()
-        self._queue_lock = threading.RLock()
-        """The thread of the heartbeats writes too."""
+        self._queue_lock = threading.RLock()  # The thread of the heartbeats writes too.
         self._empty = asyncio.Event()
         self._empty.set()
         self._when_drained: set[Callable[[], None]] = set()
         self.backlog = 0
+        """How many bytes wait to be written."""
         self._received = 0
         self.closed = False
         for descriptor in self.descriptors:
@@ -65,8 +71,9 @@ class FrameStream:
         Pings come from a thread, so that the peer does not take such a stall for our death.
         """
         done = threading.Event()
-        arguments = Frame.of(Ping(patience)).encode(), patience / _BEATS, done
-        threading.Thread(None, self._beat, "xla_magic heartbeat", arguments, daemon=True).start()
+        threading.Thread(
+            target=self._beat, args=(patience, done), name="xla_magic heartbeat", daemon=True
+        ).start()
         try:
             silent_beats = 0
             while silent_beats < _BEATS and not self.closed:
@@ -76,7 +83,8 @@ class FrameStream:
         finally:
             done.set()
 
-    def _beat(self, ping: bytes, seconds: float, done: threading.Event) -> None:
+    def _beat(self, patience: float, done: threading.Event) -> None:
+        ping = Frame.of(Ping(patience)).encode()
         while not done.is_set():
             with self._queue_lock:
                 if self.closed or self._loop.is_closed():
@@ -85,9 +93,10 @@ class FrameStream:
                     self._enqueue(ping)
                 if not self._write_what_fits():
                     self._loop.call_soon_threadsafe(self._write)
-            done.wait(seconds)
+            done.wait(patience / _BEATS)
 
     def pause_until_drained(self, other: FrameStream) -> None:
+        """Read no more until the other stream has written all that it holds."""
         if not self.closed:
             self._loop.remove_reader(self._reading)
             other._when_drained.add(self._listen)
@@ -97,9 +106,11 @@ class FrameStream:
             self._loop.add_reader(self._reading, self.read)
 
     def read(self) -> bool:
-        """Handle what has arrived. Says whether there was anything."""
+        """Handle what has arrived, and say whether there was anything."""
+        if self.closed:
+            return False
         try:
-            data = b"" if self.closed else os.read(self._reading, CHUNK_BYTES // 4)
+            data = os.read(self._reading, CHUNK_BYTES // 4)
         except BlockingIOError:
             return False
         except OSError:
@@ -117,7 +128,7 @@ class FrameStream:
         with self._queue_lock:
             if not self.closed:
                 self._loop.remove_reader(self._reading)
-                self._discard()
+                self._mark_drained()
                 for descriptor in self.descriptors:
                     os.close(descriptor)
                 self.closed = True
@@ -129,13 +140,13 @@ class FrameStream:
     def _write(self) -> None:
         with self._queue_lock:
             if self._write_what_fits():
-                self._discard()
+                self._mark_drained()
             else:
                 self._empty.clear()
                 self._loop.add_writer(self._writing, self._write)
 
     def _write_what_fits(self) -> bool:
-        """Says no if the rest has to wait."""
+        """Write until the descriptor would block, and say whether the queue is empty now."""
         while self._queue:
             try:
                 sent = os.write(self._writing, self._queue[0])
@@ -148,7 +159,7 @@ class FrameStream:
                 self._queue.appendleft(rest)
         return True
 
-    def _discard(self) -> None:
+    def _mark_drained(self) -> None:
         self._queue.clear()
         self.backlog = 0
         if not self._empty.is_set():

@@ -50,22 +50,25 @@ class FrameSplitter:
 
     def feed(self, data: bytes) -> list[Frame]:
         self._pending += data
-        frames, start = [], 0
+        frames = []
+        start = 0
         with memoryview(self._pending) as view:
             while len(view) - start >= _HEADER.size:
                 body_size, data_size, topic, slot = _HEADER.unpack_from(view, start)
-                body = start + _HEADER.size
-                middle, end = body + body_size, body + body_size + data_size
+                body_start = start + _HEADER.size
+                data_start = body_start + body_size
+                end = data_start + data_size
                 if end > len(view):
                     break
-                frames.append(Frame(topic, slot, bytes(view[body:middle]), bytes(view[middle:end])))
+                body = bytes(view[body_start:data_start])
+                frames.append(Frame(topic, slot, body, bytes(view[data_start:end])))
                 start = end
         del self._pending[:start]
         return frames
 
 
 def read_frame(read: Callable[[int], bytes]) -> Frame:
-    """Block for one frame, reading no further. Raises EOFError at the end of the stream."""
+    """Block for one frame, reading no further. Raise EOFError at the end of the stream."""
 
     def exactly(count: int) -> bytes:
         parts = []
