@@ -13,7 +13,7 @@ import shutil
 import signal
 import sys
 import threading
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from xla_magic import system
@@ -48,20 +48,23 @@ def main(carried: str = "") -> None:
             os.read(waiting, 1)
         os._exit(0)
     os.setsid()
-    reading, writing = os.dup(0), os.dup(1)
+    reading = os.dup(0)
+    writing = os.dup(1)
     for standard in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), standard)
     try:
-        asyncio.run(_Controller(carried).serve(reading, writing, release))
+        asyncio.run(_Server(bool(carried)).serve(reading, writing, release))
     finally:
         if carried:
             shutil.rmtree(carried, ignore_errors=True)
 
 
-class _Controller:
-    def __init__(self, carried: str) -> None:
-        self._carried, self._resources = carried, Resources()
-        self._resources.is_single_use = True
+class _Server:
+    """Takes a run's files and then its spec from the kernel, and runs it."""
+
+    def __init__(self, is_on_other_host: bool) -> None:
+        self._is_on_other_host = is_on_other_host
+        self._resources = Resources()
         self._pinging: asyncio.Task[None] | None = None
 
     async def serve(self, reading: int, writing: int, release: int) -> None:
@@ -80,7 +83,7 @@ class _Controller:
                 await self._uplink.drained()
         finally:
             self._files.close()
-            self._resources.close()
+            self._resources.connections.close()
             for _ in range(100):  # The agents are on their way out.
                 if not any(map(system.is_running, system.children(os.getpid()))):
                     break
@@ -90,34 +93,28 @@ class _Controller:
         match message := frame.message():
             case Detach():
                 self._order.set_result((frame.topic, message))
-            case Ping(patience):
-                self._pinging = self._pinging or asyncio.create_task(
-                    self._uplink.until_silent(patience)
-                )
-            case Forget():
+            case Ping(patience) if not self._pinging:
+                self._pinging = asyncio.create_task(self._uplink.until_silent(patience))
+            case Ping() | Forget():
                 pass
             case _:
                 self._files.take(frame.topic, message)
 
     async def _begin(self, topic: int, order: Detach) -> None:
-        spec, connections = order.spec, self._resources.connections
+        spec = order.spec
+        resources = self._resources
         try:
-            if self._carried:
-                spec = self._from_here(spec)
-                own = spec.placement.notebook
-                connections.fixed = await in_thread(
-                    lambda: discovery.from_within(spec.placement.hosts, order.hosts, own)
-                )
-            place = await placement.place(connections, spec.placement)
+            if self._is_on_other_host:
+                spec = await self._move_here(order)
+            place = await placement.place(resources.connections, resources.devices, spec.placement)
             recorder = begin_record(spec, place)
             (recorder.run.directory / folders.DETACHED).write_text("{}")
         except (UsageError, OSError) as error:
             self._uplink.send(Frame.of(Reply(str(error), ok=False), topic))
             return
         prompts = PromptQueue(threading.Event(), "a detached run has no input box")
-        controller = RunController(
-            spec, place, self._resources, recorder, prompts, _Names(spec, recorder)
-        )
+        receiver = _ResultNames(spec, recorder)
+        controller = RunController(spec, place, resources, recorder, prompts, receiver)
         await in_thread(recorder.run.catch_up)
         self._uplink.send(Frame.of(Reply(str(recorder.run.directory)), topic))
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -126,35 +123,34 @@ class _Controller:
             await _run(controller)
         await in_thread(lambda: history.prune(spec.placement.notebook))
 
-    def _from_here(self, spec: RunSpec) -> RunSpec:
-        """This host takes the place of the notebook's machine."""
-        request = spec.placement
+    async def _move_here(self, order: Detach) -> RunSpec:
+        """Let this host take the place of the notebook's machine."""
+        request = order.spec.placement
         cwd = request.notebook.cwd if os.path.isdir(request.notebook.cwd) else os.getcwd()
-        own = Environment({**os.environ, **request.forwarded}, cwd, [*filter(None, sys.path)])
-        return replace(spec, placement=replace(request, notebook=own))
+        here = Environment({**os.environ, **request.forwarded}, cwd, [*filter(None, sys.path)])
+        hosts = await in_thread(lambda: discovery.from_within(request.hosts, order.hosts, here))
+        self._resources.connections.fixed = hosts
+        return replace(order.spec, placement=replace(request, notebook=here))
 
 
-class _Names:
-    """The Receiver. Whoever joins the run loads its results, so it notes only their names."""
+@dataclass
+class _ResultNames:
+    """A Receiver that notes only the results' names. Whoever joins the run loads the results."""
 
-    def __init__(self, spec: RunSpec, recorder: Recorder) -> None:
-        self._spec, self._recorder = spec, recorder
-        self.names: list[str] = []
+    spec: RunSpec
+    recorder: Recorder
+    names: list[str] = field(default_factory=list)
 
     def receive(self, outcome: Outcome, item: int) -> Outcome:
-        problems: dict[str, list[int]] = {}
-        active = [status for status in outcome.statuses if status.is_active]
-        for status in active:
+        outcome = with_problems(outcome, {})
+        ending = "_unfinished" if self.spec.items and outcome.cause else ""
+        for status in outcome.active:
             status.results = bytearray()
-            for text in status.finished.problems.values() if status.finished else ():
-                problems.setdefault(text, []).append(status.rank)
-        outcome = with_problems(outcome, problems)
-        ending = "_unfinished" if self._spec.items and outcome.cause else ""
-        new = (name + ending for status in active for name in status.result_names)
-        self.names = list(dict.fromkeys([*self.names, *new]))
-        value = active[0].finished.value if active and active[0].finished else {}
-        if shown := {kind: own for kind, own in value.items() if kind != LITERAL}:
-            self._recorder.emit(Shown(shown), active[0].rank)
+            self.names += [name + ending for name in status.result_names]
+        self.names = list(dict.fromkeys(self.names))
+        shown = {kind: text for kind, text in outcome.last_expression.items() if kind != LITERAL}
+        if shown:
+            self.recorder.emit(Shown(shown), outcome.active[0].rank)
         return outcome
 
 
@@ -164,17 +160,22 @@ def _stop(controller: RunController) -> None:
 
 
 async def _run(controller: RunController) -> None:
-    run, task = controller.recorder.run, asyncio.create_task(controller.run())
-    requests = 0
-    while not (await asyncio.wait([task], timeout=_LOOK_SECONDS))[0]:
-        if requests < (requests := await in_thread(lambda: _stop_requests(run.directory))):
+    """Run the controller, and pass on requests to stop. Each adds to the size of a file."""
+    stop_file = controller.recorder.run.directory / folders.STOP
+    task = asyncio.create_task(controller.run())
+    seen = 0
+    while not task.done():
+        size = await in_thread(lambda: _size_if_trusted(stop_file))
+        if size > seen:
             _stop(controller)
+        seen = size
+        await asyncio.wait([task], timeout=_LOOK_SECONDS)
     with contextlib.suppress(OSError):
-        (run.directory / folders.STOP).unlink()
+        stop_file.unlink()
 
 
-def _stop_requests(directory: Path) -> int:
+def _size_if_trusted(path: Path) -> int:
     with contextlib.suppress(OSError):
-        status = (directory / folders.STOP).lstat()
+        status = path.lstat()
         return status.st_size if status.st_uid in (os.getuid(), 0) else 0
     return 0

@@ -238,7 +238,9 @@ class Simulation(Hosts):
         return self.loop.run_until_complete(self._run(self.spec(**spec), at or {}, kept))
 
     async def _run(self, spec, at, kept):
-        place = await placement.place(self.resources.connections, spec.placement)
+        place = await placement.place(
+            self.resources.connections, self.resources.devices, spec.placement
+        )
         self.prompts, recorder = PromptQueue(self.wake), begin_record(spec, place)
         self.controller = RunController(
             spec, place, self.resources, recorder, self.prompts, self, kept
@@ -263,7 +265,7 @@ class Simulation(Hosts):
         self.loop.close()
 
     async def _close(self):
-        self.resources.close()
+        self.resources.connections.close()
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
             with contextlib.suppress(asyncio.CancelledError):

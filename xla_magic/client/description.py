@@ -9,15 +9,16 @@ import os
 import re
 import sys
 import types
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from xla_magic import origins, phrases
 from xla_magic.options.flags import Options
 from xla_magic.state.code.program import Program
 
-_MOST_PARAMETERS, _MOST_TEXTS = 200, 2000
-_DEFAULTS = Options()
+_MOST_PARAMETERS = 200
+_MOST_TEXTS = 2000
+_DEFAULTS = vars(Options())
 _SECRET = re.compile(
     r"token(?!s|iz)|secret|passw|pwd|credential|auth|(?<![a-z])(api_?)?key(?!s)|pin\b"
     r"|(?<![a-z])(pw|pass|passphrase|login)(?![a-z])",
@@ -29,7 +30,7 @@ texts: collections.OrderedDict[str, str] = collections.OrderedDict()
 
 
 def is_secret(name: str, value: object) -> bool:
-    """By its name, or because it is an environment variable's value."""
+    """Whether the name suggests a secret, or the value is that of an environment variable."""
     is_inherited = isinstance(value, str) and len(value) > 3 and value in os.environ.values()
     return is_inherited or bool(_SECRET.search(name))
 
@@ -51,52 +52,57 @@ def parameters(program: Program, sent: Collection[str]) -> dict[str, str]:
     The exception is a plain word in a configuration, such as the name of an optimizer.
     """
     values = {name: program.namespace[name] for name in sorted(sent)}
-    values |= {f"args[{n}]": own for n, own in enumerate(program.call[1] if program.call else ())}
-    found: dict[str, str] = {}
+    if program.call:
+        values |= {f"args[{index}]": value for index, value in enumerate(program.call[1])}
+    stored: dict[str, str] = {}
     for root, whole in values.items():
         is_configuration = bool(_CONFIGURATION.search(f"{root} {type(whole).__name__}"))
         for name, value in _fields(root, whole):
-            if (
-                len(found) < _MOST_PARAMETERS
-                and not is_secret(name, value)
-                and (text := _small(value, shows_words=is_configuration and name != root))
-            ):
-                found[name] = text
-    return found
+            if len(stored) >= _MOST_PARAMETERS or is_secret(name, value):
+                continue
+            if text := _stored_form(value, shows_words=is_configuration and name != root):
+                stored[name] = text
+    return stored
 
 
 def flags(options: Options) -> dict[str, Any]:
-    """Those that were given. `each` has each name's items if they are numbers, else their count."""
-    found = {name: own for name, own in vars(options).items() if own != getattr(_DEFAULTS, name)}
-    if each := options.each:
-        found["each"] = {
-            own.name: list(own.items) if all(map(_is_number, own.items)) else len(own.items)
-            for own in (each, *each.others)
-        }
-    return found
+    """Give the flags that were set. Items of --each that are not numbers are only counted."""
+    given = {name: value for name, value in vars(options).items() if value != _DEFAULTS[name]}
+    if options.each:
+        given["each"] = {}
+        for axis in (options.each, *options.each.others):
+            are_numbers = all(map(_is_number, axis.items))
+            given["each"][axis.name] = list(axis.items) if are_numbers else len(axis.items)
+    return given
 
 
 def stored_flags(options: Options) -> dict[str, str]:
-    return {name: repr([*own] if name == "env" else own) for name, own in flags(options).items()}
+    given = flags(options)
+    if "env" in given:
+        given["env"] = list(given["env"])  # The values may be secret.
+    return {name: repr(value) for name, value in given.items()}
 
 
 def item_labels(names: Sequence[str], items: Sequence[Sequence[object]]) -> tuple[str, ...]:
-    """`items` has a value for each name. Of dicts, a label shows the entries that differ."""
-    columns = [_differences(column) for column in zip(*items, strict=True)]
+    """Label each item of --each, as in "lr=0.1, fold=2". An item has a value for each name."""
+    columns = [_short_texts(column) for column in zip(*items, strict=True)]
     labels = [", ".join(map("{}={}".format, names, row)) for row in zip(*columns, strict=True)]
     counts = collections.Counter(labels)
-    return tuple(own if counts[own] == 1 else f"{own} #{n}" for n, own in enumerate(labels))
+    for index, label in enumerate(labels):
+        if counts[label] > 1:
+            labels[index] = f"{label} #{index}"
+    return tuple(labels)
 
 
-def _differences(column: Sequence[Any]) -> list[str]:
-    briefs = [_brief(own) for own in column]
-    if max(map(len, briefs)) > 40 and len(column) > 1:
-        rows = [dict(_fields("", own)) for own in column]
+def _short_texts(values: Sequence[Any]) -> list[str]:
+    """Write each value briefly. Long configurations show only the entries that differ."""
+    briefs = [_brief(value) for value in values]
+    if max(map(len, briefs)) > 40 and len(values) > 1:
+        rows = [dict(_fields("", value)) for value in values]
         keys = [key for key in rows[0] if key and len({_brief(row.get(key)) for row in rows}) > 1]
-        shown = [
-            ", ".join(f"{key.lstrip('.')}={_brief(row.get(key))}" for key in keys) for row in rows
-        ]
-        briefs = [f"({own})" for own in shown] if keys else briefs
+        for index, row in enumerate(rows):
+            if entries := [f"{key.lstrip('.')}={_brief(row.get(key))}" for key in keys]:
+                briefs[index] = f"({', '.join(entries)})"
     return phrases.told_apart(briefs, 40)
 
 
@@ -106,44 +112,38 @@ def _brief(item: Any) -> str:
     return re.sub(r" at 0x[0-9a-f]+", "", " ".join(repr(item).split()))[:2000]
 
 
-def _fields(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The entries of a configuration, or else the value itself."""
+def _fields(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Give the entries of a configuration, or else the value itself."""
     kind = type(value)
     is_record = kind.__name__ in ("Namespace", "SimpleNamespace") or dataclasses.is_dataclass(kind)
     is_class = kind is type and value.__bases__ == (object,) and origins.is_users_definition(value)
-    own = (
-        value
-        if kind is dict
-        else getattr(value, "__dict__", None)
-        if is_record or is_class
-        else None
-    )
-    if own is None or len(own) > 100:
-        yield name, value
-    else:
-        yield from ((f"{name}.{key}", part) for key, part in own.items() if str(key)[:1] != "_")
+    entries = value if kind is dict else None
+    if is_record or is_class:
+        entries = getattr(value, "__dict__", None)
+    if entries is None or len(entries) > 100:
+        return [(name, value)]
+    return [(f"{name}.{key}", part) for key, part in entries.items() if str(key)[:1] != "_"]
 
 
-def _small(value: Any, *, shows_words: bool) -> str:
+def _stored_form(value: Any, *, shows_words: bool) -> str:
+    """Write a parameter for the run's record. Return "" for a value that is no parameter."""
     kind = type(value)
     if kind in (list, tuple) and len(value) <= 8:
-        return (
-            repr(value)
-            if all(type(own) in (int, float) and abs(own) < 1e15 for own in value)
-            else ""
-        )
+        are_numbers = all(type(part) in (int, float) and abs(part) < 1e15 for part in value)
+        return repr(value) if are_numbers else ""
     if isinstance(value, getattr(sys.modules.get("numpy"), "number", ())):
         return str(value)
-    is_word = kind is str and shows_words and re.fullmatch("[A-Za-z]{0,10}", value)
-    if kind is str and len(value) <= 100 and not is_word:
+    if kind is str and shows_words and re.fullmatch("[A-Za-z]{0,10}", value):
+        return repr(value)
+    if kind is str and len(value) <= 100:
         digest = f"<text {hashlib.sha256(value.encode(errors='replace')).hexdigest()[:6]}>"
         texts[digest] = repr(value)
         if len(texts) > _MOST_TEXTS:
             texts.popitem(last=False)
         return digest
-    return repr(value) if is_word or kind is float or _is_number(value) else ""
+    return repr(value) if kind is float or _is_number(value) else ""
 
 
 def _is_number(value: Any) -> bool:
-    """One that its repr gives back, or None."""
+    """Whether the value is None, or a number whose repr is short and gives it back."""
     return value is None or (type(value) in (bool, int, float) and abs(value) < 1 << 64)

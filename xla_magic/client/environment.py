@@ -15,11 +15,11 @@ from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.protocol.hosts import Environment
 
-_OWN_TO_EACH_HOST = re.compile(
+_PER_HOST = re.compile(
     r"TPU_WORKER_ID|CLOUD_TPU_TASK_ID|(PTXLA_)?TPU_LIBRARY_PATH|(JPY|SSH)_\w+"
     r"|PATH|PYTHONPATH|LD_LIBRARY_PATH|HOME|TMPDIR|TORCHINDUCTOR_CACHE_DIR|WANDB_SERVICE"
 )
-"""They name a host, or a place on it."""
+"""These variables name a host, or a place on it."""
 _FIGURES = {"MPLBACKEND": "module://xla_magic.worker.frontend.matplotlib_backend"}
 _FORCED_BY_KERNEL = ("FORCE_COLOR", "CLICOLOR_FORCE")
 """With these, libraries take a pipe for a terminal, and animate their bars into the log."""
@@ -35,27 +35,25 @@ def capture() -> Environment:
             "again, %cd to it by its full path."
         ) from None
     path = [entry for entry in sys.path if isinstance(entry, str)]
-    own = {name: value for name, value in os.environ.items() if name not in _FORCED_BY_KERNEL}
-    return Environment({**own, **_FIGURES}, cwd, path)
+    env = {name: value for name, value in os.environ.items() if name not in _FORCED_BY_KERNEL}
+    return Environment({**env, **_FIGURES}, cwd, path)
 
 
 def for_other_hosts(notebook: Environment, at_start: Mapping[str, str]) -> dict[str, str]:
-    """Our settings, and what the notebook has changed since its kernel started."""
+    """Pick our settings, and the variables that have changed since the kernel started."""
     return {
         name: value
         for name, value in notebook.env.items()
         if name.startswith("XLA_MAGIC_")
-        or (at_start.get(name) != value and not _OWN_TO_EACH_HOST.fullmatch(name))
+        or (at_start.get(name) != value and not _PER_HOST.fullmatch(name))
     }
 
 
 def colab_secrets(modules: Iterable[str]) -> dict[str, str]:
-    """Colab may ask the user for access, so this is done only where the Hub is in use."""
+    """Look up the Hub's token, but only if the Hub is in use: Colab may ask the user for access."""
     if "google.colab" not in sys.modules:
         return {}
-    if "huggingface_hub" not in sys.modules and not any(
-        map(_uses_hub, user_modules.imports(modules))
-    ):
+    if not ("huggingface_hub" in sys.modules or any(map(_uses_hub, user_modules.imports(modules)))):
         return {}
     with suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of a missing secret, which public models do not need.

@@ -21,7 +21,7 @@ from xla_magic.views.viewers import Viewer
 _REFRESH_SECONDS = 0.1
 _UNSET = object()
 Deliveries = dict[str, tuple[int, str]]
-"""By variable, the id() of the value that a run last gave it, and that run's id."""
+"""For each variable, this has the id() of the value that a run last gave it, and that run's id."""
 
 
 class Handle(abc.ABC):
@@ -31,16 +31,20 @@ class Handle(abc.ABC):
     display: DisplayName = "auto"
 
     def __init__(self, run: Run) -> None:
-        self.run, run.owner = run, self
+        self.run = run
+        run.owner = self
         self.is_joined = False
         """Whether someone has waited for its end."""
         self.originals = Graph()
         """The notebook's objects that its results are to change in place."""
-        self._is_delivered = self.has_withheld = False
+        self.has_withheld = False
+        """Whether a result was held back, since a later run had set its name."""
+        self._is_delivered = False
         self._namespace: dict[str, Any] = {}
         self._deliveries: Deliveries = {}
         self._at_launch: dict[str, Any] = {}
-        self._wake, self._ended = threading.Event(), threading.Event()
+        self._wake = threading.Event()
+        self._ended = threading.Event()
 
     @property
     def results(self) -> dict[str, Any]:
@@ -49,7 +53,7 @@ class Handle(abc.ABC):
     @property
     @abc.abstractmethod
     def has_results(self) -> bool:
-        """Nothing is loaded to find out."""
+        """Whether any result has come back. Nothing is loaded to find out."""
 
     @property
     def last_expression(self) -> dict[str, str]:
@@ -70,7 +74,7 @@ class Handle(abc.ABC):
 
     @abc.abstractmethod
     def request_stop(self) -> None:
-        """Asking again later skips the ranks' grace."""
+        """Ask the run to stop. Asking again later skips the ranks' grace."""
 
     def wait_until_ended(self) -> None:
         try:
@@ -80,7 +84,7 @@ class Handle(abc.ABC):
             raise
 
     def show(self, viewer: Viewer, *, asks: bool = True) -> None:
-        """Until the run ends."""
+        """Refresh the viewer until the run ends. With `asks`, also answer the ranks' prompts."""
         while self.is_running:
             self._wake.wait(_REFRESH_SECONDS)
             self._wake.clear()
@@ -94,20 +98,23 @@ class Handle(abc.ABC):
         self, make_viewer: Callable[[], Viewer], namespace: dict[str, Any] | None = None
     ) -> Any:
         """Show the run until it ends, and then give its results."""
-        is_interrupted, viewer = False, None
+        is_interrupted = False
+        viewer = None
         while True:
             try:
-                self.show(viewer := viewer or make_viewer(), asks=not is_interrupted)
+                viewer = viewer or make_viewer()
+                self.show(viewer, asks=not is_interrupted)
                 break
             except BaseException as error:
-                if isinstance(error, KeyboardInterrupt) and self.is_in_background:
+                is_interrupted = isinstance(error, KeyboardInterrupt)
+                if is_interrupted and self.is_in_background:
                     if isinstance(viewer, LiveViewer):
                         viewer.close()
                     again = f"%xla_wait {self.run.id} joins it again"
                     raise interruption(f"the run goes on in the background. {again}.") from None
                 if not self.is_detached:
                     self.request_stop()
-                if not (is_interrupted := isinstance(error, KeyboardInterrupt)):
+                if not is_interrupted:
                     raise
         self.note_end(was_followed=not self.is_in_background)
         if not is_interrupted:
@@ -118,13 +125,14 @@ class Handle(abc.ABC):
         raise interruption(self.run.report or "the run had just finished.") from None
 
     def recover(self, namespace: dict[str, Any]) -> list[str]:
-        """Put whatever came back into the notebook. Gives the names."""
+        """Put whatever came back into the notebook, and return the names."""
         names = list(self._deliver(namespace, is_late=True))
         self.join()
         return names
 
     def note_launch(self, namespace: dict[str, Any], deliveries: Deliveries) -> None:
-        self._namespace, self._deliveries = namespace, deliveries
+        self._namespace = namespace
+        self._deliveries = deliveries
         if self.is_in_background:
             names = (*self.run.outs, *self.run.gathers)
             self._at_launch = {name: namespace.get(name, _UNSET) for name in names}
@@ -133,7 +141,7 @@ class Handle(abc.ABC):
         self.is_joined = True
 
     def note_end(self, *, was_followed: bool = False) -> None:  # noqa: B027
-        """Once the run has ended, on the cell's thread."""
+        """Do the bookkeeping for a run that has ended. Call this on the cell's thread."""
 
     def _ask(self, viewer: Viewer) -> None:  # noqa: B027
         """Put the ranks' questions to the user."""
@@ -171,32 +179,38 @@ class Handle(abc.ABC):
         return results.get(RETURN_VALUE, [] if self.run.items else [None] * self.run.world_size)
 
     def _deliver(self, namespace: dict[str, Any] | None, *, is_late: bool) -> dict[str, Any]:
+        """Put the results into the notebook. `is_late` says that %xla_recover asks for them."""
         loader = self._unchanged_loader(namespace)
-        originals, self.originals, self._is_delivered = self.originals, Graph(), True
-        if (is_late or self.is_in_background) and originals.changes():
+        originals = self.originals
+        self.originals = Graph()
+        self._is_delivered = True
+        may_have_changed = is_late or self.is_in_background
+        if may_have_changed and originals.changes():
             originals = Graph()  # What the notebook did to them meanwhile is not to be lost.
         withheld = [] if is_late else self._spare_newer_values(loader.values)
-        values = loader.deliver(
-            Graph() if withheld else originals, withheld, with_unfinished=is_late
-        )
-        self._deliveries.update({name: (id(own), self.run.id) for name, own in values.items()})
+        if withheld:
+            originals = Graph()
+        values = loader.deliver(originals, withheld, with_unfinished=is_late)
+        self._deliveries.update({name: (id(value), self.run.id) for name, value in values.items()})
         return values
 
     def _spare_newer_values(self, results: dict[str, Any]) -> list[str]:
-        """Gives the names that a later run has set. What the user has set gets another name."""
-        withheld, at_launch, self._at_launch = [], self._at_launch, {}
-        for name in at_launch.keys() & results.keys():
-            now = self._namespace.get(name, _UNSET)
-            key, giver = self._deliveries.get(name, (0, ""))
-            if key == id(now) and giver > self.run.id:
+        """Return the names that a later run has set. What the user has set gets another name."""
+        withheld = []
+        for name in self._at_launch.keys() & results.keys():
+            value = self._namespace.get(name, _UNSET)
+            delivered, giver = self._deliveries.get(name, (0, ""))
+            is_new = value is not self._at_launch[name] and value is not _UNSET
+            if delivered == id(value) and giver > self.run.id:
                 withheld.append(name)
                 text = f"keeps the value of the later run {giver}. "
                 text += f"%xla_recover {self.run.id} brings this run's"
-            elif key != id(now) and not any(now is own for own in (at_launch[name], _UNSET, None)):
-                self._namespace[f"{name}_replaced"] = now
+            elif delivered != id(value) and is_new and value is not None:
+                self._namespace[f"{name}_replaced"] = value
                 text = f"was set after run {self.run.id} began. That value is in `{name}_replaced`"
             else:
                 continue
             print(f"Warning: `{name}` {text}.", file=sys.stderr)
+        self._at_launch = {}
         self.has_withheld = bool(withheld)
         return withheld

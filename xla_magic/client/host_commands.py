@@ -27,12 +27,12 @@ def shell(session: Session, command: str, hosts: str) -> dict[str, str]:
         return await asyncio.gather(*runs)
 
     replies = session.loop.wait(run_all())
-    outputs = {
-        name: "".join(f"{line.text}\n" for line in own.lines) for name, own in screens.items()
-    }
-    failed = [
-        (host.name, reply.text) for host, reply in zip(ready, replies, strict=True) if not reply.ok
-    ]
+    outputs = {}
+    failed = []
+    for host, reply in zip(ready, replies, strict=True):
+        outputs[host.name] = "".join(f"{line.text}\n" for line in screens[host.name].lines)
+        if not reply.ok:
+            failed.append((host.name, reply.text))
     if failed:
         ends = [f"  {name}: {why}" for name, why in failed[:8]]
         said = [f"  | {line}" for line in outputs[failed[0][0]].splitlines()[-15:]]

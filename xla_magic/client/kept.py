@@ -36,14 +36,14 @@ class _Launch:
 @dataclass
 class KeptRanks:
     options: Options
-    """Those of the first cell."""
+    """The options of the cell that started them."""
     layout: Layout
     sync_state: SyncState
     env: dict[str, str]
     has_monitor: bool
     holder: KeptGroup = field(default_factory=KeptGroup)
     runs: list[str] = field(default_factory=list)
-    """The ids of those that have used them."""
+    """The ids of the runs that have used them."""
     _launch: _Launch | None = None
 
     @property
@@ -77,7 +77,7 @@ class KeptRanks:
                 )
 
     def loss(self) -> str:
-        """How the ranks were lost while they were idle, if they were."""
+        """Say how the ranks were lost while they were idle, if they were."""
         group = self.holder.group
         if group is None or group.is_whole:
             return ""
@@ -96,15 +96,19 @@ class KeptRanks:
         self.env |= options.overrides
 
     def note_end(self, outcome: Outcome, *, was_followed: bool) -> None:
-        """What the notebook changed during the cell is newer than what the ranks set in it.
+        """Note what the ranks have after a cell.
 
+        What the notebook changed during the cell counts as newer than what the ranks set in it.
         `was_followed` says that the notebook has run nothing since the launch.
         """
-        launch, self._launch, sync = self._launch, None, self.sync_state
+        sync = self.sync_state
+        launch = self._launch
+        self._launch = None
         if launch is None or self.holder.is_gone:
             return
         statuses = outcome.statuses
-        if not statuses or any(own.stage is Stage.LOADING and own.failed for own in statuses):
+        failed_stages = {status.stage for status in statuses if status.failed}
+        if not statuses or Stage.LOADING in failed_stages:
             sync.roll_back()
             return
         sync.confirm()
@@ -112,10 +116,13 @@ class KeptRanks:
             sync.note_process_state(process_state.capture())
         reports = [status.idle for status in statuses if status.idle]
         rebound = {name for idle in reports for name in idle.rebound}
-        rebound |= set() if outcome.cause else launch.sure
+        if not outcome.cause:
+            rebound |= launch.sure
         sync.in_ranks |= rebound
-        same = (n for n in rebound if launch.identities.get(n) == id(sync.namespace.get(n)))
-        sync.set_by_ranks(set(same) - sync.writes.names)
+        unchanged = {
+            name for name in rebound if launch.identities.get(name) == id(sync.namespace.get(name))
+        }
+        sync.set_by_ranks(unchanged - sync.writes.names)
         sync.released(key for idle in reports for key in idle.released)
         sync.imported_by_ranks(name for idle in reports for name in idle.modules)
 
@@ -131,7 +138,9 @@ class Running:
 
 
 class Statements:
-    """`kept` gives the state of the kept ranks. With no such ranks, nothing is read.
+    """Notes what the notebook's statements write, so that kept ranks get those writes too.
+
+    `kept` gives the state of the kept ranks. With no such ranks, nothing is read.
 
     A statement may itself start runs, as a loop around `spawn()` does. Each run then gets the
     writes that come before it.
@@ -161,7 +170,8 @@ class Statements:
     def launching(self) -> None:
         """Call this before a run takes its look at the notebook."""
         for statement in self._running:
-            if not statement.reading and (state := self._kept()):
+            state = self._kept()
+            if state and not statement.reading:
                 # The statement has started the kept ranks itself, and is now halfway through.
                 statement.reading = reader.read(
                     statement.source, statement.code, state.namespace, state.is_tracked
@@ -173,8 +183,9 @@ class Statements:
             statement.launches += 1
 
     def _record(self, statement: Running, *, is_in_step: bool) -> None:
-        """If it is not known how far the statement has come, all its writes are doubts."""
-        state, reading = self._kept(), statement.reading
+        """Note the latest writes. If we cannot tell how far the statement is, all are doubts."""
+        state = self._kept()
+        reading = statement.reading
         if not (state and reading):
             return
         state.writes.mentioned |= reading.mentioned

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import os
 import sys
 import threading
@@ -27,11 +26,12 @@ _LOOK_SECONDS = 0.1
 
 
 class StoredRun(Handle):
-    """`mirror` keeps the folder up to date, if the run's controller is on another host."""
+    """A run known through its folder. `mirror` updates that if the run is on another host."""
 
     def __init__(self, reader: Reader, mirror: Mirror | None = None) -> None:
         super().__init__(reader.run)
-        self._reader, self._mirror = reader, mirror
+        self._reader = reader
+        self._mirror = mirror
         self.is_detached = (reader.run.directory / folders.DETACHED).exists()
         self.is_joined = not self.is_detached
         self.definitions = Definitions()
@@ -48,9 +48,7 @@ class StoredRun(Handle):
 
     def keep_fresh(self) -> None:
         if self.is_running and not self._follower:
-            self._follower = threading.Thread(
-                target=self._follow, name="xla_magic reader", daemon=True
-            )
+            self._follower = threading.Thread(None, self._follow, "xla_magic reader", daemon=True)
             self._follower.start()
 
     def wait(self, timeout: float | None) -> Any:
@@ -94,7 +92,7 @@ class StoredRun(Handle):
             self._wake.set()
 
     def _loader(self, namespace: dict[str, Any] | None = None) -> ResultLoader:
-        """Once for each state of the folder, and again for another notebook's classes."""
+        """Load the results anew if more have been stored, or if they are for another namespace."""
         stored = dict(self.run.stored)
         if self._loaded and self._loaded[0] == stored and self._loaded[1].is_for(namespace):
             return self._loaded[1]
@@ -105,11 +103,11 @@ class StoredRun(Handle):
 
 
 class KnownRuns:
-    """`mirror_of` gives what keeps a folder up to date whose run is on another host."""
+    """Finds runs and their handles. `mirror_of` makes the Mirror for a run on another host."""
 
     def __init__(self, mirror_of: Callable[[Path, folders.Remote], Mirror]) -> None:
         self.last: Handle | None = None
-        """The one that this kernel launched last."""
+        """The run that this kernel launched last."""
         self._mirror_of = mirror_of
         self._handles: list[Handle] = []
         self._recoverable = collections.deque[Handle](maxlen=_MOST_RECOVERABLE)
@@ -119,31 +117,31 @@ class KnownRuns:
 
     def add(self, handle: Handle) -> None:
         with self._lock:
-            self._handles.append(handle)
+            if handle not in self._handles:
+                self._handles.append(handle)
             self.last = handle
 
     @property
     def unjoined(self) -> list[Handle]:
         """The runs whose end nobody has waited for yet."""
         with self._lock:
-            joined = [handle for handle in self._handles if handle.is_joined]
-            self._handles = [handle for handle in self._handles if handle not in joined]
-            self._recoverable += (
-                own for own in joined if (own.run.cause or own.has_withheld) and own.has_results
-            )
+            for handle in [handle for handle in self._handles if handle.is_joined]:
+                self._handles.remove(handle)
+                if (handle.run.cause or handle.has_withheld) and handle.has_results:
+                    self._recoverable.append(handle)
             return list(self._handles)
 
     def joinable(self) -> list[Handle]:
-        """This kernel's background runs, and the directory's detached ones."""
+        """Give this kernel's background runs, and the directory's detached ones."""
         for directory in _stored_here():
             if os.path.exists(directory / folders.DETACHED):
                 self.open_handle(directory)
         return self.unjoined
 
     def directories(self) -> list[Path]:
-        """This directory's runs, and this kernel's live ones from before a %cd. Oldest first."""
-        own = {*(handle.run.directory for handle in self.unjoined), *_stored_here()}
-        return sorted(own, key=lambda path: path.name)
+        """List this directory's runs and this kernel's live ones, wherever they are, by age."""
+        paths = {*(handle.run.directory for handle in self.unjoined), *_stored_here()}
+        return sorted(paths, key=lambda path: path.name)
 
     def find(self, name: str) -> Path:
         known = self.directories()
@@ -155,28 +153,29 @@ class KnownRuns:
         return filter(None, map(self.open, self.directories()[::-1]))
 
     def newest_stored(self, notebook: str) -> Run | None:
-        """This notebook's goes before another notebook's."""
-        own = (
-            path
-            for path in self.directories()[::-1]
-            if notebook and history.about(path).notebook == notebook
-        )
-        return next(itertools.chain(filter(None, map(self.open, own)), self.newest_first()), None)
+        """Give this notebook's newest run, or else the newest of any notebook."""
+        for directory in reversed(self.directories()):
+            is_ours = notebook and history.about(directory).notebook == notebook
+            run = self.open(directory) if is_ours else None
+            if run:
+                return run
+        return next(self.newest_first(), None)
 
     def open(self, directory: Path) -> Run | None:
         handle = self.open_handle(directory)
         return handle.run if handle else None
 
     def open_handle(self, directory: Path) -> Handle | None:
-        known = (*self.unjoined, *self._recoverable, self.last)
-        if found := next((own for own in known if own and own.run.directory == directory), None):
-            return found
+        for known in (*self.unjoined, *self._recoverable, self.last):
+            if known and known.run.directory == directory:
+                return known
         mirror = None
         if remote := folders.remote_of(directory):
             mirror = self._mirror_of(directory, remote)
             if not folders.has_ended(directory):
                 mirror.update_if_due()
-        if not (reader := history.Reader(directory)).has_run:
+        reader = Reader(directory)
+        if not reader.has_run:
             return None
         handle = StoredRun(reader, mirror)
         if handle.is_detached and directory.stat().st_uid == os.getuid():
@@ -191,8 +190,9 @@ def handle_of(run: Run) -> Handle:
 
 
 def follow(run: Run) -> Handle:
-    """Its handle, which from now on keeps up with it, whichever process runs it."""
-    if isinstance(handle := handle_of(run), StoredRun):
+    """Give the run's handle, which from now on keeps up with it, whichever process runs it."""
+    handle = handle_of(run)
+    if isinstance(handle, StoredRun):
         handle.keep_fresh()
     return handle
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,10 @@ from xla_magic import system
 from xla_magic.state.payload import Link, joined
 from xla_magic.state.pickle.buffers import PickleBuffers
 
-_OWN_BLOCK_BYTES = 8 << 20
-_MOST_OWN_BLOCKS = 32
-_MOST_BLOCKS, _MOST_LAUNCHES = 100, 500
+_LARGE_BUFFER_BYTES = 8 << 20
+_MOST_LARGE_BUFFERS = 32
+_MOST_BLOCKS = 100
+_MOST_LAUNCHES = 500
 
 
 class Block:
@@ -30,7 +31,8 @@ class Block:
         weakref.finalize(self, _close, shared, os.getpid())
         shared.file.writelines(PickleBuffers(buffers).pieces())
         shared.file.flush()
-        self.path, self.size = shared.path, shared.file.tell()
+        self.path = shared.path
+        self.size = shared.file.tell()
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Launch:
     """The cell's module, or nothing for a function."""
     compiler_flags: int
     flags: dict[str, Any]
-    """As `description.flags` gives them."""
+    """The flags, as `description.flags` gives them."""
     inputs: Inputs | None
     earlier: Sequence[str] = ()
     """The runs that the same kept ranks had before it."""
@@ -64,16 +66,17 @@ class Launches:
     def __init__(self) -> None:
         self._launches: dict[str, Launch] = {}
         self._blocks = weakref.WeakValueDictionary[bytes, Block]()
-        self._size, self._room = 0, 0.0
+        self._size = 0
+        self._room = 0.0
 
     def get(self, run: str) -> Launch | None:
         return self._launches.get(run)
 
     def store(self, buffers: PickleBuffers, share: float) -> Inputs | None:
-        """None if they would take more than this share of the free memory."""
+        """Copy the buffers into blocks, unless they take more than this share of free memory."""
         segments = buffers.segments
         self._room = share * (system.available_memory() + self._size)
-        if sum(own.nbytes for own in segments) > self._room:
+        if sum(segment.nbytes for segment in segments) > self._room:
             return None
         blocks = []
         for places in _groups(segments):
@@ -84,36 +87,37 @@ class Launches:
         return Inputs(segments[0], blocks)
 
     def add(self, run: str, launch: Launch) -> None:
-        """The oldest go, until the rest fit."""
-        newest, blocks, size = dict[str, Launch](), set[Block](), 0
-        for name, own in reversed([*self._launches.items(), (run, launch)][-_MOST_LAUNCHES:]):
-            if own.inputs:
-                size += own.inputs.stream.nbytes + _add_new(blocks, own.inputs.blocks)
-            if newest and (size > self._room or len(blocks) > _MOST_BLOCKS):
-                break
-            newest[name], self._size = own, size
-        self._launches = dict(reversed(newest.items()))
+        """Remember the launch, and forget the oldest ones until the rest fit."""
+        self._launches[run] = launch
+        blocks: set[Block] = set()
+        size = 0
+        for age, (name, known) in enumerate(reversed(list(self._launches.items()))):
+            if known.inputs:
+                new_blocks = {block for block, _ in known.inputs.blocks} - blocks
+                blocks |= new_blocks
+                size += known.inputs.stream.nbytes + sum(block.size for block in new_blocks)
+            if age and (size > self._room or len(blocks) > _MOST_BLOCKS or age >= _MOST_LAUNCHES):
+                del self._launches[name]
+            else:
+                self._size = size
 
     def clear(self) -> None:
-        self._launches, self._size = {}, 0
-
-
-def _add_new(known: set[Block], blocks: Collection[tuple[Block, list[int]]]) -> int:
-    """Gives their bytes."""
-    known.update(new := {block for block, _ in blocks} - known)
-    return sum(block.size for block in new)
+        self._launches = {}
+        self._size = 0
 
 
 def _groups(segments: Sequence[memoryview]) -> list[list[int]]:
-    """The largest buffers go alone, so that a change to another leaves their blocks of use."""
+    """Group the buffers into blocks. Large ones go alone, so that each can be reused alone."""
     places = sorted(range(1, len(segments)), key=lambda place: -segments[place].nbytes)
-    alone = [own for own in places[:_MOST_OWN_BLOCKS] if segments[own].nbytes >= _OWN_BLOCK_BYTES]
-    rest = sorted(places[len(alone) :])
-    return [[place] for place in alone] + [rest] * bool(rest)
+    largest = places[:_MOST_LARGE_BUFFERS]
+    groups = [[place] for place in largest if segments[place].nbytes >= _LARGE_BUFFER_BYTES]
+    if rest := sorted(places[len(groups) :]):
+        groups.append(rest)
+    return groups
 
 
 def _digest(buffers: Sequence[memoryview]) -> bytes:
-    digest = xxhash.xxh3_128(repr([own.nbytes for own in buffers]).encode())
+    digest = xxhash.xxh3_128(repr([buffer.nbytes for buffer in buffers]).encode())
     for buffer in buffers:
         digest.update(buffer)
     return digest.digest()

@@ -25,12 +25,9 @@ from xla_magic.state.pickle import open_files
 from xla_magic.state.pickle.unpickling import Definitions, UnpickleContext
 from xla_magic.views.viewers import Viewer
 
-_IN_BACKGROUND = "a background run has no input box"
-_SIDE_BY_SIDE = "items that run side by side have no input box"
-
 
 class OwnRun(Handle):
-    """Making one starts the run."""
+    """A run that this kernel controls. Making one starts the run."""
 
     def __init__(
         self,
@@ -42,14 +39,20 @@ class OwnRun(Handle):
         placement: Placement,
         kept: KeptRanks | None,
     ) -> None:
-        spec, packed = prepared.spec, prepared.packed
+        spec = prepared.spec
+        packed = prepared.packed
         recorder = begin_record(spec, placement)
         super().__init__(recorder.run)
-        self.is_in_background, self.display = options.background, options.display
+        self.is_in_background = options.background
+        self.display = options.display
         self.uses_tpu = placement.layout.first.device == "tpu"
-        self.kept, self._loop, self._has_noted_end = kept, loop, False
+        self.kept = kept
+        self._loop = loop
+        self._has_noted_end = False
         self._record = kept.sync_state.record if kept else None
-        self.originals, packed.originals, packed.draft = packed.originals, Graph(), None
+        self.originals = packed.originals
+        packed.originals = Graph()  # `prepared` lives as long as the run, and must not hold these.
+        packed.draft = None
         self._files = [(file, file.tell()) for file in packed.files if open_files.is_at_end(file)]
         definitions = kept.sync_state.definitions if kept else Definitions()
         for token, definition in packed.definitions.items():
@@ -60,13 +63,16 @@ class OwnRun(Handle):
             self._receiver.values = prepared.earlier.values
             prepared.earlier.carry_over(self.run.directory)
         self._receiver.next_item = spec.first_item
-        refusal = _IN_BACKGROUND if options.background else _SIDE_BY_SIDE * options.parallel
-        self._prompts = PromptQueue(self._wake, refusal)
+        self._prompts = PromptQueue(self._wake, _why_no_prompts(options))
         holder = kept.holder if kept else None
+
+        def on_loaded() -> None:
+            if not spec.pinned_modules:  # Then there is no later attempt.
+                prepared.files.close()
+
         self._controller = RunController(
-            spec, placement, resources, recorder, self._prompts, self._receiver, holder
+            spec, placement, resources, recorder, self._prompts, self._receiver, holder, on_loaded
         )
-        self._controller.on_loaded = prepared.files.close
         self._outcome = loop.submit(self._drive(prepared))
 
     @property
@@ -85,7 +91,8 @@ class OwnRun(Handle):
         """Note what the kept ranks now have, and how far the ranks have written."""
         if self.is_running or self._has_noted_end:
             return
-        self._has_noted_end, outcome = True, self._outcome.result()
+        self._has_noted_end = True
+        outcome = self._outcome.result()
         if self.kept:
             self.kept.note_end(outcome, was_followed=was_followed)
         while self._files:
@@ -100,6 +107,7 @@ class OwnRun(Handle):
         finally:
             self._ended.set()
             self._wake.set()
+            self._controller.resources.prune_soon(prepared.spec.placement.notebook)
 
     def _loader(self, namespace: dict[str, Any] | None = None) -> ResultLoader:
         return self._receiver
@@ -109,9 +117,8 @@ class OwnRun(Handle):
         values = super()._deliver(namespace, is_late=is_late)
         # After a later kept cell, these are older than the ranks' own: a change like any other.
         if is_first and self.kept and self.kept.sync_state.record is self._record:
-            outs, gathers = (
-                [n for n in names if n in values] for names in (self.run.outs, self.run.gathers)
-            )
+            outs = [name for name in self.run.outs if name in values]
+            gathers = [name for name in self.run.gathers if name in values]
             self.kept.sync_state.returned(outs, gathers, self._receiver.merged)
         self._record = None
         return values
@@ -129,6 +136,12 @@ class OwnRun(Handle):
         while question := self._prompts.take():
             viewer.refresh(at_once=True)
             _put_to_user(question)
+
+
+def _why_no_prompts(options: Options) -> str:
+    if options.background:
+        return "a background run has no input box"
+    return "items that run side by side have no input box" if options.parallel else ""
 
 
 def _put_to_user(question: Question) -> None:

@@ -21,7 +21,7 @@ from xla_magic.store import folders
 from xla_magic.store.run import Run
 
 _Problems = dict[str, list[int]]
-"""The ranks that have each."""
+"""For each error in loading a result, this has the ranks whose results it hit."""
 _MOST_KEPT_BYTES = 64 << 20
 _MOST_WATCHED_OBJECTS = 20_000
 
@@ -37,11 +37,13 @@ class ResultLoader:
         *,
         has_items: bool,
     ) -> None:
-        self._outs, self._gathers, self._has_items = outs, gathers, has_items
-        self._context, context.uses_up_buffers = context, True
+        self._outs = outs
+        self._gathers = gathers
+        self._has_items = has_items
+        self._context = context
+        context.uses_up_buffers = True
         self.values: dict[str, Any] = {}
         self.last_expression: dict[str, str] = {}
-        """As a MIME bundle."""
         self.exception: BaseException | None = None
         self.merged: set[int] = set()
         """The ids of the objects that were changed in place."""
@@ -49,9 +51,9 @@ class ResultLoader:
         self._unfinished: dict[int, dict[str, Any]] = {}
         self._with_gaps: dict[str, Any] = {}
         self.next_item = 0
-        """The first of --each that is not in `values`."""
+        """The first item of --each that is not in `values`."""
         self._ahead: dict[int, dict[str, Any]] = {}
-        """Those that finished although an earlier one has not."""
+        """The results of items that have finished although an earlier one has not."""
         self._failed_item = -1
         self._pickles: list[tuple[dict[int, bytes], int, bool]] = []
         """Copies of what has arrived, each with its item and whether that is whole."""
@@ -61,13 +63,11 @@ class ResultLoader:
 
     @classmethod
     def of_stored(cls, run: Run, context: UnpickleContext) -> ResultLoader:
-        """Raises UsageError if they may not, or cannot, be loaded."""
+        """Load the results in a run's folder. Raise UsageError if that is unsafe, or fails."""
         loader = cls(run.outs, run.gathers, context, has_items=bool(run.items))
         for _, event in sorted(run.stored.items()):
-            data = dict.fromkeys(event.ranks, bytearray()) | folders.read_results(
-                run.directory, event
-            )
-            values, problems = loader._load(data)
+            pickles = folders.read_results(run.directory, event)
+            values, problems = loader._load(dict.fromkeys(event.ranks, bytearray()) | pickles)
             if problems:
                 raise UsageError(f"Run {run.id}: {next(iter(problems))}")
             loader._take(values, event.item, is_whole=event.is_whole)
@@ -79,26 +79,26 @@ class ResultLoader:
 
     @property
     def recoverable(self) -> dict[str, Any]:
-        """Also what the first unfinished item of --each had set, which is in no list."""
+        """All that %xla_recover brings, including what the first unfinished item had set."""
         first = self._unfinished.get(min(self._unfinished, default=0), {})
-        unfinished = {f"{name}_unfinished": own for name, own in first.items()}
+        unfinished = {f"{name}_unfinished": value for name, value in first.items()}
         return self.finished | self._with_gaps | unfinished
 
     @property
     def finished(self) -> dict[str, Any]:
-        """A list by item goes up to the last that finished, with None for those that did not."""
+        """The results. A list by item ends at the last finished item, and has None in its gaps."""
         ahead = dict(self._ahead)
         rows = [ahead.get(item, {}) for item in range(self.next_item, max(ahead, default=-1) + 1)]
-        return self.values | {
-            name: [*self.values.get(name, ()), *(row.get(name) for row in rows)]
-            for name in dict.fromkeys(name for row in rows for name in row)
-        }
+        values = dict(self.values)
+        for name in dict.fromkeys(name for row in rows for name in row):
+            values[name] = [*values.get(name, ()), *(row.get(name) for row in rows)]
+        return values
 
     def is_for(self, namespace: dict[str, Any] | None) -> bool:
         return namespace is None or namespace is self._context.namespace
 
     def receive(self, outcome: Outcome, item: int) -> Outcome:
-        active = [status for status in outcome.statuses if status.is_active]
+        active = outcome.active
         self._received_bytes += sum(len(status.results) for status in active)
         pickles = {}
         if self._has_all_pickles:  # Loading them uses them up.
@@ -106,36 +106,42 @@ class ResultLoader:
         values, problems = self._load({status.rank: status.results for status in active})
         for status in active:
             status.results = bytearray()
-            for text in status.finished.problems.values() if status.finished else ():
-                problems.setdefault(text, []).append(status.rank)
         outcome = with_problems(outcome, problems)
         if outcome.cause is Cause.RESULTS and not self._has_items:  # Only %xla_recover gives these.
-            lacking = (n for own in active for n in self._gathers if n not in own.result_names)
-            self._with_gaps = {name: values.pop(name) for name in values.keys() & {*lacking}}
+            for name in values.keys() & self._gathers:
+                if not all(name in status.result_names for status in active):
+                    self._with_gaps[name] = values.pop(name)
         self._take(values, item, is_whole=not outcome.cause)
         self._pickles.append((pickles, item, not outcome.cause))
-        if item + 1 >= max(self.next_item, max(self._ahead, default=-1) + 1):
-            self.last_expression = active[0].finished.value if active and active[0].finished else {}
+        last_finished_item = max([self.next_item - 1, *self._ahead])
+        if item >= last_finished_item:
+            self.last_expression = outcome.last_expression
+        self._note_exception(outcome, item)
+        return outcome
+
+    def _note_exception(self, outcome: Outcome, item: int) -> None:
+        """Keep the exception of the first item that failed, unless its retry succeeds."""
         if self.exception is not None and item > self._failed_item:
-            return outcome
+            return
         if item == self._failed_item:
             self.exception = None
-        if outcome.culprits and (failed := outcome.culprits[0].failed):
+        failed = outcome.culprits[0].failed if outcome.culprits else None
+        if failed:
             self._failed_item = item
-            explicit = [link.caused_next for link in failed.chain]
+            explicit = [error.caused_next for error in failed.chain]
             self.exception = results.unpack_exception(failed.data, explicit, self._context)
-        return outcome
 
     def deliver(
         self, originals: Graph, withheld: Sequence[str] = (), *, with_unfinished: bool = False
     ) -> dict[str, Any]:
         """Put the results into the notebook. An object that was sent is changed in place."""
-        namespace, found = (
-            self._context.namespace,
-            self.recoverable if with_unfinished else self.values,
-        )
-        values = {name: own for name, own in found.items() if name not in (RETURN_VALUE, *withheld)}
-        loaded, copies, self._copies = set(map(id, values.values())), self._copies, {}
+        namespace = self._context.namespace
+        values = dict(self.recoverable if with_unfinished else self.values)
+        for name in (RETURN_VALUE, *withheld):
+            values.pop(name, None)
+        loaded = set(map(id, values.values()))
+        copies = self._copies
+        self._copies = {}
         replacements = _merge(values, copies, originals)
         namespace.update(values)
         self.values |= {name: values[name] for name in values.keys() & self.values.keys()}
@@ -144,7 +150,7 @@ class ResultLoader:
             merging.substitute(world, replacements, limit=merging.MOST_SEARCHED)
         while self._context.followed:
             self._context.followed.pop().settle(
-                lambda held, own: id(held) in loaded or tracking.are_alike(held, own)
+                lambda held, other: id(held) in loaded or tracking.are_alike(held, other)
             )
         self.merged = copies.keys() & originals.nodes.keys()
         for name, value in values.items():
@@ -182,7 +188,7 @@ class ResultLoader:
         return self._received_bytes <= _MOST_KEPT_BYTES
 
     def _take(self, values: dict[str, Any], item: int, *, is_whole: bool) -> None:
-        """A retry that fails early does not wipe out what the attempt before it had."""
+        """Add an attempt's results. A retry that fails early wipes out no earlier result."""
         if not self._has_items:
             self.values = values if is_whole else self.values | values
         elif is_whole:
@@ -196,37 +202,36 @@ class ResultLoader:
             self._unfinished.setdefault(item, {}).update(values)
 
     def _load(self, pickles: Mapping[int, bytearray]) -> tuple[dict[str, Any], _Problems]:
-        """A gathered list has None for a rank that lacks the name."""
-        by_rank, problems = list[dict[str, Any]](), _Problems()
+        """Unpickle each rank's results. A gathered list has None for a rank that lacks the name."""
+        by_rank: list[dict[str, Any]] = []
+        problems: _Problems = {}
         for rank, data in pickles.items():
-            own, failures = results.unpack(data, self._context) if data else ({}, {})
+            variables, failures = results.unpack(data, self._context) if data else ({}, {})
             for text in failures.values():
                 problems.setdefault(text, []).append(rank)
-            by_rank.append(own)
+            by_rank.append(variables)
         first = by_rank[0] if by_rank else {}
         self._copies = first.get(results.IDENTITIES, {})
         values = {name: first[name] for name in self._outs if name in first}
-        for name in (name for name in self._gathers if any(name in own for own in by_rank)):
-            values[name] = [own.get(name) for own in by_rank]
+        for name in self._gathers:
+            if any(name in variables for variables in by_rank):
+                values[name] = [variables.get(name) for variables in by_rank]
         return values, problems
 
 
 def _merge(values: dict[str, Any], copies: Mapping[int, Any], originals: Graph) -> dict[int, Any]:
-    """Change the originals in place. Gives the copies that must replace theirs, by its id."""
+    """Change the originals in place. For those that cannot be, return their copies by their ids."""
     matches = []
     for key, copy in copies.items():
         node = originals.nodes.get(key)
-        if (
-            not node
-            or node.kind is Kind.HOLDER
-            or isinstance(copy, type | FunctionType | ModuleType)
-        ):
+        is_definition = isinstance(copy, type | FunctionType | ModuleType)
+        if not node or node.kind is Kind.HOLDER or is_definition:
             continue
-        own = parts.read(copy)
-        has_content = node.kind is Kind.DATA or (
-            (node.kind is Kind.OPAQUE or own.derived is not None)
-            and fingerprints.of_pickle(own.derived or copy)[0]
-            != fingerprints.of_pickle(parts.read(node.value).derived or node.value)[0]
-        )
-        matches.append(Match(node.value, copy, changes.whole(own, has_content=has_content)))
+        copy_parts = parts.read(copy)
+        has_content = node.kind is Kind.DATA
+        if not has_content and (node.kind is Kind.OPAQUE or copy_parts.derived is not None):
+            new = fingerprints.of_pickle(copy_parts.derived or copy)[0]
+            old = fingerprints.of_pickle(parts.read(node.value).derived or node.value)[0]
+            has_content = new != old
+        matches.append(Match(node.value, copy, changes.whole(copy_parts, has_content=has_content)))
     return merging.merge(matches, [values])

@@ -26,8 +26,10 @@ class Earlier:
             folders.carry_over(self.run.directory, directory, self.stored)
 
     def note(self, source: str) -> str:
-        run, count = self.run, self.run.finished_items
-        text = f"Going on after {phrases.count(count, 'finished item')} of run {run.id}."
+        run = self.run
+        text = (
+            f"Going on after {phrases.count(run.finished_items, 'finished item')} of run {run.id}."
+        )
         with suppress(OSError):
             if source and (run.directory / folders.MODULE).read_text() != source:
                 return f"{text} The cell has been edited since."
@@ -42,8 +44,8 @@ def find(
     is_named: bool,
     needs_files: bool,
 ) -> Earlier:
-    """`runs` are the newest first."""
-    run = next((own for own in runs if is_named or _fits(own, items, names)), None)
+    """Take the first of `runs` that had these items and results, or raise UsageError."""
+    run = next((run for run in runs if is_named or _fits(run, items, names)), None)
     if run is None:
         raise UsageError("--resume: no run here had these items and results. Drop --resume.")
     if not _fits(run, items, names):
@@ -58,14 +60,11 @@ def find(
         raise UsageError(
             f"--resume: run {run.id} has finished. %xla_recover {run.id} brings its results."
         )
-    stored = tuple(
-        run.stored[item]
-        for item in range(count)
-        if item in run.stored and run.stored[item].is_whole
-    )
+    events = [run.stored.get(item) for item in range(count)]
+    stored = tuple(event for event in events if event and event.is_whole)
     values = {name: list(run.results.get(name, ()))[:count] for name in names if count}
     is_missing = needs_files and names and len(stored) < count
-    if is_missing or any(len(own) != count for own in values.values()):
+    if is_missing or any(len(column) != count for column in values.values()):
         raise UsageError(
             f"--resume: the results of run {run.id} were not all stored. Drop --resume."
         )
@@ -73,10 +72,7 @@ def find(
 
 
 def _fits(run: Run, items: Sequence[str], names: Sequence[str]) -> bool:
-    """The items that it finished must be the first of these."""
+    """Whether the run had these results, and its finished items are the first of these items."""
     done = max(run.finished_items, 1)
-    return (
-        bool(run.items)
-        and run.items[:done] == [*items[:done]]
-        and [*run.outs, *run.gathers] == [*names]
-    )
+    has_same_start = bool(run.items) and run.items[:done] == list(items[:done])
+    return has_same_start and [*run.outs, *run.gathers] == list(names)

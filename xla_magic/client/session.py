@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from xla_magic import settings, system
+from xla_magic.backends.layout import Slot
 from xla_magic.backends.request import DeviceRequest
 from xla_magic.client import description, environment, resuming
 from xla_magic.client.handle import Deliveries, Handle
@@ -37,11 +38,12 @@ from xla_magic.store.run import Run
 
 
 class Session:
-    def __init__(self, resources: Resources | None = None) -> None:
-        self.resources = resources or Resources()
+    def __init__(self) -> None:
+        self.resources = Resources()
         self.loop = EventLoop()
         self.runs = KnownRuns(self._mirror)
-        self.imports, self.launches = Imports(), Launches()
+        self.imports = Imports()
+        self.launches = Launches()
         self.watched: dict[str, Any] | None = None
         """The namespace whose statements are read for resets while ranks are kept."""
         self.statements = Statements(lambda: self.kept.sync_state if self.kept else None)
@@ -59,25 +61,23 @@ class Session:
     def submit(self, program: Program, options: Options) -> Handle:
         """Start a run, or refuse it with UsageError."""
         self.imports.log.start()
-        kept, earlier = self._kept_for(options), self._earlier(program, options)
+        kept = self._kept_for(options)
+        earlier = self._earlier(program, options)
         self.statements.launching()
         if kept:
-            request = self.request(
-                kept.options.hosts, kept.options.devices, kept.env | options.overrides
-            )
+            overrides = kept.env | options.overrides
+            request = self.request(kept.options.hosts, kept.options.devices, overrides)
             hosts = self.loop.wait(placement.reach(self.resources.connections, request))
-            place = Placement(hosts, kept.layout)
+            place = Placement(hosts, [Slot(tuple(range(len(hosts))), kept.layout, ())])
         else:
             overrides = {**program.environment, **options.overrides}
             request = self.request(options.hosts, options.devices, overrides)
             place = self._place(request, options)
-        is_first = not (kept and kept.holder.group)
         if options.keep and not kept:
             sync_state = SyncState(program.namespace)
             sync_state.writes.is_complete = self.watched is program.namespace
             has_monitor = settings.has_monitor(request.environment.env)
             kept = KeptRanks(options, place.layout, sync_state, {**request.overrides}, has_monitor)
-        state = kept.sync_state if kept else None
         with self._packing:
             prepared = prepare(
                 program,
@@ -86,27 +86,23 @@ class Session:
                 place,
                 self.imports,
                 self.launches,
-                state,
-                is_first=is_first,
+                kept.sync_state if kept else None,
+                is_first=not (kept and kept.holder.group),
                 earlier=earlier,
             )
-        if options.detach:
-            handle = self.runs.last = self._detach(prepared, place, options)
-            handle.note_launch(program.namespace, self._deliveries)
-            self._remember(handle.run, program, options, prepared, None)
-            return handle
         try:
             if kept:
                 kept.note_launch(program, options, prepared.packed)
                 self._kept = kept
-            handle = OwnRun(self.loop, self.resources, program, options, prepared, place, kept)
+            if options.detach:
+                handle = self._detach(prepared, place, options)
+            else:
+                handle = OwnRun(self.loop, self.resources, program, options, prepared, place, kept)
             handle.note_launch(program.namespace, self._deliveries)
         except BaseException:
             prepared.files.close()
             raise
         self._remember(handle.run, program, options, prepared, kept)
-        if kept:
-            kept.runs.append(handle.run.id)
         self.runs.add(handle)
         return handle
 
@@ -116,7 +112,7 @@ class Session:
         devices: DeviceRequest | None = None,
         overrides: Mapping[str, str] | None = None,
     ) -> PlacementRequest:
-        """With the notebook's environment as it is now."""
+        """Describe where to run, with the notebook's environment as it is now."""
         notebook = environment.capture()
         forwarded = environment.for_other_hosts(notebook, self._env_at_start)
         devices = devices or DeviceRequest()
@@ -142,33 +138,31 @@ class Session:
         return self.runs.newest_stored(description.notebook(self.watched) if self.watched else "")
 
     def stop(self, *, spares_detached: bool = False) -> list[str]:
-        """Stop the running runs and free the kept ranks. Says what it ended."""
-        handles = self.runs.unjoined if spares_detached else self.runs.joinable()
-        running = [
-            own for own in handles if own.is_running and not (spares_detached and own.is_detached)
-        ]
+        """Stop the running runs and free the kept ranks. Describe each thing that was ended."""
+        if spares_detached:
+            handles = [handle for handle in self.runs.unjoined if not handle.is_detached]
+        else:
+            handles = self.runs.joinable()
+        running = [handle for handle in handles if handle.is_running]
         for handle in running:
             handle.request_stop()
         for handle in running:
             handle.wait_until_ended()
             handle.join()
-        freed = self._free_kept()
-        return [f"run {handle.run.id}" for handle in running] + (
-            [freed.describe()] if freed else []
-        )
+        ended = [f"run {handle.run.id}" for handle in running]
+        if freed := self._free_kept():
+            ended.append(freed)
+        return ended
 
     def stop_kept(self, run: str) -> str:
-        """Free the kept ranks, if this run has ended and was one of theirs. Says what it freed."""
-        is_busy = any(
-            isinstance(own, OwnRun) and own.kept and own.is_running for own in self.runs.unjoined
-        )
-        freed = self._free_kept() if self.kept and run in self.kept.runs and not is_busy else None
-        return freed.describe() if freed else ""
+        """Free the kept ranks and describe them, if they are idle and have served this run."""
+        is_busy = any(handle.is_running for handle in self._kept_runs())
+        return self._free_kept() if self.kept and run in self.kept.runs and not is_busy else ""
 
     def close(self) -> None:
         """End all of our processes, but for detached runs. The session can be used again."""
         self.stop(spares_detached=True)
-        self.loop.call(self.resources.close)
+        self.loop.call(self.resources.connections.close)
         self.launches.clear()
 
     def _remember(
@@ -179,11 +173,13 @@ class Session:
         prepared: Prepared,
         kept: KeptRanks | None,
     ) -> None:
-        source, flags = (program.cell.source, program.cell.flags) if program.cell else ("", 0)
-        inputs, prepared.inputs = prepared.inputs, None
-        launch = Launch(
-            source, flags, description.flags(options), inputs, [*kept.runs] if kept else ()
-        )
+        source = program.cell.source if program.cell else ""
+        flags = program.cell.flags if program.cell else 0
+        earlier = list(kept.runs) if kept else []
+        launch = Launch(source, flags, description.flags(options), prepared.inputs, earlier)
+        prepared.inputs = None
+        if kept:
+            kept.runs.append(run.id)
         with self._packing:
             self.launches.add(run.id, launch)
 
@@ -192,22 +188,22 @@ class Session:
         return Mirror(directory, remote, self.loop, self.resources.connections, request)
 
     def _detach(self, prepared: Prepared, place: Placement, options: Options) -> Handle:
-        spec, packed = prepared.spec, prepared.packed
+        spec = prepared.spec
         with prepared.files:
             directory = Path(self.loop.wait(detaching.start(spec, place.hosts)))
         if detaching.is_remote(place.hosts):
             cwd = spec.placement.notebook.cwd
-            directory = folders.create_copy(
-                folders.Remote(options.hosts, str(directory), cwd, [*spec.fetch])
-            )
+            remote = folders.Remote(options.hosts, str(directory), cwd, list(spec.fetch))
+            directory = folders.create_copy(remote)
         if prepared.earlier:
             prepared.earlier.carry_over(directory)
         handle = self.runs.open_handle(directory)
         if not isinstance(handle, StoredRun):
             raise UsageError(f"The run was detached, but its folder {directory} cannot be read.")
-        handle.display, handle.originals = options.display, packed.originals
+        handle.display = options.display
+        handle.originals = prepared.packed.originals
         handle.uses_tpu = place.layout.first.device == "tpu"
-        for token, definition in packed.definitions.items():
+        for token, definition in prepared.packed.definitions.items():
             handle.definitions.add(token, definition)
         return handle
 
@@ -215,29 +211,39 @@ class Session:
         if not options.resume:
             return None
         runs = self.runs.newest_first()
-        if is_named := isinstance(options.resume, str):
+        is_named = isinstance(options.resume, str)
+        if is_named:
             runs = filter(None, [self.runs.open(self.runs.find(str(options.resume)))])
         names = [*options.out, *gathers(program, options)]
         return resuming.find(
             runs, labels(options), names, is_named=is_named, needs_files=options.detach
         )
 
-    def _free_kept(self) -> KeptRanks | None:
-        kept, self._kept = self.kept, None
-        if kept:
-            self.loop.wait(kept.holder.dismiss())
-        return kept
+    def _free_kept(self) -> str:
+        """End the kept ranks, if there are any, and describe them."""
+        kept = self.kept
+        if not kept:
+            return ""
+        self._kept = None
+        self.loop.wait(kept.holder.dismiss())
+        return kept.describe()
+
+    def _kept_runs(self) -> list[Handle]:
+        return [
+            handle for handle in self.runs.unjoined if isinstance(handle, OwnRun) and handle.kept
+        ]
 
     def _kept_for(self, options: Options) -> KeptRanks | None:
-        """The kept ranks that this cell continues in."""
-        kept_runs = [own for own in self.runs.unjoined if isinstance(own, OwnRun) and own.kept]
+        """Give the kept ranks in which this cell continues, if any."""
+        kept_runs = self._kept_runs()
         is_busy = any(handle.is_running for handle in kept_runs)
         if options.keep and is_busy:
             wait = f"%xla_wait {kept_runs[-1].run.id}"
             raise UsageError(f"The kept ranks are busy with a background run. {wait} joins it.")
         for handle in kept_runs:
             handle.note_end()
-        if self.kept and not is_busy and (loss := self.kept.loss()):
+        loss = self.kept.loss() if self.kept and not is_busy else ""
+        if loss:
             self._free_kept()
             if options.keep:
                 raise UsageError(f"{loss} {KEPT_STATE_GONE}")
@@ -251,24 +257,31 @@ class Session:
         return self.kept
 
     def _place(self, request: PlacementRequest, options: Options) -> Placement:
-        """Kept and detached ranks share the TPU with none. A cell does not wait for its turn."""
-        running = [own for own in self.runs.unjoined if own.is_running and own.uses_tpu]
-        is_alone = options.keep or options.detach
-        loners = [
-            own for own in running if own.is_detached or is_alone or getattr(own, "kept", None)
-        ]
+        """Place new ranks. Kept and detached ranks share the TPU with no others.
+
+        Other runs may queue for chips, unless they would hold up the notebook meanwhile.
+        """
+        running = [handle for handle in self.runs.unjoined if handle.is_running and handle.uses_tpu]
+        rivals = running
+        if not (options.keep or options.detach):
+            kept_runs = self._kept_runs()
+            rivals = [handle for handle in running if handle.is_detached or handle in kept_runs]
         may_wait = options.background or threading.current_thread() is not threading.main_thread()
-        if_none_is_free = "" if may_wait else self._who_has_the_tpu(running)
-        connections, pool = self.resources.connections, self.resources.devices
-        refusal = self._who_has_the_tpu(loners)
-        return self.loop.wait(placement.place(connections, request, refusal, pool, if_none_is_free))
+        refusal = self._who_has_the_tpu(rivals)
+        if_full = "" if may_wait else self._who_has_the_tpu(running)
+        resources = self.resources
+        placing = placement.place(
+            resources.connections, resources.devices, request, refusal, if_full
+        )
+        return self.loop.wait(placing)
 
     def _who_has_the_tpu(self, running: list[Handle]) -> str:
-        for own in running:
-            kind = "the detached" if own.is_detached else "a background"
+        if running:
+            kind = "the detached" if running[0].is_detached else "a background"
+            run = running[0].run.id
             return (
-                f"The TPU is in use by {kind} run {own.run.id}. %xla_wait {own.run.id} joins it, "
-                f"and %xla_stop {own.run.id} ends it."
+                f"The TPU is in use by {kind} run {run}. %xla_wait {run} joins it, "
+                f"and %xla_stop {run} ends it."
             )
         if self.kept and self.kept.layout.first.device == "tpu":
             return (
@@ -282,7 +295,7 @@ _current = Session()
 
 
 def current() -> Session:
-    """This process's session, which the magics and the Python API share."""
+    """Give this process's session, which the magics and the Python API share."""
     return _current
 
 

@@ -20,42 +20,47 @@ _MOST_PINNED_BYTES = 32 << 20
 
 
 def files(names: Iterable[str]) -> dict[str, Path]:
-    """For other hosts: the user's among these modules, and among all that those import."""
+    """Find the user's files that other hosts need for these modules and all that they import."""
     return {inside: path for name in imports(names) for inside, path in _files_of(name)}
 
 
 def imports(names: Iterable[str]) -> set[str]:
-    """The top-level names of these modules, and of all that the user's among them import."""
-    waiting, found = {name.partition(".")[0] for name in names}, set[str]()
-    while waiting := waiting - found - {"__main__", "xla_magic"}:
-        found.add(name := waiting.pop())
-        for path in (path for _, path in _files_of(name) if path.suffix == ".py"):
-            with suppress(SyntaxError, ValueError, OSError, RecursionError):
-                waiting |= {
-                    module.partition(".")[0] for module in analyse(path.read_bytes()).imports
-                }
-    return found
+    """Give the top-level names of these modules, and of all that the user's among them import."""
+    waiting = list(names)
+    packages: set[str] = set()
+    while waiting:
+        package = waiting.pop().partition(".")[0]
+        if package in packages or package in ("__main__", "xla_magic"):
+            continue
+        packages.add(package)
+        for _, path in _files_of(package):
+            if path.suffix == ".py":
+                with suppress(SyntaxError, ValueError, OSError, RecursionError):
+                    waiting += analyse(path.read_bytes()).imports
+    return packages
 
 
 def sources(notebook: Environment, names: Iterable[str]) -> dict[str, bytes]:
-    """By real path, all that ranks may import, also by a computed name. The likeliest go first."""
+    """Read each of the user's modules that ranks may import, the likeliest first, by real path."""
     loaded = [str(module.__file__) for module in origins.users_modules().values()]
     specs = list(filter(None, map(_spec, {name.partition(".")[0] for name in names})))
     named = [spec.origin for spec in specs if spec.has_location and spec.origin]
     folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
     nearby = itertools.chain.from_iterable(map(_modules_in, [*folders, *notebook.folders]))
-    found, room = dict[str, bytes](), _MOST_PINNED_BYTES
+    texts: dict[str, bytes] = {}
+    room = _MOST_PINNED_BYTES
     for path in itertools.islice(itertools.chain(loaded, named, nearby), _MOST_PINNED_FILES):
         real = os.path.realpath(path)
-        if path.endswith(".py") and origins.is_users(path) and real not in found:
+        if path.endswith(".py") and origins.is_users(path) and real not in texts:
             with suppress(OSError):
-                if (size := os.path.getsize(real)) <= room:
-                    found[real], room = Path(real).read_bytes(), room - size
-    return found
+                if os.path.getsize(real) <= room:
+                    texts[real] = Path(real).read_bytes()
+                    room -= len(texts[real])
+    return texts
 
 
 def _modules_in(folder: str) -> Iterator[str]:
-    """Only packages are entered, since any other folder may hold a million images."""
+    """List the modules. Only packages are entered: another folder may hold a million images."""
     if not (origins.is_users(folder + os.sep) and os.path.isdir(folder)):
         return
     with suppress(OSError), os.scandir(folder) as entries:

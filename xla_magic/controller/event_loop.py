@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class EventLoop:
-    """It never ends, because the system kills an agent when the thread that started it does."""
+    """Its thread never ends, since the system kills an agent when the thread that made it ends."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -35,7 +35,7 @@ class EventLoop:
         return future
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run `work` there and wait for it here. An interrupt cancels it."""
+        """Run `work` on the loop, and wait for it on this thread. An interrupt cancels it."""
         future = self.submit(work)
         try:
             return future.result()
@@ -57,7 +57,7 @@ class Waiter:
         self._changed.set()
 
     async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        """Wait until `condition` holds, looking again at each wake(). Says whether it does."""
+        """Wait until `condition` holds, looking again at each wake(). Say whether it does."""
         is_late = False
 
         def expire() -> None:

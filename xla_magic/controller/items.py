@@ -12,8 +12,7 @@ from xla_magic.controller.spec import RunSpec
 from xla_magic.protocol.events import Cause, RunState
 
 _MOST_REPORTS = 5
-_OF_EVERY_ITEM = (Cause.HOST, Cause.PATCH)
-"""Further items would fail in the same way."""
+_CAUSES_THAT_HIT_EVERY_ITEM = (Cause.HOST, Cause.PATCH)
 
 
 @dataclass
@@ -24,46 +23,53 @@ class Items:
     wake: Callable[[], None]
 
     def __post_init__(self) -> None:
-        self._waiting = iter(range(self.spec.first_item, len(self.spec.items)) or [-1])
+        # A run without --each has the single item -1.
+        self._waiting = list(range(self.spec.first_item, len(self.spec.items))) or [-1]
         self._running: set[int] = set()
-        self._unhappy: dict[int, Outcome] = {}
+        self._unfinished: dict[int, Outcome] = {}
         self._latest = Outcome()
 
     async def run(self, at_once: int) -> Outcome:
         lanes = (self._take_items() for _ in range(at_once))
         errors = list(filter(None, await asyncio.gather(*lanes, return_exceptions=True)))
-        failed = {n: own for n, own in self._unhappy.items() if own.state is RunState.FAILED}
+        failed = {
+            item: outcome
+            for item, outcome in self._unfinished.items()
+            if outcome.state is RunState.FAILED
+        }
         if errors and not failed:
             raise errors[0]
         if len(failed) > 1:
             return self._summed_up(failed)
-        for item, outcome in (failed or self._unhappy).items():
-            label = f"{self.spec.items[item]}: " if self.spec.items and outcome.report else ""
-            return replace(outcome, report=label + outcome.report)
-        return self._latest
+        if not self._unfinished:
+            return self._latest
+        item, outcome = next(iter((failed or self._unfinished).items()))
+        label = f"{self.spec.items[item]}: " if self.spec.items and outcome.report else ""
+        return replace(outcome, report=label + outcome.report)
 
     async def _take_items(self) -> None:
-        while (item := next(self._waiting, None)) is not None:
+        while self._waiting:
+            item = self._waiting.pop(0)
             if self.stop_request.is_late and item > 0:
-                self._unhappy[item] = Outcome(Cause.TIME_LIMIT)
+                self._unfinished[item] = Outcome(Cause.TIME_LIMIT)
                 return
             self._running.add(item)
             may_go_on = False
             try:
                 self._latest = outcome = await self.run_item(item)
                 if outcome.cause:
-                    self._unhappy[item] = outcome
-                is_its_own = (
-                    outcome.state is RunState.FAILED and outcome.cause not in _OF_EVERY_ITEM
-                )
-                may_go_on = not outcome.cause or (self.spec.keep_going and is_its_own)
+                    self._unfinished[item] = outcome
+                if outcome.state is RunState.FAILED and self.spec.keep_going:
+                    may_go_on = outcome.cause not in _CAUSES_THAT_HIT_EVERY_ITEM
+                else:
+                    may_go_on = not outcome.cause
             finally:
                 self._running.remove(item)
                 if not may_go_on:
                     self._halt()
 
     def _halt(self) -> None:
-        self._waiting = iter(())
+        self._waiting.clear()
         if self._running and not self.stop_request.is_set:
             self.stop_request.add()
             self.wake()

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from xla_magic import settings
 from xla_magic.backends.layout import Slot
-from xla_magic.controller import event_loop
 from xla_magic.controller.attempt.rank_tracker import RankTracker
 from xla_magic.controller.attempt.supervisor import Supervisor
+from xla_magic.controller.event_loop import now
 from xla_magic.controller.hosts import transfers
 from xla_magic.controller.outcome import Outcome, StoppableWaiter
 from xla_magic.controller.placement import Placement
@@ -49,34 +49,32 @@ class Launcher:
 
     def __post_init__(self) -> None:
         self.ranks = list(self.spec.ranks or range(self.placement.layout.first.world_size))
-        self.deadline: float | None = None
         self.has_used_ranks = False
         self.live: dict[WorkerGroup, set[tuple[int, int]]] = {}
         """The groups at work, each with the ports that it has on each host."""
         self._path = str(self.recorder.run.directory / folders.MODULE)
         self._payloads: Sequence[str] = ()
-        self._carried: Sequence[str] = ()
-        """By host, where the variables and the user's modules are."""
+        """Where each host has the pickled variables."""
+        self._module_folders: Sequence[str] = ()
 
     async def send_inputs(self, placement: Placement, held: contextlib.ExitStack) -> None:
         """Attempts run on these hosts from now on. The inputs stay there until `held` closes."""
-        self.placement, hosts = placement, placement.hosts
-        carried = await transfers.carry_modules(hosts, self.spec.carried_modules)
-        self._payloads = await transfers.hold(hosts, self.spec.payload, held)
-        self._carried = carried
+        self.placement = placement
+        carried = await transfers.carry_modules(placement.hosts, self.spec.carried_modules)
+        self._payloads = await transfers.hold(placement.hosts, self.spec.payload, held)
+        self._module_folders = carried
 
     async def run(self, attempt: Attempt) -> Outcome:
-        """Chips can stay busy for a while after a kill, with no owner to be seen."""
+        """Run the attempt, and again if its chips are busy, as they can be after a kill."""
         patience = settings.BUSY_SECONDS.get(self.spec.placement.environment.env)
-        deadline, stop = event_loop.now() + patience, self.waiter.request
+        deadline = now() + patience
+        stop = self.waiter.request
         while True:
             outcome = await self._run_either_way(attempt)
-            if outcome.cause is not Cause.CHIPS_BUSY or event_loop.now() > deadline or stop.is_set:
+            if outcome.cause is not Cause.CHIPS_BUSY or now() > deadline or stop.is_set:
                 return outcome
-            text = (
-                f"The TPU is busy, with no owner in sight. Trying again for up to {patience:g} s."
-            )
-            self._restart_ranks(attempt, text)
+            why = f"The TPU is busy, with no owner in sight. Trying again for up to {patience:g} s."
+            self._restart_ranks(attempt, why)
             await self.waiter.until(lambda: stop.is_set, _BUSY_PAUSE_SECONDS)
 
     async def _run_either_way(self, attempt: Attempt) -> Outcome:
@@ -86,9 +84,8 @@ class Launcher:
         has_other_way = outcome.cause is Cause.MESH and attempt.slot.layout.alternative
         if not has_other_way or self.waiter.request.is_set:
             return outcome
-        self._restart_ranks(
-            attempt, "libtpu rejected the two chips' orientation, so the other one is used."
-        )
+        why = "libtpu rejected the two chips' orientation, so the other one is used."
+        self._restart_ranks(attempt, why)
         outcome = await self._run_once(attempt, not is_turned)
         if outcome.cause is not Cause.MESH:
             self.resources.turns_chips = not is_turned
@@ -100,33 +97,29 @@ class Launcher:
         self.recorder.emit(Notice(why, "note"))
 
     async def _run_once(self, attempt: Attempt, is_turned: bool) -> Outcome:
-        spec, indices = self.spec, attempt.slot.hosts
-        place, carried = self.placement.within(attempt.slot), [self._carried[n] for n in indices]
-        starts = place.starts(spec.preloads, carried, is_turned)
+        spec = self.spec
+        hosts = [self.placement.hosts[index] for index in attempt.slot.hosts]
+        starts = self.placement.starts(attempt.slot, spec.preloads, self._module_folders, is_turned)
         jobs = self._jobs(attempt, [start.warm.environment for start in starts])
         group = self.kept.group if self.kept else None
         if not (group and group.master):  # Kept ranks that never got a job have been dismissed.
-            links = [host.link for host in place.hosts]
-            group = WorkerGroup(links, starts)
+            group = WorkerGroup([host.link for host in hosts], starts)
         self.has_used_ranks = True
         if self.kept:
             self.kept.group = group
-        group.sources |= spec.sources | ({self._path: spec.cell} if spec.cell else {})
+        group.sources |= spec.sources
+        if spec.cell:
+            group.sources[self._path] = spec.cell
         turn = self._take_ports(group, attempt)
-        ports = [host.facts.ports[-1 - turn] for host in place.hosts]
-        tracker = RankTracker(
-            group, jobs[0], attempt.recorder, self.prompts, self.resources.failed_patches
-        )
-        if not spec.pinned_modules:  # Then there is no later attempt.
-            tracker.on_loaded = self.on_loaded
-        stop = self.waiter.request
-        outcome = await Supervisor(spec, group, tracker, jobs, ports, stop, self.deadline).run()
+        ports = [host.facts.ports[-1 - turn] for host in hosts]
+        told = self.resources.failed_patches
+        tracker = RankTracker(group, jobs[0], attempt.recorder, self.prompts, told, self.on_loaded)
+        outcome = await Supervisor(spec, group, tracker, jobs, ports, self.waiter.request).run()
         del self.live[group]
         return outcome
 
     def _jobs(self, attempt: Attempt, environments: Sequence[Environment]) -> list[Job]:
-        """One for each of the attempt's hosts."""
-        spec, hosts = self.spec, self.placement.hosts
+        spec = self.spec
         shared = shared_fields(spec, Job)
         del shared["payload"], shared["pinned_modules"]  # Each host has its own.
         return [
@@ -135,7 +128,7 @@ class Launcher:
                 run=self.recorder.run.id,
                 path=self._path,
                 payload=self._payloads[host],
-                pinned_modules=spec.pinned_modules if hosts[host].is_local else "",
+                pinned_modules=spec.pinned_modules if self.placement.hosts[host].is_local else "",
                 environment=environment.with_variables(spec.secrets),
                 active=self.ranks,
                 attempt=attempt.number,
@@ -148,10 +141,12 @@ class Launcher:
         ]
 
     def _take_ports(self, group: WorkerGroup, attempt: Attempt) -> int:
-        """Gives their place in each host's list: one that no live group has on those hosts."""
-        hosts = attempt.slot.hosts
-        taken = {turn for own in self.live.values() for host, turn in own if host in hosts}
-        turns = ((attempt.recorder.index + 1 + n) % STORE_PORTS for n in range(STORE_PORTS))
-        turn = next(own for own in turns if own not in taken)
-        self.live[group] = {(host, turn) for host in hosts}
-        return turn
+        """Return an index into each host's list of ports that no live group uses on those hosts."""
+        taken = set().union(*self.live.values())
+        for offset in range(1, STORE_PORTS + 1):
+            turn = (attempt.recorder.index + offset) % STORE_PORTS
+            ports = {(host, turn) for host in attempt.slot.hosts}
+            if ports.isdisjoint(taken):
+                self.live[group] = ports
+                return turn
+        raise RuntimeError("Every port for torch.distributed's store is in use.")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from xla_magic import phrases
-from xla_magic.controller.event_loop import Waiter
+from xla_magic.controller.event_loop import Waiter, now
 from xla_magic.controller.rank_status import RankStatus
 from xla_magic.protocol.events import Cause, RunState
 
@@ -23,6 +23,8 @@ class StopRequest:
     """Counts the user's requests. Any thread may add one, and must then wake the controller."""
 
     count: int = 0
+    deadline: float | None = None
+    """When the ranks must begin to stop for --time-limit, by the event loop's clock."""
     is_late: bool = False
     """Whether the time limit has come."""
     is_doubled: bool = False
@@ -32,11 +34,16 @@ class StopRequest:
     def add(self) -> None:
         """A request that follows the first at once is a double click, and does not count."""
         if not self.count:
-            self.count, self._first = 1, time.monotonic()
+            self._first = time.monotonic()
+            self.count = 1
         elif time.monotonic() - self._first > DOUBLE_CLICK_SECONDS:
             self.count += 1
         else:
             self.is_doubled = True
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self.deadline is None else self.deadline - now()
 
     @property
     def is_set(self) -> bool:
@@ -51,33 +58,42 @@ class StopRequest:
 @dataclass(frozen=True)
 class Outcome:
     cause: Cause | None = None
-    """None after a success."""
+    """Why the attempt did not succeed, or None if it did."""
     report: str = ""
     rank: int | None = None
-    """The one to blame."""
+    """The rank to blame."""
     statuses: list[RankStatus] = field(default_factory=list)
-    """Empty if no rank was started."""
+    """The list is empty if no rank was started."""
     culprits: list[RankStatus] = field(default_factory=list)
-    """Those that failed by themselves, the first cause first."""
+    """The ranks that failed by themselves, the first cause first."""
     is_kept: bool = False
-    how_to_go_on: str = ""
-    """If the ranks saved their state as they stopped."""
+
+    @property
+    def active(self) -> list[RankStatus]:
+        return [status for status in self.statuses if status.is_active]
+
+    @property
+    def last_expression(self) -> dict[str, str]:
+        """The value of the cell's last expression on the first rank, as a MIME bundle."""
+        active = self.active
+        return active[0].finished.value if active and active[0].finished else {}
 
     @property
     def is_worth_a_retry(self) -> bool:
-        """A name that is missing will be missing again."""
         failed = self.culprits[0].failed if self.culprits else None
-        is_typo = failed and failed.chain[-1].type in ("NameError", "UnboundLocalError")
-        final = (None, Cause.STOP, Cause.TIME_LIMIT, Cause.PATCH, Cause.RESULTS)
-        return self.cause not in final and not is_typo
+        if failed and failed.chain[-1].type in ("NameError", "UnboundLocalError"):
+            return False  # A name that is missing will be missing again.
+        return self.cause not in (None, Cause.STOP, Cause.TIME_LIMIT, Cause.PATCH, Cause.RESULTS)
 
     @property
     def numbers(self) -> dict[str, float]:
         """The results that are single numbers. A gathered one is the mean over the ranks."""
-        every = [status.finished.numbers for status in self.statuses if status.finished]
-        names = dict.fromkeys(name for own in every for name in own)
-        columns = {name: [own[name] for own in every if name in own] for name in names}
-        return {name: sum(own) / len(own) for name, own in columns.items()}
+        columns: dict[str, list[float]] = {}
+        for status in self.statuses:
+            if status.finished:
+                for name, number in status.finished.numbers.items():
+                    columns.setdefault(name, []).append(number)
+        return {name: sum(column) / len(column) for name, column in columns.items()}
 
     @property
     def state(self) -> RunState:
@@ -88,12 +104,20 @@ class Outcome:
 
 
 def with_problems(outcome: Outcome, problems: dict[str, list[int]]) -> Outcome:
-    """A success is none if results are missing. `problems` has the ranks that have each."""
+    """Turn a success into a failure if a result is missing.
+
+    `problems` maps each error in loading to its ranks. The errors in sending are added to it.
+    """
+    for status in outcome.active:
+        if status.finished:
+            for text in status.finished.problems.values():
+                problems.setdefault(text, []).append(status.rank)
     if not problems or outcome.cause:
         return outcome
     lines = [f"  {phrases.ranks(ranks)}: {text}" for text, ranks in problems.items()]
     heading = "the cell ran, but not every result came back, so no variable was changed."
-    report, rank = "\n".join([heading, *lines[:10]]), next(iter(problems.values()))[0]
+    report = "\n".join([heading, *lines[:10]])
+    rank = next(iter(problems.values()))[0]
     return replace(outcome, cause=Cause.RESULTS, report=report, rank=rank)
 
 
@@ -102,7 +126,7 @@ class Stopped(Exception):
 
 
 class StoppableWaiter(Waiter):
-    """Wake it after each change to the request."""
+    """Waits for work that a request to stop cuts short. Wake it after each such request."""
 
     def __init__(self, request: StopRequest) -> None:
         super().__init__()
@@ -122,6 +146,6 @@ class StoppableWaiter(Waiter):
         return task.result()
 
     async def finish_unless_stopped(self, work: Awaitable[T]) -> T:
-        """For steps that save work. The request that stopped the ranks does not count for them."""
+        """Wait for a step that saves work. The request that stopped the ranks does not end it."""
         ignoring = min(self.request.count, 1)
         return await self.unless_stopped(work, ignoring=ignoring, last_call=_LAST_CALL_SECONDS)

@@ -6,12 +6,13 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_magic.backends import layout, registry
 from xla_magic.backends.backend import Backend
 from xla_magic.backends.layout import Layout, Slot
+from xla_magic.controller.event_loop import Waiter
 from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Connections, Host, ReadyHost
 from xla_magic.controller.spec import PlacementRequest
@@ -27,63 +28,62 @@ Device = tuple[str, str]
 """A host's name, and one of its devices."""
 
 
-class DevicePool:
+class DevicePool(Waiter):
+    """Knows which of this process's runs use which devices. It wakes when devices come free."""
+
     def __init__(self) -> None:
+        super().__init__()
         self._users: list[tuple[str, frozenset[Device]]] = []
         self.changes = 0
-        self.listeners: set[Callable[[], None]] = set()
-        """Called whenever devices come free."""
 
     def users(self, devices: Collection[Device]) -> list[str]:
-        """The ids of the runs that have any of them."""
+        """Give the ids of the runs that have any of these devices."""
         return [run for run, held in self._users if not held.isdisjoint(devices)]
 
     @contextlib.contextmanager
     def hold(self, run: str, devices: Collection[Device]) -> Iterator[None]:
-        self._users.append(entry := (run, frozenset(devices)))
+        entry = (run, frozenset(devices))
+        self._users.append(entry)
         self.changes += 1
         try:
             yield
         finally:
             self._users.remove(entry)
             self.changes += 1
-            for listener in list(self.listeners):
-                listener()
+            self.wake()
 
 
 @dataclass(frozen=True)
 class Placement:
     hosts: list[ReadyHost]
-    layout: Layout
-    choices: Sequence[Slot] = ()
+    slots: Sequence[Slot]
+    """The sets of devices on which an attempt can run."""
 
     @property
-    def slots(self) -> Sequence[Slot]:
-        """Where an attempt can run. `layout` is that of the first."""
-        return self.choices or [Slot(tuple(range(len(self.hosts))), self.layout, ())]
-
-    def devices(self, slot: Slot) -> set[Device]:
-        names = [self.hosts[index].link.transport.name for index in slot.hosts]
-        return set(itertools.product(names, slot.devices))
-
-    def within(self, slot: Slot) -> Placement:
-        return Placement([self.hosts[index] for index in slot.hosts], slot.layout)
+    def layout(self) -> Layout:
+        return self.slots[0].layout
 
     @property
     def is_local(self) -> bool:
         return all(host.is_local for host in self.hosts)
 
+    def devices(self, slot: Slot) -> set[Device]:
+        names = [self.hosts[index].name for index in slot.hosts]
+        return set(itertools.product(names, slot.devices))
+
     def starts(
-        self, modules: Iterable[str], carried: Sequence[str], is_turned: bool
+        self, slot: Slot, modules: Iterable[str], module_folders: Sequence[str], is_turned: bool
     ) -> list[Start]:
-        """`carried` is each host's folder of the user's modules."""
-        found, processes = [], (self.layout.turned() if is_turned else self.layout).processes
-        for host, plans, folder in zip(self.hosts, processes, carried, strict=True):
-            environment = host.facts.environment
-            if folder:
+        """Make the order with which each of the slot's hosts starts its ranks."""
+        layout = slot.layout.turned() if is_turned else slot.layout
+        starts = []
+        for index, plans in zip(slot.hosts, layout.processes, strict=True):
+            host = self.hosts[index].facts
+            environment = host.environment
+            if folder := module_folders[index]:
                 environment = dataclasses.replace(environment, path=[folder, *environment.path])
-            found.append(Start(_warm(self.layout.backend, host.facts, environment, modules), plans))
-        return found
+            starts.append(Start(_warm(layout.backend, host, environment, modules), plans))
+        return starts
 
 
 async def reach(connections: Connections, request: PlacementRequest) -> list[ReadyHost]:
@@ -93,56 +93,60 @@ async def reach(connections: Connections, request: PlacementRequest) -> list[Rea
 
 async def place(
     connections: Connections,
+    pool: DevicePool,
     request: PlacementRequest,
-    chips_in_use: str = "",
-    pool: DevicePool | None = None,
-    if_none_is_free: str = "",
+    tpu_refusal: str = "",
+    refusal_if_full: str = "",
 ) -> Placement:
-    """`chips_in_use` says why, if this kernel's other runs leave the TPU to no one.
+    """Check the hosts and plan the run's devices, or raise UsageError.
 
-    Those in `pool` share it. Unless `if_none_is_free` gives a refusal, the run may wait for them.
+    A run on a TPU is refused with `tpu_refusal`, if there is one. If the runs in `pool` leave it no
+    chips, it is refused with `refusal_if_full`, or else it will wait for them.
     """
-    pool = pool or DevicePool()
-    device = request.devices.device
     checks_left = _DYING_CHECKS
     while True:
         changes = pool.changes
         hosts = await connections.survey(request)
-        problems = preflight.unreachable(hosts)
-        if any(not host.transport.is_local for host in hosts):
-            own = await in_thread(lambda: facts.installed(request.notebook.folders))
-            problems += preflight.mismatched(hosts, own, request.hosts)
-        if device in (None, "tpu"):
-            problems += preflight.uneven(hosts)
-        if problems and not chips_in_use and device != "cpu":
+        problems = await _problems(hosts, request)
+        if problems and not tpu_refusal and request.devices.device != "cpu":
             problems += _held(hosts, None)
         ready = preflight.passed(hosts, problems)
-        choices = layout.plan_slots(request.devices, [host.facts for host in ready])
-        found = Placement(ready, choices[0].layout, choices)
-        users = [pool.users(found.devices(slot)) for slot in choices]
-        refusal = chips_in_use or (if_none_is_free if all(users) else "")
-        if found.layout.first.device == "tpu" and refusal:
+        slots = layout.plan_slots(request.devices, [host.facts for host in ready])
+        placement = Placement(ready, slots)
+        users = [pool.users(placement.devices(slot)) for slot in slots]
+        refusal = tpu_refusal or (refusal_if_full if all(users) else "")
+        if refusal and placement.layout.first.device == "tpu":
             raise UsageError(refusal)
-        is_shared = any(users) or changes != pool.changes  # Then the holders may be our ranks.
-        needed = choices if request.devices.parallel else choices[:1]
-        held = [] if is_shared else _held(hosts, needed)
-        checks_left -= not all(problem.is_passing for problem in held)
+        if any(users) or changes != pool.changes:  # The chips' holders may be our ranks.
+            return placement
+        held = _held(hosts, slots if request.devices.parallel else slots[:1])
+        if not all(problem.is_passing for problem in held):
+            checks_left -= 1
         if not held or not checks_left or held[0].is_lasting:
-            break
+            preflight.passed(hosts, held)
+            return placement
         await asyncio.sleep(0.2)
-    preflight.passed(hosts, held)
-    return found
+
+
+async def _problems(hosts: list[Host], request: PlacementRequest) -> list[preflight.Problem]:
+    problems = preflight.unreachable(hosts)
+    if not all(host.transport.is_local for host in hosts):
+        versions = await in_thread(lambda: facts.installed(request.notebook.folders))
+        problems += preflight.mismatched(hosts, versions, request.hosts)
+    if request.devices.device in (None, "tpu"):
+        problems += preflight.uneven(hosts)
+    return problems
 
 
 async def warm_up(
     connections: Connections, request: PlacementRequest, modules: Iterable[str]
 ) -> None:
     """Have this machine's fork server ready for the next run."""
-    found = await in_thread(lambda: facts.gather(request.environment))
-    backend, device = registry.choose(request.devices, found)
-    if not backend.obstacle(found.versions, device):
+    host = await in_thread(lambda: facts.gather(request.environment))
+    backend, device = registry.choose(request.devices, host)
+    if not backend.obstacle(host.versions, device):
         link = await connections.connect_locally(request.notebook)
-        link.send(_warm(backend, found, request.environment, modules))
+        link.send(_warm(backend, host, request.environment, modules))
 
 
 def _warm(
@@ -157,16 +161,14 @@ def _warm(
 
 
 def _held(hosts: Sequence[Host], needed: Sequence[Slot] | None) -> list[preflight.Problem]:
-    found = []
-    for number, host in enumerate(hosts):
+    """Find the other processes that hold the chips of these slots, or any chips if it is None."""
+    chips: dict[int, list[str]] = {index: [] for index in range(len(hosts))}
+    for slot in needed or ():
+        for index, processes in zip(slot.hosts, slot.layout.processes, strict=True):
+            chips[index] += [chip for process in processes for chip in process.chips]
+    problems = []
+    for index, host in enumerate(hosts):
         if host.facts and host.facts.tpu:
-            chips = host.facts.tpu.nodes
-            if needed:
-                rows = (
-                    own.layout.processes[own.hosts.index(number)]
-                    for own in needed
-                    if number in own.hosts
-                )
-                chips = [chip for row in rows for process in row for chip in process.chips]
-            found += preflight.held(host.transport, host.facts, chips)
-    return found
+            wanted = chips[index] if needed else host.facts.tpu.nodes
+            problems += preflight.held(host.transport, host.facts, wanted)
+    return problems

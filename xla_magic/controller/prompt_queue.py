@@ -15,18 +15,20 @@ class Question:
     rank: int
     text: str
     prompt: str | None
-    """None if there is only text to show."""
+    """The prompt is None if there is only text to show."""
     secret: bool = False
     answer: Callable[[str, str], None] = lambda line, refusal: None
 
 
 class PromptQueue:
     def __init__(self, wake: threading.Event, refusal: str = "") -> None:
-        self._wake, self._refusal = wake, refusal
+        self._wake = wake
+        self._refusal = refusal
         self._lock = threading.Lock()
         self._queue: list[Question] = []
         self._takes_newcomers = True
         self.holder: int | None = None
+        """The rank that has the input box."""
 
     @property
     def is_busy(self) -> bool:

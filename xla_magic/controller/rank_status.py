@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from xla_magic import origins
-from xla_magic.protocol import places
+from xla_magic.protocol import places, ranks
 from xla_magic.protocol.hosts import Exited
+from xla_magic.protocol.messages import Message
 from xla_magic.protocol.places import THIS_CELL, Place
 from xla_magic.protocol.ranks import Failed, Finished, Idle, Source, Stage, Waiting
 
@@ -18,8 +19,8 @@ _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 @dataclass(eq=False)
 class RankStatus:
-    rank: int
-    is_numbered: bool = True
+    rank: int = -1
+    is_numbered: bool = False
     """False if its device never opened, so that `rank` only names its log."""
     host: str = ""
     is_active: bool = True
@@ -30,8 +31,13 @@ class RankStatus:
     idle: Idle | None = None
     waiting: Waiting | None = None
     stack: list[Place] | None = None
-    order: int = 0
-    """Its place in the order of failures."""
+    fault_time: float | None = None
+    """When we heard that it had failed by itself."""
+    refusal: str = ""
+    """Why it must not run the cell: a required patch has failed."""
+    stop_reason: ranks.StopReason | None = None
+    """Why the ranks have agreed to save and stop."""
+    how_to_go_on: str = ""
     is_signalled: bool = False
     is_blameless: bool = False
     """It died because we stopped it, or with the other rank of its process."""
@@ -40,7 +46,7 @@ class RankStatus:
     tail: bytes = b""
     incoming: bytearray = field(default_factory=bytearray)
     results: bytearray = field(default_factory=bytearray)
-    """A whole pickle."""
+    """The latest pickle that has arrived whole. `incoming` holds the start of the next."""
     result_names: list[str] = field(default_factory=list)
     has_rescued: bool = False
     is_rescuing_aside: bool | None = None
@@ -54,6 +60,15 @@ class RankStatus:
         return self.idle is not None or self.exit is not None
 
     @property
+    def is_at_work(self) -> bool:
+        return not (self.is_idle or self.failed)
+
+    @property
+    def collective(self) -> str:
+        """The name of the collective in which it is known to wait, if any."""
+        return self.waiting.operation if self.waiting else ""
+
+    @property
     def is_rescuing(self) -> bool:
         is_over = self.is_idle or self.has_rescued
         is_announced = self.is_rescuing_aside or (self.failed and self.failed.is_rescuing)
@@ -64,33 +79,63 @@ class RankStatus:
         """Whether it has failed and rescued its results, and now waits for its device."""
         return self.has_rescued and not self.is_idle
 
-    def take_results(self, names: list[str]) -> None:
-        self.results, self.incoming, self.result_names = self.incoming, bytearray(), names
-
     @property
     def is_faulty(self) -> bool:
         if self.failed:
             return not self.failed.interrupted
         return bool(self.exit and not self.finished and not self.is_blameless)
 
+    def take_results(self, names: list[str]) -> None:
+        self.results = self.incoming
+        self.result_names = names
+        self.incoming = bytearray()
+
+    def update(self, message: Message) -> None:
+        """Take a message that only states a fact about the rank."""
+        match message:
+            case ranks.Rescued(names):
+                self.take_results(names)
+            case ranks.RescuingAside(is_true):
+                self.is_rescuing_aside = is_true
+            case ranks.RescueEnded():
+                self.has_rescued = True
+            case ranks.Compiling(is_true):
+                self.is_compiling = is_true
+            case ranks.CanSave(is_true):
+                self.can_save = is_true
+            case ranks.Stopping(reason):
+                self.stop_reason = self.stop_reason or reason
+            case ranks.Stopped(text):
+                self.can_save = False
+                self.how_to_go_on = self.how_to_go_on or text
+            case ranks.Idle():
+                self.idle = message
+            case ranks.Compiled(seconds):
+                self.compiled = seconds
+            case ranks.Leaving():
+                self.has_left = True
+            case ranks.Stack(stack):
+                self.stack = stack
+
 
 def traced_threads(
-    trace: bytes, sources: Mapping[str, Source], running: str
-) -> dict[int | None, list[Place]]:
-    """The stacks in faulthandler's text, by thread. None also gives the one that was running."""
+    trace: bytes, sources: Mapping[str, Source], this_cell: str
+) -> tuple[dict[int | None, list[Place]], int | None]:
+    """Read faulthandler's text. Return each thread's stack, and the thread that was running."""
     cells = {path.encode("ascii", "backslashreplace").decode(): path for path in sources}
-    found: dict[int | None, list[Place]] = {}
+    stacks: dict[int | None, list[Place]] = {}
+    current = None
     for kind, thread, frames in _THREAD.findall(trace.decode(errors="replace")):
         stack = []
         for path, line, function in reversed(_FRAME.findall(frames)):
             if path in cells:
                 source = sources[cells[path]]
                 code = "".join(source.text.split("\n")[int(line) - 1 : int(line)]).strip()
-                label = THIS_CELL if cells[path] == running else source.label
+                label = THIS_CELL if cells[path] == this_cell else source.label
                 stack.append(Place(label, int(line), function, code, "cell"))
             elif not origins.is_ours(path) and not path.startswith("<"):
                 stack.append(places.outside_cells(path, int(line), function, ""))
-        found[int(thread, 16)] = places.from_first_own(stack)
+        stacks[int(thread, 16)] = places.from_first_own(stack)
         if kind == "Current thread":
-            found[None] = found[int(thread, 16)]
-    return found
+            current = int(thread, 16)
+    return stacks, current

@@ -25,7 +25,7 @@ class RepeatedCompilation:
         self._has_told = False
 
     def note_run(self, graphs: Mapping[str, float], *, could_keep: bool) -> str | None:
-        """`graphs` has the seconds by hash. Gives a note, at most once in a session."""
+        """Suggest --keep, at most once in a session. `graphs` has compile times by hash."""
         seconds = sum(graphs[name] for name in graphs.keys() & self._last)
         self._last = set(graphs) or self._last
         if seconds <= WORTH_SECONDS or self._has_told or not could_keep:
@@ -38,30 +38,24 @@ class RepeatedCompilation:
 
 
 class Resources:
-    def __init__(self, connections: Connections | None = None) -> None:
-        self.connections = connections or Connections()
+    def __init__(self) -> None:
+        self.connections = Connections()
         self.devices = DevicePool()
         self.recorders: dict[Path, Recorder] = {}
-        """Those of the live runs."""
+        """The recorders of the live runs, by folder."""
         self.failed_patches: list[PatchFailed] = []
         """The notices given so far, since each is given once."""
         self.turns_chips = False
         """Whether libtpu last accepted two chips in their other orientation."""
         self.recompiles = RepeatedCompilation()
-        self.is_single_use = False
-        """Whether the process ends with its run."""
         self._to_prune: dict[str, Environment] = {}
 
     def prune_soon(self, environment: Environment) -> None:
-        """Once the cell has returned. A burst of runs is pruned once."""
+        """Prune old run folders once the cell has returned. A burst of runs is pruned once."""
         if environment.cwd not in self._to_prune:
             loop = asyncio.get_running_loop()
             loop.call_later(_PRUNE_AFTER_SECONDS, self._prune, environment.cwd)
         self._to_prune[environment.cwd] = environment
-
-    def close(self) -> None:
-        """End the agents. The next run starts new ones."""
-        self.connections.close()
 
     def disown(self) -> None:
         """In a fork of this process: let go, so that others still see the parent's end."""

@@ -26,17 +26,8 @@ from xla_magic.controller.trackers import Trackers
 from xla_magic.controller.worker_group import KEPT_STATE_GONE, KeptGroup
 from xla_magic.errors import UsageError
 from xla_magic.machine.blocking import in_thread
-from xla_magic.protocol.events import (
-    FORMAT_VERSION,
-    AttemptBegan,
-    AttemptEnded,
-    Cause,
-    Notice,
-    Returned,
-    RunBegan,
-    RunEnded,
-    StopBegan,
-)
+from xla_magic.protocol import events
+from xla_magic.protocol.events import Cause, Notice
 from xla_magic.store import folders
 from xla_magic.store.recorder import AttemptRecorder, Recorder
 
@@ -48,16 +39,16 @@ class Receiver(Protocol):
 
     @property
     def names(self) -> list[str]:
-        """Those that have come back."""
+        """The names of the results that have come back."""
 
     def receive(self, outcome: Outcome, item: int) -> Outcome:
-        """Called on a thread of its own. A success turns into a failure if results are missing."""
+        """Load the results, off the event loop. A success becomes a failure if any is missing."""
 
 
 def begin_record(spec: RunSpec, place: Placement) -> Recorder:
     """Make the run's folder, and give the recorder that writes it."""
-    began = RunBegan(
-        FORMAT_VERSION,
+    began = events.RunBegan(
+        events.FORMAT_VERSION,
         place.layout.hardware,
         place.layout.first.world_size,
         list(spec.items),
@@ -78,13 +69,12 @@ class RunController:
     prompts: PromptQueue
     receiver: Receiver
     kept: KeptGroup | None = None
+    on_loaded: Callable[[], None] = lambda: None
+    """This is called whenever all ranks of an attempt have loaded the spec's files."""
 
     def __post_init__(self) -> None:
         spec = self.spec
         self.stop_request = StopRequest()
-        self._environment = spec.placement.environment
-        self.on_loaded: Callable[[], None] = lambda: None
-        """Is called once no rank will open the spec's files again."""
         self._waiter = StoppableWaiter(self.stop_request)
         self._launcher = Launcher(
             spec,
@@ -94,7 +84,7 @@ class RunController:
             self.prompts,
             self._waiter,
             self.kept,
-            lambda: self.on_loaded(),
+            self.on_loaded,
         )
         self._ending = asyncio.Lock()
         """One attempt at a time stores, loads and fetches its results."""
@@ -114,17 +104,15 @@ class RunController:
             self.recorder.write(folders.MODULE, spec.cell.text)
 
     def wake(self) -> None:
-        """Call it on the event loop after a change to `stop_request`."""
-        if (
-            self.stop_request.count
-            and not self.recorder.run.is_stopping
-            and self.recorder.run.ended is None
-        ):
-            self._emit(StopBegan())
+        """Call this on the event loop after a change to `stop_request`."""
+        run = self.recorder.run
+        if self.stop_request.count and not run.is_stopping and run.ended is None:
+            self._emit(events.StopBegan())
         self._wake_attempts()
 
     def _wake_attempts(self) -> None:
         self._waiter.wake()
+        self.resources.devices.wake()
         for group in self._launcher.live:
             group.wake()
 
@@ -133,11 +121,9 @@ class RunController:
         if limit := self.spec.time_limit:
             # Stopping takes time too, and must be over by the limit.
             deadline = self._began + limit - min(limit / 50, _MOST_LEAD_SECONDS)
-            self._launcher.deadline = deadline
+            self.stop_request.deadline = deadline
             timer = asyncio.get_running_loop().call_at(deadline, self._expire)
             self._held.callback(timer.cancel)
-        self.resources.devices.listeners.add(self._waiter.wake)
-        self._held.callback(self.resources.devices.listeners.remove, self._waiter.wake)
         try:
             if self.spec.trackers:
                 await asyncio.wrap_future(self.recorder.flush())
@@ -161,41 +147,41 @@ class RunController:
 
     async def _run_items(self) -> Outcome:
         await self._send_inputs()
-        if is_parallel := self.spec.placement.devices.parallel:
+        at_once = 1
+        if self.spec.placement.devices.parallel:
+            at_once = len(self.placement.slots)
             await self._put()
         items = Items(self.spec, self.stop_request, self._run_in_a_slot, self._wake_attempts)
-        return await items.run(len(self.placement.slots) if is_parallel else 1)
+        return await items.run(at_once)
 
     async def _put(self) -> None:
         if self.spec.put:
-            cwd = self._environment.cwd
-            await self._waiter.unless_stopped(
-                transfers.put(self.placement.hosts, cwd, self.spec.put)
-            )
+            cwd = self.spec.placement.notebook.cwd
+            putting = transfers.put(self.placement.hosts, cwd, self.spec.put)
+            await self._waiter.unless_stopped(putting)
 
     async def _run_in_a_slot(self, item: int) -> Outcome:
-        """A chip has one owner. GPUs can be shared, so a run waits for one only if asked to."""
-        pool, slots, stop = self.resources.devices, self.placement.slots, self.stop_request
-        devices = [self.placement.devices(slot) for slot in slots]
+        """Run the item on the devices that are least in use.
+
+        A TPU chip has one owner. GPUs can be shared, so a run waits for them only with --parallel.
+        """
+        pool = self.resources.devices
+        stop = self.stop_request
+        choices = [self.placement.devices(slot) for slot in self.placement.slots]
         is_tpu = self.placement.layout.first.device == "tpu"
-
-        def must_wait() -> bool:
-            return (is_tpu or self.spec.placement.devices.parallel) and all(
-                map(pool.users, devices)
-            )
-
-        if must_wait():
-            others = {run for own in devices for run in pool.users(own)} - {self.recorder.run.id}
+        if (is_tpu or self.spec.placement.devices.parallel) and all(map(pool.users, choices)):
+            others = set(pool.users(set().union(*choices))) - {self.recorder.run.id}
             text = f"Waiting for the devices of run {phrases.listed(sorted(others))}."
             self._emit(Notice(text, "status"))
-            await self._waiter.until(lambda: stop.is_set or not must_wait())
+            await pool.until(lambda: stop.is_set or not all(map(pool.users, choices)))
             self._emit(Notice("", "status"))
             if stop.is_set:
                 why = "the run was stopped while it was waiting for devices."
                 return Outcome(Cause.STOP if stop.count else Cause.TIME_LIMIT, why)
-        number = min(range(len(slots)), key=lambda own: len(pool.users(devices[own])))
-        with pool.hold(self.recorder.run.id, devices[number]):
-            return await self._run_with_retries(item, number)
+        loads = [len(pool.users(devices)) for devices in choices]
+        slot = loads.index(min(loads))
+        with pool.hold(self.recorder.run.id, choices[slot]):
+            return await self._run_with_retries(item, slot)
 
     async def _send_inputs(self) -> None:
         await self._waiter.unless_stopped(self._launcher.send_inputs(self.placement, self._held))
@@ -204,11 +190,8 @@ class RunController:
         spec = self.spec
         for number in range(1, spec.retries + 2):
             recorder = AttemptRecorder(self.recorder, len(self.recorder.run.attempts))
-            self._emit(
-                AttemptBegan(
-                    item, number, folders.attempt_folder(item, number), self._launcher.ranks
-                )
-            )
+            folder = folders.attempt_folder(item, number)
+            self._emit(events.AttemptBegan(item, number, folder, self._launcher.ranks))
             if not spec.placement.devices.parallel:  # Else the others may be reading the files.
                 await self._put()
             attempt = Attempt(item, number, self.placement.slots[slot], recorder)
@@ -219,10 +202,10 @@ class RunController:
                     storing = self._keeper.store(outcome, item, number, seconds)
                     await self._waiter.finish_unless_stopped(storing)
                 outcome = await self._receive(outcome, item)
-                if not outcome.cause and (numbers := outcome.numbers):
-                    self._emit(Returned(item, numbers))
+                if not outcome.cause and outcome.numbers:
+                    self._emit(events.Returned(item, outcome.numbers))
                 await self._fetch()
-            recorder.emit(AttemptEnded(outcome.state))
+            recorder.emit(events.AttemptEnded(outcome.state))
             ending = f"attempt {number} ended: {outcome.cause or outcome.state}"
             self.recorder.debug([*diagnostics.take(), ending])
             is_last = not outcome.is_worth_a_retry or number > spec.retries
@@ -234,13 +217,12 @@ class RunController:
         return outcome
 
     async def _reconnect(self) -> bool:
-        """Before a retry: a lost host may be back. Says whether all of them are."""
+        """Reach any lost host again before a retry. Say whether all hosts are there."""
         if not any(host.link.lost for host in self.placement.hosts):
             return True
         try:
-            placing = placement.place(
-                self.resources.connections, self.spec.placement, pool=self.resources.devices
-            )
+            resources = self.resources
+            placing = placement.place(resources.connections, resources.devices, self.spec.placement)
             self.placement = await self._waiter.unless_stopped(placing)
         except UsageError as error:
             self._emit(Notice(f"No retry is possible. {error}"))
@@ -253,9 +235,8 @@ class RunController:
             # With nothing to unpickle, it cannot block.
             return self.receiver.receive(outcome, item)
         try:
-            return await self._waiter.finish_unless_stopped(
-                in_thread(lambda: self.receiver.receive(outcome, item))
-            )
+            loading = in_thread(lambda: self.receiver.receive(outcome, item))
+            return await self._waiter.finish_unless_stopped(loading)
         except Stopped:
             text = (
                 "the run was stopped while its results were loading, so no variable was changed. "
@@ -268,7 +249,7 @@ class RunController:
             return
         hosts = [host for host in self.placement.hosts if not host.link.lost]
         try:
-            fetching = transfers.fetch(hosts, self._environment.cwd, self.spec.fetch)
+            fetching = transfers.fetch(hosts, self.spec.placement.notebook.cwd, self.spec.fetch)
             if not await self._waiter.finish_unless_stopped(fetching):
                 self._emit(Notice(f"--fetch: no host has {phrases.listed(self.spec.fetch)}."))
         except Stopped:
@@ -278,44 +259,48 @@ class RunController:
 
     async def _close(self, outcome: Outcome) -> Outcome:
         run = self.recorder.run
-        was_used = self._launcher.has_used_ranks
-        footer = await self.kept.settle(outcome, was_used=was_used) if self.kept else []
+        about_kept = ""
+        if self.kept:
+            about_kept = await self.kept.settle(outcome, was_used=self._launcher.has_used_ranks)
         self._note_compilations(outcome)
-        if outcome.cause is Cause.TIME_LIMIT:
-            outcome = replace(outcome, report=report.at_time_limit(outcome, self.spec, run))
-            for text in (outcome.report, *(own for own in footer if own == KEPT_STATE_GONE)):
-                self._emit(Notice(text, "note"))
-        elif outcome.cause:
-            footer += report.after_failure(outcome, self.spec, run, self.receiver.names)
-            rank = "" if outcome.rank is None else f" --rank {outcome.rank}"
-            where = str(run.directory).removeprefix(f"{self._environment.cwd}/")
-            footer.append(f"Logs: %xla_logs {run.id}{rank}, or {where}")
-            whole = report.in_full(outcome.culprits) or outcome.report
-            self.recorder.write(folders.REPORT, f"{whole}\n")
-            outcome = replace(outcome, report="\n".join([outcome.report, *footer]))
-        elif footer:
-            self._emit(Notice(footer[0]))
+        outcome = replace(outcome, report=self._final_report(outcome, about_kept))
         if self._trackers:
             await asyncio.wrap_future(self.recorder.flush())
             with contextlib.suppress(Stopped):
                 await self._waiter.finish_unless_stopped(self._trackers.finish())
         self.recorder.debug(diagnostics.take())
         is_lost = bool(self.kept and self.kept.is_gone)
-        end = RunEnded(outcome.state, outcome.report, outcome.cause or "", outcome.rank, is_lost)
+        cause = outcome.cause or ""
+        end = events.RunEnded(outcome.state, outcome.report, cause, outcome.rank, is_lost)
         with contextlib.suppress(Stopped):
             await self._waiter.finish_unless_stopped(asyncio.wrap_future(self.recorder.close(end)))
         run.apply(time.time(), None, end)
-        self._release()
+        del self.resources.recorders[run.directory]
+        self._held.close()
         return outcome
 
+    def _final_report(self, outcome: Outcome, about_kept: str) -> str:
+        """Add what is left of the run. If the cell will raise no error, give notices instead."""
+        run = self.recorder.run
+        if outcome.cause is Cause.TIME_LIMIT:
+            text = report.at_time_limit(outcome, self.spec, run)
+            self._emit(Notice(text, "note"))
+            if about_kept == KEPT_STATE_GONE:
+                self._emit(Notice(about_kept, "note"))
+            return text
+        if outcome.cause:
+            whole = report.in_full(outcome.culprits) or outcome.report
+            self.recorder.write(folders.REPORT, f"{whole}\n")
+            footer = report.after_failure(outcome, self.spec, run, self.receiver.names)
+            return "\n".join([outcome.report, *filter(None, [about_kept, *footer])])
+        if about_kept:
+            self._emit(Notice(about_kept))
+        return ""
+
     def _note_compilations(self, outcome: Outcome) -> None:
-        graphs = {name: own.compiled[name] for own in outcome.statuses for name in own.compiled}
+        graphs: dict[str, float] = {}
+        for status in outcome.statuses:
+            graphs |= status.compiled
         could_keep = not (self.spec.keep or self.spec.items or self.spec.retries)
         if note := self.resources.recompiles.note_run(graphs, could_keep=could_keep):
             self._emit(Notice(note, "note"))
-
-    def _release(self) -> None:
-        del self.resources.recorders[self.recorder.run.directory]
-        self._held.close()
-        if not self.resources.is_single_use:
-            self.resources.prune_soon(self.spec.placement.notebook)

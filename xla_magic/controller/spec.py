@@ -22,7 +22,7 @@ class PlacementRequest(Message):
 
     @property
     def environment(self) -> Environment:
-        """That of ranks on the notebook's machine."""
+        """The environment of ranks on the notebook's machine."""
         return self.notebook.with_variables(self.overrides)
 
 
@@ -31,7 +31,7 @@ class RunSpec(Message):
 
     placement: PlacementRequest
     cell: Source | None
-    """None for a function, which is in the payload."""
+    """The cell is None for a spawned function, which is in the payload."""
     payload: str
     """The file of pickled variables."""
     pinned_modules: str = ""
@@ -57,7 +57,7 @@ class RunSpec(Message):
     detach: bool = False
     first_item: int = 0
     earlier_results: tuple[ResultsStored, ...] = ()
-    """Of the items before the first, whose files the client puts into the run's folder."""
+    """With --resume, the results of the items before the first. The client copies their files."""
     put: tuple[str, ...] = ()
     fetch: tuple[str, ...] = ()
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
@@ -74,11 +74,8 @@ class RunSpec(Message):
     """The notebook's other variables that are not in the payload."""
 
     def hint_for(self, name: str) -> str:
-        if name in self.unsent and name not in self.hints:
-            return (
-                f"The notebook has `{name}`, but the cell seemed not to need it. Add --in {name}."
-            )
-        return self.hints.get(name, "")
+        hint = f"The notebook has `{name}`, but the cell seemed not to need it. Add --in {name}."
+        return self.hints.get(name, hint if name in self.unsent else "")
 
 
 class HostName(Message):

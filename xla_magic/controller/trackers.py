@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,6 +10,7 @@ import tempfile
 
 from xla_magic import origins, phrases
 from xla_magic.controller.spec import RunSpec
+from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.events import Notice
 from xla_magic.store.recorder import Recorder
 
@@ -22,7 +23,8 @@ _CODE = (
 
 class Trackers:
     def __init__(self, spec: RunSpec, recorder: Recorder) -> None:
-        self._recorder, environment = recorder, spec.placement.environment
+        environment = spec.placement.environment
+        self._recorder = recorder
         self._said = tempfile.TemporaryFile()  # noqa: SIM115
         home = os.path.dirname(origins.OURS.rstrip(os.sep))
         self._process = subprocess.Popen(
@@ -35,9 +37,8 @@ class Trackers:
             start_new_session=True,
         )
         if "tensorboard" in spec.trackers:
-            recorder.emit(
-                Notice("To see the curves in TensorBoard: tensorboard --logdir runs", "note")
-            )
+            text = "To see the curves in TensorBoard: tensorboard --logdir runs"
+            recorder.emit(Notice(text, "note"))
 
     async def finish(self) -> None:
         """Call it once the run's folder has every point."""
@@ -45,10 +46,8 @@ class Trackers:
         assert process.stdin
         process.stdin.close()
         try:
-            for _ in range(_CLOSING_SECONDS * 20):
-                if process.poll() is not None:
-                    break
-                await asyncio.sleep(0.05)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                await in_thread(lambda: process.wait(_CLOSING_SECONDS))
         finally:
             process.kill()
             with self._said:

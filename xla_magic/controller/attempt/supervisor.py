@@ -1,49 +1,55 @@
 """Takes a worker group through one attempt at a cell, however that ends.
 
-open -> send the job -> watch --all finished--> exit barrier -> leave
-                          '--trouble--> settle -> look -> save -> SIGINT -> rescue -> SIGKILL
+    STARTING -> OPENING -> RUNNING --all finished--> LEAVING -----------------------.
+        |          |          | trouble                                             |
+        |          |          v                                                     v
+        |          |       SAVING -> INTERRUPTING -> RESCUING -> RESTING          ENDED
+        |          |                                                |               ^
+        '----------'--trouble--> BLAMING <--------------------------'               |
+                                    '--> DEBUGGING (with --debug) --> DISMISSING ---'
+
+Each state has one method, which does its work and returns the next state. "Trouble" is any reason
+to end the attempt early, such as a rank's error, a lost host or an interrupt: see `_trouble`.
 """
 
 from __future__ import annotations
 
-import dataclasses
+import enum
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from xla_magic import phrases, settings
+from xla_magic import settings
 from xla_magic.controller.attempt.rank_tracker import RankTracker
-from xla_magic.controller.attempt.shutdown import Shutdown
+from xla_magic.controller.attempt.shutdown import STOP_REASONS, Shutdown
 from xla_magic.controller.event_loop import now
 from xla_magic.controller.outcome import Outcome, StopRequest
 from xla_magic.controller.prompt_queue import Question
-from xla_magic.controller.rank_status import RankStatus
 from xla_magic.controller.reports import advice, hangs, report
 from xla_magic.controller.spec import RunSpec
-from xla_magic.controller.worker_group import Worker, WorkerGroup
-from xla_magic.protocol.events import Cause, Notice, RankState
-from xla_magic.protocol.ranks import (
-    GRACE_SECONDS,
-    RETURN_VALUE,
-    Job,
-    PostMortem,
-    Stage,
-    StopReason,
-    Where,
-)
-from xla_magic.protocol.wire import EVERY_SLOT
+from xla_magic.controller.worker_group import WorkerGroup
+from xla_magic.protocol.events import Cause, RankState
+from xla_magic.protocol.ranks import GRACE_SECONDS, Job, PostMortem, Stage, StopReason
 
 # A failure is reported within two seconds, and an interrupt is over within five.
 _SETTLE_SECONDS = 0.6
 _MOST_SETTLE_SECONDS = 1.1
-_LOOK_SECONDS = 0.3
-_GRACE_AFTER_FAILURE = 0.5
-_REASONS: dict[Cause | None, StopReason] = {
-    Cause.STOP: StopReason.INTERRUPT,
-    Cause.TIME_LIMIT: StopReason.TIME_LIMIT,
-    Cause.TERMINATED: StopReason.TERMINATED,
-}
-_LEAVE_SECONDS = 10.0
+_LONGEST_WAIT_SECONDS = 3600
+
+
+class State(enum.Enum):
+    STARTING = "No process exists yet. The fork server may still be importing torch."
+    OPENING = "The ranks open their devices."
+    RUNNING = "The ranks have the job."
+    LEAVING = "Every rank has finished. They exit, unless they are kept."
+    SAVING = "Ranks that were asked to stop write a checkpoint."
+    INTERRUPTING = "Ranks that are still at work get KeyboardInterrupt."
+    RESCUING = "The ranks send the results that the cell has set so far."
+    RESTING = "The devices finish the work that they were given."
+    BLAMING = "The report is written."
+    DEBUGGING = "The user inspects the rank that failed."
+    DISMISSING = "The ranks exit or are killed, unless they can be kept."
+    ENDED = "The outcome is final."
 
 
 @dataclass
@@ -52,248 +58,224 @@ class Supervisor:
     group: WorkerGroup
     tracker: RankTracker
     jobs: Sequence[Job]
-    """One for each host."""
+    """A job for each host."""
     ports: Sequence[int]
-    """A free one on each host."""
+    """A free port on each host."""
     stop_request: StopRequest
-    deadline: float | None = None
-    """Of --time-limit."""
 
     def __post_init__(self) -> None:
-        self._statuses = list(self.tracker.of.values())
-        self._shutdown = Shutdown(self.group, self.tracker, self.stop_request)
-        self._began: float | None = None
-        self._is_sent = False
-        self._verdict: Outcome | None = None
-        """A hang or a timeout, once one is certain."""
+        self._state = State.STARTING
+        self._outcome = Outcome()
+        self._timeout_at = math.inf
+        self._statuses = self.tracker.of.values()
+        self._shutdown = Shutdown(self.spec, self.group, self.tracker, self.stop_request)
 
     async def run(self) -> Outcome:
+        steps = {
+            State.STARTING: self._start,
+            State.OPENING: self._open,
+            State.RUNNING: self._run_job,
+            State.LEAVING: self._leave,
+            State.SAVING: self._save,
+            State.INTERRUPTING: self._interrupt,
+            State.RESCUING: self._rescue,
+            State.RESTING: self._rest,
+            State.BLAMING: self._blame,
+            State.DEBUGGING: self._debug,
+            State.DISMISSING: self._dismiss,
+        }
         try:
-            if await self._watch(lambda: all(worker.is_open for worker in self.group.workers)):
-                self._send_jobs()
-                if await self._watch(lambda: all(status.is_idle for status in self._statuses)):
-                    return await self._succeed()
-            return await self._fail()
+            while self._state is not State.ENDED:
+                self._state = await steps[self._state]()
         finally:
             self.group.listen(None)
+        return replace(self._outcome, statuses=self.tracker.statuses)
 
-    def _send_jobs(self) -> None:
-        group = self.group
-        if not group.master:
-            first = next(worker for worker in group.workers if worker.rank == 0)
-            group.master = f"{first.plan.address}:{self.ports[group.links.index(first.link)]}"
-        for link, job in zip(group.links, self.jobs, strict=True):
-            topic = next(worker.topic for worker in group.workers if worker.link is link)
-            left = None if self.deadline is None else self.deadline - now()
-            job = dataclasses.replace(
-                job, master=group.master, generation=group.generation, seconds_left=left
-            )
-            link.send(job, topic, EVERY_SLOT)
-        self._is_sent = True
+    async def _start(self) -> State:
+        workers = self.group.workers
+        await self.group.until(lambda: any(worker.pid for worker in workers) or self._trouble())
+        if cause := self._trouble():
+            await self._note_trouble(cause)
+            return State.BLAMING
+        self.tracker.last_activity = now()  # Importing torch was not the cell's time.
+        self._timeout_at = now() + (self.spec.timeout or math.inf)
+        return State.OPENING
 
-    def _is_troubled(self) -> bool:
-        stop, tracker = self.stop_request, self.tracker
-        is_working = (own.stage is not Stage.RETURNING for own in self._statuses if own.is_active)
-        if stop.count or tracker.stop_reason or (stop.is_late and any(is_working)):
-            return True
-        if self.group.host_failure or tracker.refusal:
-            return True
-        if self.tracker.prompts.holder is not None:  # Let the user finish at the prompt.
-            return False
-        if self.tracker.last_fault is not None:
-            return True
-        self._verdict = self._verdict or hangs.stranded(self._statuses)
-        return self._verdict is not None
+    async def _open(self) -> State:
+        if cause := await self._watch(lambda: all(worker.is_open for worker in self.group.workers)):
+            await self._note_trouble(cause)
+            return State.BLAMING
+        self.group.send_jobs(self.jobs, self.ports, self.stop_request.seconds_left)
+        return State.RUNNING
 
-    async def _watch(self, is_done: Callable[[], bool]) -> bool:
-        """Wait for `is_done`. Says no if trouble or the timeout comes first."""
-        tracker, timeout = self.tracker, self.spec.timeout or math.inf
-        quiet = settings.QUIET_SECONDS.get(self.spec.placement.environment.env) or math.inf
-        looked_at, was_prompting = -math.inf, False
+    async def _run_job(self) -> State:
+        if cause := await self._watch(lambda: all(status.is_idle for status in self._statuses)):
+            await self._note_trouble(cause)
+            return State.SAVING
+        return State.LEAVING
 
-        def begins() -> bool:
-            return self._began is None and any(worker.pid for worker in self.group.workers)
-
-        def wakes() -> bool:
-            is_prompting = tracker.prompts.is_busy
-            return begins() or is_prompting != was_prompting or is_done() or self._is_troubled()
-
-        while not self._is_troubled():
-            if is_done():
-                return True
-            moment, was_prompting = now(), tracker.prompts.is_busy
-            if begins():  # Importing torch is not the cell's time.
-                self._began = tracker.last_activity = moment
-            if self._began is None or was_prompting:
-                await self.group.until(wakes)
-                if self._began is not None:
-                    self._began += now() - moment
-                continue
-            if moment >= self._began + timeout:
-                await self._look()
-                late = f"the run timed out after {timeout:g} s (--timeout). Where the ranks were:"
-                self._verdict = Outcome(Cause.TIMEOUT, f"{late}\n{hangs.picture(tracker.statuses)}")
-                return False
-            silence = moment - tracker.last_activity
-            due = max(tracker.last_activity + quiet, 2 * looked_at - tracker.last_activity)
-            if moment >= due:
-                await self._look()
-                looked_at, tracker.is_quiet = moment, True
-                text = f"No output or progress for {silence:.0f} s."
-                tracker.recorder.emit(
-                    Notice(f"{text}\n{hangs.picture(tracker.statuses)}", "status")
-                )
-            else:
-                await self.group.until(
-                    wakes, min(due, self._began + timeout, moment + 3600) - moment
-                )
-        return False
-
-    async def _look(self) -> None:
-        """Ask each rank for its stack. One whose native code holds the GIL needs a signal."""
-        tracker, group, stop = self.tracker, self.group, self.stop_request
-        tracker.forget_stacks()
-
-        def silent() -> list[Worker]:
-            busy = [(worker, status) for worker, status in tracker.of.items() if not status.is_idle]
-            return [worker for worker, status in busy if status.stack is None and worker.pid]
-
-        for worker in silent():
-            worker.send(Where())
-        if not await group.until(lambda: not silent() or stop.is_urgent, _LOOK_SECONDS):
-            group.signal(signalled := silent(), "SIGUSR2")
-            await group.until(lambda: stop.is_urgent, _LOOK_SECONDS)
-            for worker in signalled:
-                tracker.read_traces(worker)
-
-    async def _succeed(self) -> Outcome:
+    async def _leave(self) -> State:
         if self.spec.keep and self.group.is_whole:
-            return Outcome(statuses=self.tracker.statuses, is_kept=True)
-        grace = self.spec.grace
-        await self._shutdown.dismiss(_LEAVE_SECONDS if grace is None else max(grace, GRACE_SECONDS))
-        alike: dict[object, list[RankStatus]] = {}
-        for status in self._statuses:
-            if not status.has_left:
-                alike.setdefault(status.is_signalled or status.exit, []).append(status)
-        for same in alike.values():
-            were = "was" if len(same) == 1 else "were"
-            how = f"hung and {were} killed"
-            if not same[0].is_signalled:
-                how = report.death(same[0].exit, len(same))
-            who = phrases.ranks(status.rank for status in same)
-            text = f"After finishing the cell, {who} {how} during shutdown."
-            self.tracker.recorder.emit(Notice(f"{text} The results are complete."))
-        return Outcome(statuses=self.tracker.statuses)
+            self._outcome = Outcome(is_kept=True)
+        else:
+            await self._shutdown.dismiss_after_success()
+        return State.ENDED
 
-    async def _fail(self) -> Outcome:
-        tracker, group, spec = self.tracker, self.group, self.spec
-        known = await self._find_cause()
-        tracker.prompts.admit(newcomers=False)
-        env, has_results = (
-            spec.placement.environment.env,
-            bool({*spec.outs, *spec.gathers} - {RETURN_VALUE}),
-        )
-        reason = _REASONS.get(known.cause) if known else None
-        if reason:
-            patience = settings.SAVE_SECONDS.get(env) if spec.grace is None else spec.grace
-            await self._shutdown.let_save(reason, patience)
-        is_quick = not (spec.keep or reason)
-        usual = _GRACE_AFTER_FAILURE if is_quick else GRACE_SECONDS
-        grace = usual if spec.grace is None else spec.grace
-        deadline = now() + grace
-        if self._is_sent:
-            await self._shutdown.interrupt(grace)
-            may_release = has_results and not (spec.keep or spec.debug)
-            await self._shutdown.let_rescue(
-                settings.RESCUE_SECONDS.get(env), has_results=has_results, may_release=may_release
-            )
-            if spec.keep:
-                await self._shutdown.let_rest(settings.RESCUE_SECONDS.get(env))
+    async def _save(self) -> State:
+        if self._outcome.cause in STOP_REASONS:
+            await self._shutdown.let_save(STOP_REASONS[self._outcome.cause])
+        return State.INTERRUPTING
+
+    async def _interrupt(self) -> State:
+        await self._shutdown.interrupt(self._outcome.cause)
+        return State.RESCUING
+
+    async def _rescue(self) -> State:
+        await self._shutdown.let_rescue()
+        return State.RESTING
+
+    async def _rest(self) -> State:
+        await self._shutdown.let_rest()
+        return State.BLAMING
+
+    async def _blame(self) -> State:
+        self.tracker.number_the_rest()
+        if self._outcome.cause in (Cause.EXCEPTION, Cause.HOST):
+            # A rank's error may be only the echo of a host that was lost.
+            if text := self.group.host_failure:
+                self._outcome = Outcome(Cause.HOST, "\n".join([text, *advice.for_text(text)]))
             else:
-                await self._shutdown.let_finish()
-        tracker.number_the_rest()
-        # A rank's error may be only the echo of a host that was lost.
-        outcome = known or self._host_failure() or self._blame()
-        for worker, status in tracker.of.items():
-            is_lost = bool(worker.link.lost) and not status.finished
+                self._outcome = report.blame(self.tracker.statuses, self.spec)
+        outcome = self._outcome
+        for worker, status in self.tracker.of.items():
+            is_lost = worker.link.lost and not status.finished
             if status in outcome.culprits or status.rank == outcome.rank or is_lost:
-                tracker.show(status, RankState.FAILED)
-        if spec.debug and outcome.cause is Cause.EXCEPTION and not self.stop_request.is_set:
-            await self._debug(outcome)
-        group.generation += 1
-        are_idle = all(status.idle is not None for status in self._statuses)
-        is_kept = spec.keep and group.is_whole and are_idle
-        if not is_kept:
-            await self._shutdown.dismiss(max(deadline - now(), 0.2))
-        return dataclasses.replace(
-            outcome, statuses=tracker.statuses, is_kept=is_kept, how_to_go_on=tracker.how_to_go_on
-        )
+                self.tracker.show(status, RankState.FAILED)
+        if self.spec.debug and outcome.cause is Cause.EXCEPTION and not self.stop_request.is_set:
+            return State.DEBUGGING
+        return State.DISMISSING
 
-    async def _find_cause(self) -> Outcome | None:
-        """Gives None if some rank is at fault, since more may be known once all have stopped."""
-        tracker = self.tracker
-        if tracker.refusal:
-            return Outcome(Cause.PATCH, tracker.refusal)
-        is_clean = tracker.last_fault is None and not self._verdict
-        if is_clean and not self.stop_request.count:
-            if tracker.stop_reason is StopReason.TERMINATED:
-                return Outcome(Cause.TERMINATED, "the run was stopped by SIGTERM.")
-            if tracker.stop_reason or self.stop_request.is_late:
-                return Outcome(Cause.TIME_LIMIT, "the run has reached its time limit.")
-        if is_clean and self.stop_request.count:
-            if self._began is None:
-                return Outcome(Cause.STOP, "the run was stopped.")
-            await self._look()
-            where = hangs.picture(tracker.statuses)
-            return Outcome(Cause.STOP, f"the run was stopped. Where the ranks were:\n{where}")
-        if self.group.host_failure:
-            return self._host_failure()
-        if tracker.last_fault is not None:
-            await self._settle()
-        elif self._verdict and self._verdict.rank is not None:  # Let the other waiters speak up.
-            await self.group.until(self._is_settled, _SETTLE_SECONDS)
-            return hangs.stranded(tracker.statuses) or self._verdict
-        return self._verdict
-
-    def _host_failure(self) -> Outcome | None:
-        text = self.group.host_failure
-        return Outcome(Cause.HOST, "\n".join([text, *advice.for_text(text)])) if text else None
-
-    def _blame(self) -> Outcome:
-        culprits = report.culprits(self.tracker.statuses)
-        first = report.groups_of(culprits)[0][0]
-        has_monitor = settings.has_monitor(self.spec.placement.environment.env)
-        return Outcome(
-            report.cause_of(culprits),
-            report.explain(culprits, self.spec.hint_for, has_monitor=has_monitor),
-            first.rank if first.is_numbered else None,
-            culprits=[first, *(status for status in culprits if status is not first)],
-        )
-
-    def _is_settled(self) -> bool:
-        return self.stop_request.is_set or all(
-            status.is_idle or (status.waiting and status.waiting.operation)
-            for status in self._statuses
-        )
-
-    async def _settle(self) -> None:
-        """Give the other ranks a moment to reach the same error, or their own."""
-        last = now() + _MOST_SETTLE_SECONDS
-        while (left := min((self.tracker.last_fault or 0) + _SETTLE_SECONDS, last) - now()) > 0:
-            if await self.group.until(self._is_settled, left):
-                return
-
-    async def _debug(self, outcome: Outcome) -> None:
-        culprit, prompts = outcome.culprits[0], self.tracker.prompts
+    async def _debug(self) -> State:
+        culprit = self._outcome.culprits[0]
         worker = next(worker for worker, status in self.tracker.of.items() if status is culprit)
         if not await self.group.until(lambda: culprit.is_idle, GRACE_SECONDS) or worker.exit:
-            return
-        idle, culprit.idle = culprit.idle, None
-        prompts.admit(newcomers=True)
-        prompts.ask(Question(culprit.rank, f"{outcome.report}\n", None))
+            return State.DISMISSING
+        idle_after_cell = culprit.idle
+        culprit.idle = None
+        self.tracker.prompts.admit(newcomers=True)
+        self.tracker.prompts.ask(Question(culprit.rank, f"{self._outcome.report}\n", None))
         worker.send(PostMortem())
         await self.group.until(lambda: culprit.is_idle or worker.exit or self.stop_request.is_set)
         if not culprit.is_idle:
             self.group.signal([worker], "SIGINT")
             await self.group.until(lambda: culprit.is_idle, GRACE_SECONDS)
-        culprit.idle = idle if culprit.idle is not None else None
+        if culprit.idle:
+            culprit.idle = idle_after_cell  # This one names the variables that the cell has set.
+        return State.DISMISSING
+
+    async def _dismiss(self) -> State:
+        self.group.generation += 1
+        if self.spec.keep and self.group.is_whole and all(status.idle for status in self._statuses):
+            self._outcome = replace(self._outcome, is_kept=True)
+        else:
+            await self._shutdown.dismiss_after_failure()
+        return State.ENDED
+
+    async def _watch(self, is_done: Callable[[], bool]) -> Cause | None:
+        """Wait until `is_done` holds. If trouble or the timeout comes first, return its cause."""
+        tracker = self.tracker
+        quiet = settings.QUIET_SECONDS.get(self.spec.placement.environment.env) or math.inf
+        looked_at = -math.inf
+
+        def is_over() -> object:
+            return is_done() or self._trouble()
+
+        while not is_over():
+            moment = now()
+            # We look at quiet ranks again whenever their silence has doubled.
+            look_at = max(tracker.last_activity + quiet, 2 * looked_at - tracker.last_activity)
+            if tracker.prompts.is_busy:  # The user's time at a prompt does not count.
+                await self.group.until(lambda: is_over() or not tracker.prompts.is_busy)
+                self._timeout_at += now() - moment
+            elif moment >= self._timeout_at:
+                return Cause.TIMEOUT
+            elif moment >= look_at:
+                looked_at = moment
+                await tracker.show_silence(self.stop_request)
+            else:
+                seconds = min(look_at - moment, self._timeout_at - moment, _LONGEST_WAIT_SECONDS)
+                await self.group.until(lambda: is_over() or tracker.prompts.is_busy, seconds)
+        return self._trouble()
+
+    def _trouble(self) -> Cause | None:
+        """Say why the attempt must end early. EXCEPTION stands for any fault of a rank."""
+        if any(status.refusal for status in self._statuses):
+            return Cause.PATCH
+        has_fault = any(status.fault_time is not None for status in self._statuses)
+        stop = self._reason_to_stop()
+        if stop and not has_fault:
+            return stop
+        if self.group.host_failure:
+            return Cause.HOST
+        if self.tracker.prompts.holder is not None and not stop:
+            return None  # Let the user finish at the prompt.
+        if has_fault:
+            return Cause.EXCEPTION
+        return Cause.HANG if hangs.stranded(self._statuses) else None
+
+    def _reason_to_stop(self) -> Cause | None:
+        if self.stop_request.count:
+            return Cause.STOP
+        agreed = {status.stop_reason for status in self._statuses if status.stop_reason}
+        if StopReason.TERMINATED in agreed:
+            return Cause.TERMINATED
+        stages = {status.stage for status in self._statuses if status.is_active}
+        if agreed or (self.stop_request.is_late and stages != {Stage.RETURNING}):
+            return Cause.TIME_LIMIT
+        return None
+
+    async def _note_trouble(self, cause: Cause) -> None:
+        self._outcome = await self._examine(cause)
+        self.tracker.prompts.admit(newcomers=False)
+
+    async def _examine(self, cause: Cause) -> Outcome:
+        """Describe the trouble. BLAMING describes a fault, since more is known by then."""
+        text = ""
+        match cause:
+            case Cause.PATCH:
+                text = next(status.refusal for status in self._statuses if status.refusal)
+            case Cause.TERMINATED:
+                text = "the run was stopped by SIGTERM."
+            case Cause.TIME_LIMIT:
+                text = "the run has reached its time limit."
+            case Cause.STOP if self._state is State.STARTING:
+                text = "the run was stopped."
+            case Cause.STOP:
+                places = await self.tracker.locate_ranks(self.stop_request)
+                text = f"the run was stopped. Where the ranks were:\n{places}"
+            case Cause.TIMEOUT:
+                places = await self.tracker.locate_ranks(self.stop_request)
+                text = f"the run timed out after {self.spec.timeout:g} s (--timeout)."
+                text += f" Where the ranks were:\n{places}"
+            case Cause.EXCEPTION:
+                await self._settle()
+            case Cause.HANG:
+                hang = hangs.stranded(self.tracker.statuses)
+                assert hang
+                if hang.rank is not None:  # Let the other waiters speak up.
+                    await self.group.until(self._is_settled, _SETTLE_SECONDS)
+                return hangs.stranded(self.tracker.statuses) or hang
+        return Outcome(cause, text)
+
+    async def _settle(self) -> None:
+        """Give the other ranks a moment to reach the same error, or their own."""
+        deadline = now() + _MOST_SETTLE_SECONDS
+        while True:
+            last_fault = max(status.fault_time or 0 for status in self._statuses)
+            seconds = min(last_fault + _SETTLE_SECONDS, deadline) - now()
+            if seconds <= 0 or await self.group.until(self._is_settled, seconds):
+                return
+
+    def _is_settled(self) -> bool:
+        are_still = all(status.is_idle or status.collective for status in self._statuses)
+        return are_still or self.stop_request.is_set

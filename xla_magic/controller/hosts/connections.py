@@ -50,35 +50,35 @@ class Connections:
         self._links: dict[Transport, Link] = {}
         self.fixed: list[Transport] = []
         """The hosts of every request, for a controller that is on one of them."""
-        self._found: dict[str, list[Transport]] = {}
+        self._discovered: dict[str, list[Transport]] = {}
         """What gcloud and Ray last said, since they are slow to ask."""
 
     async def survey(self, request: PlacementRequest) -> list[Host]:
         """Reach every host at once, and bring back its facts or its complaint."""
         deadline = _deadline(request)
-        found = await self._discover(request)
-        peers = [transport.peer for transport in found if transport.peer] if len(found) > 1 else []
+        wanted = await self._discover(request)
         env = {**request.forwarded, **request.overrides}
 
         async def visit(transport: Transport) -> Host:
-            peer = next((name for name in peers if name != transport.peer), "".join(peers[:1]))
+            peer = _peer_of(transport, wanted)
             if transport.is_local:
                 link = await self.connect_locally(request.notebook)
-                own = await in_thread(lambda: facts.gather(request.environment, peer))
-                return Host(link.transport, link, own)
+                host_facts = await in_thread(lambda: facts.gather(request.environment, peer))
+                return Host(link.transport, link, host_facts)
             probe = Probe(request.notebook.cwd, env, peer)
             host = await self._probe(transport, request.notebook, probe, deadline)
             if host.facts is None and transport.fallback:
                 return await visit(transport.fallback)
             return host
 
-        hosts = await asyncio.gather(*map(visit, found))
-        self._found[request.hosts] = found if all(host.facts for host in hosts) else []
+        hosts = await asyncio.gather(*map(visit, wanted))
+        self._discovered[request.hosts] = wanted if all(host.facts for host in hosts) else []
         return hosts
 
     async def reach_first(self, request: PlacementRequest) -> ReadyHost:
-        """Raises UsageError if it does not answer."""
-        transport, probe = (await self._discover(request))[0], Probe(request.notebook.cwd, {})
+        """Reach the first host alone. Raise UsageError if it does not answer."""
+        transport = (await self._discover(request))[0]
+        probe = Probe(request.notebook.cwd, {})
         host = await self._probe(transport, request.notebook, probe, _deadline(request))
         if not (host.link and host.facts):
             raise UsageError(f"Host {transport.name} does not answer: {host.complaint[-200:]}")
@@ -106,16 +106,18 @@ class Connections:
             self._links.popitem()[1].disown()
 
     async def _discover(self, request: PlacementRequest) -> list[Transport]:
-        spec, notebook = request.hosts, request.notebook
+        spec = request.hosts
         if self.fixed:
             return self.fixed
         may_be_pod = request.devices.device != "cpu" and tpu.chips()[1]
         if spec == "local" or (spec == "auto" and not may_be_pod):
-            return [transports.local(notebook)]
-        if spec.startswith(("gcloud:", "ray")) and self._found.get(spec):
-            return self._found[spec]
-        own = await in_thread(lambda: tpu.find(request.environment.env)) if spec == "auto" else None
-        return await in_thread(lambda: discovery.find(spec, own, notebook))
+            return [transports.local(request.notebook)]
+        if spec.startswith(("gcloud:", "ray")) and self._discovered.get(spec):
+            return self._discovered[spec]
+        local_tpu = None
+        if spec == "auto":
+            local_tpu = await in_thread(lambda: tpu.find(request.environment.env))
+        return await in_thread(lambda: discovery.find(spec, local_tpu, request.notebook))
 
     async def _probe(
         self, transport: Transport, notebook: Environment, probe: Probe, deadline: float
@@ -143,8 +145,18 @@ class Connections:
             link.close("it did not answer")
             late = "" if isinstance(error, LinkLost) else f"\n{discovery.no_answer(notebook)}"
             return Host(transport, None, None, f"{link.said}{late}".strip() or str(error))
-        found = next((answer for answer in answers if isinstance(answer, HostFacts)), None)
-        return Host(transport, link, found, "" if found else "it could not be examined")
+        for answer in answers:
+            if isinstance(answer, HostFacts):
+                return Host(transport, link, answer)
+        return Host(transport, link, None, "it could not be examined")
+
+
+def _peer_of(transport: Transport, everyone: list[Transport]) -> str:
+    """Name another host. The route to it tells this host which of its addresses to give out."""
+    if len(everyone) == 1:
+        return ""
+    others = [other.peer for other in everyone if other.peer and other.peer != transport.peer]
+    return others[0] if others else transport.peer
 
 
 def _deadline(request: PlacementRequest) -> float:

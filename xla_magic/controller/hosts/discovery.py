@@ -22,7 +22,7 @@ _NAME = re.compile(r"\w[\w.@:%-]*")
 
 
 def find(spec: str, tpu: Tpu | None, notebook: Environment) -> list[Transport]:
-    """May run gcloud or Ray, so it can take some seconds."""
+    """Find the hosts that `spec` names. This may run gcloud or Ray, which takes some seconds."""
     if spec == "local" or (spec == "auto" and not (tpu and len(tpu.workers) > 1)):
         return [transports.local(notebook)]
     if spec == "auto" and tpu:
@@ -40,22 +40,22 @@ def find(spec: str, tpu: Tpu | None, notebook: Environment) -> list[Transport]:
     ]
 
 
-def from_within(spec: str, hosts: Sequence[HostName], own: Environment) -> list[Transport]:
-    """For a controller on the first of these hosts."""
-    found = [transports.own_host(hosts[0].name, hosts[0].peer, own)]
-    if len(hosts) > 1 and (spec == "ray" or (spec == "auto" and importlib.util.find_spec("ray"))):
-        by_name = {transport.name: transport for transport in _ray_nodes(own)}
+def from_within(spec: str, hosts: Sequence[HostName], here: Environment) -> list[Transport]:
+    """Find the hosts for a detached run's controller, which is on the first of them."""
+    first, *others = hosts
+    ways = [transports.this_host(first.name, first.peer, here)]
+    if others and (spec == "ray" or (spec == "auto" and importlib.util.find_spec("ray"))):
+        by_name = {transport.name: transport for transport in _ray_nodes(here)}
         if missing := [host.name for host in hosts if host.name not in by_name]:
             raise UsageError(f"Ray does not show {phrases.listed(missing)} there.")
-        return found + [by_name[host.name] for host in hosts[1:]]
-    for worker, host in enumerate(hosts[1:], 1):
+        return ways + [by_name[host.name] for host in others]
+    for worker, host in enumerate(others, 1):
         if spec.startswith("gcloud:"):
-            name, place = _gcloud_place(spec.removeprefix("gcloud:"))
-            fallback = transports.gcloud(name, worker, [*place, "--internal-ip"], own, host.peer)
-            found.append(replace(transports.ssh(host.peer, own, fallback), name=host.name))
+            fallback = _internal_gcloud(spec.removeprefix("gcloud:"), worker, host.peer, here)
+            ways.append(replace(transports.ssh(host.peer, here, fallback), name=host.name))
         else:
-            found.append(transports.ssh(host.name, own))
-    return found
+            ways.append(transports.ssh(host.name, here))
+    return ways
 
 
 def _checked(name: str) -> str:
@@ -71,24 +71,27 @@ def _own_slice(tpu: Tpu, notebook: Environment) -> list[Transport]:
     in_cluster = notebook.env.get("RAY_ADDRESS") or notebook.env.get("KUBERNETES_SERVICE_HOST")
     if in_cluster and importlib.util.find_spec("ray"):
         return _ray_nodes(notebook)
-    found = []
+    has_gcloud = tpu.gcloud_name and shutil.which("gcloud", path=notebook.env.get("PATH"))
+    ways = []
     for worker, host in enumerate(tpu.workers):
-        fallback = None
-        if tpu.gcloud_name and shutil.which("gcloud", path=notebook.env.get("PATH")):
-            name, place = _gcloud_place(tpu.gcloud_name)
-            fallback = transports.gcloud(name, worker, [*place, "--internal-ip"], notebook, host)
-        found.append(
-            transports.local(notebook)
-            if worker == tpu.worker
-            else transports.ssh(_checked(host), notebook, fallback)
-        )
-    return found
+        fallback = _internal_gcloud(tpu.gcloud_name, worker, host, notebook) if has_gcloud else None
+        if worker == tpu.worker:
+            ways.append(transports.local(notebook))
+        else:
+            ways.append(transports.ssh(_checked(host), notebook, fallback))
+    return ways
+
+
+def _internal_gcloud(text: str, worker: int, address: str, notebook: Environment) -> Transport:
+    name, place = _gcloud_place(text)
+    return transports.gcloud(name, worker, [*place, "--internal-ip"], notebook, address)
 
 
 def _gcloud_place(text: str) -> tuple[str, list[str]]:
+    """Split NAME/ZONE/PROJECT into the name and gcloud's flags for the rest."""
     name, *rest = map(_checked, text.split("/", 2))
     return name, [
-        f"--{flag}={value}" for flag, value in zip(("zone", "project"), rest, strict=False)
+        flag + value for flag, value in zip(("--zone=", "--project="), rest, strict=False)
     ]
 
 

@@ -23,7 +23,11 @@ from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import AGENT, CHUNK_BYTES, Frame
 
 Listener = Callable[[int, Message | None], None]
-"""Takes a slot and its message, or None when the link is lost."""
+"""A listener takes a slot and its message. The message is None when the link is lost."""
+
+
+def ignore(message: object) -> None:
+    pass
 
 
 class LinkLost(Exception):
@@ -35,7 +39,7 @@ class Link:
         self.transport = transport
         self.has_answered = False
         self.lost = ""
-        """Why, once it is."""
+        """Why the link was lost. It is empty until then."""
         self.said = ""
         """The last that the transport wrote to its standard error."""
         self.carried: dict[str, str] = {}
@@ -46,7 +50,7 @@ class Link:
         self._process: subprocess.Popen[bytes] | None = None
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115  Closed with the link.
         self._is_settled = asyncio.Event()
-        """Set once the link is up, or lost."""
+        """This is set once the link is up, or lost."""
         self._task = asyncio.create_task(self._serve(notebook))
 
     async def connected(self) -> None:
@@ -73,7 +77,7 @@ class Link:
         self,
         message: Message,
         file: IO[bytes] | None = None,
-        on_message: Callable[[Message], object] = lambda message: None,
+        on_message: Callable[[Message], object] = ignore,
         held: contextlib.ExitStack | None = None,
     ) -> Reply:
         """Send the file and then the message. With `held`, the topic lives until that closes."""
@@ -89,7 +93,8 @@ class Link:
             topic = self.open_topic(listen)
             (held or stack).callback(self.forget, topic)
             while file and self._stream and not self.lost:
-                if not (piece := await in_thread(functools.partial(file.read, CHUNK_BYTES))):
+                piece = await in_thread(functools.partial(file.read, CHUNK_BYTES))
+                if not piece:
                     break
                 self.send(Chunk(piece), topic)
                 await self._stream.drained()
@@ -120,12 +125,14 @@ class Link:
 
     def disown(self) -> None:
         """In a fork of the kernel: let go, so that the agent still sees the kernel's end."""
-        for descriptor in self._stream.descriptors if self._stream else ():
-            os.close(descriptor)
+        if self._stream:
+            for descriptor in self._stream.descriptors:
+                os.close(descriptor)
 
     async def _serve(self, notebook: Environment) -> None:
         transport = self.transport
-        (reading, their_output), (their_input, writing) = os.pipe(), os.pipe()
+        reading, their_output = os.pipe()
+        their_input, writing = os.pipe()
         system.widen_pipe(reading)
         try:
             # Its own session keeps the notebook's interrupts, and any password prompt, away.
@@ -190,7 +197,9 @@ class Link:
 
 async def _read_until(descriptor: int, greeting: bytes) -> bool:
     """Skip whatever a login prints. Nothing follows the greeting until we answer it."""
-    loop, readable, seen = asyncio.get_running_loop(), asyncio.Event(), b""
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
+    seen = b""
     os.set_blocking(descriptor, False)
     loop.add_reader(descriptor, readable.set)
     try:
@@ -198,7 +207,8 @@ async def _read_until(descriptor: int, greeting: bytes) -> bool:
             await readable.wait()
             readable.clear()
             with contextlib.suppress(BlockingIOError):
-                if not (data := os.read(descriptor, 1 << 16)):
+                data = os.read(descriptor, 1 << 16)
+                if not data:
                     return False
                 seen = seen[-len(greeting) :] + data
     finally:

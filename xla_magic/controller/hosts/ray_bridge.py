@@ -87,8 +87,9 @@ def main() -> None:
 
 def _describe(node: dict[str, Any]) -> dict[str, Any]:
     resources = node["Resources"]
-    own = ("CPU", "GPU", "TPU", "memory", "object_store_memory", "node:", "accelerator_type:")
-    named = min((name for name in resources if not name.startswith(own)), default="")
+    usual = ("CPU", "GPU", "TPU", "memory", "object_store_memory", "node:", "accelerator_type:")
+    # Without a label, a slice shows only as a resource that bears its name.
+    named = min((name for name in resources if not name.startswith(usual)), default="")
     return {
         "id": node["NodeID"],
         "address": node["NodeManagerAddress"],

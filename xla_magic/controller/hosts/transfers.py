@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from xla_magic.controller.hosts.connections import ReadyHost
-from xla_magic.controller.hosts.link import LinkLost
+from xla_magic.controller.hosts.link import Link, LinkLost, ignore
 from xla_magic.machine import archives
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.hosts import Archive, Chunk, Extract, Hold, Reply, Shell
@@ -28,7 +28,7 @@ class TransferFailed(Exception):
 
 
 async def carry_modules(hosts: Sequence[ReadyHost], archive: str) -> list[str]:
-    """A folder on each host with the files of this tar file. Empty where none is needed."""
+    """Unpack this tar file on each host. Return the folders, with "" where none is needed."""
     if not archive:
         return [""] * len(hosts)
     digest = await in_thread(lambda: hashlib.sha256(Path(archive).read_bytes()).hexdigest())
@@ -37,23 +37,19 @@ async def carry_modules(hosts: Sequence[ReadyHost], archive: str) -> list[str]:
         if host.is_local:
             return ""
         if digest not in host.link.carried:
-            host.link.carried[digest] = await _send(host, archive, Extract())
+            host.link.carried[digest] = await send_file(host.link, archive, Extract())
         return host.link.carried[digest]
 
     return await asyncio.gather(*map(carry, hosts))
 
 
 async def hold(hosts: Sequence[ReadyHost], path: str, held: contextlib.ExitStack) -> list[str]:
-    """Where each host's ranks can map this machine's file at `path`, until `held` is closed."""
+    """Give each host a copy of this file until `held` is closed. Return its path on each."""
 
     async def send(host: ReadyHost) -> str:
-        return path if host.is_local else await hold_copy(host, path, held)
+        return path if host.is_local else await send_file(host.link, path, Hold(), held)
 
     return await asyncio.gather(*map(send, hosts))
-
-
-async def hold_copy(host: ReadyHost, path: str, held: contextlib.ExitStack) -> str:
-    return await _send(host, path, Hold(), held)
 
 
 async def put(hosts: Sequence[ReadyHost], folder: str, patterns: Sequence[str]) -> list[str]:
@@ -62,21 +58,24 @@ async def put(hosts: Sequence[ReadyHost], folder: str, patterns: Sequence[str]) 
     if files and remote:
         with tempfile.NamedTemporaryFile() as packed:
             await in_thread(lambda: archives.write(packed, files))
+            requests = {host.link: Extract(host.facts.environment.cwd) for host in remote}
             await asyncio.gather(
-                *(_send(host, packed.name, Extract(host.facts.environment.cwd)) for host in remote)
+                *(send_file(link, packed.name, requests[link]) for link in requests)
             )
     return sorted(files)
 
 
 async def fetch(hosts: Sequence[ReadyHost], folder: str, patterns: Sequence[str]) -> list[str]:
     """Bring the files here, under their own names. Of two with one name, the newer wins."""
-    found = set(await in_thread(lambda: archives.match(folder, patterns)))
-    for host in (host for host in hosts if not host.is_local):
+    names = set(await in_thread(lambda: archives.match(folder, patterns)))
+    for host in hosts:
+        if host.is_local:
+            continue
         with tempfile.TemporaryFile() as packed:
-            await _receive(host, Archive(host.facts.environment.cwd, list(patterns)), packed)
+            await _receive(host.link, Archive(host.facts.environment.cwd, list(patterns)), packed)
             extract = functools.partial(archives.extract, packed, folder, keep_newer=True)
-            found |= set(await in_thread(extract))
-    return sorted(found)
+            names.update(await in_thread(extract))
+    return sorted(names)
 
 
 async def shell(host: ReadyHost, command: str, on_data: Callable[[bytes], object]) -> Reply:
@@ -87,38 +86,36 @@ async def shell(host: ReadyHost, command: str, on_data: Callable[[bytes], object
         return Reply(str(error), ok=False)
 
 
-async def _send(
-    host: ReadyHost, path: str, request: Message, held: contextlib.ExitStack | None = None
+async def send_file(
+    link: Link, path: str, request: Message, held: contextlib.ExitStack | None = None
 ) -> str:
     with open(path, "rb", buffering=0) as file:
-        return await _ask(host, request, file, held=held)
+        return await _ask(link, request, file, held=held)
 
 
-async def _receive(host: ReadyHost, request: Message, file: IO[bytes]) -> None:
+async def _receive(link: Link, request: Message, file: IO[bytes]) -> None:
     writer = concurrent.futures.ThreadPoolExecutor(1)
     writes: list[concurrent.futures.Future[int]] = []
     try:
-        await _ask(
-            host, request, on_data=lambda data: writes.append(writer.submit(file.write, data))
-        )
+        await _ask(link, request, None, lambda data: writes.append(writer.submit(file.write, data)))
         await in_thread(lambda: [write.result() for write in writes])
     finally:
         writer.shutdown(wait=False, cancel_futures=True)
 
 
 async def _ask(
-    host: ReadyHost,
+    link: Link,
     request: Message,
     file: IO[bytes] | None = None,
-    on_data: Callable[[bytes], object] = len,
+    on_data: Callable[[bytes], object] = ignore,
     held: contextlib.ExitStack | None = None,
 ) -> str:
     try:
-        reply = await host.link.request(request, file, functools.partial(_take, on_data), held)
+        reply = await link.request(request, file, functools.partial(_take, on_data), held)
     except LinkLost as error:
-        raise TransferFailed(f"Host {host.name} was lost: {error}.") from None
+        raise TransferFailed(f"Host {link.transport.name} was lost: {error}.") from None
     if not reply.ok:
-        raise TransferFailed(f"Copying to or from host {host.name} failed: {reply.text}")
+        raise TransferFailed(f"Copying to or from host {link.transport.name} failed: {reply.text}")
     return reply.text
 
 

@@ -43,7 +43,7 @@ class Transport:
     name: str
     command: tuple[str, ...]
     by_hand: str = ""
-    """How the user can run a command there. Empty for this machine."""
+    """How the user can run a command there. It is empty for this machine."""
     peer: str = ""
     """The name by which other hosts know it, if there is one."""
     fallback: Transport | None = None
@@ -71,8 +71,8 @@ def local(notebook: Environment, entry: str = _AGENT) -> Transport:
     return Transport("local", tuple(boot.command(entry, path)))
 
 
-def own_host(name: str, peer: str, notebook: Environment) -> Transport:
-    """For a controller that is on one of the hosts, and treats it as it does the others."""
+def this_host(name: str, peer: str, notebook: Environment) -> Transport:
+    """Reach the host that a detached run's controller is on, as if it were a remote one."""
     return Transport(name, ("sh", "-c", start_agent(notebook)), by_hand="sh -c", peer=peer)
 
 
@@ -117,7 +117,7 @@ def ray_bridge(notebook: Environment, *arguments: str) -> list[str]:
 
 
 def start_agent(notebook: Environment) -> str:
-    """A shell command that starts the Python most like this one. It holds no secret."""
+    """Write a shell command that starts the Python most like this one. It holds no secret."""
     chosen = notebook.env.get("XLA_MAGIC_PYTHON")
     same = f"python{sys.version_info.major}.{sys.version_info.minor}"
     pythons = shlex.join([chosen] if chosen else [sys.executable, same, "python3"])

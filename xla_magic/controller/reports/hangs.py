@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from xla_magic import phrases
 from xla_magic.controller.outcome import Outcome
 from xla_magic.controller.rank_status import RankStatus
 from xla_magic.protocol.events import Cause
-from xla_magic.protocol.places import Place, innermost_own
+from xla_magic.protocol.places import innermost_own
 from xla_magic.protocol.ranks import Stage
 
 STAGES = {
@@ -21,7 +21,7 @@ _MOST_GROUPS = 10
 
 
 def picture(statuses: Sequence[RankStatus]) -> str:
-    """One line for each place where ranks are, the most crowded first."""
+    """Write a line for each place where ranks are, the most crowded first."""
     groups: dict[str, list[RankStatus]] = {}
     for status in statuses:
         if status.is_active or not status.is_idle:
@@ -33,39 +33,41 @@ def picture(statuses: Sequence[RankStatus]) -> str:
     return "\n".join(lines)
 
 
-def stranded(statuses: Sequence[RankStatus]) -> Outcome | None:
-    """The failure, if some ranks wait for what cannot come."""
-    by_rank = {status.rank: status for status in statuses}
+def stranded(statuses: Collection[RankStatus]) -> Outcome | None:
+    """Return the failure, if some ranks wait for what cannot come."""
     waiters = [status for status in statuses if status.waiting and not status.is_idle]
-    finished = [status for status in statuses if status.finished]
-    left = {status.rank for waiter in waiters for status in finished if _is_behind(status, waiter)}
-    if left:
-        stuck = [status for status in waiters if any(_is_behind(by_rank[n], status) for n in left)]
-        assert stuck[0].waiting
-        operation = stuck[0].waiting.operation or "a collective"
+    leavers = [status for status in statuses if status.finished and _holds_up([status], waiters)]
+    if leavers:
+        stuck = [waiter for waiter in waiters if _holds_up(leavers, [waiter])]
+        ranks = [status.rank for status in leavers]
+        operation = stuck[0].collective or "a collective"
         text = (
-            f"{phrases.ranks(left)} finished the cell while the others wait in {operation}.\n"
+            f"{phrases.ranks(ranks)} finished the cell while the others wait in {operation}.\n"
             f"{picture(stuck)}\n"
             "Every rank must reach every collective. Look for `if rank == ...`, an early exit, or "
             "loaders of unequal length."
         )
-        return Outcome(Cause.HANG, text, min(left))
-    blocked = [status for status in waiters if status.waiting and status.waiting.operation]
+        return Outcome(Cause.HANG, text, min(ranks))
+    blocked = [status for status in waiters if status.collective]
     if len({status.waiting.group for status in blocked if status.waiting}) < 2:
         return None
-    while len(still := [w for w in blocked if any(_is_behind(o, w) for o in blocked)]) < len(
-        blocked
-    ):
-        blocked = still
-    if blocked:
-        text = f"the ranks wait for each other in different collectives.\n{picture(blocked)}"
-        return Outcome(Cause.HANG, text)
+    while blocked:  # Drop the ranks that no blocked rank holds up. What remains is a cycle.
+        held_up = [waiter for waiter in blocked if _holds_up(blocked, [waiter])]
+        if len(held_up) == len(blocked):
+            text = f"the ranks wait for each other in different collectives.\n{picture(blocked)}"
+            return Outcome(Cause.HANG, text)
+        blocked = held_up
     return None
 
 
+def _holds_up(statuses: list[RankStatus], waiters: list[RankStatus]) -> bool:
+    return any(_is_behind(status, waiter) for status in statuses for waiter in waiters)
+
+
 def _is_behind(status: RankStatus, waiter: RankStatus) -> bool:
-    """Whether `one` had yet to enter the collective that `waiter` is in, when it last spoke."""
-    wait, last = waiter.waiting, status.finished or status.waiting
+    """Whether the rank had yet to enter the collective that `waiter` is in, when it last spoke."""
+    wait = waiter.waiting
+    last = status.finished or status.waiting
     if not wait or not last:
         return False
     is_short = last.collectives.get(wait.group, 0) < wait.collectives[wait.group]
@@ -78,7 +80,8 @@ def _who(group: Sequence[RankStatus]) -> str:
         return phrases.count(len(group), "rank") + (f" on {phrases.listed(hosts)}" if hosts else "")
     if len(group) == 1:
         return f"rank {group[0].rank}"
-    return f"{len(group)} ranks ({phrases.shortened(phrases.spans(o.rank for o in group), 40)})"
+    spans = phrases.spans(status.rank for status in group)
+    return f"{len(group)} ranks ({phrases.shortened(spans, 40)})"
 
 
 def _whereabouts(status: RankStatus) -> str:
@@ -86,12 +89,15 @@ def _whereabouts(status: RankStatus) -> str:
         return "finished"
     if status.failed or status.exit:
         return "failed"
-    stack: list[Place] = status.stack or (status.waiting.stack if status.waiting else [])
-    place = innermost_own(stack)
-    doing = "" if status.stage is Stage.RUNNING else f", {STAGES[status.stage]}"
-    doing = ", compiling" if status.doing else doing
+    stack_at_wait = status.waiting.stack if status.waiting else []
+    place = innermost_own(status.stack or stack_at_wait)
     if place is None:
         return STAGES[status.stage]
-    if status.waiting and status.waiting.operation:
-        doing = f", waiting in {status.waiting.operation}"
+    doing = ""
+    if status.collective:
+        doing = f", waiting in {status.collective}"
+    elif status.doing:
+        doing = ", compiling"
+    elif status.stage is not Stage.RUNNING:
+        doing = f", {STAGES[status.stage]}"
     return f"at {place.where()}{doing}: {phrases.shortened(place.text, 100)}"

@@ -6,9 +6,9 @@ import itertools
 import os
 import re
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 
-from xla_magic import origins, phrases
+from xla_magic import origins, phrases, settings
 from xla_magic.controller.outcome import Outcome
 from xla_magic.controller.rank_status import RankStatus
 from xla_magic.controller.reports import advice
@@ -28,78 +28,108 @@ _WORKERS_TRACEBACK = "Original Traceback (most recent call last):"
 _WITHOUT_MONITOR = "To rule out xla_magic's own profiler and checks, run it with --no-monitor."
 
 
-def culprits(statuses: Sequence[RankStatus]) -> list[RankStatus]:
-    """The ranks that failed by themselves, first cause first."""
-    faulty = sorted(
-        (status for status in statuses if status.is_faulty), key=lambda status: status.order
-    )
-    causes = [status for status in faulty if not _lost_its_peer(status)]
+def blame(statuses: Sequence[RankStatus], spec: RunSpec) -> Outcome:
+    """Give the outcome of an attempt in which some rank has failed."""
+    culprits = _culprits(statuses)
+    first = _groups_of(culprits)[0][0]
+    cause = Cause.EXCEPTION if first.failed else Cause.DEATH
+    at_opening = [_text_of(status) for status in culprits if status.stage is Stage.OPENING]
+    if any(re.search(advice.BUSY, text) for text in at_opening):
+        cause = Cause.CHIPS_BUSY
+    elif any(re.search(advice.MESH, text) for text in at_opening):
+        cause = Cause.MESH
+    rank = first.rank if first.is_numbered else None
+    others = [status for status in culprits if status is not first]
+    return Outcome(cause, _explain(culprits, spec), rank, culprits=[first, *others])
+
+
+def _culprits(statuses: Sequence[RankStatus]) -> list[RankStatus]:
+    """Find the ranks that failed by themselves, the first cause first."""
+    faulty = [status for status in statuses if status.is_faulty]
+    faulty.sort(key=lambda status: status.fault_time or 0)
+    causes = [status for status in faulty if not re.search(advice.LOST_PEER, _text_of(status))]
     if any(status.stage is Stage.OPENING for status in causes):  # The rest only waited for those.
-        causes = [
-            status for status in causes if "SliceBuilder grpc" not in text_of(status)
-        ] or causes
-    mismatched = [status for status in causes if _raised(status, "CollectiveMismatch")]
+        independent = [status for status in causes if "SliceBuilder grpc" not in _text_of(status)]
+        causes = independent or causes
+    mismatched = [status for status in causes if _is_mismatched(status)]
     if mismatched:  # Each side's message names both lines, so the odd ones out speak for all.
-        odd = min(groups_of(mismatched), key=len)
+        odd = min(_groups_of(mismatched), key=len)
         causes = [status for status in causes if status in odd or status not in mismatched]
     return causes or faulty
 
 
-def cause_of(culprits: Sequence[RankStatus]) -> Cause:
-    opening = [status for status in culprits if status.stage is Stage.OPENING]
-    if any(re.search(advice.BUSY, text_of(status)) for status in opening):
-        return Cause.CHIPS_BUSY
-    if any(re.search(advice.MESH, text_of(status)) for status in opening):
-        return Cause.MESH
-    return Cause.EXCEPTION if groups_of(culprits)[0][0].failed else Cause.DEATH
-
-
-def groups_of(causes: Sequence[RankStatus]) -> list[list[RankStatus]]:
+def _groups_of(culprits: Sequence[RankStatus]) -> list[list[RankStatus]]:
+    """Group the ranks that failed in the same way at the same place."""
     groups: dict[object, list[RankStatus]] = {}
-    for status in causes:
-        last = status.failed.chain[-1] if status.failed else None
-        what = (last.type, *last.stack) if last else (status.exit, *(status.stack or ()))
-        groups.setdefault((status.stage, what), []).append(status)
+    for status in culprits:
+        how = status.failed.chain[-1].type if status.failed else status.exit
+        groups.setdefault((status.stage, how, *_stack_of(status)), []).append(status)
     return [sorted(group, key=lambda status: status.rank) for group in groups.values()]
 
 
-def explain(
-    causes: Sequence[RankStatus], about_name: Callable[[str], str], *, has_monitor: bool = True
-) -> str:
-    """`about_name` gives advice on a name that a rank lacked."""
-    groups = groups_of(causes)
+def _explain(culprits: Sequence[RankStatus], spec: RunSpec) -> str:
+    groups = _groups_of(culprits)
     shown = groups[:_MOST_GROUPS]
-    way_out = [_WITHOUT_MONITOR] if has_monitor and any(map(_died_by_signal, causes)) else []
+    way_out = []
+    if any(map(_died_by_signal, culprits)) and settings.has_monitor(spec.placement.environment.env):
+        way_out.append(_WITHOUT_MONITOR)
     room = (_ROOM - len(way_out)) // len(shown)
     lines = [line for group in shown for line in _section(group, room)]
     if rest := [status.rank for group in groups[_MOST_GROUPS:] for status in group]:
         lines.append(f"{phrases.ranks(rest)} failed in other ways: see report.txt.")
-    hints = [about_name(status.failed.missing_name) for status in causes if status.failed]
-    hints += [hint for group in shown for hint in advice.for_text(text_of(group[0]))]
-    return "\n".join([*lines, *list(dict.fromkeys(filter(None, hints)))[:2], *way_out])
+    hints = [spec.hint_for(status.failed.missing_name) for status in culprits if status.failed]
+    hints += [hint for group in shown for hint in advice.for_text(_text_of(group[0]))]
+    distinct_hints = list(dict.fromkeys(filter(None, hints)))
+    return "\n".join([*lines, *distinct_hints[:2], *way_out])
 
 
 def in_a_line(status: RankStatus) -> str:
     if not (status.failed or status.exit):
         return ""
-    stack = status.failed.chain[-1].stack if status.failed else status.stack or []
-    place = innermost_own([frame for frame in stack if frame.file == THIS_CELL] or stack)
-    what = _text(status.failed.chain[-1], 9, False)[0] if status.failed else death(status.exit)
+    place = _place_of(status)
+    what = _text(status.failed.chain[-1], 9)[0] if status.failed else death(status.exit)
     return phrases.shortened(f"{place.where()}: {what}" if place else what.rstrip(","), 200)
 
 
-def in_full(causes: Sequence[RankStatus]) -> str:
-    """Every error with every frame, for the run's folder."""
-    return "\n\n".join("\n".join(_section(group, 10_000, True)) for group in groups_of(causes))
+def in_full(culprits: Sequence[RankStatus]) -> str:
+    """Write every error with every frame, for the run's folder."""
+    sections = [_section(group, 10_000, whole=True) for group in _groups_of(culprits)]
+    return "\n\n".join("\n".join(section) for section in sections)
 
 
-def text_of(status: RankStatus) -> str:
-    if status.failed:
-        return "\n".join(
-            f"{link.type}: {link.text}\n{' '.join(f'{p.file} {p.function}' for p in link.stack)}"
-            for link in status.failed.chain
-        )
-    return f"{status.exit.evidence if status.exit else ''}\n{status.tail.decode(errors='replace')}"
+def shutdown_problems(statuses: Iterable[RankStatus]) -> Iterable[str]:
+    """Name the ranks that finished the cell, and then did not exit in good order."""
+    groups: dict[object, list[RankStatus]] = {}
+    for status in statuses:
+        if not status.has_left:
+            groups.setdefault(status.is_signalled or status.exit, []).append(status)
+    for group in groups.values():
+        how = death(group[0].exit, len(group))
+        if group[0].is_signalled:
+            how = "hung and was killed" if len(group) == 1 else "hung and were killed"
+        who = phrases.ranks(status.rank for status in group)
+        yield f"After finishing the cell, {who} {how} during shutdown. The results are complete."
+
+
+def _text_of(status: RankStatus) -> str:
+    """Give the text in which to search for known errors."""
+    if not status.failed:
+        evidence = status.exit.evidence if status.exit else ""
+        return f"{evidence}\n{status.tail.decode(errors='replace')}"
+    lines = []
+    for error in status.failed.chain:
+        lines.append(f"{error.type}: {error.text}")
+        lines.append(" ".join(f"{place.file} {place.function}" for place in error.stack))
+    return "\n".join(lines)
+
+
+def _stack_of(status: RankStatus) -> list[Place]:
+    return status.failed.chain[-1].stack if status.failed else status.stack or []
+
+
+def _place_of(status: RankStatus) -> Place | None:
+    stack = _stack_of(status)
+    return innermost_own([frame for frame in stack if frame.file == THIS_CELL] or stack)
 
 
 def death(exit: Exited | None, ranks: int = 1) -> str:
@@ -116,39 +146,34 @@ def _died_by_signal(status: RankStatus) -> bool:
     return bool(status.exit and not status.failed and (status.exit.code or 0) < 0)
 
 
-def _raised(status: RankStatus, kind: str) -> bool:
-    return bool(status.failed and status.failed.chain[0].type == kind)
-
-
-def _lost_its_peer(status: RankStatus) -> bool:
-    return bool(re.search(advice.LOST_PEER, text_of(status)))
+def _is_mismatched(status: RankStatus) -> bool:
+    return bool(status.failed and status.failed.chain[0].type == "CollectiveMismatch")
 
 
 def _section(group: Sequence[RankStatus], room: int, whole: bool = False) -> list[str]:
+    """Describe how a group of ranks failed, in `room` lines. With `whole`, shorten nothing."""
     first = group[0]
-    stack = first.failed.chain[-1].stack if first.failed else first.stack or []
-    place = innermost_own([frame for frame in stack if frame.file == THIS_CELL] or stack)
+    place = _place_of(first)
     when = f" at {place.where()}" if place else ""
     if first.stage is not Stage.RUNNING:
         when = f" while {STAGES[first.stage]}"
     if not first.failed:
         return _died(group, when, room, whole)
-    last = first.failed.chain[-1]
-    what = (
-        f"called sys.exit({_line(last.text)})"
-        if last.type == "SystemExit"
-        else f"raised {last.type}"
-    )
+    *earlier, last = first.failed.chain
+    what = f"raised {last.type}"
+    if last.type == "SystemExit":
+        argument = phrases.shortened(last.text.partition("\n")[0], 80)
+        what = f"called sys.exit({argument})"
     lines = [f"{_who(group)} {what}{when}"]
     messages = _messages(group, max(room // 3, 1), whole)
     room -= 1 + len(messages)
-    earlier = first.failed.chain[:-1] if whole else first.failed.chain[:-1][-max(room // 6, 1) :]
-    earlier = earlier if room >= 4 else []
+    if not whole:
+        earlier = earlier[-max(room // 6, 1) :] if room >= 4 else []
     share = room // (len(earlier) + 1)
-    for link in earlier:
-        text = _text(link, max(share // 3, 1), whole)
-        lines += [*_frames(link.stack, share - len(text) - 1, whole), *text]
-        lines.append("  which caused:" if link.caused_next else "  and while handling that:")
+    for error in earlier:
+        text = _text(error, max(share // 3, 1), whole)
+        lines += [*_frames(error.stack, share - len(text) - 1, whole), *text]
+        lines.append("  which caused:" if error.caused_next else "  and while handling that:")
     return [*lines, *_frames(last.stack, share, whole), *messages]
 
 
@@ -177,29 +202,29 @@ def _who(group: Sequence[RankStatus]) -> str:
 
 
 def _messages(group: Sequence[RankStatus], room: int, whole: bool) -> list[str]:
-    """One line of code can fail with a different message on each rank."""
-    by_text: dict[str, tuple[Raised, list[RankStatus]]] = {}
+    """Give each distinct message, since one line of code can fail differently on each rank."""
+    by_text: dict[str, list[RankStatus]] = {}
     for status in group:
         assert status.failed
-        by_text.setdefault(status.failed.chain[-1].text, (status.failed.chain[-1], []))[1].append(
-            status
-        )
+        by_text.setdefault(status.failed.chain[-1].text, []).append(status)
     lines = []
-    for link, same in by_text.values():
-        text = _text(link, max(room // len(by_text), 1), whole)
-        label = f"[{phrases.spans(status.rank for status in same)}] " * (len(by_text) > 1)
-        lines += [label * same[0].is_numbered + text[0], *text[1:]]
+    for same in by_text.values():
+        assert same[0].failed
+        text = _text(same[0].failed.chain[-1], max(room // len(by_text), 1), whole)
+        if len(by_text) > 1 and same[0].is_numbered:
+            text[0] = f"[{phrases.spans(status.rank for status in same)}] {text[0]}"
+        lines += text
     if len(lines) > max(room, 2):
         lines[max(room - 1, 1) :] = ["(the other ranks' messages are in report.txt)"]
     return lines
 
 
-def _text(link: Raised, room: int, whole: bool) -> list[str]:
-    lines = (f"{link.type}: {link.text}" if link.text else link.type).splitlines()
+def _text(error: Raised, room: int, whole: bool = False) -> list[str]:
+    lines = (f"{error.type}: {error.text}" if error.text else error.type).splitlines()
     if whole:
         return lines
-    if summary := advice.memory_summary(link.text):
-        return [f"{link.type}: {summary[0]}", *summary[1:]]
+    if summary := advice.memory_summary(error.text):
+        return [f"{error.type}: {summary[0]}", *summary[1:]]
     if _WORKERS_TRACEBACK in lines:
         lines = _without_library_frames(lines)
     lines = [phrases.shortened(line, 400) for line in lines if line.strip()]
@@ -225,8 +250,8 @@ def _frames(stack: Sequence[Place], room: int, whole: bool) -> list[str]:
     for is_library, run in itertools.groupby(stack, lambda place: place.kind == "library"):
         places = list(run)
         if is_library and not whole:
-            is_innermost = places[-1] is stack[-1]
-            hidden, places = (places[:-1], places[-1:]) if is_innermost else (places, [])
+            hidden = places
+            places = [hidden.pop()] if hidden[-1] is stack[-1] else []  # The innermost is shown.
             if hidden:
                 names = dict.fromkeys(re.split(r"[/.]", place.file)[0] for place in hidden)
                 lines.append(f"  … {phrases.count(len(hidden), 'frame')} in {', '.join(names)}")
@@ -238,45 +263,38 @@ def _frames(stack: Sequence[Place], room: int, whole: bool) -> list[str]:
     if len(lines) <= room:
         return lines
     if room < 3:
-        own = innermost_own(list(stack))
-        return _frames([own], 1, whole) if own and room > 0 else []
+        innermost = innermost_own(list(stack))
+        return _frames([innermost], 1, whole) if innermost and room > 0 else []
     head = (room - 1) // 2
     return [*lines[:head], "  … (more in report.txt)", *lines[head + 1 - room :]]
 
 
-def _line(text: str) -> str:
-    return phrases.shortened(text.partition("\n")[0], 80)
-
-
 def at_time_limit(outcome: Outcome, spec: RunSpec, run: Run) -> str:
-    """One line."""
-    ways = [outcome.how_to_go_on, _next_item(spec, run)]
-    if not any(ways):
-        ways = ["To go on from here another time, save the training with xla_magic.Checkpoint."]
-    limit = phrases.duration(spec.time_limit or 0)
-    return " ".join([f"Stopped for the time limit of {limit}.", *filter(None, ways)])
+    ways = " ".join(_ways_to_go_on(outcome, spec, run))
+    hint = "To go on from here another time, save the training with xla_magic.Checkpoint."
+    return f"Stopped for the time limit of {phrases.duration(spec.time_limit or 0)}. {ways or hint}"
 
 
 def after_failure(outcome: Outcome, spec: RunSpec, run: Run, names: Sequence[str]) -> list[str]:
-    """`names` are those of the results that have come back."""
-    lines = [outcome.how_to_go_on, _next_item(spec, run)]
-    if variables := [
-        f"`{name}`"
-        for name in names
-        if not name.startswith(RETURN_VALUE + "_") and name != RETURN_VALUE
-    ]:
+    """Say what is left of the run. `names` are those of the results that have come back."""
+    lines = _ways_to_go_on(outcome, spec, run)
+    returned = (RETURN_VALUE, f"{RETURN_VALUE}_unfinished")
+    if variables := [f"`{name}`" for name in names if name not in returned]:
         line = f"%xla_recover {run.id} will bring {phrases.listed(variables)} into the notebook."
-        active = [status for status in outcome.statuses if status.is_active]
-        for name in (name for name in spec.gathers if name in names and not spec.items):
-            if lacking := [status.rank for status in active if name not in status.result_names]:
+        for name in spec.gathers:
+            lacking = [status.rank for status in outcome.active if name not in status.result_names]
+            if lacking and name in names and not spec.items:
                 line += f" `{name}` has None for {phrases.ranks(lacking)}."
         lines.append(line)
     if RETURN_VALUE in names:
         lines.append(f"xla_magic.last_run().results still has `{RETURN_VALUE}`.")
-    return list(filter(None, lines))
+    rank = "" if outcome.rank is None else f" --rank {outcome.rank}"
+    where = str(run.directory).removeprefix(f"{spec.placement.notebook.cwd}/")
+    return [*lines, f"Logs: %xla_logs {run.id}{rank}, or {where}"]
 
 
-def _next_item(spec: RunSpec, run: Run) -> str:
-    if not 0 < run.finished_items < len(spec.items):
-        return ""
-    return f"To go on from {spec.items[run.finished_items]}, add --resume {run.id}."
+def _ways_to_go_on(outcome: Outcome, spec: RunSpec, run: Run) -> list[str]:
+    ways = [status.how_to_go_on for status in outcome.statuses if status.how_to_go_on][:1]
+    if 0 < run.finished_items < len(spec.items):
+        ways.append(f"To go on from {spec.items[run.finished_items]}, add --resume {run.id}.")
+    return ways
