@@ -39,25 +39,15 @@ __all__ = [
     "spawn",
     "stop",
 ]
-
-# Imported on first use, since agents and ranks import this package too, and need little of it.
-_HOMES = {
-    **dict.fromkeys(("last_run", "runs", "spawn", "stop", "fetch", "put", "shell"), "api"),
-    **dict.fromkeys(("attempt", "log"), "worker.calls"),
-    **dict.fromkeys(("Rank", "Run"), "store.run"),
-    "gather": "worker.gathering",
-    "Checkpoint": "checkpoint.checkpoint",
-    "SavedInputs": "export.side_file",
-}
 __path__.append(aliases.FOLDER)
 
 
 def load_ipython_extension(ipython: Any) -> None:
-    _import("ipython.extension").load(ipython)
+    ipython.meta["xla_magic"] = _import("ipython.extension").Extension(ipython)
 
 
 def unload_ipython_extension(ipython: Any) -> None:
-    _import("ipython.extension").unload(ipython)
+    ipython.meta.pop("xla_magic").close()
 
 
 def _import(module: str) -> Any:
@@ -72,9 +62,10 @@ def _import(module: str) -> Any:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        # Imported on first use, since agents and ranks import this package, and need little of it.
+        if name not in __all__:
             return aliases.submodule(__name__, name)
-        globals()[name] = getattr(_import(_HOMES[name]), name)
+        globals()[name] = _import("stable").find(name)
         return globals()[name]
 
     def __dir__() -> list[str]:

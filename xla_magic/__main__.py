@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from xla_magic.client import known_runs, session
 from xla_magic.errors import UsageError
 from xla_magic.ipython import doctor, run_commands
-from xla_magic.protocol.events import RunState
+from xla_magic.protocol.events import Cause, RunState
 from xla_magic.views.text import TextViewer
 
 
@@ -25,9 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif given.command == "stop":
             run_commands.stop(given.run)
         else:
-            doctor.examine(given.hosts)
-            if given.check:
-                doctor.self_test(given.hosts)
+            doctor.examine(given.hosts, with_self_test=given.check)
     except UsageError as error:
         print(error, file=sys.stderr)
         return 2
@@ -43,9 +41,8 @@ def _status(name: str, *, follows: bool) -> int:
     if not (run and follows):
         return 0
     if run.ended is None:
-        viewer = TextViewer(run)
-        known_runs.follow(run).show(viewer)
-        if run.report and run.cause != "time limit":
+        known_runs.follow(run).show(TextViewer(run))
+        if run.report and run.cause != Cause.TIME_LIMIT:
             print(run.report)
     return int(run.state == RunState.FAILED)
 

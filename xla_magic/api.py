@@ -75,10 +75,11 @@ def spawn(
     """
     if not callable(fn):
         raise UsageError(f"spawn() takes a function first, not a {type(fn).__name__}.")
-    if isinstance(args, str) or not isinstance(args, tuple | list):
+    if not isinstance(args, tuple | list):
         raise UsageError(f"args is a tuple, not a {type(args).__name__}. For one, write args=(x,).")
-    own = getattr(fn, "__globals__", {})
-    namespace = own if own.get("__name__") == "__main__" else vars(sys.modules["__main__"])
+    namespace = getattr(fn, "__globals__", {})
+    if namespace.get("__name__") != "__main__":
+        namespace = vars(sys.modules["__main__"])
     program = Program(namespace, call=(fn, tuple(args)))
     return start(program, parsing.from_arguments({"nprocs": nprocs, **options}))[1]
 
@@ -100,17 +101,17 @@ def start(program: Program, options: Options) -> tuple[Handle, Any]:
 
 
 def last_run() -> Run | None:
-    """This process's latest run, or else the latest that this directory has a record of."""
+    """Give this process's latest run, or else the latest that this directory has a record of."""
     return session.current().last_run()
 
 
 def runs() -> list[Run]:
-    """The runs of this directory, oldest first, also those from before a kernel restart."""
+    """List the runs of this directory, oldest first, also those from before a kernel restart."""
     return list(session.current().runs.newest_first())[::-1]
 
 
 def stop() -> list[str]:
-    """Stop the background and detached runs, and free the kept ranks. Says what it ended."""
+    """Stop the background and detached runs, free the kept ranks, and list what was ended."""
     return session.current().stop()
 
 

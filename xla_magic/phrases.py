@@ -71,10 +71,6 @@ def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     return f" Did you mean {prefix}{near[0]}?" if near else ""
 
 
-def words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 def parse_duration(text: str) -> float | None:
     """Read text such as 30, 90s, 10m, 8.5h or 1h30m as seconds. Give None for other text."""
     number = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"

@@ -6,8 +6,7 @@ import pytest
 import xla_magic
 from tests.kernel import ROOT
 from xla_magic import UsageError
-from xla_magic.ipython.completion import complete
-from xla_magic.ipython.magics import XlaMagics
+from xla_magic.ipython.magics import XlaMagics, complete
 from xla_magic.options.flags import FLAGS, Options
 from xla_magic.options.parsing import from_arguments
 from xla_magic.options.parsing import from_line as parse

@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 import re
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 import xla_magic
 from xla_magic import api, phrases
@@ -26,17 +26,12 @@ _SHOWN = re.compile(
     r"|CLOUD_TPU_TASK_ID|PJRT_DEVICE|CPU_NUM_DEVICES|LIBTPU_INIT_ARGS|ISTPUVM|COLAB_TPU_1VM"
     r"|XLA_(FLAGS|USE_\w+|DOWNCAST_BF16|\w+_DEBUG|MAGIC_(TAKEOVER|\w+_(GB|MB|SECONDS|RUNS|RANKS)))"
 )
-"""A list of what is known to be harmless, since any other variable may hold a secret."""
-_REPLACED = (
-    "TPU_PROCESS_ADDRESSES",
-    "CLOUD_TPU_TASK_ID",
-    "TPU_PROCESS_BOUNDS",
-    "TPU_VISIBLE_CHIPS",
-)
-_SELF_TEST_SECONDS = 60
+"""The variables that are known to be harmless. Any other may hold a secret."""
+_REPLACED = re.compile(r"TPU_(PROCESS_ADDRESSES|PROCESS_BOUNDS|VISIBLE_CHIPS)|CLOUD_TPU_TASK_ID")
+_SELF_TEST_SECONDS = 30
 
 
-def examine(spec: str) -> None:
+def examine(spec: str, *, with_self_test: bool) -> None:
     kernel = session.current()
     request = kernel.request(spec)
     hosts = kernel.loop.wait(kernel.resources.connections.survey(request))
@@ -44,11 +39,12 @@ def examine(spec: str) -> None:
     problems = preflight.unreachable(hosts) + preflight.uneven(hosts)
     if len(hosts) > 1 or not hosts[0].transport.is_local:
         problems += preflight.mismatched(hosts, installed(request.notebook.folders), spec)
+    kept_pids = kernel.kept.pids if kernel.kept else set()
     by_description: dict[tuple[str, ...], list[str]] = {}
     for host in hosts:
         if host.facts:
             by_description.setdefault(tuple(_describe(host.facts)), []).append(host.transport.name)
-            problems += _problems(host, host.facts, kernel.kept.pids if kernel.kept else ())
+            problems += _problems(host, host.facts, kept_pids)
     for description, names in by_description.items():
         lines += ["", f"Host {', '.join(names)}", *description]
     lines += ["", "Patches, by the versions that they are known to fit."]
@@ -57,38 +53,40 @@ def examine(spec: str) -> None:
         lines.append(f"  {'Untested' if failure.is_untested else 'Failed'}: {failure.text}")
     if kernel.kept:
         lines += ["", f"{kernel.kept.describe()}. {kernel.kept.stop_command} frees them."]
-    found = (
-        f"{phrases.count(len(problems), 'problem')}:\n{preflight.table(problems)}"
-        if problems
-        else ""
-    )
-    print("\n".join([*lines, "", found or "No problems found."]))
+    verdict = "No problems found."
+    if problems:
+        verdict = f"{phrases.count(len(problems), 'problem')}:\n{preflight.table(problems)}"
+    print("\n".join([*lines, "", verdict]))
+    if with_self_test:
+        _self_test(spec)
 
 
-def self_test(spec: str) -> None:
+def _self_test(spec: str) -> None:
     print("\nSelf-test")
     for name in ("launch", "launch again"):
         began = time.monotonic()
         try:
-            found = api.spawn(exercise, hosts=spec, display="none", timeout=_SELF_TEST_SECONDS / 2)
+            results = api.spawn(exercise, hosts=spec, display="none", timeout=_SELF_TEST_SECONDS)
+            _check_results(results)
         except (SpawnError, UsageError):
             print(f"  {name}: FAILED")
             raise
-        size = len(found)
-        wrong = [
-            n for n, values in enumerate(found) if values != (n, size, size * (size + 1) / 2, 8)
-        ]
-        if wrong:
-            print(f"  {name}: FAILED")
-            raise SpawnError(
-                f"{phrases.ranks(wrong)} computed wrong values. As (rank, world size, all-reduce, "
-                f"matmul), the first has {found[wrong[0]]}.",
-                wrong[0],
-            )
         run = api.last_run()
         took = phrases.duration(time.monotonic() - began)
-        ranks = f"{phrases.count(size, 'rank')} on {run.hardware if run else ''}"
+        ranks = f"{phrases.count(len(results), 'rank')} on {run.hardware if run else ''}"
         print(f"  {name}: passed in {took}. An all-reduce is right with {ranks}.")
+
+
+def _check_results(results: Sequence[object]) -> None:
+    size = len(results)
+    total = size * (size + 1) / 2
+    wrong = [rank for rank, values in enumerate(results) if values != (rank, size, total, 8)]
+    if wrong:
+        raise SpawnError(
+            f"{phrases.ranks(wrong)} computed wrong values. As (rank, world size, all-reduce, "
+            f"matmul), the first has {results[wrong[0]]}.",
+            wrong[0],
+        )
 
 
 def _describe(facts: HostFacts) -> Iterator[str]:
@@ -110,7 +108,7 @@ def _describe(facts: HostFacts) -> Iterator[str]:
     yield f"  versions   {', '.join([f'Python {facts.python}', *versions])}"
     shown = sorted(filter(_SHOWN.fullmatch, facts.environment.env))
     for number, name in enumerate(shown):
-        note = "  (replaced in the ranks)" if name in _REPLACED else ""
+        note = "  (replaced in the ranks)" if _REPLACED.fullmatch(name) else ""
         value = phrases.shortened(facts.environment.env[name], 160)
         yield f"  {'' if number else 'variables':9}  {name}={value}{note}"
 
@@ -118,12 +116,14 @@ def _describe(facts: HostFacts) -> Iterator[str]:
 def _patches() -> Iterator[str]:
     for library in dict.fromkeys(patch.library for patch in catalog.ALL):
         yield f"  {library.name} {library.versions()}"
-        for patch in (patch for patch in catalog.ALL if patch.library == library):
-            mark = "*" if patch.is_required else "-" if patch.is_monitors else " "
-            yield f"   {mark} {patch.describe()}: to {patch.purpose}"
+        for patch in catalog.ALL:
+            if patch.library == library:
+                optional = "-" if patch.is_monitors else " "
+                mark = "*" if patch.is_required else optional
+                yield f"   {mark} {patch.describe()}: to {patch.purpose}"
 
 
-def _problems(host: Host, facts: HostFacts, own_pids: Container[object] = ()) -> Iterator[Problem]:
+def _problems(host: Host, facts: HostFacts, kept_pids: Container[object] = ()) -> Iterator[Problem]:
     name = host.transport.name
     backend, device = registry.choose(DeviceRequest(), facts)
     for obstacle in filter(None, [backend.obstacle(facts.versions, device), *backend.risks(facts)]):
@@ -132,7 +132,7 @@ def _problems(host: Host, facts: HostFacts, own_pids: Container[object] = ()) ->
         yield Problem(name, "under 1 GiB of memory is free", "delete large variables, or restart")
     if not facts.tpu:
         return
-    others = [holder.node for holder in facts.holders if holder.pid not in own_pids]
+    others = [holder.node for holder in facts.holders if holder.pid not in kept_pids]
     yield from preflight.held(host.transport, facts, others)
     if facts.shared_memory and facts.shared_memory <= 64 << 20:
         why = "/dev/shm is too small for DataLoader workers with large batches"

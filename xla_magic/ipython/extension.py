@@ -16,25 +16,17 @@ from xla_magic.backends.backend import Kernel, KernelGuard
 from xla_magic.client import session
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
-from xla_magic.ipython.completion import complete
-from xla_magic.ipython.magics import FLAGS, XlaMagics
+from xla_magic.ipython.magics import FLAGS, XlaMagics, complete
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.ranks import PatchFailed
 
 
-def load(shell: Any) -> None:
-    shell.meta["xla_magic"] = Extension(shell)
-
-
-def unload(shell: Any) -> None:
-    shell.meta.pop("xla_magic").close()
-
-
 class Extension:
     def __init__(self, shell: Any) -> None:
         takes_over = settings.TAKEOVER.get(os.environ)
-        self._shell, self._undo = shell, contextlib.ExitStack()
+        self._shell = shell
+        self._undo = contextlib.ExitStack()
         with suppress(UsageError):  # Before the next cell's imports keep the event loop waiting.
             session.current().warm_up(_libraries(shell.user_ns), wait=True)
         magics = XlaMagics(shell)
@@ -58,13 +50,13 @@ class Extension:
 
     def _follow_notebook(self, patcher: Patcher) -> None:
         """Note the user's modules as they are imported, and read statements for kept ranks."""
-        own = session.current()
-        own.imports.log.start()
-        own.imports.log.packages()
-        self._undo.callback(own.imports.log.close)
+        current = session.current()
+        current.imports.log.start()
+        current.imports.log.packages()
+        self._undo.callback(current.imports.log.close)
         patcher.apply(catalog.NOTEBOOK_WRITES, self._follow_statements)
-        own.watched = self._shell.user_ns
-        self._undo.callback(setattr, own, "watched", None)
+        current.watched = self._shell.user_ns
+        self._undo.callback(setattr, current, "watched", None)
 
     def _follow_statements(self, editor: Editor) -> None:
         """IPython has no event for each statement. It runs a cell's nodes in order, one by one."""
@@ -73,7 +65,8 @@ class Extension:
         async def run_cell(
             original: Original, shell: Any, nodelist: Any, *args: Any, **kwargs: Any
         ) -> Any:
-            cells.append(nodes := iter(list(nodelist)))
+            nodes = iter(list(nodelist))
+            cells.append(nodes)
             try:
                 return await original(shell, nodelist, *args, **kwargs)
             finally:
@@ -120,15 +113,13 @@ def _warn(text: str) -> None:
 
 
 def _libraries(namespace: dict[str, Any]) -> set[str]:
-    """The modules that the notebook has imported, or imported something from."""
-
-    def names() -> Iterator[object]:
-        for name, value in list(namespace.items()):
-            if name in ("get_ipython", "open") or name.startswith("_"):
-                continue
-            if issubclass(type(value), ModuleType):
-                yield object.__getattribute__(value, "__dict__").get("__name__")
-            elif issubclass(type(value), type | FunctionType):
-                yield getattr(value, "__module__", None)
-
-    return {name for name in names() if isinstance(name, str)}
+    """Name the modules that the notebook has imported, or imported something from."""
+    modules = []
+    for name, value in list(namespace.items()):
+        if name in ("get_ipython", "open") or name.startswith("_"):
+            continue
+        if issubclass(type(value), ModuleType):
+            modules.append(object.__getattribute__(value, "__dict__").get("__name__"))
+        elif issubclass(type(value), type | FunctionType):
+            modules.append(getattr(value, "__module__", None))
+    return {module for module in modules if isinstance(module, str)}

@@ -1,10 +1,11 @@
-"""The magics. They read options and call the Python API."""
+"""The magics and their tab completion. They read options and call the Python API."""
 
 from __future__ import annotations
 import __future__
 
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
@@ -26,6 +27,11 @@ FLAGS = {
     "%xla_put": ("hosts",),
     "%xla_fetch": ("hosts",),
 }
+
+
+def _literal_line_magic(method: Callable[..., Any]) -> Any:
+    """Make a line magic that fills in $name by itself, so that a value stays one word."""
+    return no_var_expand(line_magic(method))
 
 
 @magics_class
@@ -59,12 +65,9 @@ class XlaMagics(Magics):
         handle, _ = api.start(program, options)
         return None if options.background else rich.last_value(handle.last_expression)
 
-    xla_spawn.__doc__ = inspect.cleandoc(xla_spawn.__doc__ or "").replace(
-        "{flags}", flags.help_page()
-    )
+    xla_spawn.__doc__ = (inspect.getdoc(xla_spawn) or "").replace("{flags}", flags.help_page())
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_status(self, line: str) -> None:
         """Show the dashboard of the latest run, or of another, and any ranks that are kept.
 
@@ -72,16 +75,14 @@ class XlaMagics(Magics):
         """
         run_commands.status(self._run(line, "%xla_status"))
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_runs(self, line: str) -> None:
         """List this directory's runs, the newest first. Usage: %xla_runs"""
         if self._run(line, "%xla_runs"):
             raise UsageError("%xla_runs takes nothing. %xla_status RUN shows one run.")
         run_commands.runs()
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_compare(self, line: str) -> None:
         """Overlay the curves of runs, and show how their cells and small parameters differ.
 
@@ -89,8 +90,7 @@ class XlaMagics(Magics):
         """
         run_commands.compare(self._read(line, "%xla_compare")[0])
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_profile(self, line: str) -> None:
         """List a run's costliest lines, each with its cause and the fix.
 
@@ -98,8 +98,7 @@ class XlaMagics(Magics):
         """
         run_commands.profile(self._run(line, "%xla_profile"))
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_logs(self, line: str) -> None:
         """Print the logs of the latest run, or of another.
 
@@ -108,8 +107,7 @@ class XlaMagics(Magics):
         names, given = self._read(line, "%xla_logs")
         run_commands.logs(" ".join(names), given.get("rank"))
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_wait(self, line: str) -> Any:
         """Wait for the background and detached runs, deliver their results, and raise their errors.
 
@@ -117,8 +115,7 @@ class XlaMagics(Magics):
         """
         return run_commands.wait(self._run(line, "%xla_wait"), self.shell.user_ns)
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_recover(self, line: str) -> None:
         """Put the results that a failed, stopped or earlier run has kept into the notebook.
 
@@ -126,8 +123,7 @@ class XlaMagics(Magics):
         """
         run_commands.recover(self._run(line, "%xla_recover"), self.shell.user_ns)
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_export(self, line: str) -> None:
         """Write the latest run's cell, or another's, as a script with all that it needs.
 
@@ -136,14 +132,13 @@ class XlaMagics(Magics):
         """
         names, given = self._read(line, "%xla_export")
         names = [*names, *filter(None, given.values())]
-        paths = [own for own in names if own.endswith(".py")] or names[:1]
+        paths = [name for name in names if name.endswith(".py")] or names[:1]
         if len(paths) != 1:
             raise UsageError("%xla_export takes one file, as in %xla_export train.py [RUN].")
-        run = " ".join(own for own in names if own != paths[0])
+        run = " ".join(name for name in names if name != paths[0])
         run_commands.export(paths[0], run, self.shell.user_ns, with_secrets="with-secrets" in given)
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_stop(self, line: str) -> None:
         """Stop the background and detached runs, and free the kept ranks.
 
@@ -151,8 +146,7 @@ class XlaMagics(Magics):
         """
         run_commands.stop(self._run(line, "%xla_stop"))
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_doctor(self, line: str) -> None:
         """Report the hardware, the versions and who holds the chips, with a fix for each problem.
 
@@ -162,9 +156,7 @@ class XlaMagics(Magics):
         names, given = self._read(line, "%xla_doctor")
         if names or given.get("check"):
             raise UsageError("%xla_doctor takes only --check and --hosts WHICH.")
-        doctor.examine(given.get("hosts", "auto"))
-        if "check" in given:
-            doctor.self_test(given.get("hosts", "auto"))
+        doctor.examine(given.get("hosts", "auto"), with_self_test="check" in given)
 
     @line_magic
     def xla_sh(self, line: str) -> None:
@@ -172,48 +164,55 @@ class XlaMagics(Magics):
 
         Usage: %xla_sh [--hosts WHICH] COMMAND
         """
-        found = re.fullmatch(r"\s*(?:--hosts[= ]\s*(\S+))?(.*)", line, re.DOTALL)
-        assert found
+        match = re.fullmatch(r"\s*(?:--hosts[= ]\s*(\S+))?(.*)", line, re.DOTALL)
+        assert match
         by_output: dict[str, list[str]] = {}
-        for host, output in api.shell(found[2], found[1] or "auto").items():
+        for host, output in api.shell(match[2], match[1] or "auto").items():
             by_output.setdefault(output, []).append(host)
         for output, hosts in by_output.items():
             print(f"--- {', '.join(hosts)}\n{output}", end="")
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_put(self, line: str) -> None:
         """Copy files to every host. Usage: %xla_put PATH... [--hosts WHICH]"""
         paths, given = self._read(line, "%xla_put")
         print(_copied(api.put(*paths, **given), "now on every host"))
 
-    @no_var_expand
-    @line_magic
+    @_literal_line_magic
     def xla_fetch(self, line: str) -> None:
         """Copy files here from the hosts. Usage: %xla_fetch PATH... [--hosts WHICH]"""
         paths, given = self._read(line, "%xla_fetch")
         print(_copied(api.fetch(*paths, **given), "now here"))
 
     def _read(self, line: str, magic: str) -> tuple[list[str], dict[str, str]]:
-        loose, groups = parsing.group(line, FLAGS.get(magic, ()), magic)
-        given = {flag: "".join(raw[:1]) for flag, raw in groups}
-        loose += [word for _, raw in groups for word in raw[1:]]
+        """Give a line's plain words, and its flags with the first word after each."""
         namespace = self.shell.user_ns
-        return [words.expand(word, namespace) for word in loose], {
-            flag: words.expand(word, namespace) for flag, word in given.items()
-        }
+        loose, groups = parsing.group(line, FLAGS.get(magic, ()), magic)
+        given = {}
+        for flag, raw in groups:
+            given[flag] = words.expand(raw[0], namespace) if raw else ""
+            loose += raw[1:]
+        return [words.expand(word, namespace) for word in loose], given
 
     def _run(self, line: str, magic: str) -> str:
         return " ".join(self._read(line, magic)[0])
 
 
+def complete(shell: Any, event: Any) -> list[str]:
+    """Offer the values of the flag before the cursor, or else the magic's flags."""
+    before = event.text_until_cursor.removesuffix(event.symbol).split()
+    flag = flags.FLAGS.get(before[-1].removeprefix("--").rstrip("=") if before else "")
+    variables = (name for name in shell.user_ns if name not in shell.user_ns_hidden)
+    values = flag.type.completions(variables) if flag and not event.symbol.startswith("-") else []
+    return values or [f"--{name}" for name in FLAGS.get(event.command, ())]
+
+
 def _label(shell: Any) -> str:
-    """From the history, since IPython versions differ in when they count a cell."""
+    """Name the running cell by the history, since IPython's versions count it at other times."""
     inputs = shell.history_manager.input_hist_raw if shell.history_manager else []
     return f"cell In[{len(inputs) - 1}]" if len(inputs) > 1 else "an earlier cell"
 
 
 def _copied(names: list[str], where: str) -> str:
-    return (
-        f"{phrases.count(len(names), 'file')} {where}: {phrases.shortened(', '.join(names), 300)}"
-    )
+    listed = phrases.shortened(", ".join(names), 300)
+    return f"{phrases.count(len(names), 'file')} {where}: {listed}"

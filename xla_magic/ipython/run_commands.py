@@ -1,4 +1,4 @@
-"""What the line magics about runs do. A terminal has the same commands. `name` may be empty."""
+"""What the line magics about runs do, also in a terminal. An empty `name` picks the default."""
 
 from __future__ import annotations
 
@@ -13,21 +13,25 @@ from xla_magic.errors import SpawnError, UsageError
 from xla_magic.options.value_types import parse_ranks
 from xla_magic.protocol.events import Cause
 from xla_magic.store.run import Run
-from xla_magic.views import profiles, rich, run_lists, viewers
+from xla_magic.views import dashboard, profiles, rich, run_lists, viewers
 from xla_magic.views.logs import stored_text
 
-_MOST_LISTED, _MOST_COMPARED = 100, 10
+_MOST_LISTED = 100
+_MOST_COMPARED = 10
+_NO_RUN = "No run has been made in this directory."
 
 
 def status(name: str) -> Run | None:
     run = _find(name)
     if run:
-        viewers.show_once(run)
+        viewers.publish(dashboard.saved(run, with_report=True))
     else:
-        print("No run has been made in this directory.")
+        print(_NO_RUN)
     for handle in session.current().runs.joinable():
-        kind, own = "Detached" if handle.is_detached else "Background", handle.run
-        print(f"{kind} run {own.id}: {own.state}. %xla_wait {own.id} joins it.")
+        kind = "Detached" if handle.is_detached else "Background"
+        print(
+            f"{kind} run {handle.run.id}: {handle.run.state}. %xla_wait {handle.run.id} joins it."
+        )
     if kept := session.current().kept:
         print(kept.loss() or f"{kept.describe()}. {kept.stop_command} frees them.")
     return run
@@ -60,23 +64,21 @@ def wait(name: str, namespace: dict[str, Any]) -> Any:
 
 
 def stop(name: str) -> None:
-    if name and (freed := session.current().stop_kept(session.current().runs.find(name).name)):
+    if not name:
+        ended = api.stop()
+        print(f"Stopped {phrases.listed(ended)}." if ended else "Nothing is running or kept.")
+    elif freed := session.current().stop_kept(session.current().runs.find(name).name):
         print(f"Stopped {freed}.")
-    elif name:
+    else:
         for handle in _joinable(name):
             handle.stop()
             print(f"Run {handle.run.id}: {handle.run.state}.")
-    else:
-        ended = api.stop()
-        print(f"Stopped {phrases.listed(ended)}." if ended else "Nothing is running or kept.")
 
 
 def recover(name: str, namespace: dict[str, Any]) -> None:
-    own = session.current()
-    runs = [_find(name)] if name else own.runs.newest_first()
-    run = next(
-        (run for run in runs if run and (name or known_runs.handle_of(run).has_results)), None
-    )
+    newest = session.current().runs.newest_first()
+    with_results = (run for run in newest if known_runs.handle_of(run).has_results)
+    run = _find(name) if name else next(with_results, None)
     if run is None:
         raise UsageError("No run in this directory has results to recover.")
     if run.ended is None:
@@ -87,25 +89,21 @@ def recover(name: str, namespace: dict[str, Any]) -> None:
             f"Run {run.id} has no results to recover. They are stored for --each, for --detach and "
             "for runs of over a minute, as far as --out or --gather names them."
         )
-    names = [f"`{own}`" for own in handle.recover(namespace)]
-    items = f", with {run.finished_items} of {phrases.count(len(run.items), 'item')}" * bool(
-        run.items
-    )
-    what = (
-        phrases.listed(names)
-        if names
-        else "no variable. Its Run.results has what the function returned"
-    )
-    print(f"From run {run.id} ({run.state}{items}): {what}.")
+    names = [f"`{variable}`" for variable in handle.recover(namespace)]
+    what = phrases.listed(names or ["no variable. Its Run.results has what the function returned"])
+    state = run.state
+    if run.items:
+        state += f", with {run.finished_items} of {phrases.count(len(run.items), 'item')}"
+    print(f"From run {run.id} ({state}): {what}.")
 
 
 def runs() -> None:
     paths = session.current().runs.directories()
-    found = list(filter(None, map(session.current().runs.open, paths[-_MOST_LISTED:])))
-    if not found:
-        print("No run has been made in this directory.")
+    listed = list(filter(None, map(session.current().runs.open, paths[-_MOST_LISTED:])))
+    if not listed:
+        print(_NO_RUN)
         return
-    viewers.publish(run_lists.listing(found[::-1]))
+    viewers.publish(run_lists.listing(listed[::-1]))
     if len(paths) > _MOST_LISTED:
         print(f"{len(paths) - _MOST_LISTED:,} earlier ones are in xla_magic.runs().")
 
@@ -135,9 +133,7 @@ def export(path: str, name: str, namespace: dict[str, Any], *, with_secrets: boo
 def _required(name: str) -> Run:
     if run := _find(name):
         return run
-    raise UsageError(
-        f"Run {name} cannot be read." if name else "No run has been made in this directory."
-    )
+    raise UsageError(f"Run {name} cannot be read." if name else _NO_RUN)
 
 
 def _find(name: str) -> Run | None:
@@ -150,8 +146,8 @@ def _joinable(name: str) -> list[Handle]:
     if not name:
         return handles
     directory = session.current().runs.find(name)
-    if found := [handle for handle in handles if handle.run.directory == directory]:
-        return found
+    if matching := [handle for handle in handles if handle.run.directory == directory]:
+        return matching
     raise UsageError(
         f"Run {directory.name} is not one of this kernel's background runs, nor a detached run "
         f"that has yet to be joined. %xla_recover {directory.name} brings its stored results."

@@ -52,7 +52,7 @@ class Flag:
 
 
 def _flag(default: object, *declaration: Any, short: str = "") -> Any:
-    """`declaration` is a Flag's type, example, section and help."""
+    """Declare a field of Options. `declaration` is its Flag's type, example, section and help."""
     metadata = {"flag": (*declaration, short)}
     return dataclasses.field(default_factory=lambda: default, metadata=metadata)
 
@@ -154,11 +154,16 @@ class Options:
         "auto", takes.Choice(get_args(DisplayName)), "MODE", _TROUBLE,
         "auto, widget, html, text or none.")
 
-
     def __post_init__(self) -> None:
         for flag in FLAGS.values():
-            if (value := getattr(self, flag.option)) is not None:
+            value = getattr(self, flag.option)
+            if value is None:
+                continue
+            try:
                 object.__setattr__(self, flag.option, flag.type.checked(f"--{flag.name}", value))
+            except (TypeError, AttributeError):
+                given = f"{flag.option}={value!r}"
+                raise UsageError(f"spawn() cannot use {given}. See help(spawn).") from None
         self._check_combinations()
         object.__setattr__(self, "background", self.background or self.detach)
 
@@ -168,28 +173,28 @@ class Options:
 
     @property
     def given_names(self) -> tuple[str, ...]:
-        """Those that each rank sets by itself."""
-        items = self.each.names if self.each else ()
-        return (*GIVEN_NAMES, *(own for own in items if "." not in own))
+        """The variables that each rank sets by itself."""
+        if not self.each:
+            return tuple(GIVEN_NAMES)
+        return (*GIVEN_NAMES, *(name for name in self.each.names if "." not in name))
 
     @property
     def overrides(self) -> dict[str, str]:
         """The environment variables that the flags set in the ranks."""
-        return {**self.env, **({settings.MONITOR.name: "0"} if self.no_monitor else {})}
+        return {**self.env, settings.MONITOR.name: "0"} if self.no_monitor else dict(self.env)
 
     @property
     def devices(self) -> DeviceRequest:
         return DeviceRequest(self.nprocs, self.device, self.backend, self.spmd, self.parallel)
 
     def _check_combinations(self) -> None:
-        for first, second, names in (
-            ("out", "gather", set(self.out) & set(self.gather)),
-            ("in", "skip", set(self.in_) & set(self.skip)),
-        ):
-            if names:
-                raise UsageError(f"`{min(names)}` is in both --{first} and --{second}. Choose one.")
-        for name in {*(self.each.names if self.each else ())} & {*GIVEN_NAMES}:
-            raise UsageError(f"--each cannot set `{name}`, which each rank is given.")
+        if both := set(self.out) & set(self.gather):
+            raise UsageError(f"`{min(both)}` is in both --out and --gather. Choose one.")
+        if both := set(self.in_) & set(self.skip):
+            raise UsageError(f"`{min(both)}` is in both --in and --skip. Choose one.")
+        for name in GIVEN_NAMES:
+            if self.each and name in self.each.names:
+                raise UsageError(f"--each cannot set `{name}`, which each rank is given.")
         if self.resume and not self.each:
             raise UsageError(
                 "--resume goes on with the items of --each. For a training loop, use "
@@ -215,6 +220,7 @@ FLAGS = {flag.name: flag for flag in _DECLARED}
 def help_page() -> str:
     sections: dict[str, list[str]] = {}
     for flag in FLAGS.values():
-        usage = f"{f'-{flag.short}, ' * bool(flag.short)}--{flag.name} {flag.example}"
+        short = f"-{flag.short}, " if flag.short else ""
+        usage = f"{short}--{flag.name} {flag.example}"
         sections.setdefault(flag.section, []).append(f"    {usage:19} {flag.help}")
     return "\n\n".join("\n".join([f"{title}::", "", *rows]) for title, rows in sections.items())

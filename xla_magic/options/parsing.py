@@ -17,21 +17,22 @@ _FLAG = re.compile(r"(--?|[–—])([^\W\d][\w-]*)(?:=(.*))?", re.DOTALL)
 def group(
     line: str, known: Collection[str], magic: str
 ) -> tuple[list[str], list[tuple[str, list[str]]]]:
-    """The words before any flag, and then each flag with its words, all still unexpanded."""
+    """Split a line into the words before any flag, and each flag with its words, unexpanded."""
     loose: list[str] = []
     groups: list[tuple[str, list[str]]] = []
     with_short = [flag for flag in FLAGS.values() if flag.short and flag.name in known]
     for word in words.split(line):
         for flag in with_short:
             word = re.sub(rf"^-{flag.short}(?:=|(?=[\d$])|$)", f"--{flag.name}=", word)
-        found = _FLAG.fullmatch(word)
-        if not found:
+        match = _FLAG.fullmatch(word)
+        if not match:
             (groups[-1][1] if groups else loose).append(word)
-        elif found[1] == "--" and found[2] in known:
-            groups.append((found[2], [found[3]] if found[3] else []))
-        else:
-            near = phrases.suggestion(found[2], known, prefix="--")
-            raise UsageError(f"Unknown flag {found[1]}{found[2]}.{near or f' See {magic}?'}")
+            continue
+        dashes, name, value = match.groups()
+        if dashes != "--" or name not in known:
+            near = phrases.suggestion(name, known, prefix="--")
+            raise UsageError(f"Unknown flag {dashes}{name}.{near or f' See {magic}?'}")
+        groups.append((name, [value] if value else []))
     return loose, groups
 
 
@@ -40,26 +41,23 @@ def from_line(line: str, namespace: Mapping[str, Any]) -> Options:
     if loose:
         hint = f"Did you mean --nprocs {loose[0]}?" if loose[0].isdecimal() else "See %%xla_spawn?"
         raise UsageError(f"{loose[0]!r} belongs to no flag. {hint}")
-    found: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     for name, raw in groups:
         flag = FLAGS[name]
         value = flag.type.parse(f"--{name}", raw, namespace)
-        if flag.option in found:
-            value = flag.type.merge(f"--{name}", found[flag.option], value)
-        found[flag.option] = value
-    return Options(**found)
+        if flag.option in values:
+            value = flag.type.merge(f"--{name}", values[flag.option], value)
+        values[flag.option] = value
+    return Options(**values)
 
 
 def from_arguments(given: Mapping[str, Any]) -> Options:
     by_option = {flag.option: flag for flag in FLAGS.values()}
-    found = {}
+    values = {}
     for name, value in given.items():
         flag = by_option.get(name) or FLAGS.get(name)
         if flag is None:
             raise UsageError(f"spawn() has no option {name}.{phrases.suggestion(name, by_option)}")
-        try:
-            if value is not None:
-                found[flag.option] = flag.type.from_python(value)
-        except (TypeError, AttributeError):
-            raise UsageError(f"spawn() cannot use {name}={value!r}. See help(spawn).") from None
-    return Options(**found)
+        if value is not None:
+            values[flag.option] = value
+    return Options(**values)

@@ -22,18 +22,20 @@ _MOST_ITEMS = 10_000
 
 @dataclass(frozen=True)
 class Each:
+    """The value of --each: a variable's name, and the items that it is set to in turn."""
+
     name: str
     items: tuple[object, ...]
     others: tuple[Each, ...] = ()
-    """With them it makes a grid, in which the last changes fastest."""
+    """Further variables. All make a grid, in which the last changes fastest."""
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(own.name for own in (self, *self.others))
+        return tuple(axis.name for axis in (self, *self.others))
 
     @property
     def rows(self) -> tuple[tuple[object, ...], ...]:
-        return tuple(itertools.product(*(own.items for own in (self, *self.others))))
+        return tuple(itertools.product(*(axis.items for axis in (self, *self.others))))
 
     @property
     def owners(self) -> list[str]:
@@ -50,14 +52,21 @@ class Each:
         first = tuple(itertools.islice(items, _MOST_ITEMS + 1))
         if len(first) > _MOST_ITEMS:
             raise UsageError(f"--each {name}=... has over {_MOST_ITEMS:,} items, each a whole run.")
-        return cls(name, first)
+        if not first:
+            raise UsageError(f"--each {name}=... has no items, so nothing would run.")
+        return cls(".".join(_identifier("--each", part) for part in name.split(".")), first)
 
 
 class ValueType:
-    """Takes one word. `flag` is the flag as typed, for messages."""
+    """By default, a flag takes one word. In each method, `flag` is the flag as it is typed.
+
+    `parse` turns the magic's words into a value such as spawn() is given. `checked` then takes
+    either, and gives the form that Options holds. Tab completion offers the `known` words.
+    """
+
+    known: tuple[str, ...] = ()
 
     def parse(self, flag: str, raw: Sequence[str], namespace: Namespace) -> Any:
-        """From the words that follow the flag on the magic's line."""
         if not raw:
             raise UsageError(f"{flag} needs a value. See %%xla_spawn?")
         return self.from_words(flag, [words.expand(word, namespace) for word in raw])
@@ -65,26 +74,20 @@ class ValueType:
     def from_words(self, flag: str, values: list[str]) -> Any:
         if len(values) > 1:
             raise UsageError(f"{flag} takes one value, but {values[1]!r} follows {values[0]!r}.")
-        return self.from_word(values[0])
-
-    def from_word(self, value: str) -> Any:
-        return value
-
-    def from_python(self, value: Any) -> Any:
-        """From an argument of spawn(). May raise TypeError or AttributeError."""
-        return value
+        return values[0]
 
     def merge(self, flag: str, earlier: Any, later: Any) -> Any:
-        """For a flag that is given twice."""
+        """Combine the parsed values of a flag that is given twice."""
         if earlier != later:
             raise UsageError(f"{flag} is given twice. Keep one.")
         return later
 
     def checked(self, flag: str, value: Any) -> Any:
-        return value
+        """Give the final value. One of the wrong type may raise TypeError or AttributeError."""
+        raise NotImplementedError
 
     def completions(self, variables: Iterable[str]) -> list[str]:
-        return []
+        return list(self.known)
 
 
 class Switch(ValueType):
@@ -102,7 +105,8 @@ class Count(ValueType):
     least: int
     words_for_default: tuple[str, ...] = ()
 
-    def from_word(self, value: str) -> int | str | None:
+    def from_words(self, flag: str, values: list[str]) -> int | str | None:
+        value = super().from_words(flag, values)
         try:
             return int(value)
         except ValueError:  # `checked` refuses the text, and says what it takes.
@@ -140,93 +144,88 @@ class RunName(ValueType):
 
 
 class OptionalRun(ValueType):
-    """A run's id, or nothing for the latest that fits."""
+    """Takes a run or its id, or nothing for the latest run that fits."""
 
     def parse(self, flag: str, raw: Sequence[str], namespace: Namespace) -> Any:
         return super().parse(flag, raw, namespace) if raw else True
 
-    def from_python(self, value: Any) -> Any:
+    def checked(self, flag: str, value: Any) -> Any:
         return value if isinstance(value, bool | str) else value.id
 
 
 @dataclass(frozen=True)
 class Choice(ValueType):
-    allowed: tuple[str, ...]
+    known: tuple[str, ...]
 
-    def from_word(self, value: str) -> str:
-        return value.lower()
+    def from_words(self, flag: str, values: list[str]) -> Any:
+        return super().from_words(flag, values).lower()
 
     def checked(self, flag: str, value: Any) -> Any:
-        if value not in self.allowed:
-            raise UsageError(f"{flag} takes {phrases.listed(self.allowed, 'or')}, not {value!r}.")
+        if value not in self.known:
+            raise UsageError(f"{flag} takes {phrases.listed(self.known, 'or')}, not {value!r}.")
         return value
-
-    def completions(self, variables: Iterable[str]) -> list[str]:
-        return list(self.allowed)
 
 
 class Hosts(ValueType):
-    def from_words(self, flag: str, values: list[str]) -> str:
-        return ",".join(_listed(values))
+    known = ("auto", "local", "ray", "gcloud:")
 
-    def from_python(self, value: Any) -> str:
+    def from_words(self, flag: str, values: list[str]) -> tuple[str, ...]:
+        return _listed(*values)
+
+    def checked(self, flag: str, value: Any) -> str:
         return value if isinstance(value, str) else ",".join(value)
 
-    def completions(self, variables: Iterable[str]) -> list[str]:
-        return ["auto", "local", "ray", "gcloud:"]
+
+class Ranks(ValueType):
+    def from_words(self, flag: str, values: list[str]) -> tuple[int, ...]:
+        return parse_ranks(" ".join(values))
+
+    def checked(self, flag: str, value: Any) -> tuple[int, ...]:
+        text = str(value) if isinstance(value, int | str) else ",".join(map(str, value))
+        return parse_ranks(text)
 
 
-class Paths(ValueType):
+class _Repeatable(ValueType):
     def from_words(self, flag: str, values: list[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(path for value in values for path in value.split(",") if path))
+        return _listed(*values)
 
-    def from_python(self, value: Any) -> tuple[str, ...]:
-        paths = [value] if isinstance(value, str | os.PathLike) else value
-        return tuple(os.fspath(path) for path in paths)
-
-    def merge(self, flag: str, earlier: Any, later: Any) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*earlier, *later]))
-
-    def checked(self, flag: str, value: Any) -> Any:
-        for pattern in value:
-            if pattern.startswith(("/", "~")) or ".." in pattern.split("/"):
-                raise UsageError(
-                    f"{flag} takes paths inside the notebook's directory, not {pattern}."
-                )
-        return value
+    def merge(self, flag: str, earlier: Any, later: Any) -> Any:
+        return earlier + later
 
 
-class VariableNames(ValueType):
+class Paths(_Repeatable):
     def from_words(self, flag: str, values: list[str]) -> tuple[str, ...]:
-        return _listed(values)
-
-    def from_python(self, value: Any) -> tuple[str, ...]:
-        return _listed([value]) if isinstance(value, str) else tuple(map(str, value))
-
-    def merge(self, flag: str, earlier: Any, later: Any) -> tuple[str, ...]:
-        return (*earlier, *later)
+        return tuple(filter(None, ",".join(values).split(",")))
 
     def checked(self, flag: str, value: Any) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(_identifier(flag, name) for name in value))
+        given = [value] if isinstance(value, str | os.PathLike) else value
+        paths = tuple(dict.fromkeys(os.fspath(path) for path in given))
+        for path in paths:
+            if path.startswith(("/", "~")) or ".." in path.split("/"):
+                raise UsageError(f"{flag} takes paths inside the notebook's directory, not {path}.")
+        return paths
+
+
+class VariableNames(_Repeatable):
+    def checked(self, flag: str, value: Any) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(_identifier(flag, name) for name in _names(value)))
 
     def completions(self, variables: Iterable[str]) -> list[str]:
         return list(variables)
 
 
 @dataclass(frozen=True)
-class Choices(VariableNames):
-    allowed: tuple[str, ...]
+class Choices(_Repeatable):
+    known: tuple[str, ...]
 
     def checked(self, flag: str, value: Any) -> tuple[str, ...]:
-        for word in (word for word in value if word not in self.allowed):
-            known = (
-                phrases.suggestion(word, self.allowed) or f" It takes {', '.join(self.allowed)}."
-            )
-            raise UsageError(f"{flag} does not know {word!r}.{known}")
-        return tuple(dict.fromkeys(value))
-
-    def completions(self, variables: Iterable[str]) -> list[str]:
-        return list(self.allowed)
+        chosen = tuple(dict.fromkeys(_names(value)))
+        for word in chosen:
+            if word not in self.known:
+                near = phrases.suggestion(word, self.known)
+                hint = near or f" It takes {', '.join(self.known)}."
+                raise UsageError(f"{flag} does not know {word!r}.{hint}")
+        return chosen
 
 
 class Assignments(ValueType):
@@ -235,27 +234,15 @@ class Assignments(ValueType):
             raise UsageError(f"{flag} takes KEY=VALUE, not {bad[0]!r}. Quote a value with spaces.")
         return dict(value.split("=", 1) for value in values)
 
-    def from_python(self, value: Any) -> dict[str, str]:
-        return {str(key): str(text) for key, text in value.items()}
+    def merge(self, flag: str, earlier: Any, later: Any) -> Any:
+        return earlier | later
 
-    def merge(self, flag: str, earlier: Any, later: Any) -> dict[str, str]:
-        return {**earlier, **later}
-
-    def checked(self, flag: str, value: Any) -> Any:
-        for key, text in value.items():
+    def checked(self, flag: str, value: Any) -> dict[str, str]:
+        variables = {str(key): str(text) for key, text in value.items()}
+        for key, text in variables.items():
             if not key or "=" in key or "\0" in key + text:
                 raise UsageError(f"{flag} cannot set {key!r}: write it as {flag} KEY=VALUE.")
-        return value
-
-
-class Ranks(ValueType):
-    def from_words(self, flag: str, values: list[str]) -> tuple[int, ...]:
-        return parse_ranks(" ".join(values))
-
-    def from_python(self, value: Any) -> tuple[int, ...]:
-        return parse_ranks(
-            str(value) if isinstance(value, int | str) else ",".join(map(str, value))
-        )
+        return variables
 
 
 class Items(ValueType):
@@ -267,51 +254,50 @@ class Items(ValueType):
         source = re.sub(r"^\{([\w.]+)\}$|(?<![\w'\"])\$(\w+)", r"\1\2", _unquoted(source.strip()))
         return Each.of(name.strip(), words.evaluate(source, namespace))
 
-    def from_python(self, value: Any) -> Each:
-        pairs = list(value.items()) if isinstance(value, Mapping) else [value]
-        if not pairs or any(len(pair) != 2 for pair in pairs):
-            raise UsageError("each takes names with their items, as in each={'fold': range(5)}.")
-        first, *others = (Each.of(*pair) for pair in pairs)
-        return Each(first.name, first.items, tuple(others))
-
     def merge(self, flag: str, earlier: Each, later: Each) -> Each:
         return Each(earlier.name, earlier.items, (*earlier.others, later))
 
     def checked(self, flag: str, value: Any) -> Each:
-        axes = []
-        for own in (value, *value.others):
-            if not own.items:
-                raise UsageError(f"{flag} {own.name}=... has no items, so nothing would run.")
-            if value.names.count(own.name) > 1:
-                raise UsageError(f"{flag} {own.name}=... is given twice. Keep one.")
-            axes.append(
-                Each(".".join(_identifier(flag, part) for part in own.name.split(".")), own.items)
-            )
-        if (count := math.prod(len(own.items) for own in axes)) > _MOST_ITEMS:
-            raise UsageError(
-                f"{flag} makes a grid of {count:,} items. The most is {_MOST_ITEMS:,}."
-            )
-        return Each(axes[0].name, axes[0].items, tuple(axes[1:]))
+        each = value if isinstance(value, Each) else _grid(value)
+        for name in each.names:
+            if each.names.count(name) > 1:
+                raise UsageError(f"{flag} {name}=... is given twice. Keep one.")
+        size = math.prod(len(axis.items) for axis in (each, *each.others))
+        if size > _MOST_ITEMS:
+            raise UsageError(f"{flag} makes a grid of {size:,} items. The most is {_MOST_ITEMS:,}.")
+        return each
+
+
+def _grid(value: Any) -> Each:
+    pairs = list(value.items()) if isinstance(value, Mapping) else [value]
+    if not pairs or any(len(pair) != 2 for pair in pairs):
+        raise UsageError("each takes names with their items, as in each={'fold': range(5)}.")
+    first, *others = (Each.of(*pair) for pair in pairs)
+    return Each(first.name, first.items, tuple(others))
 
 
 def parse_ranks(text: str) -> tuple[int, ...]:
     """Read "0,2-3" as (0, 2, 3)."""
-    found: set[int] = set()
-    for part in _listed([text]) or [""]:
+    ranks: set[int] = set()
+    for part in _listed(text) or [""]:
         low, dash, high = part.partition("-")
         high = high if dash else low
         if not (low.isdecimal() and high.isdecimal() and int(low) <= int(high) < 1 << 16):
             raise UsageError(f"Ranks are written like 0,2-3, not {text!r}.")
-        found.update(range(int(low), int(high) + 1))
-    return tuple(sorted(found))
+        ranks.update(range(int(low), int(high) + 1))
+    return tuple(sorted(ranks))
 
 
-def _listed(values: Iterable[str]) -> tuple[str, ...]:
-    return tuple(" ".join(values).replace(",", " ").split())
+def _listed(*texts: str) -> tuple[str, ...]:
+    return tuple(" ".join(texts).replace(",", " ").split())
+
+
+def _names(value: Any) -> Iterable[str]:
+    return _listed(value) if isinstance(value, str) else map(str, value)
 
 
 def _identifier(flag: str, name: str) -> str:
-    """Python normalises names in code: the micro sign µ there is the Greek letter μ."""
+    """Check a name, and normalise it as Python does: in code, the micro sign µ is the Greek μ."""
     if not name.isidentifier() or keyword.iskeyword(name):
         raise UsageError(
             f"{flag} takes variable names, and {name!r} is not one. "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from xla_magic.errors import UsageError
@@ -15,27 +15,24 @@ _REFERENCE = re.compile(r"\$\$|\{\{|\}\}|\$?\{([^{}]+)\}|\$([^\W\d]\w*(?:\.[^\W\
 
 
 def split(line: str) -> list[str]:
-    """Words end at spaces outside quotes and brackets, and a comment ends the line."""
-    return list(_split(line))
-
-
-def _split(line: str) -> Iterator[str]:
-    word, awaited = "", list[str]()
+    """Split a line at the spaces outside quotes and brackets. A comment ends the line."""
+    words = [""]
+    awaited: list[str] = []
     for character in line:
+        is_quoted = awaited and awaited[-1] in "'\""
         if awaited and character == awaited[-1]:
             awaited.pop()
-        elif character in _CLOSING and not (awaited and awaited[-1] in "'\""):
+        elif character in _CLOSING and not is_quoted:
             awaited.append(_CLOSING[character])
-        elif not awaited and character == "#" and not word:
-            return
+        elif not awaited and character == "#" and not words[-1]:
+            break
         elif not awaited and character.isspace():
-            yield from [word] if word else []
-            word = ""
+            words.append("")
             continue
-        word += character
+        words[-1] += character
     if awaited:
-        raise UsageError(f"The magic's line lacks a closing {awaited[-1]} in: {word}")
-    yield from [word] if word else []
+        raise UsageError(f"The magic's line lacks a closing {awaited[-1]} in: {words[-1]}")
+    return [word for word in words if word]
 
 
 def expand(word: str, namespace: Mapping[str, Any]) -> str:
@@ -44,11 +41,11 @@ def expand(word: str, namespace: Mapping[str, Any]) -> str:
     What is filled in stays one word, whatever it holds.
     """
 
-    def fill(found: re.Match[str]) -> str:
-        source = found[1] or found[2]
+    def fill(match: re.Match[str]) -> str:
+        source = match[1] or match[2]
         if not source:
-            return found[0][0]
-        if found[0][0] == "$" and source not in namespace and source in os.environ:
+            return match[0][0]  # $$, {{ and }} stand for one such character.
+        if match[0][0] == "$" and source not in namespace and source in os.environ:
             return os.environ[source]
         value = evaluate(source, namespace)
         return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else str(value)

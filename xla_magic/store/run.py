@@ -144,7 +144,7 @@ class Run:
         self.shown: list[tuple[int, dict[str, str]]] = []
         self.unshown = 0
         """How many rich outputs were too many to hold."""
-        self.unread: collections.deque[tuple[Rank, bytes]] = collections.deque()
+        self.unread: collections.deque[tuple[Attempt, Rank, bytes]] = collections.deque()
         """Output that no view has streamed yet. Beyond a bound, the oldest is dropped."""
         self.unread_size = 0
         self.has_gap = False
@@ -288,10 +288,10 @@ class Run:
         match event:
             case events.Output(data):
                 rank.screen.feed(data, moment)
-                self.unread.append((rank, data))
+                self.unread.append((attempt, rank, data))
                 self.unread_size += len(data)
                 while self.unread_size > _MOST_UNREAD:
-                    self.unread_size -= len(self.unread.popleft()[1])
+                    self.unread_size -= len(self.unread.popleft()[-1])
                     self.has_gap = True
             case events.RankChanged(state, host, error):
                 rank.error = error or rank.error

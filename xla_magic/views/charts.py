@@ -1,4 +1,8 @@
-"""Draws curves, at a cost that does not grow with their length, and groups them into charts."""
+"""Draws curves, at a cost that does not grow with their length, and groups them into charts.
+
+A trace is one curve in one chart. Its slots are summed up in at most 90 spans (see store/curves),
+and only the lowest and the highest point of each span is drawn, so that no spike is lost.
+"""
 
 from __future__ import annotations
 
@@ -8,45 +12,47 @@ import itertools
 import math
 import re
 import urllib.parse
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from xla_magic import phrases
 from xla_magic.protocol.events import RankState
 from xla_magic.store.curves import Curve, Span
 from xla_magic.store.run import Attempt
-from xla_magic.views import styles
-from xla_magic.views.markup import escape
+from xla_magic.views import markup
+from xla_magic.views.markup import div, escape, span
 from xla_magic.views.readings import number
-from xla_magic.views.styles import div, span
 
 _WIDTH, _HEIGHT = 330, 132
 _LEFT, _RIGHT, _TOP, _BOTTOM = 66, 322, 8, 114
-_SPANS, _HOVERS, _SPARKS = 90, 34, 40
+_SPANS = 90
+_SPARKS = 40
+_STRIP_WIDTH = 7
 _SPARK = "▁▂▃▄▅▆▇█"
-_MOST_CHARTS, _MOST_LINES, _MOST_IN_ALL = 8, 10, 32
-_HELD_OUT = re.compile(
-    r"^(val|valid|validation|eval|test)[_/ .]|[_/ .](val|valid|validation|test)$"
-)
+_MOST_CHARTS = 8
+_MOST_ATTEMPTS = 10
+_MOST_TRACES = 32
+_FINISHED = (RankState.DONE, RankState.FAILED, RankState.STOPPED)
+_HELD_OUT = re.compile(r"^(val(id|idation)?|eval|test)[_/ .]|[_/ .](val(id|idation)?|test)$")
 _TRAINING = re.compile(r"^train(ing)?[_/ .]|[_/ .](train|step)$")
 
 Labelled = Sequence[tuple[str, Attempt]]
-"""With empty labels, it is one attempt alone."""
+"""Attempts with their labels. One that is charted alone has an empty label."""
 
 
 @dataclass
-class Line:
+class Trace:
     label: str
     curve: Curve
     end: int
     """How many slots to draw."""
     axis: str
     colour: str
-    most: int = _SPANS
+    most_spans: int = _SPANS
 
     @functools.cached_property
     def spans(self) -> list[Span]:
-        return self.curve.spans(self.end, self.most)
+        return self.curve.spans(self.end, self.most_spans)
 
     @functools.cached_property
     def whole(self) -> Span:
@@ -54,217 +60,225 @@ class Line:
 
     @functools.cached_property
     def slots(self) -> list[int]:
-        """Each part's extremes, so that no spike is lost."""
-        extremes = (slot for own in self.spans for slot in (own.lowest, own.highest) if slot >= 0)
-        ends = (slot for slot in (0, self.end - 1) if math.isfinite(self.curve.means[slot]))
-        return sorted({*extremes, *ends})
+        """The slots to draw: both ends, and the extremes of each span."""
+        slots = {slot for slot in (0, self.end - 1) if math.isfinite(self.curve.means[slot])}
+        for part in self.spans:
+            slots |= {part.lowest, part.highest}
+        return sorted(slots - {-1})
 
     def x(self, slot: int) -> float:
         return self.curve.x(slot, self.axis)
 
+    def value(self, slot: int) -> str:
+        return number(float(f"{self.curve.means[slot]:.10g}"))  # A mean of 3s may be 2.999...
+
     def reading(self, slot: int) -> str:
-        value = float(f"{self.curve.means[slot]:.10g}")
-        return f"{number(value)} at {self.axis.removeprefix('optimizer ')} {number(self.x(slot))}"
+        axis = self.axis.removeprefix("optimizer ")
+        return f"{self.value(slot)} at {axis} {number(self.x(slot))}"
+
+    def summary(self) -> str:
+        whole = self.whole
+        parts = []
+        if whole.lowest >= 0:
+            parts += [f"min {self.reading(whole.lowest)}", f"max {self.reading(whole.highest)}"]
+            of_means = [number(self.curve.means[slot]) for slot in (whole.lowest, whole.highest)]
+            of_ranks = [number(whole.floor), number(whole.ceiling)]
+            if of_ranks != of_means and not self.label:
+                parts.append(f"single ranks {' to '.join(of_ranks)}")
+        if whole.not_finite:
+            parts.append(f"{whole.not_finite:,} NaN or infinite")
+        return " · ".join(parts)
 
 
-def figure(name: str, lines: Sequence[Line], *, is_live: bool) -> str:
-    """The first line is the chart's own. It is marked, and has the band from rank to rank."""
-    is_alone = not lines[0].label
-    for line in lines:
-        line.most = max(_SPANS * 2 // (len(lines) + 1), 12)
-    scale = _Scale(lines, has_band=is_alone)
-    drawing, hovers = _svg(lines, scale, is_alone), _hovers(lines, scale)
-    size = f"position:relative;width:{_WIDTH}px;height:{_HEIGHT}px"
-    if is_live:
-        plot = div("plot", drawing + hovers, size)
-    else:
-        url = urllib.parse.quote(drawing, safe=" <>=/:,.-")
-        plot = div("plot", hovers, f"{size};background-image:url('data:image/svg+xml,{url}')")
-    last = lines[0].curve.means[lines[0].end - 1]
-    now = number(float(f"{last:.10g}")) * is_alone
-    heading = f"{escape(phrases.shortened(name, 200))} <b>{now}</b>"
-    captions = [_caption(line, is_live) for line in lines[:12]]
-    return div("figure", div("", heading, "overflow-wrap:anywhere") + plot + "".join(captions))
+def traces_by_name(attempts: Labelled) -> dict[str, list[Trace]]:
+    """Give the traces of each metric. Where their axes differ, all get one that they share."""
+    by_name: dict[str, list[Trace]] = {}
+    for (label, attempt), colour in zip(attempts[-_MOST_ATTEMPTS:], markup.PALETTE, strict=False):
+        finished = {rank.number for rank in attempt.ranks if rank.state in _FINISHED}
+        for name, curve in attempt.curves.items():
+            if end := curve.settled(finished):
+                by_name.setdefault(name, []).append(Trace(label, curve, end, curve.axis, colour))
+    for traces in by_name.values():
+        if len({trace.axis for trace in traces}) > 1:
+            has_steps = all(trace.curve.steps[-1] for trace in traces)
+            for trace in traces:
+                trace.axis = "optimizer step" if has_steps else "point"
+    return by_name
 
 
-def summary(line: Line) -> str:
-    whole, curve = line.whole, line.curve
-    parts = []
-    if whole.lowest >= 0:
-        parts += [f"min {line.reading(whole.lowest)}", f"max {line.reading(whole.highest)}"]
-        low, high = curve.means[whole.lowest], curve.means[whole.highest]
-        if (number(whole.floor), number(whole.ceiling)) != (
-            number(low),
-            number(high),
-        ) and not line.label:
-            parts.append(f"single ranks {number(whole.floor)} to {number(whole.ceiling)}")
-    if whole.not_finite:
-        parts.append(f"{whole.not_finite:,} NaN or infinite")
-    return " · ".join(parts)
-
-
-def _caption(line: Line, is_live: bool) -> str:
-    """Where styles are dropped, a row of blocks stands in for the drawing."""
-    label = span("", f"● {escape(line.label)}: ", f"color:{line.colour}") * bool(line.label)
-    return div("small", label + span("faint", summary(line)) + ("" if is_live else _sparks(line)))
-
-
-def _sparks(line: Line) -> str:
-    if line.whole.lowest < 0:
+def section(attempts: Labelled, *, is_live: bool) -> str:
+    by_name = traces_by_name(attempts)
+    if not by_name:
         return ""
-    means, spans = line.curve.means, line.curve.spans(line.end, _SPARKS)
-    low, high = means[line.whole.lowest], means[line.whole.highest]
-    shares = [_share(means[own.highest], low, high) if own.highest >= 0 else None for own in spans]
-    return span("plain", " " + "".join("·" if s is None else _SPARK[round(s * 7)] for s in shares))
+    most = min(_MOST_CHARTS, _MOST_TRACES // len(attempts[-_MOST_ATTEMPTS:]))
+    names = list(by_name)
+    html = "".join(
+        _figure(name, by_name[name] + _held_out(name, by_name), is_live) for name in names[:most]
+    )
+    if rest := names[most:]:
+        listed = escape(phrases.shortened(", ".join(rest), 400))
+        html += div("faint", f"{len(rest):,} more in Run.history(): {listed}")
+    if len(attempts) > _MOST_ATTEMPTS:
+        html += div("faint", f"The curves are those of the last {_MOST_ATTEMPTS}.")
+    return div("part charts", html)
+
+
+def as_text(attempts: Labelled) -> Iterator[str]:
+    for name, traces in list(traces_by_name(attempts).items())[:_MOST_CHARTS]:
+        for trace in traces:
+            if trace.end > 1:
+                yield f"  {phrases.joined(', ', name[:80], trace.label)}: {trace.summary()}"
+
+
+def _held_out(name: str, by_name: dict[str, list[Trace]]) -> list[Trace]:
+    """Give the traces to draw with a training metric, such as val_loss with loss, on its axis."""
+    main = by_name[name][0]
+    if main.label or _HELD_OUT.search(name):
+        return []
+    stem = _TRAINING.sub("", name)
+    names = [
+        other for other in filter(_HELD_OUT.search, by_name) if _HELD_OUT.sub("", other) == stem
+    ]
+    traces = []
+    for other, colour in zip(names[:3], markup.PALETTE[1:], strict=False):
+        trace = by_name[other][0]
+        if trace.axis == main.axis or (main.axis.endswith("step") and trace.curve.steps[-1]):
+            traces.append(replace(trace, label=other, axis=main.axis, colour=colour))
+    return traces
+
+
+def _figure(name: str, traces: Sequence[Trace], is_live: bool) -> str:
+    """Write a chart. An untrusted notebook drops svg tags, so a saved one is a background image."""
+    most_spans = max(_SPANS * 2 // (len(traces) + 1), 12)
+    plot = _Plot([replace(trace, most_spans=most_spans) for trace in traces])
+    size = f"position:relative;width:{_WIDTH}px;height:{_HEIGHT}px"
+    last = "" if traces[0].label else traces[0].value(traces[0].end - 1)
+    html = div(
+        "", f"{escape(phrases.shortened(name, 200))} <b>{last}</b>", "overflow-wrap:anywhere"
+    )
+    if is_live:
+        html += div("plot", plot.svg() + plot.hovers(), size)
+    else:
+        url = urllib.parse.quote(plot.svg(), safe=" <>=/:,.-")
+        html += div(
+            "plot", plot.hovers(), f"{size};background-image:url('data:image/svg+xml,{url}')"
+        )
+    for trace in plot.traces:
+        caption = span("faint", trace.summary())
+        if trace.label:
+            caption = span("", f"● {escape(trace.label)}: ", f"color:{trace.colour}") + caption
+        html += div("small", caption if is_live else caption + _sparks(trace))
+    return div("figure", html)
+
+
+def _sparks(trace: Trace) -> str:
+    """Write the row of blocks that stands in for the drawing where an export drops all styles."""
+    if trace.whole.lowest < 0:
+        return ""
+    means = trace.curve.means
+    bounds = means[trace.whole.lowest], means[trace.whole.highest]
+    blocks = " "
+    for part in trace.curve.spans(trace.end, _SPARKS):
+        is_finite = part.highest >= 0
+        blocks += _SPARK[round(_share(means[part.highest], *bounds) * 7)] if is_finite else "·"
+    return span("plain", blocks)
 
 
 def _share(value: float, low: float, high: float) -> float:
-    """In halves, which cannot overflow."""
+    """Place a value between two bounds, from 0 to 1. It works in halves, which cannot overflow."""
     whole = high / 2 - low / 2
     return min(max((value / 2 - low / 2) / whole, 0), 1) if whole else 0.5
 
 
-class _Scale:
-    def __init__(self, lines: Sequence[Line], *, has_band: bool) -> None:
-        values = [line.curve.means[slot] for line in lines for slot in line.slots]
-        own = lines[0].whole
-        values += [bound for bound in (own.floor, own.ceiling) if has_band and math.isfinite(bound)]
-        self.low, self.high = min(values, default=0), max(values, default=0)
-        self.first = min(line.x(0) for line in lines)
-        self.last = max(line.x(line.end - 1) for line in lines)
-
-    def across(self, x: float) -> float:
-        return _LEFT + _share(x, self.first, self.last) * (_RIGHT - _LEFT)
-
-    def down(self, value: float) -> float:
-        return _BOTTOM - _share(value, self.low, self.high) * (_BOTTOM - _TOP)
-
-    def point(self, x: float, value: float) -> str:
-        return f"{self.across(x):.0f} {self.down(value):.1f}"
+def _stroke(commands: str, colour: str, width: float) -> str:
+    return f'<path d="{commands}" stroke="{colour}" stroke-width="{width}"/>' if commands else ""
 
 
-def _svg(lines: Sequence[Line], scale: _Scale, has_band: bool) -> str:
-    parts = [_axes(scale, lines[0].axis)]
-    if has_band and (banded := [own for own in lines[0].spans if own.floor <= own.ceiling]):
-        xs = [lines[0].x(own.first) for own in banded]
-        edge = [scale.point(x, own.ceiling) for x, own in zip(xs, banded, strict=True)]
-        edge += [scale.point(x, own.floor) for x, own in zip(xs, banded, strict=True)][::-1]
-        parts.append(f'<path d="M{"L".join(edge)}z" fill="{lines[0].colour}" opacity=".16"/>')
-    for line in lines:
-        means = line.curve.means
-        path = "L".join(scale.point(line.x(slot), means[slot]) for slot in line.slots)
-        gaps = (scale.across(line.x(own.first)) for own in line.spans if own.not_finite)
-        marks = (line.whole.lowest, line.whole.highest) if line.slots else ()
-        dots = "".join(f"M{scale.point(line.x(slot), means[slot])}h0" for slot in marks)
-        for commands, colour, width in (
-            ("".join(f"M{x:.0f} {_BOTTOM}v-9" for x in gaps), styles.RED, 3),
-            (path and f"M{path}", line.colour, 1.7),
-            (dots, line.colour, 7),
-        ):
-            parts += [f'<path d="{commands}" stroke="{colour}" stroke-width="{width}"/>'] * bool(
-                commands
-            )
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" fill="none" '
-        f'stroke-linecap="round" stroke-linejoin="round" font-size="10" font-family="sans-serif">'
-        f"{''.join(parts)}</svg>"
-    )
+class _Plot:
+    """Traces on one scale. If the first has no label, it has a band that spans the single ranks."""
 
+    def __init__(self, traces: Sequence[Trace]) -> None:
+        self.traces = traces
+        values = [trace.curve.means[slot] for trace in traces for slot in trace.slots]
+        if not traces[0].label:
+            values += filter(math.isfinite, (traces[0].whole.floor, traces[0].whole.ceiling))
+        self._low = min(values, default=0)
+        self._high = max(values, default=0)
+        self._first = min(trace.x(0) for trace in traces)
+        self._last = max(trace.x(trace.end - 1) for trace in traces)
 
-def _axes(scale: _Scale, axis: str) -> str:
-    levels = dict.fromkeys((scale.low, scale.low / 2 + scale.high / 2, scale.high))
-    grid = "".join(f"M{_LEFT} {scale.down(own):.1f}H{_RIGHT}" for own in levels)
-    texts = [(_LEFT - 6, scale.down(own) + 3, "end", f"{own:.4g}") for own in levels]
-    texts += [
-        (_LEFT, _HEIGHT - 4, "start", number(scale.first)),
-        ((_LEFT + _RIGHT) // 2, _HEIGHT - 4, "middle", axis),
-        (_RIGHT, _HEIGHT - 4, "end", number(scale.last)),
-    ]
-    labels = (
-        f'<text x="{x}" y="{y:.0f}" text-anchor="{at}">{text}</text>' for x, y, at, text in texts
-    )
-    grey = styles.GREY
-    return f'<path d="{grid}" stroke="{grey}" opacity=".3"/><g fill="{grey}">{"".join(labels)}</g>'
+    def svg(self) -> str:
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" '
+            'fill="none" stroke-linecap="round" stroke-linejoin="round" font-size="10" '
+            f'font-family="sans-serif">{self._axes()}{self._band()}'
+            f"{''.join(map(self._paths, self.traces))}</svg>"
+        )
 
+    def hovers(self) -> str:
+        """Write upright strips, whose titles give the values of the points nearest to them."""
+        drawn = [trace for trace in self.traces[:8] if trace.slots]
+        places = [[self._across(trace.x(slot)) for slot in trace.slots] for trace in drawn]
+        strips: list[tuple[int, str]] = []
+        for left in range(_LEFT, _RIGHT, _STRIP_WIDTH):
+            texts = []
+            for trace, xs in zip(drawn, places, strict=True):
+                slot = trace.slots[_nearest(xs, left + _STRIP_WIDTH / 2)]
+                texts.append(f"{trace.label[:24]} {trace.reading(slot)}".strip())
+            title = escape("\n".join(texts))
+            if not strips or strips[-1][1] != title:
+                strips.append((left, title))
+        html = ""
+        for (left, title), (right, _) in itertools.pairwise([*strips, (_WIDTH, "")]):
+            style = f"position:absolute;top:0;height:100%;left:{left}px;width:{right - left}px"
+            html += f'<div class="xm-at" title="{title}" style="{style}"></div>'
+        return html
 
-def _hovers(lines: Sequence[Line], scale: _Scale) -> str:
-    """Strips whose titles give the values of the points nearest to them."""
-    places = [[scale.across(line.x(slot)) for slot in line.slots] for line in lines[:8]]
-    strips: list[tuple[int, str]] = []
-    width = (_RIGHT - _LEFT) // _HOVERS
-    for left in range(_LEFT, _RIGHT, width):
+    def _across(self, x: float) -> float:
+        return _LEFT + _share(x, self._first, self._last) * (_RIGHT - _LEFT)
+
+    def _down(self, value: float) -> float:
+        return _BOTTOM - _share(value, self._low, self._high) * (_BOTTOM - _TOP)
+
+    def _point(self, x: float, value: float) -> str:
+        return f"{self._across(x):.0f} {self._down(value):.1f}"
+
+    def _axes(self) -> str:
+        grid = labels = ""
         texts = []
-        for line, xs in zip(lines, places, strict=False):
-            middle = left + width / 2
-            after = bisect.bisect(xs, middle)
-            near = range(max(after - 1, 0), min(after + 1, len(xs)))
-            if near:
-                slot = line.slots[min(near, key=lambda n, xs=xs, at=middle: abs(xs[n] - at))]  # type: ignore[misc]
-                texts.append(f"{line.label[:24]} {line.reading(slot)}".strip())
-        if not strips or strips[-1][1] != "\n".join(texts):
-            strips.append((left, "\n".join(texts)))
-    ends = [*(left for left, _ in strips[1:]), _WIDTH]
-    return "".join(
-        f'<div class="xm-at" title="{escape(text)}" style="position:absolute;top:0;height:100%;'
-        f'left:{left}px;width:{end - left}px"></div>'
-        for (left, text), end in zip(strips, ends, strict=True)
-    )
+        for level in dict.fromkeys((self._low, self._low / 2 + self._high / 2, self._high)):
+            grid += f"M{_LEFT} {self._down(level):.1f}H{_RIGHT}"
+            texts.append((_LEFT - 6, self._down(level) + 3, "end", f"{level:.4g}"))
+        texts.append((_LEFT, _HEIGHT - 4, "start", number(self._first)))
+        texts.append(((_LEFT + _RIGHT) // 2, _HEIGHT - 4, "middle", self.traces[0].axis))
+        texts.append((_RIGHT, _HEIGHT - 4, "end", number(self._last)))
+        for x, y, anchor, text in texts:
+            labels += f'<text x="{x}" y="{y:.0f}" text-anchor="{anchor}">{text}</text>'
+        grey = markup.GREY
+        return f'<path d="{grid}" stroke="{grey}" opacity=".3"/><g fill="{grey}">{labels}</g>'
+
+    def _band(self) -> str:
+        trace = self.traces[0]
+        parts = [part for part in trace.spans if part.floor <= part.ceiling]
+        if trace.label or not parts:
+            return ""
+        edge = [self._point(trace.x(part.first), part.ceiling) for part in parts]
+        edge += [self._point(trace.x(part.first), part.floor) for part in reversed(parts)]
+        return f'<path d="M{"L".join(edge)}z" fill="{trace.colour}" opacity=".16"/>'
+
+    def _paths(self, trace: Trace) -> str:
+        """Draw red marks where values are not finite, the line, and dots at its extremes."""
+        gaps = [self._across(trace.x(part.first)) for part in trace.spans if part.not_finite]
+        svg = _stroke("".join(f"M{x:.0f} {_BOTTOM}v-9" for x in gaps), markup.RED, 3)
+        points = {slot: self._point(trace.x(slot), trace.curve.means[slot]) for slot in trace.slots}
+        if points:
+            dots = f"M{points[trace.whole.lowest]}h0M{points[trace.whole.highest]}h0"
+            svg += _stroke("M" + "L".join(points.values()), trace.colour, 1.7)
+            svg += _stroke(dots, trace.colour, 7)
+        return svg
 
 
-def lines_by_name(attempts: Labelled) -> dict[str, list[Line]]:
-    found: dict[str, list[Line]] = {}
-    for (label, attempt), colour in zip(attempts[-_MOST_LINES:], itertools.cycle(styles.PALETTE)):
-        over = (RankState.DONE, RankState.FAILED, RankState.STOPPED)
-        finished = {rank.number for rank in attempt.ranks if rank.state in over}
-        for name, curve in attempt.curves.items():
-            if end := curve.settled(finished):
-                found.setdefault(name, []).append(Line(label, curve, end, curve.axis, colour))
-    for lines in found.values():
-        if len({line.axis for line in lines}) > 1:
-            for line in lines:
-                line.axis = (
-                    "optimizer step" if all(own.curve.steps[-1] for own in lines) else "point"
-                )
-    return found
-
-
-def section(attempts: Labelled, *, is_live: bool) -> str:
-    found = lines_by_name(attempts)
-    most = min(_MOST_CHARTS, max(_MOST_IN_ALL // max(len(attempts[-_MOST_LINES:]), 1), 2))
-    names = list(found)
-    parts = [
-        figure(name, [*found[name], *_twins(name, found)], is_live=is_live) for name in names[:most]
-    ]
-    if rest := names[most:]:
-        listed = escape(phrases.shortened(", ".join(rest), 400))
-        parts.append(styles.div("faint", f"{len(rest):,} more in Run.history(): {listed}"))
-    if len(attempts) > _MOST_LINES and names:
-        parts.append(styles.div("faint", f"The curves are those of the last {_MOST_LINES}."))
-    return styles.div("part charts", "".join(parts)) if names else ""
-
-
-def as_text(attempts: Labelled) -> list[str]:
-    found = itertools.islice(lines_by_name(attempts).items(), _MOST_CHARTS)
-    return [
-        f"  {name[:80]}{f', {line.label}' * bool(line.label)}: {summary(line)}"
-        for name, lines in found
-        for line in lines
-        if line.end > 1
-    ]
-
-
-def _twins(name: str, found: dict[str, list[Line]]) -> list[Line]:
-    """Such as val_loss for loss, on the axis of the latter."""
-    own = found[name][0]
-    if own.label or _HELD_OUT.search(name):
-        return []
-    twins = [
-        (other, lines[0])
-        for other, lines in found.items()
-        if _HELD_OUT.search(other) and _HELD_OUT.sub("", other) == _TRAINING.sub("", name)
-    ]
-    return [
-        Line(other, line.curve, line.end, own.axis, colour)
-        for (other, line), colour in zip(twins[:3], styles.PALETTE[1:], strict=False)
-        if line.axis == own.axis or (own.axis.endswith("step") and line.curve.steps[-1])
-    ]
+def _nearest(ordered: list[float], value: float) -> int:
+    after = bisect.bisect(ordered, value)
+    neighbours = range(max(after - 1, 0), min(after + 1, len(ordered)))
+    return min(neighbours, key=lambda index: abs(ordered[index] - value))

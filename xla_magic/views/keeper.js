@@ -71,7 +71,7 @@ window.xlaMagicKeeper ??= (() => {
   new MutationObserver(changes => {
     for (const node of changes.flatMap(change => [...change.addedNodes]))
       if (node.nodeType === 1)
-        [node, ...node.querySelectorAll("[data-keep]")].filter(own => own.dataset?.keep).forEach(restore);
+        [node, ...node.querySelectorAll("[data-keep]")].filter(part => part.dataset?.keep).forEach(restore);
   }).observe(document.body, {childList: true, subtree: true});
   return true;
 })();

@@ -6,7 +6,6 @@ the user's choice, so they are never redrawn.
 
 from __future__ import annotations
 
-import abc
 import functools
 import os
 import re
@@ -16,42 +15,42 @@ from importlib import resources
 from typing import Any
 
 from xla_magic import system
-from xla_magic.store.run import Attempt, Run
+from xla_magic.store.run import Attempt, Rank, Run
 from xla_magic.views import dashboard, logs
 from xla_magic.views.rich import RichOutputs
 
 _SECONDS_A_FRAME = 0.5
-_NOTHING = {"text/html": "", "text/plain": ""}
+_BOX = '<div class="xm-scroll xm-box">{}</div>'
 
 
-class LiveViewer(abc.ABC):
+class LiveViewer:
+    """Shows the logs as plain HTML. Its outputs are the card and the parts script, style, logs."""
+
     def __init__(self, run: Run, *, delay: float = 0, shows_rich: bool = True) -> None:
         self._run = run
         self._key = f"xm{os.urandom(6).hex()}"
         self._rich = RichOutputs(run) if shows_rich else None
         self._due = time.monotonic() + delay
         self._is_open = False
-        self._log_sizes: list[tuple[int, int]] | None = None
+        self._log_sizes: list[tuple[Rank, int]] = []
         self._finished: dict[Attempt, str] = {}
 
     def refresh(self, *, at_once: bool = False) -> None:
-        began, run, key = time.monotonic(), self._run, self._key
+        began = time.monotonic()
         if began < self._due and not at_once:
             return
         used = time.thread_time()
+        run = self._run
         with run.lock:
-            card = {"text/html": dashboard.overview(run, key=key)}
+            card = {"text/html": dashboard.overview(run, key=self._key)}
             card["text/plain"] = f"Run {run.id}: {run.state}"
-            panes = self._new_panes()
-        _display(card, key, update=self._is_open)
-        if not self._is_open:
+        _display(card, self._key, update=self._is_open)
+        if self._is_open:
+            self._update_logs()
+        else:
             self._is_open = True
-            _display(
-                {"application/javascript": _read("keeper.js"), "text/plain": ""}, f"{key}-script"
-            )
-            self._open(logs.tabs(run, key), panes or "")
-        elif panes is not None:
-            self._update(panes)
+            self._show("script", {"application/javascript": _read("keeper.js")})
+            self._open(logs.tabs(run, self._key), self._panes())
         if self._rich:
             self._rich.publish(2)
         # Drawing takes at most a twentieth of the kernel's time, and less on a small machine.
@@ -60,89 +59,82 @@ class LiveViewer(abc.ABC):
         self._due = began + min(pause, 5)
 
     def close(self) -> None:
-        """If the run goes on, what is left is a snapshot that says so."""
-        key = self._key
+        """Leave a card that needs no kernel. If the run goes on, it says that it is a snapshot."""
+        key = self._key if self._is_open else ""
         if self._is_open:
-            with self._run.lock:
-                panes = self._new_panes()
-            if panes is not None:
-                self._update(panes)
-        bundle = dashboard.saved(self._run, with_report=self._rich is None, key=key * self._is_open)
-        _display(bundle, key if self._is_open else None, update=self._is_open)
+            self._update_logs()  # keeper.js copies the log that someone is reading.
+        bundle = dashboard.saved(self._run, with_report=self._rich is None, key=key)
+        _display(bundle, key or None, update=self._is_open)
         if self._is_open:
             for part in ("script", "style", "logs"):
-                _display(_NOTHING, f"{key}-{part}", update=True)
-            self._take_down()
+                self._show(part, {"text/html": ""}, update=True)
         if self._rich:
             self._rich.close()
 
-    def _new_panes(self) -> str | None:
-        sizes = [(id(rank), rank.screen.size) for rank in self._run.ranks]
-        before, self._log_sizes = self._log_sizes, sizes
-        return None if sizes == before else logs.panes(self._run, self._key, self._finished)
+    def _sizes(self) -> list[tuple[Rank, int]]:
+        return [(rank, rank.screen.size) for rank in self._run.ranks]
 
-    @abc.abstractmethod
+    def _panes(self) -> str:
+        with self._run.lock:
+            self._log_sizes = self._sizes()
+            return logs.panes(self._run, self._key, self._finished)
+
+    def _update_logs(self) -> None:
+        if self._sizes() != self._log_sizes:
+            self._replace(self._panes())
+
     def _open(self, tabs: str, panes: str) -> None:
-        """Display the parts `style` and `logs`."""
+        self._show("style", {"text/html": _style() + tabs})
+        self._show("logs", {"text/html": _BOX.format(panes)})
 
-    @abc.abstractmethod
-    def _update(self, panes: str) -> None: ...
+    def _replace(self, panes: str) -> None:
+        self._show("logs", {"text/html": _BOX.format(panes)}, update=True)
 
-    def _take_down(self) -> None:  # noqa: B027
-        """After the parts have been emptied."""
+    def _show(self, part: str, bundle: dict[str, Any], *, update: bool = False) -> None:
+        _display({"text/plain": "", **bundle}, f"{self._key}-{part}", update=update)
 
 
 class WidgetViewer(LiveViewer):
+    """Shows the logs as a widget."""
+
     on_stop: Callable[[], None] | None = None
-    """Gives the dashboard a Stop button. A button works only while no cell runs."""
-    _panes: Any = None
+    """If set, the dashboard has a Stop button. A button works only while no cell runs."""
+    _log: Any = None
     _widgets: Sequence[Any] = ()
     """An interrupt may come before these are made."""
+
+    def close(self) -> None:
+        super().close()
+        for widget in self._widgets:
+            for part in filter(None, (widget, widget.layout, getattr(widget, "style", None))):
+                part.close()
 
     def _open(self, tabs: str, panes: str) -> None:
         import ipywidgets
 
         kinds = ["xm-bare", "xm-scroll", "xm-box", "xm-sticky"]
-        self._panes = ipywidgets.HTML(panes, _dom_classes=kinds)
-        children = [ipywidgets.HTML(tabs, _dom_classes=["xm-bare"]), self._panes]
+        self._log = ipywidgets.HTML(panes, _dom_classes=kinds)
+        children = [ipywidgets.HTML(tabs, _dom_classes=["xm-bare"]), self._log]
         if self.on_stop:
             children.append(ipywidgets.Button(description="Stop", tooltip="Stop this run"))
             children[-1].on_click(self._stop)
         box = ipywidgets.VBox(children)
         self._widgets = [box, *children]
         view = {"version_major": 2, "version_minor": 0, "model_id": box.model_id}
-        waiting = f"Run {self._run.id}. If no log appears here, use --display html."
-        style = f'{_style()}<div class="xm-before-widget"></div>'
-        _display({"text/html": style, "text/plain": ""}, f"{self._key}-style")
-        bundle = {"application/vnd.jupyter.widget-view+json": view, "text/plain": waiting}
-        _display(bundle, f"{self._key}-logs")
+        hint = f"Run {self._run.id}. If no log appears here, use --display html."
+        self._show("style", {"text/html": f'{_style()}<div class="xm-before-widget"></div>'})
+        self._show("logs", {"application/vnd.jupyter.widget-view+json": view, "text/plain": hint})
+
+    def _replace(self, panes: str) -> None:
+        if self._log is not None:
+            self._log.value = panes
 
     def _stop(self, button: Any) -> None:
-        """Once only, since a second request would cut the ranks' grace short."""
-        on_stop, self.on_stop = self.on_stop, None
-        button.description, button.disabled = "Stopping", True
-        if on_stop:
-            on_stop()
-
-    def _update(self, panes: str) -> None:
-        if self._panes is not None:
-            self._panes.value = panes
-
-    def _take_down(self) -> None:
-        for widget in self._widgets:
-            for part in (widget, widget.layout, getattr(widget, "style", None)):
-                if part is not None:
-                    part.close()
-
-
-class HtmlViewer(LiveViewer):
-    def _open(self, tabs: str, panes: str) -> None:
-        _display({"text/html": _style() + tabs, "text/plain": ""}, f"{self._key}-style")
-        self._update(panes, is_first=True)
-
-    def _update(self, panes: str, *, is_first: bool = False) -> None:
-        bundle = {"text/html": f'<div class="xm-scroll xm-box">{panes}</div>', "text/plain": ""}
-        _display(bundle, f"{self._key}-logs", update=not is_first)
+        # A second request would cut the ranks' grace short.
+        if self.on_stop and not button.disabled:
+            button.disabled = True
+            button.description = "Stopping"
+            self.on_stop()
 
 
 @functools.cache

@@ -12,6 +12,7 @@ import operator
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from xla_magic import phrases
 from xla_magic.errors import UsageError
@@ -19,12 +20,12 @@ from xla_magic.protocol.events import RankState
 from xla_magic.store.run import Attempt, Rank, Run
 from xla_magic.store.screen import Line, plain_lines
 from xla_magic.views import markup, readings
-from xla_magic.views.styles import div, span, tag
+from xla_magic.views.markup import div, escape, span, tag
+from xla_magic.views.readings import MOST_ITEMS
 
 _LIVE_BYTES = 160_000
 _MERGED_BYTES = 50_000
 _MERGED_LINES = 600
-_MOST_ITEMS = 40
 _BYTES_A_LINE = 32
 _SECONDS_ALIKE = 2.0
 """Equal lines that lie further apart are two events."""
@@ -37,27 +38,36 @@ class Merged:
     line: Line
     ranks: list[int]
     place: float = 0
-    """It rises along each rank's lines."""
+    """Where it stands among the merged lines. Each rank's lines have rising places."""
 
 
 def merge(logs: Iterable[tuple[int, Sequence[Line]]]) -> list[Merged]:
-    """Each rank's lines keep their order."""
+    """Merge the logs of ranks by time, with equal lines given once. Each rank keeps its order.
+
+    The ranks are taken one by one. A line that an earlier rank has too joins that rank's entry.
+    The lines since the last such one are spread out between the places of those two entries.
+    """
     by_text: dict[str, list[Merged]] = collections.defaultdict(list)
     end = 0.0
     for rank, lines in logs:
-        reached, own, new = 0.0, list[Merged](), list[Merged]()
+        reached = 0.0
+        unplaced: list[Merged] = []
+        placed: list[Merged] = []
         for line in lines:
-            twin = _twin(by_text.get(line.text, []), line, reached)
+            twin = _twin(by_text[line.text], line, reached)
             if twin is None:
-                own.append(Merged(line, [rank]))
+                unplaced.append(Merged(line, [rank]))
                 continue
             twin.ranks.append(rank)
-            new += _spread(own, reached, twin.place)
-            reached, own = twin.place, []
-        new += _spread(own, end, end := end + len(own) + 1)
-        for entry in new:
+            placed += _spread(unplaced, reached, twin.place)
+            reached = twin.place
+            unplaced = []
+        placed += _spread(unplaced, end, end + len(unplaced) + 1)
+        end += len(unplaced) + 1
+        for entry in placed:
             bisect.insort(by_text[entry.line.text], entry, key=_PLACE)
     merged = sorted((entry for same in by_text.values() for entry in same), key=_PLACE)
+    # No line may count as earlier than one that came before it in a rank's log.
     latest: dict[int, float] = {}
     moments = {}
     for entry in merged:
@@ -67,13 +77,12 @@ def merge(logs: Iterable[tuple[int, Sequence[Line]]]) -> list[Merged]:
 
 
 def _twin(same: list[Merged], line: Line, reached: float) -> Merged | None:
+    """Find the first entry after the place `reached` that was written at about the same time."""
     start = bisect.bisect(same, reached, key=_PLACE)
-    near = (
-        other
-        for other in same[start : start + 32]
-        if abs(other.line.time - line.time) <= _SECONDS_ALIKE
-    )
-    return next(near, None)
+    for entry in same[start : start + 32]:
+        if abs(entry.line.time - line.time) <= _SECONDS_ALIKE:
+            return entry
+    return None
 
 
 def _spread(entries: list[Merged], after: float, before: float) -> list[Merged]:
@@ -83,40 +92,47 @@ def _spread(entries: list[Merged], after: float, before: float) -> list[Merged]:
 
 
 def tabs(run: Run, key: str) -> str:
-    """Radio buttons and CSS, so that the browser switches logs while the kernel is busy.
-
-    This is drawn once, so that no update resets the choice.
-    """
-    numbers = _tabbed(run)
+    """Write the tabs, as radio buttons and CSS, so that they work while the kernel is busy."""
+    numbers = [rank.number for rank in readings.active_ranks(run)] or range(run.world_size)
     labels = {str(number): str(number) for number in numbers}
-    labels |= {"all": "Merged"} if len(numbers) > 1 else {}
-    labels |= {f"item{item}": label for item, label in enumerate(run.items[:_MOST_ITEMS])}
-    buttons = "".join(
-        f'<label><input type="radio" name="{key}" value="{name}"{" checked" * (not place)}>'
-        f"<span>{markup.escape(label)}</span></label>"
-        for place, (name, label) in enumerate(labels.items())
-    )
-    heading = "Log of rank" if len(numbers) > 1 else "Log"
-    rules = ",".join(
-        f'body:has([name="{key}"][value="{name}"]:checked) .{key}-{name}' for name in labels
-    )
+    heading = "Log"
+    if len(numbers) > 1:
+        labels["all"] = "Merged"
+        heading = "Log of rank"
+    labels |= {f"item{item}": label for item, label in enumerate(run.items[:MOST_ITEMS])}
+    buttons = ""
+    for name, label in labels.items():
+        checked = "" if buttons else " checked"
+        button = f'<input type="radio" name="{key}" value="{name}"{checked}>'
+        buttons += f"<label>{button}<span>{escape(label)}</span></label>"
+    rules = (f'body:has([name="{key}"][value="{name}"]:checked) .{key}-{name}' for name in labels)
     return (
-        f"<style>{rules}{{display:block!important}}</style>"
+        f"<style>{','.join(rules)}{{display:block!important}}</style>"
         f'<div class="xm xm-tabs"><b>{heading}</b>{buttons}</div>'
     )
 
 
 def panes(run: Run, key: str, finished: dict[Attempt, str]) -> str:
-    """`finished` holds the panes of the attempts that have ended, from one call to the next."""
-    ranks = [run.ranks[number] for number in _tabbed(run)] if run.ranks else []
-    shown = {str(rank.number): _own(rank, _share(_LIVE_BYTES, rank, ranks)) for rank in ranks}
+    """Write the log of each tab. `finished` keeps those of ended attempts from call to call."""
+    ranks = readings.active_ranks(run)
+    shown = {}
+    for rank in ranks:
+        budget = _LIVE_BYTES * 3 // 4 // len(ranks)
+        if rank is ranks[0]:  # It usually does the talking.
+            budget += _LIVE_BYTES // 4
+        shown[str(rank.number)] = _single(rank, budget)
     if len(ranks) > 1:
         shown["all"] = _merged(ranks, _MERGED_BYTES)
-    latest = {own.item: own for own in run.attempts if 0 <= own.item < _MOST_ITEMS}
-    for item in range(min(len(run.items), _MOST_ITEMS)):
-        attempt, budget = latest.get(item), _LIVE_BYTES // max(min(len(run.items), _MOST_ITEMS), 4)
-        text = (finished.get(attempt) or _merged(attempt.active, budget)) if attempt else ""
-        finished |= {attempt: text} if attempt and attempt.ended else {}
+    latest = readings.latest_attempts(run)
+    items = range(min(len(run.items), MOST_ITEMS))
+    for item in items:
+        text = ""
+        if attempt := latest.get(item):
+            text = finished.get(attempt) or _merged(
+                attempt.active, _LIVE_BYTES // max(len(items), 4)
+            )
+            if attempt.ended:
+                finished[attempt] = text
         shown[f"item{item}"] = text
     return "".join(
         f'<pre class="xm-log xm-pane {key}-{name}" data-keep="{key}-{name}" data-run="{key}">'
@@ -126,78 +142,81 @@ def panes(run: Run, key: str, finished: dict[Attempt, str]) -> str:
 
 
 def saved(run: Run, key: str) -> str:
-    """For the saved notebook. A rank that failed has its own log first."""
+    """Write each attempt's merged log for the saved card. A rank that failed has its own first."""
     sections = []
-    attempts = run.attempts[-_MOST_ITEMS:]
+    attempts = run.attempts[-MOST_ITEMS:]
     for attempt in attempts:
-        budget, name = _MERGED_BYTES // len(attempts), readings.attempt_name(run, attempt)
+        budget = _MERGED_BYTES // len(attempts)
         ranks = [rank for rank in attempt.active if rank.screen.size]
         failed = [rank for rank in ranks if rank.state == RankState.FAILED]
         if 0 < len(failed) < len(ranks) and attempt is attempts[-1]:
-            sections.append((f"Log of rank {failed[0].number}", _own(failed[0], budget // 3)))
+            sections.append((f"Log of rank {failed[0].number}", _single(failed[0], budget // 3)))
         if ranks:
-            sections.append((f"Log of {name}" if name else "Log", _merged(ranks, budget)))
-    kept = [f'data-keep="{key}-saved{n}" data-final="{key}"' for n in range(len(sections))]
-    return "".join(
-        div("part small faint", markup.escape(title), "padding:2px 14px")
-        + div("scroll end", tag("pre", "log", text, attributes=marks * bool(key)))
-        for (title, text), marks in zip(sections, kept, strict=True)
-    )
+            title = phrases.joined(" of ", "Log", readings.attempt_name(run, attempt))
+            sections.append((title, _merged(ranks, budget)))
+    html = ""
+    for index, (title, text) in enumerate(sections):
+        keep = f"{key}-saved{index}" if key else ""
+        html += div("part small faint", escape(title), "padding:2px 14px")
+        html += div("scroll end", tag("pre", "log", text, data_keep=keep, data_final=key))
+    return html
 
 
 def as_text(ranks: Sequence[Rank]) -> list[str]:
     entries, is_whole = _merge_ends(ranks, _MERGED_BYTES)
     lines = [f"[{phrases.spans(entry.ranks)}] {entry.line.text}" for entry in entries]
-    return lines if is_whole else [_rest(ranks[0].log.parent), *lines]
+    return lines if is_whole else [readings.left_out(ranks[0].log.parent), *lines]
 
 
-def _tabbed(run: Run) -> list[int]:
-    active = run.current.active if run.attempts else None
-    return [rank.number for rank in active] if active else list(range(run.world_size))
-
-
-def _share(budget: int, rank: Rank, ranks: Sequence[Rank]) -> int:
-    """The first rank, which usually does the talking, gets a quarter more."""
-    return budget * 3 // 4 // len(ranks) + (budget // 4 if rank is ranks[0] else 0)
-
-
-def _own(rank: Rank, budget: int) -> str:
-    kept, is_whole = _end(rank, budget, _MERGED_LINES)
-    lines = [
-        f'<span data-l="{line.number}">{markup.line(line, rank.screen)}</span>' for line in kept
-    ]
-    return "\n".join([_rest_html(rank.log)] * (not is_whole) + lines)
+def _single(rank: Rank, budget: int) -> str:
+    lines, is_whole = _end(rank, budget, _MERGED_LINES)
+    numbered = [(str(line.number), markup.line(line, rank.screen)) for line in lines]
+    return _pane(numbered, is_whole, rank.log)
 
 
 def _merged(ranks: Sequence[Rank], budget: int) -> str:
     entries, is_whole = _merge_ends(ranks, budget)
     screens = {rank.number: rank.screen for rank in ranks}
-    lines = [
-        f'<span data-l="{own.ranks[0]}.{own.line.number}">'
-        + f"<i>[{phrases.spans(own.ranks)}]</i> " * (len(ranks) > 1)
-        + f"{markup.line(own.line, screens[own.ranks[0]])}</span>"
-        for own in entries
-    ]
-    return "\n".join(lines if is_whole else [_rest_html(ranks[0].log.parent), *lines])
+    numbered = []
+    for entry in entries:
+        html = markup.line(entry.line, screens[entry.ranks[0]])
+        if len(ranks) > 1:
+            html = f"<i>[{phrases.spans(entry.ranks)}]</i> {html}"
+        numbered.append((f"{entry.ranks[0]}.{entry.line.number}", html))
+    return _pane(numbered, is_whole, ranks[0].log.parent)
+
+
+def _pane(numbered: list[tuple[str, str]], is_whole: bool, path: Path) -> str:
+    lines = [] if is_whole else [span("faint", escape(readings.left_out(path)))]
+    return "\n".join(
+        lines + [f'<span data-l="{number}">{html}</span>' for number, html in numbered]
+    )
 
 
 def _merge_ends(ranks: Sequence[Rank], budget: int) -> tuple[list[Merged], bool]:
-    """Each rank has a share of the budget, so that none is left out. Quiet ones pass it on."""
-    talkers = sorted(
-        (rank for rank in ranks if rank.screen.size), key=lambda rank: rank.screen.size
-    )
-    ends, is_whole, height = {}, True, _MERGED_LINES
-    for left, rank in zip(range(len(talkers), 0, -1), talkers, strict=True):
-        kept, has_all = _end(rank, budget // left, max(height // left, 1))
-        ends[rank.number], is_whole = kept, is_whole and has_all
-        budget, height = budget - sum(map(_cost, kept)), height - len(kept)
+    """Merge the ends of the logs, and say whether they are the whole logs.
+
+    Each rank has a share of the budget, so that none is left out. Quiet ranks pass on the rest.
+    """
+    with_output = [rank for rank in ranks if rank.screen.size]
+    with_output.sort(key=lambda rank: rank.screen.size)
+    ends = {}
+    is_whole = True
+    height = _MERGED_LINES
+    for index, rank in enumerate(with_output):
+        sharers = len(with_output) - index
+        ends[rank.number], has_all = _end(rank, budget // sharers, max(height // sharers, 1))
+        is_whole = is_whole and has_all
+        budget -= sum(map(_cost, ends[rank.number]))
+        height -= len(ends[rank.number])
     return merge(sorted(ends.items())), is_whole
 
 
 def _end(rank: Rank, budget: int, height: int) -> tuple[list[Line], bool]:
-    """The last lines that fit, and at least a part of one. Also says whether that is all."""
-    lines, kept = rank.screen.lines, list[Line]()
-    for line in lines[: -height - 1 : -1]:
+    """Give the last lines that fit, or a part of one, and say whether that is the whole log."""
+    lines = rank.screen.lines
+    kept: list[Line] = []
+    for line in reversed(lines[-height:]):
         if _cost(line) > budget:
             cut = phrases.shortened(line.text, max(len(line.text) * budget // _cost(line), 16))
             return kept[::-1] or [line._replace(text=cut, styles="")], False
@@ -207,21 +226,10 @@ def _end(rank: Rank, budget: int, height: int) -> tuple[list[Line], bool]:
 
 
 @functools.lru_cache(maxsize=8192)
-def _size(text: str) -> int:
-    """As escaped HTML within JSON."""
-    return len(markup.escape(text)) + (0 if text.isascii() else 5 * len(text))
-
-
 def _cost(line: Line) -> int:
-    return _BYTES_A_LINE + _size(line.text) + (40 * len(set(line.styles)) + len(line.styles))
-
-
-def _rest_html(path: object) -> str:
-    return span("faint", markup.escape(_rest(path)))
-
-
-def _rest(path: object) -> str:
-    return f"Some text is left out. All of it is in {phrases.nearby(str(path))}"
+    """Estimate the bytes that a line takes as HTML within JSON."""
+    text = len(escape(line.text)) + (0 if line.text.isascii() else 5 * len(line.text))
+    return _BYTES_A_LINE + text + 40 * len(set(line.styles)) + len(line.styles)
 
 
 def stored_text(run: Run, numbers: Sequence[int] | None) -> str:
@@ -231,16 +239,15 @@ def stored_text(run: Run, numbers: Sequence[int] | None) -> str:
     run.catch_up()
     if numbers and max(numbers) >= run.world_size:
         raise UsageError(f"Run {run.id} has ranks 0 to {run.world_size - 1}, not {max(numbers)}.")
-    chosen = [
-        (attempt, rank)
-        for attempt in run.attempts
-        for rank in attempt.active
-        if rank.screen.size and (numbers is None or rank.number in numbers)
-    ]
+    chosen = []
+    for attempt in run.attempts:
+        for rank in attempt.active:
+            if rank.screen.size and (numbers is None or rank.number in numbers):
+                chosen.append((readings.attempt_name(run, attempt), rank))
     lines = [f"Run {run.id}: {readings.title(run)}, {run.state}"]
-    for attempt, rank in chosen:
-        name = ", ".join(filter(None, [readings.attempt_name(run, attempt), f"rank {rank.number}"]))
-        lines += [f"--- {name}", *_end_of_file(rank, _MOST_BYTES // len(chosen))]
+    for name, rank in chosen:
+        lines.append("--- " + phrases.joined(", ", name, f"rank {rank.number}"))
+        lines += _end_of_file(rank, _MOST_BYTES // len(chosen))
     if not chosen:
         lines.append("Nothing was printed.")
     if run.report:

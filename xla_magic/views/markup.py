@@ -1,21 +1,114 @@
-"""Text as harmless HTML, with a terminal's colours."""
+"""The card's markup, with its styles inline.
+
+An export that sanitizes prints the source of any tag but div, span, pre, code, b, i, table, tr and
+td, and drops all styles. An untrusted notebook keeps plain inline styles only. So the card uses
+just those tags, and reads as text without its styles.
+"""
 
 from __future__ import annotations
 
+import functools
 import html
 import re
 
+from xla_magic import phrases
 from xla_magic.store.screen import Line, Screen, Style
 
+BLUE = "#3f86f0"
+GREEN = "#2da44e"
+RED = "#e5534b"
+AMBER = "#c48a12"
+GREY = "#8b949e"
+PALETTE = (BLUE, "#e8772e", GREEN, "#b267e6", RED, "#1b9aaa", AMBER, "#d6589f", GREY, "#7a8f2a")
+_TONES = {"running": BLUE, "done": GREEN, "succeeded": GREEN, "failed": RED}
+_TONES |= dict.fromkeys(("waiting", "paused", "stopping"), AMBER)
 # Mid tones, so that each reads on a light and on a dark page. Black and white follow the page.
 _BASIC = ("", "#e5534b", "#2da44e", "#b88217", "#3f86f0", "#b267e6", "#1b9aaa", "")
+_LINE = "1px solid rgba(128,128,128,.24)"
+_WASH = "rgba(128,128,128,.07)"
+_MONO = "font-family:Menlo,Consolas,monospace;font-size:12px"
+_CELL = "padding:3px 4px 3px 14px;text-align:left;white-space:nowrap;border:0;max-width:none"
+_STYLES = {
+    "card": f"border:{_LINE};border-radius:8px;overflow:hidden;margin:2px 0;font-size:13px;"
+    "line-height:19px;font-family:system-ui,sans-serif;width:100%;box-sizing:border-box",
+    "head": f"padding:9px 14px;background-color:{_WASH}",
+    "pill": "padding:2px 11px 2px 8px;margin-right:8px;border-radius:11px;font-weight:600",
+    "right": "float:right;opacity:.75",
+    "faint": "opacity:.66",
+    "part": f"padding:7px 14px;border-top:{_LINE}",
+    "foot": f"padding:5px 14px;border-top:{_LINE};font-size:11px;opacity:.7",
+    "notice": f"padding:7px 14px;border-top:{_LINE};white-space:pre-wrap",
+    "note": "background-color:rgba(63,134,240,.09)",
+    "warning": "background-color:rgba(196,138,18,.14)",
+    "code": f"{_MONO};background-color:transparent;padding:0",
+    "wide": f"overflow-x:auto;border-top:{_LINE};padding-bottom:5px",
+    "table": "width:100%;margin:0;border:0;border-collapse:collapse;table-layout:auto;"
+    "font-size:13px",
+    "row": "background-color:transparent",
+    "is-failed": "background-color:rgba(229,83,75,.13)",
+    "title": f"{_CELL};font-size:11px;opacity:.62",
+    "cell": _CELL,
+    "last": f"width:100%;max-width:0;min-width:90px;overflow:hidden;text-overflow:ellipsis;{_MONO}",
+    "slow": "padding:0 6px;border-radius:8px;font-size:11px;background-color:rgba(196,138,18,.28)",
+    "track": "display:inline-block;width:90px;height:6px;margin:0 6px 1px 0;border-radius:3px;"
+    "overflow:hidden;background-color:rgba(128,128,128,.24)",
+    "fill": "display:block;height:6px",
+    "tile": "display:inline-block;width:44px;margin:1px;font-size:11px",
+    "figure": "display:inline-block;vertical-align:top;width:330px;margin:2px 14px 6px 0",
+    "small": "font-size:11px;line-height:16px",
+    "plain": "display:none",
+    "scroll": f"max-height:209px;overflow-y:auto;border-top:{_LINE};background-color:{_WASH}",
+    "end": "display:flex;flex-direction:column-reverse",
+    "log": f"margin:0;padding:8px 14px;{_MONO};line-height:18px;white-space:pre-wrap;flex:none;"
+    "overflow-wrap:anywhere;background-color:transparent",
+}
+
+Columns = list[tuple[str, list[str]]]
+"""Each column's heading and cells, as HTML."""
 
 
 def escape(text: str) -> str:
     return html.escape(text.encode(errors="replace").decode())
 
 
+def tone(state: str) -> str:
+    return _TONES.get(state, GREY)
+
+
+def tag(name: str, kinds: str, content: str = "", style: str = "", **attributes: str) -> str:
+    """Write an element. `kinds` are keys of the styles, and become classes. `content` is HTML."""
+    classes = " ".join(f"xm-{kind}" for kind in kinds.split())
+    rules = phrases.joined(";", *(_STYLES.get(kind, "") for kind in kinds.split()), style)
+    opening = name
+    for key, value in {"class": classes, "style": rules, **attributes}.items():
+        if value:
+            opening += f' {key.replace("_", "-")}="{value}"'
+    return f"<{opening}>{content}</{name}>"
+
+
+div = functools.partial(tag, "div")
+span = functools.partial(tag, "span")
+
+
+def card(*parts: str, kinds: str = "") -> str:
+    inner = div(f"card {kinds}", "".join(parts))
+    return f'<div class="xm tex2jax_ignore mathjax_ignore">{inner}</div>'
+
+
+def table(columns: Columns, states: list[str], key: str = "") -> str:
+    """Write a row for each state. Empty columns are left out, and the last takes up the slack."""
+    if not states:
+        return ""
+    kept = [(name, cells) for name, cells in columns if any(cells)]
+    rows = [tag("tr", "row", "".join(tag("td", "title", f"{name} ") for name, _ in kept))]
+    for state, *cells, last in zip(states, *(cells for _, cells in kept), strict=True):
+        row = "".join(tag("td", "cell", cell) for cell in cells) + tag("td", "cell last", last)
+        rows.append(tag("tr", f"row is-{state}", row))
+    return div("wide", tag("table", "table", "".join(rows)), data_keep=key)
+
+
 def line(screen_line: Line, screen: Screen) -> str:
+    """Write a line of a log as harmless HTML, with its terminal colours."""
     if not screen_line.styles:
         return escape(screen_line.text)
     parts = []
@@ -45,4 +138,4 @@ def _colour(colour: int | str | None) -> str:
     if colour >= 232:
         return "#888888"
     levels = ((colour - 16) // 36, (colour - 16) // 6 % 6, (colour - 16) % 6)
-    return "#" + "".join(f"{level and 55 + 40 * level:02x}" for level in levels)
+    return "#" + "".join(f"{(0, 95, 135, 175, 215, 255)[level]:02x}" for level in levels)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 
 from xla_magic import phrases
 from xla_magic.protocol.events import Bar, RankState
 from xla_magic.store.curves import AXES
 from xla_magic.store.run import Attempt, Rank, Run
 
+MOST_ITEMS = 40
+"""How many items, or attempts, a card shows."""
 GLYPHS = {
     "starting": "◌",
     "running": "▶\N{VARIATION SELECTOR-15}",
@@ -25,10 +28,14 @@ GLYPHS = {
 }
 
 
+def active_ranks(run: Run) -> list[Rank]:
+    return run.current.active if run.attempts else []
+
+
 def title(run: Run) -> str:
     if not run.world_size:
         return f"Run {run.id}"
-    active = run.current.active if run.attempts else run.ranks
+    active = active_ranks(run)
     ranks = phrases.count(run.world_size, "rank")
     if 0 < len(active) < run.world_size:
         ranks = f"{phrases.ranks(rank.number for rank in active)} of {run.world_size}"
@@ -36,7 +43,7 @@ def title(run: Run) -> str:
 
 
 def state(run: Run) -> str:
-    """Says more than `run.state` about a run that is not over."""
+    """Give `run.state`, or "stopping" or "paused" for a live run that is so."""
     if run.ended is None and run.is_stopping:
         return "stopping"
     is_paused = any(rank.state == RankState.PAUSED for rank in run.ranks)
@@ -44,45 +51,72 @@ def state(run: Run) -> str:
 
 
 def row(rank: Rank) -> str:
-    is_running = rank.state == RankState.RUNNING
-    bars = [f"{bar.label} {bar_text(bar, is_running=is_running)}" for bar in rank.pulse.bars]
-    values = [f"{phrases.shortened(name, 60)} {value}" for name, value in latest(rank)]
-    values[6:] = [f"{len(values) - 6:,} more"] * (len(values) > 6)
-    doing = rank.pulse.doing * is_running
-    parts = [rank.state, *(bars or [steps_text(rank)]), doing, *values, rank.error]
+    """Describe a rank in one line: its state, its progress, its metrics and its error."""
+    bars = [f"{bar.label} {bar_text(bar, rank)}" for bar in rank.pulse.bars]
+    values = [f"{phrases.shortened(name, 60)} {value}" for name, value in latest(rank).items()]
+    parts = [rank.state, *(bars or [steps_text(rank)]), doing(rank), *first(values, 6), rank.error]
     return ", ".join(part.strip() for part in parts if part)
 
 
+def first(texts: list[str], most: int) -> list[str]:
+    """Give the first texts, and then the count of any others."""
+    return texts if len(texts) <= most else [*texts[:most], f"{len(texts) - most:,} more"]
+
+
+def doing(rank: Rank) -> str:
+    return rank.pulse.doing if rank.state == RankState.RUNNING else ""
+
+
+def latest_attempts(run: Run) -> dict[int, Attempt]:
+    return {attempt.item: attempt for attempt in run.attempts}
+
+
+def item_label(run: Run, attempt: Attempt) -> str:
+    return run.items[attempt.item] if run.items else ""
+
+
 def charted(run: Run) -> list[tuple[str, Attempt]]:
-    """The latest attempt at each item, with the item's label."""
-    by_item = {attempt.item: attempt for attempt in run.attempts}
-    return [(run.items[item] if run.items else "", by_item[item]) for item in sorted(by_item)]
+    """Give the latest attempt at each item, with the item's label."""
+    by_item = latest_attempts(run)
+    return [(item_label(run, by_item[item]), by_item[item]) for item in sorted(by_item)]
+
+
+def returned(run: Run) -> dict[str, list[float]]:
+    """Give the numbers that the items have returned, for the first six names."""
+    by_name: dict[str, list[float]] = {}
+    for numbers in run.returned.values():
+        for name, value in numbers.items():
+            by_name.setdefault(name, []).append(value)
+    return dict(list(by_name.items())[:6])
 
 
 def spreads(run: Run) -> dict[str, str]:
-    """The mean and the standard deviation of each number that the items have returned."""
-    columns: dict[str, list[float]] = {}
-    for numbers in run.returned.values():
-        for name, value in numbers.items():
-            columns.setdefault(name, []).append(value)
-    return {
-        name: f"{number(statistics.mean(own))} ± {statistics.stdev(own):.2g}"
-        if math.isfinite(sum(own))
-        else "nan"
-        for name, own in list(columns.items())[:6]
-        if len(own) > 1
-    }
+    """Give the mean and the standard deviation of each number that several items have returned."""
+    texts = {}
+    for name, values in returned(run).items():
+        if len(values) > 1 and math.isfinite(sum(values)):
+            texts[name] = f"{number(statistics.mean(values))} ± {statistics.stdev(values):.2g}"
+        elif len(values) > 1:
+            texts[name] = "nan"
+    return texts
+
+
+def memory_text(rank: Rank) -> str:
+    return phrases.size(rank.pulse.memory) if rank.pulse.memory else ""
 
 
 def device_text(rank: Rank) -> str:
-    health = rank.pulse.health
-    sizes = [own for own in (health.device_memory, health.device_memory_limit) if own is not None]
-    return " of ".join(map(phrases.size, sizes))
+    sizes = rank.pulse.health.device_memory, rank.pulse.health.device_memory_limit
+    return " of ".join(phrases.size(size) for size in sizes if size is not None)
 
 
 def attempt_name(run: Run, attempt: Attempt) -> str:
-    item = [run.items[attempt.item]] if run.items else []
-    return ", ".join(item + [f"attempt {attempt.number}"] * (attempt.number > 1))
+    retry = f"attempt {attempt.number}" if attempt.number > 1 else ""
+    return phrases.joined(", ", item_label(run, attempt), retry)
+
+
+def left_out(path: Path) -> str:
+    return f"Some text is left out. All of it is in {phrases.nearby(str(path))}"
 
 
 def number(value: float) -> str:
@@ -90,18 +124,14 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if is_whole else f"{value:.4g}"
 
 
-def fraction(bar: Bar) -> float | None:
-    return min(max(bar.done / bar.total, 0), 1) if bar.total else None
-
-
-def bar_text(bar: Bar, *, is_running: bool) -> str:
+def bar_text(bar: Bar, rank: Rank) -> str:
     parts = [f"{number(bar.done)}/{number(bar.total)}" if bar.total else number(bar.done)]
     if bar.rate:
         is_slow = bar.rate < 1
         rate = 1 / bar.rate if is_slow else bar.rate
         unit = f"s/{bar.unit}" if is_slow else f"{bar.unit}/s"
-        parts.append(f"{rate:,.{0 if rate >= 100 else 1}f} {unit}")
-        if is_running and bar.total and bar.done < bar.total:
+        parts.append(f"{rate:,.0f} {unit}" if rate >= 100 else f"{rate:.1f} {unit}")
+        if rank.state == RankState.RUNNING and bar.total and bar.done < bar.total:
             parts.append(f"{phrases.duration((bar.total - bar.done) / bar.rate)} left")
     return " · ".join(parts)
 
@@ -110,12 +140,10 @@ def steps_text(rank: Rank) -> str:
     return phrases.count(rank.pulse.health.steps, "step") if rank.pulse.health.steps else ""
 
 
-def latest(rank: Rank) -> list[tuple[str, str]]:
-    return [
-        (name, number(values[-1]))
-        for name, values in rank.points.series.items()
-        if values and name not in AXES
-    ]
+def latest(rank: Rank) -> dict[str, str]:
+    """Give the last value of each of a rank's metrics."""
+    series = rank.points.series
+    return {name: number(series[name][-1]) for name in series if series[name] and name not in AXES}
 
 
 def health_text(rank: Rank) -> str:
@@ -133,7 +161,7 @@ def fallbacks(ranks: Sequence[Rank]) -> str:
 
 
 def stragglers(ranks: Sequence[Rank]) -> set[int]:
-    """The running ranks that are well behind the typical one, or that most others wait for."""
+    """Find the running ranks that are well behind the typical one, or that most others await."""
     running = [rank for rank in ranks if rank.state == RankState.RUNNING]
     if 2 * sum(rank.state == RankState.WAITING for rank in ranks) > len(ranks):
         return {rank.number for rank in running}
@@ -146,17 +174,10 @@ def stragglers(ranks: Sequence[Rank]) -> set[int]:
 
 
 def notable(ranks: Sequence[Rank], most: int) -> list[Rank]:
-    """The ranks that get a row when there are too many: those in trouble, and the first."""
+    """Choose the ranks that get a row. Of many, those are the first and the ones in trouble."""
     if len(ranks) <= 2 * most:
         return list(ranks)
     slow = stragglers(ranks)
-    by_trouble = sorted(
-        ranks,
-        key=lambda rank: (
-            rank is not ranks[0],
-            rank.state != RankState.FAILED,
-            rank.number not in slow,
-        ),
-    )
-    chosen = [rank for rank in by_trouble if rank.state == RankState.FAILED or rank.number in slow]
-    return sorted({ranks[0], *chosen[: most - 1]}, key=lambda rank: rank.number)
+    troubled = [rank for rank in ranks if rank.state == RankState.FAILED or rank.number in slow]
+    troubled.sort(key=lambda rank: (rank is not ranks[0], rank.state != RankState.FAILED))
+    return sorted({ranks[0], *troubled[: most - 1]}, key=lambda rank: rank.number)

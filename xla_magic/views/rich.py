@@ -18,32 +18,35 @@ _MOST_OUTPUTS = 100
 class RichOutputs:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._taken = self._left_out = 0
+        self._taken = 0
+        self._left_out = 0
         self._published: list[tuple[dict[str, str], set[int]]] = []
 
     def publish(self, most: int) -> None:
-        """What several ranks display alike is shown once."""
+        """Publish up to `most` new outputs. What several ranks display alike is shown once."""
         while most and self._taken < len(self._run.shown):
             rank, bundle = self._run.shown[self._taken]
             self._taken += 1
-            twins = (
+            twins = [
                 ranks for same, ranks in self._published if rank not in ranks and same == bundle
-            )
-            if (ranks := next(twins, None)) is not None:
-                ranks.add(rank)
+            ]
+            if twins:
+                twins[0].add(rank)
             elif len(self._published) >= _MOST_OUTPUTS:
                 self._left_out += 1
             else:
                 self._published.append((bundle, {rank}))
                 most -= 1
-                _show(bundle, f"[rank {rank}]" * (self._run.world_size > 1))
+                if self._run.world_size > 1:
+                    print(f"[rank {rank}]", flush=True)
+                _show(bundle)
 
     def close(self) -> None:
         self.publish(_MOST_OUTPUTS + 1)
         if left_out := self._left_out + self._run.unshown:
             where = phrases.nearby(str(self._run.directory / folders.EVENTS))
-            fate = "are not shown" if Shown.tag in self._run.unstored else f"are in {where}"
-            print(f"{phrases.count(left_out, 'more output')} from display() {fate}")
+            whereabouts = "are not shown" if Shown.tag in self._run.unstored else f"are in {where}"
+            print(f"{phrases.count(left_out, 'more output')} from display() {whereabouts}")
 
 
 class RankValue:
@@ -65,10 +68,8 @@ def last_value(bundle: dict[str, str]) -> Any:
     return RankValue(bundle) if bundle else None
 
 
-def _show(bundle: dict[str, str], caption: str) -> None:
+def _show(bundle: dict[str, str]) -> None:
     ipython = sys.modules.get("IPython")
-    if caption:
-        print(caption, flush=True)
     if ipython and ipython.get_ipython():
         ipython.get_ipython().display_pub.publish(bundle)
     else:

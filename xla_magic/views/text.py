@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import sys
 import time
+from collections.abc import Iterator
 from typing import TextIO
 
 from xla_magic import phrases
@@ -19,7 +21,7 @@ _SECONDS_A_FRAME = 0.2
 
 
 class QuietViewer:
-    """--display none: warnings alone."""
+    """Prints only the warnings, for --display none."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -39,21 +41,25 @@ class TextViewer(QuietViewer):
         super().__init__(run)
         self._rich = RichOutputs(run)
         self._partial: dict[Rank, bytes] = {}
-        self._attempts: set[int] = set()
+        """The start of each rank's line that has not ended yet."""
+        self._seen: set[Attempt] = set()
         self._speaker: Attempt | None = None
         self._room = _MOST_BYTES
-        self._is_whole = True
+        self._has_cut_line = False
         self._status = self._row = ""
         self._due = 0.0
         self._row_due = time.monotonic() + 2
-        self._heading = [readings.title(run)]
 
     def refresh(self, *, at_once: bool = False) -> None:
-        now, run = time.monotonic(), self._run
+        now = time.monotonic()
         if now < self._due and not at_once:
             return
+        run = self._run
+        lines = [] if self._due else [readings.title(run)]
         self._due = now + _SECONDS_A_FRAME
-        lines, self._heading = [*self._heading, *self._new_lines(flush=at_once)], []
+        lines += self._new_lines()
+        if at_once:
+            lines += self._flushed()
         if run.status not in ("", self._status):
             lines.append(run.status)
         self._status = run.status
@@ -69,88 +75,69 @@ class TextViewer(QuietViewer):
         run = self._run
         self.refresh(at_once=True)
         self._rich.close()
-        ranks = run.current.active if run.attempts else []
+        ranks = readings.active_ranks(run)
         lines = []
-        if self._room < 0 or run.has_gap:
+        has_gap = self._room < 0 or run.has_gap
+        if has_gap:
             ends = [(rank, line) for rank in ranks for line in rank.screen.lines[-3:]]
             lines.append("The last lines:")
-            lines += [f"[{rank.number}] {line.text[:200]}" for rank, line in ends][:48]
-        if self._room < 0 or run.has_gap or not self._is_whole:
-            lines.append(self._rest())
+            lines += [f"[{rank.number}] {line.text[:200]}" for rank, line in ends[:48]]
+        if has_gap or self._has_cut_line:
+            lines.append(readings.left_out(run.directory))
         lines += filter(None, [readings.fallbacks(ranks)])
         lines += [f"{name}: mean {spread}" for name, spread in readings.spreads(run).items()]
         ending = f"{run.state.capitalize()} after {phrases.duration(run.elapsed)}. Run {run.id}"
         _write(sys.stdout, [*lines, ending])
 
-    def _new_lines(self, *, flush: bool) -> list[str]:
+    def _new_lines(self) -> Iterator[str]:
         run = self._run
         with run.lock:
             unread = list(run.unread)
             run.unread.clear()
             run.unread_size = 0
-        lines: list[str] = []
-        for rank, data in unread:
-            if self._room >= 0:
-                lines += self._attempt_heading(rank)
-                complete, newline, rest = (self._partial.get(rank, b"") + data).rpartition(b"\n")
-                self._partial[rank] = rest[max(rest.rfind(b"\r", 0, -2), 0) :][:_LONGEST_PARTIAL]
-                lines += self._prefixed(rank, complete + newline)
-        if flush:
-            lines += self._flushed()
-        return lines
-
-    def _flushed(self) -> list[str]:
-        partial, self._partial = self._partial, {}
-        return [
-            text_line
-            for rank, rest in partial.items()
-            if rest
-            for text_line in self._prefixed(rank, rest + b"\n")
-        ]
-
-    def _attempt_heading(self, rank: Rank) -> list[str]:
-        attempt = next(
-            attempt
-            for attempt in reversed(self._run.attempts)
-            if attempt.ranks[rank.number] is rank
-        )
-        if attempt is self._speaker:
-            return []
-        is_new, self._speaker = id(attempt) not in self._attempts, attempt
-        self._attempts.add(id(attempt))
-        name = readings.attempt_name(self._run, attempt)
-        return [*(self._flushed() if is_new else ()), *([f"--- {name}"] if name else [])]
-
-    def _prefixed(self, rank: Rank, data: bytes) -> list[str]:
-        lines: list[str] = []
-        for text in plain_lines(data) if data and self._room >= 0 else ():
-            self._is_whole &= len(text) <= WIDTH
-            self._room -= 16 + (len(text) if text.isascii() else 6 * len(text))
-            self._room -= (
-                text.count('"') + text.count("\\") + text.count("\t")
-            )  # JSON doubles them.
+        for attempt, rank, data in unread:
             if self._room < 0:
-                return [*lines, self._rest()]
-            lines.append(f"[{rank.number}] {text}")
-        return lines
+                return
+            if attempt not in self._seen:
+                self._seen.add(attempt)
+                yield from self._flushed()
+            if attempt is not self._speaker:
+                self._speaker = attempt
+                if name := readings.attempt_name(run, attempt):
+                    yield f"--- {name}"
+            complete, newline, rest = (self._partial.get(rank, b"") + data).rpartition(b"\n")
+            # A bar rewrites its line after each carriage return, so only its last state is held.
+            self._partial[rank] = rest[max(rest.rfind(b"\r", 0, -2), 0) :][:_LONGEST_PARTIAL]
+            yield from self._prefixed(rank, complete + newline)
+
+    def _flushed(self) -> Iterator[str]:
+        for rank in list(self._partial):
+            if rest := self._partial.pop(rank):
+                yield from self._prefixed(rank, rest + b"\n")
+
+    def _prefixed(self, rank: Rank, data: bytes) -> Iterator[str]:
+        if not data or self._room < 0:
+            return
+        for text in plain_lines(data):
+            self._has_cut_line |= len(text) > WIDTH
+            self._room -= 16 + len(json.dumps(text))
+            if self._room < 0:
+                yield readings.left_out(self._run.directory)
+                return
+            yield f"[{rank.number}] {text}"
 
     def _progress(self) -> list[str]:
+        """Give the row of the first rank that has any progress, if it has changed."""
+        before = self._row
         with self._run.lock:
             moving = [rank for rank in self._run.ranks if readings.row(rank) != rank.state]
-            row = f"[{moving[0].number}] {readings.row(moving[0])}" if moving else ""
-        is_news, self._row = row not in ("", self._row), row
-        return [row] if is_news else []
-
-    def _rest(self) -> str:
-        return f"Some text is left out. All of it is in {phrases.nearby(str(self._run.directory))}"
+            self._row = f"[{moving[0].number}] {readings.row(moving[0])}" if moving else ""
+        return [] if self._row in ("", before) else [self._row]
 
 
 def _write(stream: TextIO, lines: list[str]) -> None:
     if lines:
         encoding = stream.encoding or "utf-8"
-        stream.write(
-            "".join(f"{text_line}\n" for text_line in lines)
-            .encode(encoding, "replace")
-            .decode(encoding)
-        )
+        text = "".join(f"{line}\n" for line in lines)
+        stream.write(text.encode(encoding, "replace").decode(encoding))
         stream.flush()

@@ -15,12 +15,13 @@ from typing import Protocol
 from xla_magic import system
 from xla_magic.options.flags import DisplayName
 from xla_magic.store.run import Run
-from xla_magic.views import dashboard, readings
-from xla_magic.views.live import HtmlViewer, LiveViewer, WidgetViewer
+from xla_magic.views import readings
+from xla_magic.views.live import LiveViewer, WidgetViewer
 from xla_magic.views.text import QuietViewer, TextViewer
 
 _BLINK_SECONDS = 0.3
 """A run that ends sooner shows only its result."""
+_LIVE_VIEWERS = {"widget": WidgetViewer, "html": LiveViewer}
 
 
 class Viewer(Protocol):
@@ -35,8 +36,7 @@ def choose(run: Run, display: DisplayName) -> Viewer:
         return QuietViewer(run)
     if mode == "text":
         return TextViewer(run)
-    kind = WidgetViewer if mode == "widget" else HtmlViewer
-    viewer = kind(run, delay=_BLINK_SECONDS * (display == "auto"))
+    viewer = _LIVE_VIEWERS[mode](run, delay=_BLINK_SECONDS if display == "auto" else 0)
     if run.ended is None:
         viewer.refresh()
     return viewer
@@ -46,23 +46,18 @@ def show_in_background(
     run: Run, display: DisplayName, on_stop: Callable[[], None], is_detached: bool = False
 ) -> None:
     mode = _mode(display)
-    if mode in ("widget", "html"):
-        viewer = (WidgetViewer if mode == "widget" else HtmlViewer)(run, shows_rich=False)
+    if mode in _LIVE_VIEWERS:
+        viewer = _LIVE_VIEWERS[mode](run, shows_rich=False)
         if isinstance(viewer, WidgetViewer):
             viewer.on_stop = on_stop
         viewer.refresh()
         # ipykernel 7.0 cannot publish from a thread that lacks the cell's context.
-        arguments = _keep_fresh, viewer, run
-        name = "xla_magic dashboard"
-        threading.Thread(None, contextvars.copy_context().run, name, arguments, daemon=True).start()
+        target = functools.partial(contextvars.copy_context().run, _keep_fresh, viewer, run)
+        threading.Thread(target=target, name="xla_magic dashboard", daemon=True).start()
     if mode != "none":
         where = "detached" if is_detached else "in the background"
         hints = f"%xla_wait {run.id} joins it, %xla_stop {run.id} ends it"
         print(f"{readings.title(run)}, {where}. {hints}.")
-
-
-def show_once(run: Run) -> None:
-    publish(dashboard.saved(run, with_report=True))
 
 
 def publish(bundle: dict[str, str]) -> None:
