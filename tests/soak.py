@@ -20,13 +20,15 @@ from tests.kernel import Kernel, eventually, is_alive
 
 
 def plant_faults(runs=500, seed=0):
-    draw, outcomes = random.Random(seed), collections.Counter()
+    draw = random.Random(seed)
+    outcomes = collections.Counter()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as hook:
         Path(hook, "sitecustomize.py").write_text(faults.SITECUSTOMIZE)
         with Kernel(folder, env={"PYTHONPATH": hook}) as kernel:
-            own = psutil.Process(kernel.pid)
+            process = psutil.Process(kernel.pid)
             for number in range(runs):
-                kind, stage = draw.choice(list(faults.KINDS)), draw.choice(faults.STAGES)
+                kind = draw.choice(list(faults.KINDS))
+                stage = draw.choice(faults.STAGES)
                 ranks = draw.randint(2, 4)
                 try:
                     faults.check(kernel, faults.plant(kernel, kind, stage, ranks), kind, stage)
@@ -38,8 +40,8 @@ def plant_faults(runs=500, seed=0):
                     traceback.print_exc()
                 if number % 100 == 99 or number == runs - 1:
                     print(
-                        f"{number + 1} runs: {dict(outcomes)}. The kernel has {own.num_fds()} "
-                        f"descriptors, {own.num_threads()} threads, {own.memory_info().rss >> 20} MiB",
+                        f"{number + 1} runs: {dict(outcomes)}. The kernel has {process.num_fds()} "
+                        f"descriptors, {process.num_threads()} threads, {process.memory_info().rss >> 20} MiB",
                         flush=True,
                     )
     return outcomes["wrong"]
@@ -55,7 +57,8 @@ SAVING = cells.training(
 
 def kill_during_saves(runs=200, seed=0):
     """Each round kills a rank, a detached controller or the kernel as some save is being written."""
-    draw, outcomes = random.Random(seed), collections.Counter()
+    draw = random.Random(seed)
+    outcomes = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         kernel = Kernel(folder)
         kernel.run(cells.SETUP + "folder = 'whole'")
@@ -65,17 +68,20 @@ def kill_during_saves(runs=200, seed=0):
             victim = draw.choices(["rank", "controller", "kernel"], [7, 2, 1])[0]
             saves = Path(folder, f"round-{number}")
             kernel.run(f"folder = {saves.name!r}")
-            cell = kernel.start(SAVING.replace("FLAGS", "--detach" * (victim == "controller")))
-            pid_file, begun = Path(folder, f"pid-{draw.randrange(2)}"), draw.randint(1, 9)
+            flags = "--detach" if victim == "controller" else ""
+            cell = kernel.start(SAVING.replace("FLAGS", flags))
+            pid_file = Path(folder, f"pid-{draw.randrange(2)}")
+            begun = draw.randint(1, 9)
             while not any(int(path.name[5:]) >= begun for path in saves.glob("save-*")):
                 time.sleep(0.001)
             rank = psutil.Process(int(eventually(pid_file.read_text)))
-            ours = [own for own in rank.parents() if "xla_magic" in " ".join(own.cmdline())]
+            ours = [
+                parent for parent in rank.parents() if "xla_magic" in " ".join(parent.cmdline())
+            ]
             time.sleep(draw.random() / 200)
+            victims = {"rank": rank, "controller": ours[-1], "kernel": psutil.Process(kernel.pid)}
             with contextlib.suppress(psutil.NoSuchProcess):
-                {"rank": rank, "controller": ours[-1], "kernel": psutil.Process(kernel.pid)}[
-                    victim
-                ].kill()
+                victims[victim].kill()
             if victim == "kernel":
                 kernel.close()
                 kernel = Kernel(folder)
@@ -86,7 +92,9 @@ def kill_during_saves(runs=200, seed=0):
             assert eventually(lambda rank=rank: not is_alive(rank.pid))
             text = kernel.run(SAVING.replace("FLAGS", "")).text
             outcomes["right" if kernel.value("weights") == expected else "wrong"] += 1
-            outcomes.update([victim, *["torn"] * ("not written to its end" in text)])
+            outcomes[victim] += 1
+            if "not written to its end" in text:
+                outcomes["torn"] += 1
             if number % 20 == 19 or number == runs - 1:
                 print(f"{number + 1} rounds: {dict(outcomes)}", flush=True)
         kernel.close()

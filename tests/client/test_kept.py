@@ -27,9 +27,9 @@ def test_the_latest_change_wins(kernel):
         "import numpy as np\nepoch, config, data = 0, {'lr': 1}, np.zeros(10**5)\ndef rate(): return config['lr']"
     )
     kernel.run(
-        "%%xla_spawn -n 2 --keep\nepoch += 5\nconfig['lr'] = 2\ndata[0] = 7\ndef own(): return rate()"
+        "%%xla_spawn -n 2 --keep\nepoch += 5\nconfig['lr'] = 2\ndata[0] = 7\ndef its_rate(): return rate()"
     )
-    look = "epoch, own(), float(data[0])"
+    look = "epoch, its_rate(), float(data[0])"
     assert in_ranks(kernel, look)[1] == (5, 2, 7)
     kernel.run("config['lr'] = 3")
     assert in_ranks(kernel, look)[1] == (5, 3, 7)
@@ -39,8 +39,8 @@ def test_the_latest_change_wins(kernel):
 
 def test_a_name_that_the_ranks_set_is_not_reset_by_the_notebooks_older_value(kernel):
     kernel.run("total = 'old'")
-    kernel.run("%%xla_spawn -n 2 --keep --gather own\ntotal = own = rank")
-    assert in_ranks(kernel, "total, own") == [(0, 0), (1, 1)]
+    kernel.run("%%xla_spawn -n 2 --keep --gather share\ntotal = share = rank")
+    assert in_ranks(kernel, "total, share") == [(0, 0), (1, 1)]
     assert in_ranks(kernel, "total", "--in total") == ["old"] * 2
 
 

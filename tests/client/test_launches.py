@@ -18,7 +18,9 @@ def launches(monkeypatch):
 
 
 def launch(launches, run, *arrays, share=0.1):
-    inputs = launches.store(PickleBuffers([memoryview(own) for own in (b"stream", *arrays)]), share)
+    inputs = launches.store(
+        PickleBuffers([memoryview(data) for data in (b"stream", *arrays)]), share
+    )
     launches.add(run, Launch("", 0, {}, inputs))
     return inputs
 
@@ -28,8 +30,8 @@ def test_only_a_buffer_that_has_changed_is_copied_again(launches):
     first = launch(launches, "1", small, large)
     small[-1] = 1
     second = launch(launches, "2", small, large)
-    assert len({path for own in (first, second) for path, _ in own.links}) == 3
-    assert [[part[-1] for part in own.buffers().segments[1:]] for own in (first, second)] == [
+    assert len({path for inputs in (first, second) for path, _ in inputs.links}) == 3
+    assert [[part[-1] for part in inputs.buffers().segments[1:]] for inputs in (first, second)] == [
         [0, 0],
         [1, 0],
     ]

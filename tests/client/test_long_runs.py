@@ -32,18 +32,18 @@ def terminal(kernel, *arguments):
 @pytest.mark.stacks
 def test_a_typo_on_the_last_line_loses_nothing(kernel):
     kernel.run("import torch\nmodel, score = torch.nn.Linear(1, 1), 'old'")
-    cell = kernel.fail("""%%xla_spawn -n 2 --out model,score,never --gather own --retries 2
+    cell = kernel.fail("""%%xla_spawn -n 2 --out model,score,never --gather share --retries 2
 model.to(device).bias.data.fill_(3)
-score = own = rank + 5
+score = share = rank + 5
 never = scor
 """)
     assert "`scor` (line 4) is defined neither" in cell.text
-    command = re.search(r"%xla_recover \S+(?= will bring `model`, `score` and `own`)", cell.error)[
-        0
-    ]
+    command = re.search(
+        r"%xla_recover \S+(?= will bring `model`, `score` and `share`)", cell.error
+    )[0]
     assert kernel.value("score, len(xla_magic.last_run().attempts)") == ("old", 1)
     kernel.run(command)
-    assert kernel.value("score, own, model.bias.item()") == (5, [5, 6], 3)
+    assert kernel.value("score, share, model.bias.item()") == (5, [5, 6], 3)
 
 
 def test_an_interrupt_rescues_and_a_double_click_does_not_skip_the_grace(kernel):
@@ -117,10 +117,10 @@ if fold == 2:
     second = new_kernel()
     second.run(definition)
     assert "2 of 3 items" in second.run("%xla_recover").text
-    assert second.value("[own.fold for own in score], type(score[0]) is Score") == ([0, 1], True)
+    assert second.value("[item.fold for item in score], type(score[0]) is Score") == ([0, 1], True)
     (tmp_path / "go").touch()
     assert "after 2 finished items" in second.run(cell("--resume") + body).text
-    assert second.value("[own.fold for own in score]") == [0, 1, 2]
+    assert second.value("[item.fold for item in score]") == [0, 1, 2]
     assert [read(tmp_path / f"ran-{fold}-0") for fold in range(3)] == [".", ".", ".."]
     stored = [path for path in (tmp_path / ".xla_magic").rglob("*") if path.is_file()]
     assert not any(b"do not store" in path.read_bytes() for path in stored)
@@ -192,8 +192,8 @@ print('attempt', xla_magic.attempt())
 xla_magic.log(score=0.5)
 value = rank + offset""")
     rank = psutil.Process(pids(first)[0])
-    family = [own for own in rank.parents() if "xla_magic" in " ".join(own.cmdline())]
-    assert family and not any(own.net_connections("tcp") for own in family)
+    family = [process for process in rank.parents() if "xla_magic" in " ".join(process.cmdline())]
+    assert family and not any(process.net_connections("tcp") for process in family)
     os.killpg(os.getpgid(first.pid), signal.SIGKILL)
     second = new_kernel()
     assert re.search(r"Detached run \S+ running", second.run("%xla_status").text)
@@ -208,7 +208,7 @@ value = rank + offset""")
         [10, 11],
         {"score": [0.5]},
     )
-    assert eventually(lambda: not any(is_alive(own.pid) for own in family))
+    assert eventually(lambda: not any(is_alive(process.pid) for process in family))
     assert "No background run" in second.run("%xla_wait").text
 
 

@@ -77,7 +77,10 @@ def plant(kernel, kind, stage, ranks=2):
         path.unlink()
     kernel.run(f"{SETUP}STAGE, FAULT = {stage!r}, {KINDS[kind]!r}")
     flags = f"-n {ranks} --gather result,back --in STAGE,FAULT,ctypes,os,sys,time --grace 0.3"
-    flags += " --timeout 2" * (kind == "hang") + " --env FAULT=$FAULT" * (stage == "opening")
+    if kind == "hang":
+        flags += " --timeout 2"
+    if stage == "opening":
+        flags += " --env FAULT=$FAULT"
     cell = kernel.start(f"%%xla_spawn {flags}{CELL}")
     if kind == "interrupt":
         kernel.wait_for("reached")

@@ -28,15 +28,20 @@ class VirtualClock(asyncio.SelectorEventLoop):
     """Time stands still while a thread works for the loop, and otherwise jumps to the next timer."""
 
     def __init__(self):
-        loop, self._now, self.stalled = self, 0.0, set()
+        loop = self
+        self._now = 0.0
+        self.stalled = set()
 
         class Selector(selectors.DefaultSelector):
             def select(self, timeout=None):
                 threads = set(threading.enumerate()) - loop.stalled
-                if timeout is None or any(own.name == blocking.THREAD_NAME for own in threads):
+                if timeout is None or any(
+                    thread.name == blocking.THREAD_NAME for thread in threads
+                ):
                     return super().select(0 if timeout == 0 else 0.001)
                 ready = super().select(0)
-                loop._now += 0 if ready else timeout
+                if not ready:
+                    loop._now += timeout
                 return ready
 
         super().__init__(Selector())
@@ -49,10 +54,16 @@ class ScriptedRank:
     """Does what its script says, and answers signals as a rank does."""
 
     def __init__(self, agent, topic, slot, plan):
-        self.agent, self.topic, self.slot, self.plan = agent, topic, slot, plan
-        self.number, self.line, self.is_deaf = plan.rank, 2, False
+        self.agent = agent
+        self.topic = topic
+        self.slot = slot
+        self.plan = plan
+        self.number = plan.rank
+        self.line = 2
+        self.is_deaf = False
         self.answers = asyncio.Queue()
-        self.task, self.is_alive = None, True
+        self.task = None
+        self.is_alive = True
 
     def send(self, message):
         if self.is_alive:
@@ -133,19 +144,23 @@ class ScriptedRank:
 
 class ScriptedAgent:
     def __init__(self, simulation, link):
-        self.simulation, self.link, self.ranks = simulation, link, {}
+        self.simulation = simulation
+        self.link = link
+        self.ranks = {}
 
     def send(self, message, topic, slot=AGENT):
         frame = Frame.of(message, topic, slot)
         asyncio.get_running_loop().call_soon(lambda: self.link.lost or self.link._on_frame(frame))
 
     def receive(self, frame):
-        message, topic = frame.message(), frame.topic
-        own = self.ranks.get(topic, [])
+        message = frame.message()
+        topic = frame.topic
+        group = self.ranks.get(topic, [])
         self.simulation.heard.append(message)
         if frame.slot != AGENT:
-            for rank in own if frame.slot == EVERY_SLOT else own[frame.slot : frame.slot + 1]:
-                rank.receive(message)
+            for rank in group:
+                if frame.slot in (EVERY_SLOT, rank.slot):
+                    rank.receive(message)
         elif isinstance(message, hosts.Start):
             plans = enumerate(message.processes)
             make = self.simulation.rank_class
@@ -154,9 +169,9 @@ class ScriptedAgent:
             for rank in self.ranks[topic]:
                 rank.open()
         elif isinstance(message, hosts.Signal):
-            own[message.process].signal(message.name)
+            group[message.process].signal(message.name)
         elif isinstance(message, hosts.Forget):
-            for rank in own:
+            for rank in group:
                 rank.exit(-9)
         elif not isinstance(message, (hosts.Chunk, *self.simulation.unanswered)):
             self._answer(message, topic)
@@ -176,8 +191,12 @@ class Hosts:
     rank_class = ScriptedRank
 
     def __init__(self, folder, monkeypatch):
-        simulation, self.folder = self, folder
-        self.ranks, self.jobs, self.heard, self.links = [], [], [], []
+        simulation = self
+        self.folder = folder
+        self.ranks = []
+        self.jobs = []
+        self.heard = []
+        self.links = []
         self.unanswered = ()
         """The types of request that the hosts never answer."""
         self.opening = lambda rank: None
@@ -198,7 +217,8 @@ class Hosts:
 class Simulation(Hosts):
     def __init__(self, folder, monkeypatch):
         super().__init__(folder, monkeypatch)
-        self.loop, self.resources = VirtualClock(), Resources()
+        self.loop = VirtualClock()
+        self.resources = Resources()
         self.wake = threading.Event()
         self.events = []
         """Each signal and release, as (seconds, name, rank)."""
@@ -211,7 +231,7 @@ class Simulation(Hosts):
         self.events.append((round(now() - self.began, 2), name, rank.number))
 
     def signals(self, name):
-        return [(seconds, rank) for seconds, own, rank in self.events if own == name]
+        return [(seconds, rank) for seconds, event, rank in self.events if event == name]
 
     def stall(self):
         """Blocks a thread until the test ends, and lets time pass meanwhile."""
@@ -241,11 +261,13 @@ class Simulation(Hosts):
         place = await placement.place(
             self.resources.connections, self.resources.devices, spec.placement
         )
-        self.prompts, recorder = PromptQueue(self.wake), begin_record(spec, place)
+        self.prompts = PromptQueue(self.wake)
+        recorder = begin_record(spec, place)
         self.controller = RunController(
             spec, place, self.resources, recorder, self.prompts, self, kept
         )
-        self.record, self.began = recorder.run, now()
+        self.record = recorder.run
+        self.began = now()
         for seconds, action in at.items():
             self.loop.call_later(seconds, action)
         store_end = recorder.close
@@ -284,8 +306,8 @@ class FakeStream:
         await asyncio.sleep(0)
 
     def close(self):
-        for own in self.agent.ranks.values():
-            for rank in own:
+        for group in self.agent.ranks.values():
+            for rank in group:
                 rank.exit(-9)
 
 

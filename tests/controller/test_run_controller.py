@@ -19,7 +19,7 @@ async def succeed(rank):
 
 
 def attempts(simulation):
-    return [(own.item, own.number, own.state) for own in simulation.record.attempts]
+    return [(attempt.item, attempt.number, attempt.state) for attempt in simulation.record.attempts]
 
 
 def test_a_spec_is_frozen_and_survives_json(simulation):
@@ -169,9 +169,8 @@ def test_keep_is_suggested_after_ten_seconds_of_the_same_compilations(
             rank.send(Compiled(graphs))
 
         simulation.run(script, **more)
-    assert ["spent 12.0 s" in notice.text for notice in simulation.record.notices] == [
-        True
-    ] * is_told
+    notes = ["spent 12.0 s" in notice.text for notice in simulation.record.notices]
+    assert notes == ([True] if is_told else [])
 
 
 @pytest.mark.parametrize(("env", "seconds"), [({}, 18), ({"XLA_MAGIC_REACH_SECONDS": "40"}, 40)])

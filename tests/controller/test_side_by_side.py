@@ -15,13 +15,13 @@ ITEMS = tuple(f"k={n}" for n in range(6))
 MEET = """
 def meet(name, count):
     open(f'here-{name}', 'w')
-    while sum(own.startswith('here-') for own in os.listdir()) < count:
+    while sum(entry.startswith('here-') for entry in os.listdir()) < count:
         time.sleep(0.02)
 """
 
 
 def states(simulation):
-    return [own.state for own in simulation.record.attempts]
+    return [attempt.state for attempt in simulation.record.attempts]
 
 
 def test_the_next_item_starts_when_devices_come_free(simulation):
@@ -41,7 +41,7 @@ def test_a_failure_stops_the_others_unless_they_may_go_on(simulation, keep_going
 
     outcome = simulation.run(script, items=ITEMS, nprocs=4, parallel=True, keep_going=keep_going)
     if keep_going:
-        assert [n for n, own in enumerate(states(simulation)) if own != "succeeded"] == [1, 4]
+        assert [n for n, state in enumerate(states(simulation)) if state != "succeeded"] == [1, 4]
         assert outcome.report.startswith("2 of 6 items failed.\nk=1; k=4: ranks 0-3 raised")
     else:
         assert states(simulation) == ["stopped", "failed"]
@@ -71,10 +71,10 @@ def test_a_stop_reaches_every_item_and_starts_no_other(simulation):
     ],
 )
 def test_slots_have_devices_and_ports_of_their_own(facts, request_, variable, values):
-    found = layout.plan_slots(DeviceRequest(**request_, parallel=True), [facts])
-    rows = [slot.layout.processes[0] for slot in found]
-    assert ["".join(own.env.get(variable, "") for own in row) for row in rows] == values
-    ports = [own.env["TPU_PROCESS_PORT"] for row in rows for own in row if own.chips]
+    slots = layout.plan_slots(DeviceRequest(**request_, parallel=True), [facts])
+    rows = [slot.layout.processes[0] for slot in slots]
+    assert ["".join(plan.env.get(variable, "") for plan in row) for row in rows] == values
+    ports = [plan.env["TPU_PROCESS_PORT"] for row in rows for plan in row if plan.chips]
     assert len(set(ports)) == len(ports)
 
 
@@ -84,7 +84,7 @@ def test_items_on_a_tpu_have_chips_and_collectives_of_their_own(kaggle):
 meet(f'{k}-{rank}', 4)
 total = xm.all_reduce('sum', torch.tensor(k + 1.0).to(device)).item()
 seen = total, os.environ['TPU_VISIBLE_CHIPS']""")
-    seen = kaggle.value("[sorted(own) for own in seen]")
+    seen = kaggle.value("[sorted(item) for item in seen]")
     assert seen == [[(2, "0"), (2, "1")], [(4, "2"), (4, "3")]]
 
 
@@ -114,7 +114,7 @@ time.sleep(0.3 * (k == 0))
 seen = rate(), k, torch.rand(1).item()"""
     kernel.run(cell.format(""))
     in_turn = kernel.value("seen")
-    assert [own[:2] for own in in_turn] == [(1, 0), (1, 1), (2, 0), (2, 1)]
+    assert [item[:2] for item in in_turn] == [(1, 0), (1, 1), (2, 0), (2, 1)]
     kernel.run(cell.format("--parallel"))
     assert kernel.value("seen, CFG.lr") == (in_turn, 0)
 

@@ -25,7 +25,7 @@ from xla_magic.state.resets.effects import Reading
 
 
 @dataclass
-class _Launch:
+class _Snapshot:
     """The notebook at the launch of a cell whose end has yet to be noted."""
 
     identities: dict[str, int]
@@ -44,7 +44,7 @@ class KeptRanks:
     holder: KeptGroup = field(default_factory=KeptGroup)
     runs: list[str] = field(default_factory=list)
     """The ids of the runs that have used them."""
-    _launch: _Launch | None = None
+    _launch: _Snapshot | None = None
 
     @property
     def pids(self) -> set[int | None]:
@@ -92,7 +92,7 @@ class KeptRanks:
         sync.commit(packed.draft, packed.definitions)
         sync.watched |= packed.helper_reads | program.names.deferred
         identities = {name: id(value) for name, value in list(program.namespace.items())}
-        self._launch = _Launch(identities, program.names.sure)
+        self._launch = _Snapshot(identities, program.names.sure)
         self.env |= options.overrides
 
     def note_end(self, outcome: Outcome, *, was_followed: bool) -> None:

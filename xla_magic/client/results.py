@@ -1,4 +1,10 @@
-"""Loads what the ranks returned, and puts it into the notebook."""
+"""Loads what the ranks returned, and puts it into the notebook.
+
+Results take two steps, so that a failed run changes no variable. `receive` unpickles each
+attempt's results as it ends. `deliver` later sets the notebook's variables, on the cell's thread.
+With `--out model`, the notebook's model is the "original" and the unpickled one is its "copy".
+The copy's state is merged into the original, so an optimizer that refers to it stays right.
+"""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ _CAUSES_THAT_HIT_EVERY_ITEM = (Cause.HOST, Cause.PATCH)
 
 
 @dataclass
-class Items:
+class ItemQueue:
     spec: RunSpec
     stop_request: StopRequest
     run_item: Callable[[int], Awaitable[Outcome]]

@@ -12,7 +12,7 @@ from xla_magic.controller.attempt.rank_tracker import RankTracker
 from xla_magic.controller.attempt.supervisor import Supervisor
 from xla_magic.controller.event_loop import now
 from xla_magic.controller.hosts import transfers
-from xla_magic.controller.outcome import Outcome, StoppableWaiter
+from xla_magic.controller.outcome import Outcome, StopRequest
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue
 from xla_magic.controller.resources import Resources
@@ -29,7 +29,7 @@ _BUSY_PAUSE_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptPlan:
     item: int
     number: int
     slot: Slot
@@ -43,7 +43,7 @@ class Launcher:
     resources: Resources
     recorder: Recorder
     prompts: PromptQueue
-    waiter: StoppableWaiter
+    stop: StopRequest
     kept: KeptGroup | None
     on_loaded: Callable[[], None]
 
@@ -58,31 +58,30 @@ class Launcher:
         self._module_folders: Sequence[str] = ()
 
     async def send_inputs(self, placement: Placement, held: contextlib.ExitStack) -> None:
-        """Attempts run on these hosts from now on. The inputs stay there until `held` closes."""
+        """Use these hosts from now on. The variables stay on them until `held` closes."""
         self.placement = placement
         carried = await transfers.carry_modules(placement.hosts, self.spec.carried_modules)
         self._payloads = await transfers.hold(placement.hosts, self.spec.payload, held)
         self._module_folders = carried
 
-    async def run(self, attempt: Attempt) -> Outcome:
+    async def run(self, attempt: AttemptPlan) -> Outcome:
         """Run the attempt, and again if its chips are busy, as they can be after a kill."""
         patience = settings.BUSY_SECONDS.get(self.spec.placement.environment.env)
         deadline = now() + patience
-        stop = self.waiter.request
         while True:
             outcome = await self._run_either_way(attempt)
-            if outcome.cause is not Cause.CHIPS_BUSY or now() > deadline or stop.is_set:
+            if outcome.cause is not Cause.CHIPS_BUSY or now() > deadline or self.stop.is_set:
                 return outcome
             why = f"The TPU is busy, with no owner in sight. Trying again for up to {patience:g} s."
             self._restart_ranks(attempt, why)
-            await self.waiter.until(lambda: stop.is_set, _BUSY_PAUSE_SECONDS)
+            await self.stop.until(lambda: self.stop.is_set, _BUSY_PAUSE_SECONDS)
 
-    async def _run_either_way(self, attempt: Attempt) -> Outcome:
+    async def _run_either_way(self, attempt: AttemptPlan) -> Outcome:
         """If libtpu rejects the chips' mesh, try it turned, and start with that from then on."""
         is_turned = self.resources.turns_chips
         outcome = await self._run_once(attempt, is_turned)
         has_other_way = outcome.cause is Cause.MESH and attempt.slot.layout.alternative
-        if not has_other_way or self.waiter.request.is_set:
+        if not has_other_way or self.stop.is_set:
             return outcome
         why = "libtpu rejected the two chips' orientation, so the other one is used."
         self._restart_ranks(attempt, why)
@@ -91,12 +90,12 @@ class Launcher:
             self.resources.turns_chips = not is_turned
         return outcome
 
-    def _restart_ranks(self, attempt: Attempt, why: str) -> None:
+    def _restart_ranks(self, attempt: AttemptPlan, why: str) -> None:
         for rank in self.ranks:
             attempt.recorder.emit(RankChanged(RankState.STARTING), rank)
         self.recorder.emit(Notice(why, "note"))
 
-    async def _run_once(self, attempt: Attempt, is_turned: bool) -> Outcome:
+    async def _run_once(self, attempt: AttemptPlan, is_turned: bool) -> Outcome:
         spec = self.spec
         hosts = [self.placement.hosts[index] for index in attempt.slot.hosts]
         starts = self.placement.starts(attempt.slot, spec.preloads, self._module_folders, is_turned)
@@ -114,11 +113,11 @@ class Launcher:
         ports = [host.facts.ports[-1 - turn] for host in hosts]
         told = self.resources.failed_patches
         tracker = RankTracker(group, jobs[0], attempt.recorder, self.prompts, told, self.on_loaded)
-        outcome = await Supervisor(spec, group, tracker, jobs, ports, self.waiter.request).run()
+        outcome = await Supervisor(spec, group, tracker, jobs, ports, self.stop).run()
         del self.live[group]
         return outcome
 
-    def _jobs(self, attempt: Attempt, environments: Sequence[Environment]) -> list[Job]:
+    def _jobs(self, attempt: AttemptPlan, environments: Sequence[Environment]) -> list[Job]:
         spec = self.spec
         shared = shared_fields(spec, Job)
         del shared["payload"], shared["pinned_modules"]  # Each host has its own.
@@ -140,7 +139,7 @@ class Launcher:
             for host, environment in zip(attempt.slot.hosts, environments, strict=True)
         ]
 
-    def _take_ports(self, group: WorkerGroup, attempt: Attempt) -> int:
+    def _take_ports(self, group: WorkerGroup, attempt: AttemptPlan) -> int:
         """Return an index into each host's list of ports that no live group uses on those hosts."""
         taken = set().union(*self.live.values())
         for offset in range(1, STORE_PORTS + 1):

@@ -18,25 +18,30 @@ T = TypeVar("T")
 _LAST_CALL_SECONDS = 1.0
 
 
-@dataclass
-class StopRequest:
+class Abandoned(Exception):
+    """The user did not want to wait for a step."""
+
+
+class StopRequest(Waiter):
     """Counts the user's requests. Any thread may add one, and must then wake the controller."""
 
-    count: int = 0
-    deadline: float | None = None
-    """When the ranks must begin to stop for --time-limit, by the event loop's clock."""
-    is_late: bool = False
-    """Whether the time limit has come."""
-    is_doubled: bool = False
-    """Whether a request followed the first at once."""
-    _first: float = 0
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = 0
+        self.is_doubled = False
+        """Whether a request followed the first at once."""
+        self.deadline: float | None = None
+        """When the ranks must begin to stop for --time-limit, by the event loop's clock."""
+        self.is_late = False
+        """Whether that deadline has come."""
+        self._first_time = 0.0
 
     def add(self) -> None:
         """A request that follows the first at once is a double click, and does not count."""
         if not self.count:
-            self._first = time.monotonic()
+            self._first_time = time.monotonic()
             self.count = 1
-        elif time.monotonic() - self._first > DOUBLE_CLICK_SECONDS:
+        elif time.monotonic() - self._first_time > DOUBLE_CLICK_SECONDS:
             self.count += 1
         else:
             self.is_doubled = True
@@ -53,6 +58,21 @@ class StopRequest:
     def is_urgent(self) -> bool:
         """A second request skips the ranks' grace."""
         return self.count > 1
+
+    async def wait_for(self, work: Awaitable[T], *, saves_work: bool = False) -> T:
+        """Wait for `work`, or cancel it and raise Abandoned if the user asks to stop.
+
+        A step that saves work ignores the request that stopped the ranks, and gets a last moment.
+        """
+        ignored = min(self.count, 1) if saves_work else 0
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(lambda _: self.wake())
+        await self.until(lambda: task.done() or self.count > ignored)
+        if not await self.until(task.done, _LAST_CALL_SECONDS if saves_work else 0):
+            task.cancel()
+            await asyncio.wait([task])
+            raise Abandoned
+        return task.result()
 
 
 @dataclass(frozen=True)
@@ -119,33 +139,3 @@ def with_problems(outcome: Outcome, problems: dict[str, list[int]]) -> Outcome:
     report = "\n".join([heading, *lines[:10]])
     rank = next(iter(problems.values()))[0]
     return replace(outcome, cause=Cause.RESULTS, report=report, rank=rank)
-
-
-class Stopped(Exception):
-    """The user did not want to wait for a step."""
-
-
-class StoppableWaiter(Waiter):
-    """Waits for work that a request to stop cuts short. Wake it after each such request."""
-
-    def __init__(self, request: StopRequest) -> None:
-        super().__init__()
-        self.request = request
-
-    async def unless_stopped(
-        self, work: Awaitable[T], *, ignoring: int = 0, last_call: float = 0
-    ) -> T:
-        """Give up on `work` once there are more requests to stop than `ignoring`."""
-        task = asyncio.ensure_future(work)
-        task.add_done_callback(lambda _: self.wake())
-        await self.until(lambda: task.done() or self.request.count > ignoring)
-        if not await self.until(task.done, last_call):
-            task.cancel()
-            await asyncio.wait([task])
-            raise Stopped
-        return task.result()
-
-    async def finish_unless_stopped(self, work: Awaitable[T]) -> T:
-        """Wait for a step that saves work. The request that stopped the ranks does not end it."""
-        ignoring = min(self.request.count, 1)
-        return await self.unless_stopped(work, ignoring=ignoring, last_call=_LAST_CALL_SECONDS)

@@ -6,16 +6,16 @@ import asyncio
 import contextlib
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from xla_magic import diagnostics, phrases
 from xla_magic.controller import event_loop, placement
 from xla_magic.controller.hosts import transfers
-from xla_magic.controller.items import Items
-from xla_magic.controller.launcher import Attempt, Launcher
-from xla_magic.controller.outcome import Outcome, StoppableWaiter, Stopped, StopRequest
+from xla_magic.controller.items import ItemQueue
+from xla_magic.controller.launcher import AttemptPlan, Launcher
+from xla_magic.controller.outcome import Abandoned, Outcome, StopRequest
 from xla_magic.controller.placement import Placement
 from xla_magic.controller.prompt_queue import PromptQueue
 from xla_magic.controller.reports import report
@@ -57,7 +57,14 @@ def begin_record(spec: RunSpec, place: Placement) -> Recorder:
         spec.first_item,
         spec.about,
     )
-    return Recorder(spec.placement.environment, began)
+    recorder = Recorder(spec.placement.environment, began)
+    recorder.ignored = spec.ignored
+    notes = [Notice(text, "note") for text in spec.notes]
+    for event in (*spec.earlier_results, *notes, *spec.warnings):
+        recorder.emit(event)
+    if spec.cell:
+        recorder.write(folders.MODULE, spec.cell.text)
+    return recorder
 
 
 @dataclass
@@ -73,16 +80,14 @@ class RunController:
     """This is called whenever all ranks of an attempt have loaded the spec's files."""
 
     def __post_init__(self) -> None:
-        spec = self.spec
         self.stop_request = StopRequest()
-        self._waiter = StoppableWaiter(self.stop_request)
         self._launcher = Launcher(
-            spec,
+            self.spec,
             self.placement,
             self.resources,
             self.recorder,
             self.prompts,
-            self._waiter,
+            self.stop_request,
             self.kept,
             self.on_loaded,
         )
@@ -91,17 +96,8 @@ class RunController:
         self._held = contextlib.ExitStack()
         self.resources.recorders[self.recorder.run.directory] = self.recorder
         self._emit = self.recorder.emit
-        self._keeper = ResultKeeper(spec, self.recorder)
+        self._keeper = ResultKeeper(self.spec, self.recorder)
         self._trackers: Trackers | None = None
-        for stored in spec.earlier_results:
-            self._emit(stored)
-        for text in spec.notes:
-            self._emit(Notice(text, "note"))
-        self.recorder.ignored = spec.ignored
-        for warning in spec.warnings:
-            self._emit(warning)
-        if spec.cell:
-            self.recorder.write(folders.MODULE, spec.cell.text)
 
     def wake(self) -> None:
         """Call this on the event loop after a change to `stop_request`."""
@@ -111,7 +107,7 @@ class RunController:
         self._wake_attempts()
 
     def _wake_attempts(self) -> None:
-        self._waiter.wake()
+        self.stop_request.wake()
         self.resources.devices.wake()
         for group in self._launcher.live:
             group.wake()
@@ -129,7 +125,7 @@ class RunController:
                 await asyncio.wrap_future(self.recorder.flush())
                 self._trackers = Trackers(self.spec, self.recorder)
             outcome = await self._run_items()
-        except Stopped:
+        except Abandoned:
             outcome = Outcome(Cause.STOP, "the run was stopped while it was sending to the hosts.")
         except (transfers.TransferFailed, OSError) as error:
             outcome = Outcome(Cause.TRANSFER, str(error))
@@ -151,14 +147,14 @@ class RunController:
         if self.spec.placement.devices.parallel:
             at_once = len(self.placement.slots)
             await self._put()
-        items = Items(self.spec, self.stop_request, self._run_in_a_slot, self._wake_attempts)
+        items = ItemQueue(self.spec, self.stop_request, self._run_in_a_slot, self._wake_attempts)
         return await items.run(at_once)
 
     async def _put(self) -> None:
         if self.spec.put:
             cwd = self.spec.placement.notebook.cwd
             putting = transfers.put(self.placement.hosts, cwd, self.spec.put)
-            await self._waiter.unless_stopped(putting)
+            await self.stop_request.wait_for(putting)
 
     async def _run_in_a_slot(self, item: int) -> Outcome:
         """Run the item on the devices that are least in use.
@@ -183,8 +179,13 @@ class RunController:
         with pool.hold(self.recorder.run.id, choices[slot]):
             return await self._run_with_retries(item, slot)
 
+    async def _finish(self, work: Awaitable[object]) -> None:
+        """Wait for a step that saves work, unless the user insists on stopping."""
+        with contextlib.suppress(Abandoned):
+            await self.stop_request.wait_for(work, saves_work=True)
+
     async def _send_inputs(self) -> None:
-        await self._waiter.unless_stopped(self._launcher.send_inputs(self.placement, self._held))
+        await self.stop_request.wait_for(self._launcher.send_inputs(self.placement, self._held))
 
     async def _run_with_retries(self, item: int, slot: int) -> Outcome:
         spec = self.spec
@@ -194,13 +195,11 @@ class RunController:
             self._emit(events.AttemptBegan(item, number, folder, self._launcher.ranks))
             if not spec.placement.devices.parallel:  # Else the others may be reading the files.
                 await self._put()
-            attempt = Attempt(item, number, self.placement.slots[slot], recorder)
+            attempt = AttemptPlan(item, number, self.placement.slots[slot], recorder)
             outcome = await self._launcher.run(attempt)
             async with self._ending:
-                with contextlib.suppress(Stopped):
-                    seconds = event_loop.now() - self._began
-                    storing = self._keeper.store(outcome, item, number, seconds)
-                    await self._waiter.finish_unless_stopped(storing)
+                seconds = event_loop.now() - self._began
+                await self._finish(self._keeper.store(outcome, item, number, seconds))
                 outcome = await self._receive(outcome, item)
                 if not outcome.cause and outcome.numbers:
                     self._emit(events.Returned(item, outcome.numbers))
@@ -223,7 +222,7 @@ class RunController:
         try:
             resources = self.resources
             placing = placement.place(resources.connections, resources.devices, self.spec.placement)
-            self.placement = await self._waiter.unless_stopped(placing)
+            self.placement = await self.stop_request.wait_for(placing)
         except UsageError as error:
             self._emit(Notice(f"No retry is possible. {error}"))
             return False
@@ -236,8 +235,8 @@ class RunController:
             return self.receiver.receive(outcome, item)
         try:
             loading = in_thread(lambda: self.receiver.receive(outcome, item))
-            return await self._waiter.finish_unless_stopped(loading)
-        except Stopped:
+            return await self.stop_request.wait_for(loading, saves_work=True)
+        except Abandoned:
             text = (
                 "the run was stopped while its results were loading, so no variable was changed. "
                 "They will be in xla_magic.last_run().results once they have loaded."
@@ -250,9 +249,9 @@ class RunController:
         hosts = [host for host in self.placement.hosts if not host.link.lost]
         try:
             fetching = transfers.fetch(hosts, self.spec.placement.notebook.cwd, self.spec.fetch)
-            if not await self._waiter.finish_unless_stopped(fetching):
+            if not await self.stop_request.wait_for(fetching, saves_work=True):
                 self._emit(Notice(f"--fetch: no host has {phrases.listed(self.spec.fetch)}."))
-        except Stopped:
+        except Abandoned:
             self._emit(Notice("--fetch was interrupted. %xla_fetch can still bring the files."))
         except (transfers.TransferFailed, OSError) as error:
             self._emit(Notice(f"--fetch failed. {error}"))
@@ -266,14 +265,12 @@ class RunController:
         outcome = replace(outcome, report=self._final_report(outcome, about_kept))
         if self._trackers:
             await asyncio.wrap_future(self.recorder.flush())
-            with contextlib.suppress(Stopped):
-                await self._waiter.finish_unless_stopped(self._trackers.finish())
+            await self._finish(self._trackers.finish())
         self.recorder.debug(diagnostics.take())
         is_lost = bool(self.kept and self.kept.is_gone)
         cause = outcome.cause or ""
         end = events.RunEnded(outcome.state, outcome.report, cause, outcome.rank, is_lost)
-        with contextlib.suppress(Stopped):
-            await self._waiter.finish_unless_stopped(asyncio.wrap_future(self.recorder.close(end)))
+        await self._finish(asyncio.wrap_future(self.recorder.close(end)))
         run.apply(time.time(), None, end)
         del self.resources.recorders[run.directory]
         self._held.close()

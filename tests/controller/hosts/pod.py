@@ -53,7 +53,8 @@ def ip(*words):
 
 class Pod:
     def __init__(self, folder):
-        self.keys, self.notebook = folder / "keys", folder / "notebook"
+        self.keys = folder / "keys"
+        self.notebook = folder / "notebook"
         self.homes = {name: folder / name for name in ADDRESSES}
         self._spaces = {name: f"xm{os.getpid()}{name}" for name in ("n", *ADDRESSES)}
         self._processes = []
@@ -139,9 +140,9 @@ class Pod:
         subprocess.run(command, env=os.environ | RAY_ENV, check=True, stdout=subprocess.DEVNULL)
 
     def _on(self, name, *command):
-        own = shlex.join(["mount", "--bind", str(self.homes[name]), str(self.notebook)])
+        bind = shlex.join(["mount", "--bind", str(self.homes[name]), str(self.notebook)])
         hide = shlex.join(["mount", "-t", "tmpfs", "none", str(ROOT / "xla_magic")])
-        script = f'{own} && {hide} && exec "$@"'
+        script = f'{bind} && {hide} && exec "$@"'
         return [
             "ip",
             "netns",
@@ -157,8 +158,8 @@ class Pod:
 
 def serve(keys, address):
     """A login gets no variables from sshd, so hand on those that describe the host."""
-    own = [f"{key}={value}" for key, value in os.environ.items() if "TPU_" in key]
-    own.append(f"PATH={keys}/bin:/usr/local/bin:/usr/bin:/bin")  # Hosts reach each other too.
+    variables = [f"{key}={value}" for key, value in os.environ.items() if "TPU_" in key]
+    variables.append(f"PATH={keys}/bin:/usr/local/bin:/usr/bin:/bin")  # Hosts reach each other too.
     options = {
         "ListenAddress": address,
         "HostKey": f"{keys}/host",
@@ -166,7 +167,7 @@ def serve(keys, address):
         "StrictModes": "no",
         "PidFile": "none",
         "LogLevel": "INFO",
-        "SetEnv": " ".join([*own, f"HOME={keys}"]),
+        "SetEnv": " ".join([*variables, f"HOME={keys}"]),
     }
     os.makedirs("/run/sshd", exist_ok=True)
     os.execv(SSHD, [SSHD, "-De", "-f", os.devnull, *(f"-o{k}={v}" for k, v in options.items())])

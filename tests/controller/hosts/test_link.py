@@ -72,7 +72,8 @@ def test_both_callers_hear_of_a_link_that_never_comes_up(tmp_path):
 @pytest.mark.timeout(30)
 def test_heartbeats_go_on_while_the_event_loop_is_stalled():
     ours, theirs = socket.socketpair()
-    heard, has_heard = [], threading.Event()
+    heard = []
+    has_heard = threading.Event()
 
     def listen():
         heard.extend(read_frame(theirs.recv).message() for _ in range(20))

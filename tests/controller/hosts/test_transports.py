@@ -40,7 +40,8 @@ def connected(request, pod, pods_kernel):
     if request.param == "ray":
         require(importlib.util.find_spec("ray"), "needs Ray")
         pod.start_ray()
-    pods_kernel.hosts, pods_kernel.second = f"--hosts {SPECS[request.param]}", SECOND[request.param]
+    pods_kernel.hosts = f"--hosts {SPECS[request.param]}"
+    pods_kernel.second = SECOND[request.param]
     yield pods_kernel
     pods_kernel.run("%reload_ext xla_magic")  # It ends the links.
 
@@ -201,7 +202,7 @@ def test_a_detached_run_outlives_the_notebooks_machine(kernel, pod):
     )
     with Kernel(pod.notebook, pod.prefix, pod.env) as first:
         first.run(
-            f"%%xla_spawn {kernel.hosts} -n 2 --backend torch --detach --gather own\n{wait}\nown = rank + 1"
+            f"%%xla_spawn {kernel.hosts} -n 2 --backend torch --detach --gather number\n{wait}\nnumber = rank + 1"
         )
         assert eventually(
             lambda: all((home / "began").exists() for home in pod.homes.values()), 120
@@ -211,7 +212,7 @@ def test_a_detached_run_outlives_the_notebooks_machine(kernel, pod):
     for home in pod.homes.values():
         (home / "go").touch()
     kernel.run("%xla_wait")
-    assert kernel.value("own") == [1, 2]
+    assert kernel.value("number") == [1, 2]
 
 
 # These two come last, since Ray takes half a minute to notice that a node is gone.

@@ -1,4 +1,8 @@
-"""The controller's end of the line to one host's agent. Lives on the event loop."""
+"""The controller's end of the line to one host's agent. It lives on the event loop.
+
+One link carries many conversations, called "topics", such as a file transfer or a worker group.
+Within a topic, a "slot" is one rank, or the agent itself.
+"""
 
 from __future__ import annotations
 
