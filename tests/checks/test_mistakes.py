@@ -5,6 +5,8 @@ import re
 import pytest
 
 from tests.cells import IMPORTS, PROBLEM
+from tests.kernel import ROOT
+from xla_magic.checks import mistakes
 
 SETUP = (
     IMPORTS
@@ -92,6 +94,11 @@ WRONG = {
     "a list": ("lost-write", "scores.append", loop(epoch="scores.append(1)")),
     "a helper": ("lost-write", "`table`", "\nrecord(3)"),
     "a record": ("lost-write", "settings.rate", loop(epoch="settings.rate += 1")),
+    "a result too large to search": (
+        "lost-write",
+        "too large to search",
+        "--gather rows\nscores.append(1)\nrows = [[] for _ in range(30_000)]",
+    ),
     "predictions": (
         "out-differs",
         "gather(p, loader)",
@@ -185,6 +192,11 @@ def test_a_setting_silences_a_warning_for_every_run(kernel):
     assert warnings_of(kernel, WRONG["an array"][2]) == []
 
 
+def test_the_page_on_warnings_has_a_row_for_every_name():
+    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/warnings.md").read_text(), re.MULTILINE)
+    assert set(re.findall("`(.*?)`", " ".join(rows))) == set(mistakes.NAMES)
+
+
 def test_an_unknown_warning_is_refused(kernel):
     assert "no-sync?" in kernel.fail("%%xla_spawn --ignore nosync\npass", "UsageError").error
 
@@ -204,8 +216,8 @@ batches = [x * 2 for x, in loader]
 a = xla_magic.gather(batches, loader).tolist()
 b = xla_magic.gather({'text': [str(n) for x in batches for n in x.tolist()]}, loader)
 c = xla_magic.gather(torch.cat(batches).cpu().numpy(), loader).tolist()
-own = DataLoader(torch.utils.data.Subset(data, range(rank, 11, 3)), 2)
-d = xla_magic.gather([x * 2 for x, in own], own).tolist()
+by_hand = DataLoader(torch.utils.data.Subset(data, range(rank, 11, 3)), 2)
+d = xla_magic.gather([x * 2 for x, in by_hand], by_hand).tolist()
 """)
     doubled = list(range(0, 22, 2))
     assert kernel.value("a, b, c, d") == (doubled, {"text": [*map(str, doubled)]}, doubled, doubled)

@@ -29,7 +29,8 @@ def parked():
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="other versions need no pause")
 def test_no_garbage_is_collected_while_frames_are_read(parked):
-    during, thresholds = [], gc.get_threshold()
+    during = []
+    thresholds = gc.get_threshold()
 
     def note(*_):
         during.append(sys._getframe(1).f_code)

@@ -48,12 +48,12 @@ def test_file_system_sharing_leaves_nothing_in_dev_shm(kernel, end):
     kernel.attempt(f"""%%xla_spawn -n 2
 import glob, json, os, torch
 torch.multiprocessing.set_sharing_strategy('file_system')
-own = torch.ones(3).share_memory_()
+shared = torch.ones(3).share_memory_()
 batches = iter(torch.utils.data.DataLoader(torch.ones(64, 2), num_workers=1))
 held = next(batches)
 pids = os.getpid(), batches._workers[0].pid
 files = [path for pid in pids for path in glob.glob(f'/dev/shm/torch_{{pid}}_*')]
-folder = os.path.dirname(own.untyped_storage()._share_filename_cpu_()[0].decode())
+folder = os.path.dirname(shared.untyped_storage()._share_filename_cpu_()[0].decode())
 with open(f'made-{{rank}}', 'w') as file: json.dump([folder, *files], file)
 while len(glob.glob('made-*')) < 2: pass
 {end}""")

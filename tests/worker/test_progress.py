@@ -29,7 +29,7 @@ with Progress() as progress:
     progress.advance(progress.add_task("[bold]epoch", total=9), rank + 4)
 """)
     bars = kernel.value(
-        f"[[(bar.label, bar.done, bar.total) for bar in own.pulse.bars] for own in {RANKS}]"
+        f"[[(bar.label, bar.done, bar.total) for bar in status.pulse.bars] for status in {RANKS}]"
     )
     assert bars == [[("epoch", 4, 9)], [("epoch", 5, 9)]]
 

@@ -11,7 +11,8 @@ def test_breakpoint_opens_pdb_for_one_rank_at_a_time(kernel):
         "%%xla_spawn -n 2 --gather seen\nseen = helper(rank + 20)\nxm.rendezvous('after')",
         answers=["p value * 2", "c", "p value * 2", "c"],
     )
-    first, second = cell.prompts[0], cell.prompts[2]
+    first = cell.prompts[0]
+    second = cell.prompts[2]
     assert cell.prompts == [first, first, second, second]
     assert {first, second} == {"[rank 0] (Pdb) ", "[rank 1] (Pdb) "}
     assert {"40", "42"} <= set(cell.printed.splitlines())

@@ -7,7 +7,7 @@ from tests.conftest import require
 from tests.kernel import ROOT
 from tests.slow_cells import CASES, HEALTHY, SETUP, START, STEP
 
-FOUND = "[(own.where, own.kind, own.cause) for own in xla_magic.last_run().profile if own.fix]"
+FOUND = "[(finding.where, finding.kind, finding.cause) for finding in xla_magic.last_run().profile if finding.fix]"
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -216,12 +216,9 @@ def _note_batch(rank: RankContext, loop: _Pass, batch: object) -> None:
         checks.by_thread[thread] = loop
     if loop.batches != 1 or not loop.may_repeat:
         return
-    if leaves := list(_leaves(batch)):
+    if leaves := [part for _, part in containers.walk(batch) if _is_on_host(part)]:
         loop.first_batch = checks.first_batch = Digest(loop.place, samples.digest(leaves))
 
 
-def _leaves(batch: Any) -> Iterator[Any]:
-    if type(batch) in (str, int, float) or (containers.is_tensor(batch) and batch.is_cpu):
-        yield batch
-    for _, part in containers.entries(batch):
-        yield from _leaves(part)
+def _is_on_host(value: Any) -> bool:
+    return type(value) in (str, int, float) or (containers.is_tensor(value) and value.is_cpu)

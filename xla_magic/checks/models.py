@@ -71,7 +71,8 @@ class ModelChecks(Hook):
         # A function may save its weights, and a result may be a part of them, like an adapter.
         if id(model) in self.exported and (not job.cell or any(map(samples.weights, results))):
             return True
-        return any(_holds(result, model) for result in results)
+        parts = containers.walk(results, most=100, depth=4)
+        return any(_stands_for(part, model) for _, part in parts)
 
 
 def _was_trained(name: str, model: Any, before: dict[str, Any]) -> bool:
@@ -93,16 +94,14 @@ def _was_trained(name: str, model: Any, before: dict[str, Any]) -> bool:
     )
 
 
-def _holds(result: Any, model: Any, depth: int = 3) -> bool:
+def _stands_for(result: Any, model: Any) -> bool:
     import torch
 
     if isinstance(result, torch.nn.Module):
         shared = set(map(id, model.parameters())) & set(map(id, result.parameters()))
         return type(result) is type(model) or bool(shared)
-    if samples.weights(result).keys() & samples.weights(model).keys():
-        return True
-    members = containers.entries(result, 100)
-    return depth > 0 and any(_holds(member, model, depth - 1) for _, member in members)
+    names = samples.weights(result).keys()
+    return bool(names and names & samples.weights(model).keys())
 
 
 def _export(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:

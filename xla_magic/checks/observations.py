@@ -170,7 +170,7 @@ def _note_save(saved: object = None, target: object = None, **options: object) -
         notes = rank.hooks.find(Observations)
         notes.saves += 1
         notes.note_file(notes.files, target)
-        if samples.has_weights(saved):
+        if any(samples.weights(part) for _, part in containers.walk(saved, most=20, depth=2)):
             notes.note_file(notes.weight_files, target)
 
 

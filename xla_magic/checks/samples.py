@@ -97,11 +97,3 @@ def leaves(value: Any, depth: int = 4) -> list[Any]:
         if len(collected) > _MOST_LEAVES:
             break
     return collected
-
-
-def has_weights(value: Any, depth: int = 2) -> bool:
-    if weights(value):
-        return True
-    if not depth or not issubclass(type(value), dict):
-        return False
-    return any(has_weights(part, depth - 1) for _, part in containers.entries(value, 20))

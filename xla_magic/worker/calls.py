@@ -33,8 +33,7 @@ def install(patcher: Patcher) -> None:
 
 
 def _add(metrics: Mapping[str, SupportsFloat]) -> None:
-    rank = context.find()
-    if rank and not rank.is_child:
+    if rank := context.find_unforked():
         rank.hooks.find(Progress).log(metrics)
         return
     for name, value in metrics.items():

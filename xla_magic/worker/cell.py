@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import inspect
 import subprocess
@@ -27,8 +28,9 @@ def execute(rank: RankContext, path: str, source: Source) -> object:
 
 
 def _compile(path: str, source: Source) -> CodeType:
-    """From text, since Python compiles deeper nesting from text than from a tree."""
-    text, start = source.text, source.last_expression
+    """Edit the text and not the tree, since Python compiles deeper nesting from text."""
+    text = source.text
+    start = source.last_expression
     if start is not None:
         text = f"{text[:start]}{_LAST_VALUE} = {text[start:]}"
     code: CodeType = compile(text, path, "exec", source.flags, dont_inherit=True)
@@ -52,12 +54,12 @@ class Shell(Hook):
 
     @functools.cached_property
     def ipython(self) -> Any:
-        """For `%time` and `!ls`."""
+        """The shell that runs `%time` and `!ls`."""
         return _make_shell(self._rank)
 
     @functools.cached_property
     def _loop(self) -> Any:
-        """For `await`."""
+        """The event loop that runs a cell's `await`."""
         import asyncio
 
         return asyncio.new_event_loop()
@@ -74,8 +76,6 @@ def _make_shell(rank: RankContext) -> Any:
             """__main__ is in place already."""
 
         def init_builtins(self) -> None:
-            import builtins
-
             before = vars(builtins).copy()
             super().init_builtins()
             vars(builtins).update(before)

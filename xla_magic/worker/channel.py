@@ -31,7 +31,7 @@ class Channel:
         self.is_open = True
         self.main_is_sending = False
         self.after_sending: Callable[[], None] | None = None
-        """An interrupt waits here, since half a frame would spoil the stream."""
+        """An interrupt that comes while the main thread sends waits here for the frame's end."""
         os.register_at_fork(after_in_child=self._disown)
         threading.Thread(target=self._listen, name="xla_magic channel", daemon=True).start()
 
@@ -47,7 +47,8 @@ class Channel:
             finally:
                 self.main_is_sending = False
         if is_main and self.after_sending:
-            deferred, self.after_sending = self.after_sending, None
+            deferred = self.after_sending
+            self.after_sending = None
             deferred()
 
     def ask(self, question: Callable[[int], Message]) -> Answer:
@@ -67,17 +68,18 @@ class Channel:
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                message = read_frame(self._socket.recv).message()
-                if isinstance(message, Where):
-                    self._on_where()
-                elif isinstance(message, SaveAndStop):
-                    self.on_stop(message.reason)
-                elif isinstance(message, RescueAside):
-                    self.on_rescue()
-                elif not isinstance(message, Answer):
-                    self.orders.put(message)
-                elif answers := self._asking.get(message.ticket):
-                    answers.put(message)
+                match read_frame(self._socket.recv).message():
+                    case Where():
+                        self._on_where()
+                    case SaveAndStop(reason):
+                        self.on_stop(reason)
+                    case RescueAside():
+                        self.on_rescue()
+                    case Answer() as answer:
+                        if answers := self._asking.get(answer.ticket):
+                            answers.put(answer)
+                    case order:
+                        self.orders.put(order)
         for child in system.children(os.getpid()):  # The agent is gone.
             system.kill_tree(child)
         os.killpg(0, signal.SIGKILL)

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from xla_magic import phrases
 from xla_magic.backends.runtime import RankDevice, Runtime
@@ -24,16 +24,13 @@ from xla_magic.worker.hooks import H, Hook, Hooks
 from xla_magic.worker.inspection import frames, stacks
 from xla_magic.worker.inspection.collectives import CollectiveTracker
 
+if TYPE_CHECKING:
+    from xla_magic.worker.timing.clock import Clock
+
 everyone: list[RankContext] = []
 """This process's ranks. Empty in the kernel and in the fork server."""
 local = threading.local()
 T = TypeVar("T")
-
-
-class Timer(Protocol):
-    def time(self, kind: Kind, call: Callable[[], T], tensors: list[Any] | None = None) -> T: ...
-
-    def note_upload(self, caller: types.FrameType, tensor: Any) -> None: ...
 
 
 def find() -> RankContext | None:
@@ -64,8 +61,8 @@ class RankContext:
 
     rank_device: RankDevice
     job: Job
-    timer: Timer | None = None
-    """The hook that keeps the time puts itself here, unless the monitor is off."""
+    clock: Clock | None = None
+    """It puts itself here, unless the monitor is off."""
 
     def __init__(
         self,
@@ -184,11 +181,11 @@ class RankContext:
         return places.describe(self.stack())
 
     def timed(self, kind: Kind, call: Callable[[], T], tensors: list[Any] | None = None) -> T:
-        return self.timer.time(kind, call, tensors) if self.timer else call()
+        return self.clock.time(kind, call, tensors) if self.clock else call()
 
     def note_upload(self, caller: types.FrameType, tensor: Any) -> None:
-        if self.timer:
-            self.timer.note_upload(caller, tensor)
+        if self.clock:
+            self.clock.note_upload(caller, tensor)
 
     def device_read(self) -> None:
         self.hooks.device_read()

@@ -21,7 +21,7 @@ _HOOKS = (
     cell.Shell,
     user_modules.PinnedModules,
     user_modules.EditedModules,
-    rich_output.Figures,
+    rich_output.RichOutput,
 )
 _CHECKS = (
     batches.BatchChecks,
@@ -30,7 +30,6 @@ _CHECKS = (
     observations.Observations,
 )
 """Every check for mistakes that is a hook. With the profiler, they are the monitor."""
-_WITH_PATCHES = (calls, notebook_code, progress, prompts, rich_output, trainers, user_modules)
 
 
 def hooks(*, has_monitor: bool) -> tuple[Callable[[RankContext], Hook], ...]:
@@ -42,7 +41,9 @@ def hooks(*, has_monitor: bool) -> tuple[Callable[[RankContext], Hook], ...]:
 
 def install(patcher: Patcher) -> None:
     """Called once, in the fork server."""
-    for module in _WITH_PATCHES:
+    for kind in (*_HOOKS, progress.Progress):
+        kind.install(patcher)
+    for module in (calls, notebook_code, trainers):
         module.install(patcher)
     safetensors.install(patcher)
     for library in (tqdm, rich):

@@ -53,9 +53,9 @@ def _quit(*_: object) -> NoReturn:
 
 def _import(name: str) -> None:
     first, *rest = name.split(".")
-    found = importlib.import_module(first)
+    owner = importlib.import_module(first)
     for part in rest:  # The last may be a class that a lazy package imports.
-        found = getattr(found, part, None) or importlib.import_module(f"{found.__name__}.{part}")
+        owner = getattr(owner, part, None) or importlib.import_module(f"{owner.__name__}.{part}")
 
 
 def _has_started_cuda() -> bool:
@@ -65,7 +65,8 @@ def _has_started_cuda() -> bool:
         return True
     if not facts.count_gpus(os.environ):
         return False
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         os._exit(int(cuda._is_in_bad_fork()))
     return os.waitpid(pid, 0)[1] != 0
 
@@ -76,17 +77,18 @@ class _Server:
         self._descriptors: list[int] = []
         self._ranks: set[int] = set()
         self._reaped: list[Reaped] = []
-        self._agent, self._is_ending = os.getppid(), False
+        self._agent = os.getppid()
+        self._is_ending = False
         self._env = dict(os.environ)
         self._reads: set[str] = set()
         self._patcher = Patcher()
         self._chores: Iterator[bool] = iter(())
-        """What makes later forks faster, in steps so short that no request waits."""
+        """Work that makes later forks faster, in steps so short that no request waits."""
         with self._importing():
             from xla_magic.worker.process import RankProcess
 
             self._process = RankProcess(backend, self._patcher)
-        self._was_fit = not _has_started_cuda()
+        self._can_fork_cuda = not _has_started_cuda()
 
     def serve(self) -> None:
         self._wakeups = socket.socketpair()
@@ -105,12 +107,7 @@ class _Server:
             if self._line in ready:
                 request = read_frame(self._receive).message()
                 if isinstance(request, Preload):
-                    sys.path += request.folders
-                    with suppress(OSError):  # The one that it started in may have been deleted.
-                        os.chdir(request.cwd)
-                    imported = self._preload(request.modules)
-                    self._send(Diagnostics(diagnostics.take()))
-                    self._send(imported)
+                    self._preload(request)
                 elif isinstance(request, Fork):
                     self._send(self._fork(request))
 
@@ -147,25 +144,31 @@ class _Server:
             gc.freeze()  # Else each rank's first collection would copy every page.
             gc.enable()
 
-    def _preload(self, modules: list[str]) -> Imported:
+    def _preload(self, request: Preload) -> None:
+        sys.path += request.folders
+        with suppress(OSError):  # The one that it started in may have been deleted.
+            os.chdir(request.cwd)
         started_cuda = ""
         with self._importing():
-            for name in modules:
+            for name in request.modules:
                 count = len(sys.modules)
                 with suppress(Exception):  # A rank that needs it will show the error.
                     _import(name)
-                if count != len(sys.modules) and self._was_fit and _has_started_cuda():
-                    started_cuda, self._was_fit = name, False
+                if count != len(sys.modules) and self._can_fork_cuda and _has_started_cuda():
+                    started_cuda = name
+                    self._can_fork_cuda = False
                     break
         self._process.prepare_forks()
         self._chores = system.gather_into_huge_pages()
         writes = {key: value for key, value in os.environ.items() if self._env.get(key) != value}
         packages = {name.partition(".")[0] for name in sys.modules} - sys.stdlib_module_names
         packages -= {"xla_magic", "__main__"}
-        return Imported(sorted(self._reads), writes, sorted(packages), started_cuda)
+        self._send(Diagnostics(diagnostics.take()))
+        self._send(Imported(sorted(self._reads), writes, sorted(packages), started_cuda))
 
     def _fork(self, request: Fork) -> Message:
-        descriptors, self._descriptors = self._descriptors, []
+        descriptors = self._descriptors
+        self._descriptors = []
         try:
             pid = os.fork()
             if pid == 0:
@@ -195,11 +198,14 @@ class _Server:
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                if found[0] in self._ranks:
-                    self._ranks.remove(found[0])
-                    system.kill_group(found[0])
-                    self._reaped.append(Reaped(found[0], os.waitstatus_to_exitcode(found[1])))
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if pid in self._ranks:
+                    self._ranks.remove(pid)
+                    system.kill_group(pid)
+                    self._reaped.append(Reaped(pid, os.waitstatus_to_exitcode(status)))
         orphans = set(system.children(os.getpid())) - self._ranks
         for orphan in orphans:
             system.kill_tree(orphan)

@@ -47,13 +47,14 @@ class JobRunner:
     own_process: Callable[[], AbstractContextManager[object]]
     """Surrounds a change to what two ranks in one process share."""
     _failure: BaseException | None = None
-    _imported: tuple[int, list[str]] = (0, [])
-    """How many modules there were when the user's were last listed, and these."""
+    _users_modules: list[str] = field(default_factory=list)
+    _module_count: int = 0
+    """How many modules there were when the user's were last listed."""
     _reporting: threading.Lock = field(default_factory=threading.Lock)
     """Keeps the report of a failure out of the middle of a rescue by another thread."""
 
     def run(self, job: Job) -> None:
-        rank, namespace = self.rank, self.rank.namespace
+        rank = self.rank
         before: dict[str, Any] = {}
         self._failure = None
         rank.channel.on_rescue = self._rescue_aside
@@ -62,59 +63,59 @@ class JobRunner:
                 rank.begin(job)
                 rank.channel.send(Reached(Stage.LOADING))
                 arrived, payload = self._load(job)
-                before = dict(namespace)
+                before = dict(rank.namespace)
                 if rank.number in job.active:
                     self._return(job, self._run_cell(job, arrived, payload))
             finally:
                 rank.is_interruptible = False
         except BaseException as error:
-            self._failure = error
-            rank.hooks.job_ended(error)
-            stop = rank.hooks.find(OrderlyStop)
-            is_awaited = before and rank.number in job.active and rank.channel.orders.empty()
-            wanted = returning.rescuable(rank) if is_awaited else []
-            with self._reporting:
-                report_failure(rank, error, is_rescuing=bool(wanted) or stop.is_writing)
-            stop.finish_writing()
-            returning.rescue(rank, wanted)
-            rank.channel.send(RescueEnded())
-            self._come_to_rest(job)
-        names = {*before, *namespace} if job.keep and before else ()
-        rebound = [name for name in names if before.get(name, before) is not namespace.get(name)]
-        before = arrived = {}
+            self._fail(job, error, has_run=bool(before) and rank.number in job.active)
+        rebound = _rebound(before, rank.namespace) if job.keep and before else []
+        before = arrived = {}  # They would keep the old values' memory on the device.
         released = loading.release_device_memory(rank.unpickle_context) if rebound else []
         self._rest(Idle(rebound, released, self._modules() if job.keep else []))
+
+    def _fail(self, job: Job, error: BaseException, *, has_run: bool) -> None:
+        """Report the failure, and only then do what may hang: rescue results, and rest."""
+        rank = self.rank
+        self._failure = error
+        rank.hooks.job_ended(error)
+        stop = rank.hooks.find(OrderlyStop)
+        is_awaited = has_run and rank.channel.orders.empty()
+        wanted = returning.rescuable(rank) if is_awaited else []
+        with self._reporting:
+            report_failure(rank, error, is_rescuing=bool(wanted) or stop.is_writing)
+        stop.finish_writing()
+        returning.rescue(rank, wanted)
+        rank.channel.send(RescueEnded())
+        try:
+            if job.keep:
+                rank.runtime.come_to_rest(lambda is_on: rank.channel.send(Compiling(is_on)))
+            rank.hooks.failure_reported()
+        except (RuntimeError, ValueError) as problem:
+            diagnostics.note_error(problem)
+            if job.keep:  # A kept rank whose device has failed is of no more use.
+                os._exit(1)
 
     def _rescue_aside(self) -> None:
         context.local.rank = self.rank
         with self._reporting:
             returning.rescue_aside(self.rank)
 
-    def _come_to_rest(self, job: Job) -> None:
-        """After a failure, a kept rank whose device never rests, or fails, is of no more use."""
-        rank = self.rank
-        try:
-            if job.keep:
-                rank.runtime.come_to_rest(lambda is_on: rank.channel.send(Compiling(is_on)))
-            rank.hooks.failure_reported()
-        except (RuntimeError, ValueError) as error:
-            diagnostics.note_error(error)
-            if job.keep:
-                os._exit(1)
-
     def debug(self) -> None:
         with suppress(Exception, KeyboardInterrupt):  # The failure is what gets reported.
             try:
-                self.rank.is_interrupted, self.rank.is_interruptible = False, True
+                self.rank.allow_interrupt()
                 prompts.post_mortem(self._failure.__traceback__ if self._failure else None)
             finally:
                 self.rank.is_interruptible = False
         self._rest(Idle([]))
 
     def _modules(self) -> list[str]:
-        if self._imported[0] != len(sys.modules):
-            self._imported = len(sys.modules), list(origins.users_modules())
-        return self._imported[1]
+        if self._module_count != len(sys.modules):
+            self._module_count = len(sys.modules)
+            self._users_modules = list(origins.users_modules())
+        return self._users_modules
 
     def _rest(self, idle: Idle) -> None:
         self.rank.hooks.find(prompts.Prompts).yield_input()
@@ -122,7 +123,9 @@ class JobRunner:
         self.rank.channel.send(idle)
 
     def _load(self, job: Job) -> tuple[dict[str, Any], Payload]:
-        rank, namespace, place = self.rank, self.rank.namespace, self.rank.rank_device
+        rank = self.rank
+        namespace = rank.namespace
+        place = rank.rank_device
         with self.own_process():
             self.environment.update(job)
         rank.hooks.job_started(job)
@@ -150,15 +153,15 @@ class JobRunner:
             if {"torch", "torch seed"} & payload.process_state.keys():
                 rank.runtime.seed()
             process_state.restore_on_device(payload.process_state, place.device)
-        for path, value in zip(
-            payload.item_names, payload.items[job.item] if job.item >= 0 else (), strict=True
-        ):
-            _assign(namespace, path, value)
+        if job.item >= 0:
+            for path, value in zip(payload.item_names, payload.items[job.item], strict=True):
+                _assign(namespace, path, value)
         return arrived, payload
 
     def _run_cell(self, job: Job, arrived: dict[str, Any], payload: Payload) -> object:
-        """Gives the value of the cell's last expression."""
-        rank, value = self.rank, None
+        """Run the cell or the function, and give the value of the cell's last expression."""
+        rank = self.rank
+        value = None
         rank.count_collectives(self.in_default_group)
         rank.hooks.cell_started(arrived, payload)
         rank.channel.send(Reached(Stage.RUNNING))
@@ -199,8 +202,14 @@ class JobRunner:
         rank.channel.send(Finished(counts, problems, shown, sent, numbers))
 
 
+def _rebound(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Name the variables that the cell has made, replaced or deleted."""
+    replaced = [name for name in before.keys() & now.keys() if before[name] is not now[name]]
+    return [*replaced, *(before.keys() ^ now.keys())]
+
+
 def _assign(namespace: dict[str, Any], path: str, value: object) -> None:
-    """As in --each CFG.lr=..., where CFG may also be a dict."""
+    """Set a variable or a part of one, as in --each CFG.lr=..., where CFG may also be a dict."""
     *way, last = path.split(".")
     owner: Any = namespace
     for name in way:

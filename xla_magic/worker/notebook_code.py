@@ -36,15 +36,16 @@ def _file_of(original: Original, value: Any, /) -> Any:
         return original(value)
     header = re.compile(rf"\s*class {re.escape(value.__name__)}\b")
     cells = [path for path in rank.cells.labels if any(map(header.match, linecache.getlines(path)))]
-    own = {
-        member.__code__.co_filename
-        for member in vars(value).values()
-        if type(member) is FunctionType
-    }
-    return ([path for path in cells if path in own] or cells or [original(value)])[-1]
+    # If several cells define the name, the class's methods tell which of them made this one.
+    methods = [member for member in vars(value).values() if type(member) is FunctionType]
+    with_methods = {method.__code__.co_filename for method in methods}
+    candidates = [path for path in cells if path in with_methods] or cells
+    return candidates[-1] if candidates else original(value)
 
 
 class _WorkerReducer:
+    """Pickles the notebook's classes and functions by value, for a worker that was spawned."""
+
     def __init__(self) -> None:
         self._spawner: int | None = None
         """The pid of this process, once it has spawned a worker."""

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import faulthandler
 import importlib
+import itertools
 import os
 import re
 import signal
@@ -58,11 +59,12 @@ class RankProcess:
             other.keep_off_devices(patcher)
 
     def prepare_forks(self) -> None:
-        """After imports, do once what else each rank would."""
+        """After imports, do the work that each rank would otherwise repeat."""
         importlib.invalidate_caches()
         os.environ.update()  # Its first isinstance() visits every subclass of Mapping.
-        for entry in warnings.filters:  # The notebook's are mostly the same, and arrive as text.
-            for pattern in (own for own in entry if isinstance(own, re.Pattern)):
+        # The notebook's filters are mostly the same as these, and arrive as text.
+        for pattern in itertools.chain.from_iterable(warnings.filters):
+            if isinstance(pattern, re.Pattern):
                 re.compile(pattern.pattern, pattern.flags)
 
     def run(self, fork: Fork, descriptors: Sequence[int]) -> NoReturn:
@@ -125,7 +127,7 @@ class RankProcess:
                 return
 
     def _leave(self, ranks: list[RankContext]) -> NoReturn:
-        """The controller sets a deadline for this."""
+        """Run the exit hooks, and exit. The controller kills a process that takes too long."""
         with suppress(KeyboardInterrupt):
             exits.run_hooks()
             self._runtime.close()
@@ -158,9 +160,8 @@ def _interrupt(*_: object) -> None:
         if rank.thread is not threading.main_thread():
             if rank.take_interrupt():
                 thread = ctypes.c_ulong(rank.thread.ident or 0)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    thread, ctypes.py_object(KeyboardInterrupt)
-                )
+                error = ctypes.py_object(KeyboardInterrupt)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
         elif rank.channel.main_is_sending:
             rank.channel.after_sending = _interrupt
         elif rank.take_interrupt():

@@ -1,8 +1,9 @@
-"""Sends a cell's results back. After a failure or an interrupt, those that it has set."""
+"""Sends a cell's results back. After a failure or an interrupt, it rescues those that are set."""
 
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.hosts import Chunk
@@ -18,11 +19,11 @@ def sends_outs(rank: RankContext) -> bool:
 
 
 def asked(rank: RankContext) -> list[str]:
-    return [*rank.job.outs * sends_outs(rank), *rank.job.gathers]
+    return list(rank.job.results if sends_outs(rank) else rank.job.gathers)
 
 
 def send_results(rank: RankContext, names: list[str]) -> dict[str, str]:
-    """Gives the reason for each that is left out."""
+    """Send these variables. For each that could not be sent, give the reason."""
     job = rank.job
     buffers, problems = results.pack(
         names,
@@ -40,7 +41,7 @@ def rescuable(rank: RankContext) -> list[str]:
 
 
 def rescue(rank: RankContext, wanted: list[str]) -> None:
-    """Reading a tensor hangs if it waits for a rank that is gone, so the others go ahead."""
+    """Send the host's values first, since a tensor hangs if it waits for a rank that is gone."""
     on_host = _on_host(rank, wanted)
     # A hang would cost kept ranks all that they have.
     must_not_hang = rank.job.keep and rank.plan.device == "tpu" and rank.plan.world_size > 1
@@ -50,7 +51,7 @@ def rescue(rank: RankContext, wanted: list[str]) -> None:
 
 
 def rescue_aside(rank: RankContext) -> None:
-    """Call it on another thread, while the cell's waits in native code and takes no interrupt."""
+    """Rescue from another thread, while the cell waits in native code and takes no interrupt."""
     rank.channel.send(RescuingAside(True))
     if rank.is_interruptible and not rank.is_interrupted:
         with suppress(Exception):
@@ -70,12 +71,20 @@ def _send_rescued(rank: RankContext, names: list[str]) -> None:
 
 
 def numbers(rank: RankContext, names: list[str]) -> dict[str, float]:
-    found = {}
-    for name in names if rank.job.item >= 0 else ():
-        value, label = rank.namespace[name], "result" if name == RETURN_VALUE else name
-        parts = itertools.islice(value.items(), 8) if type(value) is dict else [(None, value)]
-        for key, part in parts:
-            if isinstance(part, int | float) or getattr(part, "shape", None) == ():
-                with suppress(TypeError, ValueError, OverflowError):
-                    found[label if key is None else f"{label}.{key}"[:60]] = float(part)
-    return found
+    """For the table of --each, give the results that are numbers, and the first few in a dict."""
+    if rank.job.item < 0:
+        return {}
+    cells: dict[str, Any] = {}
+    for name in names:
+        value = rank.namespace[name]
+        label = "result" if name == RETURN_VALUE else name
+        if type(value) is dict:
+            cells |= {f"{label}.{key}"[:60]: value[key] for key in itertools.islice(value, 8)}
+        else:
+            cells[label] = value
+    row = {}
+    for label, value in cells.items():
+        if isinstance(value, int | float) or getattr(value, "shape", None) == ():
+            with suppress(TypeError, ValueError, OverflowError):
+                row[label] = float(value)
+    return row

@@ -18,17 +18,6 @@ from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 
 
-def install(patcher: Patcher) -> None:
-    def get_code(original: Original, loader: Any, fullname: str) -> Any:
-        pinned = context.hook(PinnedModules)
-        if not (pinned and origins.is_users(loader.path)):
-            return original(loader, fullname)
-        # A .pyc file is trusted by size and whole seconds, which would hide a quick edit.
-        return loader.source_to_code(pinned.source(loader, fullname), loader.path)
-
-    patcher.wrap(catalog.PINNED_MODULES, get_code)
-
-
 class PinnedModules(Hook):
     """Every item and retry of a run imports the modules as they were at its launch."""
 
@@ -36,12 +25,24 @@ class PinnedModules(Hook):
         self._rank = rank
         self._sources: dict[str, memoryview] = {}
 
+    @staticmethod
+    def install(patcher: Patcher) -> None:
+        def get_code(original: Original, loader: Any, fullname: str) -> Any:
+            pinned = context.hook(PinnedModules)
+            if not (pinned and origins.is_users(loader.path)):
+                return original(loader, fullname)
+            # A .pyc file is trusted by size and whole seconds, which would hide a quick edit.
+            return loader.source_to_code(pinned.source(loader, fullname), loader.path)
+
+        patcher.wrap(catalog.PINNED_MODULES, get_code)
+
     def job_started(self, job: Job) -> None:
         self._sources = read_sources(job.pinned_modules) if job.pinned_modules else {}
 
     def source(self, loader: Any, name: str) -> bytes:
-        path, module = loader.path, sys.modules.get(name)
-        is_import = getattr(getattr(module, "__spec__", None), "_initializing", False)
+        path = loader.path
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        is_import = getattr(spec, "_initializing", False)
         on_disk: bytes = loader.get_data(path)
         source = self._sources.get(os.path.realpath(path), on_disk)
         if source == on_disk or not is_import:  # A reload reads the disk.
@@ -56,7 +57,7 @@ class PinnedModules(Hook):
 
 
 class EditedModules(Hook):
-    """Warns kept ranks, which will not import a module again."""
+    """Warns of a module that was edited after kept ranks imported it, since they keep the old."""
 
     def __init__(self, rank: RankContext) -> None:
         self._rank = rank

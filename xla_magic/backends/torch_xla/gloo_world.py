@@ -1,4 +1,9 @@
-"""Moves CPU tensors between ranks over private gloo groups, checking that all ask the same."""
+"""Moves CPU tensors between ranks over private gloo groups, checking that all ask the same.
+
+Every collective begins with an exchange of *envelopes* of one size. Each holds a digest of the
+call, so ranks that disagree get an error, where gloo would abort. Small tensors travel in the
+envelope too, and larger ones in a second exchange. A *row* is one member's tensors, as bytes.
+"""
 
 from __future__ import annotations
 
@@ -57,12 +62,14 @@ class GlooWorld:
         self._groups: dict[str, tuple[Any, RelayedStore]] = {}
 
     def gather(self, call: Call, tensors: Sequence[Tensor]) -> list[list[Tensor]]:
-        """For each tensor, every member's, in the order of the members."""
+        """For each of the tensors, give every member's, in the order of the members."""
         with self._entered(call, tensors) as (group, rows):
-            rows = self._rows(group, call, tensors) if rows is None else rows
-        by_member = [
-            _split(rows[sorted(call.members).index(member)], tensors) for member in call.members
-        ]
+            if rows is None:
+                row = _join(tensors)
+                rows = [torch.empty_like(row) for _ in call.members]
+                self._transfer(group.allgather([rows], [row]))
+        by_rank = dict(zip(sorted(call.members), rows, strict=True))
+        by_member = [_split(by_rank[member], tensors) for member in call.members]
         return [list(same) for same in zip(*by_member, strict=True)]
 
     def reduce(self, call: Call, kind: str, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -108,12 +115,12 @@ class GlooWorld:
 
     @contextlib.contextmanager
     def _entered(self, call: Call, tensors: Sequence[Tensor]) -> Iterator[tuple[Any, Any]]:
-        """Meet the other members. Gives the group, and all their bytes if those were few."""
+        """Meet the other members. Give the group, and their rows if those fit the envelopes."""
         if len(call.members) == 1:
             yield None, _join(tensors)[None]
             return
-        shapes = map(_described, tensors)
-        text = f"{call.operation}({', '.join(filter(None, [*shapes, call.details]))})"
+        arguments = filter(None, [*map(_described, tensors), call.details])
+        text = f"{call.operation}({', '.join(arguments)})"
         digest = _tensor(hashlib.blake2b(text.encode(), digest_size=_DIGEST_BYTES).digest())
         end = _DIGEST_BYTES + sum(tensor.nbytes for tensor in tensors)
         outgoing = torch.zeros(len(call.members), _ENVELOPE_BYTES, dtype=torch.uint8, device="cpu")
@@ -129,14 +136,8 @@ class GlooWorld:
                 raise CollectiveMismatch(self._disagreement(store, number, call, text))
             yield group, incoming[:, _DIGEST_BYTES:end] if end <= _ENVELOPE_BYTES else None
 
-    def _rows(self, group: Any, call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
-        own = _join(tensors)
-        rows = [torch.empty_like(own) for _ in call.members]
-        self._transfer(group.allgather([rows], [own]))
-        return rows
-
     def _transfer(self, work: Any) -> None:
-        """All ranks have come by now. On a TPU, this is the device's work."""
+        """Wait for data, once all ranks have met. It counts as the device's time, as on a TPU."""
         self._services().timed(Kind.DEVICE, lambda: finish(work), [])
 
     def _group(self, members: Sequence[int]) -> tuple[Any, RelayedStore]:
@@ -148,8 +149,8 @@ class GlooWorld:
         return self._groups[name]
 
     def _disagreement(self, store: RelayedStore, number: int, call: Call, text: str) -> str:
-        own = f"{phrases.shortened(text, 160)} at {self._services().place()}"
-        store.set(f"call/{number}/{self.rank}", own)
+        ours = f"{phrases.shortened(text, 160)} at {self._services().place()}"
+        store.set(f"call/{number}/{self.rank}", ours)
         sides: dict[str, list[int]] = {}
         for member in sorted(call.members):
             sides.setdefault(store.get(f"call/{number}/{member}").decode(), []).append(member)

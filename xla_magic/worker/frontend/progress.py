@@ -34,23 +34,6 @@ _PROFILE_SECONDS = 1.9
 _MEBIBYTE = 1 << 20
 
 
-def install(patcher: Patcher) -> None:
-    import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    def after_step(optimizer: Any, *_: object) -> None:
-        if torch.compiler.is_compiling():
-            return
-        if rank := context.find():
-            rank.hooks.optimized(optimizer, rank.hooks.find(Progress).count_update(optimizer))
-            rank.runtime.optimized(optimizer)
-
-    patcher.apply(catalog.OPTIMIZER_STEPS, lambda _: register_optimizer_step_post_hook(after_step))
-    # A scheduler's mark on its optimizer is not pickled, so torch would raise a false alarm.
-    alarm = r"Seems like `optimizer\.step\(\)` has been overridden"
-    patcher.apply(catalog.SCHEDULER_ALARM, lambda _: warnings.filterwarnings("ignore", alarm))
-
-
 class Progress(Hook):
     _places: dict[str, str]
     _profile_due: float
@@ -65,6 +48,25 @@ class Progress(Hook):
         """The most steps that any one optimizer has taken in this cell."""
         self._reset()
         threading.Thread(target=self._beat, name="xla_magic pulse", daemon=True).start()
+
+    @staticmethod
+    def install(patcher: Patcher) -> None:
+        import torch
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        def after_step(optimizer: Any, *_: object) -> None:
+            if torch.compiler.is_compiling():
+                return
+            if rank := context.find():
+                rank.hooks.optimized(optimizer, rank.hooks.find(Progress).count_update(optimizer))
+                rank.runtime.optimized(optimizer)
+
+        patcher.apply(
+            catalog.OPTIMIZER_STEPS, lambda _: register_optimizer_step_post_hook(after_step)
+        )
+        # A scheduler's mark on its optimizer is not pickled, so torch would raise a false alarm.
+        alarm = r"Seems like `optimizer\.step\(\)` has been overridden"
+        patcher.apply(catalog.SCHEDULER_ALARM, lambda _: warnings.filterwarnings("ignore", alarm))
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         with self._lock:
@@ -172,9 +174,9 @@ class Progress(Hook):
         )
         grown = max(system.own_memory() - self._inherited, 0)
         pulse = Pulse(self.bars.read(), health, grown - grown % _MEBIBYTE)
-        if clock := rank.hooks.get(Clock):
+        if rank.clock:
             with harmlessly:
-                pulse = self._with_times(pulse, clock)
+                pulse = self._with_times(pulse, rank.clock)
         if pulse != self._sent:
             self._sent = pulse
             rank.channel.send(pulse)

@@ -16,19 +16,12 @@ from xla_magic.protocol.ranks import Prompt, YieldInput
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
-
-
-def install(patcher: Patcher) -> None:
-    patcher.replace(catalog.INPUT, _input)
-    patcher.replace(catalog.GETPASS, _getpass)
-    patcher.replace(catalog.BREAKPOINT, _breakpoint)
-    patcher.replace(catalog.SET_TRACE, _breakpoint)
+from xla_magic.worker.inspection import stacks
 
 
 def post_mortem(traceback: TracebackType | None) -> None:
-    """Open on the deepest frame of the user's own code."""
-    while traceback and origins.is_ours(traceback.tb_frame.f_code.co_filename):
-        traceback = traceback.tb_next
+    """Open the debugger on the deepest frame of the user's own code."""
+    traceback = stacks.after_ours(traceback)
     if traceback:
         debugger = _Debugger(context.current())
         debugger.reset()
@@ -39,6 +32,13 @@ class Prompts(Hook):
     def __init__(self, rank: RankContext) -> None:
         self._channel = rank.channel
         self._has_input = False
+
+    @staticmethod
+    def install(patcher: Patcher) -> None:
+        patcher.replace(catalog.INPUT, _input)
+        patcher.replace(catalog.GETPASS, _getpass)
+        patcher.replace(catalog.BREAKPOINT, _breakpoint)
+        patcher.replace(catalog.SET_TRACE, _breakpoint)
 
     def cell_ended(self) -> None:
         """Stepping past the end of the cell would lead into the launcher."""
@@ -56,8 +56,8 @@ class Prompts(Hook):
         return answer.data.decode(errors="replace")
 
     def yield_input(self, text: str = "") -> None:
-        had_input, self._has_input = self._has_input, False
-        if had_input:
+        if self._has_input:
+            self._has_input = False
             self._channel.send(YieldInput(text))
 
 
@@ -98,7 +98,8 @@ class _Console(io.StringIO):
 
 class _Debugger(pdb.Pdb):
     def __init__(self, rank: RankContext) -> None:
-        self._rank, self._console = rank, _Console(rank)
+        self._rank = rank
+        self._console = _Console(rank)
         console: Any = self._console
         super().__init__(stdin=console, stdout=console, skip=["xla_magic.*"], nosigint=True)
         self.use_rawinput = False
@@ -110,10 +111,11 @@ class _Debugger(pdb.Pdb):
             self.stack = self.stack[: self.curindex + 1]
         shown = [entry for entry in self.stack if self._rank.cells.places([entry])]
         self.stack = shown or self.stack
-        own = [
-            n for n, entry in enumerate(self.stack) if origins.is_users(entry[0].f_code.co_filename)
-        ]
-        self.curindex = own[-1] if own and f is None else len(self.stack) - 1
+        self.curindex = len(self.stack) - 1
+        if f is None:  # After a failure, begin at the user's deepest frame.
+            for index, (frame, _) in enumerate(self.stack):
+                if origins.is_users(frame.f_code.co_filename):
+                    self.curindex = index
         self.curframe = self.stack[self.curindex][0]
         self.curframe_locals = self.curframe.f_locals
 
@@ -125,7 +127,7 @@ class _Debugger(pdb.Pdb):
         return f"{place.file}, line {place.line}, in {place.function}{lprefix}{place.text}"
 
     def _cmdloop(self) -> None:
-        """pdb's own takes an interrupt for a wish to type the line again."""
+        """Let an interrupt end the cell. pdb would only ask for the line again."""
         self.cmdloop()
 
     def preloop(self) -> None:

@@ -29,18 +29,20 @@ _METHODS = {
     "image/png": "_repr_png_",
     "image/jpeg": "_repr_jpeg_",
 }
+_NOT_A_LITERAL = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 _MOST_TEXT = 20_000
 _MOST_RICH = 8 << 20
 
 
-def install(patcher: Patcher) -> None:
-    for patch in (catalog.BUILTIN_DISPLAY, catalog.IPYTHON_DISPLAY, catalog.IPYTHON_OLD_DISPLAY):
-        patcher.replace(patch, display)
-
-
-class Figures(Hook):
+class RichOutput(Hook):
     def __init__(self, rank: RankContext) -> None:
         self._rank = rank
+
+    @staticmethod
+    def install(patcher: Patcher) -> None:
+        patcher.replace(catalog.BUILTIN_DISPLAY, display)
+        patcher.replace(catalog.IPYTHON_DISPLAY, display)
+        patcher.replace(catalog.IPYTHON_OLD_DISPLAY, display)
 
     def cell_ended(self) -> None:
         with _only_warn(self._rank, "A figure"):
@@ -59,8 +61,8 @@ class _Handle:
 def display(*values: Any, raw: bool = False, display_id: object = None, **_: Any) -> _Handle | None:
     for value in values:
         shown = _sendable(value) if raw else bundle(value)
-        rank = context.find()
-        if rank and not rank.is_child and shown.keys() != {"text/plain"}:
+        rank = context.find_unforked()
+        if rank and shown.keys() != {"text/plain"}:
             rank.channel.send(Shown(shown))
         else:
             print(shown.get("text/plain", ""))
@@ -68,19 +70,28 @@ def display(*values: Any, raw: bool = False, display_id: object = None, **_: Any
 
 
 def bundle(value: Any) -> dict[str, str]:
-    found: dict[str, Any] = {}
+    forms: dict[str, Any] = {}
     figures = sys.modules.get("matplotlib.figure")
     if figures and isinstance(value, figures.Figure):
         image = io.BytesIO()
         value.savefig(image, format="png", bbox_inches="tight")
-        found["image/png"] = image.getvalue()
+        forms["image/png"] = image.getvalue()
     elif not isinstance(value, type):
-        for kind, name in {"": "_repr_mimebundle_", **_METHODS}.items():
-            with suppress(Exception):  # As in IPython, the text form is the fallback.
-                made = method(value) if (method := getattr(type(value), name, None)) else None
-                if made := made[0] if isinstance(made, tuple) else made:
-                    found = ({kind: made} if kind else dict(made)) | found
-    return _sendable({**found, "text/plain": repr(value)})
+        for kind, method in _METHODS.items():
+            if data := _ask(value, method):
+                forms[kind] = data
+        with suppress(TypeError, ValueError):
+            forms.update(_ask(value, "_repr_mimebundle_") or {})
+    return _sendable({**forms, "text/plain": repr(value)})
+
+
+def _ask(value: Any, method: str) -> Any:
+    """Give what a method such as `_repr_html_` makes, without its metadata, or else None."""
+    with suppress(Exception):  # As in IPython, the text form is the fallback.
+        if hasattr(type(value), method):
+            data = getattr(type(value), method)(value)
+            return (data[0] if isinstance(data, tuple) else data) or None
+    return None
 
 
 def last_value(rank: RankContext, value: object) -> dict[str, str]:
@@ -88,9 +99,7 @@ def last_value(rank: RankContext, value: object) -> dict[str, str]:
     shown = {}
     with _only_warn(rank, "The cell's last expression"):
         shown = bundle(value)
-    with contextlib.suppress(
-        KeyError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError
-    ):
+    with contextlib.suppress(KeyError, *_NOT_A_LITERAL):
         same = ast.literal_eval(shown["text/plain"])
         if type(same) is type(value):
             return {LITERAL: shown["text/plain"]}
@@ -100,8 +109,11 @@ def last_value(rank: RankContext, value: object) -> dict[str, str]:
 def show_figures() -> None:
     """Show and close the open figures, as the inline backend does at the end of a cell."""
     pyplot = sys.modules.get("matplotlib.pyplot")
-    for number in pyplot.get_fignums() if pyplot else ():
-        if pyplot and pyplot.get_backend().endswith("worker.frontend.matplotlib_backend"):
+    # Asking for the backend would choose one, so that waits until there is a figure.
+    if not pyplot or not pyplot.get_fignums():
+        return
+    if pyplot.get_backend().endswith("worker.frontend.matplotlib_backend"):
+        for number in pyplot.get_fignums():
             figure = pyplot.figure(number)
             pyplot.close(figure)
             if figure.axes:
@@ -123,10 +135,10 @@ def _only_warn(rank: RankContext, what: str) -> Iterator[None]:
         rank.warn(f"{what} could not be shown{where}. {reason}")
 
 
-def _sendable(found: dict[str, Any]) -> dict[str, str]:
-    shown = {"text/plain": phrases.shortened(str(found.get("text/plain", "")), _MOST_TEXT)}
+def _sendable(forms: dict[str, Any]) -> dict[str, str]:
+    shown = {"text/plain": phrases.shortened(str(forms.get("text/plain", "")), _MOST_TEXT)}
     for kind in _METHODS:
-        data = found.get(kind)
+        data = forms.get(kind)
         if isinstance(data, bytes):
             data = base64.b64encode(data).decode()
         if isinstance(data, str) and len(data) <= _MOST_RICH:

@@ -13,7 +13,7 @@ from xla_magic.protocol.ranks import Waiting
 
 
 class CollectiveTracker:
-    """For one job. `in_default_group` counts the collectives that torch.distributed has begun."""
+    """Serves one job. `in_default_group` counts the collectives of torch.distributed."""
 
     def __init__(
         self,
@@ -23,7 +23,9 @@ class CollectiveTracker:
         in_default_group: Callable[[], int],
     ) -> None:
         self._everyone = list(range(world_size))
-        self._send, self._stack, self._in_default_group = send, stack, in_default_group
+        self._send = send
+        self._stack = stack
+        self._in_default_group = in_default_group
         self._entered: dict[str, int] = {}
         self._waiting: Waiting | None = None
         self._reported: Waiting | None = None
@@ -32,14 +34,14 @@ class CollectiveTracker:
         self._default_reported = 0
 
     def counts(self) -> dict[str, int]:
-        """How many the rank has entered, by group."""
+        """Say how many collectives the rank has entered, by group."""
         return {**self._entered, "default": self._in_default_group() - self._default_before}
 
     @contextlib.contextmanager
     def enter(
         self, members: Sequence[int], operation: str, *, holds_gil: bool, line: str = ""
     ) -> Iterator[int]:
-        """`line` tells apart collectives of the same members that cannot meet each other."""
+        """Surround a collective. `line` tells apart groups that have the same members."""
         group = phrases.spans(members) + line
         number = self._entered[group] = self._entered.get(group, 0) + 1
         self._waiting = Waiting(group, list(members), operation, dict(self._entered))
@@ -54,7 +56,7 @@ class CollectiveTracker:
                 self._send(Waiting())
 
     def poll(self) -> None:
-        """Call it at intervals from another thread. It reports a wait that lasts a whole one."""
+        """Report a wait that has lasted since the last poll. Call it from another thread."""
         now = self._waiting or self._in_default_group() - self._default_before
         if now == self._seen and isinstance(now, Waiting):
             self._report()

@@ -24,6 +24,16 @@ def entries(value: Any, most: int | None = None) -> list[tuple[Any, Any]]:
     return []
 
 
+def walk(
+    value: Any, most: int | None = None, depth: int = 8, key: Any = None
+) -> Iterator[tuple[Any, Any]]:
+    """Give the value and those within it, each after its key. `most` applies to each container."""
+    yield key, value
+    if depth:
+        for inner_key, part in entries(value, most):
+            yield from walk(part, most, depth - 1, inner_key)
+
+
 def parameters(optimizer: Any) -> Iterator[Any]:
     for group in optimizer.param_groups:
         yield from group["params"]

@@ -15,7 +15,7 @@ import traceback
 from types import FrameType
 
 Frames = list[tuple[FrameType, int]]
-"""With the numbers of their lines, the innermost first."""
+"""A thread's frames, each with its line's number, the innermost first."""
 
 _NEEDS_PAUSE = sys.version_info[:2] == (3, 11)
 _pause = threading.RLock()
@@ -26,7 +26,7 @@ os.register_at_fork(
 
 
 def by_thread(only: int | None = None) -> dict[int, Frames]:
-    """Do not keep them in a variable: a frame keeps its tensors alive, and yours is among them."""
+    """Give each thread's frames. Do not store them: a frame keeps its tensors alive."""
     with _pause:
         is_paused = _NEEDS_PAUSE and gc.isenabled()
         try:
@@ -43,5 +43,5 @@ def by_thread(only: int | None = None) -> dict[int, Frames]:
 
 
 def of(thread: int | None) -> Frames:
-    """None of a thread that has not begun, or has ended."""
+    """Give one thread's frames. It has none before it begins, or after it ends."""
     return by_thread(thread).get(thread, []) if thread else []

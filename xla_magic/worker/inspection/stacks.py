@@ -6,9 +6,9 @@ import contextlib
 import linecache
 import traceback
 from collections.abc import Iterable
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 
-from xla_magic import diagnostics, phrases
+from xla_magic import diagnostics, origins, phrases
 from xla_magic.origins import OURS
 from xla_magic.protocol.places import THIS_CELL, Place, code_at, from_first_own, outside_cells
 from xla_magic.protocol.ranks import Raised, Source
@@ -61,6 +61,13 @@ class Cells:
             )
             for error, later in zip(chain, [*chain[1:], None], strict=True)
         ]
+
+
+def after_ours(trace: TracebackType | None) -> TracebackType | None:
+    """Skip the frames of xla_magic that led to the user's code."""
+    while trace and origins.is_ours(trace.tb_frame.f_code.co_filename):
+        trace = trace.tb_next
+    return trace
 
 
 def chain_of(error: BaseException) -> list[BaseException]:

@@ -14,8 +14,8 @@ import traceback
 import weakref
 from typing import NoReturn
 
-from xla_magic import origins
 from xla_magic.diagnostics import suppress
+from xla_magic.worker.inspection import stacks
 
 _WRITERS = {io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom}
 _flush_c_streams = ctypes.CDLL(None).fflush
@@ -38,7 +38,10 @@ def _is_closed(file: io.IOBase) -> bool:
 
 
 def forget_inherited_hooks() -> object:
-    """The fork server's are its own to run. Keep what this gives, or its objects are finalised."""
+    """Drop the fork server's exit hooks, which are its own to run.
+
+    Keep the value that this gives. Freeing it would finalise the fork server's objects.
+    """
     inherited = vars(weakref.finalize)["_registry"]
     for name, value in (("_registry", {}), ("_registered_with_atexit", False)):
         setattr(weakref.finalize, name, value)
@@ -59,18 +62,16 @@ def run_hooks() -> None:
 
 
 def leave_child(error: BaseException | None) -> NoReturn:
-    """For a fork that the cell made, once it has left the cell's code. The rest is the rank's."""
-    code = int(error is not None)
+    """End a fork that the cell made, once it has left the cell's code, as a script would end."""
+    code = 0 if error is None else 1
     try:
         if isinstance(error, SystemExit):
-            code = error.code if isinstance(error.code, int) else int(error.code is not None)
-            if not isinstance(error.code, int | None):
+            if isinstance(error.code, int | None):
+                code = error.code or 0
+            else:
                 print(error.code, file=sys.stderr)
         elif error is not None:
-            trace = error.__traceback__
-            while trace and origins.is_ours(trace.tb_frame.f_code.co_filename):
-                trace = trace.tb_next
-            traceback.print_exception(type(error), error, trace)
+            traceback.print_exception(type(error), error, stacks.after_ours(error.__traceback__))
         flush_files()
     finally:
         os._exit(code & 0xFF)

@@ -19,7 +19,8 @@ class ProcessEnvironment:
     def __init__(self, fork: Fork) -> None:
         import torch
 
-        self._plan, self._applied = fork.plan, fork.environment
+        self._plan = fork.plan
+        self._applied = fork.environment
         self._modules_at_fork = len(sys.modules)
         wanted = {**self._applied.env, **fork.writes, **fork.plan.env}
         for name in {*os.environ, *wanted}:
@@ -43,8 +44,8 @@ class ProcessEnvironment:
 
     def update(self, job: Job) -> None:
         """Apply what the notebook changed since the last cell. A kept rank's own changes stay."""
-        before, now = self._applied, job.environment
-        self._applied = now
+        before = self._applied
+        now = self._applied = job.environment
         for name in {*before.env, *now.env}:
             if before.env.get(name) != now.env.get(name):
                 _set(name, now.env.get(name))
@@ -64,7 +65,7 @@ class ProcessEnvironment:
         self._directory = os.stat(".")
 
     def _has_lost_directory(self) -> bool:
-        """The notebook's may have been deleted or renamed, and made again under its name."""
+        """Say whether the notebook's directory was deleted or renamed, and then made again."""
         try:
             here = os.stat(".")
             os.getcwd()

@@ -31,7 +31,8 @@ class RankThreads:
     def __init__(self, ranks: list[RankContext], patcher: Patcher) -> None:
         self._ranks = ranks
         self._torch_states: dict[RankContext, Any] = {}
-        self._lock, self._is_lent = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._is_lent = False
         # The other rank may hold the lock as a DataLoader worker is forked.
         os.register_at_fork(after_in_child=self._renew_lock)
         sys.modules["__main__"] = _OwnMain("__main__")
@@ -54,7 +55,8 @@ class RankThreads:
     @contextlib.contextmanager
     def own_process(self) -> Iterator[None]:
         """Keep the other rank out, and lend torch's one CPU generator to the caller's."""
-        generator, rank = sys.modules["torch"].default_generator, context.current()
+        generator = sys.modules["torch"].default_generator
+        rank = context.current()
         with self._lock:
             if self._is_lent:
                 yield
@@ -69,7 +71,8 @@ class RankThreads:
                 self._torch_states[rank] = generator.get_state()
 
     def _renew_lock(self) -> None:
-        self._lock, self._is_lent = threading.RLock(), False
+        self._lock = threading.RLock()
+        self._is_lent = False
 
     def _with_own_generator(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         with self.own_process():
@@ -78,7 +81,9 @@ class RankThreads:
     def _start_in_rank(self, original: Original, thread: threading.Thread) -> None:
         import torch
 
-        rank, run, with_own_generator = context.current(), thread.run, self._with_own_generator
+        rank = context.current()
+        run = thread.run
+        with_own_generator = self._with_own_generator
 
         class OwnDraws(torch.overrides.TorchFunctionMode):
             def __torch_function__(
@@ -99,7 +104,8 @@ class RankThreads:
     def _split_numpy(self, editor: Editor) -> None:
         """scikit-learn and SciPy go past the module's functions, to the generator behind them."""
         module = editor.module
-        own, shared = self._split(editor, module.RandomState), module.mtrand._rand
+        generators = self._split(editor, module.RandomState)
+        shared = module.mtrand._rand
 
         def redirect(stats: Any) -> None:
             for distribution in vars(stats).values():
@@ -108,20 +114,23 @@ class RankThreads:
 
         kind: Any = type("RandomState", (module.RandomState,), {})
         editor.replace("mtrand._rand", kind())
-        kind.__getattribute__ = lambda _, name: getattr(own[context.current()], name)
+        kind.__getattribute__ = lambda _, name: getattr(generators[context.current()], name)
         when_imported("scipy.stats", redirect)
 
     def _split(self, editor: Editor, make: Callable[[], Any]) -> dict[RankContext, Any]:
         """The module's functions are methods of one hidden generator. Give each rank its own."""
-        own = {rank: make() for rank in self._ranks}
+        generators = {rank: make() for rank in self._ranks}
 
         def method(name: str) -> Callable[..., Any]:
-            return lambda *args, **kwargs: getattr(own[context.current()], name)(*args, **kwargs)
+            def call(*args: Any, **kwargs: Any) -> Any:
+                return getattr(generators[context.current()], name)(*args, **kwargs)
 
-        for name in dir(own[self._ranks[0]]):
+            return call
+
+        for name in dir(generators[self._ranks[0]]):
             if not name.startswith("_") and callable(getattr(editor.module, name, None)):
                 editor.replace(name, method(name))
-        return own
+        return generators
 
 
 class _OwnMain(types.ModuleType):

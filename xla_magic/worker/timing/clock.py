@@ -51,7 +51,7 @@ class _Section:
 
 class Clock(Hook):
     def __init__(self, rank: RankContext) -> None:
-        rank.timer = self
+        rank.clock = self
         self._rank = rank
         self._runtime = rank.runtime
         self._lines = UsersLines(rank.cells)
