@@ -61,10 +61,10 @@ def suggested_lines():
         for text in said_on(versions)
     ]
     texts += [line for _, line in advice.TABLE]
-    for own in (PAIR, {"torch": "2.8.0", "torch_xla": "2.8.0"}, TORCH_TPU):
-        rows = [host(chips("v5e", 8), versions) for versions in (own, {})]
+    for installed in (PAIR, {"torch": "2.8.0", "torch_xla": "2.8.0"}, TORCH_TPU):
+        rows = [host(chips("v5e", 8), versions) for versions in (installed, {})]
         pod = [Host(transports.ssh("a", facts.environment), None, facts) for facts in rows]
-        texts += [problem.fix for problem in preflight.mismatched(pod, own, "a")]
+        texts += [problem.fix for problem in preflight.mismatched(pod, installed, "a")]
     texts += [path.read_text() for path in (ROOT / "docs").glob("*.md")]
     lines = {line for text in texts for line in re.findall(r"pip install ([^`\n|]+)", text)}
     words = (tuple(word.strip("'\"") for word in line.split()) for line in lines)

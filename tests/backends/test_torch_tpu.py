@@ -49,7 +49,7 @@ def test_four_ranks_reach_the_weights_of_one_process_and_print_nothing(kernel):
     # TorchTPU says this itself where the stand-in takes the place of the package.
     said = "" if importlib.util.find_spec("libtpu") else "libtpu not found.\n"
     assert (
-        kernel.value(f"[(own.output, len(own.metrics['loss'])) for own in {RANKS}]")
+        kernel.value(f"[(rank.output, len(rank.metrics['loss'])) for rank in {RANKS}]")
         == [(said, 3)] * 4
     )
     assert eventually(
@@ -123,7 +123,7 @@ def test_kept_ranks_hold_their_tensors_and_tied_weights(kernel):
 
 def test_later_items_load_what_the_first_compiled_unless_the_cache_is_off(kernel):
     cell = "%%xla_spawn -n 2 --each k=[1, 2] --out x {}\nx = (torch.ones(77, device=device) * 3).tanh().sum().item()"
-    seconds = "[own.ranks[0].pulse.health.compile_seconds + own.ranks[1].pulse.health.compile_seconds for own in xla_magic.last_run().attempts]"
+    seconds = "[attempt.ranks[0].pulse.health.compile_seconds + attempt.ranks[1].pulse.health.compile_seconds for attempt in xla_magic.last_run().attempts]"
     kernel.run(cell.format("--env XLA_MAGIC_CACHE_GB=0"))
     assert all(kernel.value(seconds))
     kernel.run(cell.format("--env TORCH_TPU_INTERNAL_TIER3_COMPILATION_CACHE_LOCAL_BACKUP_TASK=0"))
@@ -209,7 +209,7 @@ def test_two_hosts_of_a_pod_compute_together_and_one_can_work_alone(new_kernel, 
 
 
 def test_the_profile_names_a_changing_shape_and_a_slow_loader(kernel):
-    first = "next((own.where, own.kind) for own in xla_magic.last_run().profile if own.fix)"
+    first = "next((finding.where, finding.kind) for finding in xla_magic.last_run().profile if finding.fix)"
     kernel.run("""%%xla_spawn -n 1
 for n in range(1, 14):
     x = torch.ones(4, n).to(device)

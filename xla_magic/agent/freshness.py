@@ -6,15 +6,29 @@ Here `began` is the environment or import path that the server started with, and
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Collection, Iterable, Mapping
 
 from xla_magic import origins, settings
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.forks import Imported
 
-_READ_BY_NATIVE_CODE = re.compile(
-    "XLA_|PT_XLA_|TF_|TORCH|PYTORCH_|OMP_|MKL_|KMP_|OPENBLAS_|GLOG_|GRPC_|MALLOC_|PYTHON|LD_|DYLD_|LC_"
+_READ_BY_NATIVE_CODE = (
+    "XLA_",
+    "PT_XLA_",
+    "TF_",
+    "TORCH",
+    "PYTORCH_",
+    "OMP_",
+    "MKL_",
+    "KMP_",
+    "OPENBLAS_",
+    "GLOG_",
+    "GRPC_",
+    "MALLOC_",
+    "PYTHON",
+    "LD_",
+    "DYLD_",
+    "LC_",
 )
 """The prefixes of variables that imports may read without going through os.environ."""
 _READ_AFTER_FORK = ("PJRT_DEVICE", "XLA_MAGIC_", "XLA_USE_SPMD", "PYTHONBREAKPOINT")
@@ -29,7 +43,7 @@ def same_environment(began: Mapping[str, str], imported: Imported, now: Mapping[
     for name in {*began, *now}:
         if now.get(name) in (began.get(name), after_imports.get(name)):
             continue
-        was_read = name in imported.reads or _READ_BY_NATIVE_CODE.match(name)
+        was_read = name in imported.reads or name.startswith(_READ_BY_NATIVE_CODE)
         if was_read and not name.startswith(_READ_AFTER_FORK):
             return False
     return True

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -39,9 +40,23 @@ class Kernel:
         return holds
 
 
+@contextlib.contextmanager
+def temporary_variable(name: str, value: str) -> Iterator[None]:
+    """Set a variable only for a while, so that `!python train.py` still gets the TPU."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
 class KernelGuard(Protocol):
     def after_cell(self, *, is_ours: bool) -> None:
-        """`is_ours` says whether the cell was one of xla_magic's magics."""
+        """Look at what a cell did. `is_ours` says whether it was one of xla_magic's magics."""
 
 
 class Backend(abc.ABC):
@@ -54,7 +69,7 @@ class Backend(abc.ABC):
     package: str
     """The distribution that provides it."""
     devices: tuple[DeviceName, ...]
-    """The best first."""
+    """The devices that it can use, the best first."""
     shares_a_host = False
     """Whether several worlds can run on one host's TPU, each on chips of its own."""
     supports_spmd = supports_trace = False
@@ -62,45 +77,45 @@ class Backend(abc.ABC):
     """A pattern for the lines with which its runtime announces itself. Logs leave them out."""
 
     def is_available(self, versions: Mapping[str, str]) -> bool:
-        """Whether to choose it when the user has named none."""
+        """Say whether to choose it when the user has named none."""
         return self.package in versions
 
     @abc.abstractmethod
     def obstacle(self, versions: Mapping[str, str], device: DeviceName) -> Obstacle | None:
-        """What keeps it from running with these packages."""
+        """Say what keeps it from running with these packages, if anything."""
 
     def risks(self, host: HostFacts) -> list[Obstacle]:
-        """For %xla_doctor: what may go wrong on this host."""
+        """List what may go wrong on this host, for %xla_doctor."""
         return []
 
     def warnings(self, request: DeviceRequest, host: HostFacts, device: DeviceName) -> list[str]:
         return []
 
     def rank_counts(self, generation: str, usual: Sequence[int]) -> list[int]:
-        """Which of the ways to split a TPU host it can use."""
+        """Choose those of the usual numbers of ranks on a TPU host that it supports."""
         return list(usual)
 
     def on_tpu(self, plan: ProcessPlan, topology: Topology) -> ProcessPlan:
-        """Add what the TPU's runtime must be told."""
+        """Add to the plan what the TPU's runtime must be told."""
         return plan
 
     def on_cpu_or_gpu(self, plan: ProcessPlan, devices: int) -> ProcessPlan:
-        """The same elsewhere. `devices` is how many this process has."""
+        """Add to the plan what a process with this many other devices must be told."""
         return plan
 
     def import_environment(self) -> dict[str, str]:
-        """Variables to set before the fork server imports anything."""
+        """Give the variables to set before its fork server imports anything."""
         return {}
 
     def environment_when_unused(self) -> dict[str, str]:
-        """The same, where it is installed and the ranks use another backend."""
+        """Give the variables to set in another backend's fork server, if this one is installed."""
         return {}
 
     def keep_off_devices(self, patcher: Patcher) -> None:  # noqa: B027
-        """In the ranks of another backend: keep this one's library from taking a device."""
+        """Keep its library from taking a device in the ranks of another backend."""
 
     def requirements(self, version: str, *, has_tpu: bool) -> list[str]:
-        """What pip must install for this version."""
+        """List what pip must install for this version."""
         return [f"{self.package}=={version}"]
 
     def may_preload(self, module: str) -> bool:

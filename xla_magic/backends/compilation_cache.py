@@ -31,10 +31,9 @@ def prune() -> None:
     if not room:
         return
     with suppress(OSError):  # Another kernel may be pruning too.
-        files = {path: path.stat() for path in root().rglob("*") if path.is_file()}
-        for path in sorted(
-            files, key=lambda path: -max(files[path].st_atime, files[path].st_mtime)
-        ):
-            room -= files[path].st_size
+        files = [(path, path.stat()) for path in root().rglob("*") if path.is_file()]
+        files.sort(key=lambda file: max(file[1].st_atime, file[1].st_mtime), reverse=True)
+        for path, status in files:
+            room -= status.st_size
             if room < 0:
                 path.unlink()

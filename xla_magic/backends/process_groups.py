@@ -1,4 +1,4 @@
-"""What all backends need of torch.distributed: a store with no port, and gloo's manners."""
+"""What all backends need of torch.distributed: stores, gloo groups, and a count of collectives."""
 
 from __future__ import annotations
 
@@ -24,17 +24,19 @@ FOREVER = timedelta(days=20)
 """A rank in a debugger, or in a long compilation, must not time the others out."""
 _TURN = timedelta(milliseconds=50)
 _served: dict[int, dist.Store] = {}
-"""By port. A server lasts as long as its first store, and later ones share it."""
+"""The first store on each port. It keeps the server alive, which later stores share."""
 _diverting = threading.Lock()
 _diverters: list[tuple[int, IO[bytes]]] = []
+"""For each thread that is connecting: the true descriptor 1, and the file in its place."""
 
 
 class RelayedStore(dist.Store):
-    """Keys kept by the controller. Enough for a process group to connect."""
+    """A store with no port, whose keys the controller keeps. A group can connect through it."""
 
     def __init__(self, services: CurrentRank, prefix: str) -> None:
         super().__init__()
-        self._services, self._prefix = services, prefix
+        self._services = services
+        self._prefix = prefix
 
     def set(self, key: str, value: Any) -> None:
         data = value.encode() if isinstance(value, str) else bytes(value)
@@ -59,8 +61,9 @@ def listen_on(address: str) -> None:
 
 
 def tcp_store(services: RankServices, rank: int) -> dist.Store:
-    """torch's own store at MASTER_ADDR and MASTER_PORT, served by rank 0."""
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    """Connect to torch's own store at MASTER_ADDR and MASTER_PORT, served by rank 0."""
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     if rank:
         services.get(f"store/{port}")  # A client that knocks too early backs off for a second.
     listening = None
@@ -69,9 +72,8 @@ def tcp_store(services: RankServices, rank: int) -> dist.Store:
     store = dist.TCPStore(
         address,
         port,
-        None,
-        rank == 0,
-        FOREVER,
+        is_master=rank == 0,
+        timeout=FOREVER,
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listening,
@@ -82,13 +84,14 @@ def tcp_store(services: RankServices, rank: int) -> dist.Store:
 
 
 def gloo_group(store: RelayedStore, rank: int, members: Sequence[int], address: str) -> Any:
-    """A private one, which torch.distributed does not know of."""
+    """Make a private group, which torch.distributed does not know of."""
     store.set(f"here/{rank}", b"")
     store.wait([f"here/{member}" for member in members])
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address)]
-    options._timeout, options._threads = FOREVER, 1
+    options._timeout = FOREVER
+    options._threads = 1
     with without_gloo_banner():
         return gloo(store, sorted(members).index(rank), len(members), options)
 
@@ -103,7 +106,7 @@ def finish(work: Any) -> None:
 
 @contextlib.contextmanager
 def without_gloo_banner() -> Iterator[None]:
-    """Gloo announces each connection on descriptor 1. Anything else printed is passed on."""
+    """Hide gloo's announcement of each connection on descriptor 1, and pass on all else."""
     with _diverting:
         _diverters.append(_diverters[0] if _diverters else _divert())
     try:
@@ -120,7 +123,8 @@ def without_gloo_banner() -> Iterator[None]:
 
 
 def _divert() -> tuple[int, IO[bytes]]:
-    saved, held = os.dup(1), tempfile.TemporaryFile()  # noqa: SIM115
+    saved = os.dup(1)
+    held = tempfile.TemporaryFile()  # noqa: SIM115
     os.dup2(held.fileno(), 1)
     return saved, held
 
@@ -135,7 +139,7 @@ class GroupWatch:
         patcher.wrap(catalog.PARTIAL_COLLECTIVES, self._check)
 
     def entered(self) -> int:
-        """How many this rank has begun. Only gloo also counts DDP's, in native code."""
+        """Count the collectives that this rank has begun. Only gloo sees DDP's, in native code."""
         return _sequence() - self._point_to_point if _is_gloo() else self._from_python
 
     def _leave_out_sends(self, editor: Editor) -> None:
@@ -152,12 +156,14 @@ class GroupWatch:
 
     def _forget(self, original: Original, group: Any = None) -> None:
         original(group)
-        self._point_to_point *= dist.is_initialized()
+        if not dist.is_initialized():
+            self._point_to_point = 0
 
     def _check(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
         with suppress(KeyError, ValueError):  # Not a group that torch.distributed made.
             self._services().require(dist.get_process_group_ranks(group), original.__name__)
-        self._from_python += group is dist.group.WORLD and not _is_gloo()
+        if group is dist.group.WORLD and not _is_gloo():
+            self._from_python += 1
         return original(group, *args, **kwargs)
 
 
@@ -169,5 +175,6 @@ def _is_gloo() -> bool:
 
 
 def _sequence() -> int:
+    """Read gloo's own count of the default group's operations, which includes sends."""
     world: Any = dist.group.WORLD
     return int(world._get_sequence_number_for_group()) if world and _is_gloo() else 0

@@ -16,25 +16,27 @@ from xla_magic.protocol.services import CurrentRank, OutsideRank
 from xla_magic.watching import harmlessly
 
 OnRead = Callable[[Any], bool]
-"""Takes the tensor, and says whether reading it runs a graph. Printing one goes through `to`."""
+"""Takes a tensor, and says whether reading it runs a graph."""
 
 
 def install(patcher: Patcher, services: CurrentRank, on_read: OnRead) -> None:
     def watched(name: str) -> Callable[..., Any]:
-        original, is_compiling = getattr(torch.Tensor, name), torch.compiler.is_compiling
+        original = getattr(torch.Tensor, name)
+        is_to = name == "to"  # It moves tensors both ways, and printing one goes through it.
 
         @functools.wraps(original)
         def method(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or tensor.is_meta or (name != "to" and tensor.is_cpu):
+            if torch.compiler.is_compiling() or tensor.is_meta or (tensor.is_cpu and not is_to):
                 return original(tensor, *args, **kwargs)
             try:
                 rank = services()
             except OutsideRank:
                 return original(tensor, *args, **kwargs)
-            if not tensor.is_cpu and (name != "to" or _is_to_cpu(args, kwargs)):
+            if not tensor.is_cpu and (not is_to or _is_to_cpu(args, kwargs)):
                 kind = Kind.DEVICE
                 with harmlessly:
-                    kind = Kind.READ if on_read(tensor) else Kind.DEVICE
+                    if on_read(tensor):
+                        kind = Kind.READ
                 value = rank.timed(kind, lambda: original(tensor, *args, **kwargs), [tensor])
                 rank.device_read()
                 return value
@@ -55,5 +57,6 @@ def install(patcher: Patcher, services: CurrentRank, on_read: OnRead) -> None:
 
 def _is_to_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     target = args[0] if args else kwargs.get("device")
-    target = target.device if isinstance(target, torch.Tensor) else target
+    if isinstance(target, torch.Tensor):
+        return target.is_cpu
     return isinstance(target, str | torch.device) and str(target).startswith("cpu")

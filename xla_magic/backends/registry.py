@@ -25,33 +25,34 @@ def others(backend: str) -> list[Backend]:
 
 
 def candidates(request: DeviceRequest) -> list[Backend]:
-    """The backends that can do what is asked. Refuses a request that none can."""
-    found = [backend for backend in BACKENDS if request.backend in (None, backend.flag_value)]
+    """List the backends that can do what is asked, or refuse a request that none can."""
+    backends = [backend for backend in BACKENDS if request.backend in (None, backend.flag_value)]
     if request.spmd:
-        found = [backend for backend in found if backend.supports_spmd]
-    if not found:
+        backends = [backend for backend in backends if backend.supports_spmd]
+    if not backends:
         able = next(backend for backend in BACKENDS if backend.supports_spmd)
         raise UsageError(
             f"--spmd is a mode of {able.label}, so it needs --backend {able.flag_value}."
         )
-    if fitting := [backend for backend in found if request.device in (None, *backend.devices)]:
-        return fitting
-    able_ones = [backend.flag_value for backend in BACKENDS if request.device in backend.devices]
-    raise UsageError(
-        f"{found[0].label} does not run on {str(request.device).upper()}. "
-        f"Use --backend {phrases.listed(able_ones, 'or')}, without --spmd."
-    )
+    fitting = [backend for backend in backends if request.device in (None, *backend.devices)]
+    if not fitting:
+        flags = [backend.flag_value for backend in BACKENDS if request.device in backend.devices]
+        raise UsageError(
+            f"{backends[0].label} does not run on {str(request.device).upper()}. "
+            f"Use --backend {phrases.listed(flags, 'or')}, without --spmd."
+        )
+    return fitting
 
 
 def choose(request: DeviceRequest, host: HostFacts) -> tuple[Backend, DeviceName]:
-    """If none that fits is installed, this gives the first, whose obstacle then says so."""
-    present = {"tpu": bool(host.tpu), "cuda": bool(host.gpus), "cpu": True}
-    # A TPU is never left idle merely because a package is missing.
-    wanted = request.device or ("tpu" if host.tpu and not request.backend else None)
-    pairs = [
-        (backend, device)
-        for backend in candidates(request)
-        for device in backend.devices
-        if (device == wanted if wanted else present[device])
-    ]
+    """Choose the first installed backend that fits, or else one whose obstacle will say why not."""
+    if request.device:
+        wanted = {request.device: True}
+    elif host.tpu and not request.backend:
+        wanted = {"tpu": True}  # A TPU is never left idle merely because a package is missing.
+    else:
+        wanted = {"tpu": bool(host.tpu), "cuda": bool(host.gpus), "cpu": True}
+    pairs = []
+    for backend in candidates(request):
+        pairs += [(backend, device) for device in backend.devices if wanted.get(device)]
     return next((pair for pair in pairs if pair[0].is_available(host.versions)), pairs[0])

@@ -5,7 +5,7 @@ from xla_magic.protocol.messages import Message
 
 
 class DeviceRequest(Message):
-    """The flags of these names. None leaves the choice to what the hosts have."""
+    """Holds the flags of these names. None leaves the choice to what the hosts have."""
 
     nprocs: int | None = None
     device: DeviceName | None = None

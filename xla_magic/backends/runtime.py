@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from xla_magic.diagnostics import suppress
 from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
@@ -16,7 +17,7 @@ from xla_magic.protocol.services import CurrentRank
 
 
 class Scalar:
-    """A tensor that nothing else changes, and once that is read, its float."""
+    """A logged value: at first a tensor that nothing else changes, and once read, its float."""
 
     __slots__ = ("value",)
 
@@ -29,11 +30,16 @@ class Scalar:
 
 
 class Scalars:
+    """Keeps the tensors that a cell logs, until reading them costs the device nothing."""
+
     def keep(self, tensor: Any) -> Scalar:
         return Scalar(tensor.clone())  # A running total may change in place later.
 
     def is_computed(self, scalar: Scalar) -> bool:
-        """Whether it can be read without running anything."""
+        return scalar.is_read or self.are_computed([scalar.value])
+
+    def are_computed(self, tensors: list[Any]) -> bool:
+        """Say whether reading these would run nothing."""
         return True
 
     def read(self, scalars: Sequence[Scalar]) -> None:
@@ -49,7 +55,7 @@ class RankDevice:
 
 
 class Runtime(abc.ABC):
-    """Made in the fork server, which must not open a device. The rest happens after the fork."""
+    """A runtime is made in the fork server, which must not open a device. A rank then opens it."""
 
     plan: ProcessPlan
     is_lazy = False
@@ -59,12 +65,15 @@ class Runtime(abc.ABC):
         self.services = services
         self.patcher = patcher
         self.scalars = Scalars()
+        self._reports_memory = True
+        self._ended_count = 0
+        self._ended_seconds = 0.0
 
     def install_monitor(self) -> None:  # noqa: B027
         """Apply the patches of the profiler and the checks. It is not called if they are off."""
 
     def leftovers(self, plan: ProcessPlan) -> list[str]:
-        """Files and folders in /dev/shm that the agent must remove when the process has ended."""
+        """List the files and folders in /dev/shm for the agent to remove after the process."""
         return []
 
     @abc.abstractmethod
@@ -73,7 +82,7 @@ class Runtime(abc.ABC):
 
     @abc.abstractmethod
     def enter(self, thread: int) -> RankDevice:
-        """Make one of them the calling thread's."""
+        """Give the calling thread one of the process's devices."""
 
     @abc.abstractmethod
     def begin(self) -> None:
@@ -85,19 +94,19 @@ class Runtime(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """The process is about to exit."""
+        """Release the devices, just before the process exits."""
 
     def flush(self, *, is_users: bool = False) -> None:  # noqa: B027  For lazy devices.
-        """Start what is pending, without counting a step. `is_users`: a TPU's rank would too."""
+        """Start what is pending, counting no step. With `is_users`, it acts as the cell's sync."""
 
     def optimized(self, optimizer: Any) -> None:  # noqa: B027
-        """It has taken a step."""
+        """Note that the optimizer has taken a step."""
 
     def batch_read(self) -> None:  # noqa: B027
-        """The cell has taken a batch straight from a DataLoader."""
+        """Note that the cell has taken a batch straight from a DataLoader."""
 
     def waiting_reads(self) -> dict[str, int]:
-        """By line, how often this cell has read a value that waited on a collective."""
+        """Count by line how often this cell has read a value that waited on a collective."""
         return {}
 
     def seed(self) -> None:  # noqa: B027  Nothing to do on CPU.
@@ -111,43 +120,57 @@ class Runtime(abc.ABC):
         self.sync()
 
     def is_computed(self, tensors: list[Any]) -> bool:
-        """Say whether reading these would run nothing."""
-        return True
+        return self.scalars.are_computed(tensors)
 
     def health(self, rank_device: RankDevice) -> Health:
-        """May be called from any thread."""
-        return Health()
+        """Describe the device for the dashboard. Any thread may call this."""
+        used = limit = None
+        if self._reports_memory:  # A device that cannot tell logs an error each time it is asked.
+            with suppress(RuntimeError):
+                used, limit = self.memory(rank_device.device)
+            self._reports_memory = limit is not None
+        return Health(0, *self.ended_compilations(), sorted(self.fallbacks()), used, limit)
+
+    def memory(self, device: Any) -> tuple[int | None, int | None]:
+        """Return the bytes of the device's memory that are in use, and its limit."""
+        return None, None
 
     def compilations(self) -> int:
+        """Count the compilations that have begun. This must be cheap."""
         return 0
 
+    def ended_compilations(self) -> tuple[int, float]:
+        """Count the compilations that have ended, and their seconds. This may be slow."""
+        return 0, 0
+
     def compile_seconds(self) -> float:
-        """Of the compilations that have ended."""
-        return 0
+        if self._ended_count != self.compilations():
+            self._ended_count, self._ended_seconds = self.ended_compilations()
+        return self._ended_seconds
 
     def is_compiling(self) -> bool:
         return False
 
     def fallbacks(self) -> dict[str, int]:
-        """How often each operation has run on the CPU."""
+        """Count how often each operation has run on the CPU instead."""
         return {}
 
     def record_lines(self, is_on: bool) -> None:  # noqa: B027
         """Have graphs note the line of each operation, which is slow."""
 
     def read_graph(self, tensors: list[Any] | None) -> Any:
-        """For `compare_graphs`. Without `tensors`, that of all that is pending."""
+        """Read the graph of these tensors, or of all pending ones, for `compare_graphs`."""
         return None
 
     def compare_graphs(self, old: Any, new: Any) -> Change | None:
         return None
 
     def start_trace(self, folder: str) -> Callable[[], object]:
-        """Gives the call that stops it, and writes XProf's files there."""
+        """Start a trace, and return the call that stops it and writes XProf's files there."""
         raise NotImplementedError
 
     def take_compiled(self) -> dict[str, float]:
-        """Seconds by graph hash, since the last call. Only what no cache will keep."""
+        """Give the seconds, by graph hash, of the new compilations that no cache keeps."""
         return {}
 
 

@@ -1,4 +1,10 @@
-"""Splits the chips of a host or a slice into processes, whatever the host has preset."""
+"""Splits the chips of a host or a slice into processes, whatever the host has preset.
+
+A *slice* is the TPUs of the hosts that start together. A *node* is a file in /dev that one process
+opens, and a *device* is what one rank gets. Mostly, a chip is one node and one device. But a v2 or
+v3 node has two devices, and a 7x chip has two nodes. *Bounds* are the sides of a grid, as libtpu
+has them: the eight chips of a v5e host are (2, 4, 1).
+"""
 
 from __future__ import annotations
 
@@ -13,7 +19,8 @@ from xla_magic.protocol.hosts import HostFacts, ProcessPlan, Tpu
 
 Bounds = tuple[int, ...]
 _SHAPES: dict[int, Bounds] = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
-_OLD_PODS: dict[int, Bounds] = {
+_POD_SHAPES: dict[int, Bounds] = {
+    1: (1, 1, 1),
     4: (2, 2, 1),
     8: (2, 4, 1),
     16: (4, 4, 1),
@@ -27,24 +34,32 @@ _OLD_PODS: dict[int, Bounds] = {
 
 @dataclass(frozen=True)
 class Topology:
-    """The part of a slice that a run uses. Bounds are the sides of a grid, as libtpu has them."""
+    """The part of a slice that a run uses."""
 
     tpu: Tpu
     hosts: int
+    devices: int
+    """How many devices it uses on all hosts together."""
     nodes: int
-    """Device nodes in use on each host."""
+    """How many nodes it uses on each host."""
     chip_bounds: Bounds
     host_bounds: Bounds
     addresses: list[str]
     """HOST:PORT of each process, host by host."""
+    first_node: int | None
+    """Where its nodes begin on a host that it shares with other runs, or else None."""
 
-    @property
-    def visible_chips(self) -> list[int]:
-        """For one process that owns all the nodes. libtpu counts chips, and a 7x chip has two."""
-        return list(range(math.prod(self.chip_bounds)))
+    def nodes_of(self, host: HostFacts, process: ProcessPlan) -> list[str]:
+        """Name the nodes that a process opens on its host."""
+        assert host.tpu
+        nodes = host.tpu.nodes[self.first_node :]
+        if process.siblings > 1:
+            return [nodes[process.index]]
+        least = 2 if self.tpu.generation == "7x" else 1  # It opens the whole chip.
+        return nodes[: max(self.nodes, least)]
 
     def without_other_hosts(self) -> dict[str, str]:
-        """Variables that make one host of a pod a slice of its own."""
+        """Give the variables that make one host of a pod a slice of its own."""
         if self.hosts > 1 or len(self.tpu.workers) <= 1:
             return {}
         return {
@@ -57,7 +72,7 @@ class Topology:
         }
 
     def turned(self) -> Topology | None:
-        """Two chips of a v5e or v6e lie along either axis, and only libtpu can tell which."""
+        """Swap the axes of two v5e or v6e chips, as only libtpu can tell along which they lie."""
         if self.tpu.generation not in ("v5e", "v6e") or self.nodes != 2 or self.hosts != 1:
             return None
         across, along, depth = self.chip_bounds
@@ -65,28 +80,28 @@ class Topology:
 
     @property
     def bounds(self) -> Bounds:
-        """Of all the devices."""
+        """The grid of all its devices, over all hosts."""
         chips = (a * b for a, b in zip(self.chip_bounds, self.host_bounds, strict=True))
         return (*chips, *_core_axis(self.tpu, self.nodes))
 
 
 def counts(tpu: Tpu) -> list[int]:
-    """The numbers of ranks that one host can be split into."""
-    per_node = _devices_a_node(tpu)
+    """List the numbers of ranks that one host can be split into."""
+    per_node = devices_per_node(tpu)
     fits = {1, len(tpu.nodes) * per_node}
     return sorted(fits | {nodes * per_node for nodes in _SHAPES if nodes <= len(tpu.nodes)})
 
 
-def split(
-    request: DeviceRequest, hosts: Sequence[HostFacts], backend: str, fits: Sequence[int]
-) -> tuple[Topology, list[list[ProcessPlan]], int]:
-    """Also gives each host's processes, and how many devices they use. `fits` is from `counts`."""
+def choose(
+    request: DeviceRequest, hosts: Sequence[HostFacts], fits: Sequence[int], first_node: int | None
+) -> Topology:
+    """Choose the chips for a request. `fits` is those of `counts` that the backend supports."""
     tpus = [host.tpu for host in hosts if host.tpu]
-    tpu, is_pod = tpus[0], len(hosts) > 1
-    devices = request.nprocs or len(tpu.nodes) * _devices_a_node(tpu) * len(hosts)
+    tpu = tpus[0]
+    devices = request.nprocs or len(tpu.nodes) * devices_per_node(tpu) * len(hosts)
     if request.spmd and tpu.generation == "7x":  # A process cannot own half a chip.
         fits = [count for count in fits if count > 1]
-    if is_pod:
+    if len(hosts) > 1:
         _check_slice(request, tpus, fits)
     elif devices not in fits:
         raise UsageError(
@@ -94,52 +109,34 @@ def split(
             f"{phrases.count(max(fits), 'device')}. Use --nprocs {phrases.listed(fits, 'or')}, "
             f"or --device cpu to rehearse with {devices} ranks."
         )
-    nodes = -(-devices // len(hosts) // _devices_a_node(tpu))
-    threads = 1 if request.spmd else min(_devices_a_node(tpu), devices)
-    siblings = 1 if request.spmd else nodes
-    opened = max(nodes, 2) if tpu.generation == "7x" else nodes
-    workers = [own.worker if is_pod else 0 for own in tpus]
-    names = tpu.workers if is_pod else ["localhost"]
-    addresses = [
-        f"{names[worker]}:{port}"
-        for worker, host in sorted(zip(workers, hosts, strict=True), key=lambda pair: pair[0])
-        for port in host.ports[:siblings]
-    ]
-    processes = [
-        [
-            ProcessPlan(
-                backend,
-                "tpu",
-                world_size=siblings * threads * len(hosts),
-                host=worker,
-                index=index,
-                siblings=siblings,
-                env={},
-                rank=worker * siblings + index,
-                threads=threads,
-                spmd=request.spmd,
-                address=host.address if is_pod else "127.0.0.1",
-                chips=own.nodes[:opened] if siblings == 1 else [own.nodes[index]],
-            )
-            for index in range(siblings)
-        ]
-        for worker, own, host in zip(workers, tpus, hosts, strict=True)
-    ]
-    chips = _bounds(tpu.chip_bounds, nodes // math.prod(_core_axis(tpu, nodes)), _SHAPES)
-    grid = _bounds(tpu.host_bounds, len(hosts), {1: (1, 1, 1), **_OLD_PODS})
-    return Topology(tpu, len(hosts), nodes, chips, grid, addresses), processes, devices
+    nodes = math.ceil(devices / len(hosts) / devices_per_node(tpu))
+    processes_per_host = 1 if request.spmd else nodes
+    ports = {worker(host, hosts): host.ports[first_node:][:processes_per_host] for host in hosts}
+    names = tpu.workers if len(hosts) > 1 else ["localhost"]
+    addresses = [f"{name}:{port}" for number, name in enumerate(names) for port in ports[number]]
+    chips = nodes // math.prod(_core_axis(tpu, nodes))
+    chip_bounds = _bounds(tpu.chip_bounds, chips, _SHAPES)
+    host_bounds = _bounds(tpu.host_bounds, len(hosts), _POD_SHAPES)
+    return Topology(
+        tpu, len(hosts), devices, nodes, chip_bounds, host_bounds, addresses, first_node
+    )
+
+
+def worker(host: HostFacts, hosts: Sequence[HostFacts]) -> int:
+    """Give the host's number in its slice. One host of a pod that works alone is number 0."""
+    return host.tpu.worker if host.tpu and len(hosts) > 1 else 0
 
 
 def as_text(bounds: Bounds) -> str:
     return ",".join(map(str, bounds))
 
 
-def _devices_a_node(tpu: Tpu) -> int:
+def devices_per_node(tpu: Tpu) -> int:
     return 2 if tpu.generation in ("v2", "v3") else 1
 
 
 def _core_axis(tpu: Tpu, nodes: int) -> Bounds:
-    """Each of a 7x chip's two cores is a device node of its own."""
+    """Give the fourth axis of a 7x, whose chips have a node for each of their two cores."""
     return (2,) if tpu.generation == "7x" and nodes > 1 else ()
 
 
@@ -151,7 +148,7 @@ def _check_slice(request: DeviceRequest, tpus: Sequence[Tpu], fits: Sequence[int
             f"{phrases.count(max(len(workers), 1), 'host')}. A TPU run needs every host of one "
             "slice exactly once (--hosts auto), or one alone (--hosts local)."
         )
-    total = sum(len(tpu.nodes) * _devices_a_node(tpu) for tpu in tpus)
+    total = sum(len(tpu.nodes) * devices_per_node(tpu) for tpu in tpus)
     if request.nprocs not in (None, total):
         raise UsageError(
             f"--nprocs {request.nprocs} does not fit this slice, whose {len(tpus)} hosts have "

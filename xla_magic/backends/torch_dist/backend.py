@@ -17,13 +17,12 @@ class TorchDistBackend(Backend):
     devices = ("cuda", "cpu")
 
     def is_available(self, versions: Mapping[str, str]) -> bool:
-        """It is the last resort, and the easiest to install."""
-        return True
+        return True  # It is the last resort, and the easiest to install.
 
     def obstacle(self, versions: Mapping[str, str], device: DeviceName) -> Obstacle | None:
-        return (
-            None if "torch" in versions else Obstacle("torch is not installed", "pip install torch")
-        )
+        if "torch" in versions:
+            return None
+        return Obstacle("torch is not installed", "pip install torch")
 
     def warnings(self, request: DeviceRequest, host: HostFacts, device: DeviceName) -> list[str]:
         if request.backend or {"torch_xla", "torch_tpu"} & host.versions.keys():

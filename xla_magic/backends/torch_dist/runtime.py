@@ -13,7 +13,6 @@ from xla_magic.backends.process_groups import FOREVER, without_gloo_banner
 from xla_magic.backends.runtime import RankDevice, Runtime
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
-from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.services import CurrentRank
 
@@ -24,7 +23,7 @@ class TorchDistRuntime(Runtime):
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         super().__init__(services, patcher)
         self._store: dist.Store | None = None
-        self._groups = 0
+        self._groups_made = 0
         patcher.wrap(catalog.READY_PROCESS_GROUP, self._init_unless_ready)
 
     def open(self, plan: ProcessPlan) -> None:
@@ -40,16 +39,16 @@ class TorchDistRuntime(Runtime):
             TORCHELASTIC_RUN_ID="xla_magic",
         )
         process_groups.listen_on(plan.address)
+        self._device = torch.device("cpu")
         if plan.device == "cpu":  # Else each rank's Accelerator is a world of one.
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
         elif plan.device == "cuda":
             self.group_backend = "nccl"
+            self._device = torch.device("cuda", plan.index)
             torch.cuda.set_device(plan.index)
 
     def enter(self, thread: int) -> RankDevice:
-        plan = self.plan
-        name = f"cuda:{plan.index}" if plan.device == "cuda" else plan.device
-        return RankDevice(plan.rank or 0, plan.index, torch.device(name))
+        return RankDevice(self.plan.rank or 0, self.plan.index, self._device)
 
     def begin(self) -> None:
         if not dist.is_initialized():
@@ -70,22 +69,20 @@ class TorchDistRuntime(Runtime):
     def optimized(self, optimizer: Any) -> None:
         self.services().stepped()
 
-    def health(self, rank_device: RankDevice) -> Health:
+    def memory(self, device: Any) -> tuple[int | None, int | None]:
         if self.plan.device != "cuda":
-            return Health()
-        return Health(
-            device_memory=torch.cuda.memory_allocated(rank_device.device),
-            device_memory_limit=torch.cuda.get_device_properties(rank_device.device).total_memory,
-        )
+            return None, None
+        limit = torch.cuda.get_device_properties(device).total_memory
+        return torch.cuda.memory_allocated(device), limit
 
     def _init_unless_ready(self, original: Original, *_: Any, **__: Any) -> None:
-        """A script's own call gets the group that suits this machine, whatever it asks for."""
+        """Give a script's own call the group that suits this machine, whatever it asks for."""
         if dist.is_initialized():
             return
         plan = self.plan
         self._store = self._store or process_groups.tcp_store(self.services(), plan.rank or 0)
-        self._groups += 1
-        store = dist.PrefixStore(f"xla_magic/{self._groups}", self._store)
+        self._groups_made += 1
+        store = dist.PrefixStore(f"xla_magic/{self._groups_made}", self._store)
         with without_gloo_banner():
             original(
                 self.group_backend,
@@ -93,7 +90,7 @@ class TorchDistRuntime(Runtime):
                 rank=plan.rank,
                 world_size=plan.world_size,
                 timeout=FOREVER,
-                device_id=torch.device("cuda", plan.index) if plan.device == "cuda" else None,
+                device_id=self._device if plan.device == "cuda" else None,
             )
 
 

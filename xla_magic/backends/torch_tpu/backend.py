@@ -40,10 +40,8 @@ class TorchTpuBackend(Backend):
     def obstacle(self, versions: Mapping[str, str], device: DeviceName) -> Obstacle | None:
         if self.package in versions:
             torch = versions.get("torch", "0")
-            if (
-                _OLDEST_TORCH <= release(torch) <= _NEWEST_TORCH
-                or versions[self.package] != "0.2.0"
-            ):
+            is_limited = versions[self.package] == "0.2.0"  # Its limits are the only ones known.
+            if not is_limited or _OLDEST_TORCH <= release(torch) <= _NEWEST_TORCH:
                 return None
             why = f"TorchTPU {versions[self.package]} does not work with torch {torch}"
             return Obstacle(why, f"pip install torch-tpu=={versions[self.package]}")
@@ -57,7 +55,7 @@ class TorchTpuBackend(Backend):
         return Obstacle(why, "pip install torch-tpu")
 
     def rank_counts(self, generation: str, usual: Sequence[int]) -> list[int]:
-        """Those in its own table of topologies."""
+        """Keep the counts that are in TorchTPU's own table of topologies."""
         if generation in ("v2", "v3", "v4"):
             return []
         missing = {"7x": 1, "v5p": None}.get(generation, 2)
@@ -74,7 +72,7 @@ class TorchTpuBackend(Backend):
         return dataclasses.replace(plan, env=env)
 
     def import_environment(self) -> dict[str, str]:
-        """It is loaded after the fork, when the rank's variables are in place."""
+        # TorchTPU is loaded after the fork, when the rank's variables are in place.
         return {kernel_guard.AUTOLOAD: "0"}
 
     def environment_when_unused(self) -> dict[str, str]:

@@ -5,17 +5,14 @@ The kernel gets a `tpu` device that can be named, and sent to the ranks, but hol
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import importlib.util
-import os
 import sys
 import types
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from xla_magic.backends.backend import Kernel
+from xla_magic.backends.backend import Kernel, temporary_variable
 from xla_magic.machine import tpu
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Patcher
@@ -27,46 +24,27 @@ _PRIVATE_USE = 20
 
 
 def install(kernel: Kernel) -> None:
-    if not (
-        tpu.chips()[1] and ("torch_tpu" in sys.modules or importlib.util.find_spec("torch_tpu"))
-    ):
+    if not tpu.chips()[1]:
         return
-    if kernel.warn_if_it_holds_chips():
+    is_installed = "torch_tpu" in sys.modules or importlib.util.find_spec("torch_tpu")
+    if not is_installed or kernel.warn_if_it_holds_chips():
         return
     for module in ("torch", "torch_tpu"):
-        kernel.patcher.around_import(module, _without_autoload)
+        kernel.patcher.around_import(module, lambda: temporary_variable(AUTOLOAD, "0"))
     hide_native_device(kernel.patcher)
     kernel.patcher.apply(catalog.TPU_KERNEL_DEVICE, _offer_empty_device)
 
 
 def hide_native_device(patcher: Patcher) -> None:
-    """Autograd asks every native backend for its devices, and TorchTPU starts to answer."""
+    """Hide TorchTPU from autograd, which would start it by asking for its devices."""
 
     def hide(editor: Editor) -> None:
-        library = os.path.join(
-            os.path.dirname(sys.modules["torch"].__file__ or ""), "lib/libc10.so"
-        )
-        guards = (ctypes.c_void_p * (_PRIVATE_USE + 1)).in_dll(
-            ctypes.CDLL(library), _GUARD_REGISTRY
-        )
+        library = ctypes.CDLL(f"{sys.modules['torch'].__path__[0]}/lib/libc10.so")
+        guards = (ctypes.c_void_p * (_PRIVATE_USE + 1)).in_dll(library, _GUARD_REGISTRY)
         editor.on_undo(functools.partial(guards.__setitem__, _PRIVATE_USE, guards[_PRIVATE_USE]))
         guards[_PRIVATE_USE] = None
 
     patcher.apply(catalog.TPU_NATIVE_DEVICE, hide)
-
-
-@contextlib.contextmanager
-def _without_autoload() -> Iterator[None]:
-    """The variable is put back, so that `!python train.py` still gets the TPU."""
-    before = os.environ.get(AUTOLOAD)
-    os.environ[AUTOLOAD] = "0"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[AUTOLOAD]
-        else:
-            os.environ[AUTOLOAD] = before
 
 
 def _offer_empty_device(editor: Editor) -> None:

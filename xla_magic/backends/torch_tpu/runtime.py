@@ -14,20 +14,17 @@ import torch._dynamo.backends.common  # TorchTPU needs these, and they take seco
 import torch._inductor.compile_fx
 
 from xla_magic.backends import compilation_cache, reads
-from xla_magic.backends.runtime import RankDevice, Scalar, Scalars
+from xla_magic.backends.runtime import Scalar, Scalars
 from xla_magic.backends.torch_dist.runtime import TorchDistRuntime
 from xla_magic.backends.torch_tpu.kernel_guard import AUTOLOAD
-from xla_magic.diagnostics import suppress
 from xla_magic.integrations import accelerate, torch_parameters
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Patcher
-from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.services import CurrentRank
 
 _OUR_DOING = r"<TorchTpu/(Performance/TcMalloc/|ApiStage/ExperimentalApi/> the TORCH_TPU_)"
-_TIER_2 = "TORCH_TPU_TIER2_COMPILATION_CACHE"
 
 
 class TpuScalars(Scalars):
@@ -42,11 +39,11 @@ class TpuScalars(Scalars):
         self._kept[id(scalar.value)] = scalar.value
         return scalar
 
-    def is_computed(self, scalar: Scalar) -> bool:
-        return scalar.is_read or bool(self.sync.is_materialized(scalar.value))
+    def are_computed(self, tensors: list[Any]) -> bool:
+        return all(tensor.is_cpu or self.sync.is_materialized(tensor) for tensor in tensors)
 
     def finish(self) -> None:
-        """TorchTPU may put off a value that nothing has asked for."""
+        """Compute the kept values, since TorchTPU may put off one that nothing has asked for."""
         if unread := list(self._kept.values()):
             self.sync.synchronize(unread, wait=True)
 
@@ -59,8 +56,6 @@ class TorchTpuRuntime(TorchDistRuntime):
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         super().__init__(services, patcher)
         self.scalars = TpuScalars()
-        self._reports_memory = True
-        self._compiled = 0, 0.0
         torch_parameters.install(patcher)
         accelerate.adapt_to_torch_tpu(patcher, services)
         patcher.apply(catalog.TPU_RUNTIME, self._take_internals)
@@ -68,26 +63,21 @@ class TorchTpuRuntime(TorchDistRuntime):
     def install_monitor(self) -> None:
         reads.install(self.patcher, self.services, lambda tensor: not self.is_computed([tensor]))
 
-    def is_computed(self, tensors: list[Any]) -> bool:
-        return all(tensor.is_cpu or self.scalars.sync.is_materialized(tensor) for tensor in tensors)
-
     def leftovers(self, plan: ProcessPlan) -> list[str]:
-        """Its store is named by the ranks' parent, so the next run would find this one's keys."""
+        # Its store is named by the ranks' parent, so the next run would find this one's keys.
         return [
             f"/dev/shm/torch_tpu_pg_store_{os.getppid()}",
-            f"/dev/shm/torch_tpu_cache/{_own_tier_2()}",
+            f"/dev/shm/torch_tpu_cache/{_tier_2_name()}",
         ]
 
     def open(self, plan: ProcessPlan) -> None:
         super().open(plan)
         del os.environ[AUTOLOAD]
-        for name, value in (
-            ("MASTER_ADDR", "localhost"),  # It wants both now. The job brings the true ones.
-            ("MASTER_PORT", "1"),
-            ("TF_CPP_MIN_LOG_LEVEL", "1"),
-            (_TIER_2, _own_tier_2()),
-        ):
-            os.environ.setdefault(name, value)
+        # It wants the master's address now. The job brings the true one.
+        os.environ.setdefault("MASTER_ADDR", "localhost")
+        os.environ.setdefault("MASTER_PORT", "1")
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+        os.environ.setdefault("TORCH_TPU_TIER2_COMPILATION_CACHE", _tier_2_name())
         if plan.index == 0:
             compilation_cache.prune()
         compilation_cache.use("TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT", "torch_tpu")
@@ -97,9 +87,6 @@ class TorchTpuRuntime(TorchDistRuntime):
             raise RuntimeError("No TPU device found by TorchTPU.")
         self._native._get_local_device_attributes()  # It starts the runtime.
         self._device = torch.device("tpu", torch.accelerator.current_device_index())
-
-    def enter(self, thread: int) -> RankDevice:
-        return RankDevice(self.plan.rank or 0, self.plan.index, self._device)
 
     def sync(self) -> None:
         self.scalars.finish()
@@ -112,36 +99,29 @@ class TorchTpuRuntime(TorchDistRuntime):
     def seed(self) -> None:
         self._native.manual_seed(torch.initial_seed())
 
-    def health(self, rank_device: RankDevice) -> Health:
-        stats = self._native._get_cache_stats()
-        seconds = sum(entry.compilation_duration.total_seconds() for entry in stats.per_entry_stats)
-        free = limit = 0
-        if self._reports_memory:
-            accelerator: Any = torch.accelerator
-            with suppress(RuntimeError):
-                free, limit = accelerator.get_memory_info()
-            self._reports_memory = limit > 0
-        used = limit - free if limit else None
-        return Health(0, stats.num_compilations, seconds, [], used, limit or None)
+    def memory(self, device: Any) -> tuple[int | None, int | None]:
+        accelerator: Any = torch.accelerator
+        free, limit = accelerator.get_memory_info()
+        return (limit - free, limit) if limit else (None, None)
 
     def compilations(self) -> int:
         return int(self._native._get_cache_misses())
 
-    def compile_seconds(self) -> float:
-        if self._compiled[0] != self.compilations():
-            health = self.health(self.enter(0))
-            self._compiled = health.compilations, health.compile_seconds
-        return self._compiled[1]
+    def ended_compilations(self) -> tuple[int, float]:
+        stats = self._native._get_cache_stats()
+        seconds = sum(entry.compilation_duration.total_seconds() for entry in stats.per_entry_stats)
+        return stats.num_compilations, seconds
 
     def _take_internals(self, editor: Editor) -> None:
         internal: Any = editor.module._internal
-        self._native, self.scalars.sync = internal.device._device_ops_backend, internal.sync
+        self._native = internal.device._device_ops_backend
+        self.scalars.sync = internal.sync
         # Its own exit hook enters a barrier, which never ends after another rank has failed.
         atexit.unregister(internal.device._device_module.TpuDeviceModule._shutdown_runtime)
 
 
-def _own_tier_2() -> str:
-    """Through this cache in memory, a host's ranks compile each program only once."""
+def _tier_2_name() -> str:
+    """Name the cache in memory through which a host's ranks compile each program only once."""
     return f"xla-magic-{os.getppid()}"
 
 

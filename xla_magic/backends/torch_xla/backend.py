@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import platform
 import shlex
 import sys
@@ -19,7 +20,7 @@ _LIBTPU_FOR = {"2.6": "0.0.7", "2.7": "0.0.11", "2.8": "0.0.17", "2.9": "0.0.21"
 
 
 def loads_its_cache(version: str) -> bool:
-    """From 2.7 on, it compiles again what is in its persistent cache, with an error each time."""
+    """Say whether the persistent cache works. From 2.7 on, each hit fails and compiles again."""
     return release(version) < (2, 7)
 
 
@@ -30,19 +31,21 @@ class TorchXlaBackend(Backend):
     supports_spmd = supports_trace = shares_a_host = True
 
     def is_available(self, versions: Mapping[str, str]) -> bool:
-        """Installing TorchTPU leaves it behind with a torch that does not fit."""
+        # Installing TorchTPU leaves torch_xla behind with a torch that does not fit.
         is_displaced = minor(versions.get("torch", "")) != minor(versions.get(self.package, ""))
         return self.package in versions and not (is_displaced and "torch_tpu" in versions)
 
     def requirements(self, version: str, *, has_tpu: bool) -> list[str]:
-        """The extra `tpu` pins a libtpu that has no wheel for Python 3.13. Later patches do."""
-        libtpu = _LIBTPU_FOR.get(minor(version))
-        if has_tpu and not libtpu:
-            return [f"torch_xla[tpu]=={version}"]
-        return [f"torch_xla=={version}", *[f"libtpu=={libtpu}.*"] * has_tpu]
+        if not has_tpu:
+            return [f"torch_xla=={version}"]
+        # The extra `tpu` pins a libtpu that has no wheel for Python 3.13. Later patches do.
+        if libtpu := _LIBTPU_FOR.get(minor(version)):
+            return [f"torch_xla=={version}", f"libtpu=={libtpu}.*"]
+        return [f"torch_xla[tpu]=={version}"]
 
     def obstacle(self, versions: Mapping[str, str], device: DeviceName) -> Obstacle | None:
-        torch, xla = versions.get("torch"), versions.get("torch_xla")
+        torch = versions.get("torch", "")
+        xla = versions.get("torch_xla")
         if not xla and (sys.platform, platform.machine()) != ("linux", "x86_64"):
             why = "torch_xla is not installed, and exists for x86-64 Linux only"
             return Obstacle(why, "--backend torch")
@@ -51,45 +54,56 @@ class TorchXlaBackend(Backend):
             return Obstacle(why, "--backend torch, without --spmd")
         if not xla:
             return Obstacle("torch_xla is not installed", install_line(has_tpu=device == "tpu"))
-        if minor(torch or "") != minor(xla):
-            found = f"torch {torch} is installed" if torch else "torch is not installed"
-            why = f"torch_xla {xla} needs torch {minor(xla)}, but {found}"
+        if minor(torch) != minor(xla):
+            actual = f"torch {torch} is installed" if torch else "torch is not installed"
+            why = f"torch_xla {xla} needs torch {minor(xla)}, but {actual}"
             return Obstacle(why, f'pip install "torch=={minor(xla)}.*"')
         return None
 
     def risks(self, host: HostFacts) -> list[Obstacle]:
-        versions, found = host.versions, []
+        versions = host.versions
+        risks = []
         if "tensorflow" in versions and "torch_xla" in versions:
             fix = "pip uninstall -y tensorflow && pip install tensorflow-cpu"
-            found.append(Obstacle("tensorflow can take the TPU from torch_xla", fix))
+            risks.append(Obstacle("tensorflow can take the TPU from torch_xla", fix))
         wanted = _LIBTPU_FOR.get(minor(versions.get("torch_xla", "")))
-        has = versions.get("libtpu", "")
+        installed = versions.get("libtpu", "none")
         is_used = host.tpu and "TPU_LIBRARY_PATH" not in host.environment.env
-        if wanted and is_used and has.split(".")[:3] != wanted.split("."):
-            why = f"torch_xla expects libtpu {wanted}, but {has or 'none'} is installed"
-            found.append(Obstacle(why, f'pip install "libtpu=={wanted}.*"'))
-        return found
+        if wanted and is_used and installed.split(".")[:3] != wanted.split("."):
+            why = f"torch_xla expects libtpu {wanted}, but {installed} is installed"
+            risks.append(Obstacle(why, f'pip install "libtpu=={wanted}.*"'))
+        return risks
 
     def on_tpu(self, plan: ProcessPlan, topology: Topology) -> ProcessPlan:
-        tpu, task = topology.tpu, plan.host * plan.siblings + plan.index
-        visible = ",".join(map(str, topology.visible_chips)) if plan.spmd else str(plan.index)
-        is_whole_host = plan.spmd and topology.nodes == len(tpu.nodes)
+        task = plan.host * plan.siblings + plan.index
+        if plan.spmd:
+            process_bounds = topology.host_bounds
+            chip_bounds = topology.chip_bounds
+        else:
+            process_bounds = topology.bounds
+            chip_bounds = (1, 1, 1)
+        # libtpu counts chips here, though a 7x chip has two nodes.
+        first_chip = (topology.first_node or 0) + plan.index
+        visible = range(first_chip, first_chip + math.prod(chip_bounds))
+        is_whole_host = plan.spmd and topology.nodes == len(topology.tpu.nodes)
         env = {
-            "TPU_PROCESS_BOUNDS": as_text(topology.host_bounds if plan.spmd else topology.bounds),
-            "TPU_CHIPS_PER_PROCESS_BOUNDS": as_text(topology.chip_bounds) if plan.spmd else "1,1,1",
+            "TPU_PROCESS_BOUNDS": as_text(process_bounds),
+            "TPU_CHIPS_PER_PROCESS_BOUNDS": as_text(chip_bounds),
             "TPU_PROCESS_ADDRESSES": ",".join(topology.addresses),
             "TPU_PROCESS_PORT": topology.addresses[task].rpartition(":")[2],
-            "TPU_VISIBLE_CHIPS": None if is_whole_host else visible,
+            "TPU_VISIBLE_CHIPS": None if is_whole_host else ",".join(map(str, visible)),
             "CLOUD_TPU_TASK_ID": str(task),
             **topology.without_other_hosts(),
         }
+        if topology.first_node is not None:
+            env["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
         return dataclasses.replace(plan, env=env, rank=None)
 
     def on_cpu_or_gpu(self, plan: ProcessPlan, devices: int) -> ProcessPlan:
         return dataclasses.replace(plan, env={"CPU_NUM_DEVICES": str(devices)})
 
     def environment_when_unused(self) -> dict[str, str]:
-        """Else accelerate and transformers choose XLA wherever it is installed."""
+        # Else accelerate and transformers choose XLA wherever it is installed.
         return {"USE_TORCH_XLA": "0"}
 
     def guard_kernel(self, kernel: Kernel) -> KernelGuard:

@@ -1,7 +1,9 @@
 """Gives XLA:CPU the collectives that it lacks, so that N processes are a world of N.
 
 The replacements sit under xla_model, at the native bindings and at the functional collectives, so
-torch_xla's own argument handling, autograd, DDP and FSDP run as they do on a TPU.
+torch_xla's own argument handling, autograd, DDP and FSDP run as they do on a TPU. Each one
+fetches its tensors to the host, exchanges them over gloo, and places the results on the device.
+A method named `_xla_...` takes the arguments of the native binding of that name.
 """
 
 from __future__ import annotations
@@ -42,8 +44,8 @@ def install(
 
     def replace_bindings(editor: Editor) -> None:
         for path in catalog.XLA_CPU_COLLECTIVES.targets:
-            own = getattr(collectives, path.removeprefix("_XLAC."))
-            editor.replace(path, torch.compiler.disable(own))  # Native code is not traced either.
+            method = getattr(collectives, path.removeprefix("_XLAC."))
+            editor.replace(path, torch.compiler.disable(method))  # Nor is native code traced.
 
     patcher.apply(catalog.XLA_CPU_WORLD, describe_world)
     patcher.apply(catalog.XLA_CPU_COLLECTIVES, replace_bindings)
@@ -52,12 +54,19 @@ def install(
     patcher.apply(catalog.XLA_CPU_FUNCTIONAL, lambda _: collectives.take_over_functional())
 
 
+class _Rehearsal(threading.local):
+    operations: list[str] | None = None
+    """The collectives met so far, while torch.compile runs a graph only to study it."""
+
+
 class _Collectives:
     def __init__(self, world: GlooWorld, laziness: Laziness, flush: Callable[[], None]) -> None:
-        self._world, self._laziness, self._flush = world, laziness, flush
+        self._world = world
+        self._laziness = laziness
+        self._flush = flush
         self._is_everyones = False
         """Whether the latest collective took all ranks."""
-        self._tracing = threading.local()
+        self._rehearsal = _Rehearsal()
 
     def _xla_all_reduce(
         self, kind: str, value: Tensor, scale: float, groups: Groups, *_: object
@@ -112,9 +121,9 @@ class _Collectives:
         groups: Groups,
         *_: object,
     ) -> list[Any]:
-        own = self._members(groups, count).index(self._world.rank)
+        index = self._members(groups, count).index(self._world.rank)
         reduced = self._reduced(f"reduce_scatter[dim={dim}]", kind, values, scale, groups)
-        return [*(self._placed(_shard(part, dim, count, own)) for part in reduced), token]
+        return [*(self._placed(_shard(part, dim, count, index)) for part in reduced), token]
 
     def _xla_reduce_scatter_coalesced_out(
         self, kind: str, outputs: list[Tensor], *args: Any
@@ -134,8 +143,8 @@ class _Collectives:
         *_: Any,
     ) -> tuple[Tensor, Any]:
         call = Call("all_to_all", self._members(groups, count), f"split={split}, concat={concat}")
-        own = call.members.index(self._world.rank)
-        parts = [_shard(part, split, count, own) for part in self._gathered(call, [value])[0]]
+        index = call.members.index(self._world.rank)
+        parts = [_shard(part, split, count, index) for part in self._gathered(call, [value])[0]]
         return self._placed(torch.cat(parts, concat)), token
 
     def _xla_collective_permute(
@@ -175,7 +184,7 @@ class _Collectives:
         return self._world.gather_bytes(Call("rendezvous", self._members(())), payload)
 
     def take_over_functional(self) -> None:
-        """These are what torch.compile turns torch.distributed's calls into."""
+        """Replace the collectives that torch.compile turns torch.distributed's calls into."""
 
         def all_reduce(value: Tensor, kind: str, name: str) -> Tensor:
             groups = self._named(name)
@@ -190,8 +199,8 @@ class _Collectives:
             groups = self._named(name)
             return self._xla_reduce_scatter(_kind(kind), value, None, scale, 0, count, groups)[0]
 
-        def all_to_all_single(value: Tensor, out: list[int], own: list[int], name: str) -> Tensor:
-            if len({*out, *own}) > 1:
+        def all_to_all_single(value: Tensor, out: list[int], sent: list[int], name: str) -> Tensor:
+            if len({*out, *sent}) > 1:
                 raise NotImplementedError("XLA's all_to_all takes equal splits only.")
             groups = self._named(name)
             return self._xla_all_to_all(value, None, 0, 0, len(groups[0]), groups)[0]
@@ -209,19 +218,19 @@ class _Collectives:
                 library.impl(function.__name__, function, "XLA", allow_override=True)
 
     def keep_out_of_graphs(self, editor: Editor) -> None:
-        """torch.compile runs a graph twice to study it, and would freeze a collective's result.
+        """Leave collectives outside the compiled parts, where their results would be frozen.
 
-        So those runs talk to nobody, and the collective is left outside the compiled parts.
+        torch.compile runs a graph twice to study it. Those rehearsals talk to no other rank.
         """
 
         def partition(original: Original, module: Any, /, *args: Any) -> Any:
             if _has_collective(module):
                 _protect_copies(module)
-            self._tracing.met = []
+            self._rehearsal.operations = []
             try:
                 return original(module, *args)
             finally:
-                del self._tracing.met
+                self._rehearsal.operations = None
 
         def extract(original: Original, module: Any, /) -> Any:
             if _has_collective(module):  # A graph with dynamic shapes is compiled whole.
@@ -231,10 +240,10 @@ class _Collectives:
             return original(module)
 
         def fallbacks(original: Original) -> Any:
-            met = getattr(self._tracing, "met", [])
-            found = [*original(), *met]
+            met = self._rehearsal.operations or []
+            operations = [*original(), *met]
             met.clear()
-            return found
+            return operations
 
         editor.wrap("partition_fx_graph_for_cpu_fallback", partition)
         editor.wrap("extract_internal", extract)
@@ -259,8 +268,10 @@ class _Collectives:
 
     def _is_rehearsal(self, call: Call) -> bool:
         self._is_everyones = len(call.members) == self._world.size > 1
-        getattr(self._tracing, "met", []).append(call.operation)
-        return hasattr(self._tracing, "met")
+        if self._rehearsal.operations is None:
+            return False
+        self._rehearsal.operations.append(call.operation)
+        return True
 
     def _fetched(self, values: list[Tensor]) -> list[Tensor]:
         if not all(value.device.type == "xla" for value in values):
@@ -272,26 +283,24 @@ class _Collectives:
         return self._all_placed([result])[0]
 
     def _all_placed(self, results: list[Tensor]) -> list[Tensor]:
-        """A scalar goes up as an array, which keeps it from becoming a constant of the graph."""
         device = torch_xla.device()
+        # A scalar goes up as an array, which keeps it from becoming a constant of the graph.
         placed = [move(part.reshape(part.shape or 1), device) for part in results]
-        if self._is_everyones and not hasattr(self._tracing, "met"):
+        if self._is_everyones and self._rehearsal.operations is None:
             self._laziness.note_results(placed)
         pairs = zip(placed, results, strict=True)
         return [part if result.dim() else part.view(()) for part, result in pairs]
 
     def _members(self, groups: Groups, count: int | None = None) -> tuple[int, ...]:
-        own = [
-            members
-            for members in groups or [range(self._world.size)]
-            if self._world.rank in members
-        ]
-        if len(own) != 1:
+        """Find this rank's group. With no groups given, it is the whole world."""
+        ours = [group for group in groups or [range(self._world.size)] if self._world.rank in group]
+        if len(ours) != 1:
             raise ValueError(f"Rank {self._world.rank} must be in exactly one of groups={groups}.")
-        self._check_ranks(own[0])
-        if count not in (None, len(own[0])):
-            raise ValueError(f"The count of shards is {count}, but {len(own[0])} ranks take part.")
-        return tuple(own[0])
+        members = tuple(ours[0])
+        self._check_ranks(members)
+        if count not in (None, len(members)):
+            raise ValueError(f"The count of shards is {count}, but {len(members)} ranks take part.")
+        return members
 
     def _check_ranks(self, ranks: Sequence[int]) -> None:
         if not all(0 <= rank < self._world.size for rank in ranks):
@@ -311,8 +320,9 @@ def _has_collective(module: Any) -> bool:
 
 
 def _protect_copies(module: Any) -> None:
-    """XLA's aten.copy writes to its first argument, which confuses the inputs of a split graph."""
-    graph, aten = module.graph, torch.ops.aten
+    """Clone what aten.copy writes to on XLA, which else confuses the inputs of a split graph."""
+    graph = module.graph
+    aten = torch.ops.aten
     for node in graph.find_nodes(op="call_function", target=aten.copy.default):
         with graph.inserting_before(node):
             node.update_arg(0, graph.call_function(aten.clone.default, node.args[:1]))

@@ -25,7 +25,7 @@ _libraries: list[Any] = []
 
 
 def install(patcher: Patcher) -> None:
-    """Call it in the rank, once its device is open."""
+    """Guard the later forks of this rank, whose device must be open."""
     patcher.apply(catalog.XLA_IN_FORKS, lambda _: os.register_at_fork(after_in_child=_refuse_all))
 
 
@@ -44,8 +44,8 @@ def _refuse_all() -> None:
 def _refuse(*_: object, **__: object) -> NoReturn:
     worker = get_worker_info()
     who = "A DataLoader worker" if worker else "A fork of the rank"
-    held = _first_on_device(worker.dataset) if worker else ""
-    hint = f" `{held}` is there." if held else ""
+    name = _first_on_device(worker.dataset) if worker else ""
+    hint = f" `{name}` is there." if name else ""
     raise RuntimeError(
         f"{who} cannot use the XLA device, or a tensor that is on it.{hint} Keep the data set on "
         "the CPU, and move each batch with .to(device) in the loop."

@@ -6,12 +6,11 @@ from typing import Any
 
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
-from xla_magic.protocol.services import CurrentRank
 
 _INNER = "_orig_module."
 
 
-def install(patcher: Patcher, services: CurrentRank) -> None:
+def install(patcher: Patcher) -> None:
     patcher.wrap(catalog.XLA_FSDP_KEYS, _wrap)
 
 
@@ -22,13 +21,12 @@ def _wrap(original: Original, wrapper: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _drop_prefix(_: Any, state: dict[str, Any], prefix: str, *__: Any) -> None:
-    for key in [key for key in state if key.startswith(prefix + _INNER)]:
-        state[prefix + key.removeprefix(prefix + _INNER)] = state.pop(key)
+    for key in list(state):
+        if key.startswith(prefix + _INNER):
+            state[prefix + key.removeprefix(prefix + _INNER)] = state.pop(key)
 
 
 def _add_prefix(state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Keys that have it load too."""
-    for key in [
-        own for own in state if own.startswith(prefix) and not own.startswith(prefix + _INNER)
-    ]:
-        state[prefix + _INNER + key.removeprefix(prefix)] = state.pop(key)
+    for key in list(state):
+        if key.startswith(prefix) and not key.startswith(prefix + _INNER):
+            state[prefix + _INNER + key.removeprefix(prefix)] = state.pop(key)

@@ -35,21 +35,23 @@ class _Node(NamedTuple):
 class Graph(NamedTuple):
     nodes: list[_Node]
     program: str
-    """As HLO, which alone shows the numbers that are part of an operation."""
+    """The graph as HLO, which alone shows the numbers that are part of an operation."""
 
 
 def read(tensors: list[Any] | None) -> Graph | None:
-    """Without `tensors`, of all that are pending."""
-    tensors = _all_pending() if tensors is None else tensors
-    nodes = [
-        _Node("leaf" if name in _LEAVES else name, _dimensions(shape), (path, int(line or 0)))
-        for shape, name, path, line in _NODE.findall(_XLAC._get_xla_tensors_text(tensors))
-    ]
+    """Read the graph of these tensors, or of all pending ones. Return None if there is none."""
+    if tensors is None:
+        tensors = _all_pending()
+    nodes = []
+    for shape, name, path, line in _NODE.findall(_XLAC._get_xla_tensors_text(tensors)):
+        operation = "leaf" if name in _LEAVES else name
+        nodes.append(_Node(operation, _dimensions(shape), (path, int(line or 0))))
     return Graph(nodes, _XLAC._get_xla_tensors_hlo(tensors)) if nodes else None
 
 
 def _all_pending() -> list[Any]:
-    plain, device = (torch.Tensor, torch.nn.Parameter), torch_xla.device()
+    plain = (torch.Tensor, torch.nn.Parameter)
+    device = torch_xla.device()
     on_xla = [held for held in gc.get_objects() if type(held) in plain and held.device == device]
     are_pending = _XLAC._check_tensor_need_materialization(on_xla)
     return sorted(itertools.compress(on_xla, are_pending), key=_XLAC._xla_get_tensor_id)
@@ -61,31 +63,31 @@ def compare(old: Graph, new: Graph) -> Change | None:
             return _other_path(old, new, index)
         if before.shape != now.shape:
             what = "an input" if now.operation == "leaf" else f"the result of {now.operation}"
-            return Change(
-                Kind.SHAPE, f"{what} was {before.shape} and is now {now.shape}", _near(new, index)
-            )
+            text = f"{what} was {before.shape} and is now {now.shape}"
+            return Change(Kind.SHAPE, text, _near(new, index))
     if len(old.nodes) != len(new.nodes):
         return _other_path(old, new, min(len(old.nodes), len(new.nodes)) - 1)
-    both = (_INSTRUCTION.findall(own.program) for own in (old, new))
-    for (before_text, _), (text, metadata) in zip(*both, strict=False):
-        if _NAMES.sub("", before_text) != _NAMES.sub("", text):
+    old_program = _INSTRUCTION.findall(old.program)
+    new_program = _INSTRUCTION.findall(new.program)
+    for (old_text, _), (new_text, metadata) in zip(old_program, new_program, strict=False):
+        if _NAMES.sub("", old_text) != _NAMES.sub("", new_text):
             lines = tuple((path, int(line)) for path, line in _SOURCE.findall(metadata))
-            return Change(
-                Kind.NUMBER, "a Python number that is part of the graph has changed", lines
-            )
+            text = "a Python number that is part of the graph has changed"
+            return Change(Kind.NUMBER, text, lines)
     return None
 
 
 def _other_path(old: Graph, new: Graph, index: int) -> Change:
-    longer = max(old, new, key=lambda own: len(own.nodes))
+    longer = max(old, new, key=lambda graph: len(graph.nodes))
     counts = f"it had {len(old.nodes):,} operations and now has {len(new.nodes):,}"
     return Change(Kind.PATH, f"the code took another path: {counts}", _near(longer, index))
 
 
 def _near(graph: Graph, index: int) -> tuple[Line, ...]:
-    """An input has the line of whatever first used it, and a library's line is of no use."""
-    after, before = graph.nodes[index:][:_NEIGHBOURS], graph.nodes[:index][::-1][:_NEIGHBOURS]
-    return tuple(dict.fromkeys(own.line for own in (*after, *before)))
+    """List the lines around a node, as its own may be a library's, or only an input's first use."""
+    after = graph.nodes[index:][:_NEIGHBOURS]
+    before = graph.nodes[:index][-_NEIGHBOURS:]
+    return tuple(dict.fromkeys(node.line for node in (*after, *reversed(before))))
 
 
 def _dimensions(shape: str) -> str:
@@ -93,7 +95,10 @@ def _dimensions(shape: str) -> str:
 
 
 class GraphLog:
-    """Make it before the first graph runs. Only a host's first process writes that log."""
+    """Reads the hashes of compiled graphs from torch_xla's debug log, unless the user has that on.
+
+    It must be made before the first graph runs. Only a host's first process writes the log.
+    """
 
     def __init__(self) -> None:
         self._file = None
@@ -102,14 +107,14 @@ class GraphLog:
             os.environ.update(PT_XLA_DEBUG_LEVEL="1", PT_XLA_DEBUG_FILE=self._file.path)
 
     def take(self) -> dict[str, float]:
-        """The seconds that each took, by its hash, since the last call."""
+        """Give the seconds of each compilation since the last call, by its graph's hash."""
         if self._file is None:
             return {}
         file = self._file.file
         file.seek(0)
         hashes = _HASH.findall(file.read())
         file.truncate(0)
-        _, _, samples = torch_xla._XLAC._xla_metric_data("CompileTime") or (0, 0, ())
+        _, _, samples = _XLAC._xla_metric_data("CompileTime") or (0, 0, ())
         pairs = zip(reversed(hashes), reversed(samples), strict=False)
         return {name.decode(): nanoseconds / 1e9 for name, (_, nanoseconds) in pairs}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from xla_magic import origins, system
 from xla_magic.backends import topology
-from xla_magic.backends.backend import Kernel
+from xla_magic.backends.backend import Kernel, temporary_variable
 from xla_magic.machine import tpu
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original
@@ -18,8 +18,6 @@ _MANY_STEPS = 20
 
 
 class XlaKernelGuard:
-    """Undoing its patches leaves a runtime that has started on CPU."""
-
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         self._is_on_cpu = self._has_told = self._has_warned = False
@@ -33,8 +31,10 @@ class XlaKernelGuard:
         if not self._is_on_cpu:
             return
         data = sys.modules["torch_xla"]._XLAC._xla_metric_data("ExecuteTime")
-        before, self._executions = self._executions, int(data[0]) if data else 0
-        steps, has_chips = self._executions - before, bool(tpu.chips()[1])
+        executions = int(data[0]) if data else 0
+        steps = executions - self._executions
+        self._executions = executions
+        has_chips = bool(tpu.chips()[1])
         if not has_chips and os.environ.get("PJRT_DEVICE") != "TPU":
             return
         if not self._has_told:
@@ -48,11 +48,12 @@ class XlaKernelGuard:
 
     def _keep_on_cpu(self, editor: Editor) -> None:
         editor.wrap("runtime.set_device_type", _set_variable_only)
-        if not system.has_loaded("libtpu"):  # On 2.8, even asking a runtime that failed aborts.
-            _start_on_cpu(editor.module)
-            self._is_on_cpu = True
-        else:
+        if system.has_loaded("libtpu"):  # On 2.8, even asking a runtime that failed aborts.
             self._kernel.warn_if_it_holds_chips()
+            return
+        with temporary_variable("PJRT_DEVICE", "CPU"):
+            editor.module._XLAC._xla_get_devices()  # This starts the runtime, and cannot be undone.
+        self._is_on_cpu = True
 
     def _spawn(
         self,
@@ -76,7 +77,7 @@ class XlaKernelGuard:
         return original()
 
     def _count_devices(self, original: Original) -> Any:
-        """The notebook's code, and a mesh that it makes, get the count that --spmd will have."""
+        """Give the notebook's code, and a mesh that it makes, the count that --spmd will have."""
         caller = sys._getframe(2)
         is_users = (
             origins.is_users(caller.f_code.co_filename)
@@ -92,16 +93,3 @@ class XlaKernelGuard:
 
 def _set_variable_only(_: Original, pjrt_device: str) -> None:
     os.environ["PJRT_DEVICE"] = pjrt_device
-
-
-def _start_on_cpu(torch_xla: Any) -> None:
-    """PJRT_DEVICE is put back, so that `!python train.py` still gets the TPU."""
-    before = os.environ.get("PJRT_DEVICE")
-    os.environ["PJRT_DEVICE"] = "CPU"
-    try:
-        torch_xla._XLAC._xla_get_devices()
-    finally:
-        if before is None:
-            del os.environ["PJRT_DEVICE"]
-        else:
-            os.environ["PJRT_DEVICE"] = before

@@ -16,10 +16,9 @@ from torch.utils._pytree import tree_leaves
 
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.services import CurrentRank
 
 
-def install(patcher: Patcher, services: CurrentRank) -> None:
+def install(patcher: Patcher) -> None:
     def adapt(editor: Editor) -> None:
         editor.wrap("_infer_device_type", _device_type)
         editor.wrap("checkpoint", _checkpoint)
@@ -28,7 +27,8 @@ def install(patcher: Patcher, services: CurrentRank) -> None:
 
 
 def _device_type(original: Original, *args: Any) -> Any:
-    return "cpu" if (kind := original(*args)) == "xla" else kind
+    kind = original(*args)
+    return "cpu" if kind == "xla" else kind
 
 
 def _checkpoint(original: Original, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -43,8 +43,11 @@ def _checkpoint(original: Original, function: Callable[..., Any], *args: Any, **
 
 
 class _Segment:
+    """A checkpointed function. Its first call is the forward pass, and later ones recompute."""
+
     def __init__(self, function: Callable[..., Any], repeats_draws: bool) -> None:
-        self._function, self._repeats_draws = function, repeats_draws
+        self._function = function
+        self._repeats_draws = repeats_draws
         self._seed: int | None = None
         self._autocast = torch.get_autocast_dtype("xla"), torch.is_autocast_enabled("xla")
         self.gradients: list[torch.Tensor] = []
@@ -65,5 +68,5 @@ class _Segment:
 
 
 def _on_xla(values: Any) -> list[torch.Tensor]:
-    tensors = (own for own in tree_leaves(values) if isinstance(own, torch.Tensor))
-    return [own for own in tensors if own.device.type == "xla"]
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+    return [tensor for tensor in tensors if tensor.device.type == "xla"]

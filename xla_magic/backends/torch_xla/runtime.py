@@ -31,11 +31,9 @@ from xla_magic.backends.torch_xla.gloo_world import GlooWorld
 from xla_magic.backends.torch_xla.graphs import GraphLog
 from xla_magic.backends.torch_xla.laziness import Laziness, PrecisionCheck
 from xla_magic.backends.torch_xla.scalars import XlaScalars
-from xla_magic.diagnostics import suppress
 from xla_magic.integrations import accelerate, lightning, torch_parameters, transformers
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.profiles import Change, Kind
 from xla_magic.protocol.services import CurrentRank
@@ -52,7 +50,6 @@ class XlaRuntime(Runtime):
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         super().__init__(services, patcher)
         self.scalars = XlaScalars(patcher)
-        self._reports_memory, self._compiled = True, (0, 0.0)
         self._has_monitor = False
         self._syncs = 0
         self._graph_log: GraphLog | None = None
@@ -63,8 +60,9 @@ class XlaRuntime(Runtime):
         patcher.apply(catalog.XLA_STORE, self._serve_store)
         self._laziness = Laziness(services)
         torch_parameters.install(patcher)
-        for adapter in (device_loader, fsdp, recomputation):
-            adapter.install(patcher, services)
+        device_loader.install(patcher, services)
+        fsdp.install(patcher)
+        recomputation.install(patcher)
         for integration in (accelerate, lightning, transformers):
             integration.adapt_to_xla(patcher, services)
 
@@ -140,17 +138,13 @@ class XlaRuntime(Runtime):
         xm.wait_device_ops()
 
     def come_to_rest(self, compiling: Callable[[bool], None]) -> None:
-        """Another rank may wait in a collective that this one has recorded, but not yet run."""
         xm.wait_device_ops()
+        # Another rank may wait in a collective that this one has recorded, but not yet run.
         if self.plan.device == "tpu" and self.plan.world_size > 1:
             compiling(True)
             self.flush(is_users=True)
             compiling(False)
             xm.wait_device_ops()
-
-    def is_computed(self, tensors: list[Any]) -> bool:
-        on_xla = [tensor for tensor in tensors if tensor.is_xla]
-        return not any(_XLAC._check_tensor_need_materialization(on_xla))
 
     def close(self) -> None:
         if self._graph_log:
@@ -161,34 +155,23 @@ class XlaRuntime(Runtime):
     def seed(self) -> None:
         xm.set_rng_state(torch.initial_seed())
 
-    def health(self, rank_device: RankDevice) -> Health:
-        count, nanoseconds, _ = _XLAC._xla_metric_data("CompileTime") or (0, 0, ())
-        fallbacks = self.fallbacks()
-        memory = {}
-        if self.plan.device == "tpu" and self._reports_memory:
-            self._reports_memory = False
-            with suppress(RuntimeError):
-                memory = xm.get_memory_info(rank_device.device)
-                self._reports_memory = True
-        used, limit = memory.get("bytes_used"), memory.get("bytes_limit")
-        return Health(0, count, nanoseconds / 1e9, sorted(fallbacks), used, limit)
+    def memory(self, device: Any) -> tuple[int | None, int | None]:
+        memory = xm.get_memory_info(device) if self.plan.device == "tpu" else {}
+        return memory.get("bytes_used"), memory.get("bytes_limit")
 
     def compilations(self) -> int:
         return _XLAC._xla_counter_value("UncachedCompile") or 0
 
-    def compile_seconds(self) -> float:
-        """The metric comes with up to a thousand samples, so it is read only when it may be new."""
-        if self._compiled[0] != self.compilations():
-            count, nanoseconds, _ = _XLAC._xla_metric_data("CompileTime") or (0, 0, ())
-            self._compiled = count, nanoseconds / 1e9
-        return self._compiled[1]
+    def ended_compilations(self) -> tuple[int, float]:
+        count, nanoseconds, _samples = _XLAC._xla_metric_data("CompileTime") or (0, 0, ())
+        return count, nanoseconds / 1e9
 
     def is_compiling(self) -> bool:
         self.compile_seconds()
-        return self._compiled[0] < self.compilations()
+        return self._ended_count < self.compilations()
 
     def fallbacks(self) -> dict[str, int]:
-        """From the counters, which have a lock. torch_xla's list of fallbacks has none."""
+        # The counters have a lock, and torch_xla's list of fallbacks has none.
         names = (name for name in _XLAC._xla_counter_names() if name.startswith("aten::"))
         return {name: _XLAC._xla_counter_value(name) or 0 for name in names if name != _READ}
 
@@ -239,7 +222,7 @@ class XlaRuntime(Runtime):
         os.environ["LIBTPU_INIT_ARGS"] = flags.replace(
             f"{_LAUNCH_BARRIER}=true", f"{_LAUNCH_BARRIER}=false"
         )
-        # Its own takes the task id for the worker's.
+        # torch_xla would take the task's id for the worker's.
         self.patcher.replace(catalog.XLA_WORKER_ID, lambda: plan.host)
         if plan.index == 0:
             compilation_cache.prune()
@@ -274,7 +257,7 @@ class XlaRuntime(Runtime):
         services.timed(Kind.DEVICE, lambda: original(*args, **kwargs))
         self._laziness.synced()
         self._syncs += 1
-        if self._syncs.bit_count() == 1:  # It is set up before a loop, so seldom is enough.
+        if self._syncs.bit_count() == 1:  # At syncs 1, 2, 4...: it is set before the loop.
             self._check_precision()
         services.stepped()
 
@@ -303,7 +286,7 @@ class XlaRuntime(Runtime):
         fn(xr.global_ordinal(), *args)
 
     def _meet(self, url: str, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
-        """xla://, served by rank 0. torch_xla's own needs a collective to find the server."""
+        """Serve xla:// from rank 0. torch_xla's handler needs a collective to find the server."""
         rank = int(os.environ["RANK"]) if self.plan.spmd else xr.global_ordinal()
         store = process_groups.tcp_store(self.services(), rank)
         yield store, rank, self.plan.world_size

@@ -28,40 +28,37 @@ class XlaScalars(Scalars):
 
     def keep(self, tensor: Any) -> Scalar:
         # Under SPMD, asking for a buffer that is still being computed is a segmentation fault.
-        if not tensor.is_xla or _is_pending([tensor]) or xr.is_spmd():
+        if not tensor.is_xla or not self.are_computed([tensor]) or xr.is_spmd():
             return super().keep(tensor)
         _, shared = _XLAC._get_tensors_xla_device_data_node([tensor])
         if not shared:  # A constant that has not left the host.
             return Scalar(_numbers([tensor])[0])
         scalar = Scalar(shared[0])
-        self._own_sources()[scalar] = tensor
+        self._sources_of_rank()[scalar] = tensor
         return scalar
 
-    def is_computed(self, scalar: Scalar) -> bool:
-        return scalar.is_read or not (scalar.value.is_xla and _is_pending([scalar.value]))
+    def are_computed(self, tensors: list[Any]) -> bool:
+        on_xla = [tensor for tensor in tensors if tensor.is_xla]
+        return not any(_XLAC._check_tensor_need_materialization(on_xla))
 
     def read(self, scalars: Sequence[Scalar]) -> None:
-        unread, sources = [scalar for scalar in scalars if not scalar.is_read], self._own_sources()
+        unread = [scalar for scalar in scalars if not scalar.is_read]
+        sources = self._sources_of_rank()
         for scalar in unread:
             sources.pop(scalar, None)
-        for scalar, number in zip(
-            unread, _numbers([scalar.value for scalar in unread]), strict=True
-        ):
+        numbers = _numbers([scalar.value for scalar in unread])
+        for scalar, number in zip(unread, numbers, strict=True):
             scalar.value = number
 
-    def _own_sources(self) -> dict[Scalar, Any]:
-        """On TPU v2 and v3, another rank has another device in this process."""
+    def _sources_of_rank(self) -> dict[Scalar, Any]:
+        # On TPU v2 and v3, another rank has another device in this process.
         return self._sources.setdefault(_XLAC._xla_get_default_device(), {})
 
     def _sync(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        sources = self._own_sources() if self._sources else None
-        if sources and _is_pending(list(sources.values())):
-            self.read([scalar for scalar, own in list(sources.items()) if _is_pending([own])])
+        sources = self._sources_of_rank().copy() if self._sources else {}
+        if sources and not self.are_computed(list(sources.values())):
+            self.read([scalar for scalar in sources if not self.are_computed([sources[scalar]])])
         return original(*args, **kwargs)
-
-
-def _is_pending(tensors: list[Any]) -> bool:
-    return any(_XLAC._check_tensor_need_materialization(tensors))
 
 
 def _numbers(tensors: list[Any]) -> list[float]:
