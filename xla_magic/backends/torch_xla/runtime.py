@@ -129,7 +129,7 @@ class XlaRuntime(Runtime):
         self._laziness.batch_read()
 
     def waiting_reads(self) -> dict[str, int]:
-        return self._laziness.own.reads
+        return self._laziness.account.reads
 
     def sync(self) -> None:
         self._check_precision()
