@@ -31,12 +31,12 @@ _PLACES = {
     "cached function": "state.pickle.definitions._cached",
     "fill cached function": "state.pickle.definitions._fill_cache",
     "library's original": "state.pickle.pickler._as_first_imported",
-    "set attributes": "state.pickle.definitions.set_attributes",
+    "set attributes": "integrations.integration.set_attributes",
     "without subclass hooks": "state.pickle.classes._quietly",
     # Tensors, arrays and models.
     "array view": "state.pickle.shared_data.part_of",
     "device": "state.pickle.tensors._device",
-    "fill pretrained model": "state.pickle.library_objects._register_outputs",
+    "fill pretrained model": "integrations.transformers._register_outputs",
     "fill tensor": "state.pickle.tensors._add",
     "generator": "state.pickle.tensors._generator",
     "parametrize": "state.pickle.torch_modules._parametrize",
@@ -44,6 +44,7 @@ _PLACES = {
     "set tensors": "state.pickle.torch_modules.set_tensors",
     "storage": "state.pickle.tensors._storage",
     "tensor on device": "state.pickle.tensors._placed",
+    "tensor view": "state.pickle.shared_data._view_of_tensor",
     "typed storage": "state.pickle.tensors._typed_storage",
     # Other objects.
     "empty object": "state.pickle.library_objects._empty",
@@ -54,9 +55,11 @@ _PLACES = {
     "open file": "state.pickle.open_files._reopen",
     "sampler": "state.pickle.rank_dependent_objects._sampler",
     # What only a side file holds.
+    "change": "state.edits.changes.Change",
+    "edit": "state.edits.editing.Edit",
     "evaluate": "export.side_file.evaluate",
     "logger setup": "state.loggers.Setup",
-    "place in library": "state.modules.library_changes.Place",
+    "place in library": "export.side_file.Place",
     "step": "state.edits.parts.Step",
     # What the user's own code and values can refer to.
     "Checkpoint": "checkpoint.checkpoint.Checkpoint",

@@ -8,7 +8,7 @@ import pytest
 from tests.conftest import require_xla
 from tests.kernel import ROOT, Kernel
 from xla_magic.agent import freshness
-from xla_magic.integrations import preloading
+from xla_magic.integrations import registry
 from xla_magic.protocol.forks import Imported
 
 
@@ -56,7 +56,7 @@ def test_only_known_libraries_are_imported_early():
         "jax",
         "torch_xla.experimental.pjrt_backend",
     ]
-    assert preloading.preloadable(names) == ["sklearn.datasets", "tqdm"]
+    assert registry.preloadable(names) == ["sklearn.datasets", "tqdm"]
 
 
 @pytest.mark.slow

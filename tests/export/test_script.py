@@ -171,7 +171,7 @@ def test_the_users_modules_are_imported_and_given_the_notebooks_changes(
     )
     script = export()
     assert script.run()["answer"] == notebook.value("answer")
-    assert "config.LR = 0.5" in script.text and "It imports your config." in script.notes
+    assert "this changes `config.LR`" in script.text and "It imports your config." in script.notes
 
 
 def test_the_flags_become_options(notebook, export):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.cells import IMPORTS
 from xla_magic.state.edits.parts import Step
-from xla_magic.state.modules import import_log, library_changes
+from xla_magic.state.modules import import_log, importing
 
 CONFIG = "class C:\n    lr = 1\nLR = 1\nD = {'a': 1}\ndef show(): return C.lr, LR, D['a']\n"
 
@@ -167,4 +167,6 @@ def test_a_module_that_could_not_be_recorded_is_named(notebook, folder, monkeypa
 def test_a_change_to_a_library_that_cannot_be_repeated_gives_a_warning():
     route = (Step("module", "json"), Step("attribute", "gone"))
     with pytest.warns(UserWarning, match=r"`json.gone.size` did not reach the rank"):
-        library_changes.apply({library_changes.Place(route, "attribute", "size"): 1}, (), {})
+        importing.edit_libraries(
+            [importing.edit_that_sets((*route, Step("attribute", "size")), 1)], (), {}
+        )

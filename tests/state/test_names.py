@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from xla_magic.state.code.cell_module import generate, leading_environment
-from xla_magic.state.code.facts import names_in_code
+from xla_magic.state.code.facts import of_code
 from xla_magic.state.code.names import analyse
 
 
@@ -49,7 +49,7 @@ def test_only_variables_set_among_the_imports_count_as_leading():
 
 def analysis_steps(source):
     """Counted in calls, which unlike seconds are the same on every machine."""
-    names_in_code.cache_clear()
+    of_code.cache_clear()
     steps = itertools.count()
     sys.setprofile(lambda *_: next(steps))
     try:

@@ -13,9 +13,9 @@ from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.protocol.events import Notice
 from xla_magic.protocol.ranks import GIVEN_NAMES
+from xla_magic.state.code.facts import cell_texts
 from xla_magic.state.code.program import Program
 from xla_magic.state.kept import SyncState
-from xla_magic.state.modules.vocabulary import cell_texts
 from xla_magic.state.pack_request import PackedVariables
 
 

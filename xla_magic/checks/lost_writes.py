@@ -20,7 +20,7 @@ from typing import Any
 from xla_magic import origins, system
 from xla_magic.checks import mistakes
 from xla_magic.diagnostics import suppress
-from xla_magic.state.edits import kinds, tracking
+from xla_magic.state.edits import kinds, walk
 from xla_magic.state.payload import Payload
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
@@ -78,9 +78,10 @@ class LostWrites(Hook):
             return
         job = self._rank.job
         results = [self._rank.namespace.get(name) for name in job.results]
-        returned = set(map(id, tracking.walk(results, _MOST_SEARCHED)))
+        search = walk.objects(results, _MOST_SEARCHED)
+        returned = set(map(id, search))
         entry = mistakes.LOST_WRITE if job.cell else mistakes.LOST_WRITE_IN_FUNCTION
-        if len(returned) >= _MOST_SEARCHED:
+        if search.is_cut_short:
             entry = mistakes.LOST_WRITE_UNSURE
         for name in changed:
             value, _ = watched.pop(name)

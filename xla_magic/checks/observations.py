@@ -14,6 +14,7 @@ from typing import Any
 from xla_magic import phrases
 from xla_magic.checks import samples
 from xla_magic.checks.batches import BatchChecks
+from xla_magic.integrations import safetensors
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.ranks import Observed
@@ -44,7 +45,7 @@ class Observations(Hook):
     @staticmethod
     def install(patcher: Patcher) -> None:
         patcher.wrap(catalog.SAVED_FILES, _save)
-        patcher.wrap(catalog.SAVED_SAFETENSORS, _save)
+        patcher.wrap(safetensors.SAVED_FILES, _save)
         patcher.wrap(catalog.XLA_SAVE, _save_on_master)
         patcher.wrap(catalog.XLA_REDUCTION, _reduce)
 

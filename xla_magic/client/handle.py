@@ -13,7 +13,7 @@ from xla_magic.errors import SpawnError, interruption
 from xla_magic.options.flags import DisplayName
 from xla_magic.protocol.events import Cause, RunState
 from xla_magic.protocol.ranks import RETURN_VALUE
-from xla_magic.state.edits.tracking import Graph
+from xla_magic.state.edits.graph import Graph
 from xla_magic.store.run import Run
 from xla_magic.views.live import LiveViewer
 from xla_magic.views.viewers import Viewer

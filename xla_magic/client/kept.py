@@ -147,13 +147,13 @@ class Statements:
     """
 
     def __init__(self, kept: Callable[[], SyncState | None]) -> None:
-        self._kept = kept
+        self.kept = kept
         self._running: list[Running] = []
 
     @contextlib.contextmanager
     def running(self, source: ast.stmt | FunctionType, code: CodeType) -> Iterator[Running]:
         statement = Running(source, code)
-        if state := self._kept():
+        if state := self.kept():
             statement.reading = reader.read(source, code, state.namespace, state.is_tracked)
         self._running.append(statement)
         try:
@@ -170,7 +170,7 @@ class Statements:
     def launching(self) -> None:
         """Call this before a run takes its look at the notebook."""
         for statement in self._running:
-            state = self._kept()
+            state = self.kept()
             if state and not statement.reading:
                 # The statement has started the kept ranks itself, and is now halfway through.
                 statement.reading = reader.read(
@@ -184,7 +184,7 @@ class Statements:
 
     def _record(self, statement: Running, *, is_in_step: bool) -> None:
         """Note the latest writes. If we cannot tell how far the statement is, all are doubts."""
-        state = self._kept()
+        state = self.kept()
         reading = statement.reading
         if not (state and reading):
             return

@@ -20,7 +20,7 @@ from xla_magic.options.flags import Options
 from xla_magic.protocol.events import Cause
 from xla_magic.protocol.ranks import Stage
 from xla_magic.state.code.program import Program
-from xla_magic.state.edits.tracking import Graph
+from xla_magic.state.edits.graph import Graph
 from xla_magic.state.pickle import open_files
 from xla_magic.state.pickle.unpickling import Definitions, UnpickleContext
 from xla_magic.views.viewers import Viewer

@@ -25,7 +25,7 @@ from xla_magic.protocol.ranks import RETURN_VALUE, Source
 from xla_magic.state import packing, process_state
 from xla_magic.state.code.program import Program
 from xla_magic.state.kept import Draft, SyncState
-from xla_magic.state.modules.selection import Circumstances
+from xla_magic.state.modules.selection import SendContext
 from xla_magic.state.modules.sending import Imports
 from xla_magic.state.pack_request import PackedVariables, PackRequest, check_fit
 from xla_magic.state.payload import Payload, Script, write_file, write_sources
@@ -207,7 +207,7 @@ def pack(
     if options.each:
         payload.item_names, payload.items = options.each.names, options.each.rows
     per_rank = {*options.overrides, *program.environment, *(() if is_local else ["__file__"])}
-    given = Circumstances(per_rank, shares_modules)
+    given = SendContext(per_rank, shares_modules)
     if draft:
         given.in_ranks, given.modules_in_ranks = draft.record.packages, draft.record.modules
     withheld = frozenset([*options.skip, *options.given_names])

@@ -8,20 +8,17 @@ The copy's state is merged into the original, so an optimizer that refers to it 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
-from types import FunctionType, ModuleType
 from typing import Any
 
-from xla_magic import origins
 from xla_magic.controller.outcome import Outcome, with_problems
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import Cause
 from xla_magic.protocol.ranks import RETURN_VALUE
 from xla_magic.state import results
-from xla_magic.state.edits import changes, fingerprints, merging, parts, tracking
-from xla_magic.state.edits.kinds import Kind
-from xla_magic.state.edits.merging import Match
-from xla_magic.state.edits.tracking import Graph
+from xla_magic.state.edits import editing
+from xla_magic.state.edits.graph import Graph, are_alike
 from xla_magic.state.pickle.unpickling import UnpickleContext
 from xla_magic.store import folders
 from xla_magic.store.run import Run
@@ -148,15 +145,14 @@ class ResultLoader:
         loaded = set(map(id, values.values()))
         copies = self._copies
         self._copies = {}
-        replacements = _merge(values, copies, originals)
+        replacements = results.merge(values, copies, originals)
         namespace.update(values)
         self.values |= {name: values[name] for name in values.keys() & self.values.keys()}
-        if replacements:
-            world = [namespace, *origins.users_modules().values()]
-            merging.substitute(world, replacements, limit=merging.MOST_SEARCHED)
+        for text in editing.replace_everywhere(replacements, [namespace]):
+            print(f"Warning: {text}", file=sys.stderr)
         while self._context.followed:
             self._context.followed.pop().settle(
-                lambda held, other: id(held) in loaded or tracking.are_alike(held, other)
+                lambda held, other: id(held) in loaded or are_alike(held, other)
             )
         self.merged = copies.keys() & originals.nodes.keys()
         for name, value in values.items():
@@ -223,21 +219,3 @@ class ResultLoader:
             if any(name in variables for variables in by_rank):
                 values[name] = [variables.get(name) for variables in by_rank]
         return values, problems
-
-
-def _merge(values: dict[str, Any], copies: Mapping[int, Any], originals: Graph) -> dict[int, Any]:
-    """Change the originals in place. For those that cannot be, return their copies by their ids."""
-    matches = []
-    for key, copy in copies.items():
-        node = originals.nodes.get(key)
-        is_definition = isinstance(copy, type | FunctionType | ModuleType)
-        if not node or node.kind is Kind.HOLDER or is_definition:
-            continue
-        copy_parts = parts.read(copy)
-        has_content = node.kind is Kind.DATA
-        if not has_content and (node.kind is Kind.OPAQUE or copy_parts.derived is not None):
-            new = fingerprints.of_pickle(copy_parts.derived or copy)[0]
-            old = fingerprints.of_pickle(parts.read(node.value).derived or node.value)[0]
-            has_content = new != old
-        matches.append(Match(node.value, copy, changes.whole(copy_parts, has_content=has_content)))
-    return merging.merge(matches, [values])

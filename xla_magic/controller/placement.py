@@ -17,7 +17,7 @@ from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Connections, Host, ReadyHost
 from xla_magic.controller.spec import PlacementRequest
 from xla_magic.errors import UsageError
-from xla_magic.integrations import preloading
+from xla_magic.integrations import registry as libraries
 from xla_magic.machine import facts
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.hosts import Environment, HostFacts, Start, Warm
@@ -156,7 +156,7 @@ def _warm(
         if other.package in host.versions:
             environment = environment.with_variables(other.environment_when_unused())
     environment = environment.with_variables(backend.import_environment())
-    names = list(filter(backend.may_preload, preloading.preloadable(modules)))
+    names = list(filter(backend.may_preload, libraries.preloadable(modules)))
     return Warm(backend.name, backend.package, environment, names)
 
 

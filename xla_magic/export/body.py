@@ -1,29 +1,44 @@
-"""Writes the statements that give a script the notebook's variables, each after what it needs."""
+"""Writes the statements that give a script the notebook's variables, each after what it needs.
+
+A variable becomes the first of these that fits: an import, a definition with its source, a small
+literal, or `saved["name"]` from the side file. Writing one may need another first, as a class needs
+its base. So the methods here call each other, and append to `statements` when they are done.
+
+An object that the script has made gets a *place*: the expression that gives it, such as `config` or
+`config["sizes"]`. Whatever holds the object later uses that place, so what is shared stays shared.
+"""
 
 from __future__ import annotations
 
 import ast
 import contextlib
+import copy
+import dataclasses
 import itertools
 import pathlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-from xla_magic import origins
+from xla_magic import origins, phrases
 from xla_magic.export import definitions, secrets, source_text
-from xla_magic.export.history import LAZY_ANNOTATIONS, Cell, History, functions_in
+from xla_magic.export.history import History, functions_in
 from xla_magic.export.imports import ScriptImports, home_of
 from xla_magic.export.literals import Literal, Unprintable, quoted
 from xla_magic.export.secrets import Redactor
 from xla_magic.export.side_file import SideFileWriter
-from xla_magic.export.snapshots import Returned, SnapshotLoader
-from xla_magic.export.source_text import Definition, Edits
-from xla_magic.state.code.facts import names_in_code
-from xla_magic.state.code.names import Names
+from xla_magic.export.snapshots import SnapshotLoader
+from xla_magic.export.source_text import TextEdits
+from xla_magic.state.code import facts
+from xla_magic.state.edits import kinds, parts
+from xla_magic.state.edits.changes import Change
+from xla_magic.state.edits.editing import Edit
 from xla_magic.state.edits.kinds import ATOMS
 from xla_magic.state.edits.parts import Step
+
+_CONTAINERS = (dict, list, set)
 
 
 class _NotYet(Exception):
@@ -31,88 +46,86 @@ class _NotYet(Exception):
 
 
 class Body:
-    """`notebook` is the live namespace, and `words` are all the names that its code uses."""
+    """`notebook` is the live namespace. No name in `taken` is given to anything else."""
 
     def __init__(
-        self, notebook: Mapping[str, Any], words: set[str], loader: SnapshotLoader, history: History
+        self, notebook: Mapping[str, Any], taken: set[str], loader: SnapshotLoader, history: History
     ) -> None:
-        self._notebook, self._words, self._loader, self._history = notebook, words, loader, history
+        self._notebook = notebook
+        self._taken = taken
+        self._loader = loader
+        self._history = history
         self.statements: list[str] = []
         self.imports = ScriptImports(self.name_for)
         self.side_file = SideFileWriter(loader.namespace, self._refer_from_side_file)
         self.redactor = Redactor(self.imports)
-        self.has_lazy_annotations = False
-        self.importable: dict[int, tuple[object, str, str]] = {}
-        """By id, objects with the module and the expression in it that give them."""
-        self.needed_later: set[int] = set()
-        """The ids of the objects that later kept cells lead to."""
-        self._set: set[str] = set()
-        self._originals: dict[int, tuple[object, object]] = {}
-        self._touched: dict[str, object] = {}
-        """By place, what a definition's decorators or hooks may have written to."""
-        self._values: dict[str, Any] = {}
-        self._pending: dict[str, None] = {}
-        self._named: dict[int, tuple[object, str]] = {}
+        self.variables: dict[str, Any] = {}
+        """The value that each of the script's names has, or is about to get."""
+        self._unwritten: dict[str, None] = {}
+        self._places: dict[int, tuple[object, str]] = {}
         self._busy: set[int] = set()
-        self._by_value: set[int] = set()
-        self._later: list[tuple[str, object]] = []
+        """The ids of the objects that are being written."""
+        self._without_source: set[int] = set()
+        self._postponed: list[tuple[str, object]] = []
+        self._touched: dict[str, object] = {}
+        """What a definition's decorators or hooks may have written to, by its place."""
         self.saved = self.new_name("saved")
 
     def add_variables(self, variables: Mapping[str, Any]) -> None:
-        """The code comes first, then small values, then those from the side file."""
+        """Write the code first, then the small values, then those from the side file."""
         self.forget(variables)
-        self._values |= variables
-        self._pending |= dict.fromkeys(variables)
+        self.variables |= variables
+        self._unwritten |= dict.fromkeys(variables)
         self.side_file.note_views(list(variables.values()))
-        for name in sorted(variables, key=lambda name: not self._is_code(variables[name])):
-            self._write_variable(name, may_save=self._is_code(variables[name]))
-        for name in variables:
-            self._write_variable(name)
+        for name in sorted(variables, key=lambda name: not _is_code(variables[name])):
+            self._write_variable(name, may_save=_is_code(variables[name]))
         self.catch_up()
 
-    def reserve(self, names: Names) -> None:
-        """No name that a cell uses is given to something else."""
-        self._words |= {*names.reads, *names.binds}
+    def add_edits(self, edits: Iterable[Edit], names: Sequence[str] = ()) -> None:
+        """Have the script replay these. `names` are the variables that kept ranks get again."""
+        edits = [dataclasses.replace(edit, copy=_other_than(edit.copy)) for edit in edits]
+        if edits or names:
+            key = self.side_file.add("changes", (edits, list(names)))
+            note = comment(place for edit in edits for place in edit.places())
+            self.statements += [*note, f"{self.saved}.replay({quoted(key)})"]
 
     def catch_up(self) -> None:
-        """With what had to wait for a definition."""
-        while self._pending or self._later:
-            if self._pending:
-                self._write_variable(next(iter(self._pending)))
+        """Write what had to wait, and undo what running the definitions has done a second time."""
+        while self._unwritten or self._postponed:
+            if self._unwritten:
+                self._write_variable(next(iter(self._unwritten)))
             else:
-                self.statements.append(self.assignment(*self._later.pop(0)))
+                self._assign(*self._postponed.pop(0))
+        edits = []
         while self._touched:
-            self._put_back(*self._touched.popitem())
+            place, value = self._touched.popitem()
+            root, *attributes = place.split(".")
+            route = Step("variable", root), *(Step("attribute", name) for name in attributes)
+            if type(value) in _CONTAINERS:
+                edits.append(Edit([route], Change(items=parts.read(value).items)))
+            else:
+                self._assign(place, value)
+        self.add_edits(edits)
+
+    def end_kept_cell(self, objects: Mapping[int, object]) -> None:
+        """The run may change any variable, so later cells find its objects by their keys."""
+        self.side_file.add_counterparts(objects, lambda value: id(value) in self._places)
+        self._places = {key: place for key, place in self._places.items() if _is_code(place[0])}
 
     def forget(self, names: Iterable[str]) -> None:
-        """These variables get other values. An object that is needed later gets another name."""
-        roots, aliases = set(names), dict[str, str]()
-        for key, (value, text) in list(self._named.items()):
-            if (root := re.split(r"\W", text)[0]) not in roots:
-                continue
-            del self._named[key]
-            if key in self.needed_later and not self._is_code(value):
-                alias = aliases[root] = aliases.get(root) or self.new_name(root)
-                self.note_place(value, alias + text.removeprefix(root))
-        self.statements += (f"{alias} = {root}" for root, alias in aliases.items())
-        self._set |= roots
-
-    def has(self, variable: str) -> bool:
-        return variable in self._set
-
-    def note_same(self, copy: object, original: object) -> None:
-        self._originals[id(copy)] = copy, original
-
-    def note_place(self, value: object, place: str) -> None:
-        self._named[id(value)] = value, place
-
-    def assignment(self, target: str, value: object) -> str:
-        return f"{target} = {self.expression(value, target, is_place=True)}"
+        """Note that these variables get other values."""
+        roots = set(names)
+        for key, (_, place) in list(self._places.items()):
+            if re.split(r"\W", place)[0] in roots:
+                del self._places[key]
 
     def expression(
         self, value: object, label: str, *, is_place: bool = False, may_save: bool = True
     ) -> str:
-        """`is_place` says that `label` is where the value will be. May raise Unprintable."""
+        """Write a value. `is_place` says that `label` is where the value will be.
+
+        Without `may_save`, one that would go into the side file raises Unprintable.
+        """
         literal = Literal(self._refer, self.imports.module, self.side_file.has)
         try:
             text = literal.write(value)
@@ -120,52 +133,48 @@ class Body:
             if not may_save:
                 raise
             return f"{self.saved}[{quoted(self.side_file.add(label, value))}]"
-        for part, way in literal.parts.values() if is_place else ():
-            self.note_place(part, label + way)
-        return text
-
-    def follow(self, route: Iterable[Step], text: str = "") -> str:
-        for how, key in route:
-            if how in ("variable", "module"):
-                text = key if how == "variable" else self.imports.module(key)
-            elif how == "attribute":
-                text += f".{key}"
-            elif how == "item":
-                text += f"[{self.expression(key, 'key')}]"
-            else:
-                text = f"list({text}{'.values()' * (how == 'nth value')})[{key}]"
+        if is_place:
+            self._places |= {id(part): (part, label + way) for part, way in literal.parts.values()}
         return text
 
     def name_for(self, wish: str, value: object) -> str:
-        """The wish, unless the script or the notebook has something else by that name."""
-        own = self._values.get(wish, self._loader.copy_of(self._notebook.get(wish, value)))
-        if own is not value:
+        """Give the wish, unless the script or the notebook has something else by that name."""
+        if self._value_of(wish, value) is not value:
             wish = self.new_name(wish)
-        self._values[wish] = value
+        self.variables[wish] = value
         return wish
 
     def new_name(self, wish: str) -> str:
         names = itertools.chain([wish], (f"{wish}_{number}" for number in itertools.count(2)))
-        name = next(own for own in names if own not in self._words and own not in self._values)
-        self._words.add(name)
+        name = next(
+            name for name in names if name not in self._taken and name not in self.variables
+        )
+        self._taken.add(name)
         return name
 
+    def _value_of(self, name: str, default: object = None) -> Any:
+        return self.variables.get(name, self._loader.copy_of(self._notebook.get(name, default)))
+
+    def _assign(self, place: str, value: object) -> None:
+        self.statements.append(f"{place} = {self.expression(value, place, is_place=True)}")
+
     def _write_variable(self, name: str, *, may_save: bool = True) -> None:
-        if name not in self._pending:
+        if name not in self._unwritten:
             return
-        value = self._values[name]
+        value = self.variables[name]
         if id(value) in self._busy:
             raise _NotYet
-        if self._import(name, value) or self._define(value, name) == name:
-            self._pending.pop(name, None)
-            return
-        with contextlib.suppress(Unprintable), self._writing(value):
-            text = self._from_environment(name, value)
-            text = text or self.expression(value, name, is_place=True, may_save=may_save)
+        if not self.imports.bind(name, value) and self._define(value, name) != name:
+            try:
+                with self._writing(value):
+                    text = self._from_environment(name, value)
+                    text = text or self.expression(value, name, is_place=True, may_save=may_save)
+            except Unprintable:
+                return
             self.statements.append(f"{name} = {text}")
-            del self._pending[name]
-            if type(value) not in ATOMS:
-                self._named.setdefault(id(value), (value, name))
+        self._unwritten.pop(name, None)
+        if type(value) not in ATOMS:
+            self._places.setdefault(id(value), (value, name))
 
     @contextlib.contextmanager
     def _writing(self, value: object) -> Iterator[None]:
@@ -175,176 +184,139 @@ class Body:
         finally:
             self._busy.discard(id(value))
 
-    def _import(self, name: str, value: object) -> bool:
-        _, *found = self.importable.get(id(value), (value, *(home_of(value) or ("", "."))))
-        module, attribute = found
-        if not attribute:
-            self.imports.add(module, name)
-        elif attribute.isidentifier():
-            self.imports.add_from(module, attribute, name)
-        else:
-            return False
-        self._named.setdefault(id(value), (value, name))
-        return True
-
     def _from_environment(self, name: str, value: object) -> str | None:
-        """The notebook's own expression, if that reads the environment."""
+        """Give the notebook's own expression for a variable, if that reads the environment."""
         is_plain = type(value) in ATOMS or isinstance(value, pathlib.PurePath)
-        found = self._history.assignment(name) if is_plain and self.redactor.secrets else None
-        if found and (read := secrets.environment_reads(found[1])):
+        source = self._history.assignment(name) if is_plain and self.redactor.secrets else None
+        if source and (reads := secrets.environment_reads(source.node)):
             with contextlib.suppress(_NotYet):
-                self._write_reads(found[1], {})
-                self.redactor.lookups |= read
-                return source_text.expression(
-                    found[0].text, found[1], self.redactor.edits(found[1])
-                )
+                self._write_reads(source.node, {})
+                self.redactor.lookups |= reads
+                edits = self.redactor.edits(source.node)
+                return source_text.expression(source.text, source.node, edits)
         return None
 
     def _refer(self, value: Any) -> str | None:
+        """Give the script's expression for an object, if it has one or can get one."""
         if type(value) in ATOMS:
             return self.redactor.expression(value)
-        if id(value) in self._originals:
-            return self.expression(self._originals[id(value)][1], "earlier")
         value = self._loader.copy_of(value)
-        if id(value) in self._named:
-            return self._named[id(value)][1]
-        if isinstance(value, Returned):
-            owner = "" if value.owner is None else self.expression(value.owner, "owner")
-            return self.follow([value.step], owner)
-        _, *home = self.importable.get(id(value), (value, *(home_of(value) or ())))
-        if home and home[0] == "builtins" and home[1] not in self._notebook:
-            return str(home[1]) or self.imports.module("builtins")
-        if home:
-            return f"{self.imports.module(home[0])}.{home[1]}".rstrip(".")
-        return self._define(value)
+        if id(value) in self._places:
+            return self._places[id(value)][1]
+        home = home_of(value)
+        if home and home[0] == "builtins" and home[1] and home[1] not in self._notebook:
+            return home[1]
+        return self.imports.expression(value) or self._define(value)
 
     def _refer_from_side_file(self, value: Any) -> str | None:
         """Pickle finds a library's modules, classes and functions by itself."""
-        if type(value) in ATOMS:
-            return self.redactor.expression(value)
-        if id(value) in self._originals:
-            return self._refer(value)
         if isinstance(value, ModuleType):
-            return self._refer(value) if origins.is_users_module(value) else None
-        if isinstance(value, type | FunctionType):
-            return self._refer(value) if origins.is_users_definition(value) else None
-        is_known = id(value) in self._named or id(value) in self.importable
-        return self._refer(value) if is_known or isinstance(value, Returned) else None
-
-    def _is_code(self, value: object) -> bool:
-        return isinstance(value, type | ModuleType) or any(functions_in(value))
+            is_scripts = origins.is_users_module(value)
+        elif isinstance(value, type | FunctionType):
+            is_scripts = origins.is_users_definition(value)
+        else:
+            is_known = id(value) in self._places or id(value) in self.imports.importable
+            is_scripts = is_known or type(value) in ATOMS
+        return self._refer(value) if is_scripts else None
 
     def _define(self, value: Any, variable: str = "") -> str | None:
-        """Write the source of one of the notebook's functions or classes. Gives its name."""
-        key = id(value)
-        if (
-            key in self._named
-            or key in self._by_value
-            or key in self._originals
-            or not self._is_code(value)
-        ):
+        """Write the source of one of the notebook's functions or classes, and give its name."""
+        is_settled = id(value) in self._places or id(value) in self._without_source
+        if is_settled or self.side_file.is_counterpart(value) or not _is_code(value):
             return None
-        if not (found := self._source_of(value, variable)):
-            self._by_value.add(key)
+        source = self._history.definition(value, self._value_of)
+        if not source:
+            self._without_source.add(id(value))
             return None
-        if key in self._busy:
+        if id(value) in self._busy:
             raise _NotYet
-        cell, node = found
-        holders = [name for name in self._pending if self._values[name] is value]
-        wish = getattr(node, "name", variable or "function")
+        wish = getattr(source.node, "name", variable or "function")
+        holders = [name for name in self._unwritten if self.variables[name] is value]
         name = wish if wish in holders else (variable or next(iter(holders), ""))
-        outline, edits = definitions.outline(node, value), Edits()
+        outline = definitions.outline(source.node, value)
         try:
             with self._writing(value):
-                self._replace_values(outline, name or wish, edits)
-                self._write_reads(node, edits)
+                edits = self._replace_values(outline, name or wish)
+                self._write_reads(source.node, edits)
         except _NotYet:
             if isinstance(value, type) and self._busy & set(map(id, type.mro(value)[1:])):
-                raise  # Its base class can do without it for now.
-            self._by_value.add(key)
+                raise  # Its base class is being written, and can do without it for now.
+            self._without_source.add(id(value))
             return None
         name = name or self.name_for(wish, value)
-        edits = self.redactor.edits(node, edits) | edits
-        if isinstance(node, ast.Lambda):
-            self.statements.append(f"{name} = {source_text.expression(cell.text, node, edits)}")
-        else:
-            self.statements.append(source_text.definition(cell.text, node, edits, name))
-        self._pending.pop(name, None)
-        for path, own in {"": value, **outline.inner}.items():
-            self._named.setdefault(id(own), (own, name + path))
-        for path, own in outline.later.items():
+        edits = self.redactor.edits(source.node, edits) | edits
+        self.statements.append(source_text.definition(source.text, source.node, edits, name))
+        self._unwritten.pop(name, None)
+        for path, part in {"": value, **outline.inner}.items():
+            self._places.setdefault(id(part), (part, name + path))
+        for path, part in outline.later.items():
             try:
-                self.statements.append(self.assignment(name + path, own))
+                self._assign(name + path, part)
             except _NotYet:
-                self._later.append((name + path, own))
+                self._postponed.append((name + path, part))
         return name
 
-    def _source_of(self, value: Any, variable: str) -> tuple[Cell, Definition | ast.Lambda] | None:
-        if isinstance(value, type):
-            return self._history.class_(value) if value.__module__ == "__main__" else None
-        is_cached = hasattr(value, "cache_info") and value.cache_info().currsize
-        for own in () if is_cached else functions_in(value):
-            is_notebooks = own.__globals__.get("__name__") == "__main__" and not own.__closure__
-            if found := is_notebooks and self._history.function(own.__code__):
-                node = found[1]
-                self.has_lazy_annotations |= bool(own.__code__.co_flags & LAZY_ANNOTATIONS)
-                if not getattr(node, "decorator_list", ()):
-                    if own is value:
-                        return found
-                elif self._value_of(getattr(node, "name", "")) is value:
-                    return found
-        return None
-
-    def _value_of(self, name: str) -> Any:
-        return self._values.get(name, self._loader.copy_of(self._notebook.get(name)))
-
-    def _replace_values(self, outline: definitions.Outline, name: str, edits: Edits) -> None:
+    def _replace_values(self, outline: definitions.Outline, name: str) -> TextEdits:
+        edits: TextEdits = {}
         for node, path, value in outline.replacements:
             try:
                 edits[node] = self.expression(value, name + path)
             except _NotYet:
-                if path.endswith((")", "__bases__")):
+                if path.endswith((")", "__bases__")):  # A default or a base cannot be set later.
                     raise
                 outline.later[path] = value
+        return edits
 
-    def _write_reads(self, node: ast.AST, edits: Edits) -> None:
+    def _write_reads(self, node: ast.AST, edits: TextEdits) -> None:
         """Write the variables that are read when a definition or an expression runs."""
         for read in definitions.reads(node, edits):
-            if read.name in self._values or read.name in self._notebook:
+            if read.name in self.variables or read.name in self._notebook:
                 self._write_needed(read.name, set(), is_called=read.may_be_called)
             elif read.is_required:
                 raise _NotYet
 
     def _write_needed(self, name: str, seen: set[str], *, is_called: bool) -> None:
-        """With the globals of what may be called meanwhile, such as a decorator's registry."""
-        if name in seen or not (name in self._values or name in self._notebook):
+        """Write a variable, and the globals of what may be called, as a decorator's registry is."""
+        if name in seen or not (name in self.variables or name in self._notebook):
             return
-        if name not in self._values:
-            self._values[name], self._pending[name] = self._value_of(name), None
-        value, is_direct = self._values[name], not seen
+        if name not in self.variables:
+            self.variables[name] = self._value_of(name)
+            self._unwritten[name] = None
+        value = self.variables[name]
+        is_direct = not seen
         seen.add(name)
         try:
             self._write_variable(name)
         except _NotYet:
-            if is_direct and type(value) not in (dict, list, set):
+            if is_direct and type(value) not in _CONTAINERS:
                 raise
-        if name in self._pending and type(value) in (dict, list, set):
+        if name in self._unwritten and type(value) in _CONTAINERS:
             line = f"{name} = {type(value)()!r}  # It is filled below."
-            self.statements += [line] * (line not in self.statements)
-        elif type(value) in (dict, list, set, int) and not is_direct:
+            if line not in self.statements:
+                self.statements.append(line)
+        elif type(value) in (*_CONTAINERS, int) and not is_direct:
             self._touched[name] = value
         for function in definitions.called(value, is_called):
-            if function.__globals__.get("__name__") == "__main__":
-                for kind, attribute, own in definitions.class_state(value):
-                    if id(kind) in self._named:
-                        self._touched[f"{self._named[id(kind)][1]}.{attribute}"] = own
-                for read in sorted(names_in_code(function.__code__).reads):
-                    self._write_needed(read, seen, is_called=True)
+            for kind, attribute, part in definitions.class_state(value):
+                if id(kind) in self._places:
+                    self._touched[f"{self._places[id(kind)][1]}.{attribute}"] = part
+            for read in sorted(facts.of_code(function.__code__).reads):
+                self._write_needed(read, seen, is_called=True)
 
-    def _put_back(self, place: str, value: Any) -> None:
-        """The notebook's value has what the definitions added already."""
-        text = self.expression(type(value)(value), place)
-        if type(value) in (dict, set):
-            self.statements += [f"{place}.clear()", f"{place}.update({text})"]
-        else:
-            self.statements.append(f"{place}{'[:]' * (type(value) is list)} = {text}")
+
+def comment(places: Iterable[str]) -> list[str]:
+    """Tell the script's reader what the next line changes."""
+    named = [f"`{place}`" for place in dict.fromkeys(places)]
+    if len(named) > 8:
+        named[8:] = [f"{len(named) - 8} more"]
+    text = f"As in the notebook, this changes {phrases.listed(named)}." if named else ""
+    return [f"# {line}" for line in textwrap.wrap(text, 86)]
+
+
+def _is_code(value: object) -> bool:
+    return isinstance(value, type | ModuleType) or any(functions_in(value))
+
+
+def _other_than(value: Any) -> Any:
+    """An edit's new content must be stored, and not referred to as the object that gets it."""
+    return value.detach() if kinds.is_tensor(value) else copy.copy(value)

@@ -18,7 +18,7 @@ from xla_magic.client.launches import Launch
 from xla_magic.client.session import Session
 from xla_magic.errors import UsageError
 from xla_magic.export import side_file
-from xla_magic.export.script import Launched, Paths, Script
+from xla_magic.export.script import Launched, Script, ScriptPaths
 from xla_magic.options import parsing
 from xla_magic.state.code.cell_module import CellModule
 from xla_magic.state.code.program import Program
@@ -32,14 +32,14 @@ _AGAIN = "Run it again, and export that."
 def export(
     session: Session, run: Run, path: str, namespace: dict[str, Any], *, with_secrets: bool = False
 ) -> list[str]:
-    """Gives what to tell the user."""
-    paths = Paths(Path(path).expanduser())
+    """Write the two files, and give the lines to tell the user."""
+    paths = ScriptPaths(Path(path).expanduser())
     _check_paths(paths)
     cells, warnings = _cells(session, run, namespace)
-    script = Script(namespace, session.imports, paths, with_secrets)
+    script = Script(namespace, session.imports, paths, cells, with_secrets=with_secrets)
     at_start = system.environment_at_start()
     environment = {name: text for name, text in os.environ.items() if at_start.get(name) != text}
-    text = script.text(run.id, cells, environment)
+    text = script.text(run.id, environment)
     if paths.script.stem in {name.partition(".")[0] for name in script.body.imports.modules}:
         raise UsageError(f"{path} would hide the module {paths.script.stem}. Choose another name.")
     try:
@@ -65,27 +65,30 @@ def export(
 def _cells(
     session: Session, run: Run, namespace: dict[str, Any]
 ) -> tuple[list[Launched], list[str]]:
-    """With the earlier cells of the same kept ranks. Also gives the warnings."""
+    """Give the run's cell, after the earlier cells of the same kept ranks. Also give warnings."""
     last = session.launches.get(run.id) or _stored(run)
-    earlier = list(map(session.launches.get, last.earlier))
-    if last.flags.get("keep") and not all(own and own.inputs for own in (*earlier, last)):
-        raise UsageError(
-            f"Run {run.id} went on in kept ranks, and this kernel no longer has what each of their "
-            "cells was started with. Run those cells again, and export the last."
-        )
-    if not last.inputs:
+    launches = {name: session.launches.get(name) for name in last.earlier} | {run.id: last}
+    if not last.inputs and not last.flags.get("keep"):
         return _with_present_values(session, run, last, namespace)
-    cells, warnings = [], []
-    for name, own in zip((*last.earlier, run.id), (*earlier, last), strict=True):
-        other = session.runs.open(run.directory.with_name(name)) if own is not last else None
-        if other and other.cause and own and own.source:
+    cells = []
+    warnings = []
+    for name, launch in launches.items():
+        if not (launch and launch.inputs):
+            raise UsageError(
+                f"Run {run.id} went on in kept ranks, and this kernel no longer has what each of "
+                "their cells was started with. Run those cells again, and export the last."
+            )
+        cell = Launched(launch.source, launch.compiler_flags, launch.flags, launch.inputs.buffers())
+        earlier = launch is not last and session.runs.open(run.directory.with_name(name))
+        if earlier and earlier.cause and launch.source:
             # The cells after it count on the variables that it took along.
-            own = Launch("#\npass  # This cell did not succeed.\n", 0, {"keep": True}, own.inputs)
+            cell = Launched(
+                "#\npass  # This cell did not succeed.\n", 0, {"keep": True}, cell.buffers
+            )
             warnings.append(
                 f"Warning: the kept cell of run {name} did not succeed, and is left out."
             )
-        assert own and own.inputs
-        cells.append(Launched(own.source, own.compiler_flags, own.flags, own.inputs.buffers()))
+        cells.append(cell)
     return cells, warnings
 
 
@@ -101,17 +104,20 @@ def _stored(run: Run) -> Launch:
         )
     flags["env"] = {name: os.environ[name] for name in flags.get("env", ())}
     source = system.read(run.directory / folders.MODULE)
-    return Launch(source, 0, {name: own for name, own in flags.items() if own}, None)
+    return Launch(source, 0, {name: value for name, value in flags.items() if value}, None)
 
 
 def _with_present_values(
     session: Session, run: Run, launch: Launch, namespace: dict[str, Any]
 ) -> tuple[list[Launched], list[str]]:
     gone = f"This kernel no longer has what run {run.id} was started with"
-    if not launch.source or any(type(own) is int for own in launch.flags.get("each", {}).values()):
+    if not launch.source or any(
+        type(axis) is int for axis in launch.flags.get("each", {}).values()
+    ):
         raise UsageError(f"{gone}. {_AGAIN}")
     cell = CellModule(launch.source, ast.parse(launch.source), launch.compiler_flags)
-    program, options = Program(namespace, cell), parsing.from_arguments(launch.flags)
+    program = Program(namespace, cell)
+    options = parsing.from_arguments(launch.flags)
     known = {*namespace, *options.given_names, *vars(builtins), "get_ipython"}
     if not program.names.dynamic and (missing := sorted(program.names.certain - known)):
         names = phrases.listed(f"`{name}`" for name in missing)
@@ -123,7 +129,7 @@ def _with_present_values(
     return [Launched(launch.source, cell.flags, launch.flags, packed.buffers)], [warning]
 
 
-def _check_paths(paths: Paths) -> None:
+def _check_paths(paths: ScriptPaths) -> None:
     if paths.script.suffix != ".py":
         raise UsageError(f"A script's name ends in .py, as in %xla_export train.py: {paths.script}")
     if not paths.script.parent.is_dir():
@@ -154,7 +160,7 @@ def _signed(text: bytes) -> bytes:
 
 
 def _replace(path: Path, write: Callable[[IO[bytes]], object], mode: int) -> None:
-    """Whole or not at all, since a script that is running has mapped the old one."""
+    """Write a new file and rename it, since a script that is running has mapped the old one."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".xla-export-") as folder:
         new = os.path.join(folder, path.name)
         with open(os.open(new, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:

@@ -23,7 +23,7 @@ _MOST_DEPTH = 20
 
 
 class Unprintable(Exception):
-    pass
+    """The value belongs in the side file."""
 
 
 def quoted(text: str) -> str:
@@ -31,11 +31,11 @@ def quoted(text: str) -> str:
 
 
 def listed(opening: str, items: list[str], closing: str) -> str:
-    """On one line if that is short. Else an item on each, or as many small ones as fit."""
+    """Put items in brackets: on one line if that is short, else on one each or as many as fit."""
     line = ", ".join(items)
     if len(opening + line) <= _WIDTH and "\n" not in line:
         return f"{opening}{line}{closing}"
-    if all(len(own) <= 12 and " " not in own for own in items):
+    if all(len(item) <= 12 and " " not in item for item in items):
         body = textwrap.fill(f"{line},", _WIDTH, break_on_hyphens=False)
     else:
         body = ",\n".join(items) + ","
@@ -62,7 +62,7 @@ class Literal:
         self._size = 0
 
     def write(self, value: Any, way: str = "", depth: int = 0) -> str:
-        """Raises Unprintable."""
+        """Raise Unprintable if it is large, or has no literal. `way` leads here from the whole."""
         if type(value) in (str, bytes) and len(value) > MOST_CHARACTERS:
             raise Unprintable
         text = self.refer(value) or self._atom(value)
@@ -78,7 +78,9 @@ class Literal:
         return self._container(value, way, depth + 1)
 
     def _atom(self, value: Any) -> str | None:
-        kind, torch, numpy = type(value), sys.modules.get("torch"), sys.modules.get("numpy")
+        kind = type(value)
+        torch = sys.modules.get("torch")
+        numpy = sys.modules.get("numpy")
         if kind is str:
             return quoted(value)
         if kind is float and math.isnan(value):  # As a key, it equals only itself.
@@ -103,20 +105,22 @@ class Literal:
         kind = type(value)
 
         def fields(named: Iterable[tuple[str, object]]) -> list[str]:
-            return [f"{name}={self.write(own, f'{way}.{name}', depth)}" for name, own in named]
+            return [f"{name}={self.write(part, f'{way}.{name}', depth)}" for name, part in named]
 
         if kind in (list, tuple):
-            items = [self.write(own, f"{way}[{n}]", depth) for n, own in enumerate(value)]
+            items = [self.write(part, f"{way}[{n}]", depth) for n, part in enumerate(value)]
             if kind is list:
                 return listed("[", items, "]")
             return listed("(", items, ",)" if len(items) == 1 else ")")
         if kind is dict:
             keys = [self._key(key, depth) for key in value]
             values = zip(keys, value.values(), strict=True)
-            items = [f"{key}: {self.write(own, f'{way}[{key}]', depth)}" for key, own in values]
+            items = [f"{key}: {self.write(part, f'{way}[{key}]', depth)}" for key, part in values]
             return listed("{", items, "}")
         if kind is set:
-            return listed("{", [self._key(own, depth) for own in value], "}") if value else "set()"
+            return (
+                listed("{", [self._key(part, depth) for part in value], "}") if value else "set()"
+            )
         if kind in (types.SimpleNamespace, argparse.Namespace) and _are_names(vars(value)):
             opening = f"{self.module(kind.__module__)}.{kind.__name__}("
             return listed(opening, fields(vars(value).items()), ")")
@@ -125,7 +129,8 @@ class Literal:
         raise Unprintable
 
     def _key(self, key: object, depth: int) -> str:
-        known, text = len(self.parts), self.write(key, "", depth)
+        known = len(self.parts)
+        text = self.write(key, "", depth)
         if len(self.parts) > known:  # It could not be looked up again.
             raise Unprintable
         return text
@@ -136,11 +141,11 @@ def _are_names(keys: Iterable[str]) -> bool:
 
 
 def _is_plain_record(value: Any) -> bool:
-    """A dataclass whose constructor only stores its arguments."""
+    """Say whether it is of a dataclass whose constructor only stores its arguments."""
     kind = type(value)
     if not dataclasses.is_dataclass(kind) or hasattr(kind, "__post_init__"):
         return False
-    names = [own.name for own in dataclasses.fields(kind) if own.init]
+    names = [field.name for field in dataclasses.fields(kind) if field.init]
     made = getattr(kind.__init__, "__code__", None)
     is_generated = made and made.co_filename == "<string>" and not isinstance(value, dict | list)
     return bool(is_generated) and list(getattr(value, "__dict__", [None])) == names

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,8 +11,8 @@ from typing import NamedTuple
 
 from xla_magic.export.imports import ScriptImports
 from xla_magic.export.literals import quoted
-from xla_magic.export.source_text import Edits
-from xla_magic.state.edits import parts, tracking
+from xla_magic.export.source_text import TextEdits
+from xla_magic.state.edits import parts, walk
 
 _SURE_NAME = re.compile(
     r"secret|passw|credential|(?<![a-z])pwd|(api|access|private|auth|licen[sc]e)_?key(?!s)", re.I
@@ -26,8 +27,11 @@ _SHAPES = re.compile(
 )
 _STORES = ("get_secret", "getpass")
 _OF_THE_SHELL = ("PWD", "OLDPWD", "_")
-_SHORTEST, _SHORTEST_PART, _SURELY_INHERITED = 4, 8, 16
-_MOST_SEARCHED = 100_000
+_SHORTEST = 4
+_SHORTEST_PART = 8
+"""A text of this length is not within another by chance."""
+_SURELY_INHERITED = 16
+"""A text of this length does not equal a value of the environment by chance."""
 
 
 class Lookup(NamedTuple):
@@ -37,7 +41,7 @@ class Lookup(NamedTuple):
 
 
 def looks_secret(name: str, text: str) -> bool:
-    """A tokenizer's `pad_token` and a `sort_key` are none."""
+    """Judge a text by its name. A tokenizer's `pad_token` and a `sort_key` are no secrets."""
     if _SURE_NAME.search(name):
         return bool(text)
     if not re.fullmatch(r"(?:Bearer |Basic )?[\w.+=][\w.+=/:!@#$%-]{7,}", text):
@@ -47,19 +51,19 @@ def looks_secret(name: str, text: str) -> bool:
 
 
 def environment_reads(tree: ast.AST) -> set[str]:
-    found = set()
+    names = set()
     for node in ast.walk(tree):
         match node:
             case ast.Subscript(owner, ast.Constant(str(name)), ast.Load()) | ast.Call(
                 owner, [ast.Constant(str(name)), *_]
             ) if re.search(r"\b(environ(\.get|\.pop)?|getenv)$", ast.unparse(owner)):
-                found.add(name)
-    return found
+                names.add(name)
+    return names
 
 
 def store_read(node: ast.expr) -> str | None:
-    """The name under which Kaggle or Colab is asked for a secret. Empty for a prompt."""
-    for call in (own for own in ast.walk(node) if isinstance(own, ast.Call)):
+    """Give the name under which Kaggle or Colab is asked for a secret. For a prompt it is empty."""
+    for call in (part for part in ast.walk(node) if isinstance(part, ast.Call)):
         called = ast.unparse(call.func)
         if called.endswith((*_STORES, "userdata.get")):
             label = getattr(call.args[0], "value", "") if call.args else ""
@@ -79,7 +83,7 @@ class Secrets:
         """A value that the code never asks for may equal a text of the user's by chance."""
         trees = list(trees)
         read = self._read = {name for tree in trees for name in environment_reads(tree)}
-        typed = {getattr(own, "value", 0) for tree in trees for own in _constants(tree)}
+        typed = {node.value for tree in trees for node in _constants(tree)}
         for name, text in os.environ.items():
             if name in _OF_THE_SHELL or len(text) < _SHORTEST:
                 continue
@@ -92,21 +96,28 @@ class Secrets:
 
     def learn_values(self, variables: Mapping[str, object]) -> None:
         self._learn(variables.items())
-        for value in tracking.walk(variables.values(), _MOST_SEARCHED):
-            own = parts.read(value)
-            self._learn(own.attributes.items())
-            self._learn(own.items.items() if isinstance(own.items, dict) else ())
+        for value in walk.objects(variables.values(), math.inf):
+            held = parts.read(value)
+            self._learn(held.attributes.items())
+            if isinstance(held.items, dict):
+                self._learn(held.items.items())
 
     def add(self, name: str, text: str) -> None:
         if text and text not in self.hidden:
             base = name = re.sub(r"\W", "_", name).upper().strip("_") or "SECRET"
-            taken, number = {*self.hidden.values(), *os.environ}, 1
+            taken = {*self.hidden.values(), *os.environ}
+            number = 1
             while name in taken and os.environ.get(name) != text:
-                name = f"{base}_{(number := number + 1)}"
-            self.hidden[text], self._patterns = name, {}
+                number += 1
+                name = f"{base}_{number}"
+            self.hidden[text] = name
+            self._patterns = {}
 
     def split(self, text: str, *, is_code: bool = False) -> list[str | Lookup] | None:
-        """None if it can be written as it is. What the user typed into code is not inherited."""
+        """Split a text around its secrets, or give None if it has none.
+
+        What the user typed into code cannot have come from the environment.
+        """
         names = self.hidden if is_code or text in self.hidden else self._inherited
         if text in names:
             return [Lookup(names[text])]
@@ -118,18 +129,19 @@ class Secrets:
         if not rest:
             return None
         names = self._inherited | self.hidden
-        pieces = [Lookup(names[own]) if n % 2 else own for n, own in enumerate([first, *rest])]
+        pieces = [Lookup(names[text]) if n % 2 else text for n, text in enumerate([first, *rest])]
         return [piece for piece in pieces if piece != ""]
 
     def long_ones(self) -> dict[str, str]:
-        """Those that cannot be part of another text by chance."""
+        """Give the secrets that cannot be part of another text by chance."""
         return {text: name for text, name in self.hidden.items() if len(text) >= _SHORTEST_PART}
 
     def _pattern(self, is_code: bool) -> re.Pattern[str]:
         if is_code not in self._patterns:
-            read = (text for text, name in self._inherited.items() if name in self._read)
-            texts = [*self.hidden, *(() if is_code else read)]
-            long = sorted((own for own in texts if len(own) >= _SHORTEST_PART), key=len)[::-1]
+            texts = list(self.hidden)
+            if not is_code:
+                texts += [text for text, name in self._inherited.items() if name in self._read]
+            long = sorted((text for text in texts if len(text) >= _SHORTEST_PART), key=len)[::-1]
             self._patterns[is_code] = re.compile(f"({'|'.join(map(re.escape, long)) or '(?!)'})")
         return self._patterns[is_code]
 
@@ -159,14 +171,14 @@ def _named_constants(tree: ast.AST) -> Iterator[tuple[object, object]]:
                 pairs = zip(keys, values, strict=True)
             case ast.arguments(_, args, _, only, only_defaults, _, defaults):
                 pairs = zip([*only, *args[::-1]], [*only_defaults, *defaults[::-1]], strict=False)
-        for key, own in pairs:
+        for key, assigned in pairs:
             names = (getattr(key, field, None) for field in ("id", "attr", "arg", "value"))
-            if isinstance(own, ast.Constant):
-                yield next(filter(None, names), None), own.value
+            if isinstance(assigned, ast.Constant):
+                yield next(filter(None, names), None), assigned.value
 
 
 class Redactor:
-    """It changes nothing until it has been given `secrets`."""
+    """Has a script read secrets from the environment. It does nothing until given `secrets`."""
 
     def __init__(self, imports: ScriptImports) -> None:
         self._imports = imports
@@ -175,7 +187,7 @@ class Redactor:
         """The environment variables that the script reads."""
 
     def expression(self, text: object, *, is_code: bool = False) -> str | None:
-        """None unless it is a text that has something to hide."""
+        """Write a text that has something to hide as an expression. For all else, give None."""
         if not (self.secrets and type(text) is str):
             return None
         if not (pieces := self.secrets.split(text, is_code=is_code)):
@@ -187,8 +199,8 @@ class Redactor:
             for part in pieces
         )
 
-    def edits(self, tree: ast.AST, left_out: Iterable[ast.AST] = ()) -> Edits:
-        edits: Edits = {}
+    def edits(self, tree: ast.AST, left_out: Iterable[ast.AST] = ()) -> TextEdits:
+        edits: TextEdits = {}
         skipped = {inner for node in left_out for inner in ast.walk(node)}
         for node in ast.walk(tree):
             if isinstance(node, ast.JoinedStr) and node not in skipped:
@@ -198,7 +210,7 @@ class Redactor:
                 edits |= self._edit(node, [node])
         return edits
 
-    def _edit(self, node: ast.expr, parts: list[ast.expr]) -> Edits:
+    def _edit(self, node: ast.expr, parts: list[ast.expr]) -> TextEdits:
         texts = [self.expression(getattr(part, "value", None), is_code=True) for part in parts]
         if not any(texts):
             return {}

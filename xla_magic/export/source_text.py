@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
-import itertools
 import re
+import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ from xla_magic.state.code.names import analyse
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
-Edits = dict[ast.expr | ast.stmt, str]
+TextEdits = dict[ast.expr | ast.stmt, str]
 """The text that takes each node's place."""
 INDENT = "    "
 
@@ -26,59 +26,46 @@ class CellFunction:
 
 
 def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """These and all within them, apart from the insides of functions and classes."""
+    """Give these and all within them, apart from the insides of functions and classes."""
     waiting = list(nodes)[::-1]
     while waiting:
-        yield (node := waiting.pop())
+        node = waiting.pop()
+        yield node
         if not isinstance(node, Definition | ast.Lambda):
             waiting += list(ast.iter_child_nodes(node))[::-1]
 
 
 def first_line(node: ast.stmt | ast.expr) -> int:
-    return min(own.lineno for own in (node, *getattr(node, "decorator_list", ())))
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
-def edited(text: str, edits: Edits) -> list[str]:
-    """The lines, each where it was: an edit's own line breaks stay within one of them."""
-    lines: list[bytes | None] = [*text.encode().split(b"\n")]
-    for node in sorted(edits, key=lambda own: (own.lineno, own.col_offset), reverse=True):
-        if any(own is not node and _contains(own, node) for own in edits):
-            continue
-        first, last = node.lineno - 1, (node.end_lineno or 0) - 1
-        start, end = lines[first] or b"", lines[last] or b""
-        margin = start[: len(start) - len(start.lstrip())]
-        new = edits[node].encode().replace(b"\n", b"\n" + margin)
-        lines[first : last + 1] = [None] * (last + 1 - first)
-        lines[first] = start[: node.col_offset] + new + end[node.end_col_offset :]
-    return ["\0" if line is None else line.decode() for line in lines]
-
-
-def definition(text: str, node: Definition, edits: Edits, name: str) -> str:
-    """At the left margin, and under this name."""
-    lines, strings = edited(text, edits), _within_strings(node)
-    lines[node.lineno - 1] = re.sub(
-        r"(def|class)\s+\w+", rf"\1 {name}", lines[node.lineno - 1], count=1
-    )
-    numbers = range(first_line(node), (node.end_lineno or 0) + 1)
-    margin = lines[node.lineno - 1][: node.col_offset]
+def definition(text: str, node: Definition | ast.Lambda, edits: TextEdits, name: str) -> str:
+    """Give a definition at the left margin, and under this name."""
+    if isinstance(node, ast.Lambda):
+        return f"{name} = {expression(text, node, edits)}"
+    lines = _edited(text, edits)
+    lines[node.lineno] = re.sub(r"(def|class)\s+\w+", rf"\1 {name}", lines[node.lineno], count=1)
+    margin = lines[node.lineno][: node.col_offset]
+    in_strings = _within_strings(node)
     return "\n".join(
-        lines[number - 1] if number in strings else lines[number - 1].removeprefix(margin)
-        for number in numbers
-        if lines[number - 1] != "\0"
+        line if number in in_strings else line.removeprefix(margin)
+        for number, line in lines.items()
+        if first_line(node) <= number <= _end(node)[0]
     )
 
 
-def expression(text: str, node: ast.expr, edits: Edits) -> str:
-    lines = edited(text, edits)
-    end = text.encode().split(b"\n")[(node.end_lineno or 0) - 1][node.end_col_offset :]
-    whole = "\n".join(own for own in lines[node.lineno - 1 : node.end_lineno] if own != "\0")
-    own = whole.encode()[node.col_offset :].removesuffix(end).decode()
-    return f"({own})" if "\n" in own else own
+def expression(text: str, node: ast.expr, edits: TextEdits) -> str:
+    last, end = _end(node)
+    lines = [line for number, line in _edited(text, edits).items() if node.lineno <= number <= last]
+    after = text.encode().split(b"\n")[last - 1][end:]
+    source = "\n".join(lines).encode()[node.col_offset :].removesuffix(after).decode()
+    return f"({source})" if "\n" in source else source
 
 
-def cell_as_function(name: str, source: str, tree: ast.Module, edits: Edits) -> CellFunction:
-    """What the cell sets is global, as it is in the ranks."""
-    function, edits = CellFunction(""), dict(edits)
+def cell_as_function(name: str, source: str, tree: ast.Module, edits: TextEdits) -> CellFunction:
+    """Make a function of a cell. What the cell sets is global, as it is in the ranks."""
+    function = CellFunction("")
+    edits = dict(edits)
     for node in in_scope(tree.body):
         match node:
             case ast.ImportFrom(module, [first, *_]) if module == "__future__" or first.name == "*":
@@ -90,31 +77,50 @@ def cell_as_function(name: str, source: str, tree: ast.Module, edits: Edits) -> 
                 edits[node] = "sorted(globals())" if called == "dir" else "globals()"
             case ast.Await() | ast.AsyncFor() | ast.AsyncWith() | ast.comprehension(is_async=1):
                 function.is_async = True
-    binds, strings = sorted(analyse(source).binds), _within_strings(tree)
-    lines = [
-        line if number in strings or not line else INDENT + line.replace("\n", f"\n{INDENT}")
-        for number, line in enumerate(edited(source, edits), 1)
-        if number > 1 and line != "\0"
-    ]
-    head = f"{'async ' * function.is_async}def {name}({'_' * ('rank' in binds)}rank):"
-    declarations = [f"{INDENT}global {', '.join(row)}" for row in _rows(binds)]
-    function.text = "\n".join([head, *declarations, *[""] * bool(binds), *lines]).rstrip()
+    binds = sorted(analyse(source).binds)
+    keyword = "async def" if function.is_async else "def"
+    parameter = "_rank" if "rank" in binds else "rank"
+    lines = [f"{keyword} {name}({parameter}):"]
+    for row in textwrap.wrap(", ".join(binds), 72, break_long_words=False):
+        lines.append(f"{INDENT}global {row.rstrip(',')}")
+    if binds:
+        lines.append("")
+    in_strings = _within_strings(tree)
+    for number, line in list(_edited(source, edits).items())[1:]:  # The first is the magic's.
+        lines.append(line if number in in_strings else textwrap.indent(line, INDENT))
+    function.text = "\n".join(lines).rstrip()
     return function
 
 
-def _rows(names: list[str]) -> list[list[str]]:
-    ends = itertools.accumulate(len(name) + 2 for name in names)
-    rows = itertools.groupby(zip(names, ends, strict=True), lambda pair: pair[1] // 72)
-    return [[name for name, _ in row] for _, row in rows]
+def _edited(text: str, edits: TextEdits) -> dict[int, str]:
+    """Give the lines by their old numbers. An edit's own line breaks stay within one of them."""
+    lines = dict(enumerate(text.encode().split(b"\n"), 1))  # A column counts bytes.
+    for node in sorted(edits, key=_start, reverse=True):
+        if any(other is not node and _contains(other, node) for other in edits):
+            continue
+        last, end = _end(node)
+        line = lines[node.lineno]
+        margin = line[: len(line) - len(line.lstrip())]
+        new = edits[node].encode().replace(b"\n", b"\n" + margin)
+        lines[node.lineno] = line[: node.col_offset] + new + lines[last][end:]
+        for number in range(node.lineno + 1, last + 1):
+            del lines[number]
+    return {number: line.decode() for number, line in lines.items()}
+
+
+def _start(node: ast.stmt | ast.expr) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def _end(node: ast.stmt | ast.expr) -> tuple[int, int]:
+    return node.end_lineno or 0, node.end_col_offset or 0
 
 
 def _contains(outer: ast.stmt | ast.expr, inner: ast.stmt | ast.expr) -> bool:
-    starts = [(own.lineno, own.col_offset) for own in (outer, inner)]
-    ends = [(own.end_lineno or 0, own.end_col_offset or 0) for own in (outer, inner)]
-    return starts[0] <= starts[1] and ends[1] <= ends[0]
+    return _start(outer) <= _start(inner) and _end(inner) <= _end(outer)
 
 
 def _within_strings(tree: ast.AST) -> set[int]:
-    """The lines that begin inside a string, where indenting would change its value."""
-    strings = (own for own in ast.walk(tree) if isinstance(own, ast.Constant | ast.JoinedStr))
-    return {line + 1 for own in strings for line in range(own.lineno, own.end_lineno or 0)}
+    """Give the lines that begin inside a string, where indenting would change its value."""
+    strings = (node for node in ast.walk(tree) if isinstance(node, ast.Constant | ast.JoinedStr))
+    return {line + 1 for node in strings for line in range(node.lineno, _end(node)[0])}

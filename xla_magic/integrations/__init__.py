@@ -1,1 +1,1 @@
-"""One file for each library that is adapted in the ranks. None imports its library."""
+"""All that xla_magic knows of a library is in that library's file. None imports its library."""

@@ -6,14 +6,31 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from xla_magic.patches import catalog
+from xla_magic.integrations.integration import Integration
+from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import CurrentRank
 
+_patch = Library("accelerate", "1.14", "1.16").patch
+LAST_BATCH = _patch(
+    "tell Accelerate which batch is the last",
+    "accelerate.data_loader",
+    "MpDeviceLoaderWrapper.__iter__ GradientState",
+    effect="gradient_state of each prepared DataLoader",
+    only_if=lambda module: getattr(module, "is_torch_xla_available", lambda: True)(),
+)
+TORCH_TPU = _patch(
+    "give Accelerate the ranks' TPU and their world",
+    "accelerate.state",
+    "PartialState._prepare_backend DistributedType.MULTI_CPU",
+    required=True,
+)
+LAUNCHER = _patch("take over notebook_launcher", "accelerate.launchers", "notebook_launcher")
+
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
-    patcher.apply(catalog.ACCELERATE_LAST_BATCH, _follow_the_loop)
-    patcher.wrap(catalog.ACCELERATE_LAUNCHER, _launch_here)
+    patcher.apply(LAST_BATCH, _follow_the_loop)
+    patcher.wrap(LAUNCHER, _launch_here)
 
 
 def adapt_to_torch_tpu(patcher: Patcher, services: CurrentRank) -> None:
@@ -31,14 +48,15 @@ def adapt_to_torch_tpu(patcher: Patcher, services: CurrentRank) -> None:
 
         editor.wrap("PartialState._prepare_backend", choose)
 
-    patcher.apply(catalog.ACCELERATE_TORCH_TPU, adapt)
-    patcher.wrap(catalog.ACCELERATE_LAUNCHER, _launch_here)
+    patcher.apply(TORCH_TPU, adapt)
+    patcher.wrap(LAUNCHER, _launch_here)
 
 
 class _Position:
     """What Accelerate asks of the loader that is being read."""
 
-    end_of_dataloader, remainder = False, -1
+    end_of_dataloader = False
+    remainder = -1
 
     def _add_dataloader(self, _: object) -> None:
         """It also takes the reports of the thread that prefetches, and ignores them."""
@@ -55,13 +73,16 @@ def _follow_the_loop(editor: Editor) -> None:
     def batches(original: Original, wrapper: Any) -> Iterator[Any]:
         import torch_xla
 
-        state, position, end = editor.module.GradientState(), _Position(), object()
+        state = editor.module.GradientState()
+        position = _Position()
+        end = object()
         wrapper.dataloader.gradient_state = position
         source = original(wrapper)
         state._add_dataloader(position)
         try:
             following = next(source, end)
-            while (batch := following) is not end:
+            while following is not end:
+                batch = following
                 following = next(source, end)
                 position.end_of_dataloader = following is end
                 position.remainder = wrapper.dataloader.remainder
@@ -77,3 +98,23 @@ def _launch_here(
     _: Original, function: Callable[..., object], args: Any = (), *__: Any, **___: Any
 ) -> None:
     function(*args)
+
+
+INTEGRATION = Integration(
+    preloads=("accelerate",),
+    one_rank_classes=(
+        "accelerate.Accelerator",
+        "accelerate.PartialState",
+        "accelerate.AcceleratorState",
+        "accelerate.AcceleratedOptimizer",
+        "accelerate.DataLoaderShard",
+    ),
+    advice=(
+        (
+            r"gather objects in TPU is not supported",
+            "Return the objects with --gather, or use xm.mesh_reduce('tag', value, list).",
+        ),
+    ),
+    adapt_to_xla=adapt_to_xla,
+    adapt_to_torch_tpu=adapt_to_torch_tpu,
+)

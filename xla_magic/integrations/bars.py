@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from xla_magic.protocol.events import Bar
 from xla_magic.watching import harmlessly
@@ -14,29 +14,41 @@ Reader = Callable[[Any], list[Bar]]
 _MOST_BARS = 4
 
 
+class _OpenBar(NamedTuple):
+    reference: weakref.ref[Any]
+    reader: Reader
+    steps_before: int
+
+
 class Bars:
-    """`steps` counts the optimizer's."""
+    """Follows the bars that are open. `steps` counts the optimizer's steps so far."""
 
     def __init__(self, steps: Callable[[], int] = lambda: 0) -> None:
         self._steps = steps
-        self._open: list[tuple[weakref.ref[Any], Reader, int]] = []
+        self._open: list[_OpenBar] = []
         self._last: list[Bar] = []
         self._has_trained = False
 
     def opened(self, bar: Any, reader: Reader) -> None:
-        self._open.append((weakref.ref(bar), reader, self._steps()))
+        self._open.append(_OpenBar(weakref.ref(bar), reader, self._steps()))
 
     def closed(self, bar: Any, reader: Reader) -> None:
         """A bar of training stays in view, rather than one of loading or saving after it."""
-        # While a bar is being collected, its weak reference is dead already.
-        ended = [own for own in self._open if own[0]() is None or own[0]() is bar]
-        self._open = [own for own in self._open if not any(own is gone for gone in ended)]
-        has_trained = any(steps < self._steps() for _, _, steps in ended)
+        has_trained = False
+        still_open = []
+        for entry in self._open:
+            # While a bar is being collected, its weak reference is dead already.
+            if entry.reference() is None or entry.reference() is bar:
+                has_trained |= entry.steps_before < self._steps()
+            else:
+                still_open.append(entry)
+        self._open = still_open
         if has_trained or not self._has_trained:
-            self._last, self._has_trained = _read(bar, reader)[-1:] or self._last, has_trained
+            self._last = _read(bar, reader)[-1:] or self._last
+            self._has_trained = has_trained
 
     def read(self) -> list[Bar]:
-        """The open bars, outermost first, or else the last one to close."""
+        """Give the open bars, outermost first, or else the last one to close."""
         live = [_read(bar, reader) for ref, reader, _ in self._open if (bar := ref()) is not None]
         return [bar for bars in live for bar in bars][-_MOST_BARS:] or self._last
 

@@ -7,8 +7,9 @@ import sys
 from typing import Any
 
 from xla_magic import phrases
-from xla_magic.checks.mistakes import Mistake
-from xla_magic.patches import catalog
+from xla_magic.checks import mistakes
+from xla_magic.integrations.integration import Integration
+from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import (
     BeginTraining,
@@ -19,32 +20,59 @@ from xla_magic.protocol.services import (
 )
 from xla_magic.watching import harmlessly
 
+_patch = Library("lightning", "2.6", "2.6").patch
+_TRAINER = "lightning.pytorch.trainer.trainer pytorch_lightning.trainer.trainer"
+DEVICES = _patch(
+    "count the ranks as Lightning's devices",
+    "lightning.fabric.accelerators.xla lightning_fabric.accelerators.xla",
+    "XLAAccelerator.auto_device_count XLAAccelerator.is_available _parse_tpu_devices",
+)
+LAUNCHER = _patch(
+    "keep Lightning from launching ranks of its own",
+    "lightning.fabric.strategies.xla lightning_fabric.strategies.xla "
+    "lightning.pytorch.strategies.xla pytorch_lightning.strategies.xla",
+    "XLAStrategy._configure_launcher",
+    adds="XLAStrategy._launched",
+)
+FSDP_LAUNCHER = _patch(
+    "keep Lightning's FSDP from launching ranks of its own",
+    "lightning.fabric.strategies.xla_fsdp lightning_fabric.strategies.xla_fsdp",
+    "XLAFSDPStrategy._configure_launcher",
+    adds="XLAFSDPStrategy._launched",
+)
+ONE_DEVICE = _patch(
+    "warn of devices=1",
+    "lightning.fabric.strategies.single_xla lightning_fabric.strategies.single_xla "
+    "lightning.pytorch.strategies.single_xla pytorch_lightning.strategies.single_xla",
+    "SingleDeviceXLAStrategy.__init__",
+    monitor=True,
+)
+FIT = _patch("save and stop Lightning's trainer", _TRAINER, "Trainer.fit")
+LOGS = _patch("show what Lightning logs", _TRAINER, "Trainer.fit Trainer.validate Trainer.test")
+RANK_ZERO = _patch(
+    "tell rank_zero_only its rank", "lightning_utilities.core.rank_zero", adds="rank_zero_only.rank"
+)
+
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
-    patcher.apply(catalog.LIGHTNING_DEVICES, lambda editor: _count_ranks(editor, services))
-    patcher.apply(catalog.LIGHTNING_LAUNCHER, lambda editor: _launched(editor, "XLAStrategy"))
-    patcher.apply(
-        catalog.LIGHTNING_FSDP_LAUNCHER, lambda editor: _launched(editor, "XLAFSDPStrategy")
-    )
+    patcher.apply(DEVICES, lambda editor: _count_ranks(editor, services))
+    patcher.apply(LAUNCHER, lambda editor: _launched(editor, "XLAStrategy"))
+    patcher.apply(FSDP_LAUNCHER, lambda editor: _launched(editor, "XLAFSDPStrategy"))
 
 
 def warn_of_one_device(patcher: Patcher, services: CurrentRank) -> None:
     def warn(original: Original, *args: Any, **kwargs: Any) -> None:
         with harmlessly:
             if len(services().active) > 1:
-                services().warn(
-                    "Lightning was given devices=1, so every rank trains alone on all the data. "
-                    "Use devices='auto' to train together.",
-                    Mistake.ONE_DEVICE,
-                )
+                services().warn(mistakes.ONE_DEVICE.warning())
         original(*args, **kwargs)
 
-    patcher.wrap(catalog.LIGHTNING_ONE_DEVICE, warn)
+    patcher.wrap(ONE_DEVICE, warn)
 
 
 def set_rank(patcher: Patcher, rank: int) -> None:
     """Lightning reads its rank as it is imported, which may have been in the fork server."""
-    patcher.replace(catalog.LIGHTNING_RANK_ZERO, rank)
+    patcher.replace(RANK_ZERO, rank)
 
 
 def _count_ranks(editor: Editor, services: CurrentRank) -> None:
@@ -76,12 +104,9 @@ def _launched(editor: Editor, strategy: str) -> None:
     editor.replace(f"{strategy}._launched", property(lambda self: True, lambda self, value: None))
 
 
-def forward_metrics(patcher: Patcher, log: Log) -> None:
-    patcher.apply(catalog.LIGHTNING_LOGS, lambda editor: _lend(editor, _Metrics, log))
-
-
-def watch_training(patcher: Patcher, begin: BeginTraining) -> None:
-    patcher.apply(catalog.LIGHTNING_FIT, lambda editor: _lend(editor, _Stopping, begin))
+def follow_trainer(patcher: Patcher, begin: BeginTraining, log: Log) -> None:
+    patcher.apply(FIT, lambda editor: _lend(editor, _Stopping, begin))
+    patcher.apply(LOGS, lambda editor: _lend(editor, _Metrics, log))
 
 
 def _lend(editor: Editor, hooks: type, argument: object) -> None:
@@ -106,7 +131,7 @@ def _has_stepped(trainer: Any, batch_index: int) -> bool:
 
 
 class _Metrics:
-    """Forwards at every step, since log() reads no tensor early, as Lightning's loggers do."""
+    """Passes what Lightning logs to log(), at every step, since log() never waits for a tensor."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -145,7 +170,7 @@ class _Metrics:
         self._seen.clear()
 
     def _take_new(self, trainer: Any) -> dict[str, Any]:
-        """Lightning keeps the latest value of every name, however old."""
+        """Give the new values. Lightning keeps the latest of every name, however old."""
         seen = self._seen
         self._seen = dict(trainer.logged_metrics)
         return {name: value for name, value in self._seen.items() if value is not seen.get(name)}
@@ -157,7 +182,7 @@ class _Stopping:
         self._services: TrainerServices | None = None
 
     def on_train_start(self, trainer: Any, *_: Any) -> None:
-        """Only now, since Lightning sets a handler for SIGTERM that would stop one rank alone."""
+        """Begin only now, after Lightning has set a SIGTERM handler that stops one rank alone."""
         self._services = self._begin(trainer.world_size)
 
     def on_train_batch_end(
@@ -178,3 +203,17 @@ class _Stopping:
             self._services.close()
 
     on_train_end = on_exception = close
+
+
+INTEGRATION = Integration(
+    preloads=("lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"),
+    one_rank_classes=(
+        "lightning.Trainer",
+        "lightning.Fabric",
+        "pytorch_lightning.Trainer",
+        "lightning_fabric.Fabric",
+    ),
+    adapt_to_xla=adapt_to_xla,
+    watch=warn_of_one_device,
+    follow_trainer=follow_trainer,
+)

@@ -5,23 +5,23 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from xla_magic.checks.mistakes import Mistake
-from xla_magic.patches import catalog
+from xla_magic.checks import mistakes
+from xla_magic.integrations.integration import Integration
+from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import CurrentRank
 from xla_magic.watching import harmlessly
 
+TRIAL = Library("optuna", "5.1", "5.1").patch(
+    "notice a trial that was copied into the ranks",
+    "optuna.trial._trial",
+    "Trial.__init__ Trial._suggest Trial.report Trial.set_user_attr",
+    monitor=True,
+)
 
-def install(patcher: Patcher, services: CurrentRank) -> None:
+
+def watch(patcher: Patcher, services: CurrentRank) -> None:
     made_here: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def warn(text: str) -> None:
-        place = services().place()
-        services().warn(
-            f"The ranks have copies of the trial ({place}), so {text}",
-            Mistake.COPIED_TRIAL,
-            "trial",
-        )
 
     def make(original: Original, trial: Any, *args: Any, **kwargs: Any) -> None:
         made_here.add(trial)
@@ -30,16 +30,13 @@ def install(patcher: Patcher, services: CurrentRank) -> None:
     def suggest(original: Original, trial: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         with harmlessly:
             if trial not in made_here and name not in trial.params:
-                warn(
-                    "every trial gets the same values. Call trial.suggest_... in the notebook, "
-                    "and pass the values on."
-                )
+                services().warn(mistakes.TRIAL_SUGGESTS.warning(place=services().place()))
         return original(trial, name, *args, **kwargs)
 
     def record(original: Original, trial: Any, *args: Any, **kwargs: Any) -> Any:
         with harmlessly:
             if trial not in made_here and type(trial.storage).__name__ == "InMemoryStorage":
-                warn("the study never hears of this. Return it, and report it in the notebook.")
+                services().warn(mistakes.TRIAL_REPORTS.warning(place=services().place()))
         return original(trial, *args, **kwargs)
 
     def adapt(editor: Editor) -> None:
@@ -48,4 +45,7 @@ def install(patcher: Patcher, services: CurrentRank) -> None:
         editor.wrap("Trial.report", record)
         editor.wrap("Trial.set_user_attr", record)
 
-    patcher.apply(catalog.OPTUNA_TRIAL, adapt)
+    patcher.apply(TRIAL, adapt)
+
+
+INTEGRATION = Integration(watch=watch)

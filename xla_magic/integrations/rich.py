@@ -6,12 +6,17 @@ import sys
 from typing import Any
 
 from xla_magic.integrations.bars import CurrentBars, make_bar
-from xla_magic.patches import catalog
+from xla_magic.integrations.integration import Integration
+from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.events import Bar
 
+BARS = Library("rich", "15.0", "15.0").patch(
+    "show rich's bars in the dashboard", "rich.progress", "Progress.start Progress.stop"
+)
 
-def install(patcher: Patcher, bars: CurrentBars) -> None:
+
+def show_bars(patcher: Patcher, bars: CurrentBars) -> None:
     def start(original: Original, bar: Any) -> None:
         original(bar)
         if not bar.disable and (known := bars()):
@@ -26,7 +31,7 @@ def install(patcher: Patcher, bars: CurrentBars) -> None:
         editor.wrap("Progress.start", start)
         editor.wrap("Progress.stop", stop)
 
-    patcher.apply(catalog.RICH_BARS, adapt)
+    patcher.apply(BARS, adapt)
 
 
 def _read(bar: Any) -> list[Bar]:
@@ -36,3 +41,6 @@ def _read(bar: Any) -> list[Bar]:
         for task in bar.tasks
         if task.visible
     ]
+
+
+INTEGRATION = Integration(show_bars=show_bars)

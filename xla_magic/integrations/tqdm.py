@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
 from typing import Any
 
 from xla_magic.integrations.bars import CurrentBars, make_bar
-from xla_magic.patches import catalog
+from xla_magic.integrations.integration import Integration, Setting
+from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.events import Bar
 
+_patch = Library("tqdm", "4.67", "4.70").patch
+BARS = _patch(
+    "show tqdm's bars in the dashboard",
+    "tqdm.std",
+    "tqdm.__init__ tqdm.close tqdm.display tqdm.clear tqdm.moveto",
+)
+NOTEBOOK = _patch(
+    "show tqdm.notebook's bars in the dashboard", "tqdm.notebook", "tqdm tqdm_notebook std_tqdm"
+)
 
-def install(patcher: Patcher, bars: CurrentBars) -> None:
-    patcher.apply(catalog.TQDM_BARS, lambda editor: _adapt(editor, bars))
-    patcher.apply(catalog.TQDM_NOTEBOOK, _adapt_notebook)
+
+def show_bars(patcher: Patcher, bars: CurrentBars) -> None:
+    patcher.apply(BARS, lambda editor: _adapt(editor, bars))
+    patcher.apply(NOTEBOOK, _adapt_notebook)
 
 
 def _adapt(editor: Editor, bars: CurrentBars) -> None:
@@ -47,7 +59,8 @@ def _adapt(editor: Editor, bars: CurrentBars) -> None:
 
 def _adapt_notebook(editor: Editor) -> None:
     class tqdm_notebook(editor.module.std_tqdm):  # type: ignore[misc, name-defined]
-        __module__, __qualname__ = editor.module.__name__, "tqdm_notebook"
+        __module__ = editor.module.__name__
+        __qualname__ = "tqdm_notebook"
 
         def __init__(self, *args: Any, display: bool = True, **kwargs: Any) -> None:
             super().__init__(*args, **{**kwargs, "ncols": None})  # There it may be in pixels.
@@ -59,5 +72,20 @@ def _adapt_notebook(editor: Editor) -> None:
 def _read(bar: Any, *, is_final: bool = False) -> list[Bar]:
     """At the end, the rate is that of the whole bar, as in the line that tqdm leaves."""
     now = bar.format_dict
-    rate = (not is_final and now["rate"]) or (now["n"] - now["initial"]) / max(now["elapsed"], 1e-9)
+    rate = now["rate"]
+    if is_final or not rate:
+        rate = (now["n"] - now["initial"]) / max(now["elapsed"], 1e-9)
     return [make_bar(now["prefix"], now["n"], now["total"], rate, now["unit"], now["postfix"])]
+
+
+_PROGRESS_APPLY = Setting(
+    "pandas",
+    lambda pandas: hasattr(pandas.DataFrame, "progress_apply") or None,
+    lambda *_: importlib.import_module("tqdm").tqdm.pandas(),
+)
+INTEGRATION = Integration(
+    preloads=("tqdm",),
+    settings={"tqdm.pandas": _PROGRESS_APPLY},
+    has_all_settings=("tqdm",),
+    show_bars=show_bars,
+)

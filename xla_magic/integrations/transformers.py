@@ -1,28 +1,57 @@
-"""transformers in a rank: defaults that do not work on XLA, and a callback for its Trainer."""
+"""transformers and peft: defaults that do not work on XLA, and a callback for its Trainer."""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 from typing import Any
 
 from xla_magic import phrases
-from xla_magic.integrations import safetensors
-from xla_magic.patches import catalog
+from xla_magic.integrations import model_wrappers, safetensors
+from xla_magic.integrations.integration import Integration, Reduced, Setting, is_a, set_attributes
+from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import BeginTraining, CurrentRank, Log, TrainerServices
-from xla_magic.state.pickle import model_wrappers
+
+_patch = Library("transformers", "4.57", "5.27").patch
+_TRAINER = "transformers.trainer"
+_MODELS = "transformers.modeling_utils"
+_LOGGING = "transformers.utils.logging"
+OPTIMIZER = _patch(
+    "replace the fused optimizer on XLA",
+    "transformers.training_args",
+    "TrainingArguments.__post_init__",
+)
+TRAIN = _patch("save and stop the Trainer", _TRAINER, "Trainer.train")
+LOGS = _patch("show what the Trainer logs", _TRAINER, "Trainer.train Trainer.evaluate Trainer.log")
+FSDP = _patch("give the Trainer an optimizer under XLA's FSDP", _TRAINER, "Trainer._wrap_model")
+FSDP_FILES = _patch(
+    "save and load the Trainer's model under FSDPv2",
+    _TRAINER,
+    "Trainer.save_model Trainer._load_best_model",
+)
+SAVE = _patch("save a model that is on XLA", _MODELS, "PreTrainedModel.save_pretrained")
+KERNELS = _patch(
+    "skip the Hub's kernels on XLA",
+    _MODELS,
+    "kernelize",
+    only_if=lambda module: hasattr(module, "kernelize"),  # The fault came with this function.
+)
+PEFT_SAVE = Library("peft", "0.21", "0.22").patch(
+    "save an adapter that is on XLA", "peft.peft_model", "PeftModel.save_pretrained"
+)
 
 _TOTALS = re.compile("_runtime$|_per_second$|_time$|^total_flos$|^epoch$|_tokens_seen$")
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
-    patcher.wrap(catalog.TRANSFORMERS_OPTIMIZER, _unfuse_optimizer)
-    patcher.wrap(catalog.TRANSFORMERS_KERNELS, _skip_hub_kernels)
-    patcher.wrap(catalog.TRANSFORMERS_FSDP, _wrap_with_optimizer)
-    patcher.wrap(catalog.TRANSFORMERS_FSDP_FILES, _with_inner_model)
-    patcher.wrap(catalog.TRANSFORMERS_SAVE, _save_plainly)
-    patcher.wrap(catalog.PEFT_SAVE, _save_plainly)
+    patcher.wrap(OPTIMIZER, _unfuse_optimizer)
+    patcher.wrap(KERNELS, _skip_hub_kernels)
+    patcher.wrap(FSDP, _wrap_with_optimizer)
+    patcher.wrap(FSDP_FILES, _with_inner_model)
+    patcher.wrap(SAVE, _save_plainly)
+    patcher.wrap(PEFT_SAVE, _save_plainly)
 
 
 def _wrap_with_optimizer(
@@ -37,7 +66,7 @@ def _wrap_with_optimizer(
 
 
 def _with_inner_model(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """It takes FSDPv2's wrapper for a bare module, and would write no config and no adapter."""
+    """The Trainer takes FSDPv2's wrapper for a bare module, and would write no config."""
     wrapper = trainer.model
     trainer.model = wrapper._modules.get("_orig_module", wrapper)
     try:
@@ -48,7 +77,7 @@ def _with_inner_model(original: Original, trainer: Any, *args: Any, **kwargs: An
 
 
 def _save_plainly(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-    """From the CPU, and as if no layer were wrapped. An adapter's frozen base is not copied."""
+    """Save from the CPU, and as if no layer were wrapped. An adapter's base is not copied."""
     with model_wrappers.removed(model):
         if kwargs.get("state_dict") is None and not hasattr(model, "peft_config"):
             kwargs["state_dict"] = safetensors.on_cpu(model.state_dict(keep_vars=True))
@@ -67,7 +96,12 @@ def _skip_hub_kernels(original: Original, model: Any, *args: Any, **kwargs: Any)
     return None if model.device.type == "xla" else original(model, *args, **kwargs)
 
 
-def forward_metrics(patcher: Patcher, log: Log) -> None:
+def follow_trainer(patcher: Patcher, begin: BeginTraining, log: Log) -> None:
+    _watch_training(patcher, begin)
+    _forward_metrics(patcher, log)
+
+
+def _forward_metrics(patcher: Patcher, log: Log) -> None:
     def on_log(_: Any, arguments: Any, state: Any, control: Any, logs: Any, **others: Any) -> None:
         numbers = {name: value for name, value in logs.items() if isinstance(value, int | float)}
         curves = {name: value for name, value in numbers.items() if not _TOTALS.search(name)}
@@ -89,10 +123,10 @@ def forward_metrics(patcher: Patcher, log: Log) -> None:
 
         editor.wrap_all(run)
 
-    patcher.apply(catalog.TRANSFORMERS_LOGS, adapt)
+    patcher.apply(LOGS, adapt)
 
 
-def watch_training(patcher: Patcher, begin: BeginTraining) -> None:
+def _watch_training(patcher: Patcher, begin: BeginTraining) -> None:
     def adapt(editor: Editor) -> None:
         kind = type("Callback", (_Callback, editor.module.TrainerCallback), {})
 
@@ -110,12 +144,13 @@ def watch_training(patcher: Patcher, begin: BeginTraining) -> None:
 
         editor.wrap("Trainer.train", train)
 
-    patcher.apply(catalog.TRANSFORMERS_TRAIN, adapt)
+    patcher.apply(TRAIN, adapt)
 
 
 class _Callback:
     def __init__(self, services: TrainerServices) -> None:
-        self.services, self.is_stopping = services, False
+        self.services = services
+        self.is_stopping = False
 
     def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step < state.max_steps and self.services.must_stop():
@@ -128,3 +163,37 @@ class _Callback:
                 f"The Trainer saved {phrases.nearby(path)}. To go on, run the cell with "
                 "trainer.train(resume_from_checkpoint=True)."
             )
+
+
+def _reduce_model(value: Any) -> Reduced | None:
+    if not is_a(type(value), _MODELS, "PreTrainedModel"):
+        return None
+    make, arguments, state, *_ = value.__reduce_ex__(5)
+    return make, arguments, state, None, None, _register_outputs
+
+
+def _register_outputs(model: Any, state: dict[str, Any]) -> None:
+    """Do what `__init__` does. Without it, there are no hidden states and no attentions."""
+    model.__setstate__(state)
+    registry = getattr(sys.modules[_MODELS], "_CAN_RECORD_REGISTRY", None)
+    if registry is not None:
+        dict.__setitem__(registry, str(type(model)), model._can_record_outputs)
+
+
+INTEGRATION = Integration(
+    preloads=("transformers",),
+    settings={
+        "transformers": Setting(
+            _LOGGING, lambda log: log.get_verbosity(), lambda log, level: log.set_verbosity(level)
+        ),
+        "transformers' bars": Setting(
+            _LOGGING,
+            lambda log: {"_tqdm_active": log.is_progress_bar_enabled()},
+            set_attributes,  # Its own function would switch the Hub's bars too.
+        ),
+    },
+    one_rank_classes=("transformers.TrainingArguments", "transformers.Trainer"),
+    reduce=_reduce_model,
+    adapt_to_xla=adapt_to_xla,
+    follow_trainer=follow_trainer,
+)

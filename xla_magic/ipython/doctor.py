@@ -17,8 +17,8 @@ from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Host
 from xla_magic.controller.hosts.preflight import Problem
 from xla_magic.errors import SpawnError, UsageError
+from xla_magic.integrations import registry as libraries
 from xla_magic.machine.facts import WATCHED, installed
-from xla_magic.patches import catalog
 from xla_magic.protocol.hosts import HostFacts
 
 _SHOWN = re.compile(
@@ -114,9 +114,9 @@ def _describe(facts: HostFacts) -> Iterator[str]:
 
 
 def _patches() -> Iterator[str]:
-    for library in dict.fromkeys(patch.library for patch in catalog.ALL):
+    for library in dict.fromkeys(patch.library for patch in libraries.PATCHES):
         yield f"  {library.name} {library.versions()}"
-        for patch in catalog.ALL:
+        for patch in libraries.PATCHES:
             if patch.library == library:
                 optional = "-" if patch.is_monitors else " "
                 mark = "*" if patch.is_required else optional

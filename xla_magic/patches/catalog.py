@@ -1,32 +1,11 @@
-"""Every patch. It imports none of the libraries, so %xla_doctor can list them in the kernel."""
+"""The patches of Python, IPython, NumPy, torch and the backends. The others are in integrations/.
 
-from __future__ import annotations
+It imports none of the libraries, so %xla_doctor can list them in the kernel.
+"""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from xla_magic.patches.patch import Library
 
-from xla_magic.patches.patch import Library, Patch
-
-
-def _patch(
-    library: Library,
-    purpose: str,
-    modules: str,
-    targets: str = "",
-    *,
-    adds: str = "",
-    effect: str = "",
-    required: bool = False,
-    monitor: bool = False,
-    only_if: Callable[[Any], bool] = lambda module: True,
-) -> Patch:
-    """Several modules or paths are separated by spaces."""
-    names, paths, added = (tuple(text.split()) for text in (modules, targets, adds))
-    return Patch(library, purpose, names, paths, added, required, only_if, effect, monitor)
-
-
-_python = functools.partial(_patch, Library("Python", "3.10", "3.13"))
+_python = Library("Python", "3.10", "3.13").patch
 ENVIRONMENT_READS = _python(
     "see which variables imports read", "os", "_Environ.__getitem__", required=True
 )
@@ -80,7 +59,7 @@ FROZEN_OBJECTS = _python(
     "share the fork server's memory", "gc", effect="gc.freeze() of what was imported"
 )
 
-_torch = functools.partial(_patch, Library("torch", "2.8", "2.13"))
+_torch = Library("torch", "2.8", "2.13").patch
 KEEP_PARAMETERS = _torch(
     "keep a model's parameters the same objects on the device",
     "torch",
@@ -153,7 +132,7 @@ THREAD_TORCH_RANDOM = _torch(
     required=True,
 )
 
-_xla = functools.partial(_patch, Library("torch_xla", "2.8", "2.9"))
+_xla = Library("torch_xla", "2.8", "2.9").patch
 XLA_STEPS = _xla("see the end of a step", "torch_xla", "_XLAC._xla_step_marker", required=True)
 XLA_SCALARS = _xla(
     "read a logged value before it changes",
@@ -266,7 +245,7 @@ XLA_KERNEL_RANK = _xla(
     "warn that the kernel is no rank", "torch_xla.runtime", "world_size global_ordinal"
 )
 
-_tpu = functools.partial(_patch, Library("torch_tpu", "0.2", "0.2"))
+_tpu = Library("torch_tpu", "0.2", "0.2").patch
 TPU_RUNTIME = _tpu(
     "start, seed and watch the device",
     "torch_tpu",
@@ -285,136 +264,7 @@ TPU_KERNEL_DEVICE = _tpu(
     "keep the kernel off the TPU", "torch", "utils.rename_privateuse1_backend", adds="tpu"
 )
 
-_lightning = functools.partial(_patch, Library("lightning", "2.6", "2.6"))
-LIGHTNING_DEVICES = _lightning(
-    "count the ranks as Lightning's devices",
-    "lightning.fabric.accelerators.xla lightning_fabric.accelerators.xla",
-    "XLAAccelerator.auto_device_count XLAAccelerator.is_available _parse_tpu_devices",
-)
-LIGHTNING_LAUNCHER = _lightning(
-    "keep Lightning from launching ranks of its own",
-    "lightning.fabric.strategies.xla lightning_fabric.strategies.xla "
-    "lightning.pytorch.strategies.xla pytorch_lightning.strategies.xla",
-    "XLAStrategy._configure_launcher",
-    adds="XLAStrategy._launched",
-)
-LIGHTNING_FSDP_LAUNCHER = _lightning(
-    "keep Lightning's FSDP from launching ranks of its own",
-    "lightning.fabric.strategies.xla_fsdp lightning_fabric.strategies.xla_fsdp",
-    "XLAFSDPStrategy._configure_launcher",
-    adds="XLAFSDPStrategy._launched",
-)
-LIGHTNING_ONE_DEVICE = _lightning(
-    "warn of devices=1",
-    "lightning.fabric.strategies.single_xla lightning_fabric.strategies.single_xla "
-    "lightning.pytorch.strategies.single_xla pytorch_lightning.strategies.single_xla",
-    "SingleDeviceXLAStrategy.__init__",
-    monitor=True,
-)
-LIGHTNING_FIT = _lightning(
-    "save and stop Lightning's trainer",
-    "lightning.pytorch.trainer.trainer pytorch_lightning.trainer.trainer",
-    "Trainer.fit",
-)
-LIGHTNING_LOGS = _lightning(
-    "show what Lightning logs",
-    "lightning.pytorch.trainer.trainer pytorch_lightning.trainer.trainer",
-    "Trainer.fit Trainer.validate Trainer.test",
-)
-LIGHTNING_RANK_ZERO = _lightning(
-    "tell rank_zero_only its rank",
-    "lightning_utilities.core.rank_zero",
-    adds="rank_zero_only.rank",
-)
-
-_transformers = functools.partial(_patch, Library("transformers", "4.57", "5.27"))
-TRANSFORMERS_OPTIMIZER = _transformers(
-    "replace the fused optimizer on XLA",
-    "transformers.training_args",
-    "TrainingArguments.__post_init__",
-)
-TRANSFORMERS_TRAIN = _transformers(
-    "save and stop the Trainer", "transformers.trainer", "Trainer.train"
-)
-TRANSFORMERS_LOGS = _transformers(
-    "show what the Trainer logs",
-    "transformers.trainer",
-    "Trainer.train Trainer.evaluate Trainer.log",
-)
-TRANSFORMERS_FSDP = _transformers(
-    "give the Trainer an optimizer under XLA's FSDP", "transformers.trainer", "Trainer._wrap_model"
-)
-TRANSFORMERS_FSDP_FILES = _transformers(
-    "save and load the Trainer's model under FSDPv2",
-    "transformers.trainer",
-    "Trainer.save_model Trainer._load_best_model",
-)
-TRANSFORMERS_SAVE = _transformers(
-    "save a model that is on XLA", "transformers.modeling_utils", "PreTrainedModel.save_pretrained"
-)
-PEFT_SAVE = _patch(
-    Library("peft", "0.21", "0.22"),
-    "save an adapter that is on XLA",
-    "peft.peft_model",
-    "PeftModel.save_pretrained",
-)
-_safetensors = functools.partial(_patch, Library("safetensors", "0.8", "0.8"))
-SAFETENSORS = _safetensors(
-    "save XLA tensors with safetensors", "safetensors.torch", "save save_file save_model load_model"
-)
-SAVED_SAFETENSORS = _safetensors(
-    "see that weights were saved to a file", "safetensors.torch", "save_file", monitor=True
-)
-OPTUNA_TRIAL = _patch(
-    Library("optuna", "5.1", "5.1"),
-    "notice a trial that was copied into the ranks",
-    "optuna.trial._trial",
-    "Trial.__init__ Trial._suggest Trial.report Trial.set_user_attr",
-    monitor=True,
-)
-TRANSFORMERS_KERNELS = _transformers(
-    "skip the Hub's kernels on XLA",
-    "transformers.modeling_utils",
-    "kernelize",
-    only_if=lambda module: hasattr(module, "kernelize"),  # The fault came with this function.
-)
-
-_accelerate = functools.partial(_patch, Library("accelerate", "1.14", "1.16"))
-ACCELERATE_LAST_BATCH = _accelerate(
-    "tell Accelerate which batch is the last",
-    "accelerate.data_loader",
-    "MpDeviceLoaderWrapper.__iter__ GradientState",
-    effect="gradient_state of each prepared DataLoader",
-    only_if=lambda module: getattr(module, "is_torch_xla_available", lambda: True)(),
-)
-ACCELERATE_TORCH_TPU = _accelerate(
-    "give Accelerate the ranks' TPU and their world",
-    "accelerate.state",
-    "PartialState._prepare_backend DistributedType.MULTI_CPU",
-    required=True,
-)
-ACCELERATE_LAUNCHER = _accelerate(
-    "take over notebook_launcher", "accelerate.launchers", "notebook_launcher"
-)
-
-_tqdm = functools.partial(_patch, Library("tqdm", "4.67", "4.70"))
-TQDM_BARS = _tqdm(
-    "show tqdm's bars in the dashboard",
-    "tqdm.std",
-    "tqdm.__init__ tqdm.close tqdm.display tqdm.clear tqdm.moveto",
-)
-TQDM_NOTEBOOK = _tqdm(
-    "show tqdm.notebook's bars in the dashboard", "tqdm.notebook", "tqdm tqdm_notebook std_tqdm"
-)
-
-RICH_BARS = _patch(
-    Library("rich", "15.0", "15.0"),
-    "show rich's bars in the dashboard",
-    "rich.progress",
-    "Progress.start Progress.stop",
-)
-
-_ipython = functools.partial(_patch, Library("ipython", "7.34", "9.19"))
+_ipython = Library("ipython", "7.34", "9.19").patch
 NOTEBOOK_WRITES = _ipython(
     "tell kept ranks of a reset to the value that they were last sent",
     "IPython.core.interactiveshell",
@@ -429,12 +279,9 @@ IPYTHON_DISPLAY = _ipython(
     "display",
 )
 
-THREAD_NUMPY_RANDOM = _patch(
-    Library("numpy", "2.2", "2.5"),
+THREAD_NUMPY_RANDOM = Library("numpy", "2.2", "2.5").patch(
     "give two ranks in one process their own generators",
     "numpy.random",
     "RandomState mtrand._rand *",
     required=True,
 )
-
-ALL = tuple(value for value in globals().values() if isinstance(value, Patch))

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
+DECLARED: list[Patch] = []
+"""It is complete once `integrations.registry` has been imported."""
 _ABSENT = object()
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -20,6 +22,24 @@ class Library:
     oldest: str
     newest: str
     """The patches are known to fit these versions. They are tried on others too."""
+
+    def patch(
+        self,
+        purpose: str,
+        modules: str,
+        targets: str = "",
+        *,
+        adds: str = "",
+        effect: str = "",
+        required: bool = False,
+        monitor: bool = False,
+        only_if: Callable[[Any], bool] = lambda module: True,
+    ) -> Patch:
+        """Declare a change to this library. Several modules or paths are separated by spaces."""
+        names, paths, added = (tuple(text.split()) for text in (modules, targets, adds))
+        patch = Patch(self, purpose, names, paths, added, required, only_if, effect, monitor)
+        DECLARED.append(patch)
+        return patch
 
     def versions(self) -> str:
         return self.oldest if self.oldest == self.newest else f"{self.oldest} to {self.newest}"
@@ -36,7 +56,7 @@ def _minor(version: str) -> list[int]:
 class Patch:
     library: Library
     purpose: str
-    """Completes "xla_magic cannot ..."."""
+    """It completes the sentence "xla_magic cannot ..."."""
     modules: tuple[str, ...]
     """Each is patched once it has been imported."""
     targets: tuple[str, ...]
@@ -66,19 +86,19 @@ class Patch:
         return is_there or path in (*self.targets, *self.adds)
 
     def missing(self, module: object) -> list[str]:
-        """The targets that the module lacks."""
+        """List the targets that the module lacks."""
         owners = [path.rpartition(".")[0] for path in self.adds]
         paths = [path for path in (*self.targets, *owners) if path != "*"]
         return [path for path in paths if resolve(module, path) is _ABSENT]
 
 
 def resolve(module: object, path: str) -> Any:
-    found = module
+    target = module
     for name in filter(None, path.split(".")):
-        found = getattr(found, name, _ABSENT)
-        if found is _ABSENT:
+        target = getattr(target, name, _ABSENT)
+        if target is _ABSENT:
             break
-    return found
+    return target
 
 
 class SignatureError(Exception):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import logging
 import sys
 from collections.abc import Mapping
@@ -11,8 +12,8 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from xla_magic import origins
+from xla_magic.integrations.integration import Reduced
 from xla_magic.patches.import_hook import when_imported
-from xla_magic.state.pickle.definitions import Reduced
 
 _PREFIX = "logger "
 _KERNELS_OWN = ("IPKernelApp", "IPython", "ipykernel", "tornado", "traitlets", "Comm", "asyncio")
@@ -32,51 +33,54 @@ class Setup(NamedTuple):
 
 
 def capture() -> dict[str, Setup]:
-    """Those that are not as a new logger is."""
-    found = {}
+    """Give the set-up of each logger that differs from a new one."""
+    setups = {}
     for name, logger in [("", logging.root), *list(logging.root.manager.loggerDict.items())]:
         if not isinstance(logger, logging.Logger) or name.startswith(_KERNELS_OWN):
             continue
         is_new = logger.propagate and not (logger.level or logger.handlers or logger.filters)
         if logger.disabled or not is_new:
-            found[_PREFIX + name] = _setup(logger)
-    return found
-
-
-def is_setup(key: str) -> bool:
-    return key.startswith(_PREFIX)
+            setups[_PREFIX + name] = _setup(logger)
+    return setups
 
 
 def restore(state: Mapping[str, Any]) -> None:
-    for key, setup in state.items():
-        if is_setup(key):
-            apply = functools.partial(_apply, key.removeprefix(_PREFIX), setup or Setup())
-            when_imported(setup.library if setup and setup.library else "logging", apply)
+    """A set-up of None makes the logger as a new one is."""
+    for key in [key for key in state if key.startswith(_PREFIX)]:
+        setup = state[key] or Setup()
+        apply = functools.partial(_apply, key.removeprefix(_PREFIX), setup)
+        when_imported(setup.library or "logging", apply)
 
 
 def reduce(value: Any) -> Reduced | None:
-    if isinstance(value, logging.Logger):
-        is_listed = (
-            value is logging.root or logging.root.manager.loggerDict.get(value.name) is value
-        )
-        return None if is_listed else (object.__new__, (type(value),), _unlisted(value))
-    if not isinstance(value, logging.Handler):
+    """Pickle a handler, or a logger that `getLogger` would not find."""
+    if isinstance(value, logging.Handler):
+        return _reduce_handler(value)
+    if not isinstance(value, logging.Logger) or value is logging.root:
         return None
-    kind, own = type(value), {name: part for name, part in vars(value).items() if name != "lock"}
-    if not _is_standard_or_users(value.formatter):
-        own["formatter"] = None
-    if isinstance(value, logging.StreamHandler):
-        if not _is_standard_or_users(value):
+    if logging.root.manager.loggerDict.get(value.name) is value:
+        return None
+    state = {name: part for name, part in vars(value).items() if name != "manager"}
+    return object.__new__, (type(value),), state
+
+
+def _reduce_handler(handler: logging.Handler) -> Reduced:
+    kind = type(handler)
+    state = {name: part for name, part in vars(handler).items() if name != "lock"}
+    if not _is_standard_or_users(handler.formatter):
+        state["formatter"] = None
+    if isinstance(handler, logging.StreamHandler):
+        if not _is_standard_or_users(handler):
             kind = next(base for base in kind.__mro__ if base.__module__ == "logging")
-            own = {name: own[name] for name in own.keys() & _STANDARD_ATTRIBUTES}
-        own.pop("flush", None)
-        if isinstance(value, logging.FileHandler):
-            own |= {"stream": None, "mode": "a", "delay": True}
-        elif not (value.stream is sys.stdout or type(value.stream) is io.StringIO):
-            own["stream"] = sys.stdout if value.stream is sys.__stdout__ else sys.stderr
+            state = {name: state[name] for name in state.keys() & _STANDARD_ATTRIBUTES}
+        state.pop("flush", None)
+        if isinstance(handler, logging.FileHandler):
+            state |= {"stream": None, "mode": "a", "delay": True}
+        elif handler.stream is sys.stdout or type(handler.stream) is io.StringIO:
+            state["stream"] = handler.stream
         else:
-            own["stream"] = value.stream
-    return _handler, (kind,), own
+            state["stream"] = sys.stdout if handler.stream is sys.__stdout__ else sys.stderr
+    return _handler, (kind,), state
 
 
 def _setup(logger: logging.Logger) -> Setup:
@@ -84,7 +88,7 @@ def _setup(logger: logging.Logger) -> Setup:
     module = None if logger is logging.root or package == "__main__" else sys.modules.get(package)
     library = package if module and not origins.is_users_module(module) else ""
     handlers = _carried(logger, library)
-    filters = tuple(own for own in logger.filters if _is_standard_or_users(own))
+    filters = tuple(filter(_is_standard_or_users, logger.filters))
     outline = tuple(map(_outline, handlers))
     return Setup(
         logger.level, logger.propagate, logger.disabled, handlers, filters, outline, library
@@ -92,7 +96,7 @@ def _setup(logger: logging.Logger) -> Setup:
 
 
 def _carried(logger: logging.Logger, library: str) -> tuple[logging.Handler, ...]:
-    """A library makes its own handlers again."""
+    """Give the handlers that travel. A library makes its own again when it is imported."""
     return tuple(
         handler
         for handler in logger.handlers
@@ -102,8 +106,9 @@ def _carried(logger: logging.Logger, library: str) -> tuple[logging.Handler, ...
 
 
 def _is_standard_or_users(value: Any) -> bool:
-    own = value if isinstance(value, FunctionType) else type(value)
-    return value is None or own.__module__.startswith("logging") or origins.is_users_definition(own)
+    definition = value if isinstance(value, FunctionType) else type(value)
+    is_standard = value is None or definition.__module__.startswith("logging")
+    return is_standard or origins.is_users_definition(definition)
 
 
 def _outline(handler: logging.Handler) -> object:
@@ -117,24 +122,17 @@ def _apply(name: str, setup: Setup, _: object) -> None:
     logger = logging.getLogger(name or None)
     if logger.level != setup.level:  # Setting it visits every logger.
         logger.setLevel(setup.level)
-    logger.propagate, logger.disabled = setup.propagate, setup.disabled
-    logger.filters[:] = [
-        *(own for own in logger.filters if not _is_standard_or_users(own)),
-        *setup.filters,  # type: ignore[list-item]
-    ]
-    own = _carried(logger, setup.library)
-    if not setup.library or tuple(map(_outline, own)) != setup.outline:
-        logger.handlers[:] = [
-            *(kept for kept in logger.handlers if kept not in own),
-            *setup.handlers,
-        ]
+    logger.propagate = setup.propagate
+    logger.disabled = setup.disabled
+    librarys_filters = itertools.filterfalse(_is_standard_or_users, logger.filters)
+    logger.filters[:] = [*librarys_filters, *setup.filters]  # type: ignore[list-item]
+    replaced = _carried(logger, setup.library)
+    if not setup.library or tuple(map(_outline, replaced)) != setup.outline:
+        others = [handler for handler in logger.handlers if handler not in replaced]
+        logger.handlers[:] = [*others, *setup.handlers]
 
 
 def _handler(kind: Any) -> Any:
     handler = kind.__new__(kind)
     logging.Handler.__init__(handler)
     return handler
-
-
-def _unlisted(logger: logging.Logger) -> dict[str, Any]:
-    return {name: part for name, part in vars(logger).items() if name != "manager"}

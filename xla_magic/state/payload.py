@@ -9,11 +9,10 @@ from types import ModuleType
 from typing import IO, Any, NamedTuple
 
 from xla_magic.protocol.ranks import Source
-from xla_magic.state.edits.changes import Change
-from xla_magic.state.edits.parts import Route, Step
-from xla_magic.state.modules.library_changes import Place
-from xla_magic.state.modules.overlays import Overlay
+from xla_magic.state.edits.editing import Edit
+from xla_magic.state.edits.parts import Route
 from xla_magic.state.pickle.buffers import PickleBuffers
+from xla_magic.state.pickle.pickler import Pickler
 from xla_magic.state.resets.writes import Doubt
 
 Link = tuple[str, list[int]]
@@ -25,15 +24,6 @@ class Script(NamedTuple):
     file: str | None
 
 
-class Adoption(NamedTuple):
-    """Tells a rank where it has the counterpart of one of the notebook's objects."""
-
-    key: int
-    parent: int | None
-    step: Step
-    class_name: str
-
-
 class Sample(NamedTuple):
     """The first bytes of a parameter as the notebook last had it."""
 
@@ -43,21 +33,11 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class Lookups:
-    """For kept ranks, to be done before anything loads. Objects go by their ids in the notebook."""
-
-    stale: Sequence[int] = ()
-    adoptions: Sequence[Adoption] = ()
-    routes: Mapping[int, list[Route]] = field(default_factory=dict)
-    """To each changed object, in case the rank has put another in its place."""
-    overwritten: Mapping[str, list[Sample]] = field(default_factory=dict)
-    """By variable."""
-    doubts: Sequence[Doubt] = ()
-
-
-@dataclass
 class Payload:
-    """It goes through the same pickler as the variables, so what they share stays shared."""
+    """It goes through the same pickler as the variables, so what they share stays shared.
+
+    Each field that is set is one entry of the stream, and a rank reads them in this order.
+    """
 
     process_state: Mapping[str, Any] = field(default_factory=dict)
     function: Callable[..., object] | None = None
@@ -69,25 +49,42 @@ class Payload:
     """Each has a value for each name."""
     sources: Mapping[str, Source] = field(default_factory=dict)
 
+    # Modules.
     import_conditions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """For each of the user's modules that a rank may import."""
+    """The generators and the directory before the import of each module that a rank may import."""
     imports: Sequence[str] = ()
-    """What the modules that go by value have imported."""
+    """The libraries that the modules which go by value have imported."""
     loaded_only: Sequence[object] = ()
-    """Loading them is all: a module is imported, a subclass exists."""
+    """Loading these is all that is needed: then a module is imported, or a subclass exists."""
     submodules: Sequence[ModuleType] = ()
-    overlays: Sequence[Overlay] = ()
-    library_objects: Sequence[tuple[Place, Any]] = ()
-    """Copies of the objects that were imported from libraries."""
-    library_changes: dict[Place, Any] = field(default_factory=dict)
-    library_undone: Sequence[Place] = ()
+    needed_modules: Sequence[str] = ()
+    """The user's modules that a rank imports afresh before the cell begins."""
+    module_edits: Mapping[str, list[Edit]] = field(default_factory=dict)
+    library_objects: Sequence[Edit] = ()
+    """These join what the notebook has imported from libraries with the rank's own."""
+    library_edits: Sequence[Edit] = ()
+    library_undone: Sequence[Route] = ()
 
-    lookups: Lookups | None = None
-    changes: Mapping[int, Change] = field(default_factory=dict)
+    # The table of counterparts, whose keys are the ids of the objects in the notebook.
+    stale: Sequence[int] = ()
+    """The keys that an earlier cell added before it failed to load."""
+    returned: Sequence[Edit] = ()
+    """These lead to the objects that the ranks have made, and that the notebook now has too."""
     objects: Mapping[int, Any] = field(default_factory=dict)
-    """The objects that the notebook follows, by their ids there."""
-    adoptions: Sequence[Adoption] = ()
+    """These objects are in the pickle, and are to be entered into the table."""
+    imported: Sequence[Edit] = ()
+    """These lead to more objects for the table, which a rank has from its own imports."""
     forgotten: Sequence[int] = ()
+
+    # For kept ranks.
+    edits: Sequence[Edit] = ()
+    overwritten: Mapping[str, list[Sample]] = field(default_factory=dict)
+    """For each variable, some of the weights that this payload replaces."""
+    doubts: Sequence[Doubt] = ()
+
+    def entries(self) -> list[tuple[Field, object]]:
+        fields = vars(self).items()
+        return [(Field(name), value) for name, value in fields if callable(value) or value]
 
 
 class Field(NamedTuple):
@@ -101,6 +98,26 @@ class Global(NamedTuple):
 
     module: str
     name: str
+
+
+Key = str | Field | Global
+
+
+class Stream:
+    """A pickle of keys and values in turn, which knows the size and the place of each value."""
+
+    def __init__(self, pickler: Pickler) -> None:
+        self.pickler = pickler
+        self.sizes: dict[Key, tuple[int, int]] = {}
+        self.spans: dict[Key, range] = {}
+
+    def add(self, key: Key, value: object) -> None:
+        copied_before, shared_before = self.pickler.size
+        self.pickler.dump(key)
+        self.pickler.dump(value)
+        copied, shared = self.pickler.size
+        self.sizes[key] = copied - copied_before, shared - shared_before
+        self.spans[key] = range(copied_before, copied)
 
 
 def write_file(file: IO[bytes], segments: Sequence[memoryview], links: Sequence[Link] = ()) -> None:

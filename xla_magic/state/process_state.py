@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import functools
 import logging
 import os
 import random
@@ -14,8 +16,10 @@ from typing import Any
 
 from xla_magic import origins
 from xla_magic.diagnostics import suppress
-from xla_magic.state import library_settings, loggers
-from xla_magic.state.pickle.definitions import Reduced
+from xla_magic.integrations import registry
+from xla_magic.integrations.integration import Reduced, Setting
+from xla_magic.patches.import_hook import when_imported
+from xla_magic.state import loggers
 
 State = Mapping[str, Any]
 _SINGLETONS = (
@@ -55,8 +59,12 @@ def capture() -> dict[str, Any]:
         "warnings": _filters(),
         "logging off": logging.root.manager.disable,
         **loggers.capture(),
-        **library_settings.capture(),
+        "recursion": sys.getrecursionlimit(),
     }
+    for name, setting in registry.SETTINGS.items():
+        if setting.module in sys.modules:
+            with contextlib.suppress(AttributeError):  # It may be another module of that name.
+                state[name] = setting.read(sys.modules[setting.module])
     if sys.argv[1:] != sys.orig_argv[len(sys.orig_argv) - len(sys.argv) + 1 :] or len(sys.argv) < 2:
         state["arguments"] = list(sys.argv)  # A kernel's own would only trip up argparse.
     if torch := _imported("torch"):
@@ -96,7 +104,7 @@ def _precision(torch: Any) -> Any:
 
 
 def comparable(value: Any) -> object:
-    """One part of the state, in a form that == compares."""
+    """Give one part of the state in a form that == compares."""
     if isinstance(value, loggers.Setup):
         return value
     if hasattr(value, "untyped_storage"):
@@ -107,7 +115,7 @@ def comparable(value: Any) -> object:
 
 
 def seeds(state: State) -> dict[str, Any]:
-    """Generators that the notebook has not even imported still start alike on all ranks."""
+    """Seed the generators that the notebook has not imported, so that all ranks start alike."""
     seed = random.SystemRandom().getrandbits(32)
     return {f"{name} seed": seed for name in ("numpy", "torch") if name not in state}
 
@@ -135,6 +143,7 @@ def restore(state: State) -> None:
         "warnings": _set_filters,
         "logging off": disable_logging,
         "arguments": set_arguments,
+        "recursion": sys.setrecursionlimit,
         "directory": os.chdir,
         "environment": os.environ.update,
         "torch": torch.set_rng_state,
@@ -149,7 +158,19 @@ def restore(state: State) -> None:
         if value is not None and name in setters:
             setters[name](value)
     loggers.restore(state)
-    library_settings.restore(state)
+    for name, setting in registry.SETTINGS.items():
+        if state.get(name) is not None:
+            when_imported(setting.module, functools.partial(_write, setting, state[name]))
+
+
+def _write(setting: Setting, value: object, module: object) -> None:
+    try:
+        setting.write(module, value)
+    except Exception as error:  # This may run inside the user's `import`.
+        reason = f"{type(error).__name__}: {error}"
+        warnings.warn(
+            f"A setting of {setting.module} did not reach the rank. {reason}", stacklevel=1
+        )
 
 
 def restore_on_device(state: State, device: Any) -> None:
@@ -159,16 +180,17 @@ def restore_on_device(state: State, device: Any) -> None:
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
-def is_process_own(value: object) -> bool:
-    """Whether it is the one generator, environment or stream that each process has."""
+def is_singleton(value: object) -> bool:
+    """Say whether it is the one generator, environment or stream that each process has."""
     return any(value is _dictionary(home).get(name, _SINGLETONS) for home, name in _SINGLETONS)
 
 
-def reduce_own(value: object) -> Reduced | None:
-    """The notebook's streams and generators stand for the rank's."""
+def reduce_singleton(value: object) -> Reduced | None:
+    """Pickle the notebook's streams and generators so that they arrive as the rank's."""
     if issubclass(type(value), MethodType | BuiltinMethodType):
+        name = getattr(value, "__name__", "")
         for module in filter(None, map(sys.modules.get, ("random", "numpy.random"))):
-            if getattr(module, name := getattr(value, "__name__", ""), None) == value:
+            if getattr(module, name, None) == value:
                 return getattr, (module, name)
     for home, name in _SINGLETONS:
         if value is _dictionary(home).get(name, _SINGLETONS):
@@ -177,7 +199,7 @@ def reduce_own(value: object) -> Reduced | None:
 
 
 def setter_of(called: object) -> str | None:
-    """Which part of the state this function sets, or this generator is."""
+    """Name the part of the state that this function sets, or that this generator is."""
     for key, places in _SETTERS.items():
         for home, _, name in (place.rpartition(".") for place in places.split()):
             known = _dictionary(home).get(name, _SETTERS)
@@ -218,19 +240,19 @@ class _ByName(type):
 
 
 def _set_filters(filters: list[tuple[Any, ...]]) -> None:
-    own = [
+    ranks_own = [
         entry
         for entry, named in zip(warnings.filters, _filters(), strict=True)
         if named not in filters
     ]
     entries = [(action, text, _category(kind), *rest) for action, text, kind, *rest in filters]
     warnings.resetwarnings()
-    warnings.filters[:] = [*entries, *own]  # type: ignore[index]
+    warnings.filters[:] = [*entries, *ranks_own]  # type: ignore[index]
 
 
 def _category(kind: type | tuple[str, str]) -> Any:
     if isinstance(kind, type):
         return kind
     module, name = kind
-    found = _dictionary(module).get(name)
-    return found or _ByName(name, (Warning,), {"place": kind, "__module__": module})
+    category = _dictionary(module).get(name)
+    return category or _ByName(name, (Warning,), {"place": kind, "__module__": module})

@@ -1,29 +1,32 @@
-"""Packs a rank's results and exceptions for the way back to the notebook."""
+"""Packs a rank's results and exceptions, and loads them in the notebook."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 from xla_magic import diagnostics, phrases
 from xla_magic.diagnostics import suppress
+from xla_magic.integrations import model_wrappers, registry
+from xla_magic.integrations.integration import Reduced
 from xla_magic.protocol.ranks import RETURN_VALUE
 from xla_magic.state import find_unpicklable
-from xla_magic.state.edits import fingerprints, kinds, tracking
-from xla_magic.state.pickle import definitions, model_wrappers, shared_data, tensors
+from xla_magic.state.edits import changes, editing, fingerprints, kinds, parts, walk
+from xla_magic.state.edits.editing import Edit
+from xla_magic.state.edits.graph import Graph
+from xla_magic.state.edits.kinds import Kind
+from xla_magic.state.pickle import definitions, shared_data, tensors
 from xla_magic.state.pickle.buffers import Fills, PickleBuffers
-from xla_magic.state.pickle.definitions import Reduced
 from xla_magic.state.pickle.pickler import Pickler
 from xla_magic.state.pickle.unpickling import FollowedGlobals, UnpickleContext
 
 IDENTITIES = "notebook's objects"
-"""Among the results: those that are counterparts of the notebook's objects, by their ids there."""
+"""This entry of the results has the counterparts of the notebook's objects, by their ids there."""
 _MOST_GRADIENT_BYTES = 64 << 20
 """Beyond this, gradients stay behind: they would double a large model."""
 _MOST_CODE_BYTES = 1 << 16
-_MOST_SEARCHED = 20_000
 
 
 class _ResultPickler(Pickler):
@@ -38,7 +41,8 @@ class _ResultPickler(Pickler):
             return definitions.by_token_or_name(token, value, _code_of(value, self._rank.namespace))
         reduced = super().reduce_definition(value)
         if getattr(value, "__globals__", None) is self._rank.namespace:
-            held, arrived = reduced[2][1]["__globals__"], self._rank.constants
+            held = reduced[2][1]["__globals__"]
+            arrived = self._rank.constants
             for name in [name for name in held if arrived.get(name, held) is held[name]]:
                 del held[name]  # The notebook has it, and a run's folder is no place for inputs.
             # cloudpickle takes `options.store` for a use of xla_magic.options, which may move.
@@ -59,8 +63,8 @@ class _CodePickler(Pickler):
 
     def reduce_definition(self, value: Any) -> Any:
         if isinstance(value, type) and self.is_by_value(value):
-            own = {name: part for name, part in vars(value).items() if name[:1] != "_"}
-            if not all(callable(part) or hasattr(part, "__get__") for part in own.values()):
+            public = [part for name, part in vars(value).items() if name[:1] != "_"]
+            if not all(callable(part) or hasattr(part, "__get__") for part in public):
                 raise ValueError
         return super().reduce_definition(value)
 
@@ -69,7 +73,7 @@ def _digest_of_values(definition: object) -> str:
     """Tell `class Settings: seed = rank` on one rank from the same on another."""
     digest = hashlib.sha256()
     for name, part in vars(definition).items():
-        if kinds.of(part) is kinds.Kind.DATA and not is_on_device(part):
+        if kinds.of(part) is Kind.DATA and not is_on_device(part):
             digest.update(fingerprints.memory(part))
         elif name[:2] != "__" and _is_literal(part):
             digest.update(ascii((name, part)).encode())
@@ -80,11 +84,11 @@ def _is_literal(value: object) -> bool:
     containers = (*kinds.CONTAINERS, tuple)
     if type(value) not in containers:
         return type(value) in kinds.ATOMS
-    return all(type(part) in containers for part in tracking.walk([value], _MOST_SEARCHED))
+    return all(type(part) in containers for part in walk.objects([value]))
 
 
 def _code_of(definition: object, namespace: dict[str, Any]) -> bytes:
-    """For a kernel that lacks it. Empty if it is more than code."""
+    """Pickle a definition for a kernel that lacks it. If it is more than code, give nothing."""
     pickler = _CodePickler(namespace)
     with suppress(Exception):
         pickler.dump(definition)
@@ -98,68 +102,81 @@ def _is_ours(module: ModuleType) -> bool:
 
 
 def is_on_device(value: object) -> bool:
-    found = tracking.walk([value], _MOST_SEARCHED)
-    return any(kinds.is_a(type(own), "torch", "Tensor") and not own.is_cpu for own in found)
+    """Say whether it holds a tensor that is on a device. If it is too large to tell, say yes."""
+    search = walk.objects([value])
+    return any(kinds.is_tensor(part) and not part.is_cpu for part in search) or search.is_cut_short
 
 
 def pack(
     names: Iterable[str], rank: UnpickleContext, run: str, *, with_identities: bool = False
 ) -> tuple[PickleBuffers, dict[str, str]]:
-    """The pickle of the values that can be returned, and why each of the others cannot.
+    """Give the pickle of the values that can be returned, and why each of the others cannot.
 
     `with_identities` adds which of the objects within are counterparts of the notebook's.
     """
-    names = list(names)
-    problems = {
-        name: f"`{name}` was never set.{phrases.suggestion(name, rank.namespace)}"
-        for name in names
-        if name not in rank.namespace
-    }
-    values = [rank.namespace[name] for name in names if name not in problems]
-    sends_gradients, has_nan = _gradient_bytes(values) <= _MOST_GRADIENT_BYTES, False
-    views = shared_data.views(values, lambda whole: False)
+    values = {}
+    problems = {}
+    for name in names:
+        if name in rank.namespace:
+            values[name] = rank.namespace[name]
+        else:
+            problems[name] = f"`{name}` was never set.{phrases.suggestion(name, rank.namespace)}"
+    sends_gradients = _gradient_bytes(values.values()) <= _MOST_GRADIENT_BYTES
+    views = shared_data.views(values.values(), lambda whole: False)
     fills: Fills = {}
 
     def stand_in(value: object) -> Reduced | None:
-        reduced = views.get(id(value)) or model_wrappers.reduce(value)
+        reduced = views.get(id(value)) or model_wrappers.reduce(value, registry.reduce)
         return reduced or tensors.reduce_unread(value, fills)
 
-    while True:
+    def new_pickler() -> Pickler:
+        fills.clear()
         pickler = _ResultPickler(rank, run)
         pickler.sends_gradients = sends_gradients
         pickler.stand_in = stand_in
-        fills.clear()
+        return pickler
+
+    # As in packing, the first pickle is a trial, which is the finished one if all goes well.
+    pickler = new_pickler()
+    is_as_tried = True
+    has_nan = False
+    for name, value in list(values.items()):
+        try:
+            _dump(pickler, {name: value})
+        except Exception as error:  # A __reduce__ may raise anything.
+            label = "result" if name == RETURN_VALUE else name
+            path, part = find_unpicklable.find(label, value, lambda: _ResultPickler(rank, run))
+            problems[name] = find_unpicklable.describe(path, part, error)
+            del values[name]
+            has_nan |= pickler.has_nan()
+            pickler = new_pickler()
+            is_as_tried = False
+    has_nan |= pickler.has_nan()
+    if has_nan or not is_as_tried:
+        pickler = new_pickler()
         if has_nan:
             pickler.refer()
-        for name in (name for name in names if name not in problems):
-            try:
-                pickler.dump(name)
-                pickler.dump(rank.namespace[name])
-            except Exception as error:  # A __reduce__ may raise anything.
-                root = "result" if name == RETURN_VALUE else name
-                found = find_unpicklable.find(
-                    root, rank.namespace[name], lambda: _ResultPickler(rank, run)
-                )
-                problems[name] = find_unpicklable.describe(*found, error)
-                break  # The pickler is spoiled by a failure, so begin again.
-        else:
-            if not has_nan and (has_nan := pickler.has_nan()):
-                continue
-            if with_identities and rank.objects:
-                pickled = pickler.memo.copy()
-                pickler.dump(IDENTITIES)
-                pickler.dump({key: own for key, own in rank.objects.items() if id(own) in pickled})
-            return PickleBuffers(pickler.buffers().segments, fills), problems
+        _dump(pickler, values)
+    if with_identities and rank.objects:
+        pickled = pickler.pickled_ids()
+        _dump(pickler, {IDENTITIES: {k: v for k, v in rank.objects.items() if id(v) in pickled}})
+    return PickleBuffers(pickler.buffers().segments, fills), problems
 
 
-def _gradient_bytes(values: list[Any]) -> int:
-    found = tracking.walk(values, _MOST_SEARCHED)
-    tensors = (own for own in found if kinds.is_a(type(own), "torch", "Tensor") and own.is_leaf)
-    return sum(own.grad.numel() * own.element_size() for own in tensors if own.grad is not None)
+def _dump(pickler: Pickler, values: Mapping[str, object]) -> None:
+    for name, value in values.items():
+        pickler.dump(name)
+        pickler.dump(value)
+
+
+def _gradient_bytes(values: Iterable[object]) -> int:
+    """If the search is cut short, the count is too low, and that only costs memory."""
+    leaves = (part for part in walk.objects(values) if kinds.is_tensor(part) and part.is_leaf)
+    return sum(leaf.grad.numel() * leaf.element_size() for leaf in leaves if leaf.grad is not None)
 
 
 def unpack(data: bytearray, notebook: UnpickleContext) -> tuple[dict[str, Any], dict[str, str]]:
-    """The values that load, and why one does not. Those packed after it are lost with it."""
+    """Give the values that load, and why one does not. Those packed after it are lost with it."""
     loaded: dict[str, Any] = {}
     name = "results"
     try:
@@ -170,6 +187,26 @@ def unpack(data: bytearray, notebook: UnpickleContext) -> tuple[dict[str, Any], 
         reason = f"{type(error).__name__}: {error}"
         return loaded, {name: f"`{name}` could not be loaded in the notebook: {reason}"}
     return loaded, {}
+
+
+def merge(values: dict[str, Any], copies: Mapping[int, Any], originals: Graph) -> dict[int, Any]:
+    """Change the notebook's objects in place, to the state of the copies that have come back.
+
+    Afterwards `values` hold the originals. The result is as for `editing.apply`.
+    """
+    edits = []
+    for key, copy in copies.items():
+        node = originals.nodes.get(key)
+        if not node or node.kind is Kind.HOLDER or kinds.is_code(copy):
+            continue
+        now = parts.read(copy)
+        has_content = node.kind is Kind.DATA
+        if not has_content and (node.kind is Kind.OPAQUE or now.derived is not None):
+            new, _ = fingerprints.of_pickle(now.derived or copy)
+            old, _ = fingerprints.of_pickle(parts.read(node.value).derived or node.value)
+            has_content = new != old
+        edits.append(Edit([], changes.whole(now, has_content=has_content), key, copy=copy))
+    return editing.apply(edits, lambda edit: originals.nodes[edit.key].value, [values])
 
 
 def pack_exceptions(chain: list[BaseException], rank: UnpickleContext, run: str) -> bytes:
@@ -185,7 +222,7 @@ def pack_exceptions(chain: list[BaseException], rank: UnpickleContext, run: str)
 def unpack_exception(
     data: bytes, explicit: list[bool], notebook: UnpickleContext
 ) -> BaseException | None:
-    """The last exception of a packed chain, linked to the earlier ones as it was."""
+    """Give the last exception of a packed chain, linked to the earlier ones as it was."""
     with suppress(BaseException):  # Many exception classes pickle but do not load.
         chain: list[BaseException] = next(notebook.unpack(PickleBuffers.within(bytearray(data))))
         for earlier, later, caused in zip(chain, chain[1:], explicit, strict=False):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from xla_magic.checks import batches, lost_writes, models, observations
-from xla_magic.integrations import optuna, rich, safetensors, tqdm
+from xla_magic.integrations import registry
+from xla_magic.integrations.bars import Bars
 from xla_magic.patches.patcher import Patcher
 from xla_magic.worker import calls, cell, context, notebook_code, user_modules
 from xla_magic.worker.context import RankContext
@@ -45,14 +46,18 @@ def install(patcher: Patcher) -> None:
         kind.install(patcher)
     for module in (calls, notebook_code, trainers):
         module.install(patcher)
-    safetensors.install(patcher)
-    for library in (tqdm, rich):
-        library.install(
-            patcher, lambda: hook.bars if (hook := context.hook(progress.Progress)) else None
-        )
+    for integration in registry.ALL:
+        integration.adapt(patcher, context.current)
+        integration.show_bars(patcher, _bars)
+
+
+def _bars() -> Bars | None:
+    hook = context.hook(progress.Progress)
+    return hook.bars if hook else None
 
 
 def install_monitor(patcher: Patcher) -> None:
     for check in _CHECKS:
         check.install(patcher)
-    optuna.install(patcher, context.current)
+    for integration in registry.ALL:
+        integration.watch(patcher, context.current)

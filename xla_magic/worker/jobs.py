@@ -135,7 +135,7 @@ class JobRunner:
         namespace.setdefault("get_ipython", cell.get_ipython)
         definitions = rank.unpickle_context.definitions.by_token
         known = set(definitions)
-        loaded = loading.Arrival(rank.unpickle_context).load(read_file(job.payload))
+        loaded = loading.Loader(rank.unpickle_context).load(read_file(job.payload))
         arrived, payload = loaded.variables, loaded.payload
         for text in loaded.warnings:
             rank.warn(text)

@@ -17,7 +17,7 @@ from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.state import packing
 from xla_magic.state.code.names import Names
-from xla_magic.state.loading import Arrival
+from xla_magic.state.loading import Loader
 from xla_magic.state.pack_request import PackRequest
 from xla_magic.state.payload import Payload
 from xla_magic.state.pickle.buffers import PickleBuffers
@@ -63,7 +63,7 @@ class _WorkerReducer:
 
 def _define_in_worker(data: bytes) -> Any:
     here = _worker_context()
-    value: Any = Arrival(here).load(PickleBuffers.within(bytearray(data))).payload.args[0]
+    value: Any = Loader(here).load(PickleBuffers.within(bytearray(data))).payload.args[0]
     here.namespace.setdefault(value.__qualname__, value)
     return value
 

@@ -17,7 +17,7 @@ from xla_magic.backends import compilation_cache, reads
 from xla_magic.backends.runtime import Scalar, Scalars
 from xla_magic.backends.torch_dist.runtime import TorchDistRuntime
 from xla_magic.backends.torch_tpu.kernel_guard import AUTOLOAD
-from xla_magic.integrations import accelerate, torch_parameters
+from xla_magic.integrations import registry
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Patcher
 from xla_magic.protocol.hosts import ProcessPlan
@@ -56,8 +56,8 @@ class TorchTpuRuntime(TorchDistRuntime):
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         super().__init__(services, patcher)
         self.scalars = TpuScalars()
-        torch_parameters.install(patcher)
-        accelerate.adapt_to_torch_tpu(patcher, services)
+        for integration in registry.ALL:
+            integration.adapt_to_torch_tpu(patcher, services)
         patcher.apply(catalog.TPU_RUNTIME, self._take_internals)
 
     def install_monitor(self) -> None:

@@ -16,8 +16,8 @@ from torch.utils.data import get_worker_info
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Patcher
 from xla_magic.state.edits import kinds, parts
+from xla_magic.state.edits.graph import Graph, Routes
 from xla_magic.state.edits.parts import Step
-from xla_magic.state.edits.tracking import Graph
 
 _MOST_SEARCHED = 1000
 _libraries: list[Any] = []
@@ -57,5 +57,5 @@ def _first_on_device(dataset: object) -> str:
     graph.add_roots({Step("variable", "dataset"): dataset}, _MOST_SEARCHED)
     for key, node in graph.nodes.items():
         if kinds.is_a(type(node.value), "torch", "Tensor") and node.value.is_xla:
-            return next(map(parts.describe, graph.routes().to(key)), "")
+            return next(map(parts.describe, Routes(graph).to(key)), "")
     return ""

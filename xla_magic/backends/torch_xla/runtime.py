@@ -31,7 +31,7 @@ from xla_magic.backends.torch_xla.gloo_world import GlooWorld
 from xla_magic.backends.torch_xla.graphs import GraphLog
 from xla_magic.backends.torch_xla.laziness import Laziness, PrecisionCheck
 from xla_magic.backends.torch_xla.scalars import XlaScalars
-from xla_magic.integrations import accelerate, lightning, torch_parameters, transformers
+from xla_magic.integrations import registry
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.hosts import ProcessPlan
@@ -59,11 +59,10 @@ class XlaRuntime(Runtime):
         patcher.wrap(catalog.XLA_SPAWN, self._spawn_here)
         patcher.apply(catalog.XLA_STORE, self._serve_store)
         self._laziness = Laziness(services)
-        torch_parameters.install(patcher)
         device_loader.install(patcher, services)
         fsdp.install(patcher)
         recomputation.install(patcher)
-        for integration in (accelerate, lightning, transformers):
+        for integration in registry.ALL:
             integration.adapt_to_xla(patcher, services)
 
     def install_monitor(self) -> None:
@@ -71,7 +70,6 @@ class XlaRuntime(Runtime):
         self.patcher.wrap(catalog.XLA_WAITS, self._wait)
         self._laziness.install(self.patcher)
         device_loader.warn_of_reuse(self.patcher, self.services)
-        lightning.warn_of_one_device(self.patcher, self.services)
 
     def open(self, plan: ProcessPlan) -> None:
         self.plan = plan

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from xla_magic.integrations import registry
+
 BUSY = r"Device or resource busy|Couldn't open (iommu group|device)|TPU is already in use"
 MESH = r"Mesh build failed"
 LOST_PEER = (
@@ -106,10 +108,6 @@ TABLE = (
         "dist.init_process_group('xla', init_method='xla://') first.",
     ),
     (
-        r"gather objects in TPU is not supported",
-        "Return the objects with --gather, or use xm.mesh_reduce('tag', value, list).",
-    ),
-    (
         r"Weights only load failed(?s:.*)mesh_reduce",
         "xm.mesh_reduce takes tensors and plain Python values. Convert NumPy's with .item().",
     ),
@@ -133,6 +131,7 @@ TABLE = (
         "xr.global_runtime_device_count() in the %%xla_spawn --spmd cell.",
     ),
     (r"^BdbQuit", "You quit the debugger. `c` would have let the rank go on."),
+    *registry.ADVICE,
 )
 _SIZE = r"([\d.]+[BKMGT])i?B?"
 _COMPILING = re.compile(rf"Ran out of memory in memory space (\w+)\. Used {_SIZE} of {_SIZE}")
@@ -149,19 +148,21 @@ def for_text(text: str) -> list[str]:
 
 
 def memory_summary(text: str) -> list[str]:
-    """Empty for any other error."""
-    if found := _COMPILING.search(text):
-        space = "the chip" if found[1] == "hbm" else f"the chip's {found[1]}"
-        needed, whole = _spelt(found[2]), _spelt(found[3])
-        first = f"Out of device memory: the graph needs {needed}, and {space} has {whole}."
-    elif found := _RUNNING.search(text):
-        needed, free = _spelt(found[1]), _spelt(found[2])
-        first = f"Out of device memory: {needed} more is needed, and {free} is free."
+    """Sum up XLA's report of too little memory. For any other error, give no lines."""
+    if match := _COMPILING.search(text):
+        space = "the chip" if match[1] == "hbm" else f"the chip's {match[1]}"
+        reason = f"the graph needs {_spelt(match[2])}, and {space} has {_spelt(match[3])}"
+    elif match := _RUNNING.search(text):
+        reason = f"{_spelt(match[1])} more is needed, and {_spelt(match[2])} is free"
     else:
         return []
-    largest = [f"{shape} ({_spelt(size)})" for size, shape in _TENSOR.findall(text)[:3]]
-    return [first, *[f"The largest tensors: {', '.join(largest)}."] * bool(largest)]
+    lines = [f"Out of device memory: {reason}."]
+    if largest := [f"{shape} ({_spelt(size)})" for size, shape in _TENSOR.findall(text)[:3]]:
+        lines.append(f"The largest tensors: {', '.join(largest)}.")
+    return lines
 
 
 def _spelt(size: str) -> str:
-    return f"{size[:-1]} {size[-1]}{'iB' * (size[-1] != 'B')}"
+    """Turn XLA's `1.5G` into `1.5 GiB`."""
+    unit = "B" if size[-1] == "B" else f"{size[-1]}iB"
+    return f"{size[:-1]} {unit}"

@@ -28,8 +28,9 @@ class CellModule:
 
     @property
     def last_expression(self) -> int | None:
-        """Where it starts in the source, unless there is none or a semicolon hides its value."""
-        last, lines = self.tree.body[-1], self.source.encode().split(b"\n")
+        """Its place in the source. It has none if a semicolon hides its value."""
+        last = self.tree.body[-1]
+        lines = self.source.encode().split(b"\n")
         after = lines[(last.end_lineno or 1) - 1][last.end_col_offset :]
         if not isinstance(last, ast.Expr) or after.lstrip().startswith(b";"):
             return None
@@ -58,20 +59,20 @@ def generate(body: str, flags: int = 0) -> CellModule:
 
 
 def leading_environment(tree: ast.Module) -> dict[str, str]:
-    """The variables that a script sets among its imports, meant to be in force for them."""
-    found = {}
+    """Give the environment variables that a cell sets among its imports, and so for them."""
+    variables = {}
     for statement in tree.body:
         match statement:
             case ast.Assign(
                 [ast.Subscript(ast.Attribute(ast.Name("os"), "environ"), ast.Constant(str(key)))],
                 ast.Constant(str(value)),
             ):
-                found[key] = value
+                variables[key] = value
             case ast.Import() | ast.ImportFrom() | ast.Expr(ast.Constant()):
                 continue
             case _:
                 break
-    return found
+    return variables
 
 
 def to_python(text: str) -> str:
@@ -99,7 +100,7 @@ def _describe(error: SyntaxError, source: str) -> str:
 
 
 def sources_defining(definitions: Iterable[object]) -> dict[str, Source]:
-    """The cells that define these functions and classes, by file name."""
+    """Give the cells that define these functions and classes, by file name."""
     cells = [name for name, entry in list(linecache.cache.items()) if _is_cell(name, entry)]
     files = set()
     for definition in definitions:

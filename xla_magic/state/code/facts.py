@@ -1,67 +1,164 @@
-"""The global names that compiled code uses."""
+"""The one set of facts about a piece of the user's code: what it reads, sets, imports and says.
+
+They come from compiled code, so they exist for any function, with or without its source. They do
+not say in which order things happen. For that, `names` follows the flow of a cell.
+"""
 
 from __future__ import annotations
 
+import ast
 import dis
 import functools
+import linecache
 import re
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from types import CodeType
+from typing import Any
 
+from xla_magic.diagnostics import suppress
+from xla_magic.state.code.cell_module import to_python
+
+SHELL_EXPANSION = re.compile(r"\$(\w+)|\{([^{}]+)\}")
+"""In a shell command or a magic, IPython fills in `$name` and `{expression}`."""
 _READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL")
-EXPANDED = re.compile(r"\$(\w+)|\{([^{}]+)\}")
 
 
-@dataclass(frozen=True)
-class CodeNames:
-    reads: frozenset[str]
-    writes: frozenset[str]
-    attributes: frozenset[str]
-    imports: frozenset[str]
+@dataclass
+class Facts:
+    """The functions of this module cache them, so change only those that you have made."""
+
+    reads: set[str] = field(default_factory=set)
+    """The globals that it may read."""
+    writes: set[str] = field(default_factory=set)
+    """The globals that its functions may set."""
+    names: set[str] = field(default_factory=set)
+    """The names of all the globals and attributes in it."""
+    stored: set[str] = field(default_factory=set)
+    """The attributes that it assigns, other than those of `self`."""
+    strings: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
+    """The modules as they are written, with no dots in front."""
+    has_definitions: bool = False
+
+    def add(self, other: Facts) -> None:
+        for name, fact in vars(other).items():
+            vars(self)[name] |= fact
 
 
 @functools.lru_cache(maxsize=1024)
-def names_in_code(outermost: CodeType) -> CodeNames:
-    """Nested functions and classes are included."""
-    reads, writes, attributes, imports = (set[str]() for _ in range(4))
-    waiting = [outermost]
-    while waiting:
-        code, own = waiting.pop(), set[str]()
-        for step in dis.get_instructions(code):
-            if step.opname in _READS:
-                own.add(step.argval)
-            elif step.opname == "STORE_GLOBAL":
-                writes.add(step.argval)
-            elif step.opname == "IMPORT_NAME":
-                imports.add(step.argval)
-        reads.update(own, named_in_strings(code.co_consts, own, code.co_names))
-        if "get_ipython" in own:
-            reads.update(_in_shell_escapes(code))
-        attributes.update(code.co_names)
-        waiting += inner_code(code)
-    return CodeNames(*map(frozenset, (reads, writes, attributes, imports)))
+def of_code(outermost: CodeType) -> Facts:
+    """Give the facts of compiled code, and of all functions and classes within it."""
+    facts = Facts()
+    for code in all_code(outermost):
+        strings = set(_strings(code.co_consts))
+        reads = {name for operation in _READS for name in _named_by(operation, code)}
+        facts.reads.update(reads, named_in_strings(code.co_consts, reads, code.co_names))
+        if "get_ipython" in reads:
+            facts.reads |= _in_shell_escapes(code)
+        facts.writes.update(_named_by("STORE_GLOBAL", code))
+        facts.names.update(code.co_names)
+        facts.strings |= strings
+        facts.imports.update(_named_by("IMPORT_NAME", code))
+        if code.co_varnames[:1] not in (("self",), ("ctx",)):
+            facts.stored.update(_named_by("STORE_ATTR", code))
+            if "setattr" in code.co_names:
+                facts.stored |= strings
+        is_comprehension = code.co_name.endswith(("comp>", "expr>"))
+        facts.has_definitions |= code is not outermost and not is_comprehension
+    return facts
 
 
-def _in_shell_escapes(code: CodeType) -> set[str]:
-    """IPython expands `$name` and `{expression}` only if it finds every name in the command."""
-    texts = [constant for constant in code.co_consts if isinstance(constant, str)]
-    found = [part for text in texts for pair in EXPANDED.findall(text) for part in pair]
-    names = {name for part in found for name in re.findall(r"(?<![\w.])[^\W\d]\w*", part)}
-    return names - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+@functools.cache
+def of_text(text: str | bytes) -> Facts:
+    """Give the facts of a cell or a module. What is not valid Python has none."""
+    facts = Facts()
+    with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        facts.add(of_code(compiled(text)))
+    is_magic = facts.names & {"run_cell_magic", "run_line_magic"}
+    if is_magic and "xla_spawn" not in facts.strings:  # The body of %%time is a string here.
+        for body in [string for string in facts.strings if len(string) < len(text)]:
+            with suppress(SyntaxError, ValueError):
+                facts.add(of_text(to_python(body)))
+    return facts
+
+
+def cell_texts(namespace: Mapping[str, Any]) -> list[str]:
+    """Give the cells that have run, or the script if this is no notebook."""
+    return namespace.get("_ih") or ["".join(linecache.getlines(namespace.get("__file__") or ""))]
+
+
+def compiled(source: str | bytes | ast.Module, flags: int = 0) -> CodeType:
+    """Compile it as IPython would, but in silence: Python has already shown its warnings."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        code: CodeType = compile(source, "", "exec", flags, dont_inherit=True)
+    return code
+
+
+def parsed(source: str | bytes) -> ast.Module:
+    """Parse it in silence too."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)
 
 
 def inner_code(code: CodeType) -> list[CodeType]:
     return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
 
+def all_code(outermost: CodeType) -> list[CodeType]:
+    """List this code and that of all functions and classes within it."""
+    codes = [outermost]
+    for code in codes:
+        codes.extend(inner_code(code))
+    return codes
+
+
 def named_in_strings(
     constants: Iterable[object], reads: Collection[str], attributes: Collection[str]
 ) -> Iterator[str]:
-    """As in `'resume' in globals()`, and in pandas' `df.query('a > @limit')`."""
+    """Find the variables in `'resume' in globals()`, and in pandas' `df.query('a > @limit')`."""
     may_query = "query" in attributes or "eval" in attributes
     for text in (constant for constant in constants if isinstance(constant, str)):
         if "globals" in reads and text.isidentifier() and text not in ("In", "Out", "_"):
             yield text
         if may_query:
             yield from re.findall(r"(?<!\w)@([^\W\d]\w*)", text)
+
+
+def _in_shell_escapes(code: CodeType) -> set[str]:
+    """IPython expands `$name` and `{expression}` only if it finds every name in the command."""
+    names = set()
+    for text in _strings(code.co_consts):
+        for plain, braced in SHELL_EXPANSION.findall(text):
+            names.update(re.findall(r"(?<![\w.])[^\W\d]\w*", plain or braced))
+    return names - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+
+
+def _strings(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, tuple | frozenset):
+            yield from _strings(constant)
+
+
+def _named_by(operation: str, code: CodeType) -> Iterator[str]:
+    """Give the names that one kind of instruction uses. `dis` takes a hundred times as long."""
+    if operation not in dis.opmap:
+        return
+    operations = code.co_code[::2]
+    arguments = code.co_code[1::2]
+    place = operations.find(dis.opmap[operation])
+    while place >= 0:
+        index = arguments[place]
+        if place and operations[place - 1] == dis.EXTENDED_ARG:
+            index += arguments[place - 1] << 8
+        if operation == "LOAD_GLOBAL" and sys.version_info >= (3, 11):
+            index >>= 1  # The lowest bit is a flag.
+        yield code.co_names[index]
+        place = operations.find(dis.opmap[operation], place + 1)

@@ -14,23 +14,25 @@ import ast
 import contextlib
 import inspect
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
+from xla_magic.state.code import facts
 from xla_magic.state.code.cell_module import to_python
-from xla_magic.state.code.facts import EXPANDED, inner_code, named_in_strings, names_in_code
 
 _DYNAMIC = {"exec", "eval", "globals", "locals", "vars", "get_ipython"}
 _MAGICS_THAT_RUN_CODE = {"time", "timeit", "prun", "capture"}
+_MAGICS_FLAGS = re.compile(r"^(\s*(-[nrp]\s*\d+|-\w+)\s)+")
 _Steps = Iterator[ast.AST | None]
 """A visit gives the nodes within it, and goes on once each has been visited."""
 
 
 @dataclass(frozen=True)
 class NameSet:
+    """A set of names as the bits of an integer. `places` has the position of each name's bit."""
+
     bits: int = 0
     places: Mapping[str, int] = field(default_factory=dict)
 
@@ -61,7 +63,7 @@ class Names:
 
 
 def analyse(source: str | bytes) -> Names:
-    """Raises SyntaxError or ValueError for what is not Python."""
+    """Find the names of a cell. Raise SyntaxError or ValueError if it is not Python."""
     flow = _Flow()
     tree = flow.parse(source)
     flow.walk(tree.body)
@@ -81,9 +83,11 @@ def analyse(source: str | bytes) -> Names:
             names.imports.update(f"{node.module}.{alias.name}" for alias in node.names)
             names.imports.add(node.module)
     used = {*names.reads, *names.deferred}
-    names.reads |= dict.fromkeys(named_in_strings(constants, used, names.attributes), NameSet())
+    names.reads |= dict.fromkeys(
+        facts.named_in_strings(constants, used, names.attributes), NameSet()
+    )
     if used & {"locals", "vars", "dir"}:
-        names.asked_for = set(named_in_strings(constants, ["globals"], ()))
+        names.asked_for = set(facts.named_in_strings(constants, ["globals"], ()))
     names.dynamic |= bool(_DYNAMIC & (names.reads.keys() | names.deferred))
     return names
 
@@ -104,15 +108,14 @@ class _Flow:
         self._read_by_functions: set[str] = set()
         self._code: dict[tuple[str, int], list[CodeType]] = {}
         self._local = 0
+        """The names that the class bodies and comprehensions around this point have set."""
         self._class: set[str] | None = None
+        """Within such a scope, what the functions that it defines read."""
 
     def parse(self, source: str | bytes) -> ast.Module:
-        """Also compiles it, so that the compiler works out the scopes inside functions."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(source)
-            flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-            waiting = inner_code(compile(source, "", "exec", flags, dont_inherit=True))
+        """Parse it, and compile it too, so that the compiler works out the functions' scopes."""
+        tree = facts.parsed(source)
+        waiting = facts.inner_code(facts.compiled(source))
         self._code = {}
         while waiting:
             code = waiting.pop()
@@ -120,7 +123,7 @@ class _Flow:
             if is_named and code.co_flags & inspect.CO_OPTIMIZED:
                 self._code.setdefault((code.co_name, code.co_firstlineno), []).append(code)
             else:  # A class body, a comprehension, or the scope of type parameters.
-                waiting += inner_code(code)
+                waiting += facts.inner_code(code)
         return tree
 
     def walk(self, nodes: Iterable[ast.AST]) -> None:
@@ -159,7 +162,8 @@ class _Flow:
 
     def branches(self, *paths: Iterable[ast.AST | None]) -> _Steps:
         """Exactly one of these runs, so only what all of them set is sure afterwards."""
-        start, common = self.sure, -1
+        start = self.sure
+        common = -1  # All bits are set.
         for path in paths:
             self.sure = start
             yield from path
@@ -217,7 +221,8 @@ class _Flow:
         start = self.sure
         handlers = ([handler] for handler in node.handlers)
         yield from self.branches([*node.body, *node.orelse], *handlers)
-        after, self.sure = self.sure, start
+        after = self.sure
+        self.sure = start
         yield from node.finalbody
         self.sure |= after
 
@@ -279,11 +284,11 @@ class _Flow:
                 texts = [str(part.value) for part in arguments if isinstance(part, ast.Constant)]
                 runs_code = method.endswith("_magic") and _MAGICS_THAT_RUN_CODE & set(texts[:1])
                 for text in texts:
-                    for plain, braced in EXPANDED.findall(text):
+                    for plain, braced in facts.SHELL_EXPANSION.findall(text):
                         yield from self._embedded(plain or braced)
-                for text in texts[1:] if runs_code else ():
-                    code = re.sub(r"^(\s*(-[nrp]\s*\d+|-\w+)\s)+", "", text).strip()
-                    yield from self._embedded(code)
+                if runs_code:
+                    for text in texts[1:]:
+                        yield from self._embedded(_MAGICS_FLAGS.sub("", text).strip())
 
     def _embedded(self, text: str) -> _Steps:
         outer = self._code
@@ -298,7 +303,7 @@ class _Flow:
         return 1 << self.places.setdefault(name, len(self.places))
 
     def _note_read(self, name: str, sure: int) -> bool:
-        """Says whether the name may be needed."""
+        """Note a read, and say whether the notebook's value may be needed for it."""
         if sure & self._bit(name):
             return False
         self.reads[name] = self.reads.get(name, sure) & sure
@@ -319,7 +324,7 @@ class _Flow:
 
     def _body_reads(self, name: str, line: int) -> set[str]:
         reads: set[str] = set()
-        for used in map(names_in_code, self._code.pop((name, line), ())):
+        for used in map(facts.of_code, self._code.pop((name, line), ())):
             reads |= used.reads
             self.names.binds |= used.writes
         self.names.deferred |= reads
@@ -327,7 +332,7 @@ class _Flow:
 
     @contextlib.contextmanager
     def _inner_scope(self) -> Iterator[set[str]]:
-        """A class body or a comprehension, whose names are not the module's."""
+        """Enter a class body or a comprehension, whose names are not the module's."""
         outer = self._local, self._class
         self._class = set()
         yield self._class

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import operator
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xla_magic.diagnostics import suppress
@@ -13,55 +13,75 @@ from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.parts import Parts, Step
 
 EVERYTHING = Step("item", ...)
-"""Among the places that were written to: all of the items, or all of the data."""
+"""This step stands for all of a container's items, or all of a tensor's data."""
 _ABSENT = object()
 
 
 @dataclass
 class Change:
+    """Side files store these, so a field keeps its name and a new one needs a plain default."""
+
     attributes: dict[str, Any] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)
     is_whole: bool = False
-    """Whether attributes that are not listed go."""
+    """Whether to delete the attributes that are not listed."""
     entries: dict[Any, Any] = field(default_factory=dict)
+    """The new items, by their keys or indices."""
     removed: list[Any] = field(default_factory=list)
     order: list[Any] = field(default_factory=list)
     appended: list[Any] = field(default_factory=list)
+    members: list[Any] = field(default_factory=list)
+    """A list or a set gets each of these, unless it has it already."""
     items: dict[Any, Any] | list[Any] | None = None
-    """All of them, in place of those that are there."""
+    """These replace all of the items."""
     has_content: bool = False
     """Whether the data or the hidden state differ, so that a copy of the object is needed."""
     is_recast: bool = False
-    """Whether that has another shape or type of element."""
+    """Whether the data have another shape or type of element."""
 
     def __bool__(self) -> bool:
         return self.items is not None or any(vars(self).values())
 
+    def steps(self) -> list[Step]:
+        """List the parts that the change writes to. Appending to a list overwrites none."""
+        steps = [Step("attribute", name) for name in (*self.attributes, *self.deleted)]
+        steps += [Step("item", key) for key in (*self.entries, *self.removed)]
+        steps += [Step("member", member) for member in self.members]
+        if self.items is not None or self.has_content:
+            steps.append(EVERYTHING)
+        return steps
+
     def without(self, is_unfit: Callable[[object], bool]) -> tuple[Change, list[Step]]:
-        """Leaves out some of the new parts, and says where they were."""
-        steps = [Step("attribute", n) for n, part in self.attributes.items() if is_unfit(part)]
-        steps += [Step("item", entry[0]) for entry in self.entries.items() if is_unfit(entry)]
-        rest = Change(**vars(self))
-        rest.attributes = {
-            n: p for n, p in self.attributes.items() if ("attribute", n) not in steps
-        }
-        keys = {id(key) for how, key in steps if how == "item"}
-        rest.entries = {key: part for key, part in self.entries.items() if id(key) not in keys}
-        rest.is_whole &= not steps
-        if is_unfit([self.items, self.appended, self.order, self.removed]):
-            rest.items, rest.appended, rest.order, rest.removed = None, [], [], []
-            steps.append(Step("nth value", 0))
-        return rest, steps
+        """Give the change without the new parts that are unfit, and the steps to those."""
+        rest = replace(self, attributes={}, entries={})
+        left_out = []
+        for name, part in self.attributes.items():
+            if is_unfit(part):
+                left_out.append(Step("attribute", name))
+            else:
+                rest.attributes[name] = part
+        for key, part in self.entries.items():
+            if is_unfit((key, part)):
+                left_out.append(Step("item", key))
+            else:
+                rest.entries[key] = part
+        if left_out:
+            rest.is_whole = False
+        if is_unfit([self.items, self.appended, self.members, self.order, self.removed]):
+            rest = replace(rest, items=None, appended=[], members=[], order=[], removed=[])
+            left_out.append(EVERYTHING)
+        return rest, left_out
 
 
 def whole(now: Parts, *, has_content: bool = False) -> Change:
+    """Give the change that leads to this state from any other."""
     attributes = {n: part for n, part in now.attributes.items() if n not in parts.READ_ONLY}
     items = None if now.items is None else now.items.copy()
     return Change(attributes, is_whole=True, items=items, has_content=has_content, is_recast=True)
 
 
 def between(old: Parts, new: Parts, written: Collection[Step] = ()) -> Change:
-    """A place in `written` counts as changed even if it holds what it held."""
+    """Give the change from one state to another. A written part counts even if it is the same."""
     names = {key for how, key in written if how == "attribute"}
     keys = {key for how, key in written if how == "item"}
     change = Change(_newer(old.attributes, new.attributes, names))
@@ -73,8 +93,8 @@ def between(old: Parts, new: Parts, written: Collection[Step] = ()) -> Change:
     elif isinstance(old.items, dict) and isinstance(new.items, dict):
         change.entries = _newer(old.items, new.items, keys)
         change.removed = [key for key in (*old.items, *keys) if key not in new.items]
-        expected = [key for key in old.items | new.items if key in new.items]
-        change.order = list(new.items) if expected != list(new.items) else []
+        if [key for key in old.items | new.items if key in new.items] != list(new.items):
+            change.order = list(new.items)
     elif isinstance(old.items, list) and isinstance(new.items, list):
         size = len(old.items)
         if len(new.items) == size:
@@ -92,22 +112,41 @@ def _newer(old: dict[Any, Any], new: dict[Any, Any], written: Collection[object]
 
 
 def fits(change: Change, target: Any) -> bool:
-    """Whether the target is the sort of container that the change is for."""
+    """Say whether the target is the sort of container that the change is for."""
     if isinstance(change.items, list) or change.appended:
         return isinstance(target, list | collections.deque)
-    is_keyed = change.items is not None or change.removed or change.order
-    return isinstance(target, dict | set if is_keyed else kinds.CONTAINERS) or not (
-        is_keyed or change.entries
-    )
+    if change.items is not None or change.order:
+        return isinstance(target, dict | set)
+    if change.entries or change.removed or change.members:
+        return isinstance(target, kinds.CONTAINERS)
+    return True
 
 
 def apply(change: Change, target: Any) -> None:
-    """All but the content, which `fill` gives."""
-    is_tensor = kinds.is_a(type(target), "torch", "Tensor")
-    gone = (
-        parts.read(target).attributes.keys() - change.attributes.keys() if change.is_whole else ()
-    )
-    for name in {*change.deleted, *gone} - {*parts.READ_ONLY, "grad" if is_tensor else ""}:
+    """Make the change, all but its content. That is left to `fill`."""
+    _apply_to_attributes(change, target)
+    if change.items is not None:
+        parts.set_items(target, change.items)
+    for key in change.removed:
+        parts.delete_item(target, key)
+    for key, value in change.entries.items():
+        parts.set_item(target, key, value)
+    for member in change.members:
+        parts.add_member(target, member)
+    if change.appended:
+        parts.extend(target, change.appended)
+    if change.order and isinstance(items := parts.read(target).items, dict):
+        parts.set_items(target, {key: items[key] for key in change.order if key in items} | items)
+
+
+def _apply_to_attributes(change: Change, target: Any) -> None:
+    is_tensor = kinds.is_tensor(target)
+    deleted = set(change.deleted)
+    if change.is_whole:
+        deleted |= parts.read(target).attributes.keys() - change.attributes.keys()
+    if is_tensor:
+        deleted.discard("grad")
+    for name in deleted.difference(parts.READ_ONLY):
         parts.delete_attribute(target, name)
     for name, value in change.attributes.items():
         if not is_tensor:
@@ -116,24 +155,14 @@ def apply(change: Change, target: Any) -> None:
         with suppress(RuntimeError, TypeError):  # A tensor that is no leaf refuses some of them.
             is_gradient = name == "grad" and value is not None
             parts.set_attribute(target, name, value.to(target) if is_gradient else value)
-    if change.items is not None:
-        parts.set_items(target, change.items)
-    for key in change.removed:
-        parts.delete_item(target, key)
-    for key, value in change.entries.items():
-        parts.set_item(target, key, value)
-    if change.appended:
-        parts.extend(target, change.appended)
-    if change.order and isinstance(items := parts.read(target).items, dict):
-        parts.set_items(target, {key: items[key] for key in change.order if key in items} | items)
 
 
 def fill(target: Any, copy: Any, *, is_recast: bool) -> bool:
-    """Give a tensor or an array the data of another. Says no where that cannot be done."""
+    """Give a tensor or an array the data of its copy, and say whether that could be done."""
     if kinds.of(target) is not kinds.Kind.DATA or kinds.of(copy) is not kinds.Kind.DATA:
         return False
     with suppress(RuntimeError, ValueError, TypeError):
-        if not kinds.is_a(type(target), "torch", "Tensor"):
+        if not kinds.is_tensor(target):
             if (target.shape, target.dtype) != (copy.shape, copy.dtype):
                 return False
             target[...] = copy

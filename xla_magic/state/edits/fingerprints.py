@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import Any
 
 from xla_magic import diagnostics, system
@@ -17,12 +18,11 @@ from xla_magic.state.pickle.pickler import Pickler
 
 _PIECE_BYTES = 16 << 20
 _SAMPLE_BYTES = 64
-UNPICKLABLE = b"unpicklable"
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    layout: tuple[object, ...] = ()
+    layout: tuple[Any, ...] = ()
     """The shape and the type of the elements."""
     version: int = 0
     """torch's count of writes. Loading the same weights again changes only this."""
@@ -32,39 +32,40 @@ class Fingerprint:
 
 
 def of_data(values: Sequence[Any], *, reads: bool = True) -> list[Fingerprint]:
-    """Of tensors and arrays. Without `reads`, the data's address stands for the data."""
-    heads = [_head(value) for value in values]
+    """Take the fingerprints of tensors and arrays.
+
+    Without `reads`, the data's address stands for the data. With it, all values are hashed
+    together, so that the threads have work even if one value is much the largest.
+    """
     if not reads:
-        return [
-            replace(head, digests=(str(_address(value)).encode(),))
-            for head, value in zip(heads, values, strict=True)
-        ]
-    pieces = [
-        [whole[start : start + _PIECE_BYTES] for start in range(0, len(whole), _PIECE_BYTES)]
-        for whole in map(memory, values)
+        return [replace(_head(value), digests=(b"%d" % _address(value),)) for value in values]
+    pieces_by_value = [
+        [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
+        for data in map(memory, values)
     ]
-    digests = iter(_digests([piece for own in pieces for piece in own]))
-    return [
-        replace(
-            head,
-            digests=tuple(next(digests) for _ in own),
-            sample=bytes(own[0][:_SAMPLE_BYTES]) if own and _is_trainable(value) else b"",
-        )
-        for head, own, value in zip(heads, pieces, values, strict=True)
-    ]
+    digests = iter(_digests([piece for pieces in pieces_by_value for piece in pieces]))
+    prints = []
+    for value, pieces in zip(values, pieces_by_value, strict=True):
+        sample = bytes(pieces[0][:_SAMPLE_BYTES]) if pieces and _is_trainable(value) else b""
+        its_digests = tuple(next(digests) for _ in pieces)
+        prints.append(replace(_head(value), digests=its_digests, sample=sample))
+    return prints
 
 
 def of_pickle(value: object, *, is_passive: bool = False) -> tuple[Fingerprint, list[object]]:
-    """Also gives the models and definitions within, which count by identity alone.
+    """Take the fingerprint of an object's pickle, and list the models and definitions within it.
 
-    A passive look runs none of the user's own pickling methods.
+    Those count by their identity alone, since they are followed by themselves. A passive look runs
+    none of the user's own pickling methods.
     """
     pickler = _DigestPickler(is_passive)
     try:
         pickler.dump(value)
-    except Exception as error:  # A __reduce__ may raise anything. Then no change can be seen.
+    except Exception as error:  # A __reduce__ may raise anything.
+        # The print differs from that of any state which could be sent. So an object that was sent
+        # counts as changed, and the launch warns that the change cannot be pickled.
         diagnostics.note_error(error)
-        return Fingerprint(digests=(UNPICKLABLE,)), []
+        return Fingerprint(digests=(b"unpicklable",)), []
     return Fingerprint(digests=tuple(_digests(pickler.buffers().segments))), pickler.within
 
 
@@ -86,16 +87,12 @@ def _digests(pieces: Sequence[memoryview]) -> list[bytes]:
         return list(pool.map(xxh3_128_digest, pieces))
 
 
-def _is_tensor(value: object) -> bool:
-    return kinds.is_a(type(value), "torch", "Tensor")
-
-
 def _is_trainable(value: Any) -> bool:
-    return _is_tensor(value) and bool(value.requires_grad and value.is_contiguous())
+    return kinds.is_tensor(value) and bool(value.requires_grad and value.is_contiguous())
 
 
 def _head(value: Any) -> Fingerprint:
-    if not _is_tensor(value):
+    if not kinds.is_tensor(value):
         return Fingerprint((value.shape, value.dtype))
     with suppress(RuntimeError, ValueError):  # A lazy parameter has no shape.
         version = 0 if value.is_inference() else value._version
@@ -104,13 +101,13 @@ def _head(value: Any) -> Fingerprint:
 
 
 def _address(value: Any) -> int:
-    if not _is_tensor(value):
+    if not kinds.is_tensor(value):
         return int(value.ctypes.data)
     return int(value.data_ptr()) if _is_readable(value) else 0
 
 
 def _is_readable(tensor: Any) -> bool:
-    """On a device, only torch can write to it, and that shows in its version."""
+    """Say whether its memory can be read here. If not, its version shows each write."""
     torch = sys.modules["torch"]
     if torch.nn.parameter.is_lazy(tensor) or not tensor.is_cpu or tensor.is_nested:
         return False
@@ -120,7 +117,7 @@ def _is_readable(tensor: Any) -> bool:
 
 def memory(value: Any) -> memoryview:
     """Give the bytes of an array, or of a tensor that is on the host."""
-    if not _is_tensor(value):
+    if not kinds.is_tensor(value):
         if not (value.flags.c_contiguous or value.flags.f_contiguous):
             value = value.copy()
     elif not _is_readable(value):
@@ -143,10 +140,10 @@ class _DigestPickler(Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        is_definition = issubclass(kind, type) or kind is type(memory)
+        is_definition = issubclass(kind, type) or kind is FunctionType
         if (
             (is_definition and kinds.of(value) is kinds.Kind.PLAIN)
-            or kinds.is_a(kind, "torch.nn", "Module")
+            or kinds.is_model(value)
             or kinds.is_a(kind, "torch.nn", "Parameter")
             or kinds.is_a(kind, "torch.optim", "Optimizer")
         ):

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from xla_magic import origins
+from xla_magic.integrations import registry
+from xla_magic.integrations.integration import is_a as is_a
 from xla_magic.state import process_state
 from xla_magic.state.pickle import definitions
 
@@ -33,6 +35,7 @@ class Kind(enum.Enum):
 
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...), range})
+"""An atom is a value that holds no other object."""
 CONTAINERS = (dict, list, set, collections.deque)
 _HOLDERS = (
     tuple,
@@ -74,25 +77,46 @@ def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
 
 
 def of(value: Any) -> Kind:
-    kind = type(value)
-    if kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, value))):
-        return Kind.VALUE
-    if kind is dict or kind is list:
+    cls = type(value)
+    if cls is dict or cls is list:
         return Kind.PLAIN
-    if kind is types.FunctionType or issubclass(kind, type):
-        return Kind.PLAIN if origins.is_users_definition(value) else Kind.VALUE
-    found = _of_class(kind)
-    if found is Kind.DATA and getattr(value.dtype, "hasobject", False):
-        return Kind.OPAQUE
-    may_be_own = found is Kind.OPAQUE or (found is Kind.PLAIN and not _holds_data(kind))
-    if may_be_own and process_state.is_process_own(value):
+    if is_plain_key(value):
         return Kind.VALUE
-    return found
+    if cls is types.FunctionType or issubclass(cls, type):
+        return Kind.PLAIN if origins.is_users_definition(value) else Kind.VALUE
+    kind = _of_class(cls)
+    if kind is Kind.DATA and getattr(value.dtype, "hasobject", False):
+        return Kind.OPAQUE
+    may_be_singleton = kind is Kind.OPAQUE or (kind is Kind.PLAIN and not _holds_data(cls))
+    if may_be_singleton and process_state.is_singleton(value):
+        return Kind.VALUE
+    return kind
 
 
-def is_a(kind: type, module: str, name: str) -> bool:
-    base = getattr(sys.modules.get(module), name, None)
-    return isinstance(base, type) and issubclass(kind, base)
+def can_change(value: object) -> bool:
+    return of(value) is not Kind.VALUE
+
+
+def is_plain_key(value: Any) -> bool:
+    """Say whether it is an atom or a tuple of atoms, which means the same in every process."""
+    return type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value)))
+
+
+def is_code(value: object) -> bool:
+    """Say whether it is a class, a function or a module."""
+    return issubclass(type(value), type | types.FunctionType | types.ModuleType)
+
+
+def is_tensor(value: object) -> bool:
+    return is_a(type(value), "torch", "Tensor")
+
+
+def is_model(value: object) -> bool:
+    return is_a(type(value), "torch.nn", "Module")
+
+
+def is_on_device(value: Any) -> bool:
+    return is_tensor(value) and not (value.is_cpu or value.is_meta)
 
 
 @per_class
@@ -126,7 +150,7 @@ def _holds_data(kind: type) -> bool:
 
 
 def _is_plain(kind: type) -> bool:
-    if str(kind.__module__).startswith("pandas."):  # Its attributes include caches of each other.
+    if str(kind.__module__).partition(".")[0] in registry.OPAQUE_PACKAGES:
         return False
     written_in_python = [base for base in kind.__mro__ if base not in _PLAIN_BASES]
     if not all(map(_has_no_native_state, written_in_python)):
@@ -141,12 +165,12 @@ def _has_no_native_state(base: type) -> bool:
         return True
     is_heap_type = base.__flags__ & 1 << 9
     return bool(is_heap_type) and not any(
-        (type(own) is types.BuiltinFunctionType and name == "__new__")
-        or (type(own) in _NATIVE_METHODS and own.__objclass__ is base)
-        for name, own in vars(base).items()
+        (type(member) is types.BuiltinFunctionType and name == "__new__")
+        or (type(member) in _NATIVE_METHODS and member.__objclass__ is base)
+        for name, member in vars(base).items()
     )
 
 
 def vars_of_class(kind: type, name: str) -> Any:
-    """A class's attribute as it is stored, so that no descriptor or metaclass runs."""
+    """Give a class's attribute as it is stored, so that no descriptor or metaclass runs."""
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import operator
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -37,13 +38,22 @@ _BOOKKEEPING = frozenset(
         "__warningregistry__",
     ]
 )
-"""Of classes and modules: what Python keeps there for itself."""
+"""Python keeps these in classes and modules for itself."""
+_LAYER_TABLES = ("_modules", "_parameters", "_buffers")
+"""A torch model holds `model.head` as `model._modules["head"]`."""
+
+_NO_DICTIONARY: Mapping[str, Any] = types.MappingProxyType({})
 
 
 class Step(NamedTuple):
-    """From an object to one of its parts. A key that is no atom is named by its position."""
+    """Leads from an object to one of its parts.
 
-    how: Literal["variable", "module", "attribute", "item", "nth key", "nth value"]
+    The first three kinds begin a route. A key that is no atom is named by its position.
+    """
+
+    how: Literal[
+        "variable", "module", "counterpart", "attribute", "item", "member", "nth key", "nth value"
+    ]
     key: Any
 
 
@@ -52,36 +62,50 @@ Route = tuple[Step, ...]
 
 @dataclass(slots=True)
 class Parts:
-    """A shallow copy. The members of a set are the keys of `items`."""
+    """What an object holds directly. The members of a set are the keys of `items`."""
 
     attributes: dict[str, Any] = field(default_factory=dict)
     items: dict[Any, Any] | list[Any] | None = None
     derived: dict[str, Any] | None = None
     """What its `__getstate__` gives besides its attributes."""
 
+    def flat_items(self) -> list[Any]:
+        """List the items. A dictionary's keys and values come in turn."""
+        if isinstance(self.items, dict):
+            return list(itertools.chain.from_iterable(self.items.items()))
+        return self.items or []
+
+    def has_only_atoms(self) -> bool:
+        """Say whether all items are numbers or texts. This is quick even for millions."""
+        return ATOMS.issuperset(map(type, self.flat_items()))
+
     def edges(self) -> Iterator[tuple[Step, Any]]:
-        """The parts that are no atoms."""
+        """Give each part that is no atom, with the step to it."""
         for name, part in self.attributes.items():
             if type(part) not in ATOMS:
                 yield Step("attribute", name), part
+        if not self.items or self.has_only_atoms():
+            return
         if isinstance(self.items, list):
-            if not ATOMS.issuperset(map(type, self.items)):
-                for index, part in enumerate(self.items):
-                    if type(part) not in ATOMS:
-                        yield Step("item", index), part
-        elif self.items and not ATOMS.issuperset(map(type, (*self.items, *self.items.values()))):
-            for index, (key, part) in enumerate(self.items.items()):
-                is_named = kinds.of(key) is Kind.VALUE and type(key) in (*ATOMS, tuple)
-                if not is_named:
-                    yield Step("nth key", index), key
+            for index, part in enumerate(self.items):
                 if type(part) not in ATOMS:
-                    yield (Step("item", key) if is_named else Step("nth value", index)), part
+                    yield Step("item", index), part
+            return
+        for index, (key, part) in enumerate(self.items.items()):
+            step = Step("item", key)
+            if not kinds.is_plain_key(key):
+                yield Step("nth key", index), key
+                step = Step("nth value", index)
+            if type(part) not in ATOMS:
+                yield step, part
 
     def take(self, step: Step) -> Any:
-        """Raises LookupError or TypeError where there is no such part."""
+        """Give one part. Raise LookupError or TypeError if there is none such."""
         items: Any = self.items
-        if step.how in ("attribute", "item"):
-            return (self.attributes if step.how == "attribute" else items)[step.key]
+        if step.how == "attribute":
+            return self.attributes[step.key]
+        if step.how == "item":
+            return items[step.key]
         if not isinstance(items, dict):
             raise LookupError(step)
         return list(items if step.how == "nth key" else items.values())[step.key]
@@ -91,7 +115,7 @@ class Parts:
 
 
 def are_same(old: Any, new: Any) -> bool:
-    """Whether two lists or dictionaries hold the very same objects."""
+    """Say whether two lists or dictionaries hold the very same objects."""
     if old is None or new is None:
         return old is new
     if len(old) != len(new) or not all(map(operator.is_, old, new)):
@@ -100,40 +124,48 @@ def are_same(old: Any, new: Any) -> bool:
 
 
 def describe(route: Route) -> str:
-    """As the user would write it."""
+    """Write a route as the user would, such as `model.head` or `history[3]`."""
     text = ""
-    for before, (how, key) in zip((None, *route), route, strict=False):
-        if how == "attribute":
-            text += "" if key in ("_modules", "_parameters", "_buffers") else f".{key}"
-        elif how == "item":
-            is_layer = before and before.key in ("_modules", "_parameters", "_buffers")
+    is_layer = False
+    for how, key in route:
+        if how in ("variable", "module"):
+            text += key
+        elif how.startswith("nth"):
+            text += "[...]"
+        elif how == "item" and key is not ...:
             text += f".{key}" if is_layer else f"[{key!r}]"
-        else:
-            text += "[...]" if how.startswith("nth") else key
+        elif how == "attribute" and key not in _LAYER_TABLES:
+            text += f".{key}"
+        is_layer = how == "attribute" and key in _LAYER_TABLES
     return text
 
 
 def read(value: Any, *, is_passive: bool = False) -> Parts:
-    """A passive look does not ask the user's `__getstate__` which attributes count."""
-    kind = type(value)
-    if kind is dict or kind is list:
+    """Give the parts of an object that would travel in its pickle.
+
+    A passive look does not ask the user's `__getstate__` which attributes those are.
+    """
+    cls = type(value)
+    if cls is dict or cls is list:
         return Parts({}, value.copy())
-    if kind is types.FunctionType:
+    if cls is types.FunctionType:
         return Parts(vars(value) | {name: getattr(value, name) for name in FUNCTION_FIELDS})
-    if issubclass(kind, type | types.ModuleType):
-        own = {name: part for name, part in vars(value).items() if name not in _BOOKKEEPING}
-        return Parts(own | {"__bases__": value.__bases__} if issubclass(kind, type) else own)
-    sort = kinds.of(value)
-    if sort is Kind.HOLDER:
-        if issubclass(kind, tuple | frozenset):
-            return Parts({"__class__": kind}, list(_base(kind).__iter__(value)))
+    if issubclass(cls, type | types.ModuleType):
+        attributes = {name: part for name, part in vars(value).items() if name not in _BOOKKEEPING}
+        if issubclass(cls, type):
+            attributes["__bases__"] = value.__bases__
+        return Parts(attributes)
+    kind = kinds.of(value)
+    if kind is Kind.HOLDER:
+        if issubclass(cls, tuple | frozenset):
+            return Parts({"__class__": cls}, list(_base(cls).__iter__(value)))
         return Parts({n: getattr(value, n) for n in _HOLDER_FIELDS if hasattr(value, n)})
-    if sort is not Kind.PLAIN and not kinds.is_a(kind, "torch", "Tensor"):
+    if kind is not Kind.PLAIN and not kinds.is_tensor(value):
         return Parts()
     if torch_modules.is_script(value):
         return Parts(torch_modules.script_state(value))
     parts = read_plainly(value)
-    if sort is Kind.PLAIN and not (is_passive and kinds.has_users_pickling(kind)):
+    if kind is Kind.PLAIN and not (is_passive and kinds.has_users_pickling(cls)):
         _hide_what_stays_behind(value, parts)
     return parts
 
@@ -144,8 +176,8 @@ def read_plainly(value: Any) -> Parts:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    own = _own_dictionary(value)
-    attributes = {} if own is None or own is value else dict(own)
+    stored = dictionary_of(value)
+    attributes = {} if stored is value else dict(stored)
     for name in _fields(type(value)):
         try:
             if name != "grad" or value.is_leaf:
@@ -165,11 +197,11 @@ def _items(value: Any) -> dict[Any, Any] | list[Any] | None:
 
 
 def _hide_what_stays_behind(value: Any, parts: Parts) -> None:
-    """An attribute that is not pickled belongs to each process."""
-    kind, attributes = type(value), parts.attributes
-    for name in (*rank_dependent_objects.own_attributes(value), *library_objects.unsent(value)):
+    """Drop the attributes that are not pickled, since each process has its own."""
+    attributes = parts.attributes
+    for name in (*rank_dependent_objects.per_rank(value), *library_objects.unsent(value)):
         attributes.pop(name, None)
-    if not _has_own_state(kind):
+    if not _has_getstate(type(value)):
         return
     with suppress(Exception):  # It may raise anything, and then it is not pickled this way.
         state = value.__getstate__()
@@ -182,23 +214,26 @@ def _hide_what_stays_behind(value: Any, parts: Parts) -> None:
 
 
 @kinds.per_class
-def _has_own_state(kind: type) -> bool:
+def _has_getstate(kind: type) -> bool:
     method = kinds.vars_of_class(kind, "__getstate__")
     is_torchs = str(getattr(method, "__module__", "")).startswith(("torch.nn", "torch.optim.opt"))
     return isinstance(method, types.FunctionType) and not is_torchs
 
 
-def _own_dictionary(value: Any) -> dict[str, Any] | None:
+def dictionary_of(value: Any) -> Mapping[str, Any]:
+    """Give an object's `__dict__`. Some objects warn or import when asked in the usual way."""
+    if issubclass(type(value), type):
+        return vars(value)  # type: ignore[no-any-return]
     try:
-        own: dict[str, Any] = object.__getattribute__(value, "__dict__")
+        stored: dict[str, Any] = object.__getattribute__(value, "__dict__")
     except AttributeError:
-        return None
-    return own
+        return _NO_DICTIONARY
+    return stored
 
 
 @kinds.per_class
 def _fields(kind: type) -> tuple[str, ...]:
-    """The attributes that are not in an instance's dictionary."""
+    """Name the attributes that are not in an instance's dictionary."""
     if kind is types.CellType:
         return ("cell_contents",)
     if kinds.is_a(kind, "torch", "Tensor"):
@@ -214,7 +249,7 @@ def _fields(kind: type) -> tuple[str, ...]:
 
 @kinds.per_class
 def _base(kind: type) -> Any:
-    """The built-in container that it is, if any."""
+    """Give the built-in container that a class derives from, or else `object`."""
     known = (collections.OrderedDict, *kinds.CONTAINERS, tuple, frozenset)
     return next((base for base in known if issubclass(kind, base)), object)
 
@@ -223,26 +258,31 @@ def set_attribute(owner: Any, name: str, value: object) -> None:
     kind = type(owner)
     if name in READ_ONLY or (name == "__class__" and kind is value):
         return
+    stored = dictionary_of(owner)
     if issubclass(kind, type):
-        type.__setattr__(owner, name, value)
+        try:
+            type.__setattr__(owner, name, value)
+        except TypeError:  # A metaclass in native code may not be bypassed.
+            setattr(owner, name, value)
     elif kind is types.FunctionType:
         setattr(owner, name, value)
     elif torch_modules.is_script(owner):
         torch_modules.set_tensors(owner, [(name, value)])
-    elif name in _fields(kind) or (own := _own_dictionary(owner)) is None:
-        object.__setattr__(owner, name, value)
+    elif isinstance(stored, dict) and name not in _fields(kind):
+        stored[name] = value
     else:
-        own[name] = value
+        object.__setattr__(owner, name, value)
 
 
 def delete_attribute(owner: Any, name: str) -> None:
+    stored = dictionary_of(owner)
     with suppress(AttributeError, KeyError, TypeError):
         if isinstance(owner, type):
             type.__delattr__(owner, name)
-        elif name in _fields(type(owner)) or (own := _own_dictionary(owner)) is None:
-            object.__delattr__(owner, name)
+        elif isinstance(stored, dict) and name not in _fields(type(owner)):
+            del stored[name]
         else:
-            del own[name]
+            object.__delattr__(owner, name)
 
 
 def set_item(owner: Any, key: Any, value: object) -> None:
@@ -256,9 +296,21 @@ def set_item(owner: Any, key: Any, value: object) -> None:
 
 
 def delete_item(owner: Any, key: Any) -> None:
+    """Delete a dictionary's key, or a member of a list or a set."""
     base = _base(type(owner))
-    if base.__contains__(owner, key):
-        (set.remove if base is set else base.__delitem__)(owner, key)
+    if not base.__contains__(owner, key):
+        return
+    if issubclass(base, dict):
+        base.__delitem__(owner, key)
+    else:
+        base.remove(owner, key)
+
+
+def add_member(owner: Any, member: object) -> None:
+    if isinstance(owner, set):
+        set.add(owner, member)
+    elif member not in owner:
+        extend(owner, [member])
 
 
 def extend(owner: Any, items: list[Any]) -> None:
@@ -278,14 +330,15 @@ def set_items(owner: Any, items: dict[Any, Any] | list[Any]) -> None:
 
 
 def rebuild(holder: Any, parts: Parts) -> Any:
-    """A holder like this one, with other parts."""
-    kind, own = type(holder), parts.attributes
+    """Make a holder like this one, with other parts."""
+    kind = type(holder)
+    fields = parts.attributes
     if isinstance(holder, tuple | frozenset):
         with suppress(TypeError):  # One of torch's named results.
-            return _base(kind).__new__(own["__class__"], parts.items)
+            return _base(kind).__new__(fields["__class__"], parts.items)
         return kind(parts.items)
     if kind is types.MethodType:
-        return kind(own["__func__"], own["__self__"])
+        return kind(fields["__func__"], fields["__self__"])
     if kind is functools.partial:
-        return kind(own["func"], *own["args"], **own["keywords"])
+        return kind(fields["func"], *fields["args"], **fields["keywords"])
     return holder

@@ -8,8 +8,6 @@ leads to. For the others it puts a placeholder, which is the same as nothing els
 
 from __future__ import annotations
 
-import collections
-import itertools
 import sys
 from collections.abc import Collection
 from types import ModuleType
@@ -17,11 +15,13 @@ from typing import Any, NamedTuple
 
 from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.fingerprints import Fingerprint
+from xla_magic.state.edits.graph import Graph, Node
 from xla_magic.state.edits.kinds import ATOMS, Kind
 from xla_magic.state.edits.parts import Parts, Step
-from xla_magic.state.edits.tracking import Graph, Node
+from xla_magic.state.edits.walk import Walk
 
-_MOST_OBJECTS = 50_000
+OBJECT_LIMIT = 50_000
+"""Recording takes place during the user's import, so it must be short."""
 _SMALL_BYTES = 1000
 _MANY_ITEMS = 1000
 
@@ -52,30 +52,31 @@ class Baseline:
     def __init__(self, module: ModuleType) -> None:
         self._root = Step("module", module.__name__)
         graph = Graph(is_passive=True)
-        graph.add_roots({self._root: module}, _MOST_OBJECTS)
+        graph.add_roots({self._root: module}, OBJECT_LIMIT)
+        self.is_cut_short = graph.is_cut_short
         self._records = {key: _record(node) for key, node in graph.nodes.items()}
 
     def graph(self, module: ModuleType) -> Graph:
         """Give the record of those objects that the module had then, and still leads to."""
         graph = Graph(roots={self._root: module}, is_passive=True)
         present: dict[int, tuple[Any, Parts]] = {}
-        waiting = collections.deque[Any]([module])
-        while waiting:
-            value = waiting.popleft()
-            record = self._records.get(id(value))
-            if record and id(value) not in present and record.mark == _mark_of(value):
-                now = parts.read(value, is_passive=True)
-                present[id(value)] = value, now
-                waiting.extend(part for _, part in now.edges())
-                if record.hidden:
-                    waiting.extend(part for step, part in graph.read(value).children if not step)
+        search = Walk[Any]([module], enters=self._is_recorded)
+        for value in search:
+            now = parts.read(value, is_passive=True)
+            present[id(value)] = value, now
+            search.add(part for _, part in now.edges())
+            if self._records[id(value)].hidden:
+                search.add(part for step, part in graph.read(value).children if not step)
         for key in present:
             graph.nodes[key] = self._node(self._records[key], present)
         return graph
 
+    def _is_recorded(self, value: object) -> bool:
+        return id(value) in self._records and self._records[id(value)].mark == _mark_of(value)
+
     def _node(self, record: _Record, present: dict[int, tuple[Any, Parts]]) -> Node:
         value, now = present[record.mark.key]
-        flat = _flat(now.items)
+        flat = now.flat_items()
         held = {id(part): part for part in now.attributes.values()}
         if not isinstance(record.items, int):
             held.update((id(part), part) for part in flat)
@@ -91,10 +92,9 @@ class Baseline:
         then = Parts({name: find(mark) for name, mark in record.attributes.items()})
         if isinstance(record.items, list):
             members = list(map(find, record.items))
-            is_keyed = isinstance(now.items, dict)
-            then.items = (
-                dict(zip(members[::2], members[1::2], strict=True)) if is_keyed else members
-            )
+            then.items = members
+            if isinstance(now.items, dict):
+                then.items = dict(zip(members[::2], members[1::2], strict=True))
         elif record.items is not None:
             # Nothing tells which of many items changed, so a change replaces them all.
             then.items = now.items if _hash_of_atoms(flat) == record.items else None
@@ -107,18 +107,12 @@ class Baseline:
 
 def _record(node: Node) -> _Record:
     attributes = {name: _mark(part) for name, part in node.parts.attributes.items()}
-    flat = _flat(node.parts.items)
+    flat = node.parts.flat_items()
     items: list[Any] | int | None = _hash_of_atoms(flat) if len(flat) > _MANY_ITEMS else None
     if items is None and node.parts.items is not None:
         items = list(map(_mark, flat))
     hidden = [id(part) for step, part in node.children if step is None]
     return _Record(_mark_of(node.value), node.kind, attributes, items, node.fingerprint, hidden)
-
-
-def _flat(items: dict[Any, Any] | list[Any] | None) -> list[Any]:
-    if isinstance(items, dict):
-        return list(itertools.chain.from_iterable(items.items()))
-    return items or []
 
 
 def _hash_of_atoms(members: Collection[Any]) -> int | None:

@@ -8,7 +8,6 @@ import importlib.util
 import os
 import struct
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -18,40 +17,40 @@ from typing import Any
 from xla_magic import diagnostics, origins
 from xla_magic.diagnostics import suppress
 from xla_magic.state import process_state
-from xla_magic.state.edits.tracking import Graph
-from xla_magic.state.modules import vocabulary
+from xla_magic.state.code import facts
+from xla_magic.state.code.top_level import TopLevel
+from xla_magic.state.edits.graph import Graph
 from xla_magic.state.modules.baseline import Baseline
-from xla_magic.state.modules.top_level import TopLevel
 
 MOST_MODULES = 100
 """A package with more imported modules than this is a library, wherever its files are."""
 
 
-@dataclass
+@dataclass(eq=False)
 class ImportRecord:
     module: ModuleType
     source: bytes
     conditions: dict[str, Any] = field(default_factory=dict)
-    """The generators and the directory before the import. Empty if it was not seen."""
+    """The generators and the directory before the import. It is empty if that was not seen."""
     was_edited: bool = False
 
     def __post_init__(self) -> None:
-        self.name, self.path = self.module.__name__, str(self.module.__file__)
+        self.name = self.module.__name__
+        self.package = self.name.partition(".")[0]
         self.top_level = TopLevel(self.source, self.module.__package__ or "")
-        self.words = vocabulary.Vocabulary()
-        with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            self.words = vocabulary.of_code(compile(self.source, "", "exec", dont_inherit=True))
-        self._baseline = Baseline(self.module)
+        self.facts = facts.of_text(self.source)
+        self.baseline = Baseline(self.module)
+        self._path = str(self.module.__file__)
 
     def graph(self) -> Graph:
         """Give the module's objects as they were after its import. This keeps them alive."""
-        return self._baseline.graph(self.module)
+        return self.baseline.graph(self.module)
 
     @property
     def is_edited(self) -> bool:
-        """A file that is gone cannot be imported again, so it does not count."""
-        return (now := _read(self.path)) is not None and (self.was_edited or now != self.source)
+        """A file that is gone cannot be imported again, so it does not count as edited."""
+        source = _read(self._path)
+        return source is not None and (self.was_edited or source != self.source)
 
 
 class ImportLog:
@@ -72,12 +71,12 @@ class ImportLog:
             sys.meta_path.remove(self)
 
     def packages(self) -> dict[str, list[ImportRecord]]:
-        """By top-level name. All are in the order in which their imports ended."""
+        """Give the records by their top-level package, in the order in which the imports ended."""
         if self._seen != sys.modules:
             self._catch_up()
         packages = collections.defaultdict(list)
-        for name, record in self._records.items():
-            packages[name.partition(".")[0]].append(record)
+        for record in self._records.values():
+            packages[record.package].append(record)
         return dict(packages)
 
     def find_spec(
@@ -91,7 +90,8 @@ class ImportLog:
         def execute(module: ModuleType) -> None:
             __tracebackhide__ = True
             del loader.exec_module
-            source, conditions = _read(loader.path), process_state.generators()
+            source = _read(loader.path)
+            conditions = process_state.generators()
             with suppress(OSError):
                 conditions["directory"] = os.getcwd()
             loader.exec_module(module)
@@ -105,10 +105,10 @@ class ImportLog:
 
     def _is_library(self, name: str) -> bool:
         package = name.partition(".")[0]
-        return sum(own.partition(".")[0] == package for own in self._records) >= MOST_MODULES
+        return sum(record.package == package for record in self._records.values()) >= MOST_MODULES
 
     def _catch_up(self) -> None:
-        """With the modules that were imported out of sight, or have been removed."""
+        """Record the modules that were imported out of sight, and drop those that are gone."""
         self._seen = dict(sys.modules)
         modules = {
             name: module
@@ -118,7 +118,8 @@ class ImportLog:
             and str(module.__file__).endswith(".py")
         }
         sizes = collections.Counter(name.partition(".")[0] for name in modules)
-        known, self._records = self._records, {}
+        known = self._records
+        self._records = {}
         for name, module in modules.items():
             if sizes[name.partition(".")[0]] > MOST_MODULES:
                 continue
@@ -143,7 +144,7 @@ def _read(path: str) -> bytes | None:
 
 
 def _is_newer(path: str) -> bool:
-    """Whether the file differs from the one that Python last compiled."""
+    """Say whether the file differs from the one that Python last compiled."""
     with (
         suppress(OSError, struct.error),
         open(importlib.util.cache_from_source(path), "rb") as file,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -10,235 +10,222 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from xla_magic import origins
-from xla_magic.state.edits import kinds, parts
+from xla_magic.diagnostics import suppress
+from xla_magic.state.code import facts
+from xla_magic.state.code.facts import Facts
+from xla_magic.state.edits import kinds
 from xla_magic.state.edits.changes import Change
+from xla_magic.state.edits.editing import Edit
+from xla_magic.state.edits.graph import Graph, Node, Routes
 from xla_magic.state.edits.kinds import Kind
 from xla_magic.state.edits.parts import Route, Step
-from xla_magic.state.edits.tracking import Graph
-from xla_magic.state.modules import library_changes, overlays, selection, vocabulary
+from xla_magic.state.edits.walk import Walk
+from xla_magic.state.modules import library_changes, selection
 from xla_magic.state.modules.import_log import ImportLog, ImportRecord
-from xla_magic.state.modules.library_changes import LibraryScanner, Place
-from xla_magic.state.modules.overlays import Layer, Overlay
-from xla_magic.state.modules.selection import Circumstances, Fate
+from xla_magic.state.modules.library_changes import LibraryScanner
+from xla_magic.state.modules.selection import ImportMode, SendContext
+from xla_magic.state.pickle import definitions
 
-Measure = Callable[[object], int | None]
-"""The size of a value's pickle, or None if it has none."""
-_MOST_UNNEEDED_BYTES = 1 << 20
-_MOST_TRIES = 2000
+UNNEEDED_BYTES = 1 << 20
+"""A cell may import a module that it does not name. That gets its edits only up to this size."""
 
 
 class Imports:
     """What a session knows of the modules in its process."""
 
     def __init__(self) -> None:
-        self.log, self.libraries = ImportLog(), LibraryScanner()
+        self.log = ImportLog()
+        self.libraries = LibraryScanner()
         self._module_count = 0
+        self._facts = Facts()
+        self._texts_read: set[str | bytes] = set()
 
     def catch_up(self, namespace: Mapping[str, Any]) -> None:
         """Take the first, slow look at new modules, so that no launch has to."""
         if self._module_count != len(sys.modules):
             self._module_count = len(sys.modules)
-            ModuleSender(self, namespace, Circumstances())
+            ModuleSender(self, namespace, SendContext())
+
+    def users_facts(self, namespace: Mapping[str, Any], records: Iterable[ImportRecord]) -> Facts:
+        """Give the facts of all the cells that have run, and of the user's modules."""
+        texts: set[str | bytes] = {
+            *facts.cell_texts(namespace),
+            *(record.source for record in records),
+        }
+        for text in texts - self._texts_read:
+            self._facts.add(facts.of_text(text))
+        self._texts_read |= texts
+        return self._facts
 
 
 class ModuleSender:
-    """It learns which modules are needed, and which are unfit, from one pickling to the next."""
+    """While a launch is planned, it learns which packages are needed, and which are unfit.
+
+    With no `imports`, it knows of no module, and the other side imports all as they are on disk.
+    """
 
     def __init__(
-        self, imports: Imports | None, namespace: Mapping[str, Any], given: Circumstances
+        self, imports: Imports | None, namespace: Mapping[str, Any], context: SendContext
     ) -> None:
-        self._given = given
+        self._context = context
         self._packages = imports.log.packages() if imports else {}
-        self._records = [record for own in self._packages.values() for record in own]
-        order = {name: place for place, name in enumerate(sys.modules)} if self._records else {}
-        self._records.sort(key=lambda record: order.get(record.name, 0))
+        self._records = [record for package in self._packages.values() for record in package]
+        if self._records:  # A module gets its place there when its import ends.
+            order = {name: place for place, name in enumerate(sys.modules)}
+            self._records.sort(key=lambda record: order.get(record.name, 0))
         self._unfit: set[str] = set()
-        self._named: set[str] = set(given.in_ranks)
-        self._fates = selection.fates(self._packages, (), given)
-        self._changes: dict[tuple[str, Fate, bool], dict[int, Change]] = {}
-        self._graphs: dict[str, Graph] = {}
+        self._named: set[str] = set(context.in_ranks)
+        self._modes = selection.modes(self._packages, (), context)
+        self._graph = functools.cache(ImportRecord.graph)
         self._unpicklable: dict[str, dict[int, Route]] = {}
-        self.needed = selection.needed(self._packages, self._named)
-        self.words = vocabulary.of_notebook(namespace)
-        self._held_by_notebook = set(map(id, list(namespace.values())))
-        for record in self._records:
-            self.words.add(record.words)
-        spaces = (namespace, *(vars(record.module) for record in self._records))
-        values = [
-            value for space in spaces for name, value in list(space.items()) if name[:1] != "_"
-        ]
-        self.library_changes = imports.libraries.find(self.words, values) if imports else {}
-        self.library_places = library_changes.imported(self.words) if imports else {}
+        self._needed = selection.needed(self._packages, self._named)
+        self.facts = Facts()
+        self.in_libraries: library_changes.Findings = {}
+        if imports:
+            self.facts = imports.users_facts(namespace, self._records)
+            spaces = (namespace, *(vars(record.module) for record in self._records))
+            values = [v for space in spaces for name, v in list(space.items()) if name[:1] != "_"]
+            self.in_libraries = imports.libraries.find(self.facts, values)
+        self.imported_objects = library_changes.imported_objects(self.facts)
 
     @property
     def by_value(self) -> set[str]:
-        return {name for name, own in self._packages.items() if self._fate(own[0]) is Fate.BY_VALUE}
+        """The packages that go by value if they are needed."""
+        return {r.package for r in self._records if self._modes[r.name] is ImportMode.BY_VALUE}
 
-    def fates(self) -> dict[str, Fate]:
-        return {name: self._fate(self._packages[name][0]) for name in self.needed}
+    def modes(self) -> dict[str, ImportMode]:
+        return {name: self._modes[self._packages[name][0].name] for name in self._needed}
 
     def modules(self) -> list[ModuleType]:
-        return [record.module for record in self._records if _package(record) in self.needed]
+        return [record.module for record in self._records if self.is_needed(record)]
+
+    def is_needed(self, record: ImportRecord) -> bool:
+        return record.package in self._needed
 
     def need(self, modules: Iterable[str]) -> bool:
-        """Says whether that changes what goes."""
+        """Note that the cell uses these modules, and say whether more packages must go for it."""
         self._named.update(modules)
-        before, self.needed = self.needed, selection.needed(self._packages, self._named)
-        return before != self.needed
+        before = self._needed
+        self._needed = selection.needed(self._packages, self._named)
+        return before != self._needed
 
     def need_owners(self, values: Iterable[object]) -> bool:
-        """The modules that made these objects when they were imported."""
+        """Do the same for the modules that made these objects when they were imported."""
         keys = set(map(id, values))
-        return self.need(
-            record.name
-            for record in self._records
-            if any(id(part) in keys for part in _all_parts(self._graph(record)))
-        )
+        owners = []
+        for record in self._records:
+            nodes = self._graph(record).nodes.values()
+            if any(id(part) in keys for node in nodes for _, part in node.parts.edges()):
+                owners.append(record.name)
+        return self.need(owners)
 
-    def refuse(self, module: str) -> None:
-        self._unfit.add(package := module.partition(".")[0])
-        in_ranks = {name: fate for name, fate in self._given.in_ranks.items() if name != package}
-        given = replace(self._given, in_ranks=in_ranks)
-        self._fates = selection.fates(self._packages, self._unfit, given)
+    def refuse(self, record: ImportRecord) -> None:
+        """Note that this module's package cannot go by value."""
+        self._unfit.add(record.package)
+        in_ranks = dict(self._context.in_ranks)
+        in_ranks.pop(record.package, None)
+        context = replace(self._context, in_ranks=in_ranks)
+        self._modes = selection.modes(self._packages, self._unfit, context)
 
-    def to_send(self) -> list[ImportRecord]:
-        """The modules that go by value now, each after those that it imported."""
+    def sent_by_value(self) -> list[ImportRecord]:
+        """List the modules that go by value now, each after those that it imported."""
         return [record for record in self._new() if self._goes_by_value(record)]
 
-    def imported_later(self, record: ImportRecord) -> set[str]:
-        """Those that would be imported while this one is only half there."""
-        later = self._records[self._records.index(record) + 1 :]
-        return {own.name for own in later if self._fate(own) is not Fate.BY_VALUE}
+    def left_to_import(self) -> list[ImportRecord]:
+        """List the modules that a rank will import afresh, now or if the cell asks for them."""
+        return [record for record in self._new() if not self._goes_by_value(record)]
 
-    def conditions(self) -> dict[str, dict[str, Any]]:
-        return {r.name: r.conditions for r in self._new() if not self._goes_by_value(r)}
+    def imported_later(self, record: ImportRecord) -> set[str]:
+        """Name the modules that a rank would import while this one is only half there."""
+        later = self._records[self._records.index(record) + 1 :]
+        return {r.name for r in later if self._modes[r.name] is not ImportMode.BY_VALUE}
 
     def library_imports(self) -> list[str]:
-        names = {name for record in self.to_send() for name in record.top_level.imports}
+        """Name the libraries that the modules which go by value have imported."""
+        names = {name for record in self.sent_by_value() for name in record.top_level.imports}
         loaded = (name for name in names if name in sys.modules and name != "__main__")
         return sorted(name for name in loaded if name.partition(".")[0] not in self._packages)
 
-    def by_route(self, measure: Measure) -> dict[int, Route]:
-        """By id, the objects that cannot be pickled and that a rank makes by its own import."""
-        found: dict[int, Route] = {}
+    def made_by_import(self, can_pickle: Callable[[object], bool]) -> dict[int, Route]:
+        """Give the routes to the objects that cannot be pickled, but that a rank's import makes."""
+        routes: dict[int, Route] = {}
         for record in self._records:
-            if _package(record) in self.needed and self._fate(record) is not Fate.BY_VALUE:
+            if self.is_needed(record) and not self._goes_by_value(record):
                 if record.name not in self._unpicklable:
-                    self._unpicklable[record.name] = _unpicklable(
-                        record, self._graph(record), measure
-                    )
-                found |= self._unpicklable[record.name]
-        return found
+                    self._unpicklable[record.name] = self._find_unpicklable(record, can_pickle)
+                routes |= self._unpicklable[record.name]
+        return routes
 
-    def changes(
-        self, measure: Measure, warn: Callable[[str], None]
-    ) -> dict[str, dict[int, Change]]:
-        """Of the modules that a rank may import, by the id of each object that has changed."""
-        found = {}
-        for record in (record for record in self._new() if not self._goes_by_value(record)):
-            is_needed, fate = _package(record) in self.needed, self._fate(record)
-            if (key := (record.name, fate, is_needed)) not in self._changes:
-                is_whole = is_needed and fate is Fate.REFILLED
-                self._changes[key] = overlays.changed(
-                    record,
-                    self._graph(record),
-                    self.words.stored,
-                    is_whole=is_whole,
-                    is_needed=is_needed,
-                )
-            changed = self._changes[key]
-            if changed:
-                values = {key: self._graph(record).nodes[key].value for key in changed}
-                matters = is_needed or id(record.module) in self._held_by_notebook
-                changed = sendable(
-                    changed,
-                    values,
-                    self._graph(record).routes().to,
-                    measure,
-                    warn if matters else len,
-                )
-            if is_needed or not changed or (measure(changed) or 0) <= _MOST_UNNEEDED_BYTES:
-                found[record.name] = changed
-        return found
+    def edits(self, record: ImportRecord) -> list[Edit]:
+        """Give the edits that bring a fresh import of this module to the notebook's state."""
+        graph = self._graph(record)
+        is_needed = self.is_needed(record)
+        written = {}
+        if not record.conditions:  # The notebook may have changed it before its baseline was taken.
+            for key, node in graph.nodes.items():
+                if names := node.parts.attributes.keys() & self.facts.stored:
+                    written[key] = [Step("attribute", name) for name in names]
+        changed = graph.changes(written, skip=lambda node: not is_needed and _is_costly(node))
+        if is_needed and self._modes[record.name] is ImportMode.REFILLED:
+            changed += _refills(graph, record.module)
+        if not changed:
+            return []
+        routes = Routes(graph)
+        edits = {}
+        for node, change in changed:
+            if isinstance(node.parts.items, list) and (change.appended or change.entries):
+                # The rank's list may have another length, since its import ran later.
+                change = replace(change, items=node.parts.items, appended=[], entries={})
+            edits[id(node.value)] = routes.edit(node.value, change)
+        return [edit for edit in edits.values() if edit.change]
 
-    def contents(self, changed: Mapping[str, Mapping[int, Change]]) -> list[object]:
-        records = (record for record in self._records if record.name in changed)
-        return [
-            self._graph(record).nodes[key].value
-            for record in records
-            for key, change in changed[record.name].items()
-            if change.has_content
-        ]
+    def with_copies(
+        self, record: ImportRecord, edits: list[Edit], sent: Collection[int], held: Collection[int]
+    ) -> list[Edit]:
+        """Add edits that join a module's objects with their copies among the variables.
 
-    def overlays(
-        self,
-        changed: Mapping[str, Mapping[int, Change]],
-        pickled: Callable[[], Collection[int]],
-        held: Collection[int],
-    ) -> Iterator[Overlay]:
-        """Call it when all else is pickled, the changes too."""
-        for record in (record for record in self._records if record.name in changed):
-            own, is_needed = changed[record.name], _package(record) in self.needed
-            if not (own or is_needed):
-                continue
-            routes, copies, layers = self._graph(record).routes(), pickled(), []
-            for key, node in self._graph(record).nodes.items():
-                is_data = not issubclass(type(node.value), type | FunctionType | ModuleType)
-                is_held = is_data and key in held
-                copy = node.value if is_held or (is_data and key in copies) else None
-                if copy is not None or key in own:
-                    layers.append(Layer(routes.to(key), copy, own.get(key), is_held))
-            yield Overlay(record.name, is_needed, layers)
+        `sent` are the ids of all that is in the pickle, and `held` of what kept ranks have.
+        """
+        graph = self._graph(record)
+        routes = Routes(graph)
+        by_key = {edit.key: edit for edit in edits}
+        for key, node in graph.nodes.items():
+            if (key in sent or key in held) and not kinds.is_code(node.value):
+                edit = by_key.get(key) or routes.edit(node.value, Change())
+                by_key[key] = replace(edit, copy=node.value, replaces=key in held)
+        return [by_key[key] for key in graph.nodes if key in by_key]
 
     def _new(self) -> Iterator[ImportRecord]:
-        has = self._given.modules_in_ranks
-        return (record for record in self._records if has.get(record.name) is not record.module)
-
-    def _graph(self, record: ImportRecord) -> Graph:
-        if record.name not in self._graphs:
-            self._graphs[record.name] = record.graph()
-        return self._graphs[record.name]
-
-    def _fate(self, record: ImportRecord) -> Fate:
-        return self._fates[record.name]
+        in_ranks = self._context.modules_in_ranks
+        return (r for r in self._records if in_ranks.get(r.name) is not r.module)
 
     def _goes_by_value(self, record: ImportRecord) -> bool:
-        return _package(record) in self.needed and self._fate(record) is Fate.BY_VALUE
+        return self.is_needed(record) and self._modes[record.name] is ImportMode.BY_VALUE
 
-
-def sendable(
-    changes: Mapping[int, Change],
-    values: Mapping[int, object],
-    routes: Callable[[int], list[Route]],
-    measure: Measure,
-    warn: Callable[[str], object],
-) -> dict[int, Change]:
-    """The cell may have no use for a change, so one that cannot be pickled does not stop it."""
-    contents = {key: values[key] for key, change in changes.items() if change.has_content}
-    if measure((changes, contents)) is not None:
-        return dict(changes)
-    found = {}
-    for key, change in changes.items():
-        found[key], steps = change.without(lambda part: measure(part) is None)
-        route = next(iter(routes(key)), (Step("variable", type(values[key]).__name__),))
-        places = [parts.describe((*route, step)) for step in steps]
-        if key in contents and measure(contents[key]) is None:
-            found[key].has_content = False
-            places.append(parts.describe(route))
-        for place in places:
-            warn(unsent(place))
-    return found
-
-
-def unsent(place: str | Place) -> str:
-    return (
-        f"What the notebook assigned to `{place}` cannot be pickled, so the ranks have the "
-        "original. If they need it, assign it in the cell."
-    )
+    def _find_unpicklable(
+        self, record: ImportRecord, can_pickle: Callable[[object], bool]
+    ) -> dict[int, Route]:
+        """If this stops at its limit, an object that it has missed fails the launch by name."""
+        nodes = self._graph(record).nodes
+        routes: dict[int, Route] = {id(record.module): (Step("module", record.name),)}
+        unpicklable = {}
+        search = Walk[Any]([record.module], limit=2000)
+        for value in search:
+            route = routes[id(value)]
+            is_class = isinstance(value, type) and kinds.of(value) is Kind.PLAIN
+            if value is not record.module and not can_pickle(value):
+                unpicklable[id(value)] = route
+            elif value is not record.module and not (is_class and len(route) == 2):
+                continue
+            if id(value) in nodes:
+                for step, part in nodes[id(value)].parts.edges():
+                    routes.setdefault(id(part), (*route, step))
+                    search.add([part])
+        return unpicklable
 
 
 def modules_of(values: Iterable[object]) -> Iterator[str]:
-    """The user's modules that these are, or are defined in."""
+    """Name the user's modules that are among these values, or that define them."""
     for value in values:
         if issubclass(type(value), ModuleType):
             if origins.is_users_module(value):
@@ -249,25 +236,29 @@ def modules_of(values: Iterable[object]) -> Iterator[str]:
             yield str(vars(value if isinstance(value, type) else type(value)).get("__module__"))
 
 
-def _package(record: ImportRecord) -> str:
-    return record.name.partition(".")[0]
+def _refills(baseline: Graph, module: ModuleType) -> Iterator[tuple[Node, Change]]:
+    """Give all of a module's data as changes. Its definitions stay those of the fresh import."""
+    data = baseline.reachable([module], lambda value: value is module or not _is_code(value))
+    keys = [key for key, node in data.items() if node.kind is not Kind.HOLDER]
+    for node in Graph(nodes=baseline.nodes).reread(keys):  # As they are pickled, not passively.
+        change = node.whole()
+        if node.value is module:
+            first = baseline.nodes[id(module)].parts.attributes
+            change.is_whole = False
+            change.deleted = list(first.keys() - node.parts.attributes.keys())
+            for name, value in node.parts.attributes.items():
+                if first.get(name) is value and _is_code(value):
+                    del change.attributes[name]
+        yield node, change
 
 
-def _all_parts(graph: Graph) -> Iterator[object]:
-    return (part for node in graph.nodes.values() for _, part in node.parts.edges())
+def _is_code(value: object) -> bool:
+    return kinds.is_code(value) or type(value) is definitions.CACHED_FUNCTION
 
 
-def _unpicklable(record: ImportRecord, graph: Graph, measure: Measure) -> dict[int, Route]:
-    found, tries, nodes = dict[int, Route](), itertools.count(), graph.nodes
-    waiting: list[tuple[Route, int]] = [((Step("module", record.name),), id(record.module))]
-    while waiting:
-        route, key = waiting.pop()
-        for step, part in nodes[key].parts.edges():
-            if id(part) in found or next(tries) > _MOST_TRIES:
-                continue
-            is_class = isinstance(part, type) and kinds.of(part) is Kind.PLAIN
-            if measure(selection.Checked(part)) is None:
-                found[id(part)] = (*route, step)
-            if id(part) in nodes and (id(part) in found or (is_class and len(route) == 1)):
-                waiting.append(((*route, step), id(part)))
-    return found
+def _is_costly(node: Node) -> bool:
+    """Say whether it would take long to tell if this object has changed."""
+    if node.kind is Kind.DATA:
+        with suppress(RuntimeError, ValueError):
+            return bool(node.value.nbytes > UNNEEDED_BYTES)
+    return node.fingerprint is not None

@@ -16,7 +16,7 @@ from xla_magic import system
 
 _ALIGNMENT = 64
 Fills = dict[int, Callable[[], object]]
-"""By a buffer's address, what fills it. Its pieces are good only until the next are taken."""
+"""What fills each buffer, by its address. Such a buffer has data only while it is being sent."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,9 @@ class PickleBuffers:
         sizes = [segment.nbytes for segment in self.segments]
         header = memoryview(struct.pack(f"!{len(sizes) + 1}Q", len(sizes), *sizes))
         for segment in (header, *self.segments):
-            is_late = self.fills and segment.nbytes and not segment.readonly
-            address = ctypes.addressof(ctypes.c_char.from_buffer(segment)) if is_late else 0
+            address = 0
+            if self.fills and segment.nbytes and not segment.readonly:
+                address = ctypes.addressof(ctypes.c_char.from_buffer(segment))
             if address in self.fills:
                 self.fills[address]()
             for start in range(0, segment.nbytes, limit):
@@ -43,7 +44,9 @@ class PickleBuffers:
     @classmethod
     def within(cls, whole: bytearray | mmap.mmap | memoryview) -> PickleBuffers:
         (count,) = struct.unpack_from("!Q", whole)
-        view, end, segments = memoryview(whole), 8 * (count + 1), []
+        view = memoryview(whole)
+        end = 8 * (count + 1)
+        segments = []
         for size in struct.unpack_from(f"!{count}Q", whole, 8):
             start = end + -end % _ALIGNMENT
             end = start + size

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import enum
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -12,16 +13,16 @@ from typing import Any
 from cloudpickle import cloudpickle
 
 from xla_magic import origins
+from xla_magic.integrations.integration import Reduced
 from xla_magic.state.pickle import unpickling
-from xla_magic.state.pickle.definitions import Reduced
 
 _PLAIN_METACLASSES = (type, abc.ABCMeta, enum.EnumMeta)
 _ENUMS_OWN = ("_name_", "__objclass__", "_sort_order_", "_inverted_")
 
 
 def is_rebuilt_exactly(kind: type) -> bool:
-    """No if a library takes part in making such a class, and may keep notes of it elsewhere."""
-    metaclass = next(own for own in type.mro(type(kind)) if not origins.is_users_definition(own))
+    """Say no if a library takes part in making this class, and may keep notes of it elsewhere."""
+    metaclass = next(itertools.filterfalse(origins.is_users_definition, type.mro(type(kind))))
     hooked = [
         base
         for base in kind.__mro__[1:-1]
@@ -33,10 +34,9 @@ def is_rebuilt_exactly(kind: type) -> bool:
 
 
 def reduce(kind: Any) -> Reduced:
-    """With no tracking id of cloudpickle's: two ranks in one process would share the class."""
-    make, (*arguments, _, extra), (attributes, slots), *_, fill = cloudpickle._dynamic_class_reduce(
-        kind
-    )
+    """Pickle a class without cloudpickle's id, by which two ranks in a process would share it."""
+    make, all_arguments, (attributes, slots), *_, fill = cloudpickle._dynamic_class_reduce(kind)
+    *arguments, _, extra = all_arguments
     attributes.pop("__slotnames__", None)  # A cache that appears once an instance is pickled.
     members = {}
     if issubclass(kind, enum.Enum):
@@ -48,9 +48,9 @@ def reduce(kind: Any) -> Reduced:
         made: Reduced = make, (*arguments, None, extra)
     elif all(name not in attributes for name in _slots(kind)):
         metaclass, name, bases, first = arguments
-        own = {"__slots__": vars(kind)["__slots__"]} if "__slots__" in vars(kind) else {}
-        own = {} if issubclass(kind, tuple) else own  # NamedTuple sets them itself.
-        made = _class, (metaclass, name, bases, {**first, **own})
+        if "__slots__" in vars(kind) and not issubclass(kind, tuple):  # NamedTuple sets its own.
+            first = first | {"__slots__": vars(kind)["__slots__"]}
+        made = _class, (metaclass, name, bases, first)
     else:
         made = make, (*arguments, None, extra)
     state = fill, attributes, slots, members
@@ -69,26 +69,26 @@ def _quietly(bases: tuple[type, ...], make: Any, arguments: tuple[Any, ...]) -> 
 
 @contextlib.contextmanager
 def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
-    """What they did in the notebook, such as filling a registry, arrives by itself."""
+    """Hide the user's `__init_subclass__`. What it did, such as filling a registry, is sent."""
     known = unpickling.current().definitions
     hooks = {
-        own: vars(own)["__init_subclass__"]
+        ancestor: vars(ancestor)["__init_subclass__"]
         for base in bases
-        for own in base.__mro__
-        if "__init_subclass__" in vars(own) and known.token_of(own)
+        for ancestor in base.__mro__
+        if "__init_subclass__" in vars(ancestor) and known.token_of(ancestor)
     }
-    for own in hooks:
-        type.__delattr__(own, "__init_subclass__")
+    for ancestor in hooks:
+        type.__delattr__(ancestor, "__init_subclass__")
     try:
         yield
     finally:
-        for own, hook in hooks.items():
-            type.__setattr__(own, "__init_subclass__", hook)
+        for ancestor, hook in hooks.items():
+            type.__setattr__(ancestor, "__init_subclass__", hook)
 
 
 def _class(metaclass: Any, name: str, bases: tuple[type, ...], attributes: dict[str, Any]) -> Any:
     known = unpickling.current().definitions
-    library: Any = next(own for own in type.mro(metaclass) if not known.token_of(own))
+    library: Any = next(base for base in type.mro(metaclass) if not known.token_of(base))
     if library is metaclass:
         return types.new_class(
             name, bases, {"metaclass": metaclass}, lambda ns: ns.update(attributes)
@@ -101,5 +101,5 @@ def _class(metaclass: Any, name: str, bases: tuple[type, ...], attributes: dict[
 def _fill(kind: Any, state: tuple[Any, dict[str, Any], Any, dict[str, dict[str, Any]]]) -> None:
     fill, attributes, slots, members = state
     fill(kind, (attributes, slots))
-    for name, own in members.items():
-        vars(kind[name]).update(own)
+    for name, fields in members.items():
+        vars(kind[name]).update(fields)

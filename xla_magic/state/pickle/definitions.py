@@ -18,10 +18,10 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 from xla_magic.diagnostics import suppress
+from xla_magic.integrations.integration import Reduced, set_attributes
 from xla_magic.state.pickle import unpickling
 from xla_magic.state.pickle.buffers import PickleBuffers
 
-Reduced = tuple[Any, ...]
 _ATTRIBUTES = (
     "__code__",
     "__name__",
@@ -38,7 +38,7 @@ _Call = tuple[tuple[Any, ...], dict[str, Any], Any]
 
 
 def home_of(function: FunctionType) -> ModuleType | None:
-    """The imported module whose globals it has."""
+    """Give the imported module whose globals a function has."""
     name = function.__globals__.get("__name__")
     module = sys.modules.get(name) if isinstance(name, str) and name != "__main__" else None
     return module if getattr(module, "__dict__", None) is function.__globals__ else None
@@ -62,7 +62,7 @@ def by_token(token: str) -> Reduced:
 
 
 def by_token_or_name(token: str, definition: Any, code: bytes) -> Reduced:
-    """For a result, which may be loaded by another kernel. `code` is the last resort."""
+    """Refer to a definition in a result, which another kernel may load. `code` is a last resort."""
     return _find, (token, definition.__module__, definition.__qualname__, code)
 
 
@@ -78,15 +78,15 @@ def reduce_module(module: ModuleType) -> Reduced | None:
 
 
 def reduce_to_empty_module(module: ModuleType) -> Reduced:
-    """It is put among the imported modules, and its code does not run."""
-    own = vars(module)
+    """Pickle a module so that it arrives empty among the imported ones. Its code does not run."""
+    attributes = vars(module)
     parent = sys.modules.get(module.__name__.rpartition(".")[0])
-    folders = list(own["__path__"]) if "__path__" in own else None
-    return _empty_module, (module.__name__, own["__file__"], folders, parent)
+    folders = list(attributes["__path__"]) if "__path__" in attributes else None
+    return _empty_module, (module.__name__, attributes["__file__"], folders, parent)
 
 
 def reduce_wrapper(value: Any, is_by_value: Callable[[object], bool]) -> Reduced | None:
-    """Code, closure cells, and the standard decorators whose results do not pickle."""
+    """Pickle code, closure cells, and what those standard decorators give that pickle refuses."""
     kind = type(value)
     if kind is CodeType:
         # cloudpickle drops the file name. Version 2 gives the same bytes for the same code.
@@ -105,11 +105,6 @@ def reduce_wrapper(value: Any, is_by_value: Callable[[object], bool]) -> Reduced
     if is_wrapper and is_by_value(value) and (registry := vars(value).get("registry")):
         return functools.singledispatch, (registry[object],), dict(registry), None, None, _fill
     return None
-
-
-def set_attributes(target: object, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        setattr(target, name, value)
 
 
 def _function(code: CodeType, closure: tuple[CellType, ...] | None, home: Any) -> FunctionType:
@@ -175,7 +170,7 @@ def reduce_cached(cached: Any) -> Reduced:
 
 
 def _cached(parameters: dict[str, Any]) -> Any:
-    """Its function comes later, since that may refer to the cache."""
+    """Make an empty cache. Its function comes later, since that may refer to the cache."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return cached.__wrapped__(*args, **kwargs)

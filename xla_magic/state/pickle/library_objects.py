@@ -9,44 +9,48 @@ from typing import Any
 
 from xla_magic import origins
 from xla_magic.diagnostics import suppress
+from xla_magic.integrations import registry
+from xla_magic.integrations.integration import Reduced, is_a
 from xla_magic.state.pickle import shared_data
-from xla_magic.state.pickle.definitions import Reduced
 
 _OWN_PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__"}
 
 
 def reduce(value: Any) -> Reduced | None:
     kind = type(value)
-    if _is_a(kind, "torch.optim", "Optimizer"):
+    if is_a(kind, "torch.optim", "Optimizer"):
         return _reduce_optimizer(value)
-    if _is_a(kind, "transformers.modeling_utils", "PreTrainedModel"):
-        make, arguments, state, *_ = value.__reduce_ex__(5)
-        return make, arguments, state, None, None, _register_outputs
-    if _is_a(kind, "multiprocessing.managers", "BaseProxy"):
+    if is_a(kind, "multiprocessing.managers", "BaseProxy"):
         make, (*arguments, options) = value.__reduce__()
         return make, (*arguments, {**options, "authkey": bytes(value._authkey)})
-    return _reduce_marker(value)
+    return registry.reduce(value) or _reduce_marker(value)
 
 
 def _reduce_marker(value: Any) -> Reduced | None:
     """A library's object with no state, such as `dataclasses.MISSING`, is compared by identity."""
     kind: Any = type(value)
-    if kind.__new__ is not object.__new__ or not kind.__dictoffset__ or _own(value):
+    if kind.__new__ is not object.__new__ or not kind.__dictoffset__:
         return None
-    home = None if origins.is_users_definition(kind) else sys.modules.get(kind.__module__)
-    name = next((name for name, own in vars(home or object).items() if own is value), None)
-    return (getattr, (home, name)) if name else None
+    if object.__getattribute__(value, "__dict__") or origins.is_users_definition(kind):
+        return None
+    home = sys.modules.get(kind.__module__)
+    for name, member in getattr(home, "__dict__", {}).items():
+        if member is value:
+            return getattr, (home, name)
+    return None
 
 
 def unsent(value: Any) -> tuple[str, ...]:
-    """The attributes that are left out. A scheduler's wrapper of `step` serves only a warning."""
-    is_optimizer = _is_a(type(value), "torch.optim", "Optimizer")
-    return ("step",) * (is_optimizer and hasattr(vars(value).get("step"), "_wrapped_by_lr_sched"))
+    """Name the attributes that stay behind. A scheduler wraps `step` only to give a warning."""
+    is_optimizer = is_a(type(value), "torch.optim", "Optimizer")
+    if is_optimizer and hasattr(vars(value).get("step"), "_wrapped_by_lr_sched"):
+        return ("step",)
+    return ()
 
 
 def reduce_mapped_file(value: Any) -> Reduced | None:
-    """A np.memmap, for a rank that has the file too. Its own pickle is a copy."""
-    if not _is_a(type(value), "numpy", "memmap") or value.mode in (None, "c"):
+    """Pickle a np.memmap for a rank that has the file too. NumPy's own pickle is a copy."""
+    if not is_a(type(value), "numpy", "memmap") or value.mode in (None, "c"):
         return None
     whole = value
     while not isinstance(whole.base, mmap.mmap | None):
@@ -56,12 +60,9 @@ def reduce_mapped_file(value: Any) -> Reduced | None:
     if whole is not value:
         start = value.ctypes.data - whole.ctypes.data
         return shared_data.part_of, (whole, value.shape, value.dtype, start, value.strides)
-    mode, order = "r" if value.mode == "r" else "r+", "C" if value.flags.c_contiguous else "F"
+    mode = "r" if value.mode == "r" else "r+"
+    order = "C" if value.flags.c_contiguous else "F"
     return type(value), (value.filename, value.dtype, mode, value.offset, value.shape, order)
-
-
-def _own(value: object) -> Any:
-    return object.__getattribute__(value, "__dict__")
 
 
 def _still_has_its_file(whole: Any) -> bool:
@@ -73,27 +74,14 @@ def _still_has_its_file(whole: Any) -> bool:
     return False
 
 
-def _is_a(kind: type, module: str, name: str) -> bool:
-    base = getattr(sys.modules.get(module), name, None)
-    return base is not None and issubclass(kind, base)
-
-
 def _reduce_optimizer(optimizer: Any) -> Reduced | None:
     """torch keeps three attributes, and drops the hooks and all that a subclass has added."""
-    kind, base = type(optimizer), sys.modules["torch.optim"].Optimizer
-    if kind.__getstate__ is not base.__getstate__ or hasattr(optimizer, "process_group"):
+    base = sys.modules["torch.optim"].Optimizer
+    if type(optimizer).__getstate__ is not base.__getstate__ or hasattr(optimizer, "process_group"):
         return None
-    make, arguments, own, *_ = optimizer.__reduce_ex__(5)
-    state = vars(optimizer) | own
+    make, arguments, torchs_state, *_ = optimizer.__reduce_ex__(5)
+    state = vars(optimizer) | torchs_state
     return make, arguments, {name: state[name] for name in state if name not in unsent(optimizer)}
-
-
-def _register_outputs(model: Any, state: dict[str, Any]) -> None:
-    """As `__init__` does. Without it there are no hidden states, attentions or router loss."""
-    model.__setstate__(state)
-    registry = getattr(sys.modules["transformers.modeling_utils"], "_CAN_RECORD_REGISTRY", None)
-    if registry is not None:
-        dict.__setitem__(registry, str(type(model)), model._can_record_outputs)
 
 
 def reduce_attribute_dict(value: Any) -> Reduced | None:

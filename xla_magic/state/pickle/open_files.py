@@ -7,8 +7,8 @@ import os
 from typing import IO, Any
 
 from xla_magic.diagnostics import suppress
+from xla_magic.integrations.integration import Reduced
 from xla_magic.state.pickle import unpickling
-from xla_magic.state.pickle.definitions import Reduced
 
 
 def is_two_way(value: Any) -> bool:
@@ -17,7 +17,7 @@ def is_two_way(value: Any) -> bool:
 
 
 def reduce(file: Any) -> Reduced | None:
-    """For a rank on this machine. None if the file has no name by which to open it."""
+    """Pickle it for a rank on this machine. Give None if it has no name by which to open it."""
     file.flush()
     here = os.fstat(file.fileno())
     with suppress(OSError, TypeError):
@@ -43,6 +43,12 @@ def catch_up(file: IO[Any], position: int) -> None:
 def _reopen(path: str, mode: str, position: int, is_at_end: bool, text: dict[str, Any]) -> Any:
     # Several ranks that write at the same position would overwrite each other.
     appends = "a" in mode or (is_at_end and unpickling.current().world_size > 1)
-    file = open(path, ("a+" if appends else "r+") + "b" * ("b" in mode), **text)  # noqa: SIM115
-    file.seek(*((0, os.SEEK_END) if is_at_end else (position,)))
+    new_mode = "a+" if appends else "r+"
+    if "b" in mode:
+        new_mode += "b"
+    file = open(path, new_mode, **text)  # noqa: SIM115
+    if is_at_end:
+        file.seek(0, os.SEEK_END)
+    else:
+        file.seek(position)
     return file

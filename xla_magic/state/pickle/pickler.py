@@ -15,9 +15,10 @@ from typing import Any
 import cloudpickle
 
 from xla_magic import origins, stable
+from xla_magic.integrations.integration import Reduced, set_attributes
 from xla_magic.protocol.ranks import GIVEN_NAMES
 from xla_magic.state import loggers, process_state
-from xla_magic.state.code.facts import names_in_code
+from xla_magic.state.code import facts
 from xla_magic.state.pickle import (
     classes,
     definitions,
@@ -29,7 +30,6 @@ from xla_magic.state.pickle import (
     unpickling,
 )
 from xla_magic.state.pickle.buffers import PickleBuffers
-from xla_magic.state.pickle.definitions import Reduced
 from xla_magic.state.pickle.unpickling import Definitions, FollowedGlobals
 
 _NAN = pickle.BINFLOAT + struct.pack(">d", float("nan"))
@@ -52,7 +52,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._namespace = namespace
         self._known = known or Definitions()
         self.stand_in: Callable[[object], Reduced | None] = lambda value: None
-        """Is asked first how to pickle an object."""
+        """It is asked first how to pickle an object."""
         self.by_value: Collection[str] = ()
         """The packages of the user's that go along, so that the other side imports none of them."""
         self.shares_files = False
@@ -63,7 +63,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.functions: list[FunctionType] = []
         self.modules: set[str] = set()
         self.files: list[tuple[Any, bool]] = []
-        """Those open for writing, each with whether the other side opens it too."""
+        """The files that are open for writing, each with whether the other side opens it too."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -73,15 +73,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def buffers(self) -> PickleBuffers:
         return PickleBuffers([memoryview(self._stream.getvalue()), *self._buffers.views])
 
+    def pickled_ids(self) -> Collection[int]:
+        """Give the ids of all the objects that are in the pickle so far."""
+        memo: dict[int, object] = self.memo.copy()
+        return memo
+
     def has_nan(self) -> bool:
         return _NAN in self._stream.getvalue()
 
     def refer(self, held: Collection[int] = (), others: Mapping[int, object] | None = None) -> None:
-        """Name these objects, by their ids, and each NaN, which as a key equals only itself.
+        """Refer to some objects instead of pickling them. This is several times slower.
 
-        It makes pickling several times slower.
+        `held` are the ids of objects that the other side has, and `others` says by id how it finds
+        some more. Each NaN gets a name too, since as a key it equals only itself.
         """
-        name_nan, others = nan_names(), others or {}
+        name_nan = nan_names()
+        others = others or {}
 
         def name(value: object) -> object:
             key = id(value)
@@ -125,21 +132,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reduce_definition(self, value: Any) -> Any:
         if token := self._known.token_of(value):
             return definitions.by_token(token)
+        reduced = None
+        is_users = True
         if isinstance(value, FunctionType):
             reduced, is_users = self._reduce_function(value)
-        elif isinstance(value, type):
-            reduced = classes.reduce(value) if self._is_new_class(value) else None
-            is_users = True
-        elif is_users := self.is_by_value(value):
+        elif isinstance(value, type) and self._is_new_class(value):
+            reduced = classes.reduce(value)
+        elif self.is_by_value(value):
             reduced = definitions.reduce_cached(value)
-        else:
-            reduced = None
         if reduced is None:
             self.modules.add(str(value.__module__))
             return super().reducer_override(value)
         if not is_users:
             return reduced
-        self.sent[token := self.new_token(value)] = value
+        token = self.new_token(value)
+        self.sent[token] = value
         return definitions.under_token(token, reduced)
 
     def new_token(self, definition: Any) -> str:
@@ -157,15 +164,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced is not NotImplemented and len(reduced) > 2
 
     def _reduce_function(self, function: FunctionType) -> tuple[Reduced | None, bool]:
-        """None if it goes by name, or with a copy of its globals. Also says if it is the user's."""
-        own = function.__globals__
-        if own is self._namespace:
+        """Say how to rebuild it, or None if it goes by name, and whether it is the user's."""
+        its_globals = function.__globals__
+        if its_globals is self._namespace:
             self.functions.append(function)
             return definitions.reduce_function(function), True
-        if isinstance(own, FollowedGlobals) and self._namespace is not None:
+        if isinstance(its_globals, FollowedGlobals) and self._namespace is not None:
             self.functions.append(function)
-            held = own.own(names_in_code(function.__code__).reads - {*GIVEN_NAMES})
-            make, arguments, state, *_ = definitions.reduce_function(function, own)
+            held = its_globals.held(facts.of_code(function.__code__).reads - {*GIVEN_NAMES})
+            make, arguments, state, *_ = definitions.reduce_function(function, its_globals)
             return (make, arguments, (state, held), None, None, _set_with_globals), True
         home = definitions.home_of(function)
         if home and self._goes_along(home):
@@ -184,14 +191,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             reduced = open_files.reduce(value) if self.shares_files else None
             self.files.append((value, reduced is not None))
             return reduced
-        reduced = process_state.reduce_own(value) or loggers.reduce(value)
+        reduced = process_state.reduce_singleton(value) or loggers.reduce(value)
         return reduced or rank_dependent_objects.reduce_for_rank(value)
 
 
 def nan_names() -> Callable[[object], object]:
-    """Gives a function that has a persistent id for each NaN, and None for anything else."""
+    """Make a function that gives a persistent id for each NaN, and None for anything else."""
     numpy = sys.modules.get("numpy")
-    named = {id(math.nan): "math"} | ({id(numpy.nan): "numpy"} if numpy else {})
+    named = {id(math.nan): "math"}
+    if numpy:
+        named[id(numpy.nan)] = "numpy"
     nans: list[float] = []
 
     def name(value: object) -> object:
@@ -212,17 +221,18 @@ def _is_users_patch(function: FunctionType, home: ModuleType) -> bool:
 
 
 def _set_with_globals(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-    definitions.set_attributes(function, state[0])
+    set_attributes(function, state[0])
     function.__globals__.update(state[1])
 
 
 def _as_first_imported(module: ModuleType, name: str) -> Any:
-    """A library's function that the notebook has replaced, and still calls."""
-    return unpickling.current().originals.get((id(module), name)) or getattr(module, name)
+    """Give a library's function that the notebook has replaced, and still calls."""
+    route = ("module", module.__name__), ("attribute", name)
+    return unpickling.current().originals.get(route) or getattr(module, name)
 
 
 class _LargeBuffers:
-    """Apart from the pickler, which would otherwise be in a cycle that keeps big arrays alive."""
+    """If this were part of the pickler, that would be in a cycle which keeps big arrays alive."""
 
     def __init__(self) -> None:
         self.views: list[memoryview] = []

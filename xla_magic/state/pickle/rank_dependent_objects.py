@@ -1,4 +1,4 @@
-"""Objects that took their rank and world size from the kernel, which is a world of one.
+"""Objects that record the number of ranks when they are made. In the notebook, that is 1.
 
 Each is rebuilt for its rank or refused, because as it is it would train wrongly in silence.
 """
@@ -12,25 +12,12 @@ import tempfile
 from typing import Any
 
 from xla_magic.diagnostics import suppress
+from xla_magic.integrations import registry
+from xla_magic.integrations.integration import Reduced
 from xla_magic.state.pickle import unpickling
-from xla_magic.state.pickle.definitions import Reduced
 
 _SAMPLER = "torch.DistributedSampler"
-_REFUSED = {
-    "transformers.TrainingArguments",
-    "transformers.Trainer",
-    "accelerate.Accelerator",
-    "accelerate.PartialState",
-    "accelerate.AcceleratorState",
-    "accelerate.AcceleratedOptimizer",
-    "accelerate.DataLoaderShard",
-    "lightning.Trainer",
-    "lightning.Fabric",
-    "pytorch_lightning.Trainer",
-    "lightning_fabric.Fabric",
-    "xla_magic.Checkpoint",
-    _SAMPLER,
-}
+_REFUSED = {*registry.ONE_RANK_CLASSES, "xla_magic.Checkpoint", _SAMPLER}
 _OWN_ATTRIBUTES = {
     _SAMPLER: ("rank", "num_replicas", "num_samples", "total_size"),
     "torch_xla.MpDeviceLoader": ("_parallel_loader",),
@@ -48,8 +35,8 @@ def is_refused(value: object) -> bool:
     return _lineage(kind)[0] != _SAMPLER and not _REFUSED.isdisjoint(_lineage(kind))
 
 
-def own_attributes(value: object) -> tuple[str, ...]:
-    """Those that each rank has for itself."""
+def per_rank(value: object) -> tuple[str, ...]:
+    """Name the attributes that each rank has for itself."""
     kind: type = type(value)
     return _OWN_ATTRIBUTES.get(_lineage(kind)[0], ())
 
@@ -74,6 +61,7 @@ def reduce_for_rank(value: Any) -> Reduced | None:
 
 @functools.lru_cache(maxsize=1024)
 def _lineage(kind: type) -> tuple[str, ...]:
+    """Name a class and its bases by their packages, as in `torch.DistributedSampler`."""
     bases = type.mro(kind) if not issubclass(kind, type) else [type]
     return tuple(f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in bases)
 

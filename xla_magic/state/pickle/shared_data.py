@@ -3,66 +3,57 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from xla_magic.state.pickle.definitions import Reduced
+from xla_magic.integrations.integration import Reduced
 
 
 def views(sent: Iterable[Any], is_held: Callable[[object], bool]) -> dict[int, Reduced]:
-    """By id, how to rebuild each array that is a view of the same data as another."""
-    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    """Say how to rebuild each array or tensor that is a view of another's data, by its id."""
+    numpy = sys.modules.get("numpy")
     values = list({id(value): value for value in sent}.values())
-    arrays = [own for own in values if numpy and type(own) is numpy.ndarray and own.size]
+    arrays = [value for value in values if numpy and type(value) is numpy.ndarray and value.size]
     families = collections.defaultdict(list)
     for array in arrays:
         families[id(_whole(array))].append(array)
-    found: dict[int, Reduced] = {}
+    reduced: dict[int, Reduced] = {}
     for family in families.values():
         whole = _whole(family[0])
         is_plain = whole.flags.forc and not whole.dtype.hasobject
         if is_plain and (is_held(whole) or _overlap(family)):
-            found |= {id(own): _reduce_view(own, whole) for own in family if own is not whole}
-    by_layout = {(own.ctypes.data, own.shape, own.strides, str(own.dtype)): own for own in arrays}
-    for tensor in values if torch and by_layout else ():
-        if (
-            torch
-            and type(tensor) is torch.Tensor
-            and _is_plain(tensor)
-            and not tensor.requires_grad
-        ):
-            strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
-            key = tensor.data_ptr(), tensor.shape, strides, str(tensor.dtype).removeprefix("torch.")
-            if key in by_layout:
-                found[id(tensor)] = torch.from_numpy, (by_layout[key],)
-    return found
+            reduced |= {id(view): _reduce_view(view, whole) for view in family if view is not whole}
+    by_layout = {(a.ctypes.data, a.shape, a.strides, str(a.dtype)): a for a in arrays}
+    for tensor in filter(_is_plain_data, values):
+        strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
+        layout = tensor.data_ptr(), tensor.shape, strides, str(tensor.dtype).removeprefix("torch.")
+        if layout in by_layout:
+            reduced[id(tensor)] = sys.modules["torch"].from_numpy, (by_layout[layout],)
+    return reduced
 
 
 class HeldTensors:
-    """Those that kept ranks have. A new view of one, as in a state dict, is a view of theirs."""
+    """The tensors that kept ranks have. A new view of one, as in a state dict, views theirs."""
 
-    def __init__(self, tensors: Callable[[], Iterable[Any]]) -> None:
-        self._tensors = tensors
-        self._by_storage: dict[int, Any] | None = None
+    def __init__(self, nodes: Mapping[int, Any], held: Collection[int]) -> None:
+        self._nodes = nodes
+        self._held = held
 
     def reduce(self, value: Any) -> Reduced | None:
-        torch = sys.modules.get("torch")
-        if (
-            not torch
-            or type(value) is not torch.Tensor
-            or not _is_plain(value)
-            or value.requires_grad
-        ):
+        if not (self._held and _is_plain_data(value)):
             return None
-        if self._by_storage is None:
-            tensors = [own for own in self._tensors() if torch.is_tensor(own) and _is_plain(own)]
-            self._by_storage = {own.data_ptr(): own for own in tensors if _is_whole(own)}
-        whole = self._by_storage.get(value.untyped_storage().data_ptr())
+        whole = self._by_address.get(value.untyped_storage().data_ptr())
         if whole is None or whole is value or whole.dtype != value.dtype:
             return None
         return _view_of_tensor, (whole, value.shape, value.stride(), value.storage_offset())
+
+    @functools.cached_property
+    def _by_address(self) -> dict[int, Any]:
+        tensors = filter(_is_plain, (self._nodes[key].value for key in self._held))
+        return {tensor.data_ptr(): tensor for tensor in tensors if _is_whole(tensor)}
 
 
 def part_of(whole: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
@@ -87,7 +78,7 @@ def _overlap(arrays: Collection[Any]) -> bool:
 
 def _span(array: Any) -> tuple[int, int]:
     reach = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    start = array.ctypes.data + sum(min(own, 0) for own in reach)
+    start = array.ctypes.data + sum(min(offset, 0) for offset in reach)
     return start, start + sum(map(abs, reach)) + array.itemsize
 
 
@@ -96,10 +87,17 @@ def _reduce_view(view: Any, whole: Any) -> Reduced:
     return part_of, (whole, view.shape, view.dtype, start, view.strides)
 
 
-def _is_plain(tensor: Any) -> bool:
-    torch = sys.modules["torch"]
-    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
-    return bool(is_ordinary and tensor.is_cpu and tensor.layout is torch.strided and tensor.numel())
+def _is_plain(value: Any) -> bool:
+    """Say whether it is an ordinary tensor or parameter on the host."""
+    torch = sys.modules.get("torch")
+    if not torch or type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_nested:
+        return False
+    return bool(value.is_cpu and value.layout is torch.strided and value.numel())
+
+
+def _is_plain_data(value: Any) -> bool:
+    is_bare = _is_plain(value) and type(value) is sys.modules["torch"].Tensor
+    return is_bare and not value.requires_grad
 
 
 def _is_whole(tensor: Any) -> bool:

@@ -9,9 +9,9 @@ import warnings
 from typing import Any
 
 from xla_magic import system
+from xla_magic.integrations.integration import Reduced
 from xla_magic.state.pickle import unpickling
 from xla_magic.state.pickle.buffers import Fills
-from xla_magic.state.pickle.definitions import Reduced
 
 LARGE_BYTES = 1 << 16
 """Smaller buffers stay in the pickle stream."""
@@ -36,11 +36,13 @@ def reduce_tensor(value: Any, *, with_gradient: bool = True) -> Reduced | None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "backward hook")  # torch says that it drops them.
         make, arguments, *rest = reduced or value.__reduce_ex__(5)
-    return (make, arguments, *rest) if rest else (make, arguments, extras, None, None, _add)
+    if rest:
+        return make, arguments, *rest
+    return make, arguments, extras, None, None, _add
 
 
 def reduce_unread(value: Any, fills: Fills) -> Reduced | None:
-    """A large tensor on a device, as memory that is filled only while it is being sent."""
+    """Pickle a large tensor on a device as memory that is filled only while it is being sent."""
     torch = sys.modules.get("torch")
     if not (torch and type(value) is torch.Tensor and value.device.type in _ACCELERATORS):
         return None

@@ -7,7 +7,7 @@ import io
 import sys
 from typing import Any
 
-from xla_magic.state.pickle.definitions import Reduced
+from xla_magic.integrations.integration import Reduced
 
 
 def reduce(value: Any) -> Reduced | None:
@@ -18,11 +18,11 @@ def reduce(value: Any) -> Reduced | None:
         return _load_script, (value.save_to_buffer(),)
     if isinstance(value, torch.jit.ScriptModule):
         # The archive has copies of the tensors, but an optimizer must hold the model's own.
-        own = [
+        tensors = [
             *value.named_parameters(remove_duplicate=False),
             *value.named_buffers(remove_duplicate=False),
         ]
-        return _load_script, (_archive(value, own),), own, None, None, set_tensors
+        return _load_script, (_archive(value, tensors),), tensors, None, None, set_tensors
     parametrize = torch.nn.utils.parametrize
     if type(value).__module__ == parametrize.__name__ and parametrize.is_parametrized(value):
         plain = parametrize.type_before_parametrizations(value)
@@ -37,8 +37,8 @@ def is_script(value: object) -> bool:
 
 
 def script_state(model: Any) -> dict[str, Any]:
-    """What can change in a TorchScript model, by paths that `set_tensors` takes."""
-    modes = {f"{path}.training".lstrip("."): own.training for path, own in model.named_modules()}
+    """Give what can change in a TorchScript model, by paths that `set_tensors` takes."""
+    modes = {f"{path}.training".lstrip("."): m.training for path, m in model.named_modules()}
     return dict([*model.named_parameters(), *model.named_buffers()], **modes)
 
 

@@ -58,8 +58,8 @@ class UnpickleContext:
     """The counterparts of the notebook's objects, by the ids that those have in the notebook."""
     released: set[int] = field(default_factory=set)
     """The ids of those that the rank had no more use for."""
-    originals: dict[tuple[int, Any], Any] = field(default_factory=dict)
-    """What a library had where the notebook put something, by the owner's id and the key."""
+    originals: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+    """What a library had where the notebook has put something else, by the route to there."""
     constants: dict[str, Any] = field(default_factory=dict)
     """The variables that have arrived and cannot change."""
     waiting: list[Callable[[], None]] = field(default_factory=list)
@@ -99,8 +99,8 @@ class _Unpickler(pickle.Unpickler):
                 return self._objects[int(name, 16)]
             case "nan", "numpy" | "math" as module:
                 return importlib.import_module(module).nan
-            case "nan", own:
-                return self._nans.setdefault(own, float("nan"))
+            case "nan", label:
+                return self._nans.setdefault(label, float("nan"))
         find, *arguments = name
         return find(*arguments)
 
@@ -109,12 +109,16 @@ _current: contextvars.ContextVar[UnpickleContext] = contextvars.ContextVar("unpi
 
 
 def current() -> UnpickleContext:
-    """For the functions that a pickle calls to rebuild its objects."""
+    """Give the context of the pickle that is loading, to the functions that it calls."""
     return _current.get()
 
 
 class FollowedGlobals(dict[str, Any]):
-    """Holds what the function read in the rank. A name that is set here later wins."""
+    """The globals of a function that has come back from a rank.
+
+    They hold what the function read in the rank, and otherwise follow the notebook's namespace. If
+    the notebook later sets one of the held names, its value wins.
+    """
 
     def __init__(self, namespace: dict[str, Any] | None = None) -> None:
         self.namespace = {} if namespace is None else namespace
@@ -127,26 +131,28 @@ class FollowedGlobals(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, ()
 
-    def own(self, names: Iterable[str]) -> dict[str, Any]:
+    def held(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: self[name] for name in names if name in self and not self._follows(name)}
 
     def settle(self, is_same: Callable[[Any, Any], bool]) -> None:
-        """Call it once the namespace has all that arrived. What that has as well is dropped."""
+        """Drop what the namespace has too. Call it once that has all that arrived."""
         for name in [name for name in self if name in self.namespace and name[:2] != "__"]:
             if is_same(self.get(name), self.namespace[name]):
                 del self[name]
         self._older = {name: self.namespace.get(name, _ABSENT) for name in self}
 
     def _follows(self, name: str) -> bool:
-        if name not in self or self._older is None:
-            return name not in self and name in self.namespace
-        return self.namespace.get(name, _ABSENT) is not self._older.get(name, self) and (
-            name in self._older and name in self.namespace
-        )
+        if name not in self.namespace:
+            return False
+        if name not in self:
+            return True
+        older = self._older or {}
+        return name in older and self.namespace[name] is not older[name]
 
 
 def _arrive() -> FollowedGlobals:
     context = current()
-    context.followed.append(followed := FollowedGlobals(context.namespace))
+    followed = FollowedGlobals(context.namespace)
+    context.followed.append(followed)
     followed["__name__"] = "__main__"
     return followed

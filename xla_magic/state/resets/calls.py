@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from xla_magic import origins
 from xla_magic.state import process_state
+from xla_magic.state.code import cell_module
 from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.changes import EVERYTHING
 from xla_magic.state.edits.parts import Step
@@ -26,7 +27,9 @@ HARMLESS = frozenset(
 """The ids of functions that change nothing."""
 _SEEDERS = ("set_seed", "seed_everything", "set_random_seed")
 _WALKS = ("parameters", "named_parameters", "modules", "named_modules", "children", "buffers")
+_TIMING_MAGICS = ("time", "timeit", "prun")
 _MOST_ITEMS = 5000
+"""A loop over more is read once for all its turns, and its writes are doubts."""
 
 
 class Call(NamedTuple):
@@ -49,7 +52,8 @@ def settings(call: Call) -> list[str]:
 
 def stores(call: Call) -> Iterator[tuple[Any, Step, object]]:
     """Give each object that the call writes to, with the part and the value."""
-    owner, name = call.owner, call.name
+    owner = call.owner
+    name = call.name
     first, second, third = (*call.arguments, Unknown(), Unknown(), Unknown())[:3]
     if call.function is setattr or call.function is delattr:
         yield first, Step("attribute", second), third
@@ -58,12 +62,12 @@ def stores(call: Call) -> Iterator[tuple[Any, Step, object]]:
     elif name == "requires_grad_":
         for tensor in _parts_of(owner, "parameters"):
             yield tensor, Step("attribute", "requires_grad"), ANY_VALUE
-    elif name in WHOLESALE or (_is_in_place(name) and not values.is_model(owner)):
+    elif name in WHOLESALE or (_is_in_place(name) and not kinds.is_model(owner)):
         yield owner, EVERYTHING, ANY_VALUE
-    elif name in ("train", "eval") and (values.is_model(owner) or type(owner) is Unknown):
+    elif name in ("train", "eval") and (kinds.is_model(owner) or type(owner) is Unknown):
         for layer in _parts_of(owner, "modules"):
             yield layer, Step("attribute", "training"), ANY_VALUE
-    elif name == "load_state_dict" and type(owner) is not Unknown and not values.is_model(owner):
+    elif name == "load_state_dict" and type(owner) is not Unknown and not kinds.is_model(owner):
         # Loading a model's weights shows in their versions. A scheduler has only numbers.
         for key, part in parts.read(owner).attributes.items():
             if type(part) in (*kinds.ATOMS, list) and (type(first) is not dict or key in first):
@@ -95,7 +99,7 @@ def _parts_of(owner: Any, walk: str) -> list[Any]:
 
 def _can_walk(owner: object) -> bool:
     """Say whether it is a model whose layers can be listed by torch's code alone."""
-    if not values.is_model(owner):
+    if not kinds.is_model(owner):
         return False
     methods = (kinds.vars_of_class(type(owner), name) for name in _WALKS)
     return not any(map(origins.is_users_definition, methods))
@@ -107,7 +111,7 @@ def _walk(model: Any, name: str) -> list[Any]:
 
 def result(call: Call) -> Any:
     """Give the value of a call that only lists or looks up. For any other, give None."""
-    function, owner, arguments = call.function, call.owner, call.arguments
+    function, owner, _, arguments, _ = call
     kinds_given = {type(argument) for argument in arguments}
     if function is range and kinds_given == {int}:
         return range(*arguments)
@@ -123,4 +127,23 @@ def result(call: Call) -> Any:
         return list(getattr(owner, call.name)()) if len(owner) < _MOST_ITEMS else None
     if call.name in _WALKS and _can_walk(owner):
         return _walk(owner, call.name)
+    return None
+
+
+def is_launch(function: object, call: Call) -> bool:
+    if call.name == "run_cell_magic":
+        return any(type(first) is str and first == "xla_spawn" for first in call.arguments[:1])
+    is_ours = isinstance(function, FunctionType) and origins.is_ours(function.__code__.co_filename)
+    return is_ours and call.name == "spawn"
+
+
+def code_within(call: Call) -> str | None:
+    """Give the text that `exec` or a magic such as %%time is about to run."""
+    texts = [argument for argument in call.arguments if type(argument) is str]
+    if not texts or len(texts) < len(call.arguments):
+        return None
+    if call.function is exec:
+        return texts[0]
+    if call.name in ("run_cell_magic", "run_line_magic") and texts[0] in _TIMING_MAGICS:
+        return cell_module.to_python(texts[-1])
     return None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import CellType, CodeType
 from typing import Any
 
+from xla_magic.state.code import facts
 from xla_magic.state.edits import kinds
 from xla_magic.state.edits.changes import EVERYTHING
 from xla_magic.state.edits.parts import Step
@@ -44,12 +45,12 @@ class Effects:
         if type(step.key) in kinds.ATOMS and (id(owner), step) in self._written:
             return self._written[id(owner), step]
         if step.how == "attribute":
-            found = values.attribute(owner, step.key)
+            value = values.attribute(owner, step.key)
         elif self.is_refilled(owner):
             return Unknown([owner])
         else:
-            found = values.item(owner, step.key)
-        return Unknown() if self.has_run_unknown and type(found) in kinds.ATOMS else found
+            value = values.item(owner, step.key)
+        return Unknown() if self.has_run_unknown and type(value) in kinds.ATOMS else value
 
     def get_global(self, space: dict[str, Any], name: str, default: object) -> Any:
         return self._written.get((id(space), Step("item", name)), space.get(name, default))
@@ -78,9 +79,12 @@ class Effects:
         else:
             self._written[id(owner), step] = Unknown([value, self.get(owner, step)])
         if step.how == "item" and kinds.of(owner) is kinds.Kind.DATA:
-            step, value = EVERYTHING, ANY_VALUE
+            step = EVERYTHING
+            value = ANY_VALUE
         elif not is_named:  # Any of its parts may be meant.
-            step, value, is_sure = EVERYTHING, ANY_VALUE, False
+            step = EVERYTHING
+            value = ANY_VALUE
+            is_sure = False
         if type(value) not in kinds.ATOMS and value is not EMPTY:
             value = ANY_VALUE
         self._record(owner, step, value, is_sure)
@@ -94,12 +98,13 @@ class Effects:
 
     def doubt_code(self, code: CodeType, space: dict[str, Any], arguments: list[Any]) -> None:
         """Note all that this code may write, where its source cannot be read."""
-        for inner in values.all_code(code):
+        for inner in facts.all_code(code):
             self.reading.mentioned.update(inner.co_names)
             named = [space[name] for name in inner.co_names if name in space]
             anything = Unknown([*arguments, *named])
             for instruction in dis.get_instructions(inner):
-                operation, name = instruction.opname, instruction.argval
+                operation = instruction.opname
+                name = instruction.argval
                 if operation in ("STORE_GLOBAL", "STORE_NAME"):
                     self.set(space, Step("item", name), ANY_VALUE, is_sure=False)
                 elif operation == "STORE_ATTR":

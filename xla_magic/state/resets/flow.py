@@ -93,7 +93,8 @@ class Flow(abc.ABC):
 
     def loop(self, target: ast.expr, over: Any, body: Callable[[], None], scope: Scope) -> None:
         """Read a short loop turn by turn. Read any other once, for all its turns."""
-        outer_jumps, scope.jumps = scope.jumps, scope.jumps & {ast.Return}
+        outer_jumps = scope.jumps
+        scope.jumps = outer_jumps & {ast.Return}
         is_known = type(over) in (*values.SEQUENCES, dict) and not self.effects.is_refilled(over)
         turns = len(over) if is_known else 0
         is_numbers = type(over) is range and turns > 16
@@ -172,8 +173,10 @@ class Flow(abc.ABC):
         with scope.maybe(is_unsure=bool(node.handlers)):
             self.block([*node.body, *node.orelse], scope)
         self._each_maybe([handler.body for handler in node.handlers], scope)
-        inner_jumps, has_jumped = scope.jumps, scope.has_jumped
-        scope.jumps, scope.has_jumped = outer_jumps, False
+        inner_jumps = scope.jumps
+        has_jumped = scope.has_jumped
+        scope.jumps = outer_jumps
+        scope.has_jumped = False
         self.block(node.finalbody, scope)
         scope.jumps |= inner_jumps
         scope.has_jumped |= has_jumped

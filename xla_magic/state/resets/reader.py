@@ -6,14 +6,13 @@ import ast
 import builtins
 import functools
 import inspect
-import operator
 import re
 from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from xla_magic import diagnostics, origins
-from xla_magic.state.code import cell_module
+from xla_magic.state.code import facts
 from xla_magic.state.edits import kinds
 from xla_magic.state.edits.changes import EVERYTHING
 from xla_magic.state.edits.parts import Step
@@ -27,16 +26,7 @@ from xla_magic.state.resets.writes import ANY_VALUE, Write
 _RESETTING_METHOD = re.compile("reset|^set_|^zero_grad$")
 """A library's method is read if it has such a name, and the ranks have its object."""
 _INERT_BUILTINS = vars(builtins).keys() - {"exec", "eval", "setattr", "delattr", "getattr"}
-_TIMING_MAGICS = ("time", "timeit", "prun")
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR | inspect.CO_COROUTINE
-_COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
 _ABSENT = object()
 
 
@@ -67,7 +57,7 @@ def read(
 
 def _uses_only_builtins(code: CodeType, target: str, namespace: dict[str, Any]) -> bool:
     """Such an assignment can write nothing else, which is much quicker to tell than to read."""
-    names = {name for inner in values.all_code(code) for name in inner.co_names} - {target}
+    names = {name for inner in facts.all_code(code) for name in inner.co_names} - {target}
     is_shadowed = not namespace.keys().isdisjoint(names)
     return names <= _INERT_BUILTINS and not is_shadowed and not callable(namespace.get(target))
 
@@ -190,7 +180,9 @@ class _Reader(Flow):
                 verdict = self.truth(operand, scope)
                 return None if verdict is None else not verdict
             case ast.Compare(left, [operation], [right]):
-                value = _compare(self.evaluate(left, scope), operation, self.evaluate(right, scope))
+                value = values.compare(
+                    self.evaluate(left, scope), operation, self.evaluate(right, scope)
+                )
             case _:
                 value = self.evaluate(node, scope)
         is_settled = not (self.effects.has_run_unknown or self.effects.is_refilled(value))
@@ -247,10 +239,12 @@ class _Reader(Flow):
 
     def _arguments(self, node: ast.Call, scope: Scope) -> Call:
         if isinstance(node.func, ast.Attribute):
-            owner, name = self.evaluate(node.func.value, scope), node.func.attr
+            owner = self.evaluate(node.func.value, scope)
+            name = node.func.attr
             function = self.effects.get(owner, Step("attribute", name))
         else:
-            owner, name = None, getattr(node.func, "id", "")
+            owner = None
+            name = getattr(node.func, "id", "")
             function = self.evaluate(node.func, scope)
         nodes = [*node.args, *(keyword.value for keyword in node.keywords)]
         given = [
@@ -278,11 +272,11 @@ class _Reader(Flow):
             return scope.globals
         if id(call.function) in calls.HARMLESS:
             return Unknown()
-        if _is_launch(function, call):
+        if calls.is_launch(function, call):
             self.effects.launch(is_sure=scope.is_sure and not scope.is_repeated)
         elif self._is_to_be_read(function, call):
             return self._function(function, arguments, call, scope)
-        elif (source := _code_within(call)) is not None:
+        elif (source := calls.code_within(call)) is not None:
             self.block(ast.parse(source).body, scope)
         elif (value := calls.result(call)) is not None:
             return Unknown([call.owner]) if self.effects.is_refilled(call.owner) else value
@@ -354,32 +348,3 @@ class _Reader(Flow):
             self.block([ast.Return(definition.body)], scope)
         else:
             self.block(definition.body, scope)
-
-
-def _compare(left: Any, operation: ast.cmpop, right: Any) -> Any:
-    if type(left) is Unknown or type(right) is Unknown:
-        return Unknown()
-    if isinstance(operation, ast.Is | ast.IsNot):
-        return (left is right) == isinstance(operation, ast.Is)
-    if type(operation) in _COMPARISONS and {type(left), type(right)} <= kinds.ATOMS:
-        return _COMPARISONS[type(operation)](left, right)
-    return Unknown()
-
-
-def _is_launch(function: object, call: Call) -> bool:
-    if call.name == "run_cell_magic":
-        return any(type(first) is str and first == "xla_spawn" for first in call.arguments[:1])
-    is_ours = isinstance(function, FunctionType) and origins.is_ours(function.__code__.co_filename)
-    return is_ours and call.name == "spawn"
-
-
-def _code_within(call: Call) -> str | None:
-    """Give the text that `exec` or a magic such as %%time is about to run."""
-    texts = [argument for argument in call.arguments if type(argument) is str]
-    if not texts or len(texts) < len(call.arguments):
-        return None
-    if call.function is exec:
-        return texts[0]
-    if call.name in ("run_cell_magic", "run_line_magic") and texts[0] in _TIMING_MAGICS:
-        return cell_module.to_python(texts[-1])
-    return None

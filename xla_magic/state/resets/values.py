@@ -7,20 +7,29 @@ import collections
 import functools
 import inspect
 import linecache
+import operator
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from xla_magic import origins
-from xla_magic.state.code.facts import inner_code
+from xla_magic.state.code import facts
 from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.parts import Step
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 SEQUENCES = (list, tuple, range, collections.deque)
 _SHORT = 16
+_COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
 
 
 class Unknown:
@@ -43,36 +52,32 @@ class Unknown:
                     self._add(value.values() if type(value) is dict else value, depth - 1)
 
 
-def is_model(value: object) -> bool:
-    return kinds.is_a(type(value), "torch.nn", "Module")
-
-
 def attribute(owner: Any, name: str) -> Any:
     """Give a method bound to its owner. What a property would compute is unknown."""
     if type(owner) is Unknown:
         return owner
-    if name in ("data", "grad") and kinds.is_a(type(owner), "torch", "Tensor"):
+    if name in ("data", "grad") and kinds.is_tensor(owner):
         return owner if name == "data" else parts.read(owner).attributes.get(name, Unknown())
-    if is_model(owner):
+    if kinds.is_model(owner):
         for table in ("_modules", "_parameters", "_buffers"):
             if name in vars(owner).get(table, ()):
                 return vars(owner)[table][name]
-    found = inspect.getattr_static(owner, name, Unknown([owner]))
-    if found is not kinds.vars_of_class(type(owner), name):
-        return _of_class(found, owner) if issubclass(type(owner), type) else found
-    if type(found) is FunctionType:
-        return MethodType(found, owner)
-    if inspect.ismemberdescriptor(found):
+    stored = inspect.getattr_static(owner, name, Unknown([owner]))
+    if stored is not kinds.vars_of_class(type(owner), name):
+        return _of_class(stored, owner) if issubclass(type(owner), type) else stored
+    if type(stored) is FunctionType:
+        return MethodType(stored, owner)
+    if inspect.ismemberdescriptor(stored):
         return getattr(owner, name, Unknown())
-    if hasattr(type(found), "__get__") and type(found) not in (staticmethod, classmethod):
+    if hasattr(type(stored), "__get__") and type(stored) not in (staticmethod, classmethod):
         return Unknown([owner])
-    return _of_class(found, type(owner))
+    return _of_class(stored, type(owner))
 
 
-def _of_class(found: Any, kind: type) -> Any:
-    if type(found) is staticmethod:
-        return found.__func__
-    return MethodType(found.__func__, kind) if type(found) is classmethod else found
+def _of_class(stored: Any, kind: type) -> Any:
+    if type(stored) is staticmethod:
+        return stored.__func__
+    return MethodType(stored.__func__, kind) if type(stored) is classmethod else stored
 
 
 def item(owner: Any, key: Any) -> Any:
@@ -82,7 +87,7 @@ def item(owner: Any, key: Any) -> Any:
                 return owner[key]
             if issubclass(type(owner), dict):
                 return dict.__getitem__(owner, key)
-            if is_model(owner):
+            if kinds.is_model(owner):
                 layers = vars(owner)["_modules"]
                 return list(layers.values())[key] if type(key) is int else layers[key]
             return parts.read(owner).take(Step("item", key))
@@ -105,34 +110,25 @@ def definition_of(code: CodeType) -> Definition | None:
 @functools.lru_cache(maxsize=128)
 def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
     """List a file's functions by their names and their first lines, as compiled code has them."""
-    found: dict[tuple[str, int], list[Definition]] = {}
+    by_place: dict[tuple[str, int], list[Definition]] = {}
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.Lambda):
-            found.setdefault(("<lambda>", node.lineno), []).append(node)
+            by_place.setdefault(("<lambda>", node.lineno), []).append(node)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             first = node.decorator_list[0] if node.decorator_list else node
-            found.setdefault((node.name, first.lineno), []).append(node)
-    return found
+            by_place.setdefault((node.name, first.lineno), []).append(node)
+    return by_place
 
 
 @functools.lru_cache(maxsize=128)
 def _compiled(text: str) -> set[object]:
-    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    return set(map(_outline, all_code(compile(text, "", "exec", flags, dont_inherit=True))))
+    return set(map(_outline, facts.all_code(facts.compiled(text))))
 
 
 def _outline(code: CodeType) -> object:
     """This is the same for a function whether its cell was compiled whole or in statements."""
     constants = tuple(repr(part) for part in code.co_consts if type(part) in kinds.ATOMS)
     return code.co_name, code.co_firstlineno, code.co_names, code.co_varnames, constants
-
-
-def all_code(code: CodeType) -> list[CodeType]:
-    """List this code and that of all functions within it."""
-    found = [code]
-    for outer in found:
-        found.extend(inner_code(outer))
-    return found
 
 
 def imported(statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Any:
@@ -158,7 +154,7 @@ def unwrapped(called: Any, arguments: list[Any]) -> tuple[Any, list[Any]]:
         return unwrapped(inner, arguments) if inner else (called, arguments)
     if issubclass(kind, type):
         return kinds.vars_of_class(called, "__init__"), [Unknown(), *arguments]
-    method = kinds.vars_of_class(kind, "forward" if is_model(called) else "__call__")
+    method = kinds.vars_of_class(kind, "forward" if kinds.is_model(called) else "__call__")
     if type(method) is FunctionType:
         return unwrapped(method, [called, *arguments])
     return called, arguments
@@ -171,12 +167,23 @@ def parameters(
     code = function.__code__
     positional = code.co_varnames[: code.co_argcount]
     named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    found = dict(function.__kwdefaults__ or {})
-    found.update(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
+    given = dict(function.__kwdefaults__ or {})
+    given.update(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
     if not keywords.keys() <= set(named):
-        found = {}  # They may be the members of a `*arguments` or `**options` that is not known.
-    found.update(zip(positional, arguments, strict=False))
+        given = {}  # They may be the members of a `*arguments` or `**options` that is not known.
+    given.update(zip(positional, arguments, strict=False))
     if code.co_flags & inspect.CO_VARARGS and "*" not in keywords:
-        found[code.co_varnames[len(named)]] = tuple(arguments[len(positional) :])
-    found.update({name: keywords[name] for name in named if name in keywords})
-    return found
+        given[code.co_varnames[len(named)]] = tuple(arguments[len(positional) :])
+    given.update({name: keywords[name] for name in named if name in keywords})
+    return given
+
+
+def compare(left: Any, operation: ast.cmpop, right: Any) -> Any:
+    """Give the value of a comparison, if that needs no code of the user's."""
+    if type(left) is Unknown or type(right) is Unknown:
+        return Unknown()
+    if isinstance(operation, ast.Is | ast.IsNot):
+        return (left is right) == isinstance(operation, ast.Is)
+    if type(operation) in _COMPARISONS and {type(left), type(right)} <= kinds.ATOMS:
+        return _COMPARISONS[type(operation)](left, right)
+    return Unknown()

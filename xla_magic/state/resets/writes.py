@@ -16,8 +16,9 @@ from typing import Any, Literal, NamedTuple
 from xla_magic.state import process_state
 from xla_magic.state.edits import fingerprints, kinds, parts
 from xla_magic.state.edits.changes import EVERYTHING, Change
+from xla_magic.state.edits.editing import RouteFollower
+from xla_magic.state.edits.graph import Graph, Routes
 from xla_magic.state.edits.parts import Route, Step
-from xla_magic.state.edits.tracking import Graph, Walker
 
 _OUTLINED_ITEMS = 1000
 ANY_VALUE = object()
@@ -88,29 +89,33 @@ class Doubt(NamedTuple):
 def find_doubts(
     writes: Writes, graph: Graph, changes: Mapping[int, Change], current: Mapping[str, Any]
 ) -> list[Doubt]:
-    """In the notebook. `current` are the variables that the ranks will not be sent again."""
-    found: dict[Route | str, str] = {}
-    routes = graph.routes() if writes.doubts else None
+    """Outline the notebook's values that are in doubt.
+
+    `current` are the variables that the ranks will not be sent again.
+    """
+    outlines: dict[Route | str, str] = {}
+    routes = Routes(graph)
     for write in writes.doubts:
         if write.target == "variable":
             if write.key in current and _may_have_run(write, current[write.key]):
-                found[(Step("variable", write.key),)] = _outline(current[write.key])
+                outlines[(Step("variable", write.key),)] = _outline(current[write.key])
         elif write.target == "setting" and write.key not in writes.settings:
-            found[write.key] = _outline_of_setting(write.key)
+            outlines[write.key] = _outline_of_setting(write.key)
         elif write.target == "environment" and write.key not in writes.environment:
-            found[f"${write.key}"] = _outline_of_setting(f"${write.key}")
-        elif write.owner and routes:
+            outlines[f"${write.key}"] = _outline_of_setting(f"${write.key}")
+        elif write.owner:
             for key, value in _candidates(write, graph):
                 is_sent = key in changes and _covers(changes[key], write.key)
                 last = () if write.key == EVERYTHING else (write.key,)
                 if not is_sent and _may_have_run(write, value):
-                    found |= {(*route, *last): _outline(value) for route in routes.to(key)[:1]}
-    return [Doubt(*pair) for pair in found.items()]
+                    outlines |= {(*route, *last): _outline(value) for route in routes.to(key)[:1]}
+    return [Doubt(*pair) for pair in outlines.items()]
 
 
 def doubt_warnings(doubts: Iterable[Doubt], namespace: Mapping[str, Any]) -> Iterator[str]:
-    """In a rank, once the notebook's changes have arrived. It names each variable once."""
-    walker, named = Walker(namespace), set()
+    """Warn of each variable whose outline differs in this rank, once the edits have been made."""
+    follower = RouteFollower(namespace)
+    named = set()
     for where, outline in sorted(doubts, key=str):
         if isinstance(where, str):
             if _outline_of_setting(where) != outline:
@@ -120,7 +125,7 @@ def doubt_warnings(doubts: Iterable[Doubt], namespace: Mapping[str, Any]) -> Ite
         how, root = where[0]
         if root in named or (how == "variable" and root not in namespace):
             continue
-        if _outline(walker.follow(where)) != outline:
+        if _outline(follower.follow(where)) != outline:
             named.add(root)
             fix = f"If it did, add --in {root}, which sends them the notebook's `{root}`."
             if how == "module":
@@ -162,11 +167,8 @@ def _may_have_run(write: Write, value: Any) -> bool:
 
 
 def _covers(change: Change, step: Step) -> bool:
-    if change.has_content or change.is_whole:
-        return True
-    if step.how == "attribute":
-        return step.key in change.attributes or step.key in change.deleted
-    return change.items is not None or step.key in change.entries or step.key in change.removed
+    steps = change.steps()
+    return change.is_whole or step in steps or (EVERYTHING in steps and step.how != "attribute")
 
 
 def _outline_of_setting(name: str) -> str:
@@ -181,8 +183,8 @@ def _outline(value: Any, depth: int = 3) -> str:
     if type(value) in kinds.ATOMS:
         return _digest(repr(value).encode())
     if kind is kinds.Kind.DATA:
-        is_tensor = kinds.is_a(type(value), "torch", "Tensor")
-        return _digest(fingerprints.memory(value.detach().cpu() if is_tensor else value))
+        data = value.detach().cpu() if kinds.is_tensor(value) else value
+        return _digest(fingerprints.memory(data))
     if kind is kinds.Kind.OPAQUE:
         return _digest(fingerprints.pickled(value))
     held = parts.read(value)

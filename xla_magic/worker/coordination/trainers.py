@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import NoReturn
 
-from xla_magic.integrations import lightning, transformers
+from xla_magic.integrations import registry
 from xla_magic.patches.patcher import Patcher
 from xla_magic.worker import calls, context
 from xla_magic.worker.coordination import peers
@@ -13,9 +13,8 @@ from xla_magic.worker.coordination.orderly_stop import OrderlyStop, StopVotes, V
 
 
 def install(patcher: Patcher) -> None:
-    for integration in (lightning, transformers):
-        integration.watch_training(patcher, _Training)
-        integration.forward_metrics(patcher, calls.log)
+    for integration in registry.ALL:
+        integration.follow_trainer(patcher, _Training, calls.log)
 
 
 class _Training:

@@ -6,39 +6,39 @@ import collections
 import contextlib
 import copyreg
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from xla_magic.state.edits import kinds
-from xla_magic.state.pickle import library_objects
-from xla_magic.state.pickle.definitions import Reduced
+from xla_magic.integrations.integration import Reduced, is_a
 
 _RECOMPUTED = ("_xla_checkpointed_forward_original", "_xla_checkpointed_forward_no_kwargs")
 _MIXED_PRECISION = "_original_forward"
 
 
-def reduce(value: Any) -> Reduced | None:
-    if not kinds.is_a(type(value), "torch.nn", "Module"):
+def reduce(value: Any, reduce_plainly: Callable[[Any], Reduced | None]) -> Reduced | None:
+    """Pickle a model without its wrappers. `reduce_plainly` is how its library would have it."""
+    if not is_a(type(value), "torch.nn", "Module"):
         return None
     if _is_wrapper(value):
         return operator.getitem, ((value._orig_module,), 0)
-    state, hooks = dict(vars(value)), vars(value).get("_backward_hooks", {})
-    kept = {key: hook for key, hook in hooks.items() if not _is_torch_xlas(hook)}
-    if len(kept) == len(hooks) and state.keys().isdisjoint((_RECOMPUTED[0], _MIXED_PRECISION)):
-        return None
-    state["_backward_hooks"] = collections.OrderedDict(kept)
-    state["_is_full_backward_hook"] = state["_is_full_backward_hook"] if kept else None
+    state = dict(vars(value))
+    all_hooks = state.get("_backward_hooks", {})
+    hooks = {key: hook for key, hook in all_hooks.items() if not _is_torch_xlas(hook)}
     # Recomputation may be put on a model that Accelerate has wrapped, or the other way round.
     forwards = [state[name] for name in (_RECOMPUTED[0], _MIXED_PRECISION) if name in state]
+    if len(hooks) == len(all_hooks) and not forwards:
+        return None
+    state["_backward_hooks"] = collections.OrderedDict(hooks)
+    if not hooks:
+        state["_is_full_backward_hook"] = None
     if forwards:
         for name in (*_RECOMPUTED, _MIXED_PRECISION, "forward"):
             state.pop(name, None)
-        if all(
-            getattr(forward, "__func__", None) is not type(value).forward for forward in forwards
-        ):
+        functions = [getattr(forward, "__func__", None) for forward in forwards]
+        if type(value).forward not in functions:
             state["forward"] = forwards[0]
-    _, _, _, *rest = library_objects.reduce(value) or (None,) * 3
-    return copyreg.__newobj__, (type(value),), state, *rest  # type: ignore[attr-defined]
+    state_setter = (reduce_plainly(value) or ())[3:]
+    return copyreg.__newobj__, (type(value),), state, *state_setter  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
-"""Makes `model.to(device)` keep its parameters, as a move to CUDA does.
+"""torch's settings, and a patch that makes `model.to(device)` keep the model's parameters.
 
-On XLA and TorchTPU, torch makes new ones, which unties weights and leaves optimizers and lists
-with the old.
+On CUDA, a parameter stays the same object when it moves. On XLA and TorchTPU, torch makes new
+ones, which unties weights and leaves optimizers and lists with the old.
 """
 
 from __future__ import annotations
@@ -11,11 +11,12 @@ import weakref
 from typing import Any
 
 from xla_magic.diagnostics import suppress
+from xla_magic.integrations.integration import Integration, Setting, set_attributes
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 
 
-def install(patcher: Patcher) -> None:
+def _keep_parameters(patcher: Patcher, _: object) -> None:
     patcher.apply(catalog.KEEP_PARAMETERS, _ParameterKeeper().adapt)
 
 
@@ -51,36 +52,37 @@ class _ParameterKeeper:
             self._moving.now = False
         successors: dict[int, Any] = {}
         for owner, name, old in before:
-            if name in owner and (new := owner[name]) is not None and new is not old:
+            new = owner[name] if name in owner else None  # noqa: SIM401
+            if new is not None and new is not old:
                 if id(old) not in successors:
                     # In TorchScript the owner is no dict, and holds the tensor from native code.
                     successors[id(old)] = _become(old, new) if isinstance(owner, dict) else new
                 owner[name] = successors[id(old)]
-        for optimizer in list(self._optimizers) if successors else ():
-            _repoint(optimizer, successors)
+        if successors:
+            for optimizer in list(self._optimizers):
+                _repoint(optimizer, successors)
         return moved
 
 
 def _repoint(optimizer: Any, successors: dict[int, Any]) -> None:
-    """Also moves its state to where the parameters now are."""
+    """Give an optimizer the new parameters, and move its state to where these are."""
     import torch
 
-    groups, state = (vars(optimizer).get(name, {}) for name in ("param_groups", "state"))
+    groups = vars(optimizer).get("param_groups", [])
+    state = vars(optimizer).get("state", {})
     for group in groups:
         group["params"][:] = [successors.get(id(old), old) for old in group["params"]]
     is_capturable = any(group.get("capturable") for group in groups)
     for old in [parameter for parameter in state if id(parameter) in successors]:
         new = successors[id(old)]
-        state[new] = {
-            key: value.to(new.device)
-            if torch.is_tensor(value) and (key != "step" or is_capturable)
-            else value
-            for key, value in state.pop(old).items()
-        }
+        state[new] = dict(state.pop(old))
+        for key, value in state[new].items():
+            if torch.is_tensor(value) and (key != "step" or is_capturable):
+                state[new][key] = value.to(new.device)
 
 
 def _become(old: Any, new: Any) -> Any:
-    """`old` with the contents of `new`, or else `new`, where torch cannot swap them."""
+    """Give `old` the contents of `new`, and return it. If torch cannot swap them, return `new`."""
     import torch
 
     if (
@@ -96,3 +98,47 @@ def _become(old: Any, new: Any) -> Any:
                     setattr(old, hooks, getattr(old, hooks))
             return old
     return new
+
+
+_CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
+INTEGRATION = Integration(
+    preloads=(
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch_xla.amp",
+        "torch_xla.distributed.fsdp",
+        "torch_xla.distributed.zero_redundancy_optimizer",
+        "torchvision",
+    ),
+    settings={
+        "grad": Setting(
+            "torch", lambda t: t.is_grad_enabled(), lambda t, on: t.set_grad_enabled(on)
+        ),
+        "anomalies": Setting(
+            "torch", lambda t: t.is_anomaly_enabled(), lambda t, on: t.set_anomaly_enabled(on)
+        ),
+        "cudnn": Setting(
+            "torch.backends.cudnn",
+            lambda cudnn: {name: getattr(cudnn, name) for name in _CUDNN_FLAGS},
+            set_attributes,
+        ),
+        "torch printing": Setting(
+            "torch._tensor_str",
+            lambda module: dict(vars(module.PRINT_OPTS)),
+            lambda module, options: set_attributes(module.PRINT_OPTS, options),
+        ),
+        "sharing": Setting(
+            "torch.multiprocessing",
+            lambda module: module.get_sharing_strategy(),
+            lambda module, strategy: module.set_sharing_strategy(strategy),
+        ),
+        "mesh": Setting(
+            "torch_xla.distributed.spmd",
+            lambda spmd: spmd.get_global_mesh(),
+            lambda spmd, mesh: spmd.set_global_mesh(mesh),
+        ),
+    },
+    has_all_settings=("torch",),
+    adapt_to_xla=_keep_parameters,
+    adapt_to_torch_tpu=_keep_parameters,
+)

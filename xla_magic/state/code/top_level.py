@@ -1,16 +1,21 @@
-"""What a module's top-level code does that its values do not show."""
+"""What a module's top-level code does that its values do not show.
+
+A module usually travels as its values, and its code does not run in the ranks. That is wrong for
+`RANK = int(os.environ["RANK"])`, or for `cv2.setNumThreads(0)`. Such a module is imported afresh.
+"""
 
 from __future__ import annotations
 
 import ast
 import importlib.util
-import warnings
 from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
 from xla_magic import origins
 from xla_magic.diagnostics import suppress
+from xla_magic.integrations import registry
+from xla_magic.state.code import facts
 
 _ASKS_FOR_RANK = frozenset(
     [
@@ -62,12 +67,7 @@ _SETTINGS_ARE_CARRIED = frozenset(
         "warnings",
         "json",
         "pickle",
-        "torch",
-        "numpy",
-        "pandas",
-        "matplotlib",
-        "sklearn",
-        "tqdm",
+        *registry.PACKAGES_WITH_ALL_SETTINGS,
     ]
 )
 """A call into one of these changes only files, or state that ranks get anyway."""
@@ -77,9 +77,8 @@ _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 class TopLevel:
     def __init__(self, source: bytes, package: str) -> None:
         tree = ast.Module([], [])
-        with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(source)
+        with suppress(SyntaxError, ValueError, RecursionError):
+            tree = facts.parsed(source)
         nodes = list(_outside_functions(tree))
         functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
         self.words = _words(nodes)
@@ -105,16 +104,16 @@ class TopLevel:
         return bool(self.words & _DEFINES_OPERATORS)
 
     def configured_libraries(self, module: Mapping[str, Any]) -> set[str]:
-        """Those that it calls only for an effect, as in `cv2.setNumThreads(0)`.
+        """Name the libraries that it calls only for an effect, as in `cv2.setNumThreads(0)`.
 
         A call that hands over the user's function or class is left out: that is found by looking.
         """
-        found = {
+        libraries = {
             _library(module.get(root))
             for root, words in self._statements
             if not any(_is_users(module.get(word)) for word in words)
         }
-        return found - _SETTINGS_ARE_CARRIED - {""}
+        return libraries - _SETTINGS_ARE_CARRIED - {""}
 
 
 def _imports(nodes: list[ast.AST], package: str) -> Iterator[str]:
@@ -124,14 +123,16 @@ def _imports(nodes: list[ast.AST], package: str) -> Iterator[str]:
         elif isinstance(node, ast.ImportFrom):
             with suppress(ImportError):
                 written = "." * node.level + (node.module or "")
-                yield (base := importlib.util.resolve_name(written, package))
+                base = importlib.util.resolve_name(written, package)
+                yield base
                 yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
 def _outside_functions(tree: ast.AST) -> Iterator[ast.AST]:
     waiting = [tree]
     while waiting:
-        yield (node := waiting.pop())
+        node = waiting.pop()
+        yield node
         if isinstance(node, _FUNCTIONS):
             waiting += [*getattr(node, "decorator_list", ()), node.args]
         elif isinstance(node, ast.If) and "__name__" in _words(list(ast.walk(node.test))):

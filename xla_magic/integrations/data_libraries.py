@@ -1,0 +1,60 @@
+"""NumPy, pandas and their kind need no patches. They only have settings, and are slow to import."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from xla_magic.integrations.integration import Integration, Setting
+
+
+def _changed_rc_params(matplotlib: Any) -> dict[str, object]:
+    defaults = dict(dict.items(matplotlib.rcParamsOrig))
+    return {
+        key: value
+        for key, value in dict.items(matplotlib.rcParams)
+        if value != defaults.get(key) and key not in ("backend", "interactive")
+    }
+
+
+def _changed_pandas_options(pandas: Any) -> dict[str, object]:
+    config = pandas._config.config
+    changed = {}
+    for key in config._registered_options.keys() - config._deprecated_options.keys():
+        value = functools.reduce(dict.__getitem__, key.split("."), config._global_config)
+        if value != config._registered_options[key].defval:
+            changed[key] = value
+    return changed
+
+
+def _set_pandas_options(pandas: Any, options: dict[str, object]) -> None:
+    for key, value in options.items():
+        pandas.set_option(key, value)
+
+
+_NUMPY_SETTINGS = {
+    "numpy errors": Setting("numpy", lambda np: np.geterr(), lambda np, modes: np.seterr(**modes)),
+    "numpy printing": Setting(
+        "numpy", lambda np: np.get_printoptions(), lambda np, new: np.set_printoptions(**new)
+    ),
+}
+_SKLEARN_SETTING = Setting("sklearn", lambda sk: sk.get_config(), lambda sk, c: sk.set_config(**c))
+_RC_PARAMS = Setting("matplotlib", _changed_rc_params, lambda mpl, rc: mpl.rcParams.update(rc))
+INTEGRATIONS = (
+    Integration(preloads=("numpy",), settings=_NUMPY_SETTINGS, has_all_settings=("numpy",)),
+    Integration(
+        preloads=("sklearn",), settings={"sklearn": _SKLEARN_SETTING}, has_all_settings=("sklearn",)
+    ),
+    Integration(
+        preloads=("matplotlib",),
+        settings={"matplotlib": _RC_PARAMS},
+        has_all_settings=("matplotlib",),
+    ),
+    Integration(
+        preloads=("pandas",),
+        settings={"pandas": Setting("pandas", _changed_pandas_options, _set_pandas_options)},
+        has_all_settings=("pandas",),
+        opaque_packages=("pandas",),
+    ),
+    Integration(preloads=("IPython", "PIL", "einops", "scipy", "timm")),
+)

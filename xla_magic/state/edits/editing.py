@@ -1,0 +1,216 @@
+"""The one format for "make this change there", and the one function that applies it."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Any
+
+from xla_magic import origins
+from xla_magic.state.edits import changes, kinds, parts, walk
+from xla_magic.state.edits.changes import Change
+from xla_magic.state.edits.kinds import Kind
+from xla_magic.state.edits.parts import Parts, Route, Step
+from xla_magic.state.edits.walk import Walk
+
+CUT_SHORT = (
+    f"An object that cannot change in place, such as a data frame, was replaced by a newer copy. "
+    f"The search for all that holds it ended after {walk.LIMIT:,} objects, so something deep "
+    "within a large variable may still hold the old one."
+)
+
+
+@dataclass
+class Edit:
+    """With no change and no copy, an edit only says where an object's counterpart is.
+
+    Side files store these, so a field keeps its name and a new one needs a plain default.
+    """
+
+    routes: list[Route] = field(default_factory=list)
+    change: Change = field(default_factory=Change)
+    key: int = 0
+    """The object's id in the notebook."""
+    class_name: str = ""
+    """If this is given, an object of another class at the end of a route is not the one."""
+    copy: Any = None
+    """The copy that arrived too. It has the new content, and what holds it gets the counterpart."""
+    replaces: bool = False
+    """Whether it is the other way round: what holds the counterpart gets the copy."""
+
+    def places(self) -> list[str]:
+        """Name what it changes, as the user would write it."""
+        route = self.routes[0] if self.routes else (Step("variable", self.class_name),)
+        steps = self.change.steps() or [changes.EVERYTHING]
+        return [parts.describe((*route, step)) for step in steps]
+
+
+class RouteFollower:
+    """Follows routes through objects as they are now, and reads each object once.
+
+    `counterparts` are those of the notebook's objects, by their ids there.
+    """
+
+    def __init__(
+        self, namespace: Mapping[str, Any], counterparts: Mapping[int, Any] | None = None
+    ) -> None:
+        self._roots: dict[str, Mapping[Any, Any]] = {
+            "variable": namespace,
+            "module": sys.modules,
+            "counterpart": {} if counterparts is None else counterparts,
+        }
+        self._read: dict[int, tuple[object, Parts]] = {}
+
+    def follow(self, route: Route, start: object = None) -> Any:
+        """Give the object at the end of the route, or None if there is none."""
+        value = start
+        for step in route:
+            if step.how in self._roots:
+                value = self._roots[step.how].get(step.key)
+                continue
+            if id(value) not in self._read:
+                self._read[id(value)] = value, parts.read(value)
+            try:
+                value = self._read[id(value)][1].take(step)
+            except (LookupError, TypeError):
+                return None
+        return value
+
+    def locate(self, edit: Edit) -> Any:
+        """Give the first object of the right class that one of the edit's routes leads to."""
+        for target in map(self.follow, edit.routes):
+            if target is not None and edit.class_name in ("", type(target).__name__):
+                return target
+        return None
+
+
+def apply(
+    edits: Iterable[Edit], locate: Callable[[Edit], Any], loaded: Iterable[object] = ()
+) -> dict[int, Any]:
+    """Make each edit on the object that `locate` gives for it, if there is one.
+
+    Within `loaded`, the edits' copies give way to those objects. But some objects cannot take new
+    content, as a data frame cannot. Their copies are returned, by the id of the object that each
+    must replace. Pass them on to `replace_everywhere`.
+    """
+    located = [(edit, locate(edit)) for edit in edits]
+    targets = [(e, t) for e, t in located if t is not None and changes.fits(e.change, t)]
+    counterparts: dict[int, Any] = {}
+    replacements: dict[int, Any] = {}
+    for edit, target in targets:
+        if edit.copy is None or edit.copy is target:
+            continue
+        if _takes_content(edit, target):
+            counterparts[id(edit.copy)] = target
+        else:
+            replacements[id(target)] = edit.copy
+    pending = [(e.change, t) for e, t in targets if e.change and id(t) not in replacements]
+    if counterparts:
+        arrived = [*loaded, *replacements.values(), *(vars(change) for change, _ in pending)]
+        avoided = {id(target) for _, target in targets}
+        _Substitution(counterparts, avoided, math.inf).run(arrived)
+    for change, target in pending:
+        changes.apply(change, target)
+    return replacements
+
+
+def _takes_content(edit: Edit, target: object) -> bool:
+    if edit.replaces:
+        return False
+    if not edit.change.has_content:
+        return True
+    return changes.fill(target, edit.copy, is_recast=edit.change.is_recast)
+
+
+def replace_everywhere(replacements: Mapping[int, Any], roots: Iterable[object]) -> list[str]:
+    """Put new objects in the place of old ones, within the roots and the user's modules.
+
+    The replacements go by the ids of the old objects. The result is a warning, if one is due.
+    """
+    if not replacements:
+        return []
+    substitution = _Substitution(replacements, (), walk.LIMIT)
+    substitution.run([*roots, *origins.users_modules().values()])
+    return [CUT_SHORT] if substitution.owners.is_cut_short else []
+
+
+def sendable(
+    edits: list[Edit], can_pickle: Callable[[object], bool]
+) -> tuple[list[Edit], list[Route]]:
+    """Give the edits without the parts that cannot be pickled, and the routes to those parts.
+
+    The cell may have no use for such a part, so it must not stop the run.
+    """
+    if not edits or can_pickle(edits):
+        return edits, []
+    fit_edits = []
+    unsent = []
+    for edit in edits:
+        change, steps = edit.change.without(lambda part: not can_pickle(part))
+        fit_edits.append(replace(edit, change=change))
+        if not can_pickle(edit.copy):
+            change.has_content = False
+            fit_edits[-1].copy = None
+            steps.append(changes.EVERYTHING)
+        route = edit.routes[0] if edit.routes else (Step("variable", edit.class_name),)
+        unsent += [(*route, step) for step in steps]
+    return fit_edits, unsent
+
+
+class _Substitution:
+    """Puts successors in the place of objects. A holder, such as a tuple, is built anew."""
+
+    def __init__(
+        self, successors: Mapping[int, Any], avoided: Collection[int], limit: float
+    ) -> None:
+        self._successors = successors
+        self._avoided = avoided
+        self._holders: dict[int, tuple[object, object]] = {}
+        """Each holder and its successor, by the id of the first."""
+        self.owners = Walk[Any]((), limit=limit)
+
+    def run(self, roots: Iterable[object]) -> None:
+        for root in roots:
+            if issubclass(type(root), ModuleType):
+                self.owners.add([root])
+            else:
+                self._successor_of(root)
+        for owner in self.owners:
+            old = parts.read(owner)
+            new = self._replace_in(old)
+            if not new.is_same(old):
+                change = changes.between(Parts(old.attributes), Parts(new.attributes))
+                if not parts.are_same(old.items, new.items):
+                    change.items = new.items
+                changes.apply(change, owner)
+
+    def _successor_of(self, value: Any) -> Any:
+        key = id(value)
+        if key in self._successors:
+            return self._successors[key]
+        kind = kinds.of(value)
+        if key in self._avoided or kind is Kind.VALUE:
+            return value
+        if kind is not Kind.HOLDER:
+            self.owners.add([value])
+            return value
+        if key not in self._holders:
+            self._holders[key] = value, value
+            old = parts.read(value)
+            new = self._replace_in(old)
+            if not new.is_same(old):
+                self._holders[key] = value, parts.rebuild(value, new)
+        return self._holders[key][1]
+
+    def _replace_in(self, old: Parts) -> Parts:
+        successor_of = self._successor_of
+        attributes = {name: successor_of(part) for name, part in old.attributes.items()}
+        if old.items is None or old.has_only_atoms():
+            return Parts(attributes, old.items)
+        if isinstance(old.items, list):
+            return Parts(attributes, list(map(successor_of, old.items)))
+        items = {successor_of(key): successor_of(part) for key, part in old.items.items()}
+        return Parts(attributes, items)
