@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from xla_magic import settings, system
-from xla_magic.checks import launch_checks
-from xla_magic.checks.mistakes import Mistake
+from xla_magic.checks import launch_checks, mistakes
 from xla_magic.client import description, environment, user_modules
 from xla_magic.client.launches import Inputs, Launches
 from xla_magic.client.resuming import Earlier
@@ -181,7 +180,7 @@ def _modules_to_preload(program: Program, packed: PackedVariables) -> set[str]:
 
 def _ignored(options: Options, env: Mapping[str, str]) -> tuple[str, ...]:
     if not settings.has_monitor(env):
-        return tuple(mistake.value for mistake in Mistake)
+        return mistakes.NAMES
     return (*options.ignore, *settings.ignored(env))
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from xla_magic import settings
 from xla_magic.backends import registry
 from xla_magic.backends.request import DeviceRequest
-from xla_magic.checks.mistakes import Mistake
+from xla_magic.checks import mistakes
 from xla_magic.errors import UsageError
 from xla_magic.options import value_types as takes
 from xla_magic.options.value_types import Each, ValueType
@@ -145,7 +145,7 @@ class Options:
         0, takes.Count(0), "N", _TROUBLE,
         "Start fresh ranks after a failure, up to N times.")
     ignore: tuple[str, ...] = _flag(
-        (), takes.Choices(tuple(own.value for own in Mistake)), "a,b", _TROUBLE,
+        (), takes.Choices(mistakes.NAMES), "a,b", _TROUBLE,
         "Leave out the warnings of these names.")
     no_monitor: bool = _flag(
         False, takes.Switch(), "", _TROUBLE,

@@ -136,7 +136,7 @@ class Notice(Message, tag="Notice"):
     level: Literal["status", "note", "warning"] = "warning"
     """A status holds only until the next one, which may be empty."""
     name: str = ""
-    """A value of Mistake."""
+    """One of `mistakes.NAMES`, if it is a named warning."""
     about: str = ""
 
 

@@ -19,9 +19,10 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor
 
 from xla_magic.backends.torch_xla.gloo_world import Call, GlooWorld
-from xla_magic.backends.torch_xla.laziness import Laziness, move
+from xla_magic.backends.torch_xla.laziness import Laziness
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
+from xla_magic.watching import move
 
 Groups = Sequence[Sequence[int]]
 _XLAC = torch_xla._XLAC

@@ -31,8 +31,7 @@ from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.services import CurrentRank
-from xla_magic.watching import asking_device, harmlessly
-from xla_magic.watching import move as move
+from xla_magic.watching import asking_device, harmlessly, move
 
 _XLAC = torch_xla._XLAC
 _MOST_STEPS = 10
@@ -76,8 +75,6 @@ class Laziness:
     @property
     def account(self) -> _Account:
         return self._accounts[id(self._services())]
-
-    own = account  # The name that runtime.py still reads.
 
     def reset(self) -> None:
         self._accounts.pop(id(self._services()), None)
