@@ -91,11 +91,14 @@ def test_a_side_file_that_cannot_be_read_is_explained(tmp_path, content, why):
         xla_magic.SavedInputs("a.inputs", {"__file__": str(tmp_path / "a.py")})
 
 
-def test_a_script_assigns_to_a_library_only_what_the_notebook_did(kernel):
+def test_a_script_replays_what_the_notebook_did_to_libraries_and_assigns_nothing(kernel):
     kernel.run("""import json, json.decoder as reading, json.encoder, types
 CFG = types.SimpleNamespace(); CFG.FLAGS = CFG.INFINITY = 1
-reading.WHITESPACE_STR = ' \\t\\n\\r'""")
-    kernel.run("%%xla_spawn -n 1\nCFG, json")
-    kernel.run("%xla_export train.py")
+reading.WHITESPACE_STR += '_'
+def shout(text): return text.upper()
+json.shout = shout""")
+    kernel.run("%%xla_spawn -n 1\nCFG, print(json.decoder.WHITESPACE_STR[-1], json.shout('a'))")
+    kernel.run("%xla_export train.py\ndel json.shout; reading.WHITESPACE_STR = ' \\t\\n\\r'")
     script = (kernel.folder / "train.py").read_text()
-    assert ".WHITESPACE_STR = " in script and "encoder.INFINITY" not in script
+    assert "this changes `json.shout`." in script and "encoder.INFINITY" not in script
+    assert "_ A" in kernel.run(f"!{sys.executable} train.py").text

@@ -1,5 +1,7 @@
 """A script computes what its cell did, and reads as the notebook does."""
 
+import random
+
 import pytest
 
 from tests.cells import TORCH
@@ -169,6 +171,7 @@ def test_the_users_modules_are_imported_and_given_the_notebooks_changes(
         "%%xla_spawn --out answer\nanswer = repr((look(), config.SPLIT, options is config.options, "
         "FEATURES is config.FEATURES, type(other) is config.Options))"
     )
+    notebook.run("config.LR, config.TABLE['size'], options.width = 1, 9, 7")  # After the launch.
     script = export()
     assert script.run()["answer"] == notebook.value("answer")
     assert "this changes `config.LR`" in script.text and "It imports your config." in script.notes
@@ -184,3 +187,39 @@ def test_the_flags_become_options(notebook, export):
         launch
         == 'main,nprocs=1,env={"A":"b"},each={"fold":range(0,2),"CFG.lr":[0.1,"a"]},timeout=60.0,)'
     )
+
+
+def test_the_calls_in_a_script_of_format_1_still_reach_kept_ranks(notebook, export):
+    notebook.run("import random\nrng, log = random.Random(0), []")
+    notebook.run("%%xla_spawn --keep\nlog.append(rng.random())")
+    script = export()
+    script.text += """
+def changes():
+    log.clear()
+    saved.replace(rng, __import__('random').Random(1))
+saved.pass_on(changes)
+def look(rank): return log, rng.random()
+(seen,) = xla_magic.spawn(look, keep=True)
+"""
+    script.path.write_text(script.text)
+    assert script.run()["seen"] == ([], random.Random(1).random())
+
+
+def test_a_module_that_the_notebook_left_alone_gets_no_edits(notebook, export, folder):
+    (folder / "nets.py").write_text("""
+import abc, dataclasses, enum, functools, re, torch, numpy as np
+class Mode(enum.Enum): A = 1
+@dataclasses.dataclass
+class Size:
+    n: int = 2
+    tags: list = dataclasses.field(default_factory=list)
+class Net(torch.nn.Linear, abc.ABC):
+    @property
+    def wide(self, extra=[]): return super().extra_repr()
+@functools.cache
+def make(): return Net(1, 1)
+SIZE, NET, WORDS, TABLE = Size(), Net(1, 1), re.compile("a"), {Mode.A: (np.ones(2), {1}), Net: 1}
+""")
+    notebook.run("import nets")
+    notebook.run("%%xla_spawn\nnets.NET")
+    assert "replay" not in export().text

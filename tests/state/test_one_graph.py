@@ -4,11 +4,13 @@ import gc
 import weakref
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.cells import TORCH
+from tests.export.conftest import Exported
 from tests.in_process import Notebook, Process
+from xla_magic.errors import SpawnError
 
 K = "%%xla_spawn -n 2 --keep"
 SETUP = f"""{TORCH}
@@ -300,18 +302,37 @@ KEPT = st.builds(
 )
 
 
-@settings(
-    max_examples=50,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
-)
-@given(st.lists(statements(IN_NOTEBOOK) | KEPT, min_size=2, max_size=10), st.booleans())
-def test_any_sequence_of_cells_computes_what_ordinary_ones_would(folder, cells, is_imported_afresh):
+FAILING = statements(IN_RANKS).map("%%xla_spawn --keep\n{}\n1 / 0".format)
+LOOK = "shared.dump([a, b, c, n, shared.ROOT, shared.LEVEL, Box.level], {})"
+ANY_FIXTURE = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+def run_generated(folder, cells, is_imported_afresh):
+    """Run the cells in a notebook, and check the ranks' state against that of ordinary cells."""
     (folder / "shared.py").write_text(SHARED + "GENERATOR = (n for n in ())" * is_imported_afresh)
-    notebook, look = (
-        Notebook(folder),
-        "shared.dump([a, b, c, n, shared.ROOT, shared.LEVEL, Box.level], {})",
-    )
+    notebook = Notebook(folder)
     cells = [START, *(cell + "\na, b, c" * ("--out" in cell) for cell in cells)]
-    for cell in (*cells, f"%%xla_spawn --keep --out seen\nseen = repr(({look}))"):
-        assert notebook.run(cell) == []
-    assert notebook.value("seen") == plainly(folder, cells, look)
+    for cell in (*cells, f"%%xla_spawn --keep --out seen\nseen = repr(({LOOK}))"):
+        if cell.endswith("1 / 0"):
+            with pytest.raises(SpawnError, match="ZeroDivisionError"):
+                notebook.run(cell)
+        else:
+            assert notebook.run(cell) == []
+    expected = plainly(folder, [cell.removesuffix("1 / 0") for cell in cells], LOOK)
+    assert notebook.value("seen") == expected
+    return notebook, expected
+
+
+@settings(ANY_FIXTURE, max_examples=50)
+@given(st.lists(statements(IN_NOTEBOOK) | KEPT | FAILING, min_size=2, max_size=10), st.booleans())
+def test_any_sequence_of_cells_computes_what_ordinary_ones_would(folder, cells, is_imported_afresh):
+    run_generated(folder, cells, is_imported_afresh)
+
+
+@settings(ANY_FIXTURE, max_examples=20, phases=[Phase.generate])  # Shrinking takes minutes.
+@given(st.lists(statements(IN_NOTEBOOK) | KEPT, min_size=2, max_size=8), st.booleans())
+def test_the_script_of_any_sequence_does_so_too(folder, monkeypatch, cells, is_imported_afresh):
+    monkeypatch.setenv("XLA_MAGIC_TAKEOVER", "0")
+    notebook, expected = run_generated(folder, cells, is_imported_afresh)
+    script = Exported(notebook, with_secrets=False)
+    assert (script.run()["seen"], script.warnings) == (expected, [])

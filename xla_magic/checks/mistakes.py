@@ -7,10 +7,9 @@ Code that notices a mistake only names an entry, and gives the values in its bra
 Every layer imports this module, so it imports only from protocol/.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xla_magic.protocol.events import Notice
-from xla_magic.protocol.messages import StrEnum
 
 
 class Entry(NamedTuple):
@@ -200,13 +199,3 @@ HIDDEN_NAME = Entry(
 
 _ENTRIES = [value for value in globals().values() if isinstance(value, Entry)]
 NAMES = tuple(dict.fromkeys(entry.name for entry in _ENTRIES))
-
-
-class _Name(StrEnum):
-    def warning(self, text: str, about: str = "") -> Notice:
-        return Entry(self.value, "{text}", about="{about}").warning(text=text, about=about)
-
-
-_make_enum: Any = _Name
-Mistake = _make_enum("Mistake", {name.upper().replace("-", "_"): name for name in NAMES})
-"""The names as an enum, for the callers that still bring a text of their own."""

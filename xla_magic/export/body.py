@@ -59,6 +59,7 @@ class Body:
         self.imports = ScriptImports(self.name_for)
         self.side_file = SideFileWriter(loader.namespace, self._refer_from_side_file)
         self.redactor = Redactor(self.imports)
+        self.edit_keys: list[str] = []
         self.variables: dict[str, Any] = {}
         """The value that each of the script's names has, or is about to get."""
         self._unwritten: dict[str, None] = {}
@@ -86,6 +87,7 @@ class Body:
         edits = [dataclasses.replace(edit, copy=_other_than(edit.copy)) for edit in edits]
         if edits or names:
             key = self.side_file.add("changes", (edits, list(names)))
+            self.edit_keys.append(key)
             note = comment(place for edit in edits for place in edit.places())
             self.statements += [*note, f"{self.saved}.replay({quoted(key)})"]
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from xla_magic.export.snapshots import Snapshot
-from xla_magic.state.edits import kinds, parts
+from xla_magic.state.edits import changes, kinds, parts
+from xla_magic.state.edits.changes import Change
 from xla_magic.state.edits.editing import Edit, RouteFollower
-from xla_magic.state.edits.graph import Routes
+from xla_magic.state.edits.graph import Graph, Routes
 from xla_magic.state.edits.parts import Parts, Route
 from xla_magic.state.modules.import_log import ImportRecord
 
@@ -36,28 +38,72 @@ def importable(
 
 
 def find(snapshot: Snapshot, records: Iterable[ImportRecord]) -> Iterator[Edit]:
-    """The live modules show which parts have changed, and the snapshot has their values."""
+    """Give the edits that lead from each module's import to its state at the launch.
+
+    Most modules went to the ranks whole. A script gets only what differs from the import, so that
+    the user can still edit the module's file.
+    """
     for record in records:
-        graph = record.graph()
-        routes = Routes(graph)
-        for node, change in graph.changes():
-            for route in routes.to(id(node.value))[:1]:
-                value = _at_launch(snapshot, route, node.value)
-                then = parts.read(value)
-                if value is record.module and record.name in snapshot.globals:
-                    then = Parts(snapshot.globals[record.name])
-                change.attributes = _only(then.attributes, change.attributes)
-                if isinstance(then.items, dict) and change.items is None:
-                    change.entries = _only(then.items, change.entries)
-                elif change.items is not None or change.entries or change.appended:
-                    change.items = then.items
-                    change.entries = {}
-                    change.appended = []
-                yield Edit([route], change, copy=value if change.has_content else None)
+        baseline = record.graph()
+        by_now = {id(node.value): change for node, change in baseline.changes()}
+        edits = snapshot.payload.module_edits.get(record.name)
+        for edit in _whole_module(snapshot, record, baseline) if edits is None else edits:
+            if edit.key in baseline.nodes:
+                first = baseline.nodes[edit.key].parts
+                change = _trimmed(edit.change, first, by_now.get(edit.key, Change()))
+                if change:
+                    yield Edit(edit.routes, change, copy=edit.copy if change.has_content else None)
 
 
-def _only(values: dict[Any, Any], keys: Iterable[Any]) -> dict[Any, Any]:
-    return {key: values[key] for key in keys if key in values}
+def _whole_module(snapshot: Snapshot, record: ImportRecord, baseline: Graph) -> Iterator[Edit]:
+    routes = Routes(baseline)
+    for key, node in baseline.nodes.items():
+        for route in routes.to(key)[:1]:
+            copy = _at_launch(snapshot, route, node.value)
+            if node.value is record.module:
+                yield Edit([route], changes.whole(Parts(snapshot.globals[record.name])), key)
+            elif copy is not node.value and node.kind is not kinds.Kind.HOLDER:
+                whole = changes.whole(parts.read(copy), has_content=True)
+                yield Edit([route], whole, key, copy=copy)
+
+
+def _trimmed(change: Change, first: Parts, by_now: Change) -> Change:
+    """Leave out of a change what the object had at `first`.
+
+    Numbers and texts can be compared. Any other part is a copy here, so it counts as changed if
+    the live object has changed it `by_now`.
+    """
+    rest = replace(change, is_whole=False, has_content=change.has_content and by_now.has_content)
+    rest.is_recast &= rest.has_content
+    rest.attributes = _newer(change.attributes, first.attributes, by_now.attributes)
+    if change.is_whole:
+        rest.deleted = [name for name in by_now.deleted if name not in change.attributes]
+    if first.items is None or by_now.items is not None or by_now.order:
+        return rest
+    if isinstance(change.items, dict):
+        rest.items = None
+        rest.entries = _newer(change.items, dict(first.items), by_now.entries)
+        rest.removed = [k for k in first.items if kinds.is_plain_key(k) and k not in change.items]
+    elif change.items is not None and len(change.items) == len(first.items):
+        old = dict(enumerate(first.items))
+        if not _newer(dict(enumerate(change.items)), old, by_now.entries):
+            rest.items = None
+    return rest
+
+
+def _newer(new: dict[Any, Any], old: dict[Any, Any], changed: Collection[Any]) -> dict[Any, Any]:
+    newer = {}
+    has_new_object_key = not all(map(kinds.is_plain_key, changed))
+    for key, part in new.items():
+        if not kinds.is_plain_key(key):
+            is_newer = has_new_object_key
+        elif type(part) not in kinds.ATOMS:
+            is_newer = key in changed or key not in old
+        else:
+            is_newer = key not in old or type(old[key]) is not type(part) or old[key] != part
+        if is_newer:
+            newer[key] = part
+    return newer
 
 
 def _at_launch(snapshot: Snapshot, route: Route, live: object) -> Any:

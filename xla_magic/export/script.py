@@ -270,8 +270,10 @@ class Script:
         held = [
             f"`{key}` ({phrases.size(size)})"
             for key, size in body.side_file.sizes.items()
-            if not key.startswith(("<", _STATE))
+            if not key.startswith(("<", _STATE)) and key not in body.edit_keys
         ]
+        if body.edit_keys:
+            held.append("the notebook's changes")
         notes = [f"{paths.side_file.name} has {phrases.listed([*held, 'the random state'])}."]
         if users := body.imports.users:
             notes.append(f"It imports your {phrases.listed(users)}.")

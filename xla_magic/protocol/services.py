@@ -26,7 +26,7 @@ class RankServices(Protocol):
     def active(self) -> Sequence[int]:
         """The ranks that run this cell."""
 
-    def warn(self, warning: Notice | str, mistake: Any = None, about: str = "") -> None:
+    def warn(self, warning: Notice | str) -> None:
         """Show a warning once in a cell. One that has a name comes from checks/mistakes.py."""
 
     def variables(self) -> list[object]:

@@ -142,7 +142,7 @@ class _Finisher:
         for key in values.keys() & self._sender.imported_objects.keys():
             value = values[key]
             route = self._sender.imported_objects[key]
-            if key in plan.held or key in plan.from_modules or key in plan.from_libraries:
+            if key not in self._pickled:  # The rank gets it in another way.
                 continue
             is_librarys = library_changes.is_library(route[0].key)
             if (

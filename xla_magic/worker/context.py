@@ -137,9 +137,9 @@ class RankContext:
     def stack(self) -> list[Place]:
         return self.cells.places(reversed(frames.of(self.thread.ident)))
 
-    def warn(self, warning: Notice | str, mistake: Any = None, about: str = "") -> None:
+    def warn(self, warning: Notice | str) -> None:
         if isinstance(warning, str):
-            warning = mistake.warning(warning, about) if mistake else Notice(warning)
+            warning = Notice(warning)
         key = (warning.name, warning.about or warning.text)
         if key not in self._warned:
             self._warned.add(key)

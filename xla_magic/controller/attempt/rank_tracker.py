@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 
 from xla_magic.backends import registry
+from xla_magic.checks import mistakes
 from xla_magic.checks.comparisons import Comparisons
-from xla_magic.checks.mistakes import Mistake
 from xla_magic.controller.event_loop import now
 from xla_magic.controller.outcome import StopRequest
 from xla_magic.controller.prompt_queue import PromptQueue, Question
@@ -190,18 +190,14 @@ class RankTracker:
         if latest.seconds < self._speed_due:
             return
         self._speed_due = latest.seconds + 1
-        if any(notice.name in (Mistake.SLOW, Mistake.RECOMPILES) for notice in run.notices):
+        if any(
+            notice.name in (mistakes.SLOW.name, mistakes.RECOMPILES.name) for notice in run.notices
+        ):
             return
         main = profile.main_avoidable(profile.findings([run.attempts[self.recorder.index].reports]))
         if main and main[1] > 1 / 3:
             finding, share = main
-            self._emit(
-                Mistake.SLOW.warning(
-                    f"{share:.0%} of this run's time is avoidable ({finding.where}: "
-                    f"{finding.code}): {finding.cause}. {finding.fix} "
-                    f"%xla_profile {run.id} has more."
-                )
-            )
+            self._emit(mistakes.SLOW.warning(**vars(finding) | {"share": share, "run": run.id}))
 
     def _take_output(self, worker: Worker, data: bytes) -> None:
         """Drop the backend's startup lines. The newline of such a line may arrive on its own."""
