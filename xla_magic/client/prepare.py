@@ -206,7 +206,7 @@ def pack(
     if options.each:
         payload.item_names, payload.items = options.each.names, options.each.rows
     per_rank = {*options.overrides, *program.environment, *(() if is_local else ["__file__"])}
-    given = SendContext(per_rank, shares_modules)
+    given = SendContext(per_rank, shares_modules, options.data_parallel)
     if draft:
         given.in_ranks, given.modules_in_ranks = draft.record.packages, draft.record.modules
     withheld = frozenset([*options.skip, *options.given_names])

@@ -66,6 +66,8 @@ class RunSpec(Message):
     warnings: tuple[Notice, ...] = ()
     about: About = field(default_factory=About)
     trace: bool = False
+    data_parallel: bool = False
+    verify: int = 0
     trackers: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
     hints: dict[str, str] = field(default_factory=dict)

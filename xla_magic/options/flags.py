@@ -15,6 +15,7 @@ from xla_magic.errors import UsageError
 from xla_magic.options import value_types as takes
 from xla_magic.options.value_types import Each, ValueType
 from xla_magic.protocol.hosts import DeviceName
+from xla_magic.protocol.messages import shared_fields
 from xla_magic.protocol.ranks import GIVEN_NAMES
 
 DisplayName = Literal["auto", "widget", "html", "text", "none"]
@@ -72,6 +73,9 @@ class Options:
     spmd: bool = _flag(
         False, takes.Switch(), "", _RANKS,
         "One process for each host, with all its devices and SPMD on.")
+    data_parallel: bool = _flag(
+        False, takes.Switch(), "", _RANKS,
+        "The cell is written for one GPU. Split each batch over all cores.")
     hosts: str = _flag(
         "auto", takes.Hosts(), "WHICH", _RANKS,
         "auto, local, a,b (ssh), gcloud:NAME or ray.")
@@ -185,7 +189,7 @@ class Options:
 
     @property
     def devices(self) -> DeviceRequest:
-        return DeviceRequest(self.nprocs, self.device, self.backend, self.spmd, self.parallel)
+        return DeviceRequest(**shared_fields(self, DeviceRequest))
 
     def _check_combinations(self) -> None:
         if both := set(self.out) & set(self.gather):

@@ -82,6 +82,9 @@ class Job(Message):
     """HOST:PORT for torch.distributed's store, which rank 0 serves."""
     item_label: str = ""
     trace: bool = False
+    data_parallel: bool = False
+    verify: int = 0
+    """With --verify, how many optimizer steps to record."""
     grace: float | None = None
     seconds_left: float | None = None
     """How long it is until the time limit."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from xla_magic.checks import batches, lost_writes, models, observations
+from xla_magic.checks import rank_checks
+from xla_magic.data_parallel.hook import DataParallel
 from xla_magic.integrations import registry
 from xla_magic.integrations.bars import Bars
 from xla_magic.patches.patcher import Patcher
+from xla_magic.verify.recording import StepRecorder
 from xla_magic.worker import calls, cell, context, notebook_code, user_modules
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.coordination import orderly_stop, peers, trainers
@@ -23,20 +25,15 @@ _HOOKS = (
     user_modules.PinnedModules,
     user_modules.EditedModules,
     rich_output.RichOutput,
+    DataParallel,
+    StepRecorder,
 )
-_CHECKS = (
-    batches.BatchChecks,
-    models.ModelChecks,
-    lost_writes.LostWrites,
-    observations.Observations,
-)
-"""Every check for mistakes that is a hook. With the profiler, they are the monitor."""
 
 
 def hooks(*, has_monitor: bool) -> tuple[Callable[[RankContext], Hook], ...]:
     """Progress comes last, since it reports what the monitor has found."""
     if has_monitor:
-        return (*_HOOKS, clock.Clock, traces.Traces, *_CHECKS, progress.Progress)
+        return (*_HOOKS, clock.Clock, traces.Traces, *rank_checks.ALL, progress.Progress)
     return (*_HOOKS, progress.Progress)
 
 
@@ -57,7 +54,7 @@ def _bars() -> Bars | None:
 
 
 def install_monitor(patcher: Patcher) -> None:
-    for check in _CHECKS:
+    for check in rank_checks.ALL:
         check.install(patcher)
     for integration in registry.ALL:
         integration.watch(patcher, context.current)

@@ -37,6 +37,7 @@ class SendContext:
     """Words whose value in a rank is not the notebook's, such as the names given to --env."""
     shares_modules: bool = False
     """Whether two ranks are in one process."""
+    is_data_parallel: bool = False
     in_ranks: Mapping[str, ImportMode] = field(default_factory=dict)
     """The packages that kept ranks have."""
     modules_in_ranks: Mapping[str, ModuleType] = field(default_factory=dict)

@@ -1,0 +1,9 @@
+"""The part of --data-parallel that runs in a rank."""
+
+from xla_magic.worker.context import RankContext
+from xla_magic.worker.hooks import Hook
+
+
+class DataParallel(Hook):
+    def __init__(self, rank: RankContext) -> None:
+        self._rank = rank

@@ -1,0 +1,1 @@
+"""--verify: compares the first steps on the ranks with those of one plain process."""
