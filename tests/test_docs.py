@@ -41,6 +41,7 @@ OUTCOMES = {
     "long-runs": "__import__('glob').glob('checkpoints/save-*/xla_magic.json')",
     "pods": "len(hosts) == 2 and __import__('os').listdir('checkpoints')",
     "speed": "len(xla_magic.last_run().ranks[1].metrics['loss']) == 2",
+    "state": "ensemble[0] is model and model.bias.item() > first",
     "torch-tpu": "'PyTorch' in xla_magic.last_run().hardware",
     "variables": "config.SIZE == 2 and xla_magic.last_run().state == 'succeeded'",
     "warnings": "out_of_fold.shape == (128, 2)",
