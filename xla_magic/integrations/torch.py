@@ -1,4 +1,4 @@
-"""torch's settings, and a patch that makes `model.to(device)` keep the model's parameters.
+"""torch's settings, and the patches that make code for CUDA do the same on XLA.
 
 On CUDA, a parameter stays the same object when it moves. On XLA and TorchTPU, torch makes new
 ones, which unties weights and leaves optimizers and lists with the old.
@@ -14,6 +14,21 @@ from xla_magic.diagnostics import suppress
 from xla_magic.integrations.integration import Integration, Setting, set_attributes
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
+
+_patch = catalog.KEEP_PARAMETERS.library.patch
+INFERENCE_MODE = _patch("run torch.inference_mode() on XLA", "torch", "_C._InferenceMode")
+
+
+def adapt_to_xla(patcher: Patcher, services: object) -> None:
+    _keep_parameters(patcher, services)
+    patcher.replace(INFERENCE_MODE, _only_switch_gradients)
+
+
+def _only_switch_gradients(is_inference: bool) -> Any:
+    """XLA cannot take a view of a tensor in inference mode. no_grad computes the same values."""
+    import torch
+
+    return torch.set_grad_enabled(not is_inference)
 
 
 def _keep_parameters(patcher: Patcher, _: object) -> None:
@@ -139,6 +154,6 @@ INTEGRATION = Integration(
         ),
     },
     has_all_settings=("torch",),
-    adapt_to_xla=_keep_parameters,
+    adapt_to_xla=adapt_to_xla,
     adapt_to_torch_tpu=_keep_parameters,
 )
