@@ -75,7 +75,7 @@ def within_library(path: str) -> str:
 def is_users_module(module: object) -> bool:
     # A lazy module may import something when it is asked for an attribute.
     path = getattr(module, "__dict__", {}).get("__file__")
-    return isinstance(path, str) and os.path.isabs(path) and is_users(path)
+    return isinstance(path, str) and path.startswith(os.sep) and is_users(path)
 
 
 def is_users_definition(definition: type | FunctionType) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from xla_magic.state.edits import kinds, parts
@@ -55,6 +55,28 @@ class Baseline:
         graph.add_roots({self._root: module}, OBJECT_LIMIT)
         self.is_cut_short = graph.is_cut_short
         self._records = {key: _record(node) for key, node in graph.nodes.items()}
+
+    def is_current(self, module: ModuleType) -> bool:
+        """Say yes if the module is plainly as it was. This is much quicker than `graph`."""
+        search = Walk[Any]([module], enters=lambda value: id(value) in self._records)
+        for value in search:
+            record = self._records[id(value)]
+            if record.fingerprint or record.mark.class_key != id(type(value)):
+                return False
+            now = parts.read(value, is_passive=True)
+            if isinstance(record.items, int) or now.attributes.keys() != record.attributes.keys():
+                return False
+            held = [*map(now.attributes.get, record.attributes), *now.flat_items()]
+            marks = [*record.attributes.values(), *(record.items or ())]
+            if len(held) != len(marks) or not all(map(self._is_marked_by, held, marks)):
+                return False
+            search.add(held)
+        return True
+
+    def _is_marked_by(self, value: object, mark: Any) -> bool:
+        if type(mark) is not _Mark:
+            return value is mark
+        return id(value) == mark.key and (mark.key in self._records or _mark_of(value) == mark)
 
     def graph(self, module: ModuleType) -> Graph:
         """Give the record of those objects that the module had then, and still leads to."""
@@ -123,23 +145,24 @@ def _hash_of_atoms(members: Collection[Any]) -> int | None:
 
 
 def _mark(value: Any) -> Any:
-    """A small number or text is its own mark."""
-    if type(value) in ATOMS and sys.getsizeof(value) < _SMALL_BYTES:
+    """A small number or text is its own mark, and so is code."""
+    if type(value) is CodeType or (type(value) in ATOMS and sys.getsizeof(value) < _SMALL_BYTES):
         return value
     return _mark_of(value)
 
 
 def _mark_of(value: Any) -> _Mark:
     content = 0
+    kind = kinds.of(value)
     if type(value) in ATOMS:
         content = hash(value)
-    elif type(value) is tuple and kinds.of(value) is Kind.VALUE:
+    elif type(value) is tuple and kind is Kind.VALUE:
         content = hash(repr(value))
-    elif kinds.of(value) is Kind.HOLDER:
+    elif kind is Kind.HOLDER:
         held = parts.read(value)
         members = [*held.attributes.values(), *(held.items or ())]
         content = hash(tuple(repr(part) if type(part) in ATOMS else id(part) for part in members))
-    elif kinds.of(value) is Kind.VALUE and _has_native_hash(type(value)):
+    elif kind is Kind.VALUE and _has_native_hash(type(value)):
         content = hash(value)
     return _Mark(id(value), id(type(value)), content)
 

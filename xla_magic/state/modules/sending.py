@@ -158,8 +158,10 @@ class ModuleSender:
 
     def edits(self, record: ImportRecord) -> list[Edit]:
         """Give the edits that bring a fresh import of this module to the notebook's state."""
-        graph = self._graph(record)
         is_needed = self.is_needed(record)
+        if not is_needed and record.conditions and record.baseline.is_current(record.module):
+            return []
+        graph = self._graph(record)
         written = {}
         if not record.conditions:  # The notebook may have changed it before its baseline was taken.
             for key, node in graph.nodes.items():
