@@ -10,7 +10,7 @@ from xla_magic import phrases
 from xla_magic.diagnostics import suppress
 from xla_magic.state.edits.walk import Walk
 from xla_magic.state.pickle.pickler import Pickler
-from xla_magic.state.pickle.rank_dependent_objects import is_refused
+from xla_magic.state.pickle.rank_dependent_objects import BuiltInKernel, is_refused
 
 
 def find(name: str, value: object, new_pickler: Callable[[], Pickler]) -> tuple[str, object]:
@@ -37,6 +37,21 @@ def find(name: str, value: object, new_pickler: Callable[[], Pickler]) -> tuple[
 def describe(path: str, part: object, error: BaseException) -> str:
     reason = phrases.shortened(str(error), 200)
     return f"`{path}` ({type(part).__name__}) cannot be pickled: {reason}"
+
+
+def explain(path: str, part: object, error: Exception, variable: str = "") -> str:
+    """Say why something cannot go to the ranks, and what to do. It may be within a variable."""
+    if isinstance(error, BuiltInKernel):
+        return (
+            f"The {error} `{path}` was built in the notebook, where there is only one rank. "
+            "It would act as that rank everywhere: create it in the cell."
+        )
+    way_out = "Create it in the cell"
+    if variable:
+        way_out += f", or leave it behind with --skip {variable}"
+    if type(part).__module__.startswith(("kaggle_secrets", "google.colab")):
+        way_out = "Read secrets in the notebook, and use the plain string in the cell"
+    return f"{describe(path, part, error).rstrip('.')}.\n{way_out}."
 
 
 def _fails(part: object, pickler: Pickler, seen: dict[int, object]) -> bool:

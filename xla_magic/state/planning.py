@@ -164,7 +164,8 @@ class Plan:
             name = key.name if isinstance(key, Field) else key
             path, part = find_unpicklable.find(name, value, lambda: Pickler(self.request.namespace))
             if isinstance(error, BuiltInKernel) or not self._leave_to_import(value, part):
-                return _explain(key, path, part, error)
+                variable = key if isinstance(key, str) else ""
+                return find_unpicklable.explain(path, part, error, variable)
         return ""
 
     def _require(self, payload: Payload) -> None:
@@ -353,17 +354,3 @@ class Plan:
 def _globals_of(record: ImportRecord) -> Iterator[tuple[Global, object]]:
     for name, value in parts.read(record.module).attributes.items():
         yield Global(record.name, name), value
-
-
-def _explain(key: str | Field, path: str, part: object, error: Exception) -> str:
-    if isinstance(error, BuiltInKernel):
-        return (
-            f"The {error} `{path}` was built in the notebook, where there is only one rank. "
-            "It would act as that rank everywhere: create it in the cell."
-        )
-    way_out = "Create it in the cell"
-    if isinstance(key, str):
-        way_out += f", or leave it behind with --skip {key}"
-    if type(part).__module__.startswith(("kaggle_secrets", "google.colab")):
-        way_out = "Read secrets in the notebook, and use the plain string in the cell"
-    return f"{find_unpicklable.describe(path, part, error).rstrip('.')}.\n{way_out}."

@@ -32,7 +32,7 @@ _MOST_ITEMS = 5000
 """A loop over more is read once for all its turns, and its writes are doubts."""
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     function: Any
     owner: Any
     """What stands before the dot, if the call has one."""
@@ -41,7 +41,7 @@ class Call(NamedTuple):
     keywords: Mapping[str, Any]
 
 
-def settings(call: Call) -> list[str]:
+def settings(call: CallSite) -> list[str]:
     """Name the parts of the process's state that the call sets, as `torch.manual_seed` does."""
     if type(call.function) is FunctionType and call.function.__name__ in _SEEDERS:
         return ["random", "numpy", "torch"]
@@ -50,7 +50,7 @@ def settings(call: Call) -> list[str]:
     return list(filter(None, map(process_state.setter_of, (call.function, call.owner))))
 
 
-def stores(call: Call) -> Iterator[tuple[Any, Step, object]]:
+def stores(call: CallSite) -> Iterator[tuple[Any, Step, object]]:
     """Give each object that the call writes to, with the part and the value."""
     owner = call.owner
     name = call.name
@@ -76,7 +76,7 @@ def stores(call: Call) -> Iterator[tuple[Any, Step, object]]:
         yield from _container_stores(call, first)
 
 
-def _container_stores(call: Call, first: Any) -> Iterator[tuple[Any, Step, object]]:
+def _container_stores(call: CallSite, first: Any) -> Iterator[tuple[Any, Step, object]]:
     if call.name == "update":
         if type(first) is set:
             first = dict.fromkeys(first, ANY_VALUE)
@@ -109,7 +109,7 @@ def _walk(model: Any, name: str) -> list[Any]:
     return list(getattr(model, name)())
 
 
-def result(call: Call) -> Any:
+def result(call: CallSite) -> Any:
     """Give the value of a call that only lists or looks up. For any other, give None."""
     function, owner, _, arguments, _ = call
     kinds_given = {type(argument) for argument in arguments}
@@ -130,14 +130,14 @@ def result(call: Call) -> Any:
     return None
 
 
-def is_launch(function: object, call: Call) -> bool:
+def is_launch(function: object, call: CallSite) -> bool:
     if call.name == "run_cell_magic":
         return any(type(first) is str and first == "xla_spawn" for first in call.arguments[:1])
     is_ours = isinstance(function, FunctionType) and origins.is_ours(function.__code__.co_filename)
     return is_ours and call.name == "spawn"
 
 
-def code_within(call: Call) -> str | None:
+def code_within(call: CallSite) -> str | None:
     """Give the text that `exec` or a magic such as %%time is about to run."""
     texts = [argument for argument in call.arguments if type(argument) is str]
     if not texts or len(texts) < len(call.arguments):

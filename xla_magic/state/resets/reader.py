@@ -17,7 +17,7 @@ from xla_magic.state.edits import kinds
 from xla_magic.state.edits.changes import EVERYTHING
 from xla_magic.state.edits.parts import Step
 from xla_magic.state.resets import calls, values
-from xla_magic.state.resets.calls import Call
+from xla_magic.state.resets.calls import CallSite
 from xla_magic.state.resets.effects import Effects, Reading
 from xla_magic.state.resets.flow import Flow, Scope
 from xla_magic.state.resets.values import Definition, Unknown
@@ -46,7 +46,7 @@ def read(
     reader = _Reader(Effects(namespace), is_tracked)
     try:
         if isinstance(statement, FunctionType):
-            reader.call(Call(statement, None, "", [], {}), Scope(namespace))
+            reader.call(CallSite(statement, None, "", [], {}), Scope(namespace))
         else:
             reader.block([statement], Scope(namespace))
     except Exception as error:  # The statement is about to raise, or is nested too deeply.
@@ -237,7 +237,7 @@ class _Reader(Flow):
 
     # Calls
 
-    def _arguments(self, node: ast.Call, scope: Scope) -> Call:
+    def _arguments(self, node: ast.Call, scope: Scope) -> CallSite:
         if isinstance(node.func, ast.Attribute):
             owner = self.evaluate(node.func.value, scope)
             name = node.func.attr
@@ -264,9 +264,9 @@ class _Reader(Flow):
                 keywords[keyword.arg] = value
             else:
                 keywords.update(value if type(value) is dict else {"**": value})
-        return Call(function, owner, name, arguments, keywords)
+        return CallSite(function, owner, name, arguments, keywords)
 
-    def call(self, call: Call, scope: Scope) -> Any:
+    def call(self, call: CallSite, scope: Scope) -> Any:
         function, arguments = values.unwrapped(call.function, list(call.arguments))
         if call.function is globals:
             return scope.globals
@@ -285,14 +285,14 @@ class _Reader(Flow):
         self.effects.has_run_unknown = True
         return Unknown([call.owner, *call.arguments, *call.keywords.values()])
 
-    def _is_to_be_read(self, function: object, call: Call) -> bool:
+    def _is_to_be_read(self, function: object, call: CallSite) -> bool:
         if not isinstance(function, FunctionType):
             return False
         if origins.is_users_definition(function):
             return True
         return bool(_RESETTING_METHOD.search(call.name)) and self._is_tracked(call.owner)
 
-    def _library_call(self, call: Call, scope: Scope) -> None:
+    def _library_call(self, call: CallSite, scope: Scope) -> None:
         for setting in calls.settings(call):
             self.effects.set_setting(setting, is_sure=scope.is_sure)
         for owner, step, value in calls.stores(call):
@@ -307,7 +307,9 @@ class _Reader(Flow):
                     if isinstance(function, FunctionType) and origins.is_users_definition(function):
                         self._function(function, given, call._replace(keywords={}), scope)
 
-    def _function(self, function: FunctionType, given: list[Any], call: Call, outer: Scope) -> Any:
+    def _function(
+        self, function: FunctionType, given: list[Any], call: CallSite, outer: Scope
+    ) -> Any:
         code = function.__code__
         is_for_all = code in self._open or self.is_tired
         anything = Unknown([*given, *call.keywords.values()])
