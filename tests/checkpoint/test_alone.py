@@ -1,5 +1,6 @@
 """Checkpoint outside a rank. A kill is an exception, after which every object is made again."""
 
+import contextlib
 import errno
 import functools
 import json
@@ -12,11 +13,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm import tqdm
 
 from xla_magic import Checkpoint, UsageError
-from xla_magic.checkpoint import files
+from xla_magic.checkpoint.store import Store
 
 
 class Killed(Exception):
@@ -160,10 +162,11 @@ def test_skipped_samples_are_not_loaded(tmp_path):
     seen = []
     for kill in (3, None):
         data = Noisy()
-        for batch in Checkpoint(tmp_path, every=1).loop(DataLoader(data, 4)):
-            if len(seen) == kill:
-                break
-            seen.append(batch)
+        with contextlib.suppress(Killed):
+            for batch in Checkpoint(tmp_path, every=1).loop(DataLoader(data, 4)):
+                if len(seen) == kill:
+                    raise Killed
+                seen.append(batch)
     assert (len(seen), data.loaded) == (5, list(range(12, 20)))
 
 
@@ -203,12 +206,13 @@ def test_a_finished_checkpoint_says_so_and_a_longer_loop_goes_on(tmp_path, capsy
 def test_save_by_hand(tmp_path):
     state = {"best": torch.zeros(2)}
     checkpoint = Checkpoint(tmp_path, every=None, state=state)
-    for item in checkpoint.loop(range(9)):
-        if item == 3:
-            checkpoint.save()
-        state["best"] += 1
-        if item == 5:
-            break
+    with pytest.raises(Killed):
+        for item in checkpoint.loop(range(9)):
+            if item == 3:
+                checkpoint.save()
+            state["best"] += 1
+            if item == 5:
+                raise Killed
     best = torch.zeros(2)
     assert next(iter(Checkpoint(tmp_path, state={"best": best}).loop(range(9)))) == 4
     assert best.tolist() == [4, 4]
@@ -280,7 +284,8 @@ def test_a_damaged_save_gives_way_to_the_one_before(tmp_path, damage, capsys):
     if damage == "torn":
         (newest / "xla_magic.json").unlink()
     elif damage == "flipped":
-        weight = files.read(str(newest), ["model.0.weight"])["model.0.weight"].numpy().tobytes()
+        dcp_to_torch_save(newest, tmp_path / "all.pt")
+        weight = torch.load(tmp_path / "all.pt")["model"]["0.weight"].numpy().tobytes()
         data.write_bytes(data.read_bytes().replace(weight, weight[::-1]))
     else:
         path = {"cut": data, "metadata": newest / ".metadata"}.get(
@@ -309,14 +314,14 @@ def test_a_later_format_is_refused(tmp_path):
 
 def test_a_full_disk_keeps_the_last_good_save(tmp_path, monkeypatch, capsys):
     killed(tmp_path, kill=4, keep=1)
-    good, write = saves(tmp_path), files.write
+    good, write = saves(tmp_path), Store.write_tensors
 
     def fill_the_disk(*args):
         write(*args)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(files, "write", fill_the_disk)
+        patch.setattr(Store, "write_tensors", fill_the_disk)
         assert train(tmp_path, keep=1) == unbroken()
     assert saves(tmp_path) == good
     assert f"No space left on device. The last good one is {tmp_path / good[0]}" in (

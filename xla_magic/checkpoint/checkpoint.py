@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,18 +13,17 @@ from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 from xla_magic import phrases
-from xla_magic.checkpoint import generators, loaders, loops, objects
-from xla_magic.checkpoint.directory import Directory, Loaded, Save, find_newest
-from xla_magic.checkpoint.loops import Level, Loop, OnSkip, Randomness
+from xla_magic.checkpoint import generators, loaders, loops, notices, objects, position, settings
+from xla_magic.checkpoint.directory import Save, StoreFailed, directories, find_start
+from xla_magic.checkpoint.loops import Loop, OnSkip
+from xla_magic.checkpoint.position import Level
 from xla_magic.checkpoint.saver import Every, Interval, Saver
 from xla_magic.errors import UsageError
-from xla_magic.protocol.events import Notice
 from xla_magic.worker import context
 from xla_magic.worker.coordination.orderly_stop import OrderlyStop
 from xla_magic.worker.frontend.progress import Progress
 
 T = TypeVar("T")
-_AFRESH = "To start again, give resume=False or another directory."
 
 
 class Checkpoint:
@@ -64,21 +62,29 @@ class Checkpoint:
         if type(keep) is not int or keep < 1:
             raise UsageError(f"keep={keep!r}: give a count of saves, 1 or more.")
         objects.check(named)
-        self._objects, self._rank = named, context.find()
+        self._objects = named
+        self._rank = context.find()
         self._job = self._rank.job if self._rank else None
-        self._directory = self._open(directory)
-        self._saver = Saver(self._directory, interval, keep, self._capture, self._warn)
-        self._directory.open(self._saver.peers, self._rank.plan.host if self._rank else 0)
+        folders = directories(directory)
+        self._directory = folders[0]
+        self._saver = Saver(self._directory, interval, keep, self._capture)
+        try:
+            self._directory.open(self._saver.peers, self._rank.plan.host if self._rank else 0)
+        except StoreFailed as error:
+            raise UsageError(
+                f"Checkpoints cannot be written to {self._directory.name}: {error}. Choose "
+                "another directory. To go on from a read-only one, give it as resume=PATH."
+            ) from None
         self._levels: list[Level] = []
         self._passes: list[loaders.Pass] = []
         self._between: list[Level] = []
         """The position while no loop runs."""
         self._outer_loops = 0
-        self._at_start = objects.hyperparameters(named)
-        """As the first run of the cell gave them."""
-        self._found = generators.find(_variables(sys._getframe(1)))
-        self._loaded = self._find(resume)
-        """Until the loops have come to its position."""
+        self._at_start = settings.read(named)
+        """The settings, as the first run of the cell gave them."""
+        self._sources = generators.find(_variables(sys._getframe(1)))
+        self._loaded = find_start(folders, resume, self._saver.peers)
+        """The save to go on from, until the loops have come to its position."""
         self._goal: list[Level] = []
         if self._loaded:
             self._resume(self._loaded)
@@ -100,7 +106,7 @@ class Checkpoint:
         if self._levels:
             self._saver.is_requested = True
         elif not self._loaded:  # Else what follows in the checkpoint would be lost.
-            self._found = generators.find(_variables(sys._getframe(1)))
+            self._sources = generators.find(_variables(sys._getframe(1)))
             self._saver.save()
             self._saver.wait()
 
@@ -110,135 +116,114 @@ class Checkpoint:
     def __repr__(self) -> str:
         return f"<Checkpoint in {self._directory.name}: {self._saver.last or 'nothing saved'}>"
 
-    def _open(self, directory: str | os.PathLike[str]) -> Directory:
-        """Each item of --each has a folder of its own within it."""
-        url, job = os.fspath(directory), self._job
-        if job and job.item >= 0:
-            is_stable = "…" not in job.item_label
-            name = re.sub(r"[^\w=.+-]+", "_", job.item_label) if is_stable else f"item-{job.item}"
-            url = f"{url.rstrip('/')}/{name}"
-        try:
-            return Directory(url)
-        except (ImportError, ValueError) as error:
-            raise UsageError(f"Checkpoint cannot open {url}: {error}") from None
-
     def _enter_cell(self) -> None:
         """Kept ranks may use it in a later cell, after they have fallen out of step."""
         if self._rank and self._rank.job is not self._job:
             self._job = self._rank.job
-            self._levels, self._passes = [], []
+            self._levels = []
+            self._passes = []
             self._saver.connect()
             self._rank.hooks.find(Progress).keep_history()
 
-    def _find(self, resume: bool | str | os.PathLike[str]) -> Loaded | None:
-        """With resume=False, a retry still goes on from its own run's saves."""
-        peers, run = self._saver.peers, None if resume else self._job.run if self._job else "-"
-        loaded = find_newest(self._directory, peers, self._warn, run)
-        if loaded is None and isinstance(resume, str | os.PathLike):
-            other = self._open(resume)
-            loaded = find_newest(other, peers, self._warn)
-            if loaded is None:
-                self._warn(f"{other.name} has no checkpoint, so the run starts from the beginning.")
-        return loaded
-
-    def _resume(self, loaded: Loaded) -> None:
-        manifest, rest, peers = loaded.manifest, loaded.save.rest, self._saver.peers
-        then, now = manifest["world_size"], len(peers.members)
-        problem = objects.mismatch(self._objects, loaded.save.objects)
+    def _resume(self, loaded: Save) -> None:
+        manifest = loaded.manifest
+        rest = loaded.rest
+        peers = self._saver.peers
+        then = manifest["world_size"]
+        now = len(peers.members)
+        problem = objects.mismatch(self._objects, loaded.objects)
         if manifest["is_sharded"] and not loaded.is_own:
             problem = f"each of its {then} ranks had weights of its own, so it needs those ranks"
         if problems := list(filter(None, peers.exchange(problem).values())):
             self._refuse(f"{problems[0]}. Nothing was loaded")
-        self._goal = [loops.level_from(plain) for plain in rest["levels"]]
-        where = f"{loaded.url}, {manifest['position']}"
+        self._goal = [Level(**fields) for fields in rest["levels"]]
+        where = f"{loaded.name}, {manifest['position']}"
         self._saver.resume(rest["items"], where)
         age = phrases.duration(max(time.time() - manifest["time"], 0))
-        if peers.own == peers.members[0]:
-            self._tell(f"Resuming from {where}. It was saved {age} ago.")
+        notices.tell(f"Resuming from {where}. It was saved {age} ago.")
         if then != now:
-            self._warn(
+            notices.warn(
                 f"The checkpoint is from {phrases.count(then, 'rank')} and this run has {now}, so "
                 "batches and random numbers will differ from those of an uninterrupted run."
             )
         self._at_start, at_save = rest["hyperparameters"]
-        if edits := objects.undone_edits(self._objects, self._at_start, at_save):
-            self._warn(
-                f"The cell now has {phrases.listed(edits[:4])}, but the checkpoint puts the saved "
-                f"settings back. To change one, set it inside the innermost loop. {_AFRESH}"
-            )
-        objects.copy_in(self._objects, loaded.save.objects)
+        settings.warn_of_edits(settings.read(self._objects), self._at_start, at_save)
+        objects.copy_in(self._objects, loaded.objects)
         if not self._goal:
             self._arrive(None)
 
     def _refuse(self, why: str) -> NoReturn:
         assert self._loaded
-        raise UsageError(f"The checkpoint {self._loaded.url} does not fit: {why}. {_AFRESH}")
+        raise UsageError(
+            f"The checkpoint {self._loaded.name} does not fit: {why}. {notices.AFRESH}"
+        )
 
     def _arrive(self, current: loaders.Pass | None) -> None:
         """The code on the way here has run twice, so whatever it changed is put back."""
         assert self._loaded
-        save, self._loaded, kind = self._loaded.save, None, self._device_type
+        save = self._loaded
+        self._loaded = None
+        kind = self._device_type
         if self._goal:
             objects.copy_in(self._objects, save.objects)
         generators.flush(kind)
-        others = self._found.keys() - (current.samplers if current else set())
-        Randomness(**save.rest["randomness"]).restore(
-            {key: self._found[key] for key in others}, kind
+        others = self._sources.keys() - (current.samplers if current else set())
+        generators.restore(
+            save.rest["randomness"], {key: self._sources[key] for key in others}, kind
         )
         if progress := context.hook(Progress):
             progress.restore_history(save.rest["curves"])
 
     @property
     def _device_type(self) -> str:
-        return (
-            str(self._rank.rank_device.device.type)
-            if self._rank
-            else objects.device_type(self._objects)
-        )
+        if self._rank:
+            return str(self._rank.rank_device.device.type)
+        return objects.device_type(self._objects)
 
-    def _capture(self) -> tuple[Save, dict[str, Any]]:
-        kind, found = self._device_type, self._found
-        levels = [replace(level) for level in self._levels] or self._between
-        device = generators.flush(kind)
-        if self._passes:
-            levels[-1].bookmark, host = self._passes[-1].capture(found)
-        else:
-            host = generators.on_host(found)
-        for level, own in zip(levels[:-1], self._passes, strict=False):
-            level.bookmark = own.capture(found)[0]
+    def _capture(self) -> Save:
+        levels = self._levels or self._between
+        device = generators.flush(self._device_type)
+        host = generators.on_host(self._sources)
+        for level, reading in zip(self._levels, self._passes, strict=True):
+            level.bookmark, host = reading.capture(self._sources)
         progress = context.hook(Progress)
+        randomness = {"host": host, "device_type": self._device_type, "device": device}
         rest = {
-            "levels": [loops.to_plain(level) for level in levels],
-            "randomness": vars(Randomness(host, loaders.lasting_workers(found), kind, device)),
+            "levels": [dict(vars(level)) for level in levels],
+            "randomness": randomness | {"workers": loaders.lasting_workers(self._sources)},
             "items": self._saver.items,
-            "hyperparameters": (self._at_start, objects.hyperparameters(self._objects)),
+            "hyperparameters": (self._at_start, settings.read(self._objects)),
             "curves": progress.history() if progress else None,
         }
-        about = {
-            "position": loops.describe(levels),
+        manifest = {
+            "position": position.describe(levels),
             "objects": list(self._objects),
             "run": self._job.run if self._job else "",
         }
-        return Save(objects.copy_out(self._objects), rest), about
+        return Save(objects.copy_out(self._objects), rest, manifest)
 
     def _run(
         self, iterable: Iterable[T], variables: Mapping[str, Any], on_skip: OnSkip
     ) -> Iterator[T]:
-        depth, saver = len(self._levels), self._saver
+        depth = len(self._levels)
+        saver = self._saver
         ordinal = self._count_loop()
-        found = self._found = self._found | generators.find({**variables, f"<{depth}>": iterable})
-        kind, saved = self._device_type, self._goal[depth] if self._loaded else None
+        sources = self._sources = self._sources | generators.find(
+            {**variables, f"<{depth}>": iterable}
+        )
+        kind = self._device_type
+        saved = self._goal[depth] if self._loaded else None
         if saved and ordinal < saved.ordinal:
             self._pass_over(depth)
             return
-        level = Level(ordinal, _length(iterable), Randomness.now(found, kind))
+        level = Level(ordinal, position.length(iterable), generators.now(sources, kind))
         if saved:
             level = self._fitted(saved, level, iterable, depth)
-        reading = loaders.Pass(iterable, found)
+        reading = loaders.Pass(iterable, sources)
 
         def rewind() -> None:
             if saved:
-                level.at_start.restore(found, kind)
+                generators.restore(level.at_start, sources, kind)
 
         if not level.is_over:  # Else this rank only joins the others at the loop's end.
             reading.begin(level.done, level.bookmark, rewind)
@@ -247,33 +232,40 @@ class Checkpoint:
         self._levels.append(level)
         self._passes.append(reading)
         saver.votes.restart()
-        stop, skipped = context.hook(OrderlyStop), level.done
+        stop = context.hook(OrderlyStop)
+        skipped = level.done
+        is_breaking = False
         try:
             with stop.saver() if stop else contextlib.nullcontext():
                 try:
                     yield from self._items(level, reading, on_skip)
                 except GeneratorExit:
-                    if loops.is_breaking(sys._getframe(1)):
-                        self._leave(level, depth)
-                    raise
+                    is_breaking = loops.is_breaking(sys._getframe(1))
+                    if self._loaded or not is_breaking:
+                        raise
+                    level.done += 1
+                    saver.has_changed = True
                 level.is_over = True
-                saver.meet(2 * depth)
+                saver.meet(2 * depth, is_breaking=is_breaking)
         finally:
             reading.close()
-            if any(known is level for known in self._levels):
+            if any(running is level for running in self._levels):
                 del self._levels[depth:], self._passes[depth:]
+            if depth == 0 and not self._rank:  # The next Checkpoint must not find a torn save.
+                saver.wait()
         if depth == 0:
             self._end_outer_loop(level, has_run=level.done > skipped or not saved)
 
-    def _items(self, level: Level, own: loaders.Pass, on_skip: OnSkip) -> Iterator[Any]:
-        depth, kind, skipped = len(self._levels) - 1, self._device_type, level.done
-        for item in own:
-            if skipped and level.done == skipped and (warning := on_skip(skipped)):
-                self._warn(warning)
+    def _items(self, level: Level, reading: loaders.Pass, on_skip: OnSkip) -> Iterator[Any]:
+        depth = len(self._levels) - 1
+        kind = self._device_type
+        if level.done:
+            on_skip(level.done)
+        for item in reading:
             if self._loaded and level.at_item:
-                level.at_item.restore(self._found, kind)
+                generators.restore(level.at_item, self._sources, kind)
             else:
-                level.at_item = Randomness.now(self._found, kind)
+                level.at_item = generators.now(self._sources, kind)
             level.inner_loops = 0
             yield item
             if self._loaded:
@@ -289,8 +281,8 @@ class Checkpoint:
         if self._outer_loops == 1 and (progress := context.hook(Progress)):
             progress.keep_history(is_muted=bool(self._loaded))
         if self._outer_loops == 1 and self._loaded:
-            workers = self._loaded.save.rest["randomness"]["workers"]
-            loaders.restore_lasting_workers(workers if self._loaded.is_own else {}, self._found)
+            workers = self._loaded.rest["randomness"]["workers"]
+            loaders.restore_lasting_workers(workers if self._loaded.is_own else {}, self._sources)
         return self._outer_loops - 1
 
     def _fitted(self, saved: Level, now: Level, iterable: Iterable[Any], depth: int) -> Level:
@@ -312,66 +304,35 @@ class Checkpoint:
         """A loop that had ended before the save. The code after it may read what it summed up."""
         assert self._loaded
         if depth:
-            objects.copy_in(self._objects, self._loaded.save.objects)
+            objects.copy_in(self._objects, self._loaded.objects)
         elif self._rank:
             self._warn_if_idle()
-
-    def _leave(self, level: Level, depth: int) -> None:
-        """After `break` or `return`."""
-        if self._loaded:
-            return
-        self._saver.meet(2 * depth, is_leaving=True)
-        if depth == 0:
-            level.done += 1
-            if self._saver.is_requested:
-                self._saver.save()
-            self._between = [replace(level, is_over=True)]
-            if not self._rank:
-                self._saver.wait()
 
     def _end_outer_loop(self, level: Level, *, has_run: bool) -> None:
         self._between = [replace(level, is_over=True, bookmark=None)]
         if not any(self._saver.peers.exchange(has_run).values()):
-            self._warn_if_idle()
+            self._warn_if_idle(has_broken=level.done < (level.length or 0))
             return
         self._saver.save_if_changed()
         if not self._rank:  # A rank waits at the end of its cell.
             self._saver.wait()
 
-    def _warn_if_idle(self) -> None:
+    def _warn_if_idle(self, *, has_broken: bool = False) -> None:
         items = self._saver.items
+        way = "add another checkpoint.loop after it" if has_broken else "make the loop longer"
         text = (
             f"The checkpoint in {self._directory.name} has finished this loop, so nothing was "
-            f"trained. To train further, make the loop longer. {_AFRESH}"
+            f"trained in it. To train further, {way}. {notices.AFRESH}"
         )
 
         def warn() -> None:
             if self._saver.items == items:  # Else a later loop has gone on.
-                self._warn(text)
+                notices.warn(text)
 
         if self._rank:
             self._rank.hooks.at_cell_end.append(warn)
         else:
             warn()
-
-    def _tell(self, text: str) -> None:
-        if self._rank:
-            self._rank.channel.send(Notice(text, "note"))
-        else:
-            print(text)
-
-    def _warn(self, text: str) -> None:
-        if self._rank:
-            self._rank.warn(text)
-        else:
-            print(f"Warning: {text}", file=sys.stderr)
-
-
-def _length(iterable: Any) -> int | None:
-    try:
-        return len(iterable)
-    except TypeError:
-        return None
 
 
 def _variables(frame: FrameType) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """A checkpoint directory: numbered saves, each whole once it has its manifest.
 
-The ranks that see the same directory are a site. Hosts with no disk in common are a site each,
-and each holds all that its own ranks need.
+The ranks that see the same directory are a *site*. Hosts with no disk in common are a site each,
+and each holds all that its own ranks need. A save is passed over only on proof that it is torn or
+damaged. A store that does not answer is an error.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import pickle
@@ -16,23 +18,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import fsspec
+from torch import Tensor
 
 from xla_magic import diagnostics, phrases
-from xla_magic.checkpoint import files, generators
+from xla_magic.checkpoint import generators, notices, store
 from xla_magic.checkpoint.objects import Copied
-from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
+from xla_magic.worker import context
 from xla_magic.worker.coordination.peers import Peers
 
 FORMAT = 1
 MANIFEST = "xla_magic.json"
 _SAVE = re.compile(r"save-(\d{6,})")
+_TORN = "was not written to its end"
 T = TypeVar("T")
 
 
-class SaveFailed(Exception):
-    """On every rank, if it did on one."""
+class StoreFailed(Exception):
+    """Raised on every rank, if the store has failed one of them."""
 
 
 @dataclass
@@ -41,230 +44,228 @@ class Save:
 
     objects: Copied
     rest: dict[str, Any]
-    """Positions, generators and curves."""
-
-
-@dataclass
-class Loaded:
-    url: str
+    """Positions, generators, settings and curves."""
     manifest: dict[str, Any]
-    save: Save
-    is_own: bool
+    name: str = ""
+    is_own: bool = True
     """Whether this very rank saved it, in a world of this size."""
 
 
 class Directory:
     def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/") if "://" in url else os.path.abspath(os.path.expanduser(url))
-        self.name = re.sub("//[^/]*:[^/]*@", "//", phrases.nearby(self.url))  # With no password.
-        self._files, self._root = fsspec.core.url_to_fs(self.url)
+        url = url.rstrip("/") if "://" in url else os.path.realpath(os.path.expanduser(url))
+        self.name = re.sub("//[^/]*:[^/]*@", "//", phrases.nearby(url))  # It has no password.
+        try:
+            self._store = store.Store(url)
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"Checkpoint cannot open {self.name}: {error}") from None
         self._site: list[int] = []
-        self._next = 1
-        self.useless: set[int] = set()
+        self._next_number = 1
+        self._useless: set[int] = set()
         """Saves that go once a new one is whole."""
 
     def open(self, peers: Peers, host: int) -> None:
-        """Make sure that it can be written, and find out which ranks share it."""
-        hosts = peers.exchange((host, uuid.uuid4().hex))
-        tokens = dict(list(hosts.values())[::-1])
-        is_first = hosts[peers.own][1] == tokens[host]
-        probes = {number: f"{self._root}/.probe-{token}" for number, token in tokens.items()}
+        """Find out which ranks share it. Raises StoreFailed if it cannot be written."""
+        probe = f".probe-{uuid.uuid4().hex}"
+        probes = dict(peers.exchange((host, probe)).values())  # One rank of each host writes its.
 
         def write_probe() -> None:
-            if is_first:
-                self._files.makedirs(self._root, exist_ok=True)
-                self._files.pipe_file(probes[host], b".")
+            if probe == probes[host]:
+                self._store.make_folder()
+                self._store.write(probe, b".")
+
+        def look() -> tuple[list[str], int]:
+            return sorted({*self._store.names()} & {*probes.values()}), max(
+                self._numbers(), default=0
+            )
 
         try:
             _together(peers, write_probe)
-            self._files.invalidate_cache()
-            seen = [own for own in sorted(probes) if own == host or self._files.exists(probes[own])]
-            sites = peers.exchange((seen[0], max(self.numbers(), default=0)))
-        except SaveFailed as error:
-            raise UsageError(
-                f"Checkpoints cannot be written to {self.name}: {error}. Choose another directory. "
-                "To go on from one that is read-only, give it as resume=PATH."
-            ) from None
+            views = _together(peers, look)
         finally:
-            with suppress(OSError):
-                if is_first:
-                    self._files.rm_file(probes[host])
-        self._site = [rank for rank, (site, _) in sites.items() if site == seen[0]]
-        self._next = max(last for _, last in sites.values()) + 1
+            if probe == probes[host]:
+                self._store.remove(probe)
+        self._site = [rank for rank, (seen, _) in views.items() if seen == views[peers.rank][0]]
+        self._next_number = max(newest for _, newest in views.values()) + 1
 
-    def numbers(self) -> list[int]:
-        self._files.invalidate_cache()
-        names = self._files.ls(self._root, detail=False) if self._files.isdir(self._root) else []
-        found = (_SAVE.fullmatch(os.path.basename(name.rstrip("/"))) for name in names)
-        return sorted(int(match[1]) for match in found if match)
-
-    def manifest(self, number: int) -> dict[str, Any] | None:
-        """None for a save that was not written to its end."""
-        path = f"{self._root}/{_folder(number)}/{MANIFEST}"
-        return json.loads(self._files.cat_file(path)) if self._files.exists(path) else None
-
-    def write(self, save: Save, about: dict[str, Any], peers: Peers, keep: int) -> str:
-        """Gives the save's name. A tensor that the ranks share is written once, by one of them."""
-        number, self._next = self._next, self._next + 1
-        url, is_leader = f"{self.url}/{_folder(number)}", peers.own == self._site[0]
+    def write(self, save: Save, peers: Peers, keep: int) -> str:
+        """Write a save together with the other ranks, and give its name."""
+        folder = _folder(self._next_number)
+        self._next_number += 1
+        is_leader = peers.rank == self._site[0]
         try:
-            folder = f"{self._root}/{_folder(number)}"
-            _together(peers, lambda: is_leader and self._files.makedirs(folder, exist_ok=True))
-            tensors, is_sharded = self._own_share(save, peers)
-            index = self._site.index(peers.own)
-            rest = files.digest(tensors[_rest_key(peers.own)])
-            written = _together(peers, lambda: (files.write(url, tensors, index), rest))
-            manifest = about | {
+            _together(peers, lambda: self._store.make_folder(folder) if is_leader else None)
+            share, is_sharded = self._own_share(save, peers)
+            path = f"{folder}/__{self._site.index(peers.rank)}_0.distcp"
+            rest_digest = store.digest(share[_rest_key(peers.rank)])
+            written = _together(
+                peers, lambda: (self._store.write_tensors(path, share), rest_digest)
+            )
+            manifest = save.manifest | {
                 "format": FORMAT,
                 "time": time.time(),
                 "world_size": len(peers.members),
                 "is_sharded": is_sharded,
                 "ranks": {str(rank): written[rank][1] for rank in self._site},
             }
-            parts = [written[rank][0] for rank in self._site]
-            _together(peers, lambda: self._commit(number, parts, manifest) if is_leader else None)
-        except SaveFailed:
+            rows = [row for rank in self._site for row in written[rank][0]]
+            _together(peers, lambda: self._commit(folder, rows, manifest) if is_leader else None)
+        except StoreFailed:
             if is_leader:
-                self._remove(number)
+                self._remove(folder)
             raise
         if is_leader:
-            self._prune(keep)
-        return f"{self.name}/{_folder(number)}"
+            with diagnostics.suppress(Exception):  # If in doubt, everything stays.
+                self._prune(keep)
+        return f"{self.name}/{folder}"
 
-    def read(self, number: int, manifest: dict[str, Any], rank: int, world_size: int) -> Loaded:
-        """Raises whatever a damaged file makes torch or pickle raise."""
-        url, ranks = f"{self.url}/{_folder(number)}", manifest["ranks"]
-        owner = rank if str(rank) in ranks else int(list(ranks)[rank % len(ranks)])
-        packed = _checked(url, {_rest_key(owner): ranks[str(owner)]})[_rest_key(owner)]
-        outline, places, essential, rest = pickle.loads(generators.to_bytes(packed))
-        stored = _checked(url, dict(places.values()))
-        objects = Copied(outline, {key: stored[own] for key, (own, _) in places.items()}, essential)
-        is_own = owner == rank and manifest["world_size"] == world_size
-        return Loaded(f"{self.name}/{_folder(number)}", manifest, Save(objects, rest), is_own)
+    def find_newest(self, peers: Peers, run: str | None = None) -> Save | None:
+        """Give the newest save that every rank can read. With `run`, only that run's count."""
+        numbers = set().union(*_together(peers, self._numbers).values())
+        faults: dict[str, str] = {}
+        save = None
 
-    def _own_share(self, save: Save, peers: Peers) -> tuple[dict[str, Any], bool]:
-        tensors = save.objects.tensors
-        every = _together(peers, lambda: {key: files.digest(own) for key, own in tensors.items()})
-        digests, first = every[peers.own], every[self._site[0]]
-        loads, share, places = dict.fromkeys(self._site, 0), {}, {}
-        for key, tensor in tensors.items():
-            name = key if digests[key] == first.get(key) else f"<rank {peers.own}>.{key}"
-            places[key] = name, digests[key]
-            if name != key or peers.own == self._site[0]:
-                share[name] = tensor
-        shared = [key for key in first if all(every[n].get(key) == first[key] for n in self._site)]
-        for key in sorted(shared, key=lambda key: -tensors[key].nbytes):
-            writer = min(loads, key=loads.__getitem__)
-            loads[writer] += tensors[key].nbytes
-            share.pop(key, None)
-            share |= {key: tensors[key]} if writer == peers.own else {}
-        rest = pickle.dumps((save.objects.outline, places, save.objects.essential, save.rest))
-        tensors.clear()
-        is_sharded = any(
-            len({own.get(key) for own in every.values()}) > 1 for key in save.objects.essential
+        def try_reading() -> str:
+            nonlocal save
+            save, fault = self._try_reading(_folder(number), peers, run)
+            return fault
+
+        for number in sorted(numbers, reverse=True):
+            problems = set(_together(peers, try_reading).values()) - {""}
+            if save and not problems:
+                break
+            save = None
+            self._useless.add(number)
+            if problems and run is None:
+                faults[_folder(number)] = min(problems - {_TORN}, default=_TORN)
+        self._report(faults, save)
+        return save
+
+    def _report(self, faults: dict[str, str], save: Save | None) -> None:
+        damaged = [f"{folder} {fault}" for folder, fault in faults.items() if fault != _TORN]
+        if damaged and not save:
+            raise UsageError(
+                f"No checkpoint in {self.name} can be read: {damaged[0]}. Nothing was loaded. "
+                f"{notices.AFRESH}"
+            )
+        if faults:
+            newest = max(faults)
+            outcome = f"{save.name} is used instead" if save else "it is not used"
+            notices.warn(f"The checkpoint {self.name}/{newest} {faults[newest]}, so {outcome}.")
+
+    def _try_reading(self, folder: str, peers: Peers, run: str | None) -> tuple[Save | None, str]:
+        """Give the save, or its fault. Give neither if it is of another run."""
+        if not self._is_whole(folder):
+            return None, _TORN if folder in self._store.names() else "is missing on a host"
+        try:
+            text = self._store.read(f"{folder}/{MANIFEST}")
+            with store.parsing():
+                manifest = json.loads(text)
+                is_readable = manifest["format"] <= FORMAT
+            if run is not None and manifest.get("run") != run:
+                return None, ""
+            if is_readable:
+                return self._read(folder, manifest, peers), ""
+        except (store.Damaged, FileNotFoundError) as error:
+            return None, f"is damaged ({phrases.shortened(_first_line(error), 100)})"
+        raise UsageError(
+            f"The checkpoint in {self.name} has format {manifest['format']}, and this xla_magic "
+            f"reads formats up to {FORMAT}. Upgrade xla_magic."
         )
-        return share | {_rest_key(peers.own): generators.to_tensor(rest)}, is_sharded
 
-    def _commit(self, number: int, parts: list[files.Written], manifest: dict[str, Any]) -> None:
-        files.finish(f"{self.url}/{_folder(number)}", parts, manifest["objects"])
-        path = f"{self._root}/{_folder(number)}/{MANIFEST}"
-        self._files.pipe_file(f"{path}.partial", json.dumps(manifest, indent=1).encode())
-        self._files.mv(f"{path}.partial", path)
+    def _read(self, folder: str, manifest: dict[str, Any], peers: Peers) -> Save:
+        savers = [int(rank) for rank in manifest["ranks"]]
+        saver = peers.rank if peers.rank in savers else savers[peers.rank % len(savers)]
+        is_own = saver == peers.rank and manifest["world_size"] == len(peers.members)
+
+        digests = {_rest_key(saver): manifest["ranks"][str(saver)]}
+        (packed,) = self._store.read_tensors(folder, digests).values()
+        outline, stored_as, essential, rest = pickle.loads(generators.to_bytes(packed))
+        stored = self._store.read_tensors(folder, dict(stored_as.values()))
+        tensors = {key: stored[name] for key, (name, _) in stored_as.items()}
+        return Save(
+            Copied(outline, tensors, essential), rest, manifest, f"{self.name}/{folder}", is_own
+        )
+
+    def _own_share(self, save: Save, peers: Peers) -> tuple[dict[str, Tensor], bool]:
+        """Give what this rank writes, and whether the ranks' weights differ.
+
+        A tensor that several ranks have is written once, by the one that has least to write.
+        """
+        copied = save.objects
+        offers = _together(
+            peers,
+            lambda: [(key, store.digest(t), t.nbytes) for key, t in copied.tensors.items()],
+        )
+        holders: dict[tuple[str, str, int], list[int]] = {}
+        for rank in self._site:
+            for offer in offers[rank]:
+                holders.setdefault(offer, []).append(rank)
+        loads = dict.fromkeys(self._site, 0)
+        share = {}
+        stored_as = {}
+        names = set()
+        for (key, digest, size), ranks in holders.items():
+            name = f"<rank {ranks[0]}>.{key}" if key in names else key
+            names.add(name)
+            writer = min(ranks, key=loads.__getitem__)
+            loads[writer] += size
+            if peers.rank in ranks:
+                stored_as[key] = (name, digest)
+            if peers.rank == writer:
+                share[name] = copied.tensors[key]
+        copied.tensors.clear()
+        rest = pickle.dumps((copied.outline, stored_as, copied.essential, save.rest))
+        share[_rest_key(peers.rank)] = generators.to_tensor(rest)
+        versions = {
+            offer[:2] for rank in offers for offer in offers[rank] if offer[0] in copied.essential
+        }
+        return share, len(versions) > len(dict(versions))
+
+    def _commit(self, folder: str, rows: list[Any], manifest: dict[str, Any]) -> None:
+        self._store.write_index(folder, rows, manifest["objects"])
+        path = f"{folder}/{MANIFEST}"
+        self._store.write(f"{path}.partial", json.dumps(manifest, indent=1).encode())
+        self._store.rename(f"{path}.partial", path)
+
+    def _numbers(self) -> list[int]:
+        matches = map(_SAVE.fullmatch, self._store.names())
+        return sorted(int(match[1]) for match in matches if match)
+
+    def _is_whole(self, folder: str) -> bool:
+        return MANIFEST in self._store.names(folder)
 
     def _prune(self, keep: int) -> None:
-        with suppress(OSError):
-            numbers = self.numbers()
-            whole = [n for n in numbers if n not in self.useless and self._is_whole(n)]
-            for number in sorted({*numbers} - {*whole[-keep:]}):
-                self._remove(number)
+        numbers = self._numbers()
+        whole = [n for n in numbers if n not in self._useless and self._is_whole(_folder(n))]
+        for number in sorted(set(numbers) - set(whole[-keep:])):
+            self._remove(_folder(number))
 
-    def _is_whole(self, number: int) -> bool:
-        return bool(self._files.exists(f"{self._root}/{_folder(number)}/{MANIFEST}"))
-
-    def _remove(self, number: int) -> None:
-        """The manifest first, so that a save is never whole in name only."""
-        folder = f"{self._root}/{_folder(number)}"
-        with suppress(OSError):
-            if self._is_whole(number):
-                self._files.rm_file(f"{folder}/{MANIFEST}")
-            self._files.rm(folder, recursive=True)
-
-
-def find_newest(
-    directory: Directory, peers: Peers, warn: Callable[[str], None], run: str | None = None
-) -> Loaded | None:
-    """The newest save that every rank can read. With `run`, only that run's saves count."""
-    numbers = sorted({n for own in peers.exchange(directory.numbers()).values() for n in own})
-    skipped: dict[int, str] = {}
-    loaded = None
-    for number in numbers[::-1]:
-        loaded, problem = _try_reading(directory, number, peers, run)
-        problems = [own for own in peers.exchange(problem).values() if own]
-        if not problems:
-            break
-        loaded, skipped[number] = None, min(problems, key=_TORN.__eq__)
-    directory.useless |= skipped.keys()
-    faults = {number: why for number, why in skipped.items() if why != _OF_ANOTHER_RUN}
-    newest = max(faults, default=0)
-    if loaded is None and run is None and {*faults.values()} - {_TORN}:
-        newest = max(number for number, why in faults.items() if why != _TORN)
-        raise UsageError(
-            f"No checkpoint in {directory.name} can be read: {_folder(newest)} {faults[newest]}. "
-            "Nothing was loaded. To start again, give resume=False or another directory."
-        )
-    if faults and run is None:
-        then = f"{loaded.url} is used instead" if loaded else "the run starts from the beginning"
-        warn(f"The checkpoint {directory.name}/{_folder(newest)} {faults[newest]}, so {then}.")
-    return loaded
-
-
-_TORN, _OF_ANOTHER_RUN = "was not written to its end", "is of another run"
-
-
-def _try_reading(
-    directory: Directory, number: int, peers: Peers, run: str | None
-) -> tuple[Loaded | None, str]:
-    try:
-        manifest = directory.manifest(number)
-        if manifest is None:
-            return None, _TORN if number in directory.numbers() else "is missing on a host"
-        if run is not None and manifest.get("run") != run:
-            return None, _OF_ANOTHER_RUN
-        if manifest["format"] <= FORMAT:
-            return directory.read(number, manifest, peers.own, len(peers.members)), ""
-    except Exception as error:  # Damaged bytes make a reader raise anything.
-        diagnostics.note_error(error)
-        return None, f"is damaged ({phrases.shortened(_first_line(error), 100)})"
-    raise UsageError(
-        f"The checkpoint in {directory.name} has format {manifest['format']}, and this xla_magic "
-        f"reads formats up to {FORMAT}. Upgrade xla_magic."
-    )
-
-
-def _checked(url: str, digests: dict[str, str]) -> dict[str, Any]:
-    tensors = files.read(url, digests)
-    if wrong := [key for key, tensor in tensors.items() if files.digest(tensor) != digests[key]]:
-        raise ValueError(f"{wrong[0]} has changed since it was written")
-    return tensors
+    def _remove(self, folder: str) -> None:
+        self._store.remove(f"{folder}/{MANIFEST}")  # A save is never whole in name only.
+        self._store.remove(folder)
 
 
 def _together(peers: Peers, step: Callable[[], T]) -> dict[int, T]:
-    """Take a step on every rank. Gives each one's result, if none has failed."""
+    """Take a step on every rank, and give their results. If it fails on one, raise on all."""
     result: Any = None
-    problem = ""
+    refusal = failure = ""
     try:
         result = step()
+    except UsageError as error:
+        refusal = str(error)
     except Exception as error:  # Each kind of store has errors of its own.
         diagnostics.note_error(error)
-        problem = _first_line(error)
-    every = peers.exchange((result, problem))
-    if problems := [text for _, text in every.values() if text]:
-        raise SaveFailed(problems[0])
-    return {rank: own for rank, (own, _) in every.items()}
+        failure = _first_line(error)
+    outcomes = peers.exchange((result, refusal, failure))
+    for _, refusal, failure in outcomes.values():
+        if refusal or failure:
+            raise UsageError(refusal) if refusal else StoreFailed(failure)
+    return {rank: outcome[0] for rank, outcome in outcomes.items()}
 
 
 def _first_line(error: BaseException) -> str:
-    """Of the deepest cause from the system, since torch.save hides a full disk behind its own."""
+    """Prefer the system's own error, since torch.save hides a full disk behind another."""
     link: BaseException | None = error
     while link and not (isinstance(link, OSError) and link.strerror):
         link = link.__context__
@@ -277,4 +278,46 @@ def _folder(number: int) -> str:
 
 
 def _rest_key(rank: int) -> str:
+    """Name the tensor that holds the pickle of all that is no tensor."""
     return f"<rank {rank}>"
+
+
+def directories(path: str | os.PathLike[str]) -> list[Directory]:
+    """Give the one to use, and then any that earlier releases used for this item of --each."""
+    url = os.fspath(path)
+    rank = context.find()
+    if rank is None or rank.job.item < 0:
+        return [Directory(url)]
+    label = rank.job.item_label
+    names = [re.sub(r"[^\w=.+-]+", "_", label)]
+    if "…" in label:
+        names = [f"item-{rank.job.item}"]
+    elif names[0] != label.replace(", ", "_"):  # Another label may lose the same characters.
+        names.insert(0, f"{names[0]}-{hashlib.sha256(label.encode()).hexdigest()[:8]}")
+    return [Directory(f"{url.rstrip('/')}/{name}") for name in names]
+
+
+def find_start(
+    folders: list[Directory], resume: bool | str | os.PathLike[str], peers: Peers
+) -> Save | None:
+    """Give the newest save of the first folder that has one, or else of the path `resume`."""
+    fallbacks = directories(resume) if resume and isinstance(resume, str | os.PathLike) else []
+    run = None
+    if not resume:  # A retry still goes on from its own run's saves.
+        rank = context.find()
+        run = rank.job.run if rank else "-"
+    for folder in [*folders, *fallbacks]:
+        try:
+            if save := folder.find_newest(peers, run):
+                return save
+        except StoreFailed as error:
+            raise UsageError(
+                f"The checkpoints in {folder.name} cannot be read: {error}. Nothing was "
+                "loaded or changed. If that was a passing fault, run the cell again."
+            ) from None
+    afresh = "so the run starts from the beginning."
+    if fallbacks:
+        notices.warn(f"{fallbacks[0].name} has no checkpoint, {afresh}")
+    elif resume:
+        notices.tell(f"{folders[0].name} has no checkpoint yet, {afresh}")
+    return None

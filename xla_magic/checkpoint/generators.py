@@ -17,7 +17,9 @@ from xla_magic import origins
 from xla_magic.worker import context
 
 States = dict[str, Any]
-_DEPTH, _MOST_OBJECTS, _MOST_ITEMS = 5, 2000, 50
+_DEPTH = 5
+_MOST_OBJECTS = 2000
+_MOST_ITEMS = 50
 _TORCH_TPU = "torch_tpu._internal.device._device_ops_backend"
 """Its public functions for the generator refuse every caller but torch."""
 _WORD = 1 << 64
@@ -26,8 +28,9 @@ _HOLDERS = ("torch.utils.data", "torch_xla.distributed", "torchvision", "albumen
 
 
 def find(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """The generators and DataLoaders in or near these variables, by their path."""
-    found, seen = {}, {id(torch.default_generator)}
+    """Give the generators and DataLoaders in or near these variables, by their paths."""
+    sources = {}
+    seen = {id(torch.default_generator)}
     waiting = collections.deque(
         (name, variables[name], 0) for name in sorted(variables) if not name.startswith("_")
     )
@@ -37,10 +40,10 @@ def find(variables: Mapping[str, Any]) -> dict[str, Any]:
             continue
         seen.add(id(value))
         if is_generator(value) or issubclass(type(value), DataLoader):
-            found[path] = value
+            sources[path] = value
         if depth < _DEPTH:
             waiting += ((f"{path}.{key}", part, depth + 1) for key, part in _parts(value))
-    return found
+    return sources
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
@@ -51,24 +54,19 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
     is_holder = str(kind.__module__).startswith(_HOLDERS) or origins.is_users_definition(kind)
     if issubclass(kind, type | types.ModuleType) or not is_holder:
         return iter(())
-    own = getattr(value, "__dict__", {})
-    return (
-        (name, own[name]) for name in list(own) if name not in ("_iterator", "_parallel_loader")
-    )
+    attributes = list(getattr(value, "__dict__", {}).items())
+    return (pair for pair in attributes if pair[0] not in ("_iterator", "_parallel_loader"))
 
 
 def is_generator(value: object) -> bool:
-    numpy = sys.modules.get("numpy.random")
-    kinds = (
-        torch.Generator,
-        random.Random,
-        *([numpy.Generator, numpy.RandomState] if numpy else []),
-    )
+    kinds: tuple[type, ...] = (torch.Generator, random.Random)
+    if numpy := sys.modules.get("numpy.random"):
+        kinds += (numpy.Generator, numpy.RandomState)
     return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)
 
 
 def read(generator: Any) -> Any:
-    """In a form that == compares, and that holds no tensor."""
+    """Give its state in a form that == compares, and that holds no tensor."""
     if isinstance(generator, torch.Generator):
         return to_bytes(generator.get_state())
     if isinstance(generator, random.Random):
@@ -105,27 +103,37 @@ def to_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
-def on_host(found: Mapping[str, Any]) -> States:
-    """Through the modules' functions, since two ranks in one process have their own of those."""
-    states = {path: read(value) for path, value in found.items() if is_generator(value)}
+def now(sources: Mapping[str, Any], device_type: str) -> States:
+    return {"host": on_host(sources), "device_type": device_type, "device": on_device(device_type)}
+
+
+def restore(states: States, sources: Mapping[str, Any], device_type: str) -> None:
+    restore_on_host(states["host"], sources)
+    if device_type == states["device_type"]:
+        restore_on_device(device_type, states["device"])
+
+
+def on_host(sources: Mapping[str, Any]) -> States:
+    """Use the modules' functions, since two ranks in one process each have their own."""
+    states = {path: read(value) for path, value in sources.items() if is_generator(value)}
     states |= {"<random>": random.getstate(), "<torch>": to_bytes(torch.get_rng_state())}
     if numpy := sys.modules.get("numpy.random"):
         states["<numpy>"] = _plain(numpy.get_state(legacy=False))
     return states
 
 
-def restore_on_host(states: States, found: Mapping[str, Any]) -> None:
+def restore_on_host(states: States, sources: Mapping[str, Any]) -> None:
     random.setstate(states["<random>"])
     torch.set_rng_state(to_tensor(states["<torch>"]))
     if "<numpy>" in states and (numpy := sys.modules.get("numpy.random")):
         numpy.set_state(states["<numpy>"])
-    for path in states.keys() & found.keys():
-        if is_generator(found[path]):
-            write(found[path], states[path])
+    for path in states.keys() & sources.keys():
+        if is_generator(sources[path]):
+            write(sources[path], states[path])
 
 
 def on_device(kind: str) -> Any:
-    """Quick. On XLA it leaves out what only `flush` can tell."""
+    """Give the device's state quickly. On XLA, that leaves out what only `flush` can tell."""
     if kind == "xla":
         return sys.modules["torch_xla"]._XLAC._xla_get_rng_seed("") % _WORD, 0
     if kind == "tpu":

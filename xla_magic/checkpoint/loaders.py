@@ -16,49 +16,55 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from xla_magic.checkpoint import generators
+from xla_magic.worker import gathering
 from xla_magic.worker.inspection import frames
 
 WorkerStates = dict[int, bytes]
 _copies: weakref.WeakKeyDictionary[DataLoader[Any], _Copy] = weakref.WeakKeyDictionary()
-"""Of the loaders whose workers last from one pass to the next."""
+"""The copies of those loaders whose workers last from one pass to the next."""
 
 
-@dataclass
-class Bookmark:
+class Bookmark(TypedDict):
     """What a pass needs, besides a count, to go on exactly."""
 
-    workers: WorkerStates = field(default_factory=dict)
-    had_workers: bool = False
+    workers: WorkerStates
+    had_workers: bool
     """Whether they were left from an earlier pass, in which case this one drew no seed."""
-    must_load: bool = False
+    must_load: bool
     """Whether a prefetching thread drew random numbers, which only loading draws again."""
 
 
-def lasting_workers(found: Mapping[str, Any]) -> dict[str, WorkerStates]:
-    loaders = {path: own for path, own in found.items() if isinstance(own, DataLoader)}
-    return {path: dict(_copies[own].states) for path, own in loaders.items() if own in _copies}
+def lasting_workers(sources: Mapping[str, Any]) -> dict[str, WorkerStates]:
+    loaders = {path: source for path, source in sources.items() if isinstance(source, DataLoader)}
+    return {
+        path: dict(_copies[loader].states) for path, loader in loaders.items() if loader in _copies
+    }
 
 
-def restore_lasting_workers(states: Mapping[str, WorkerStates], found: Mapping[str, Any]) -> None:
-    for path in states.keys() & found.keys():
-        if _can_skip(found[path]) and found[path].persistent_workers:
-            _copy_of(found[path]).start_workers(states[path])
+def restore_lasting_workers(states: Mapping[str, WorkerStates], sources: Mapping[str, Any]) -> None:
+    loaders = {path: source for path, source in sources.items() if _can_skip(source)}
+    for loader in loaders.values():
+        _copies.pop(loader, None)
+    for path, loader in loaders.items():
+        if path in states and loader.persistent_workers:
+            _copy_of(loader).start_workers(states[path])
 
 
 class Pass:
-    def __init__(self, iterable: Iterable[Any], found: Mapping[str, Any]) -> None:
-        self._iterable, self._found = iterable, found
+    def __init__(self, iterable: Iterable[Any], sources: Mapping[str, Any]) -> None:
+        self._iterable = iterable
+        self._sources = sources
         self._bars: list[Any] = []
         self._prefetcher: Any = None
         self._copy: _Copy | None = None
         self._lock = threading.Lock()
         self._is_prefetched = self._has_drawn = self._had_workers = False
-        self._in_flight: collections.deque[tuple[int, bytes] | None] = collections.deque()
+        self._in_flight: collections.deque[WorkerStates] = collections.deque()
         self._items: Iterator[Any] = iter(())
         self.samplers: set[str] = set()
         """The paths of the generators that only the sampler uses. Skipping brings them along."""
@@ -66,32 +72,36 @@ class Pass:
     def begin(self, skipped: int, mark: Bookmark | None, rewind: Callable[[], None]) -> None:
         """`rewind` puts the generators back to where they were when the pass first began."""
         inner, device_loader = self._unwrap()
-        if _can_skip(inner) and not (mark and mark.must_load and not inner.persistent_workers):
-            source, to_drop = self._skip_indices(inner, skipped, mark, rewind), 0
+        must_load = bool(mark and mark["must_load"])
+        to_drop = skipped
+        if _can_skip(inner) and (inner.persistent_workers or not must_load):
+            source = self._skip_indices(inner, skipped, mark, rewind)
+            to_drop = 0
         else:
             if _prefetcher_of(inner) is None:  # Else its thread is drawing already.
                 rewind()
-            source, to_drop = iter(inner), skipped
-            self._has_drawn = getattr(inner, "num_workers", 0) == 0 or bool(mark and mark.must_load)
+            source = iter(inner)
+            self._has_drawn = getattr(inner, "num_workers", 0) == 0 or must_load
         if device_loader is not None:
-            own, device_loader._loader = device_loader._loader, source
+            device_loader._loader = source
             try:
                 source = iter(device_loader)
             finally:
-                device_loader._loader = own
+                device_loader._loader = inner
         self._prefetcher = _prefetcher_of(source)
         collections.deque(itertools.islice(source, to_drop), maxlen=0)
         if to_drop:
             self._settle()
         for bar in self._bars[::-1]:
-            bar.iterable, source = source, iter(bar)
+            bar.iterable = source
+            source = iter(bar)
             bar.n = bar.last_print_n = bar.initial = bar.initial + skipped
         self._items = source
 
     def __iter__(self) -> Iterator[Any]:
         for item in self._items:
-            if self._copy and (carried := self._in_flight.popleft()):
-                self._copy.states[carried[0]] = carried[1]
+            if self._copy:
+                self._copy.states.update(self._in_flight.popleft())
             yield item
 
     def close(self) -> None:
@@ -101,16 +111,16 @@ class Pass:
         """
         self._items = iter(())
 
-    def capture(self, found: Mapping[str, Any]) -> tuple[Bookmark, generators.States]:
-        """Also gives the host's generators, at a moment that a resumed pass can find again."""
+    def capture(self, sources: Mapping[str, Any]) -> tuple[Bookmark, generators.States]:
+        """Give a bookmark, and the host's generators at a moment that a resumed pass can find."""
         with self._lock:
-            states = None if self._has_drawn else generators.on_host(found)
+            states = None if self._has_drawn else generators.on_host(sources)
         must_load = states is None and self._prefetcher is not None
         if states is None:
             self._settle()
-            states = generators.on_host(found)
+            states = generators.on_host(sources)
         workers = dict(self._copy.states) if self._copy else {}
-        return Bookmark(workers, self._had_workers, must_load), states
+        return Bookmark(workers=workers, had_workers=self._had_workers, must_load=must_load), states
 
     def _unwrap(self) -> tuple[Any, Any]:
         inner: Any = self._iterable
@@ -124,21 +134,21 @@ class Pass:
     def _skip_indices(
         self, loader: DataLoader[Any], count: int, mark: Bookmark | None, rewind: Callable[[], None]
     ) -> Iterator[Any]:
-        own = self._copy = _copy_of(loader)
-        if mark and mark.had_workers:
-            own.start_workers(mark.workers)
+        self._copy = _copy_of(loader)
+        if mark and mark["had_workers"]:
+            self._copy.start_workers(mark["workers"])
         elif mark:
-            own.reset(mark.workers)
-        self._had_workers = own.loader._iterator is not None
+            self._copy.reset(mark["workers"])
+        self._had_workers = self._copy.loader._iterator is not None
         sampler = getattr(loader.batch_sampler, "sampler", None)
         used = (loader.generator, getattr(sampler, "generator", None))
-        self.samplers = {path for path, value in self._found.items() if value in used}
+        self.samplers = {path for path, value in self._sources.items() if value in used}
         rewind()
-        return self._fetched(own.begin(count))
+        return self._fetched(self._copy.begin(count))
 
     def _fetched(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Under MpDeviceLoader, its thread runs this."""
-        others = {path: own for path, own in self._found.items() if path not in self.samplers}
+        others = {path: self._sources[path] for path in self._sources.keys() - self.samplers}
         for number in itertools.count():
             with self._lock:
                 # The first batch is left out, since a sampler draws its seed for that one.
@@ -148,24 +158,26 @@ class Pass:
                 self._has_drawn |= bool(before and before != generators.on_host(others))
             if fetched is None:
                 return
-            self._in_flight.append(fetched[1] and pickle.loads(fetched[1]))
-            yield fetched[0]
+            batch, worker_state = fetched
+            self._in_flight.append(pickle.loads(worker_state))
+            yield batch
 
     def _settle(self) -> None:
         """Wait until MpDeviceLoader's threads are as far ahead as they will get."""
-        threads, calm = self._prefetcher._threads if self._prefetcher else [], 0
+        threads = self._prefetcher._threads if self._prefetcher else []
+        calm = 0
         while threads and calm < 3:
             time.sleep(0.005)
-            callers = [caller for own in threads for caller, _ in frames.of(own.ident)[1:2]]
-            are_waiting = all(own.f_code.co_filename.endswith("keyd_queue.py") for own in callers)
+            callers = [caller for thread in threads for caller, _ in frames.of(thread.ident)[1:2]]
+            are_waiting = all("keyd_queue" in caller.f_code.co_filename for caller in callers)
             calm = calm + 1 if are_waiting else 0
 
 
 def _prefetcher_of(source: Any) -> Any:
     while type(source) is enumerate:
         source = source.__reduce__()[1][0]
-    is_one = _is_a(source, "torch_xla.distributed.parallel_loader", "PerDeviceLoader")
-    return source._loader if is_one else None
+    is_prefetching = _is_a(source, "torch_xla.distributed.parallel_loader", "PerDeviceLoader")
+    return source._loader if is_prefetching else None
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
@@ -194,10 +206,11 @@ class _Copy:
     """A DataLoader that gives the user's batches, each with its worker's state."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader, self.states = copy.copy(loader), WorkerStates()
-        found = generators.find({"dataset": loader.dataset, "collate": loader.collate_fn})
-        self._indices = _Indices(loader.batch_sampler)
-        self._worker = _Worker(loader.collate_fn, loader.worker_init_fn, found)
+        self.loader = copy.copy(loader)
+        self.states: WorkerStates = {}
+        sources = generators.find({"dataset": loader.dataset, "collate": loader.collate_fn})
+        self._indices = _Indices(loader.batch_sampler, weakref.ref(loader))
+        self._worker = _Worker(loader.collate_fn, loader.worker_init_fn, sources)
         vars(self.loader).update(
             batch_sampler=self._indices,
             collate_fn=self._worker.collate,
@@ -207,7 +220,8 @@ class _Copy:
 
     def reset(self, states: WorkerStates) -> None:
         self.loader._iterator = None
-        self.states, self._worker.first_states = dict(states), dict(states)
+        self.states = dict(states)
+        self._worker.first_states = dict(states)
 
     def start_workers(self, states: WorkerStates) -> None:
         self.reset(states)
@@ -219,7 +233,8 @@ class _Copy:
         """Workers take turns. Empty batches bring the turn to the one that was next."""
         workers = self.loader.num_workers or 1
         fillers = (skipped % workers or workers) if skipped else 0
-        self._indices.skipped, self._indices.fillers = skipped, fillers
+        self._indices.skipped = skipped
+        self._indices.fillers = fillers
         batches = iter(self.loader)
         for _ in range(fillers):
             next(batches)
@@ -229,6 +244,7 @@ class _Copy:
 @dataclass
 class _Indices:
     inner: Any
+    users_loader: weakref.ref[Any]
     skipped: int = 0
     fillers: int = 0
     is_empty: bool = False
@@ -241,7 +257,9 @@ class _Indices:
         return len(self.inner)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(()) if self.is_empty else self._rest(iter(self.inner))
+        if self.is_empty:
+            return iter(())
+        return self._rest(gathering.record(self.users_loader(), iter(self.inner)))
 
     def _rest(self, indices: Iterator[Any]) -> Iterator[Any]:
         collections.deque(itertools.islice(indices, self.skipped), maxlen=0)
@@ -255,19 +273,20 @@ class _Worker:
 
     users_collate: Callable[[Any], Any]
     users_start: Callable[[int], None] | None
-    found: dict[str, Any]
+    sources: dict[str, Any]
     first_states: WorkerStates = field(default_factory=dict)
 
     def start(self, number: int) -> None:
         if self.users_start:
             self.users_start(number)
         if number in self.first_states:
-            generators.restore_on_host(pickle.loads(self.first_states[number]), self.found)
+            generators.restore_on_host(pickle.loads(self.first_states[number]), self.sources)
 
     def collate(self, samples: Any) -> tuple[Any, bytes | None]:
         if isinstance(samples, list) and not samples:
             return None, None
-        batch, worker = self.users_collate(samples), get_worker_info()
-        if worker is None:
-            return batch, None
-        return batch, pickle.dumps((worker.id, pickle.dumps(generators.on_host(self.found))))
+        batch = self.users_collate(samples)
+        states = {}
+        if worker := get_worker_info():
+            states[worker.id] = pickle.dumps(generators.on_host(self.sources))
+        return batch, pickle.dumps(states)

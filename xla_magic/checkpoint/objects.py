@@ -1,4 +1,4 @@
-"""Copies the named objects' state to the host, puts it back, and names the edits that undoes."""
+"""Copies the named objects' state to the host, and puts it back."""
 
 from __future__ import annotations
 
@@ -12,17 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from xla_magic import phrases
 from xla_magic.checkpoint import generators
 from xla_magic.errors import UsageError
-
-Hyperparameters = dict[tuple[str, int, str], object]
-"""By the object's name, the parameter group and the setting."""
-
-_DERIVED = ("initial_lr", "base_lrs", "last_epoch")
 
 
 @dataclass
@@ -32,6 +26,26 @@ class Copied:
     tensors: dict[str, Tensor]
     essential: set[str]
     """The keys of parameters and optimizer state. If these differ by rank, each rank is needed."""
+
+
+class _Outliner(pickle.Pickler):
+    """Pickles a key in place of each tensor. That is its path, where `paths` has its id."""
+
+    def __init__(self, paths: Mapping[int, str]) -> None:
+        self.stream = io.BytesIO()
+        super().__init__(self.stream)
+        self._paths = paths
+        self._keys: dict[int, str] = {}
+        self.tensors: dict[str, Tensor] = {}
+
+    def persistent_id(self, value: Any) -> str | None:
+        if isinstance(value, Tensor) and id(value) not in self._keys:
+            key = self._paths.get(id(value), f"<other>.{len(self._keys)}")
+            while key in self.tensors:  # The keys 1 and "1" give the same path.
+                key += "'"
+            self._keys[id(value)] = key
+            self.tensors[key] = value
+        return self._keys.get(id(value))
 
 
 def check(objects: Mapping[str, Any]) -> None:
@@ -48,11 +62,18 @@ def check(objects: Mapping[str, Any]) -> None:
                 f'load_state_dict(). Put it in a dict, as in state={{"{name}": {name}}}, and use '
                 f'state["{name}"] in the loop.'
             )
+        try:
+            _Outliner({}).dump(_state(value))
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f"Checkpoint cannot save `{name}`: {error}. Take that part out. A function or "
+                "class must be defined by name at the top level: defaultdict(int) needs no lambda."
+            ) from None
 
 
 def device_type(objects: Mapping[str, Any]) -> str:
-    tensors = (own for value in objects.values() for own in (value, *_parameters(value).values()))
-    kinds = (own.device.type for own in tensors if isinstance(own, Tensor))
+    tensors = (part for value in objects.values() for part in (value, *_parameters(value).values()))
+    kinds = (part.device.type for part in tensors if isinstance(part, Tensor))
     return next((kind for kind in kinds if kind not in ("cpu", "meta")), "cpu")
 
 
@@ -66,32 +87,19 @@ def copy_out(objects: Mapping[str, Any]) -> Copied:
     }
     flags = {name: _flags(value) for name, value in objects.items()}
     kinds = {name: type(value).__name__ for name, value in objects.items()}
-    keys = {
-        id(own): key for key, own in [*_tensors({"<grad>": gradients}), *_tensors(states)][::-1]
-    }
-    found: dict[str, Tensor] = {}
-    alive = []
-
-    class Outliner(pickle.Pickler):
-        def persistent_id(self, value: Any) -> str | None:
-            if not isinstance(value, Tensor):
-                return None
-            alive.append(value)
-            key = keys.setdefault(id(value), f"<other>.{len(keys)}")
-            found[key] = value.to_local() if hasattr(value, "to_local") else value
-            return key
-
-    outline = io.BytesIO()
-    Outliner(outline).dump((states, gradients, flags, kinds))
+    paths = [*_tensors(states), *_tensors({"<grad>": gradients})]
+    outliner = _Outliner({id(tensor): path for path, tensor in reversed(paths)})
+    outliner.dump((states, gradients, flags, kinds))
+    tensors = {key: _local(tensor) for key, tensor in outliner.tensors.items()}
     essential = {f"{name}.{key}" for name, key, _ in _all_parameters(objects)}
-    optimizers = {name: states[name] for name, own in objects.items() if isinstance(own, Optimizer)}
+    optimizers = {name: states[name] for name in objects if isinstance(objects[name], Optimizer)}
     essential |= {key for key, _ in _tensors(optimizers)}
-    essential |= {key for key in found if "_fsdp_shard" in key and not key.startswith("<")}
-    return Copied(outline.getvalue(), _on_host(found), essential & found.keys())
+    essential |= {key for key in tensors if "_fsdp_shard" in key and not key.startswith("<")}
+    return Copied(outliner.stream.getvalue(), _on_host(tensors), essential & tensors.keys())
 
 
 def mismatch(objects: Mapping[str, Any], saved: Copied) -> str:
-    """Why the saved state does not fit these objects, if it does not."""
+    """Say why the saved state does not fit these objects. The text is empty if it fits."""
     states, _, _, kinds = _unpickled(saved, copies=False)
     for names, text in (
         (objects.keys() - states.keys(), "it has no {}"),
@@ -140,7 +148,7 @@ def _load(value: Any, state: Any) -> None:
     elif _has_state(value):
         now = value.state_dict() if isinstance(value, nn.Module) else {}
         if now:
-            state.update({key: _like(state[key], own) for key, own in now.items()})
+            state.update({key: _like(state[key], live) for key, live in now.items()})
         value.load_state_dict(state)
     elif generators.is_generator(value):
         generators.write(value, state)
@@ -148,7 +156,7 @@ def _load(value: Any, state: Any) -> None:
         with torch.no_grad():
             value.copy_(_like(state, value))
     elif isinstance(value, dict):
-        merged = {key: _merged(value.get(key), own) for key, own in state.items()}
+        merged = {key: _merged(value.get(key), saved) for key, saved in state.items()}
         value.clear()
         if type(value) is dict:
             dict.update(value, merged)
@@ -173,12 +181,18 @@ def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     parameters = list(_parameters(optimizer).values())
     numbers = [number for group in state["param_groups"] for number in group["params"]]
     for number, parameter in zip(numbers, parameters, strict=True):
-        own = state["state"].get(number, {})
-        own.update({key: _like(value, parameter) for key, value in own.items() if key != "step"})
+        moments = state["state"].get(number, {})
+        moments.update(
+            {key: _like(value, parameter) for key, value in moments.items() if key != "step"}
+        )
     optimizer.load_state_dict(state)
     for parameter in parameters:
         for value in optimizer.state.get(parameter, {}).values():
             _shard_like(value, parameter)
+
+
+def _local(tensor: Any) -> Any:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _like(saved: Any, now: Any) -> Any:
@@ -207,13 +221,13 @@ def _misfit(value: Any, state: Any, kind: str) -> str:
             return f"has {lacking[0]} now, and had not then"
         if extra := sorted(state.keys() - now.keys()):
             return f"had {extra[0]} then, and has not now"
-        changes = ((key, _change(state[key], own)) for key, own in now.items())
+        changes = ((key, _change(state[key], live)) for key, live in now.items())
         return next((f"has {key}, which {text}" for key, text in changes if text), "")
     if kind != type(value).__name__ and not (isinstance(value, Tensor) and torch.is_tensor(state)):
         return f"was a {kind}, and is now a {type(value).__name__}"
     if isinstance(value, Optimizer):
         both = state["param_groups"], value.param_groups
-        old, new = ([len(own["params"]) for own in groups] for groups in both)
+        old, new = ([len(group["params"]) for group in groups] for groups in both)
         return f"had groups of {old} parameters, and now has {new}" if old != new else ""
     return _change(state, value) if isinstance(value, Tensor) or _is_array(value) else ""
 
@@ -221,7 +235,7 @@ def _misfit(value: Any, state: Any, kind: str) -> str:
 def _change(saved: Any, now: Any) -> str:
     if nn.parameter.is_lazy(now) or not hasattr(now, "shape"):
         return ""
-    now = now.to_local() if hasattr(now, "to_local") else now
+    now = _local(now)
     if saved.shape != now.shape:
         return f"was {list(saved.shape)} and is now {list(now.shape)}"
     return f"was {saved.dtype} and is now {now.dtype}" if saved.dtype != now.dtype else ""
@@ -229,13 +243,13 @@ def _change(saved: Any, now: Any) -> str:
 
 def _parameters(value: Any) -> dict[str, Tensor]:
     if isinstance(value, Optimizer):
-        every = (own for group in value.param_groups for own in group["params"])
-        return {str(number): own for number, own in enumerate(every)}
+        members = (weight for group in value.param_groups for weight in group["params"])
+        return {str(number): weight for number, weight in enumerate(members)}
     return dict(value.named_parameters()) if isinstance(value, nn.Module) else {}
 
 
 def _all_parameters(objects: Mapping[str, Any]) -> Iterator[tuple[str, str, Tensor]]:
-    """Each once. Their gradients are saved too, since they may be part of an accumulation."""
+    """Give each parameter once. Their gradients may be part of an accumulation."""
     seen = set()
     for name in sorted(objects, key=lambda name: (isinstance(objects[name], Optimizer), name)):
         for key, parameter in _parameters(objects[name]).items():
@@ -248,9 +262,8 @@ def _flags(value: Any) -> tuple[list[bool], list[bool]]:
     """A loop may have unfrozen layers at an epoch that a resumed run skips."""
     if not isinstance(value, nn.Module):
         return [], []
-    return [own.training for own in value.modules()], [
-        own.requires_grad for own in value.parameters()
-    ]
+    modes = [layer.training for layer in value.modules()]
+    return modes, [parameter.requires_grad for parameter in value.parameters()]
 
 
 def _set_flags(value: Any, flags: tuple[list[bool], list[bool]]) -> None:
@@ -271,14 +284,16 @@ def _tensors(value: Any, path: str = "", depth: int = 8) -> Iterator[tuple[str, 
 
 
 def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    on_xla = {key: own.detach() for key, own in tensors.items() if own.device.type == "xla"}
+    on_xla = {
+        key: tensor.detach() for key, tensor in tensors.items() if tensor.device.type == "xla"
+    }
     fetched = {}
     if on_xla:
         copies = sys.modules["torch_xla"]._XLAC._xla_get_cpu_tensors(list(on_xla.values()))
         fetched = dict(zip(on_xla, copies, strict=True))
     return {
-        key: fetched[key] if key in fetched else _dense(own.detach()).to("cpu", copy=True)
-        for key, own in tensors.items()
+        key: fetched[key] if key in fetched else _dense(tensor.detach()).to("cpu", copy=True)
+        for key, tensor in tensors.items()
     }
 
 
@@ -292,38 +307,3 @@ def _unpickled(saved: Copied, *, copies: bool) -> Any:
             return saved.tensors[key].clone() if copies else saved.tensors[key]
 
     return Filler(io.BytesIO(saved.outline)).load()
-
-
-def hyperparameters(objects: Mapping[str, Any]) -> Hyperparameters:
-    return {
-        (name, number, key): tuple(value) if isinstance(value, list) else value
-        for name, own in objects.items()
-        for number, group in enumerate(_groups(own))
-        for key, value in group.items()
-        if _is_plain(value) and key not in _DERIVED and not key.startswith("_")
-    }
-
-
-def undone_edits(
-    objects: Mapping[str, Any], at_start: Hyperparameters, at_save: Hyperparameters
-) -> list[str]:
-    """One that differs from `at_save` alone was changed by the loop, which is no edit."""
-    edits = (
-        f"{place[2]}={value!r} in `{place[0]}` (it was {at_start[place]!r})"
-        for place, value in hyperparameters(objects).items()
-        if place in at_start and value not in (at_start[place], at_save.get(place))
-    )
-    return list(dict.fromkeys(edits))
-
-
-def _groups(value: object) -> Iterator[Mapping[str, Any]]:
-    if isinstance(value, Optimizer):
-        for group in value.param_groups:
-            yield group | {"lr": group.get("initial_lr", group.get("lr"))}
-    elif isinstance(value, LRScheduler):
-        yield vars(value)
-
-
-def _is_plain(value: object) -> bool:
-    parts = value if isinstance(value, tuple | list) else [value]
-    return all(isinstance(part, int | float | str) for part in parts)

@@ -8,15 +8,16 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xla_magic import diagnostics, phrases
-from xla_magic.checkpoint.directory import Directory, Save, SaveFailed
+from xla_magic.checkpoint import notices
+from xla_magic.checkpoint.directory import Directory, Save, StoreFailed
 from xla_magic.errors import UsageError
 from xla_magic.protocol.ranks import StopReason
 from xla_magic.worker import context
 from xla_magic.worker.coordination import peers
-from xla_magic.worker.coordination.orderly_stop import OrderlyStop, StopVotes, Vote
+from xla_magic.worker.coordination.orderly_stop import OrderlyStop, StopVotes
 
 Every = int | float | str | datetime.timedelta | None
 
@@ -41,14 +42,14 @@ class Interval:
         )
 
 
-class _Word(NamedTuple):
+class _Report(NamedTuple):
     """What a rank says at a meeting."""
 
-    busy: int
-    """A rank waits while another's is higher: while that is deeper, or has items left."""
+    work_left: int
+    """Twice its loop's depth, and one more if that loop goes on. Ranks with less wait for it."""
     items: int
     wants_save: bool
-    is_leaving: bool
+    is_breaking: bool
     """It is in a `break`, from where it can neither save nor raise."""
     vote: tuple[str, float]
 
@@ -59,11 +60,12 @@ class Saver:
         directory: Directory,
         interval: Interval,
         keep: int,
-        capture: Callable[[], tuple[Save, dict[str, Any]]],
-        warn: Callable[[str], None],
+        capture: Callable[[], Save],
     ) -> None:
-        self._directory, self._interval, self._keep = directory, interval, keep
-        self._capture, self._warn = capture, warn
+        self._directory = directory
+        self._interval = interval
+        self._keep = keep
+        self._capture = capture
         self.connect()
         self.items = self._saved_items = 0
         """Innermost items, also those of earlier runs."""
@@ -75,57 +77,60 @@ class Saver:
 
     def connect(self) -> None:
         self.peers = peers.find("Checkpoint")
-        self._writing_peers = peers.find("Checkpoint", in_background=True)
+        self._writing_peers = peers.find("Checkpoint", thread="writer")
         self.votes = StopVotes(len(self.peers.members))
 
     def resume(self, items: int, last: str) -> None:
-        self.items, self.last = items, last
+        self.items = items
+        self.last = last
         self._saved_items = max(self.peers.exchange(items).values())
 
     def item_ended(self, depth: int, *, is_innermost: bool) -> None:
-        self.items += is_innermost
+        if is_innermost:
+            self.items += 1
         self.has_changed = True
         if not is_innermost or self.votes.stepped() or self.is_requested:
             self.meet(2 * depth + 1)
 
-    def meet(self, busy: int, *, is_leaving: bool = False) -> None:
+    def meet(self, work_left: int, *, is_breaking: bool = False) -> None:
         """Raises KeyboardInterrupt if the ranks agree to stop."""
         while True:
             is_due = time.monotonic() - self._saved_at >= self._interval.seconds
             wants_save = self.is_requested or (is_due and self.has_changed)
-            own = busy, self.items, wants_save, is_leaving, tuple(self.votes.own())
-            words = [_Word(*word) for word in self.peers.exchange(own).values()]  # type: ignore[arg-type]
-            reason = self.votes.count(Vote(*word.vote) for word in words)
-            items, every = max(word.items for word in words), self._interval.items
+            report = work_left, self.items, wants_save, is_breaking, self.votes.cast()
+            reports = [_Report(*fields) for fields in self.peers.exchange(report).values()]
+            reason = self.votes.count([report.vote for report in reports])
+            items = max(report.items for report in reports)
+            every = self._interval.items
             if every:
                 self.votes.steps_left = min(self.votes.steps_left, every - items % every)
-            if not any(word.is_leaving for word in words):
+            if not any(report.is_breaking for report in reports):
                 if reason:
                     self._stop(reason)
                 is_counted = every and items // every > self._saved_items // every
-                if is_counted or any(word.wants_save for word in words):
+                if is_counted or any(report.wants_save for report in reports):
                     self.save()
                     self._saved_items = items
-            if busy >= max(word.busy for word in words):
+            if work_left >= max(report.work_left for report in reports):
                 return
 
     def save(self) -> None:
-        began, stop = time.monotonic(), context.hook(OrderlyStop)
+        began = time.monotonic()
+        stop = context.hook(OrderlyStop)
         # All of a rank's writers use one group, so they take turns.
         if stop:
             stop.finish_writing()
         else:
             self.wait()
-        save, about = self._capture()
+        save = self._capture()
         self.is_requested = self.has_changed = False
         self.peers.exchange(None)  # If a rank fails to copy, no writer is left waiting for it.
         self._saved_at = time.monotonic()
-        self._writer = threading.Thread(
-            None, self._write, "xla_magic checkpoint", (save, about, began)
-        )
-        self._writer.start()
+        self._writer = threading.Thread(None, self._write, "xla_magic checkpoint", (save, began))
         if stop:
-            stop.writers.append(self._writer)
+            stop.start_writer(self._writer)
+        else:
+            self._writer.start()
 
     def save_if_changed(self) -> None:
         if any(self.peers.exchange(self.has_changed).values()):
@@ -135,19 +140,19 @@ class Saver:
         while self._writer and self._writer.is_alive():
             self._writer.join(0.05)
 
-    def _write(self, save: Save, about: dict[str, Any], began: float) -> None:
+    def _write(self, save: Save, began: float) -> None:
         try:
-            name = self._directory.write(save, about, self._writing_peers, self._keep)
-        except SaveFailed as error:
+            name = self._directory.write(save, self._writing_peers, self._keep)
+        except StoreFailed as error:
             self.has_changed = True
             kept = f"The last good one is {self.last}." if self.last else "There is none yet."
-            self._warn(
+            notices.warn(
                 f"A checkpoint could not be written to {self._directory.name}: {error}. {kept}"
             )
         except RuntimeError as error:  # Another rank has gone, which is reported as that.
             diagnostics.note_error(error)
         else:
-            self.last = f"{name}, {about['position']}"
+            self.last = f"{name}, {save.manifest['position']}"
             self.votes.save_seconds = time.monotonic() - began
 
     def _stop(self, reason: StopReason) -> None:

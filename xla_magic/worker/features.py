@@ -10,7 +10,7 @@ from xla_magic.integrations import registry
 from xla_magic.integrations.bars import Bars
 from xla_magic.patches.patcher import Patcher
 from xla_magic.verify.recording import StepRecorder
-from xla_magic.worker import calls, cell, context, notebook_code, user_modules
+from xla_magic.worker import calls, cell, context, gathering, notebook_code, user_modules
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.coordination import orderly_stop, peers, trainers
 from xla_magic.worker.frontend import progress, prompts, rich_output
@@ -41,7 +41,7 @@ def install(patcher: Patcher) -> None:
     """Called once, in the fork server."""
     for kind in (*_HOOKS, progress.Progress):
         kind.install(patcher)
-    for module in (calls, notebook_code, trainers):
+    for module in (calls, gathering, notebook_code, trainers):
         module.install(patcher)
     for integration in registry.ALL:
         integration.adapt(patcher, context.current)

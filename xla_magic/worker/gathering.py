@@ -1,15 +1,62 @@
-"""xla_magic.gather: joins the ranks' shares of per-sample values."""
+"""xla_magic.gather: joins the ranks' shares of per-sample values.
+
+To order the values, it must know which indices each rank read. Asking the sampler again may give
+others, so a rank records the indices of each pass over a DataLoader.
+"""
 
 from __future__ import annotations
 
+import array
+import contextlib
+import dataclasses
 import itertools
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xla_magic.checks import samples
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.worker import context
 from xla_magic.worker.coordination import peers
+
+RECORDED_PASSES = dataclasses.replace(
+    catalog.SAME_BATCHES,
+    purpose="record the order of a pass for gather()",
+    targets=("_BaseDataLoaderIter.__init__", "_BaseDataLoaderIter._reset"),
+    is_monitors=False,
+)
+_Pass = tuple["array.array[int]", "array.array[int]"]
+"""The indices, and the size of each batch."""
+_passes: weakref.WeakKeyDictionary[Any, list[_Pass]] = weakref.WeakKeyDictionary()
+"""By loader: the latest pass, and the longest before it, since the latest may be just a peek."""
+
+
+def install(patcher: Patcher) -> None:
+    def begin_pass(original: Original, self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, loader, *args, **kwargs)
+        if type(self).__module__ == "torch.utils.data.dataloader" and _has_indices(loader):
+            self._sampler_iter = record(loader, self._sampler_iter)
+
+    patcher.wrap(RECORDED_PASSES, begin_pass)
+
+
+def record(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    """Pass on the indices that a loader's sampler gives, and remember them."""
+    indices, sizes = recorded = array.array("q"), array.array("q")
+    _passes[loader] = [recorded, _longest_pass(loader)]
+    is_batched = loader.batch_sampler is not None
+
+    def note(batch: Any) -> Any:
+        members = batch if is_batched else [batch]
+        if hasattr(members, "__len__"):  # Else looking would use it up.
+            with contextlib.suppress(TypeError, OverflowError):  # An index may be anything.
+                indices.extend(members)
+                sizes.append(len(members))
+        return batch
+
+    return map(note, batches)
 
 
 def gather(values: Any, loader: Any) -> Any:
@@ -25,75 +72,92 @@ def gather(values: Any, loader: Any) -> Any:
     Returns:
         The same kind of value, on the CPU. A list of batches becomes one tensor or array.
     """
-    rank = context.find()
-    if rank:
+    if rank := context.find():
         rank.runtime.flush(is_users=True)
     loader = _unwrapped(loader)
-    batches = _batches(loader)
-    indices = [int(index) for batch in batches for index in batch]
-    own = _by_sample(values, [len(batch) for batch in batches])
-    subset = [int(n) for n in getattr(loader.dataset, "indices", ())]
-    every = peers.find("xla_magic.gather").exchange((indices, subset, own)).values()
-    # With a Subset of its own on each rank, an index counts within the whole data set.
-    is_split = any(other != subset for _, other, _ in every)
-    order = [other[n] if is_split else n for local, other, _ in every for n in local]
-    first = dict(zip(order[::-1], range(len(order))[::-1], strict=True))
-    drops = loader.drop_last or getattr(_sampler(loader), "drop_last", False)
-    if drops and not is_split and len(first) < len(loader.dataset):
+    indices, sizes = _longest_pass(loader)
+    if not sizes:
+        indices, sizes = _ask_sampler(loader)
+    subset = [int(index) for index in getattr(loader.dataset, "__dict__", {}).get("indices", ())]
+    share = list(indices), subset, len(loader.dataset), _by_sample(values, list(sizes))
+    shares = peers.find("xla_magic.gather").exchange(share).values()
+    reads, subsets, lengths, parts = map(list, zip(*shares, strict=True))
+    wanted = set(range(max(lengths)))
+    if any(other != subset for other in subsets):  # Each rank has a Subset of its own.
+        reads = [[within[n] for n in read] for read, within in zip(reads, subsets, strict=True)]
+        wanted = set().union(*subsets)
+    rows: dict[int, int] = {}
+    for row, index in enumerate(itertools.chain.from_iterable(reads)):
+        rows.setdefault(index, row)
+    if len(rows) < len(wanted):
         raise ValueError(
-            f"gather() got {len(first):,} of the data set's {len(loader.dataset):,} samples. "
-            "Give the loader and its sampler drop_last=False."
+            f"gather() got {len(rows):,} of the data set's {len(wanted):,} samples. Give the "
+            "loader and its sampler drop_last=False, and a DistributedSampler this run's "
+            "world_size and rank. For a part of the data, give the loader a Subset."
         )
-    parts = [part for *_, part in every]
-    if len(parts) > 1 and len(first) == len(set(indices)) and len(loader.dataset) > 1:
-        if len({samples.digest(samples.leaves(part)) for part in parts}) == 1:
-            return _taken(parts, [first[index] for index in sorted(first)])
+    have_same_indices = len(rows) > 1 and all(set(read) == rows.keys() for read in reads)
+    if have_same_indices and not _are_alike(parts, reads):
         raise ValueError(
             "gather() cannot tell the ranks' samples apart, since their loaders have the same "
             "indices. Give the DataLoader sampler=DistributedSampler(data, world_size, rank)."
         )
-    return _taken(parts, [first[index] for index in sorted(first)])
+    return _taken(parts, [rows[index] for index in sorted(rows)])
+
+
+def _are_alike(parts: list[Any], reads: list[list[int]]) -> bool:
+    digests = set()
+    for part, read in zip(parts, reads, strict=True):
+        in_order = _taken([part], sorted(range(len(read)), key=read.__getitem__))
+        digests.add(samples.digest(samples.leaves(in_order)))
+    return len(digests) == 1
+
+
+def _has_indices(loader: Any) -> bool:
+    from torch.utils.data import DataLoader, IterableDataset
+
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
 def _unwrapped(loader: Any) -> Any:
-    from torch.utils.data import DataLoader, IterableDataset
-
-    inner = loader
-    while (
-        wrapped := vars(inner).keys() & {"_loader", "_cpu_loader", "iterable"}
-        if hasattr(inner, "__dict__")
-        else None
-    ):
-        inner = vars(inner)[min(wrapped)]
-    if not isinstance(inner, DataLoader) or isinstance(inner.dataset, IterableDataset):
+    for name in ("iterable", "_loader", "_cpu_loader"):
+        if name in getattr(loader, "__dict__", {}):
+            return _unwrapped(vars(loader)[name])
+    if not _has_indices(loader):
         raise TypeError(
             "gather() needs the DataLoader of a data set with indices, to know their order. "
             "For other values, use --gather."
         )
-    return inner
+    return loader
 
 
-def _sampler(loader: Any) -> Any:
-    batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
-    return getattr(batches, "sampler", loader.sampler)
+def _longest_pass(loader: Any) -> _Pass:
+    no_pass = array.array("q"), array.array("q")
+    return max(_passes.get(loader, [no_pass]), key=lambda recorded: len(recorded[0]))
 
 
-def _batches(loader: Any) -> list[list[Any]]:
+def _ask_sampler(loader: Any) -> tuple[Any, Any]:
+    """Give the indices and sizes where no pass was recorded, as in an ordinary cell."""
     from torch.utils import data
 
+    def batches() -> list[list[int]]:
+        if loader.batch_sampler is None:
+            return [[int(index)] for index in loader.sampler]
+        return [[int(index) for index in batch] for batch in loader.batch_sampler]
+
+    batch_sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+    sampler = getattr(batch_sampler, "sampler", loader.sampler)
     shuffling = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
-    if isinstance(_sampler(loader), shuffling):
+    order = [] if isinstance(sampler, shuffling) else batches()
+    if isinstance(sampler, shuffling) or order != batches():
         raise ValueError(
-            "gather() cannot know the order of a loader that shuffles at random. Use "
+            "gather() has seen no pass over this loader, which shuffles at random. Use "
             "sampler=DistributedSampler(data, world_size, rank), or shuffle=False."
         )
-    if loader.batch_sampler is None:
-        return [[index] for index in loader.sampler]
-    return [list(batch) for batch in loader.batch_sampler]
+    return list(itertools.chain.from_iterable(order)), list(map(len, order))
 
 
 def _by_sample(values: Any, sizes: list[int]) -> Any:
-    """On the CPU, with a row for each sample."""
+    """Give the values on the CPU, with a row for each sample."""
     if isinstance(values, Mapping):
         return {key: _by_sample(part, sizes) for key, part in values.items()}
     if isinstance(values, tuple):
@@ -102,9 +166,11 @@ def _by_sample(values: Any, sizes: list[int]) -> Any:
         values = [_on_cpu(part) for part in values]
         is_batched = [len(part) if getattr(part, "ndim", 0) else None for part in values] == sizes
         are_lists = len(values) != sum(sizes) and all(type(part) is list for part in values)
-        values = _joined(values) if values and (is_batched or are_lists) else values
-    if not getattr(values, "ndim", isinstance(values, list)) or len(values) != sum(sizes):
-        count = f"{len(values):,}" if getattr(values, "ndim", isinstance(values, list)) else "one"
+        if values and (is_batched or are_lists):
+            values = _joined(values)
+    has_rows = isinstance(values, list) or getattr(values, "ndim", 0) > 0
+    if not has_rows or len(values) != sum(sizes):
+        count = f"{len(values):,}" if has_rows else "one"
         raise ValueError(
             f"gather() got {count} value(s) for the {sum(sizes):,} samples that the loader gives "
             "this rank. Keep one for each sample of one whole pass."

@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from xla_magic.protocol.ranks import CanSave, Job, NeedsGrace, Stopped, Stopping, StopReason
 from xla_magic.worker import context
@@ -26,8 +26,8 @@ class OrderlyStop(Hook):
         self._handler: Any = None
         self.deadline = math.inf
         self.wanted: StopReason | None = None
-        self.writers: list[threading.Thread] = []
-        """Those that write a checkpoint in the background."""
+        self._writers: list[threading.Thread] = []
+        """The threads that write a checkpoint in the background."""
         rank.channel.on_stop = self.request
 
     @property
@@ -36,26 +36,25 @@ class OrderlyStop(Hook):
 
     @property
     def is_writing(self) -> bool:
-        self.writers = [thread for thread in self.writers if thread.is_alive()]
-        return bool(self.writers)
+        return any(thread.is_alive() for thread in self._writers)
 
     def job_started(self, job: Job) -> None:
         self.wanted = None
-        self.deadline = time.monotonic() + (
-            math.inf if job.seconds_left is None else job.seconds_left
-        )
+        self.deadline = math.inf
+        if job.seconds_left is not None:
+            self.deadline = time.monotonic() + job.seconds_left
         self._rank.channel.send(NeedsGrace(job.grace))
 
     def cell_ended(self) -> None:
         self._set_savers(0)
 
     def request(self, reason: StopReason) -> None:
-        """From any thread, or from a signal handler."""
+        """Ask for a stop. Any thread may call it, and so may a signal handler."""
         self.wanted = self.wanted or reason
 
     @contextlib.contextmanager
     def saver(self) -> Iterator[None]:
-        """Around a loop that looks at `wanted` and `deadline`, and then saves and calls `stop`."""
+        """Surround a loop that votes on stopping, and then saves and calls `stop`."""
         job = self._rank.job
         self._set_savers(self._savers + 1)
         try:
@@ -73,13 +72,19 @@ class OrderlyStop(Hook):
         self._rank.take_interrupt()
         raise KeyboardInterrupt
 
+    def start_writer(self, thread: threading.Thread) -> None:
+        thread.start()
+        self._writers = [*filter(threading.Thread.is_alive, self._writers), thread]
+
     def finish_writing(self) -> None:
-        while self.is_writing:
-            self.writers[0].join(0.05)  # A thread is interrupted only when it is awake.
+        for thread in self._writers:
+            while thread.is_alive():
+                thread.join(0.05)  # A thread is interrupted only when it is awake.
 
     def _set_savers(self, count: int) -> None:
-        before, self._savers = self.can_save, count
-        if before == self.can_save:
+        could_save = self.can_save
+        self._savers = count
+        if could_save == self.can_save:
             return
         self._rank.channel.send(CanSave(self.can_save))
         if threading.current_thread() is threading.main_thread():
@@ -87,19 +92,19 @@ class OrderlyStop(Hook):
 
 
 def terminate(*_: object) -> None:
-    """For SIGTERM. A rank that has nothing to save ends as it would without a handler."""
+    """Handle SIGTERM. A rank that has nothing to save ends as it would without a handler."""
     hooks = [rank.hooks.find(OrderlyStop) for rank in context.everyone if not rank.is_child]
     if not any(hook.can_save for hook in hooks):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
+    # A DataLoader's workers may have got it too. torch's handler would raise that during the save.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for hook in hooks:
         hook.request(StopReason.TERMINATED)
 
 
-class Vote(NamedTuple):
-    reason: str
-    """Why this rank wants to stop, if it does."""
-    step_seconds: float
+Vote = tuple[str, float]
+"""Why a rank wants to stop, if it does, and how long its steps take."""
 
 
 class StopVotes:
@@ -112,29 +117,33 @@ class StopVotes:
         self.restart()
 
     def restart(self) -> None:
-        """The next steps may be of another length."""
-        self.steps_left, self._steps, self._since = 1, 0, time.monotonic()
+        """Forget the steps so far, since the next may be of another length."""
+        self.steps_left = 1
+        self._steps = 0
+        self._since = time.monotonic()
         self._earlier_seconds = 0.0
 
     def stepped(self) -> bool:
-        """Says whether a vote is due."""
+        """Count a step, and say whether a vote is due."""
         self._steps += 1
         self.steps_left -= 1
         return self.steps_left <= 0
 
-    def own(self) -> Vote:
-        now, stop = time.monotonic(), context.hook(OrderlyStop)
-        seconds = (now - self._since) / max(self._steps, 1)
-        # The shorter of two steps, since a first one may have compiled.
+    def cast(self) -> Vote:
+        seconds = (time.monotonic() - self._since) / max(self._steps, 1)
+        # The shorter of two steps counts, since a first one may have compiled.
         lead = min(seconds, self._earlier_seconds) + self.save_seconds
-        if stop is None:
-            return Vote("", seconds)
-        is_late = now + lead > stop.deadline
-        return Vote(str(stop.wanted or (StopReason.TIME_LIMIT if is_late else "")), seconds)
+        stop = context.hook(OrderlyStop)
+        reason = stop.wanted if stop else None
+        if stop and not reason and time.monotonic() + lead > stop.deadline:
+            reason = StopReason.TIME_LIMIT
+        return str(reason or ""), seconds
 
     def count(self, votes: Iterable[Vote]) -> StopReason | None:
         reasons, seconds = zip(*votes, strict=True)
-        fitting = int(_SECONDS_APART / max(*seconds, 1e-6))
-        self.steps_left = 1 if self._is_alone else max(min(fitting, _MOST_STEPS_APART), 1)
-        self._steps, self._since, self._earlier_seconds = 0, time.monotonic(), max(seconds)
+        self.restart()
+        self._earlier_seconds = max(seconds)
+        if not self._is_alone:
+            fitting = int(_SECONDS_APART / max(*seconds, 1e-6))
+            self.steps_left = max(min(fitting, _MOST_STEPS_APART), 1)
         return next((reason for reason in StopReason if reason.value in reasons), None)

@@ -45,26 +45,29 @@ class Peers:
 
     def __init__(
         self,
-        own: int = 0,
+        rank: int = 0,
         members: tuple[int, ...] = (0,),
         group: Any = None,
         store: Any = None,
         waiting: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
-        self.own, self.members = own, members
-        self._group, self._store, self._waiting = group, store, waiting
+        self.rank = rank
+        self.members = members
+        self._group = group
+        self._store = store
+        self._waiting = waiting
 
     def exchange(self, value: T) -> dict[int, T]:
-        """Every member's value, by rank."""
+        """Give every member's value, by rank."""
         if len(self.members) == 1:
-            return {self.own: value}
+            return {self.rank: value}
         data = self._encode(value)
         with self._waiting():
             envelopes = self._gather(
                 len(data).to_bytes(8, "big") + data[:_ENVELOPE_BYTES].ljust(_ENVELOPE_BYTES)
             )
-            longest = max(int.from_bytes(own[:8], "big") for own in envelopes)
-            rows = [own[8:] for own in envelopes]
+            longest = max(int.from_bytes(envelope[:8], "big") for envelope in envelopes)
+            rows = [envelope[8:] for envelope in envelopes]
             if longest > _ENVELOPE_BYTES:
                 rows = self._gather(data.ljust(longest))
             pairs = zip(self.members, rows, strict=True)
@@ -79,7 +82,7 @@ class Peers:
         pieces = range(0, len(data), CHUNK_BYTES)
         for member in self.members:
             for start in pieces:
-                key = f"pickle/{self.own}/{number}/{member}/{start}"
+                key = f"pickle/{self.rank}/{number}/{member}/{start}"
                 self._store.set(key, data[start : start + CHUNK_BYTES])
         return encode_plain([number, len(data)])
 
@@ -88,7 +91,8 @@ class Peers:
         if number is None:
             return value
         keys = (
-            f"pickle/{sender}/{number}/{self.own}/{start}" for start in range(0, value, CHUNK_BYTES)
+            f"pickle/{sender}/{number}/{self.rank}/{start}"
+            for start in range(0, value, CHUNK_BYTES)
         )
         return pickle.loads(b"".join(map(self._store.take, keys)))
 
@@ -98,9 +102,9 @@ class Peers:
         from xla_magic.backends import process_groups
 
         buffers = [bytearray(data) for _ in range(len(self.members) + 1)]
-        own, *rows = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers)
-        _latest.append((own, rows))
-        work = self._group.allgather([rows], [own])
+        sent, *rows = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers)
+        _latest.append((sent, rows))
+        work = self._group.allgather([rows], [sent])
         clock.timed(Kind.PEERS, lambda: process_groups.finish(work))
         return buffers[1:]
 
@@ -111,33 +115,37 @@ class PeerGroups(Hook):
         self._groups: dict[str, Any] = {}
         """Never emptied: destroying a group waits for an exchange that was abandoned."""
 
-    def peers(self, operation: str, *, in_background: bool) -> Peers:
+    def peers(self, operation: str, thread: str) -> Peers:
         from xla_magic.backends import process_groups
 
-        rank, members = self._rank, tuple(sorted(self._rank.active))
+        rank = self._rank
+        members = tuple(sorted(rank.active))
         if len(members) == 1:
             return Peers(rank.number, members)
 
         def waiting() -> AbstractContextManager[object]:
             return rank.collectives.enter(members, operation, holds_gil=False, line=" on the host")
 
-        name = f"{rank.era()}/{phrases.spans(members)}/peers/{in_background}"
+        name = f"{rank.era()}/{phrases.spans(members)}/peers/{thread}"
         if name not in self._groups:
             store = process_groups.RelayedStore(context.current, name)
             with waiting():
                 group = process_groups.gloo_group(store, rank.number, members, rank.plan.address)
             self._groups[name] = group, store
-        watch = contextlib.nullcontext if in_background else waiting
+        watch = contextlib.nullcontext if thread else waiting
         group, store = self._groups[name]
         return Peers(rank.number, members, group, store, watch)
 
 
-def find(operation: str, *, in_background: bool = False) -> Peers:
-    """Call it on the cell's thread. `operation` is what a report says that a rank waits in."""
+def find(operation: str, *, thread: str = "") -> Peers:
+    """Give the ranks of this cell. `operation` is what a report says that a rank waits in.
+
+    Call it on the cell's thread. If another will make the exchanges, name its job as `thread`.
+    """
     rank = context.find()
     if rank is None or rank.is_child:
         return Peers()
-    return rank.hooks.find(PeerGroups).peers(operation, in_background=in_background)
+    return rank.hooks.find(PeerGroups).peers(operation, thread)
 
 
 class NotPlain(TypeError):
@@ -158,7 +166,9 @@ def decode_plain(encoded: bytes | bytearray) -> Any:
 
 def _outline(value: Any, data: bytearray) -> Any:
     """Give a scalar as it is, and anything else as a list that begins with its kind."""
-    kind, numpy, torch = type(value), sys.modules.get("numpy"), sys.modules["torch"]
+    kind = type(value)
+    numpy = sys.modules.get("numpy")
+    torch = sys.modules["torch"]
     if kind in _SCALARS:
         return value
     if kind is list or kind is tuple:

@@ -9,7 +9,7 @@ from xla_magic.integrations import registry
 from xla_magic.patches.patcher import Patcher
 from xla_magic.worker import calls, context
 from xla_magic.worker.coordination import peers
-from xla_magic.worker.coordination.orderly_stop import OrderlyStop, StopVotes, Vote
+from xla_magic.worker.coordination.orderly_stop import OrderlyStop, StopVotes
 
 
 def install(patcher: Patcher) -> None:
@@ -25,15 +25,16 @@ class _Training:
         # A trainer of one rank's own must not wait for the others.
         is_shared = world_size == len(rank.active) or rank.plan.spmd
         self._peers = peers.find("the trainer's step") if is_shared else peers.Peers()
-        self._votes, self._stop = StopVotes(len(self._peers.members)), rank.hooks.find(OrderlyStop)
+        self._votes = StopVotes(len(self._peers.members))
+        self._stop = rank.hooks.find(OrderlyStop)
         self._saving = contextlib.ExitStack()
         self._saving.enter_context(self._stop.saver())
 
     def must_stop(self) -> bool:
         if not self._votes.stepped():
             return False
-        every = self._peers.exchange(tuple(self._votes.own())).values()
-        if reason := self._votes.count(map(Vote._make, every)):
+        reason = self._votes.count(self._peers.exchange(self._votes.cast()).values())
+        if reason:
             self._stop.begin_stop(reason)
         return bool(reason)
 

@@ -1,0 +1,70 @@
+"""Stores that fail for a while."""
+
+import os
+
+import pytest
+import torch
+from fsspec.implementations.local import LocalFileSystem
+
+from xla_magic import Checkpoint, UsageError
+from xla_magic.checkpoint import store
+
+
+class HttpError(Exception):
+    """Like gcsfs's, it is no OSError."""
+
+
+def save_twice(directory):
+    weight = torch.zeros(1)
+    for _ in Checkpoint(directory, every=1, weight=weight).loop(range(2)):
+        weight += 1
+
+
+def load(directory):
+    weight = torch.zeros(1)
+    Checkpoint(directory, weight=weight)
+    return weight.item()
+
+
+def fail(monkeypatch, method, path_end, error, times):
+    original, failures = getattr(LocalFileSystem, method), iter(range(times))
+
+    def failing(self, path, *args, **kwargs):
+        if str(path).endswith(path_end) and next(failures, None) is not None:
+            raise error
+        return original(self, path, *args, **kwargs)
+
+    monkeypatch.setattr(LocalFileSystem, method, failing)
+    monkeypatch.setattr(store, "RETRY_SECONDS", (0, 0, 0))
+
+
+@pytest.mark.parametrize("error", [TimeoutError("timed out"), HttpError("503")])
+@pytest.mark.parametrize(
+    ("method", "path_end"),
+    [
+        ("ls", "/"),
+        ("ls", "000002"),
+        ("_open", ".json"),
+        ("_open", ".metadata"),
+        ("_open", ".distcp"),
+    ],
+)
+def test_a_failed_read_is_retried_and_condemns_nothing(tmp_path, capsys, error, method, path_end):
+    save_twice(tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        fail(patch, method, path_end, error, times=2)
+        assert load(tmp_path) == 2
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UsageError, match=str(error)):
+        fail(patch, method, path_end, error, times=99)
+        load(tmp_path)
+    assert load(tmp_path) == 2 and "Warning" not in capsys.readouterr().err
+    assert sorted(os.listdir(tmp_path)) == ["save-000001", "save-000002"]
+
+
+def test_a_store_that_fails_while_pruning_loses_no_save(tmp_path, monkeypatch):
+    save_twice(tmp_path)
+    checkpoint = Checkpoint(tmp_path, keep=3, weight=torch.zeros(1))
+    fail(monkeypatch, "ls", "000001", HttpError("503"), times=99)
+    for _ in checkpoint.loop(range(3)):
+        pass
+    assert len(os.listdir(tmp_path)) == 3

@@ -1,0 +1,168 @@
+"""Files on a disk or in a bucket, and tensors in the format of torch.distributed.checkpoint.
+
+In that format, a data file is a row of `torch.save` outputs, and `.metadata` says where each lies.
+torch's own writer needs a process group, and its reader raises alike for damaged bytes and for a
+store that does not answer. So the format is written and read here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import io
+import os
+import pickle
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import fsspec
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import metadata as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+from xla_magic import diagnostics
+
+T = TypeVar("T")
+RETRY_SECONDS = (0.2, 1.0, 3.0)
+
+
+class Damaged(Exception):
+    """The store has answered, and its bytes are not those that were written."""
+
+
+class Store:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._root = fsspec.core.url_to_fs(url)[1]
+
+    @property
+    def _files(self) -> Any:
+        """fsspec gives each thread its own connection. Listings that it has cached may be stale."""
+        files = fsspec.core.url_to_fs(self.url)[0]
+        files.invalidate_cache()
+        return files
+
+    def names(self, folder: str = "") -> list[str]:
+        """List a folder. fsspec's `exists` and `isdir` would take an error for absence."""
+        try:
+            paths = _retry(lambda: self._files.ls(f"{self._root}/{folder}", detail=False))
+        except FileNotFoundError:
+            return []
+        return [os.path.basename(path.rstrip("/")) for path in paths]
+
+    def read(self, path: str) -> bytes:
+        return bytes(_retry(lambda: self._files.cat_file(f"{self._root}/{path}")))
+
+    def write(self, path: str, data: bytes) -> None:
+        with self._create(path) as file:
+            file.write(data)
+
+    def rename(self, path: str, new_path: str) -> None:
+        self._files.mv(f"{self._root}/{path}", f"{self._root}/{new_path}")
+
+    def make_folder(self, folder: str = "") -> None:
+        self._files.makedirs(f"{self._root}/{folder}".rstrip("/"), exist_ok=True)
+
+    def remove(self, path: str) -> None:
+        with diagnostics.suppress(Exception):  # What stays behind is removed another time.
+            self._files.rm(f"{self._root}/{path}", recursive=True)
+
+    def write_tensors(self, path: str, tensors: Mapping[str, Tensor]) -> list[tuple[Any, ...]]:
+        """Write a data file, and give its rows for `write_index` as plain values."""
+        rows = []
+        with self._create(path) as file:
+            for key, tensor in tensors.items():
+                offset = file.tell()
+                torch.save(tensor, file)
+                location = (os.path.basename(path), offset, file.tell() - offset)
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                rows.append((key, list(tensor.shape), dtype, location))
+        return rows
+
+    def write_index(self, folder: str, rows: Iterable[Any], names: Collection[str]) -> None:
+        """Write `.metadata`. torch's converters will nest the keys under the objects' `names`."""
+        index: Any = dcp.Metadata({}, planner_data={}, storage_data={})
+        for key, size, dtype, location in rows:
+            properties = dcp.TensorProperties(getattr(torch, dtype))
+            start = torch.Size([0] * len(size))
+            chunks = [dcp.ChunkStorageMetadata(start, torch.Size(size))]
+            index.state_dict_metadata[key] = dcp.TensorStorageMetadata(
+                properties, torch.Size(size), chunks
+            )
+            index.storage_data[dcp.MetadataIndex(key, start)] = _StorageInfo(*location)
+            name, _, rest = key.partition(".")
+            index.planner_data[key] = (name, rest) if rest and name in names else (key,)
+        self.write(f"{folder}/.metadata", pickle.dumps(index))
+
+    def read_tensors(self, folder: str, digests: Mapping[str, str]) -> dict[str, Tensor]:
+        packed_index = self.read(f"{folder}/.metadata")
+        by_file: dict[str, dict[str, Any]] = {}
+        with parsing():
+            index = pickle.loads(packed_index)
+            for key in digests:
+                origin = (0,) * len(index.state_dict_metadata[key].size)
+                location = index.storage_data[dcp.MetadataIndex(key, origin)]
+                by_file.setdefault(location.relative_path, {})[key] = location
+        tensors = {}
+
+        def read_files() -> None:
+            for name, locations in by_file.items():
+                with self._files.open(f"{self._root}/{folder}/{name}") as file:
+                    for key in sorted(locations, key=lambda key: locations[key].offset):
+                        if key not in tensors:  # A retry goes on where the last try failed.
+                            file.seek(locations[key].offset)
+                            data = file.read(locations[key].length)
+                            tensors[key] = _checked(data, digests[key], key)
+
+        _retry(read_files)
+        return tensors
+
+    @contextlib.contextmanager
+    def _create(self, path: str) -> Iterator[Any]:
+        with self._files.open(f"{self._root}/{path}", "wb") as file:
+            yield file
+            if "://" not in self.url:
+                file.flush()
+                os.fsync(file.fileno())
+
+
+def digest(tensor: Tensor) -> str:
+    dense = tensor.contiguous()
+    hasher = hashlib.sha256(f"{dense.dtype}{list(dense.shape)}".encode())
+    if dense.nbytes:
+        hasher.update((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+    return hasher.hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def parsing() -> Iterator[None]:
+    """Surround code that parses bytes in memory, where damage can raise anything."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+            raise
+        raise Damaged(f"{error}" or type(error).__name__) from None
+
+
+def _checked(data: bytes, expected_digest: str, key: str) -> Tensor:
+    with parsing():
+        tensor: Tensor = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        if digest(tensor) != expected_digest:
+            raise ValueError(f"{key} has changed since it was written")
+    return tensor
+
+
+def _retry(read: Callable[[], T]) -> T:
+    for pause in RETRY_SECONDS:
+        try:
+            return read()
+        except (Damaged, FileNotFoundError, PermissionError):
+            raise
+        except Exception as error:  # Each kind of store has errors of its own.
+            diagnostics.note_error(error)
+            time.sleep(pause)
+    return read()
