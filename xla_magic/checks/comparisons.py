@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from xla_magic import phrases
 from xla_magic.checks import mistakes
 from xla_magic.protocol.events import Notice
-from xla_magic.protocol.ranks import Digest, Observed
+from xla_magic.protocol.ranks import Digest, Observed, Suspicion
 
 Round = dict[int, Observed]
 """The keys are the ranks."""
@@ -25,6 +25,7 @@ class Comparisons:
         self._batches: dict[str, dict[int, str]] = {}
         self._incomplete: dict[int | None, Round] = {}
         self._before: Round = {}
+        self._suspicions: dict[str, dict[int, str]] = {}
         self._remedy_for_rates = ""
         """It is set once the ranks' learning rates have been seen to differ."""
 
@@ -33,6 +34,12 @@ class Comparisons:
         by_rank.setdefault(rank, digest.digest)
         if len(by_rank) == self._ranks and len(set(by_rank.values())) == 1:
             yield mistakes.SAME_BATCHES.warning(place=digest.name)
+
+    def add_suspicion(self, rank: int, suspicion: Suspicion) -> Iterator[Notice]:
+        digests = self._suspicions.setdefault(suspicion.warning.text, {})
+        digests[rank] = suspicion.digest
+        if len(digests) == self._ranks and len(set(digests.values())) > 1:
+            yield suspicion.warning
 
     def add(self, rank: int, observed: Observed) -> Iterator[Notice]:
         """Give the warnings of a round, once this rank's message has completed it."""

@@ -175,6 +175,12 @@ OUT_DIFFERS = Entry(
     "--gather {name}.",
     about="{name}",
 )
+LOCAL_METRIC = Entry(
+    "local-metric",
+    "This metric's compute() ({place}) gives each rank the score of its own batches only.",
+    "For the score of all batches, begin the cell with "
+    "torch.distributed.init_process_group('xla', init_method='xla://').",
+)
 TRIAL_SUGGESTS = Entry(
     "copied-trial",
     "The ranks have copies of the trial ({place}), so every trial gets the same values.",

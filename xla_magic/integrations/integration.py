@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from xla_magic.integrations.bars import CurrentBars
 from xla_magic.patches.patcher import Patcher
-from xla_magic.protocol.services import BeginTraining, CurrentRank, Log
+from xla_magic.protocol.services import BeginTraining, CurrentRank, Exchange, Log
 
 Reduced = tuple[Any, ...]
 """How to rebuild an object, in the form that `__reduce__` gives."""
@@ -55,6 +55,8 @@ class Integration:
     """It serves a warning, so --no-monitor leaves it out."""
     show_bars: Callable[[Patcher, CurrentBars], None] = _do_nothing
     follow_trainer: Callable[[Patcher, BeginTraining, Log], None] = _do_nothing
+    join_ranks: Callable[[Patcher, CurrentRank, Exchange], None] = _do_nothing
+    """It makes the library combine what the ranks have computed."""
 
 
 def is_a(kind: type, module: str, name: str) -> bool:

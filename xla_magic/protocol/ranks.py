@@ -2,6 +2,7 @@
 
 from dataclasses import field
 
+from xla_magic.protocol.events import Notice
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message, StrEnum
 from xla_magic.protocol.places import Place
@@ -208,6 +209,13 @@ class Waiting(Message):
     """It is empty if only the count is known. The rank may then have left the collective again."""
     collectives: dict[str, int] = field(default_factory=dict)
     stack: list[Place] = field(default_factory=list)
+
+
+class Suspicion(Message):
+    """A warning that holds only if every rank sends it, and their digests are not all equal."""
+
+    warning: Notice
+    digest: str
 
 
 class Digest(Message):

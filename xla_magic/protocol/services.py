@@ -29,6 +29,9 @@ class RankServices(Protocol):
     def warn(self, warning: Notice | str) -> None:
         """Show a warning once in a cell. One that has a name comes from checks/mistakes.py."""
 
+    def warn_if_ranks_differ(self, warning: Notice, digest: str) -> None:
+        """Show a warning once every rank has given it, unless their digests are all equal."""
+
     def variables(self) -> list[object]:
         """Give the values of the cell's globals."""
 
@@ -82,5 +85,7 @@ class TrainerServices(Protocol):
 
 
 Log = Callable[[Mapping[str, Any]], None]
+Exchange = Callable[[Any], dict[int, Any]]
+"""Takes a value on the host, waits for the cell's other ranks, and gives all values by rank."""
 BeginTraining = Callable[[int], TrainerServices]
 """Takes the trainer's own count of ranks."""

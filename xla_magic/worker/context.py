@@ -16,7 +16,7 @@ from xla_magic.protocol.events import Notice
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.places import Place
 from xla_magic.protocol.profiles import Kind
-from xla_magic.protocol.ranks import Get, Job, Put, Stack
+from xla_magic.protocol.ranks import Get, Job, Put, Stack, Suspicion
 from xla_magic.protocol.services import OutsideRank
 from xla_magic.state.pickle.unpickling import UnpickleContext
 from xla_magic.worker.channel import Channel
@@ -144,6 +144,9 @@ class RankContext:
         if key not in self._warned:
             self._warned.add(key)
             self.channel.send(warning)
+
+    def warn_if_ranks_differ(self, warning: Notice, digest: str) -> None:
+        self.channel.send(Suspicion(warning, digest))
 
     def variables(self) -> list[object]:
         """Leave out locals, since reading them makes Python keep a copy, and so their tensors."""

@@ -171,6 +171,9 @@ class RankTracker:
                 self.last_activity = now()
             case said.Digest() | said.Observed():
                 self._compare(status.rank, message)
+            case said.Suspicion():
+                for warning in self._comparisons.add_suspicion(status.rank, message):
+                    self._emit(warning)
             case Diagnostics(lines):
                 self.recorder.debug(lines, f"rank {status.rank}" if status.rank >= 0 else "a rank")
             case _:

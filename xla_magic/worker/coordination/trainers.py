@@ -15,6 +15,11 @@ from xla_magic.worker.coordination.orderly_stop import OrderlyStop, StopVotes
 def install(patcher: Patcher) -> None:
     for integration in registry.ALL:
         integration.follow_trainer(patcher, _Training, calls.log)
+        integration.join_ranks(patcher, context.current, _exchange)
+
+
+def _exchange(value: object) -> dict[int, object]:
+    return peers.find("an exchange of metrics").exchange(value)
 
 
 class _Training:
