@@ -39,16 +39,17 @@ class Record:
 
     graph: Graph = field(default_factory=Graph)
     held: set[int] = field(default_factory=set)
-    """The objects that every rank is sure to have. It may have the others."""
+    """The ids of the objects that every rank is sure to have. A rank may have the others too."""
     bound: dict[str, object] = field(default_factory=dict)
-    """The notebook's value of each variable whose value in the ranks is at least as new."""
+    """The variables that need not be sent again while they still have these values."""
     gathered: dict[str, Graph] = field(default_factory=dict)
-    """A list by rank has no counterpart, so it is sent whole once anything in it changes."""
+    """A list from --gather has no counterpart, so it is sent whole once anything in it changes."""
     returned: list[Edit] = field(default_factory=list)
+    """The next cell tells the ranks which of their objects the notebook has got as results."""
     stale: list[int] = field(default_factory=list)
-    """These two wait for the next cell. See the fields of `Payload` with the same names."""
+    """The next cell tells them to forget these keys, which came with a cell that did not load."""
     spared: set[int] = field(default_factory=set)
-    """Objects that no variable of the ranks leads to any more, but another variable does."""
+    """Objects that only unsent variables still hold, as after `old = history; history = []`."""
     known: dict[str, Any] = field(default_factory=dict)
     """The definitions that the ranks have, by their tokens."""
     packages: dict[str, ImportMode] = field(default_factory=dict)
@@ -154,6 +155,7 @@ class Draft:
         self.returned = record.returned
         record.stale = []
         record.returned = []
+        self._library = record.library
         self.known = Definitions()
         for token, definition in record.known.items():
             self.known.add(token, definition)
@@ -164,6 +166,7 @@ class Draft:
         self._overwritten = [id(node.value) for node, change in changed if change.has_content]
         changed += self._whole(self._namespace[name] for name in forced)
         self._fresh = list({id(node.value): node for node, _ in changed}.values())
+        """The objects that have changed, as they are now."""
         self._changes = {id(node.value): change for node, change in changed}
         self.edits = [self._routes.edit(n.value, self._changes[id(n.value)]) for n in self._fresh]
         self.held = record.held - {edit.key for edit in self.edits if edit.change.has_content}
@@ -242,7 +245,7 @@ class Draft:
         return ((node, node.whole()) for node in self.graph.reread(keys))
 
     def _samples(self) -> dict[str, list[Sample]]:
-        """Sample the weights that each variable's change takes from the ranks.
+        """Sample the weights that each variable's change overwrites in the ranks.
 
         A rank compares them with its own, and warns if it had trained those.
         """
@@ -274,7 +277,8 @@ class Draft:
             return []
         search = walk.objects(v for name, v in list(self._namespace.items()) if name[:1] != "_")
         still_held = [value for value in search if id(value) in unreached]
-        # To forget one that a variable still holds would lose what the ranks have done to it.
+        # To forget one that a variable still holds would lose what the ranks have done to it. So
+        # if the search could not finish, all are spared.
         record.spared = unreached
         if not search.is_cut_short:
             record.spared = unreached & graph.reachable(still_held).keys()
@@ -294,7 +298,10 @@ def _variables(values: Mapping[str, object]) -> dict[Step, Any]:
 def _ways_to(
     graph: Graph, roots: Mapping[Step, Any], fresh: list[Node], new: list[int], unplaced: set[int]
 ) -> list[Edit]:
-    """Say how a rank finds each unplaced object: as a root, or within one that it has found."""
+    """Say how a rank finds each object that it has, but that is `unplaced`: not yet in its table.
+
+    It is a root, whose holder has the key 0 here, or lies within an object that the rank has found.
+    """
     if not unplaced:
         return []
     ways: list[tuple[int, Route, object]] = [(0, (step,), value) for step, value in roots.items()]

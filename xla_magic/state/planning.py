@@ -52,8 +52,9 @@ class Plan:
         self.attributes = set(request.names.attributes)
         """The names of attributes in all the code that goes."""
         self.from_modules: dict[int, Route] = {}
+        """What cannot be pickled but a rank gets by importing, such as `config.LOCK`, by its id."""
         self.from_libraries: dict[int, Route] = {}
-        """These two lead to objects that cannot be pickled, and that a rank's import makes."""
+        """The same for a library's objects, such as loguru's `logger`."""
         self._payload = request.payload
         self._edits = Payload()
         self._subclasses: list[type] = []
@@ -117,14 +118,14 @@ class Plan:
         values = [*self.variables.values(), *request.payload.args]
         self._views = shared_data.views(values, lambda whole: id(whole) in self.held)
         self._has_nan |= self.trial.pickler.has_nan()
-        is_named = "persistent_id" in vars(self.trial.pickler)
-        if self._views or (self._has_nan and not is_named):
+        # Views and NaNs keep their identity only if the pickler knows of them from its start.
+        if self._views or (self._has_nan and not self.trial.pickler.names_nans):
             self.is_as_tried = False
 
     # Trials
 
     def _new_trial(self) -> Stream:
-        self.from_modules = {}
+        self.from_modules = {}  # Else `new_pickler` would let these objects pass as fit.
         is_fit = functools.partial(self._can_pickle, is_checked=True)
         self.from_modules = self.sender.made_by_import(is_fit)
         return Stream(self.new_pickler())
@@ -158,7 +159,7 @@ class Plan:
             self._want(used.reads, sure)
         return None
 
-    def _send(self, key: str | Field, value: object, sure: NameSet = _NO_NAMES) -> str:
+    def _why_unsendable(self, key: str | Field, value: object, sure: NameSet = _NO_NAMES) -> str:
         """Try a value, and what can be done if it fails. Give the reason if nothing helps."""
         while error := self._try(key, value, sure):
             name = key.name if isinstance(key, Field) else key
@@ -170,7 +171,7 @@ class Plan:
 
     def _require(self, payload: Payload) -> None:
         for key, value in payload.entries():
-            if reason := self._send(key, value):
+            if reason := self._why_unsendable(key, value):
                 raise UsageError(reason)
 
     def _leave_to_import(self, value: object, part: object) -> bool:
@@ -192,7 +193,10 @@ class Plan:
         return False
 
     def _size(self, value: object, *, is_checked: bool = False) -> int | None:
-        """Give the size of a value's own pickle, or None if it has none."""
+        """Give the size of a value's own pickle, or None if it has none.
+
+        `is_checked` also refuses what would load wrongly. See `selection.check`.
+        """
         pickler = self.new_pickler()
         if is_checked:
             pickler.stand_in = lambda part: selection.check(part, lambda _: False)
@@ -229,6 +233,7 @@ class Plan:
         self.packed.modules.update(self.sender.library_imports())
 
     def _is_unfit(self, record: ImportRecord) -> bool:
+        """Add a module's globals to the trial, and say whether that has failed."""
         pickler = self.trial.pickler
         usual = pickler.stand_in
 
@@ -247,7 +252,7 @@ class Plan:
     def _want(self, names: Iterable[str], sure: NameSet = _NO_NAMES) -> None:
         """`sure` are the names that the cell is sure to have set when it reads these.
 
-        The earliest reads are tried first, so a function is judged by the least that is set.
+        In `f(); x = 1; f()`, `f` needs the notebook's `x`. So the earliest read is tried first.
         """
         for name in names:
             if name not in sure:
@@ -261,7 +266,8 @@ class Plan:
             if name in self.used or not self._is_sendable(name):
                 continue
             if not (request.draft and request.draft.is_current(name)):
-                if reason := self._send(name, request.namespace[name], sure):
+                if reason := self._why_unsendable(name, request.namespace[name], sure):
+                    # A cell that may set it first may not miss it, so then it only stays behind.
                     is_surely_read = name in request.names.certain or name in request.forced
                     if not is_optional and (is_surely_read or name not in request.names.binds):
                         raise UsageError(reason)
@@ -307,7 +313,6 @@ class Plan:
         self._payload = replace(self._payload, process_state=state)
 
     def _try_edits(self) -> None:
-        """Try the edits for kept ranks, for libraries and for modules that are imported afresh."""
         draft = self.request.draft
         payload = self._edits = Payload()
         findings = self.sender.in_libraries
@@ -317,8 +322,16 @@ class Plan:
             self._warn_of_unsent(unsent)
         edits = [importing.edit_that_sets(route, value) for route, value in findings.items()]
         payload.library_edits, unsent = editing.sendable(edits, self._can_pickle)
-        assigned = {("attribute", name) for name in self.sender.facts.stored} if unsent else ()
-        self._warn_of_unsent(route for route in unsent if route[-1] in assigned)
+        for route in unsent:  # If the user's code does not assign it, it is the library's own.
+            if route[-1].how == "attribute" and route[-1].key in self.sender.facts.stored:
+                self._warn_of_unsent([route])
+        self._choose_module_edits()
+        # `packing` writes them again, with the copies that `ModuleSender.with_copies` adds.
+        payload.loaded_only = list(filter(None, self.module_edits.values()))
+        self._require(payload)
+
+    def _choose_module_edits(self) -> None:
+        """A module that the cell does not name gets its edits too, if they are small."""
         self.module_edits = {}
         for record in self.sender.left_to_import():
             edits, unsent = editing.sendable(self.sender.edits(record), self._can_pickle)
@@ -328,9 +341,6 @@ class Plan:
                 self._warn_of_unsent(unsent)
             if is_needed or (edits and (self._size(edits) or 0) <= sending.UNNEEDED_BYTES):
                 self.module_edits[record] = edits
-        # They are written again at the end, once it is known which copies go with them.
-        payload.loaded_only = list(filter(None, self.module_edits.values()))
-        self._require(payload)
 
     def _warn_of_unsent(self, routes: Iterable[Route]) -> None:
         for route in routes:

@@ -37,7 +37,7 @@ class Change:
     has_content: bool = False
     """Whether the data or the hidden state differ, so that a copy of the object is needed."""
     is_recast: bool = False
-    """Whether the data have another shape or type of element."""
+    """Whether a tensor gets new memory, as it must if its shape or dtype may have changed."""
 
     def __bool__(self) -> bool:
         return self.items is not None or any(vars(self).values())

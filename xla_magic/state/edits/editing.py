@@ -37,9 +37,12 @@ class Edit:
     class_name: str = ""
     """If this is given, an object of another class at the end of a route is not the one."""
     copy: Any = None
-    """The copy that arrived too. It has the new content, and what holds it gets the counterpart."""
+    """A new copy of the object, if one arrived too. It has the content, such as a tensor's data.
+
+    If a list `[copy]` has arrived with it, that becomes `[counterpart]`.
+    """
     replaces: bool = False
-    """Whether it is the other way round: what holds the counterpart gets the copy."""
+    """Whether the copy is to take the counterpart's place instead, wherever that is held."""
 
     def places(self) -> list[str]:
         """Name what it changes, as the user would write it."""
@@ -92,32 +95,33 @@ def apply(
 ) -> dict[int, Any]:
     """Make each edit on the object that `locate` gives for it, if there is one.
 
-    Within `loaded`, the edits' copies give way to those objects. But some objects cannot take new
-    content, as a data frame cannot. Their copies are returned, by the id of the object that each
-    must replace. Pass them on to `replace_everywhere`.
+    `loaded` is all else that came in the same pickle. Wherever it holds an edit's copy, it gets the
+    edited object instead. But some objects cannot take new content, as a data frame cannot. Their
+    copies are returned, by the id of the object that each must replace, for `replace_everywhere`.
     """
     located = [(edit, locate(edit)) for edit in edits]
     targets = [(e, t) for e, t in located if t is not None and changes.fits(e.change, t)]
-    counterparts: dict[int, Any] = {}
+    targets_by_copy: dict[int, Any] = {}
     replacements: dict[int, Any] = {}
     for edit, target in targets:
         if edit.copy is None or edit.copy is target:
             continue
-        if _takes_content(edit, target):
-            counterparts[id(edit.copy)] = target
+        if _try_to_fill(edit, target):
+            targets_by_copy[id(edit.copy)] = target
         else:
             replacements[id(target)] = edit.copy
     pending = [(e.change, t) for e, t in targets if e.change and id(t) not in replacements]
-    if counterparts:
+    if targets_by_copy:
         arrived = [*loaded, *replacements.values(), *(vars(change) for change, _ in pending)]
         avoided = {id(target) for _, target in targets}
-        _Substitution(counterparts, avoided, math.inf).run(arrived)
+        _Substitution(targets_by_copy, avoided, math.inf).run(arrived)
     for change, target in pending:
         changes.apply(change, target)
     return replacements
 
 
-def _takes_content(edit: Edit, target: object) -> bool:
+def _try_to_fill(edit: Edit, target: object) -> bool:
+    """Give the target the content of the edit's copy, and say whether it can stay in use."""
     if edit.replaces:
         return False
     if not edit.change.has_content:
@@ -161,7 +165,11 @@ def sendable(
 
 
 class _Substitution:
-    """Puts successors in the place of objects. A holder, such as a tuple, is built anew."""
+    """Puts new objects, the `successors`, in the place of old ones, whose ids are their keys.
+
+    Each object that it meets joins `owners`, and is later changed in place. One that cannot change,
+    such as a tuple, is built anew. It does not look into the objects whose ids are in `avoided`.
+    """
 
     def __init__(
         self, successors: Mapping[int, Any], avoided: Collection[int], limit: float

@@ -58,6 +58,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.shares_files = False
         """Whether the other side is on this machine."""
         self.sends_gradients = True
+        self.names_nans = False
         self.sent: dict[str, Any] = {}
         """The definitions that went by value, by token."""
         self.functions: list[FunctionType] = []
@@ -89,6 +90,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """
         name_nan = nan_names()
         others = others or {}
+        self.names_nans = True
 
         def name(value: object) -> object:
             key = id(value)
