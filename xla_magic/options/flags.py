@@ -126,7 +126,7 @@ class Options:
         "As --background, and the run outlives the kernel.")
     resume: bool | str = _flag(
         False, takes.OptionalRun(), "[RUN]", _LONG,
-        "With --each: go on from the first unfinished item.")
+        "With --each: run only the items that have not finished.")
     name: str | None = _flag(
         None, takes.RunName(), "NAME", _WATCHING,
         "Name the run, for %xla_runs and wherever its id works.")

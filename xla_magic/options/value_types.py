@@ -127,7 +127,8 @@ class Seconds(ValueType):
         if not (isinstance(seconds, int | float) and self.least <= seconds < math.inf):
             raise UsageError(
                 f"{flag} takes a number of seconds, such as 30, not {value!r}. "
-                "10m and 8.5h are minutes and hours."
+                "10m and 8.5h are minutes and hours. 1h30 is unclear: give each number its unit, "
+                "as in 1h30m."
             )
         return float(seconds)
 
