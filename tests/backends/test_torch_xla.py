@@ -167,7 +167,7 @@ def test_bfloat16_that_comes_too_late_is_pointed_out(kaggle, early, flags, is_wa
         f"%%xla_spawn -n 1 --out x {flags}\n{early}\nfrom accelerate import Accelerator\n"
         "Accelerator(mixed_precision='bf16')\nx = (torch.tensor([1.001, 2]).to(device) * 3)[0].item()"
     )
-    assert ("Add --env XLA_USE_BF16=1" in cell.text) == is_warned
+    assert ("[precision]" in cell.text) == is_warned
     assert (kaggle.value("x") != 3) == is_warned
 
 

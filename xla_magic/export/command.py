@@ -82,9 +82,7 @@ def _cells(
         earlier = launch is not last and session.runs.open(run.directory.with_name(name))
         if earlier and earlier.cause and launch.source:
             # The cells after it count on the variables that it took along.
-            cell = Launched(
-                "#\npass  # This cell did not succeed.\n", 0, {"keep": True}, cell.buffers
-            )
+            cell = Launched("pass  # This cell did not succeed.\n", 0, {"keep": True}, cell.buffers)
             warnings.append(
                 f"Warning: the kept cell of run {name} did not succeed, and is left out."
             )

@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from xla_magic.state.code import cell_module
 from xla_magic.state.code.names import analyse
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -86,7 +87,8 @@ def cell_as_function(name: str, source: str, tree: ast.Module, edits: TextEdits)
     if binds:
         lines.append("")
     in_strings = _within_strings(tree)
-    for number, line in list(_edited(source, edits).items())[1:]:  # The first is the magic's.
+    header_lines = 0 if cell_module.without_header(source) == source else 1
+    for number, line in list(_edited(source, edits).items())[header_lines:]:
         lines.append(line if number in in_strings else textwrap.indent(line, INDENT))
     function.text = "\n".join(lines).rstrip()
     return function

@@ -14,6 +14,11 @@ PINNED_MODULES = _python(
     "importlib.machinery",
     "SourceFileLoader.get_code",
 )
+WRITTEN_TEXT = _python("see what ranks write to one file", "builtins", "open", monitor=True)
+WRITTEN_PICKLES = _python("see what ranks pickle to one file", "pickle", "dump", monitor=True)
+WRITTEN_PATHS = _python(
+    "see what ranks write to one Path", "pathlib", "Path.write_text Path.write_bytes", monitor=True
+)
 INPUT = _python("answer input() in the notebook", "builtins", "input")
 GETPASS = _python("answer getpass() in the notebook", "getpass", "getpass")
 BREAKPOINT = _python("open breakpoint() in the notebook", "sys", "breakpointhook")
@@ -106,6 +111,15 @@ TENSOR_READS = _torch(
     "torch",
     "Tensor.item Tensor.cpu Tensor.to Tensor.tolist Tensor.__bool__ Tensor.__float__ "
     "Tensor.__int__ Tensor.__index__",
+    monitor=True,
+)
+SCALED_LOSS = _torch(
+    "see that a loss was scaled", "torch.amp.grad_scaler", "GradScaler.scale", monitor=True
+)
+CUDA_AUTOCAST = _torch(
+    "notice autocast for CUDA on another device",
+    "torch.amp.autocast_mode",
+    "autocast.__init__",
     monitor=True,
 )
 BACKWARD = _torch("tell accumulation from evaluation", "torch.autograd", "backward", monitor=True)
@@ -279,7 +293,11 @@ IPYTHON_DISPLAY = _ipython(
     "display",
 )
 
-THREAD_NUMPY_RANDOM = Library("numpy", "2.2", "2.5").patch(
+_numpy = Library("numpy", "2.2", "2.5").patch
+WRITTEN_ARRAYS = _numpy(
+    "see what ranks save to one file", "numpy", "save savez savez_compressed savetxt", monitor=True
+)
+THREAD_NUMPY_RANDOM = _numpy(
     "give two ranks in one process their own generators",
     "numpy.random",
     "RandomState mtrand._rand *",

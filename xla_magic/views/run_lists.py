@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from xla_magic import phrases
 from xla_magic.diagnostics import suppress
+from xla_magic.state.code import cell_module
 from xla_magic.store import folders
 from xla_magic.store.run import Run
 from xla_magic.views import charts, markup, readings, tables
@@ -96,7 +97,8 @@ def _last_metrics(run: Run) -> str:
 
 def _cell(run: Run) -> list[str]:
     with suppress(OSError):
-        return (run.directory / folders.MODULE).read_text(errors="replace").splitlines()[1:]
+        source = (run.directory / folders.MODULE).read_text(errors="replace")
+        return cell_module.without_header(source).splitlines()
     return run.function.splitlines()
 
 

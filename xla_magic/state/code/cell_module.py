@@ -38,13 +38,14 @@ class CellModule:
         return len(b"\n".join(before).decode())
 
 
-def generate(body: str, flags: int = 0) -> CellModule:
-    source = _HEADER + re.sub(r"\r\n?", "\n", body).rstrip() + "\n"
+def generate(body: str, flags: int = 0, *, has_magic_line: bool = True) -> CellModule:
+    header = _HEADER if has_magic_line else ""
+    source = header + re.sub(r"\r\n?", "\n", body).rstrip() + "\n"
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The ranks compile it too, and warn there.
-            source = _HEADER + to_python(source.removeprefix(_HEADER))
+            source = header + to_python(source.removeprefix(header))
             tree = ast.parse(source)
             compile(source, "<cell>", "exec", flags, dont_inherit=True)
     except SyntaxError as error:
@@ -56,6 +57,11 @@ def generate(body: str, flags: int = 0) -> CellModule:
     if not tree.body:
         raise UsageError("The cell is empty. Put the code to run below the %%xla_spawn line.")
     return CellModule(source, tree, flags)
+
+
+def without_header(source: str) -> str:
+    """Give the lines of a generated module that the user has written."""
+    return source.partition("\n")[2] if source.startswith("# %%xla_spawn") else source
 
 
 def leading_environment(tree: ast.Module) -> dict[str, str]:
