@@ -101,6 +101,8 @@ def warnings(
 
 def _hidden_names(program: Program, options: Options, packed: PackedVariables) -> Iterator[Notice]:
     """Warn of each notebook variable that the cell reads, and that a name such as `rank` hides."""
+    if options.data_parallel:  # The cell then gets the notebook's own.
+        return
     for name in GIVEN_NAMES:
         is_read = name in packed.wanted and name not in (*options.in_, *options.skip)
         if not is_read or name not in program.namespace:

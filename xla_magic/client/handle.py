@@ -137,6 +137,10 @@ class Handle(abc.ABC):
             names = (*self.run.outs, *self.run.gathers)
             self._at_launch = {name: namespace.get(name, _UNSET) for name in names}
 
+    def discard_results(self) -> None:
+        """Forget what has come back, so that nothing offers it or keeps it in memory."""
+        self._loader().clear()
+
     def join(self) -> None:
         self.is_joined = True
 

@@ -160,6 +160,12 @@ class ResultLoader:
             self._delivered[name].add([value], _MOST_WATCHED_OBJECTS)
         return values
 
+    def clear(self) -> None:
+        for held in (self.values, self._ahead, self._unfinished, self._with_gaps, self._delivered):
+            held.clear()
+        self._copies = {}
+        self._pickles = []
+
     def undo_changes(self, run: Run) -> list[str]:
         """Load the results again if the notebook has changed one since it was delivered.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import threading
@@ -62,6 +63,8 @@ class Session:
         """Start a run, or refuse it with UsageError."""
         self.imports.log.start()
         kept = self._kept_for(options)
+        if kept and kept.options.data_parallel:
+            options = dataclasses.replace(options, data_parallel=True)
         earlier = self._earlier(program, options)
         self.statements.launching()
         if kept:
