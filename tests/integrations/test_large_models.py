@@ -137,3 +137,30 @@ for run in (lambda x: (layer(x) + layer(x)) / 2, lambda x: checkpoint(layer, x, 
 
     assert passes("*before_optimizations.txt") == [2, 2]
     assert passes("*after_cse_barrier_expander*.txt") == [1, 2], "only a barrier keeps both"
+
+
+def test_fsdp_v2_takes_any_output_and_shards_its_first_batch(kernel):
+    kernel.run("""
+class Head(nn.Linear):
+    def forward(self, x, pack):
+        y = super().forward(x)
+        return pack(y.sum(), y)
+head, x = Head(4, 4), torch.randn(8, 4)
+""")
+    kernel.run("""%%xla_spawn --spmd -n 2 --out outputs,specs,given
+import torch_xla.distributed.spmd as xs
+from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel as FSDPv2
+xs.set_global_mesh(xs.Mesh(np.arange(2), (2, 1), ('fsdp', 'tensor')))
+given, x = [], x.to(device)
+FSDPv2(copy.deepcopy(head), shard_output=lambda output, mesh: given.extend(output))(x, lambda loss, y: {'y': y})
+model = FSDPv2(head)
+outputs = [
+    model(x, lambda loss, y: {'loss': loss, 'y': y})['y'],
+    model(x, lambda loss, y: (loss, y))[1],
+    model(x, lambda loss, y: [None, {'y': y}])[1]['y'],
+]
+specs = [torch_xla._XLAC._get_xla_sharding_spec(y) for y in outputs]
+model(x, lambda loss, y: loss).backward()
+""")
+    kernel.run("torch.testing.assert_close(outputs, [head(x, lambda loss, y: y)] * 3)")
+    assert kernel.value("specs, given") == (["{devices=[2,1]0,1}"] * 3, ["y"])

@@ -1,12 +1,15 @@
-"""Accelerate in ranks that are already running."""
+"""Accelerate in ranks that are already running, and its notebook_launcher in the kernel."""
 
 from __future__ import annotations
 
+import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from xla_magic.integrations.integration import Integration
+from xla_magic.machine import tpu
 from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import CurrentRank
@@ -26,11 +29,16 @@ TORCH_TPU = _patch(
     required=True,
 )
 LAUNCHER = _patch("take over notebook_launcher", "accelerate.launchers", "notebook_launcher")
+KERNEL_LAUNCHER = _patch(
+    "start our ranks from notebook_launcher",
+    "accelerate.launchers",
+    "notebook_launcher PrepareForLaunch",
+    adds="_xla_magic_launch",
+)
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
     patcher.apply(LAST_BATCH, _follow_the_loop)
-    patcher.wrap(LAUNCHER, _launch_here)
 
 
 def adapt_to_torch_tpu(patcher: Patcher, services: CurrentRank) -> None:
@@ -49,7 +57,6 @@ def adapt_to_torch_tpu(patcher: Patcher, services: CurrentRank) -> None:
         editor.wrap("PartialState._prepare_backend", choose)
 
     patcher.apply(TORCH_TPU, adapt)
-    patcher.wrap(LAUNCHER, _launch_here)
 
 
 class _Position:
@@ -100,6 +107,35 @@ def _launch_here(
     function(*args)
 
 
+def take_over_launcher(patcher: Patcher, spawn: Callable[..., object]) -> None:
+    """Have notebook_launcher in the kernel do everywhere what it does on Kaggle's TPU."""
+
+    def adapt(editor: Editor) -> None:
+        def launch(
+            function: Any, args: Any = (), num_processes: int | None = None, *_: Any, **__: Any
+        ) -> None:
+            is_kaggle = any(name.startswith("KAGGLE") for name in os.environ)
+            if (is_kaggle or "google.colab" in sys.modules) and tpu.chips()[1]:
+                num_processes = None  # There, Accelerate takes all cores whatever it is told.
+            if num_processes == 1 and not tpu.chips()[1]:
+                function(*args)
+            else:
+                spawn(editor.module.PrepareForLaunch(function, "XLA"), tuple(args), num_processes)
+
+        # The notebook may have imported the function already, so the function itself is changed.
+        launcher = editor.module.notebook_launcher
+        editor.replace("_xla_magic_launch", launch)
+        editor.on_undo(functools.partial(setattr, launcher, "__code__", launcher.__code__))
+        launcher.__code__ = _notebook_launcher.__code__
+
+    patcher.apply(KERNEL_LAUNCHER, adapt)
+
+
+def _notebook_launcher(*args: Any, **kwargs: Any) -> None:
+    """This code runs with the globals of accelerate.launchers."""
+    globals()["_xla_magic_launch"](*args, **kwargs)
+
+
 INTEGRATION = Integration(
     preloads=("accelerate",),
     one_rank_classes=(
@@ -115,6 +151,7 @@ INTEGRATION = Integration(
             "Return the objects with --gather, or use xm.mesh_reduce('tag', value, list).",
         ),
     ),
+    adapt=lambda patcher, _: patcher.wrap(LAUNCHER, _launch_here),
     adapt_to_xla=adapt_to_xla,
     adapt_to_torch_tpu=adapt_to_torch_tpu,
 )

@@ -40,6 +40,12 @@ FSDP_LAUNCHER = _patch(
     "XLAFSDPStrategy._configure_launcher",
     adds="XLAFSDPStrategy._launched",
 )
+DDP_LAUNCHER = _patch(
+    "keep Lightning's DDP from launching ranks of its own",
+    "lightning.fabric.strategies.ddp lightning_fabric.strategies.ddp "
+    "lightning.pytorch.strategies.ddp pytorch_lightning.strategies.ddp",
+    "DDPStrategy._configure_launcher",
+)
 ONE_DEVICE = _patch(
     "warn of devices=1",
     "lightning.fabric.strategies.single_xla lightning_fabric.strategies.single_xla "
@@ -52,6 +58,13 @@ LOGS = _patch("show what Lightning logs", _TRAINER, "Trainer.fit Trainer.validat
 RANK_ZERO = _patch(
     "tell rank_zero_only its rank", "lightning_utilities.core.rank_zero", adds="rank_zero_only.rank"
 )
+
+
+def _skip_forking(original: Original, strategy: Any) -> None:
+    """Run "ddp_notebook", "ddp_fork" and "ddp_spawn" as "ddp" runs under torchrun."""
+    if strategy.cluster_environment.creates_processes_externally:
+        strategy._start_method = "popen"
+    original(strategy)
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
@@ -213,6 +226,13 @@ INTEGRATION = Integration(
         "pytorch_lightning.Trainer",
         "lightning_fabric.Fabric",
     ),
+    advice=(
+        (
+            r"You set `devices=\d+` and `num_nodes=\d+` in Lightning",
+            "Give Lightning devices=world_size, or change --nprocs.",
+        ),
+    ),
+    adapt=lambda patcher, _: patcher.wrap(DDP_LAUNCHER, _skip_forking),
     adapt_to_xla=adapt_to_xla,
     watch=warn_of_one_device,
     follow_trainer=follow_trainer,

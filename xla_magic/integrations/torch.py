@@ -6,6 +6,7 @@ ones, which unties weights and leaves optimizers and lists with the old.
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from typing import Any
@@ -14,14 +15,25 @@ from xla_magic.diagnostics import suppress
 from xla_magic.integrations.integration import Integration, Setting, set_attributes
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
+from xla_magic.protocol.services import CurrentRank
 
 _patch = catalog.KEEP_PARAMETERS.library.patch
 INFERENCE_MODE = _patch("run torch.inference_mode() on XLA", "torch", "_C._InferenceMode")
+ATTENTION = _patch(
+    "cast attention's inputs under XLA's autocast",
+    "torch",
+    effect="an AutocastXLA kernel for scaled_dot_product_attention",
+)
+BARRIER = catalog.XLA_STEPS.library.patch(
+    "make dist.barrier() wait", "torch_xla.distributed.xla_backend", "ProcessGroupXla.barrier"
+)
 
 
-def adapt_to_xla(patcher: Patcher, services: object) -> None:
+def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
     _keep_parameters(patcher, services)
     patcher.replace(INFERENCE_MODE, _only_switch_gradients)
+    patcher.apply(ATTENTION, _autocast_attention)
+    patcher.wrap(BARRIER, functools.partial(_wait_for_group, services))
 
 
 def _only_switch_gradients(is_inference: bool) -> Any:
@@ -29,6 +41,48 @@ def _only_switch_gradients(is_inference: bool) -> Any:
     import torch
 
     return torch.set_grad_enabled(not is_inference)
+
+
+def _autocast_attention(editor: Editor) -> None:
+    """Cast attention's inputs to one type, as autocast does on CUDA and on the CPU.
+
+    Attention refuses mixed types, and a Llama gives it float32 keys with bfloat16 values.
+    """
+    torch = editor.module
+
+    def cast(value: Any) -> Any:
+        if torch.is_tensor(value) and value.is_floating_point() and value.dtype != torch.float64:
+            return value.to(torch.get_autocast_dtype("xla"))
+        return value
+
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast("xla", enabled=False):
+            return torch.ops.aten.scaled_dot_product_attention(*map(cast, args), **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("scaled_dot_product_attention", attend, "AutocastXLA")
+    editor.on_undo(library._destroy)  # This also keeps the library, and so its kernel, alive.
+
+
+def _wait_for_group(services: CurrentRank, original: Original, group: Any, opts: Any) -> Any:
+    """Wait for the group's other ranks. torch_xla's barrier returns at once."""
+    import torch
+    import torch_xla
+
+    members = torch.distributed.get_process_group_ranks(group)
+    if len(members) == services().plan.world_size:
+        torch_xla.core.xla_model.rendezvous("barrier")
+        return original(group, opts)
+    # A rendezvous takes all ranks, so a smaller group meets through the controller.
+    torch_xla.sync()  # Another member may be waiting in a collective that is pending here.
+    rank = torch.distributed.get_rank()
+    with services().collective(members, "barrier") as number:
+        name = f"{services().generation()}/barrier/{members}/{number}"
+        for member in members:
+            services().put(f"{name}/{rank}/{member}", b"")
+        for member in members:
+            services().get(f"{name}/{member}/{rank}", removes=True)
+    return original(group, opts)
 
 
 def _keep_parameters(patcher: Patcher, _: object) -> None:

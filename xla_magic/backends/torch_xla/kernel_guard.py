@@ -1,7 +1,8 @@
-"""Keeps the kernel's torch_xla on CPU, and sends its xmp.spawn calls through our launcher."""
+"""Keeps the kernel's torch_xla on CPU, and takes over xmp.spawn and notebook_launcher."""
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 from xla_magic import origins, system
 from xla_magic.backends import topology
 from xla_magic.backends.backend import Kernel, temporary_variable
+from xla_magic.integrations import accelerate
 from xla_magic.machine import tpu
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original
@@ -26,6 +28,8 @@ class XlaKernelGuard:
         kernel.patcher.wrap(catalog.XLA_SPAWN, self._spawn)
         kernel.patcher.wrap(catalog.XLA_KERNEL_RANK, self._asked_for_rank)
         kernel.patcher.wrap(catalog.XLA_KERNEL_DEVICES, self._count_devices)
+        if importlib.util.find_spec("torch_xla"):  # Without it, notebook_launcher works by itself.
+            accelerate.take_over_launcher(kernel.patcher, kernel.spawn)
 
     def after_cell(self, *, is_ours: bool) -> None:
         if not self._is_on_cpu:
