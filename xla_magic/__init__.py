@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from xla_magic.store.run import Rank, Run
     from xla_magic.worker.calls import attempt, log
     from xla_magic.worker.gathering import gather
+    from xla_magic.worker.mapping import map
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "gather",
     "last_run",
     "log",
+    "map",
     "put",
     "runs",
     "shell",

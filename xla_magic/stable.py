@@ -77,6 +77,7 @@ _PLACES = {
     "input": "worker.frontend.prompts._input",
     "last_run": "api.last_run",
     "log": "worker.calls.log",
+    "map": "worker.mapping.map",
     "put": "api.put",
     "runs": "api.runs",
     "shell": "api.shell",

@@ -16,6 +16,7 @@ from xla_magic.backends.backend import Kernel, KernelGuard
 from xla_magic.client import session
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
+from xla_magic.ipython.auto import AutoMagics
 from xla_magic.ipython.magics import FLAGS, XlaMagics, complete
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
@@ -29,11 +30,13 @@ class Extension:
         self._undo = contextlib.ExitStack()
         with suppress(UsageError):  # Before the next cell's imports keep the event loop waiting.
             session.current().warm_up(_libraries(shell.user_ns), wait=True)
-        magics = XlaMagics(shell)
-        shell.register_magics(magics)
-        for kind, names in magics.magics.items():
-            for name in names:
-                self._undo.callback(shell.magics_manager.magics[kind].pop, name, None)
+        self.auto = AutoMagics(shell)
+        self.auto.install(self._undo)
+        for magics in (XlaMagics(shell), self.auto):
+            shell.register_magics(magics)
+            for kind, names in magics.magics.items():
+                for name in names:
+                    self._undo.callback(shell.magics_manager.magics[kind].pop, name, None)
         for magic in FLAGS:
             shell.set_hook("complete_command", complete, str_key=magic)
             self._undo.callback(shell.strdispatchers["complete_command"].strs.pop, magic, None)
@@ -91,7 +94,7 @@ class Extension:
 
     def _after_cell(self, result: Any) -> None:
         source = getattr(getattr(result, "info", None), "raw_cell", None) or ""
-        is_ours = source.lstrip().startswith(("%%xla_spawn", "%xla_"))
+        is_ours = source.lstrip().startswith(("%%xla_spawn", "%xla_")) or self.auto.has_launched
         for guard in self._guards:
             guard.after_cell(is_ours=is_ours)
         if is_ours:

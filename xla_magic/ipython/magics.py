@@ -20,6 +20,7 @@ from xla_magic.views import rich
 
 FLAGS = {
     "%%xla_spawn": tuple(flags.FLAGS),
+    "%xla_auto": tuple(flags.FLAGS),
     "%xla_logs": ("rank",),
     "%xla_export": ("with-secrets",),
     "%xla_doctor": ("check", "hosts"),
@@ -58,11 +59,8 @@ class XlaMagics(Magics):
         Values may come from the notebook: --nprocs $n, --timeout {60 * minutes}.
         See also %xla_status, %xla_logs, %xla_wait, %xla_stop, %xla_recover and xla_magic.log.
         """
-        shell = self.shell
-        options = parsing.from_line(line, shell.user_ns)
-        futures = shell.compile.flags & __future__.annotations.compiler_flag
-        program = Program(shell.user_ns, cell_module.generate(cell, futures), label=_label(shell))
-        handle, _ = api.start(program, options)
+        options = parsing.from_line(line, self.shell.user_ns)
+        handle, _ = api.start(program_of(self.shell, cell), options)
         return None if options.background else rich.last_value(handle.last_expression)
 
     xla_spawn.__doc__ = (inspect.getdoc(xla_spawn) or "").replace("{flags}", flags.help_page())
@@ -205,6 +203,12 @@ def complete(shell: Any, event: Any) -> list[str]:
     variables = (name for name in shell.user_ns if name not in shell.user_ns_hidden)
     values = flag.type.completions(variables) if flag and not event.symbol.startswith("-") else []
     return values or [f"--{name}" for name in FLAGS.get(event.command, ())]
+
+
+def program_of(shell: Any, cell: str, *, has_magic_line: bool = True) -> Program:
+    futures = shell.compile.flags & __future__.annotations.compiler_flag
+    module = cell_module.generate(cell, futures, has_magic_line=has_magic_line)
+    return Program(shell.user_ns, module, label=_label(shell))
 
 
 def _label(shell: Any) -> str:

@@ -15,12 +15,16 @@ from typing import Protocol
 from xla_magic import system
 from xla_magic.options.flags import DisplayName
 from xla_magic.store.run import Run
+from xla_magic.store.screen import plain_lines
 from xla_magic.views import readings
 from xla_magic.views.live import LiveViewer, WidgetViewer
+from xla_magic.views.rich import RichOutputs
 from xla_magic.views.text import QuietViewer, TextViewer
 
 _BLINK_SECONDS = 0.3
 """A run that ends sooner shows only its result."""
+_QUICK_SECONDS = 3
+_QUICK_BYTES = 50_000
 _LIVE_VIEWERS = {"widget": WidgetViewer, "html": LiveViewer}
 
 
@@ -28,6 +32,34 @@ class Viewer(Protocol):
     def refresh(self, *, at_once: bool = False) -> None: ...
 
     def close(self) -> None: ...
+
+
+class BriefViewer:
+    """Shows only the output of a quick run. One that goes on, or prompts, gets the usual viewer."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._usual: Viewer | None = None
+
+    def refresh(self, *, at_once: bool = False) -> None:
+        if at_once or self._usual or self._run.elapsed > _QUICK_SECONDS:
+            self._usual = self._usual or choose(self._run, "auto")
+            self._usual.refresh(at_once=at_once)
+
+    def close(self) -> None:
+        run = self._run
+        if self._usual or run.has_gap or run.unread_size > _QUICK_BYTES:
+            (self._usual or choose(run, "auto")).close()
+            return
+        outputs = {rank.number: rank.output for rank in readings.active_ranks(run)}
+        are_alike = len(set(outputs.values())) == 1
+        for number, output in outputs.items():
+            for line in plain_lines(output.encode()):
+                print(line if are_alike else f"[{number}] {line}")
+            if are_alike:
+                break
+        RichOutputs(run).close()
+        QuietViewer(run).close()
 
 
 def choose(run: Run, display: DisplayName) -> Viewer:
