@@ -4,7 +4,18 @@ import os
 import platform
 import sys
 
-from benchmarks import drawing, extension, launching, load, models, pods, saving, state, timing
+from benchmarks import (
+    drawing,
+    extension,
+    launching,
+    load,
+    models,
+    pods,
+    saving,
+    shards,
+    state,
+    timing,
+)
 
 BENCHMARKS = {
     "warm": launching.warm_launch,
@@ -25,6 +36,7 @@ BENCHMARKS = {
     "accounting": timing.accounting,
     "advice": timing.advice,
     "checkpoint": saving.pause,
+    "checkpoint-spmd": shards.pause,
     "flood": load.output_flood,
     "drawing": drawing.million_points,
     "binder": load.quick_start_memory,

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm import tqdm
 
 from xla_magic import Checkpoint, UsageError
-from xla_magic.checkpoint.store import Store
+from xla_magic.checkpoint.storage.store import Store
 
 
 class Killed(Exception):
@@ -314,14 +314,14 @@ def test_a_later_format_is_refused(tmp_path):
 
 def test_a_full_disk_keeps_the_last_good_save(tmp_path, monkeypatch, capsys):
     killed(tmp_path, kill=4, keep=1)
-    good, write = saves(tmp_path), Store.write_tensors
+    good, write = saves(tmp_path), Store.write_pieces
 
     def fill_the_disk(*args):
         write(*args)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Store, "write_tensors", fill_the_disk)
+        patch.setattr(Store, "write_pieces", fill_the_disk)
         assert train(tmp_path, keep=1) == unbroken()
     assert saves(tmp_path) == good
     assert f"No space left on device. The last good one is {tmp_path / good[0]}" in (

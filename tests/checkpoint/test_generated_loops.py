@@ -24,23 +24,29 @@ optimizer = torch.optim.SGD([*body.parameters(), w], 0.05, momentum=0.5)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
 data, order, oof, log = torch.rand(4, 2), [0, 1, 2, 3], np.zeros(4), []
 loader = DataLoader(data, 1, shuffle=True)
-state = {"epoch": 0, "steps": 0, "total": 0.0, "ema": torch.zeros(2), "best": None}
+state = {"epoch": 0, "steps": 0, "total": 0.0, "ema": torch.zeros(2), "best": body.state_dict()}
 counts = collections.defaultdict(int)
 rest = dict(state=state, order=order, counts=counts)
 checkpoint = make(%s, **rest)
 """
 HOLDERS = [
     "body=body, head=head, w=w, optimizer=optimizer, scheduler=scheduler, oof=oof, log=log",
+    "nets={1: body, '1': head}, params=[w], opts=(optimizer, scheduler), more={'a.b': oof, 'a': {'b': log}}",
+    "all=types.SimpleNamespace(deep=[[body], {'h': (head, w)}], s=scheduler, o=optimizer, oof=oof, log=log)",
 ]
 OUTER_LOOPS = [
     "for epoch in checkpoint.loop(range(3)):",
     "for epoch, _ in enumerate(checkpoint.loop('abc')):",
     "for epoch in tqdm(checkpoint.loop(range(3)), disable=True):",
     "for epoch in range(3):",
+    "for epoch in range(state['epoch'], 3):",
+    "while state['epoch'] < 3:\n    epoch = state['epoch']",
 ]
 BEFORE = [
     "state['total'] = 0.0",
     "random.shuffle(order)",
+    "if epoch == 1:\n"
+    "    optimizer.add_param_group({'params': head.parameters(), 'initial_lr': 0.05})",
     "body.requires_grad_(epoch != 1)",
 ]
 INNER_LOOPS = [
@@ -63,11 +69,12 @@ IN_STEP = [
 AFTER = [
     "scheduler.step()",
     "log.append((epoch, state['total']))",
+    "state['last'] = loss.item()",
     "state['best'] = copy.deepcopy(body.state_dict())\nstate['model'] = copy.deepcopy(head)",
     "for _ in range(2):\n    tick()\n    state['score'] = body(torch.rand(2)).sum().item()",
     "for x in checkpoint.loop(data[:2]):\n    tick()\n    state['total'] += body(x).sum().item()",
 ]
-ENDINGS = ["", "", "if epoch == 1:\n    break"]
+ENDINGS = ["", "", "checkpoint.save()", "if epoch == 1:\n    break"]
 RESULT = """
 result = [body.state_dict(), head.state_dict(), w, optimizer.state_dict(), state, order, oof, log, counts]
 """
@@ -90,7 +97,8 @@ def generate(draw):
     inner = draw.choice(INNER_LOOPS) + "\n" + block([STEP, *some(IN_STEP)])
     epoch = ["tick()", *some(BEFORE), inner, "tick()", *some(AFTER), "state['epoch'] = epoch + 1"]
     training = f"{outer}\n{block([*epoch, ending])}"
-    if draw.random() < 0.3:
+    skips_by_itself = "state" in outer and "break" in ending  # It would go on after its `break`.
+    if draw.random() < 0.3 and not skips_by_itself:
         training += f"\n{INNER_LOOPS[0]}\n{block([STEP, IN_STEP[0]])}"
     if draw.random() < 0.3:
         training = f"def train():\n{block([training])}\ntrain()"
@@ -144,8 +152,16 @@ def test_a_stopped_program_ends_as_an_unbroken_one(tmp_path, monkeypatch, capsys
     expected = unbroken.run(training)
     session, story = None, [setup, training, f"every={every}"]
     for stop_at in [*(draw.randint(1, unbroken.ticks) for _ in range(draw.randint(1, 3))), None]:
-        session = Session(lambda **named: Checkpoint(tmp_path, every, **named), monkeypatch)
-        session.run(setup)
+        # With counters in `state`, the cell itself decides what to skip before any loop begins.
+        if (
+            session is None
+            or draw.random() < 0.6
+            or "in range(state" in training
+            or "while" in training
+        ):
+            session = Session(lambda **named: Checkpoint(tmp_path, every, **named), monkeypatch)
+            session.run(setup)
+            story.append("a new kernel")
         story.append(f"stop at {stop_at}")
         result = session.run(training, stop_at)
         if result:

@@ -1,9 +1,12 @@
 """Loops and objects that differ from the manual's, outside a rank."""
 
 import collections
+import contextlib
 import io
 import itertools
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -26,6 +29,41 @@ def stopped_and_resumed(program, stop_at):
     return program(step)
 
 
+class Meter:
+    def __init__(self):
+        self.total, self.seen = torch.zeros(2), set()
+
+
+def test_objects_at_any_depth_stay_the_same_objects(tmp_path):
+    def make():
+        net, weight, array, meter = (
+            nn.Linear(1, 1),
+            nn.Parameter(torch.rand(2)),
+            np.zeros(2),
+            Meter(),
+        )
+        state = {"deep": [{"net": net}, (weight, array)], "meter": meter, "same": [net]}
+        return Checkpoint(tmp_path, state=state), state, net, weight, array, meter
+
+    checkpoint, state, net, weight, array, meter = make()
+    array += 3
+    meter.total += 1
+    meter.seen.add(5)
+    state["later"] = nn.Linear(1, 1)
+    checkpoint.save()
+    _, again, *members = make()
+    assert (
+        again["deep"][0]["net"] is members[0] is again["same"][0] and again["meter"] is members[3]
+    )
+    assert members[0].weight == net.weight and members[1].equal(weight)
+    assert members[2].tolist() == [3, 3] and again["deep"][1][1] is members[2]
+    assert (members[3].total.tolist(), members[3].seen) == ([1, 1], {5})
+    assert (
+        type(again["later"].weight) is nn.Parameter
+        and again["later"].weight == state["later"].weight
+    )
+
+
 def test_keys_that_print_alike_are_distinct(tmp_path):
     def make(values):
         a, b, c, d = map(torch.tensor, values)
@@ -35,6 +73,13 @@ def test_keys_that_print_alike_are_distinct(tmp_path):
     for state in (make([0] * 4), {}):
         Checkpoint(tmp_path, state=state)
         assert state == make([1, 2, 3, 4])
+
+
+def test_a_member_that_was_added_or_removed_is_refused(tmp_path):
+    Checkpoint(tmp_path, nets=[nn.Linear(1, 1), nn.Linear(1, 1)]).save()
+    for count, text in ((1, "it also has `nets.1`"), (3, "it has no `nets.2`")):
+        with pytest.raises(UsageError, match=text):
+            Checkpoint(tmp_path, nets=[nn.Linear(1, 1) for _ in range(count)])
 
 
 def test_what_cannot_be_saved_is_found_at_once(tmp_path):
@@ -56,6 +101,24 @@ def test_a_lazy_model_resumes(tmp_path):
     assert stopped_and_resumed(program, 2).min() > 2
 
 
+@pytest.mark.parametrize("wraps_the_epochs", [False, True])
+def test_a_loop_that_skips_too_much_is_refused_and_the_advice_works(tmp_path, wraps_the_epochs):
+    def program(step, skips=True):
+        state = {"epoch": 0, "done": []}
+        checkpoint = Checkpoint(tmp_path, every=1, state=state)
+        epochs = range(state["epoch"] if skips else 0, 3)
+        for epoch in checkpoint.loop(epochs) if wraps_the_epochs else epochs:
+            state["epoch"] = epoch + 1
+            for item in checkpoint.loop(range(4)):
+                step()
+                state["done"].append((epoch, item))
+        return state["done"]
+
+    with pytest.raises(UsageError, match="begin at its start"):
+        stopped_and_resumed(program, 6)
+    assert program(int, skips=False) == list(itertools.product(range(3), range(4)))
+
+
 def test_after_a_break_running_again_changes_nothing(tmp_path, capsys):
     def program(trains_on):
         weight = torch.zeros(1)
@@ -71,6 +134,34 @@ def test_after_a_break_running_again_changes_nothing(tmp_path, capsys):
     assert program(False) == 3 and "Warning" not in capsys.readouterr().err
     assert program(False) == 3 and "add another checkpoint.loop" in capsys.readouterr().err
     assert program(True) == 23
+
+
+def test_the_code_after_a_finished_inner_loop_has_its_variables(tmp_path):
+    def program(step):
+        means = []
+        checkpoint = Checkpoint(tmp_path, every=1, means=means)
+        for _ in checkpoint.loop(range(2)):
+            total = count = 0
+            for item in checkpoint.loop(range(3)):
+                loss = torch.tensor(item)
+                total, count = total + item, count + 1
+            step()
+            means.append((total / count, loss.item()))
+        return means
+
+    assert stopped_and_resumed(program, 1) == [(1, 2), (1, 2)]
+
+
+def test_a_cell_that_catches_an_error_and_tries_again_resumes(tmp_path):
+    weight, failures = torch.zeros(1), iter([False, False, True])
+    checkpoint = Checkpoint(tmp_path, every=1, weight=weight)
+    while weight < 5:
+        with contextlib.suppress(Killed):
+            for _ in checkpoint.loop(range(5)):
+                weight += 1
+                if next(failures, False):
+                    raise Killed
+    assert weight == 5
 
 
 @pytest.mark.parametrize("form", ["islice(loop(items), 4)", "zip(range(4), loop(items))"])
@@ -108,6 +199,89 @@ def test_a_resumed_bar_goes_on(tmp_path):
         return counts, bar.n
 
     assert stopped_and_resumed(program, 4) == ([(n, 10) for n in range(4, 10)], 10)
+
+
+TRAINING = """
+random.seed(0), np.random.seed(0), torch.manual_seed(0)
+model = nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+items, indices, ema = [1.0, 2.0, 3.0, 4.0, 5.0], np.arange(5), torch.zeros(2)
+state = {{"ema": ema}}
+checkpoint = Checkpoint(folder, every=1, model=model, {named})
+for epoch in checkpoint.loop(range(3)):
+    {each_epoch}
+    for item in checkpoint.loop(items):
+        step()
+        optimizer.zero_grad()
+        model(torch.tensor([item + float(indices[0])])).square().sum().mul(0.01).backward()
+        optimizer.step()
+        {each_item}
+result = model.weight.item(), ema.tolist(), state["ema"].tolist()
+"""
+
+
+def run(folder, step=int, named="", each_epoch="pass", each_item="pass", before=""):
+    namespace = {**globals(), "folder": folder, "step": step, "random": random}
+    exec(
+        before + TRAINING.format(named=named, each_epoch=each_epoch, each_item=each_item), namespace
+    )
+    return namespace["result"]
+
+
+OPTIMIZER = "optimizer=optimizer, "
+REBOUND = {"each_item": "ema = 0.9 * ema + item"}
+IN_A_DICT = {
+    "named": OPTIMIZER + "state=state",
+    "each_item": "state['ema'] = 0.9 * state['ema'] + item",
+}
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize(
+    ("mistake", "advice", "mended"),
+    [
+        ({"each_epoch": "random.shuffle(items)"}, "items=items", None),
+        ({"each_epoch": "np.random.shuffle(indices)"}, "indices=indices", None),
+        ({"each_epoch": "scheduler.step()"}, "scheduler=scheduler", None),
+        ({"each_item": "ema.lerp_(torch.rand(2), 0.1)"}, "ema=ema", None),
+        ({"named": ""}, "optimizer=optimizer", None),
+        (REBOUND, 'state["ema"]', IN_A_DICT),
+        (REBOUND | {"named": OPTIMIZER + "ema=ema"}, 'state["ema"]', IN_A_DICT),
+    ],
+)
+def test_state_that_is_not_saved_is_named_and_the_advice_works(
+    tmp_path, capsys, mistake, advice, mended
+):
+    mistake = {"named": OPTIMIZER} | mistake
+    run(tmp_path / "mistaken", **mistake)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert advice in warning
+    mended = mended or mistake | {"named": mistake["named"] + advice}
+    resumed = stopped_and_resumed(lambda step: run(tmp_path / "cut", step, **mended), 12)
+    assert resumed == run(tmp_path / "whole", **mended)
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+@pytest.mark.parametrize(
+    "correct",
+    [
+        {"before": "batch = torch.zeros(2)", "each_item": "batch = torch.rand(2); batch += 1"},
+        {"before": "losses = []", "each_item": "losses.append(item)"},
+        {"before": "teacher = nn.Linear(2, 2)", "each_item": "teacher(ema)"},
+        {"each_epoch": "items = [2.0, 1.0]; random.shuffle(items)"},
+        {
+            "named": OPTIMIZER
+            + "chain=(chain := torch.optim.lr_scheduler.ChainedScheduler([scheduler]))",
+            "each_epoch": "chain.step()",
+        },
+        {"named": OPTIMIZER + "_=[wrapper := nn.Sequential(model)]"},
+    ],
+)
+def test_correct_loops_get_no_warning(tmp_path, capsys, correct):
+    run(tmp_path, **{"named": OPTIMIZER} | correct)
+    assert "Warning" not in capsys.readouterr().err
 
 
 def test_a_fresh_start_says_so(tmp_path, capsys):

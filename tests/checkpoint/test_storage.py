@@ -1,13 +1,16 @@
-"""Stores that fail for a while."""
+"""Stores that fail for a while, and directories that another run is using."""
 
 import os
+import subprocess
+import sys
+import threading
 
 import pytest
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from xla_magic import Checkpoint, UsageError
-from xla_magic.checkpoint import store
+from xla_magic.checkpoint.storage import claims, store
 
 
 class HttpError(Exception):
@@ -68,3 +71,42 @@ def test_a_store_that_fails_while_pruning_loses_no_save(tmp_path, monkeypatch):
     for _ in checkpoint.loop(range(3)):
         pass
     assert len(os.listdir(tmp_path)) == 3
+
+
+def claim_of(directory, pid, machine=None, run="20260314-093000-123456"):
+    machine = machine or claims._machine(store.Store(str(directory)))
+    path = directory / f".writer@{run}@{machine}@{pid}@0"
+    path.write_text("0")
+    return path
+
+
+def test_a_live_writer_blocks_and_a_dead_one_does_not(tmp_path):
+    save_twice(tmp_path)
+    with subprocess.Popen([sys.executable, "-S", "-c", "input()"], stdin=subprocess.PIPE) as writer:
+        claim = claim_of(tmp_path, writer.pid)
+        with pytest.raises(UsageError, match="%xla_wait 20260314-093000-123456"):
+            load(tmp_path)
+        writer.kill()
+    assert load(tmp_path) == 2 and not claim.exists()
+
+
+def test_a_writer_on_another_machine_lives_while_its_claim_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(claims, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(claims, "_MISSED_BEATS", 10)
+    inside, leave = threading.Event(), threading.Event()
+
+    def train():
+        for _ in Checkpoint(tmp_path, weight=torch.ones(1)).loop(range(1)):
+            inside.set(), leave.wait()
+
+    thread = threading.Thread(target=train)
+    thread.start()
+    inside.wait()
+    monkeypatch.setattr(claims, "_machine", lambda _: "another")
+    try:
+        with pytest.raises(UsageError, match="is still saving"):
+            load(tmp_path)
+    finally:
+        leave.set(), thread.join()
+    claim_of(tmp_path, 1, "preempted")
+    assert load(tmp_path) == 1

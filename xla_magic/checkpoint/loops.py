@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
-import dis
 import gc
-import inspect
 import itertools
 import linecache
 import re
@@ -16,7 +13,7 @@ from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from xla_magic import origins
-from xla_magic.checkpoint import notices
+from xla_magic.checkpoint import frames, notices
 
 T = TypeVar("T")
 OnSkip = Callable[[int], None]
@@ -54,9 +51,7 @@ class _Items(Iterator[T]):
             if frame.f_globals.get("__name__") == "tqdm.std" and "last_print_n" in frame.f_locals:
                 bar = frame.f_locals["self"]
                 bar.n = bar.last_print_n = bar.initial = bar.initial + skipped
-                frame.f_locals.update(n=bar.n, last_print_n=bar.n)  # tqdm counts in these.
-                if sys.version_info < (3, 13):  # A function's f_locals is only a copy there.
-                    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+                frames.assign(frame, {"n": bar.n, "last_print_n": bar.n})
             frame = frame.f_back
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
         behind = set(re.findall(r"\b(enumerate|islice|zip)\(", line.partition("loop(")[0]))
@@ -74,12 +69,3 @@ class _Items(Iterator[T]):
                 f"This {name}() counts from 0 again, although items were skipped. If the count "
                 f"matters, write checkpoint.loop({name}(...)): {line}"
             )
-
-
-def is_breaking(frame: FrameType | None) -> bool:
-    """Say whether this frame drops its iterator for `break` or `return`, and not for an error."""
-    while frame:
-        if dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER"):
-            return True
-        frame = frame.f_back if frame.f_code.co_flags & inspect.CO_GENERATOR else None
-    return False

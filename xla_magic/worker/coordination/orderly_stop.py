@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
+from xla_magic import settings
 from xla_magic.protocol.ranks import CanSave, Job, NeedsGrace, Stopped, Stopping, StopReason
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
@@ -17,6 +18,8 @@ from xla_magic.worker.hooks import Hook
 
 _SECONDS_APART = 0.1
 _MOST_STEPS_APART = 32
+_SHUTDOWN_PATIENCE = 5.0
+"""How long SIGTERM waits for the current item. A Spot VM has 30 seconds in all."""
 
 
 class OrderlyStop(Hook):
@@ -24,7 +27,7 @@ class OrderlyStop(Hook):
         self._rank = rank
         self._savers = 0
         self._handler: Any = None
-        self.deadline = math.inf
+        self._deadline = self._patience = self._patience_ends = math.inf
         self.wanted: StopReason | None = None
         self._writers: list[threading.Thread] = []
         """The threads that write a checkpoint in the background."""
@@ -40,9 +43,11 @@ class OrderlyStop(Hook):
 
     def job_started(self, job: Job) -> None:
         self.wanted = None
-        self.deadline = math.inf
+        self._deadline = self._patience_ends = math.inf
+        limit = settings.SAVE_SECONDS.get(job.environment.env) if job.grace is None else job.grace
+        self._patience = max(limit - 1, limit / 2)  # At the limit, the rank is interrupted.
         if job.seconds_left is not None:
-            self.deadline = time.monotonic() + job.seconds_left
+            self._deadline = time.monotonic() + job.seconds_left
         self._rank.channel.send(NeedsGrace(job.grace))
 
     def cell_ended(self) -> None:
@@ -50,7 +55,18 @@ class OrderlyStop(Hook):
 
     def request(self, reason: StopReason) -> None:
         """Ask for a stop. Any thread may call it, and so may a signal handler."""
-        self.wanted = self.wanted or reason
+        if not self.wanted:
+            self.wanted = reason
+            patience = self._patience
+            if reason is StopReason.TERMINATED:
+                patience = min(patience, _SHUTDOWN_PATIENCE)
+            self._patience_ends = time.monotonic() + patience
+
+    def overdue(self, lead_seconds: float) -> StopReason | None:
+        """Give the reason for a stop that can wait no longer, if it takes `lead_seconds`."""
+        if time.monotonic() > min(self._deadline - lead_seconds, self._patience_ends):
+            return self.wanted or StopReason.TIME_LIMIT
+        return None
 
     @contextlib.contextmanager
     def saver(self) -> Iterator[None]:
@@ -66,8 +82,12 @@ class OrderlyStop(Hook):
     def begin_stop(self, reason: StopReason) -> None:
         self._rank.channel.send(Stopping(reason))
 
+    def end_stop(self, text: str) -> None:
+        """Let the rank be interrupted. `text` says what was saved, and how to go on."""
+        self._rank.channel.send(Stopped(text))
+        self._rank.channel.send(CanSave(False))
+
     def stop(self, text: str) -> NoReturn:
-        """`text` says what was saved, and how to go on."""
         self._rank.channel.send(Stopped(text))
         self._rank.take_interrupt()
         raise KeyboardInterrupt
@@ -132,11 +152,9 @@ class StopVotes:
     def cast(self) -> Vote:
         seconds = (time.monotonic() - self._since) / max(self._steps, 1)
         # The shorter of two steps counts, since a first one may have compiled.
-        lead = min(seconds, self._earlier_seconds) + self.save_seconds
+        lead = min(seconds, self._earlier_seconds) + self.save_seconds + _SECONDS_APART
         stop = context.hook(OrderlyStop)
-        reason = stop.wanted if stop else None
-        if stop and not reason and time.monotonic() + lead > stop.deadline:
-            reason = StopReason.TIME_LIMIT
+        reason = stop and (stop.wanted or stop.overdue(lead))
         return str(reason or ""), seconds
 
     def count(self, votes: Iterable[Vote]) -> StopReason | None:

@@ -24,6 +24,7 @@ from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from xla_magic import diagnostics
+from xla_magic.checkpoint.contents.tensors import Piece
 
 T = TypeVar("T")
 RETRY_SECONDS = (0.2, 1.0, 3.0)
@@ -70,55 +71,54 @@ class Store:
         with diagnostics.suppress(Exception):  # What stays behind is removed another time.
             self._files.rm(f"{self._root}/{path}", recursive=True)
 
-    def write_tensors(self, path: str, tensors: Mapping[str, Tensor]) -> list[tuple[Any, ...]]:
+    def write_pieces(self, path: str, pieces: Mapping[Piece, Tensor]) -> list[tuple[Any, ...]]:
         """Write a data file, and give its rows for `write_index` as plain values."""
         rows = []
         with self._create(path) as file:
-            for key, tensor in tensors.items():
+            for (key, start), tensor in pieces.items():
                 offset = file.tell()
                 torch.save(tensor, file)
                 location = (os.path.basename(path), offset, file.tell() - offset)
                 dtype = str(tensor.dtype).removeprefix("torch.")
-                rows.append((key, list(tensor.shape), dtype, location))
+                rows.append((key, start or (0,) * tensor.ndim, list(tensor.shape), dtype, location))
         return rows
 
     def write_index(self, folder: str, rows: Iterable[Any], names: Collection[str]) -> None:
         """Write `.metadata`. torch's converters will nest the keys under the objects' `names`."""
         index: Any = dcp.Metadata({}, planner_data={}, storage_data={})
-        for key, size, dtype, location in rows:
+        for key, start, size, dtype, location in rows:
             properties = dcp.TensorProperties(getattr(torch, dtype))
-            start = torch.Size([0] * len(size))
-            chunks = [dcp.ChunkStorageMetadata(start, torch.Size(size))]
-            index.state_dict_metadata[key] = dcp.TensorStorageMetadata(
-                properties, torch.Size(size), chunks
-            )
+            empty = dcp.TensorStorageMetadata(properties, torch.Size([0] * len(size)), [])
+            tensor = index.state_dict_metadata.setdefault(key, empty)
+            tensor.chunks.append(dcp.ChunkStorageMetadata(torch.Size(start), torch.Size(size)))
+            tensor.size = torch.Size(map(max, tensor.size, map(sum, zip(start, size, strict=True))))
             index.storage_data[dcp.MetadataIndex(key, start)] = _StorageInfo(*location)
             name, _, rest = key.partition(".")
             index.planner_data[key] = (name, rest) if rest and name in names else (key,)
         self.write(f"{folder}/.metadata", pickle.dumps(index))
 
-    def read_tensors(self, folder: str, digests: Mapping[str, str]) -> dict[str, Tensor]:
+    def read_pieces(self, folder: str, digests: Mapping[Piece, str]) -> dict[Piece, Tensor]:
         packed_index = self.read(f"{folder}/.metadata")
-        by_file: dict[str, dict[str, Any]] = {}
+        by_file: dict[str, dict[Piece, Any]] = {}
         with parsing():
             index = pickle.loads(packed_index)
-            for key in digests:
+            for key, start in digests:
                 origin = (0,) * len(index.state_dict_metadata[key].size)
-                location = index.storage_data[dcp.MetadataIndex(key, origin)]
-                by_file.setdefault(location.relative_path, {})[key] = location
-        tensors = {}
+                location = index.storage_data[dcp.MetadataIndex(key, start or origin)]
+                by_file.setdefault(location.relative_path, {})[key, start] = location
+        pieces = {}
 
         def read_files() -> None:
             for name, locations in by_file.items():
                 with self._files.open(f"{self._root}/{folder}/{name}") as file:
-                    for key in sorted(locations, key=lambda key: locations[key].offset):
-                        if key not in tensors:  # A retry goes on where the last try failed.
-                            file.seek(locations[key].offset)
-                            data = file.read(locations[key].length)
-                            tensors[key] = _checked(data, digests[key], key)
+                    for piece in sorted(locations, key=lambda piece: locations[piece].offset):
+                        if piece not in pieces:  # A retry goes on where the last try failed.
+                            file.seek(locations[piece].offset)
+                            data = file.read(locations[piece].length)
+                            pieces[piece] = _checked(data, digests[piece], piece[0])
 
         _retry(read_files)
-        return tensors
+        return pieces
 
     @contextlib.contextmanager
     def _create(self, path: str) -> Iterator[Any]:

@@ -1,33 +1,33 @@
 """A checkpoint directory: numbered saves, each whole once it has its manifest.
 
-The ranks that see the same directory are a *site*. Hosts with no disk in common are a site each,
-and each holds all that its own ranks need. A save is passed over only on proof that it is torn or
-damaged. A store that does not answer is an error.
+Each site (see claims.py) holds all that its own ranks need. Stored work is passed over only on
+proof that it is torn or damaged. A store that does not answer is an error.
 """
 
 from __future__ import annotations
 
-import hashlib
+import contextlib
 import json
 import os
 import pickle
 import re
 import time
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from xla_magic import diagnostics, phrases
-from xla_magic.checkpoint import generators, notices, store
-from xla_magic.checkpoint.objects import Copied
+from xla_magic.checkpoint import generators, notices
+from xla_magic.checkpoint.contents.outlines import Copied
+from xla_magic.checkpoint.contents.tensors import Piece
+from xla_magic.checkpoint.storage import store
+from xla_magic.checkpoint.storage.claims import Claim
 from xla_magic.errors import UsageError
-from xla_magic.worker import context
 from xla_magic.worker.coordination.peers import Peers
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "xla_magic.json"
 _SAVE = re.compile(r"save-(\d{6,})")
 _TORN = "was not written to its end"
@@ -44,7 +44,7 @@ class Save:
 
     objects: Copied
     rest: dict[str, Any]
-    """Positions, generators, settings and curves."""
+    """Generators, settings and curves."""
     manifest: dict[str, Any]
     name: str = ""
     is_own: bool = True
@@ -64,29 +64,20 @@ class Directory:
         self._useless: set[int] = set()
         """Saves that go once a new one is whole."""
 
-    def open(self, peers: Peers, host: int) -> None:
-        """Find out which ranks share it. Raises StoreFailed if it cannot be written."""
-        probe = f".probe-{uuid.uuid4().hex}"
-        probes = dict(peers.exchange((host, probe)).values())  # One rank of each host writes its.
-
-        def write_probe() -> None:
-            if probe == probes[host]:
-                self._store.make_folder()
-                self._store.write(probe, b".")
-
-        def look() -> tuple[list[str], int]:
-            return sorted({*self._store.names()} & {*probes.values()}), max(
-                self._numbers(), default=0
-            )
-
+    @contextlib.contextmanager
+    def claimed(self, peers: Peers) -> Iterator[None]:
+        """Be its only writer. Raises StoreFailed if it cannot be written."""
+        claim = Claim(self._store, self.name, peers)
         try:
-            _together(peers, write_probe)
-            views = _together(peers, look)
+            _together(peers, claim.stake)
+            views = _together(peers, lambda: (claim.check(), max(self._numbers(), default=0)))
+            self._site = [
+                rank for rank, (hosts, _) in views.items() if hosts == views[peers.rank][0]
+            ]
+            self._next_number = max(newest for _, newest in views.values()) + 1
+            yield
         finally:
-            if probe == probes[host]:
-                self._store.remove(probe)
-        self._site = [rank for rank, (seen, _) in views.items() if seen == views[peers.rank][0]]
-        self._next_number = max(newest for _, newest in views.values()) + 1
+            claim.release()
 
     def write(self, save: Save, peers: Peers, keep: int) -> str:
         """Write a save together with the other ranks, and give its name."""
@@ -97,10 +88,8 @@ class Directory:
             _together(peers, lambda: self._store.make_folder(folder) if is_leader else None)
             share, is_sharded = self._own_share(save, peers)
             path = f"{folder}/__{self._site.index(peers.rank)}_0.distcp"
-            rest_digest = store.digest(share[_rest_key(peers.rank)])
-            written = _together(
-                peers, lambda: (self._store.write_tensors(path, share), rest_digest)
-            )
+            rest_digest = store.digest(share[_rest_piece(peers.rank)])
+            written = _together(peers, lambda: (self._store.write_pieces(path, share), rest_digest))
             manifest = save.manifest | {
                 "format": FORMAT,
                 "time": time.time(),
@@ -178,26 +167,37 @@ class Directory:
         saver = peers.rank if peers.rank in savers else savers[peers.rank % len(savers)]
         is_own = saver == peers.rank and manifest["world_size"] == len(peers.members)
 
-        digests = {_rest_key(saver): manifest["ranks"][str(saver)]}
-        (packed,) = self._store.read_tensors(folder, digests).values()
-        outline, stored_as, essential, rest = pickle.loads(generators.to_bytes(packed))
-        stored = self._store.read_tensors(folder, dict(stored_as.values()))
-        tensors = {key: stored[name] for key, (name, _) in stored_as.items()}
+        def read_rest(rank: int) -> Any:
+            digests = {_rest_piece(rank): manifest["ranks"][str(rank)]}
+            (packed,) = self._store.read_pieces(folder, digests).values()
+            return pickle.loads(generators.to_bytes(packed))
+
+        outline, stored_as, forms, rest = read_rest(saver)
+        if manifest["format"] == 1:
+            stored_as = {
+                (key, ()): ((name, ()), digest) for key, (name, digest) in stored_as.items()
+            }
+            forms = None
+        elif not is_own and any(start for _, start in stored_as):
+            for rank in savers:  # Other hosts have saved the other shards.
+                stored_as = read_rest(rank)[1] | stored_as
+        stored = self._store.read_pieces(folder, dict(stored_as.values()))
+        pieces = {piece: stored[name] for piece, (name, _) in stored_as.items()}
         return Save(
-            Copied(outline, tensors, essential), rest, manifest, f"{self.name}/{folder}", is_own
+            Copied(outline, pieces, forms, set()), rest, manifest, f"{self.name}/{folder}", is_own
         )
 
-    def _own_share(self, save: Save, peers: Peers) -> tuple[dict[str, Tensor], bool]:
+    def _own_share(self, save: Save, peers: Peers) -> tuple[dict[Piece, Tensor], bool]:
         """Give what this rank writes, and whether the ranks' weights differ.
 
-        A tensor that several ranks have is written once, by the one that has least to write.
+        A piece that several ranks have is written once, by the one that has least to write.
         """
         copied = save.objects
         offers = _together(
             peers,
-            lambda: [(key, store.digest(t), t.nbytes) for key, t in copied.tensors.items()],
+            lambda: [(piece, store.digest(t), t.nbytes) for piece, t in copied.pieces.items()],
         )
-        holders: dict[tuple[str, str, int], list[int]] = {}
+        holders: dict[tuple[Piece, str, int], list[int]] = {}
         for rank in self._site:
             for offer in offers[rank]:
                 holders.setdefault(offer, []).append(rank)
@@ -205,20 +205,23 @@ class Directory:
         share = {}
         stored_as = {}
         names = set()
-        for (key, digest, size), ranks in holders.items():
-            name = f"<rank {ranks[0]}>.{key}" if key in names else key
+        for (piece, digest, size), ranks in holders.items():
+            name = (f"<rank {ranks[0]}>.{piece[0]}", piece[1]) if piece in names else piece
             names.add(name)
             writer = min(ranks, key=loads.__getitem__)
             loads[writer] += size
             if peers.rank in ranks:
-                stored_as[key] = (name, digest)
+                stored_as[piece] = (name, digest)
             if peers.rank == writer:
-                share[name] = copied.tensors[key]
-        copied.tensors.clear()
-        rest = pickle.dumps((copied.outline, stored_as, copied.essential, save.rest))
-        share[_rest_key(peers.rank)] = generators.to_tensor(rest)
+                share[name] = copied.pieces[piece]
+        copied.pieces.clear()
+        rest = pickle.dumps((copied.outline, stored_as, copied.forms, save.rest))
+        share[_rest_piece(peers.rank)] = generators.to_tensor(rest)
         versions = {
-            offer[:2] for rank in offers for offer in offers[rank] if offer[0] in copied.essential
+            offer[:2]
+            for rank in offers
+            for offer in offers[rank]
+            if offer[0][0] in copied.essential
         }
         return share, len(versions) > len(dict(versions))
 
@@ -277,47 +280,6 @@ def _folder(number: int) -> str:
     return f"save-{number:06}"
 
 
-def _rest_key(rank: int) -> str:
-    """Name the tensor that holds the pickle of all that is no tensor."""
-    return f"<rank {rank}>"
-
-
-def directories(path: str | os.PathLike[str]) -> list[Directory]:
-    """Give the one to use, and then any that earlier releases used for this item of --each."""
-    url = os.fspath(path)
-    rank = context.find()
-    if rank is None or rank.job.item < 0:
-        return [Directory(url)]
-    label = rank.job.item_label
-    names = [re.sub(r"[^\w=.+-]+", "_", label)]
-    if "…" in label:
-        names = [f"item-{rank.job.item}"]
-    elif names[0] != label.replace(", ", "_"):  # Another label may lose the same characters.
-        names.insert(0, f"{names[0]}-{hashlib.sha256(label.encode()).hexdigest()[:8]}")
-    return [Directory(f"{url.rstrip('/')}/{name}") for name in names]
-
-
-def find_start(
-    folders: list[Directory], resume: bool | str | os.PathLike[str], peers: Peers
-) -> Save | None:
-    """Give the newest save of the first folder that has one, or else of the path `resume`."""
-    fallbacks = directories(resume) if resume and isinstance(resume, str | os.PathLike) else []
-    run = None
-    if not resume:  # A retry still goes on from its own run's saves.
-        rank = context.find()
-        run = rank.job.run if rank else "-"
-    for folder in [*folders, *fallbacks]:
-        try:
-            if save := folder.find_newest(peers, run):
-                return save
-        except StoreFailed as error:
-            raise UsageError(
-                f"The checkpoints in {folder.name} cannot be read: {error}. Nothing was "
-                "loaded or changed. If that was a passing fault, run the cell again."
-            ) from None
-    afresh = "so the run starts from the beginning."
-    if fallbacks:
-        notices.warn(f"{fallbacks[0].name} has no checkpoint, {afresh}")
-    elif resume:
-        notices.tell(f"{folders[0].name} has no checkpoint yet, {afresh}")
-    return None
+def _rest_piece(rank: int) -> Piece:
+    """Name the piece that holds the pickle of all that is no tensor."""
+    return f"<rank {rank}>", ()

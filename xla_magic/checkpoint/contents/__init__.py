@@ -1,0 +1,1 @@
+"""What a save holds of the named objects, and how it gets back into them."""

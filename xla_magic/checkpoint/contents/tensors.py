@@ -1,0 +1,165 @@
+"""Takes tensors from their devices to the host, and back.
+
+A tensor travels as *pieces*. Most are one piece. One that SPMD has sharded has a piece for each
+distinct shard on this host, since joining the shards on the device would compile a graph.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_magic.checkpoint import notices
+from xla_magic.errors import UsageError
+
+Start = tuple[int, ...]
+"""Where a shard begins within its tensor. It is empty for a whole tensor."""
+Piece = tuple[str, Start]
+"""A tensor's key, and a start."""
+
+_TILED = 3
+_PARTIAL = 5
+_SHARDING = re.compile(
+    r"\{devices=\[(?P<tiles>[\d,]+)\]"
+    r"(?:(?P<devices>[\d,]+)|<=\[(?P<grid>[\d,]+)\](?:T\((?P<axes>[\d,]+)\))?)"
+    r"(?P<replicas> last_tile_dim_replicate)?\}"
+)
+
+
+def local(tensor: Any) -> Any:
+    """Give this rank's part of a DTensor, or the tensor within an XLAShardedTensor."""
+    if hasattr(tensor, "global_tensor"):
+        return tensor.global_tensor
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def like(saved: Any, live: Any) -> Any:
+    """Undo `local` for a DTensor."""
+    if not isinstance(saved, Tensor) or not hasattr(live, "to_local") or sharding_of(live):
+        return saved
+    return type(live).from_local(
+        saved.to(live.device),
+        live.device_mesh,
+        live.placements,
+        shape=live.shape,
+        stride=live.stride(),
+    )
+
+
+def sharding_of(value: Any) -> str:
+    """Give XLA's text for how a tensor is split over devices, or nothing if it is not split."""
+    if not isinstance(value, Tensor) or value.device.type != "xla":
+        return ""
+    text: str = _xla()._get_xla_sharding_spec(local(value))
+    return text if _SHARDING.fullmatch(text) else ""
+
+
+def to_host(tensors: Mapping[str, Tensor]) -> dict[Piece, Tensor]:
+    """Copy the tensors. The device's pending work must have been flushed."""
+    pieces: dict[Piece, Tensor] = {}
+    whole = {}
+    sharded = {}
+    for key, tensor in tensors.items():
+        if sharding_of(tensor):
+            sharded[key] = tensor.detach()
+        elif tensor.device.type == "xla":
+            whole[key] = tensor.detach()
+        else:
+            dense = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
+            pieces[key, ()] = dense.to("cpu", copy=True)
+    if whole:
+        copies = _xla()._xla_get_cpu_tensors(list(whole.values()))
+        pieces.update(zip([(key, ()) for key in whole], copies, strict=True))
+    if sharded:
+        _xla()._xla_sync_multi(list(sharded.values()), [], wait=True)
+        _xla()._xla_wait_device_ops([])
+        fetched = _xla()._get_local_shards(list(sharded.values()))
+        for (key, tensor), shards in zip(sharded.items(), fetched, strict=True):
+            for (shard, _), (start, size) in zip(shards, _local_boxes(tensor), strict=True):
+                if list(shard.shape) != size:  # The last shards are padded.
+                    shard = shard[tuple(map(slice, size))].clone()
+                if shard.numel():
+                    pieces[key, start] = shard
+    return pieces
+
+
+def resharded(shards: Mapping[Start, Tensor], shape: list[int], sharding: str) -> Tensor:
+    """Put shards on the devices as they were. With other devices, give the tensor on the host."""
+    tensor = next(iter(shards.values())).new_empty(shape)
+    for start, shard in shards.items():
+        tensor[tuple(slice(at, at + size) for at, size in zip(start, shard.shape, strict=True))] = (
+            shard
+        )
+    is_whole = sum(shard.numel() for shard in shards.values()) == tensor.numel()
+    parts: Any = _SHARDING.fullmatch(sharding)
+    runtime = sys.modules.get("torch_xla.runtime")
+    device_count = math.prod(_numbers(parts["tiles"]))
+    if runtime and runtime.is_spmd() and runtime.global_runtime_device_count() == device_count:
+        tensor = tensor.to("xla")
+        _xla()._xla_mark_sharding(tensor, _parse_sharding(parts))
+        if is_whole or {start for start, size in _local_boxes(tensor) if all(size)} <= set(shards):
+            return tensor
+    elif is_whole:
+        return tensor
+    raise UsageError(
+        "This host has only the shards that it saved, so the checkpoint needs the hosts and "
+        f"devices that it had. {notices.AFRESH}"
+    )
+
+
+def shard_like(saved: Any, live: Tensor) -> Any:
+    """Give `saved` the sharding of `live`. It would else be whole on every device."""
+    is_alike = isinstance(saved, Tensor) and saved.shape == live.shape
+    if not is_alike or sharding_of(live) in ("", sharding_of(saved)):
+        return saved
+    tensor = saved.cpu().to(live.device)
+    _xla()._xla_mark_sharding(tensor, _xla()._get_xla_op_sharding(local(live)))
+    return tensor
+
+
+def overwrite(live: Tensor, saved: Tensor) -> None:
+    saved = shard_like(saved, live)
+    if sharding_of(saved) and live.device == saved.device:
+        local(live).data = saved  # copy_ would compile a graph, and drop the sharding.
+    else:
+        with torch.no_grad():
+            live.copy_(like(saved, live))
+
+
+def _local_boxes(tensor: Tensor) -> list[tuple[Start, list[int]]]:
+    """Give the start and the size of the shard on each of this host's devices."""
+    boxes = []
+    for _, slices in _xla()._get_local_shard_replica_and_indices([tensor])[0]:
+        start = tuple(part.start for part in slices)
+        boxes.append((start, [part.stop - part.start for part in slices]))
+    return boxes
+
+
+def _parse_sharding(parts: re.Match[str]) -> Any:
+    tiles = _numbers(parts["tiles"])
+    if parts["devices"]:
+        devices = torch.tensor(_numbers(parts["devices"]))
+    else:
+        devices = torch.arange(math.prod(tiles)).reshape(_numbers(parts["grid"]))
+        if parts["axes"]:
+            devices = devices.permute(_numbers(parts["axes"]))
+    assignment = devices.reshape(tiles).tolist()
+    if not parts["replicas"]:
+        return _xla().OpSharding(assignment, [], [], _TILED)
+    groups = devices.reshape(-1, tiles[-1])
+    group_numbers = torch.arange(len(groups)).reshape(tiles[:-1])
+    return _xla().OpSharding(assignment, group_numbers.tolist(), groups.tolist(), _PARTIAL)
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]
+
+
+def _xla() -> Any:
+    return sys.modules["torch_xla"]._XLAC

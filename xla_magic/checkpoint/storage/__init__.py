@@ -1,0 +1,1 @@
+"""Where saves lie, and who may write there."""

@@ -1,0 +1,145 @@
+"""Warns of what resuming would not bring back, and of edits that it undoes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from xla_magic import phrases
+from xla_magic.checkpoint import frames, notices
+from xla_magic.checkpoint.contents import states
+from xla_magic.checkpoint.contents.objects import Objects
+
+Settings = dict[tuple[str, int, str], object]
+"""Hyperparameters, by the object's label, the parameter group and the setting's name."""
+
+_DERIVED = ("initial_lr", "base_lrs", "last_epoch")
+_SAMPLES = 1000
+
+
+class Watch:
+    """Notes the variables as a loop begins, to find those that it changes and no save has."""
+
+    def __init__(self, frame: FrameType, objects: Objects) -> None:
+        self._objects = objects
+        self._frame = frame
+        self._site = (frame.f_code, frame.f_lasti)
+        temporaries = frames.temporaries(frame)
+        named_ids = set(map(id, objects.named.values()))
+        saved_ids = _saved_ids(objects)
+        self._saved: dict[str, int] = {}
+        self._unsaved: dict[str, Any] = {}
+        for name, value in frames.variables(frame).items():
+            if name.startswith("_") or (name in temporaries and id(value) not in named_ids):
+                continue
+            if id(value) in saved_ids:
+                self._saved[name] = id(value)
+            elif fingerprint := _fingerprint(value, saved_ids):
+                self._unsaved[name] = fingerprint
+        self._saved_ids = saved_ids
+
+    def move_to(self, frame: FrameType) -> bool:
+        """Go on watching if this frame begins the same loop again, and say whether it does."""
+        self._frame = frame
+        return self._site == (frame.f_code, frame.f_lasti)
+
+    def check(self) -> None:
+        variables = frames.variables(self._frame)
+        for name, identity in list(self._saved.items()):
+            if id(variables.get(name)) != identity and name in variables:
+                del self._saved[name]
+                if id(variables[name]) not in _saved_ids(self._objects):
+                    notices.warn(
+                        f"The loop has made `{name}` another object, but the checkpoint saves the "
+                        f"first one, so a resumed run would go on from that. {_into_a_dict(name)}"
+                    )
+        for name, (size, identity, contents) in list(self._unsaved.items()):
+            now = _fingerprint(variables.get(name), self._saved_ids)
+            if now and now[0] == size and now[2] != contents:
+                del self._unsaved[name]
+                advice = (
+                    f"Give Checkpoint {name}={name}." if now[1] == identity else _into_a_dict(name)
+                )
+                notices.warn(
+                    f"The loop changes `{name}`, which the checkpoint does not save, so a resumed "
+                    f"run would not have it as it is now. {advice}"
+                )
+
+
+def _into_a_dict(name: str) -> str:
+    return f'Give Checkpoint state={{"{name}": {name}}} as a variable, and use state["{name}"].'
+
+
+def _saved_ids(objects: Objects) -> set[int]:
+    """Give the ids of all that the named objects save, such as the model within a wrapper."""
+    ids = set()
+    waiting = [*objects.named.values(), *objects.members.values()]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, int | float | str | None) or id(value) in ids:
+            continue
+        ids.add(id(value))
+        if states.is_container(value):
+            waiting += states.entries(value).values()
+        elif states.has_state(value):
+            parts = dict(getattr(value, "__dict__", {}))
+            if isinstance(value, Optimizer):  # It saves no weights.
+                parts.update(param_groups=None, state=None)
+            elif isinstance(value, LRScheduler):
+                parts.update(optimizer=None)
+            waiting += parts.values()
+    return ids
+
+
+def _fingerprint(value: Any, saved_ids: set[int]) -> tuple[object, int, object] | None:
+    """Give its size, its id, and a cheap sign of its contents. The device is never read."""
+    kind = type(value)
+    if issubclass(kind, LRScheduler):
+        return None, id(value), getattr(value, "last_epoch", None)
+    if issubclass(kind, Optimizer):
+        return None, id(value), any(value.state.values())
+    if issubclass(kind, nn.Module):
+        unsaved = [weight for weight in value.parameters() if id(weight) not in saved_ids]
+        return None, id(value), [weight._version for weight in unsaved if not weight.is_inference()]
+    if kind is list:
+        return len(value), id(value), list(map(id, value[:_SAMPLES]))
+    if kind in (Tensor, nn.Parameter) and value.numel() > 1 and not value.is_inference():
+        return value.numel(), id(value), (id(value), value._version)
+    if kind.__name__ == "ndarray":
+        return value.size, id(value), value.flat[:: value.size // _SAMPLES + 1].tobytes()
+    return None
+
+
+def settings(members: Mapping[str, Any]) -> Settings:
+    values: Settings = {}
+    for label, member in members.items():
+        groups = [vars(member)] if isinstance(member, LRScheduler) else []
+        if isinstance(member, Optimizer):
+            groups = [g | {"lr": g.get("initial_lr", g.get("lr"))} for g in member.param_groups]
+        for number, group in enumerate(groups):
+            for key, value in group.items():
+                parts = value if isinstance(value, tuple | list) else [value]
+                is_plain = all(isinstance(part, int | float | str) for part in parts)
+                if is_plain and key not in _DERIVED and not key.startswith("_"):
+                    values[label, number, key] = tuple(value) if isinstance(value, list) else value
+    return values
+
+
+def warn_of_edits(now: Settings, at_start: Settings, at_save: Settings) -> None:
+    """A setting that differs from `at_save` alone was changed by the loop, which is no edit."""
+    edits = dict.fromkeys(
+        f"{place[2]}={value!r} in `{place[0]}` (it was {at_start[place]!r})"
+        for place, value in now.items()
+        if place in at_start and value not in (at_start[place], at_save.get(place))
+    )
+    if edits:
+        notices.warn(
+            f"The cell now has {phrases.listed(list(edits)[:4])}, but the checkpoint puts the "
+            "saved settings back. To change one, set it inside the innermost loop. "
+            f"{notices.AFRESH}"
+        )
