@@ -55,7 +55,7 @@ def blocks(page):
 
 def test_every_page_with_code_is_run_here():
     pages = {page.stem for page in (ROOT / "docs").glob("*.md") if blocks(page.stem)}
-    assert pages == {*OUTCOMES, "tutorial", "export", "architecture"}
+    assert pages == {*OUTCOMES, "tutorial", "export", "architecture", "inference"}
 
 
 @pytest.mark.parametrize("page", OUTCOMES)

@@ -99,10 +99,10 @@ HOOK_NUMBERS = _torch(
     "torch.utils.hooks",
     effect="torch.utils.hooks.RemovableHandle.next_id",
 )
-CHECKPOINT_ALARM = _torch(
-    "silence torch's warning about its own TypedStorage",
-    "torch.distributed.checkpoint",
-    effect="a warnings filter",
+RECORDED_PASSES = _torch(
+    "record the order of a pass for gather()",
+    "torch.utils.data.dataloader",
+    "_BaseDataLoaderIter.__init__ _BaseDataLoaderIter._reset",
 )
 SAVED_MODELS = _torch("see that a model was saved", "torch", "nn.Module.state_dict", monitor=True)
 SAVED_FILES = _torch("see that weights were saved to a file", "torch", "save", monitor=True)

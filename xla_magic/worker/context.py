@@ -163,8 +163,6 @@ class RankContext:
             return f"{self.job.generation}!"
         return str(self.job.generation)
 
-    era = generation  # The name that coordination/peers.py still calls.
-
     def require(self, members: Sequence[int], operation: str) -> None:
         if len(self.active) < self.plan.world_size and {*members} - {*self.active}:
             raise RuntimeError(

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import array
 import contextlib
-import dataclasses
 import itertools
 import sys
 import weakref
@@ -21,12 +20,6 @@ from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.worker import context
 from xla_magic.worker.coordination import peers
 
-RECORDED_PASSES = dataclasses.replace(
-    catalog.SAME_BATCHES,
-    purpose="record the order of a pass for gather()",
-    targets=("_BaseDataLoaderIter.__init__", "_BaseDataLoaderIter._reset"),
-    is_monitors=False,
-)
 _Pass = tuple["array.array[int]", "array.array[int]"]
 """The indices, and the size of each batch."""
 _passes: weakref.WeakKeyDictionary[Any, list[_Pass]] = weakref.WeakKeyDictionary()
@@ -39,7 +32,7 @@ def install(patcher: Patcher) -> None:
         if type(self).__module__ == "torch.utils.data.dataloader" and _has_indices(loader):
             self._sampler_iter = record(loader, self._sampler_iter)
 
-    patcher.wrap(RECORDED_PASSES, begin_pass)
+    patcher.wrap(catalog.RECORDED_PASSES, begin_pass)
 
 
 def record(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:

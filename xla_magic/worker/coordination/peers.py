@@ -126,7 +126,7 @@ class PeerGroups(Hook):
         def waiting() -> AbstractContextManager[object]:
             return rank.collectives.enter(members, operation, holds_gil=False, line=" on the host")
 
-        name = f"{rank.era()}/{phrases.spans(members)}/peers/{thread}"
+        name = f"{rank.generation()}/{phrases.spans(members)}/peers/{thread}"
         if name not in self._groups:
             store = process_groups.RelayedStore(context.current, name)
             with waiting():
