@@ -219,7 +219,7 @@ class _Stopping:
 
 
 INTEGRATION = Integration(
-    preloads=("lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"),
+    preloads=("lightning", "lightning_fabric", "pytorch_lightning"),
     one_rank_classes=(
         "lightning.Trainer",
         "lightning.Fabric",

@@ -14,6 +14,7 @@ from xla_magic.integrations import (
     rich,
     safetensors,
     torch,
+    torchmetrics,
     tqdm,
     transformers,
 )
@@ -29,6 +30,7 @@ ALL = (
     optuna.INTEGRATION,
     rich.INTEGRATION,
     safetensors.INTEGRATION,
+    torchmetrics.INTEGRATION,
     tqdm.INTEGRATION,
     transformers.INTEGRATION,
 )
