@@ -4,8 +4,6 @@ It takes its run over stdin, as an agent would. From then on it speaks only thro
 folder, which is its owner's alone: it writes the record there, and looks for requests to stop.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
@@ -13,7 +11,7 @@ import shutil
 import signal
 import sys
 import threading
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xla_magic import system
@@ -28,7 +26,7 @@ from xla_magic.controller.spec import Detach, RunSpec
 from xla_magic.errors import UsageError
 from xla_magic.machine import facts
 from xla_magic.machine.blocking import in_thread
-from xla_magic.protocol.events import Shown
+from xla_magic.protocol.events import Cause, Shown
 from xla_magic.protocol.hosts import Environment, Forget, Ping, Reply
 from xla_magic.protocol.ranks import LITERAL
 from xla_magic.protocol.stream import FrameStream
@@ -108,12 +106,14 @@ class _Server:
                 spec = await self._move_here(order)
             place = await placement.place(resources.connections, resources.devices, spec.placement)
             recorder = begin_record(spec, place)
+            (recorder.run.directory / folders.STOP).touch()
             (recorder.run.directory / folders.DETACHED).write_text("{}")
         except (UsageError, OSError) as error:
             self._uplink.send(Frame.of(Reply(str(error), ok=False), topic))
             return
         prompts = PromptQueue(threading.Event(), "a detached run has no input box")
-        receiver = _ResultNames(spec, recorder)
+        names = [*spec.outs, *spec.gathers] if spec.earlier_results else []
+        receiver = _ResultNames(spec, recorder, names)
         controller = RunController(spec, place, resources, recorder, prompts, receiver)
         await in_thread(recorder.run.catch_up)
         self._uplink.send(Frame.of(Reply(str(recorder.run.directory)), topic))
@@ -139,14 +139,20 @@ class _ResultNames:
 
     spec: RunSpec
     recorder: Recorder
-    names: list[str] = field(default_factory=list)
+    names: list[str]
 
     def receive(self, outcome: Outcome, item: int) -> Outcome:
         outcome = with_problems(outcome, {})
+        run = self.recorder.run
+        has_results = any(status.results for status in outcome.active)
+        if has_results and not outcome.cause and item not in run.stored_items:
+            text = f"the cell ran, but its results could not be stored in {run.directory}."
+            outcome = replace(outcome, cause=Cause.RESULTS, report=text)
         ending = "_unfinished" if self.spec.items and outcome.cause else ""
         for status in outcome.active:
             status.results = bytearray()
-            self.names += [name + ending for name in status.result_names]
+            if item in run.stored:
+                self.names += [name + ending for name in status.result_names]
         self.names = list(dict.fromkeys(self.names))
         shown = {kind: text for kind, text in outcome.last_expression.items() if kind != LITERAL}
         if shown:
@@ -162,6 +168,7 @@ def _stop(controller: RunController) -> None:
 async def _run(controller: RunController) -> None:
     """Run the controller, and pass on requests to stop. Each adds to the size of a file."""
     stop_file = controller.recorder.run.directory / folders.STOP
+    record = stop_file.with_name(folders.EVENTS)
     task = asyncio.create_task(controller.run())
     seen = 0
     while not task.done():
@@ -169,6 +176,8 @@ async def _run(controller: RunController) -> None:
         if size > seen:
             _stop(controller)
         seen = size
+        if not (controller.stop_request.is_set or await in_thread(record.exists)):
+            _stop(controller)  # Nobody could stop the run any more, or take its results.
         await asyncio.wait([task], timeout=_LOOK_SECONDS)
     with contextlib.suppress(OSError):
         stop_file.unlink()

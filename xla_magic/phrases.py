@@ -1,7 +1,5 @@
 """How ranks, sizes, times and lists are written for people."""
 
-from __future__ import annotations
-
 import difflib
 import os
 import re
@@ -72,10 +70,11 @@ def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
 
 
 def parse_duration(text: str) -> float | None:
-    """Read text such as 30, 90s, 10m, 8.5h or 1h30m as seconds. Give None for other text."""
+    """Read text such as 30, 90s, 10m, 8.5h or 1h30m as seconds. Other text, as 1h30, gives None."""
     number = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?"
-    parts = (rf"(?:({number}) ?{unit} ?)?" for unit in ("h", "m(?:in)?", "s?"))
-    match = re.fullmatch("".join(parts), text.strip().lower()) if len(text) < 40 else None
+    parts = (rf"(?:({number}) ?{unit} ?)?" for unit in ("h", "m(?:in)?", "s"))
+    text = re.sub(rf"^({number})$", r"\1s", text.strip().lower())
+    match = re.fullmatch("".join(parts), text) if len(text) < 40 else None
     if not match or not any(match.groups()):
         return None
     hours, minutes, seconds = map(float, match.groups("0"))

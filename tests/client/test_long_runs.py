@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,9 @@ import sys
 import psutil
 import pytest
 
+from tests.conftest import require_virtual_tpu
 from tests.kernel import eventually, is_alive
+from xla_magic.ipython import run_commands
 
 SPAWN = "%%xla_spawn -n 2 --backend torch"
 WAIT = """import os, pathlib, time
@@ -137,7 +140,13 @@ def test_storing_can_be_turned_off(kernel):
 
 def test_the_time_limit_is_no_error(kernel):
     kernel.run(f"{SPAWN}\npass")
-    cell = kernel.run(f"{SPAWN} --time-limit 3s --out best,never\nbest = 1\n{WAIT}never = 2")
+    kernel.run("score = 'old'")
+    cell = kernel.run(
+        f"{SPAWN} --time-limit 3s --out best,never,score --gather half\n"
+        f"best = 1\nif rank:\n    half = 1\n{WAIT}never = score = half = 2"
+    )
+    assert "notebook's `score` is unchanged" in cell.text and "`best`" not in cell.text
+    assert "`half` has None for rank 0" in cell.text and kernel.value("score") == "old"
     assert "time limit" in cell.text and "xla_magic.Checkpoint" in cell.text
     assert kernel.value("best, 'never' in globals(), xla_magic.last_run().state") == (
         1,
@@ -210,6 +219,61 @@ value = rank + offset""")
     )
     assert eventually(lambda: not any(is_alive(process.pid) for process in family))
     assert "No background run" in second.run("%xla_wait").text
+
+
+def detach(kernel, flags="", body="x = 1"):
+    kernel.run(f"{SPAWN} --detach --out x {flags}\n{WAIT}{body}")
+    return pids(kernel), kernel.value("xla_magic.last_run().id")
+
+
+def test_bare_commands_keep_to_their_own_notebook(kernel, notebook, capsys):
+    kernel.run("__session__ = 'a.ipynb'")
+    ranks, run = detach(kernel)
+    notebook.run("__session__, x = 'b.ipynb', 'mine'")
+    notebook.run("%%xla_spawn --keep\npass")
+    with notebook.entered():
+        run_commands.wait("", notebook.namespace)
+        run_commands.stop("")
+        said = capsys.readouterr().out
+        assert "Stopped 1 rank" in said and f"Detached run {run}: " in said
+        assert all(map(is_alive, ranks))
+        (kernel.folder / "go").touch()
+        run_commands.wait("", notebook.namespace)
+    assert f"Joining run {run} of a.ipynb" in capsys.readouterr().out
+    assert notebook.value("x, x_replaced") == (1, "mine")
+
+
+def test_a_detached_run_whose_folder_is_deleted_stops_with_an_error(kernel):
+    ranks, _ = detach(kernel)
+    shutil.rmtree(kernel.folder / ".xla_magic")
+    assert "deleted" in kernel.fail("%xla_wait").error
+    kernel.run("%xla_stop")
+    assert eventually(lambda: not any(map(is_alive, ranks)))
+
+
+@pytest.mark.slow
+def test_on_a_full_disk_a_detached_run_can_be_stopped_and_does_not_succeed(tmp_path):
+    require_virtual_tpu()  # It needs the same namespaces.
+    script = """import os, time, xla_magic
+def work(rank):
+    print('begun', flush=True)
+    while not os.path.exists('go'):
+        time.sleep(0.02)
+    return bytes(1 << 20)
+runs = [xla_magic.spawn(work, nprocs=1, backend='torch', detach=True, display='none') for _ in 'ab']
+while not all(run.ranks and run.ranks[0].output for run in runs):
+    time.sleep(0.02)
+os.system('cat /dev/zero > .xla_magic/filler')
+runs[0].stop()
+os.truncate('.xla_magic/filler', os.path.getsize('.xla_magic/filler') - (1 << 16))
+open('go', 'w')
+runs[1].wait()"""
+    (tmp_path / "script.py").write_text(script)
+    (tmp_path / ".xla_magic").mkdir()
+    inside = f"mount -t tmpfs -o size=2m,mode=700 none .xla_magic && {sys.executable} script.py"
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", inside]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200).stderr
+    assert "its results could not be stored" in said and "will bring" not in said, said
 
 
 def test_a_launch_names_the_detached_run_that_has_the_chips(new_kernel):

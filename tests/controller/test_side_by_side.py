@@ -126,5 +126,5 @@ def test_after_keep_going_the_other_results_are_recovered_in_their_places(kernel
     kernel.run("%xla_recover")
     assert kernel.value("y") == [-6, None, 6, 3]
     kernel.run("bad = -1")
-    kernel.run(cell.format("--resume"))
-    assert kernel.value("y") == [-6, 3, 2, 1]
+    assert "`bad` from 1 to -1" in kernel.run(cell.format("--resume")).text
+    assert kernel.value("y") == [-6, 3, 6, 3]

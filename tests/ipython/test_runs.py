@@ -57,6 +57,13 @@ def test_a_bare_wait_passes_over_stopped_runs_and_spares_newer_values(kernel):
     assert kernel.value("x, y, y_replaced") == ("new", "old", "mine")
 
 
+def test_two_background_runs_with_one_name_lose_neither_value(kernel):
+    for value in (1, 2):
+        kernel.run(f"{SPAWN} --background --out x\nx = {value}")
+    assert "now in `x_replaced`" in kernel.run("%xla_wait").text
+    assert kernel.value("x, x_replaced") == (2, 1)
+
+
 def test_stopping_one_run_leaves_the_kept_ranks_and_their_run_frees_them(kernel):
     assert "kept" in kernel.run(f"{SPAWN} --keep --name held\nkept = 1").text
     kernel.run(f"{SPAWN} --background --name other{WAIT}")

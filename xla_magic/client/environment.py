@@ -1,7 +1,5 @@
 """Reads the notebook's environment variables, directory and import path, and Colab's secrets."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.metadata
 import os

@@ -1,7 +1,5 @@
 """A run as a session holds it: to follow it, to stop it, and to take its results."""
 
-from __future__ import annotations
-
 import abc
 import sys
 import threading
@@ -13,13 +11,13 @@ from xla_magic.errors import SpawnError, interruption
 from xla_magic.options.flags import DisplayName
 from xla_magic.protocol.events import Cause, RunState
 from xla_magic.protocol.ranks import RETURN_VALUE
+from xla_magic.state.edits import walk
 from xla_magic.state.edits.graph import Graph
 from xla_magic.store.run import Run
 from xla_magic.views.live import LiveViewer
 from xla_magic.views.viewers import Viewer
 
 _REFRESH_SECONDS = 0.1
-_UNSET = object()
 Deliveries = dict[str, tuple[int, str]]
 """For each variable, this has the id() of the value that a run last gave it, and that run's id."""
 
@@ -27,6 +25,7 @@ Deliveries = dict[str, tuple[int, str]]
 class Handle(abc.ABC):
     is_detached = False
     is_in_background = True
+    is_launched_here = False
     uses_tpu = False
     display: DisplayName = "auto"
 
@@ -40,15 +39,15 @@ class Handle(abc.ABC):
         self.has_withheld = False
         """Whether a result was held back, since a later run had set its name."""
         self._is_delivered = False
-        self._namespace: dict[str, Any] = {}
-        self._deliveries: Deliveries = {}
-        self._at_launch: dict[str, Any] = {}
+        self.deliveries: Deliveries = {}
+        self._at_launch: dict[str, tuple[Any, object]] = {}
+        """For each result's name, this has its value and its delivery as they were then."""
         self._wake = threading.Event()
         self._ended = threading.Event()
 
     @property
     def results(self) -> dict[str, Any]:
-        return self._unchanged_loader().finished
+        return dict(self.unchanged_loader().values)
 
     @property
     @abc.abstractmethod
@@ -131,11 +130,10 @@ class Handle(abc.ABC):
         return names
 
     def note_launch(self, namespace: dict[str, Any], deliveries: Deliveries) -> None:
-        self._namespace = namespace
-        self._deliveries = deliveries
-        if self.is_in_background:
-            names = (*self.run.outs, *self.run.gathers)
-            self._at_launch = {name: namespace.get(name, _UNSET) for name in names}
+        self.is_launched_here = True
+        self.deliveries = deliveries
+        for name in (*self.run.outs, *self.run.gathers):
+            self._at_launch[name] = namespace.get(name), deliveries.get(name)
 
     def discard_results(self) -> None:
         """Forget what has come back, so that nothing offers it or keeps it in memory."""
@@ -153,7 +151,7 @@ class Handle(abc.ABC):
     @abc.abstractmethod
     def _loader(self, namespace: dict[str, Any] | None = None) -> ResultLoader: ...
 
-    def _unchanged_loader(self, namespace: dict[str, Any] | None = None) -> ResultLoader:
+    def unchanged_loader(self, namespace: dict[str, Any] | None = None) -> ResultLoader:
         loader = self._loader(namespace)
         for name in loader.undo_changes(self.run):
             print(
@@ -176,7 +174,7 @@ class Handle(abc.ABC):
             results = self.results
         else:
             self._deliver(namespace, is_late=False)
-            results = self._loader(namespace).finished
+            results = dict(self._loader(namespace).values)
         self.join()
         if RETURN_VALUE not in self.run.gathers:
             return results
@@ -184,37 +182,51 @@ class Handle(abc.ABC):
 
     def _deliver(self, namespace: dict[str, Any] | None, *, is_late: bool) -> dict[str, Any]:
         """Put the results into the notebook. `is_late` says that %xla_recover asks for them."""
-        loader = self._unchanged_loader(namespace)
+        loader = self.unchanged_loader(namespace)
         originals = self.originals
         self.originals = Graph()
         self._is_delivered = True
-        may_have_changed = is_late or self.is_in_background
-        if may_have_changed and originals.changes():
-            originals = Graph()  # What the notebook did to them meanwhile is not to be lost.
-        withheld = [] if is_late else self._spare_newer_values(loader.values)
-        if withheld:
-            originals = Graph()
+        withheld = []
+        if is_late or self.is_in_background:
+            changed = {id(node.value) for node, _ in originals.changes()}
+            withheld = self._spare_newer_values(loader, changed, is_late=is_late)
+            if changed or withheld:
+                originals = Graph()  # What the notebook did to them meanwhile is not to be lost.
+        self._at_launch = {}
         values = loader.deliver(originals, withheld, with_unfinished=is_late)
-        self._deliveries.update({name: (id(value), self.run.id) for name, value in values.items()})
+        self.deliveries.update({name: (id(value), self.run.id) for name, value in values.items()})
         return values
 
-    def _spare_newer_values(self, results: dict[str, Any]) -> list[str]:
-        """Return the names that a later run has set. What the user has set gets another name."""
+    def _spare_newer_values(
+        self, loader: ResultLoader, changed: set[int], *, is_late: bool
+    ) -> list[str]:
+        """Rename each value that a result would replace, if it is new since the launch.
+
+        `changed` has the ids of the objects that were changed in place. Unless %xla_recover asks,
+        the value of a later run stays instead, and its name is returned.
+        """
         withheld = []
-        for name in self._at_launch.keys() & results.keys():
-            value = self._namespace.get(name, _UNSET)
-            delivered, giver = self._deliveries.get(name, (0, ""))
-            is_new = value is not self._at_launch[name] and value is not _UNSET
-            if delivered == id(value) and giver > self.run.id:
+        for name, result in loader.recoverable.items():
+            value = loader.namespace.get(name)
+            if value is None or value is result or not self._is_newer(name, value, changed):
+                continue
+            delivered, giver = self.deliveries.get(name, (0, ""))
+            if delivered == id(value) and giver > self.run.id and not is_late:
                 withheld.append(name)
                 text = f"keeps the value of the later run {giver}. "
                 text += f"%xla_recover {self.run.id} brings this run's"
-            elif delivered != id(value) and is_new and value is not None:
-                self._namespace[f"{name}_replaced"] = value
-                text = f"was set after run {self.run.id} began. That value is in `{name}_replaced`"
             else:
-                continue
+                spare = f"{name}_replaced"
+                while spare in loader.namespace:
+                    spare += "_"
+                loader.namespace[spare] = value
+                text = f"was not what run {self.run.id} began with. That value is now in `{spare}`"
             print(f"Warning: `{name}` {text}.", file=sys.stderr)
-        self._at_launch = {}
         self.has_withheld = bool(withheld)
         return withheld
+
+    def _is_newer(self, name: str, value: object, changed: set[int]) -> bool:
+        old_value, old_delivery = self._at_launch.get(name, (None, None))
+        if value is not old_value or self.deliveries.get(name) != old_delivery:
+            return name in (*self.run.outs, *self.run.gathers)
+        return bool(changed) and any(id(part) in changed for part in walk.objects([value]))

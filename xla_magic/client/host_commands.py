@@ -1,7 +1,5 @@
 """Shell commands and files for all the hosts of a pod, outside any run."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Callable, Coroutine, Sequence

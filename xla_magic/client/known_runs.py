@@ -1,7 +1,5 @@
 """Finds runs: this kernel's own, and those that the directory's folders hold."""
 
-from __future__ import annotations
-
 import collections
 import os
 import sys
@@ -11,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from xla_magic.client.handle import Handle
+from xla_magic.client.handle import Deliveries, Handle
 from xla_magic.client.results import ResultLoader
 from xla_magic.controller.hosts.detaching import Mirror
 from xla_magic.diagnostics import suppress
@@ -33,6 +31,7 @@ class StoredRun(Handle):
         self._reader = reader
         self._mirror = mirror
         self.is_detached = (reader.run.directory / folders.DETACHED).exists()
+        self.may_join = self.is_detached and reader.run.directory.stat().st_uid == os.getuid()
         self.is_joined = not self.is_detached
         self.definitions = Definitions()
         self._loaded: tuple[object, ResultLoader] | None = None
@@ -75,7 +74,7 @@ class StoredRun(Handle):
     def _check_reach(self) -> None:
         if self.is_running and not self.is_detached:
             raise UsageError(f"Run {self.run.id} belongs to another kernel. Wait or stop it there.")
-        if self.is_running and self.run.directory.stat().st_uid != os.getuid():
+        if self.is_running and not self.may_join:
             raise UsageError(f"Run {self.run.id} belongs to another user.")
 
     def _follow(self) -> None:
@@ -94,9 +93,11 @@ class StoredRun(Handle):
     def _loader(self, namespace: dict[str, Any] | None = None) -> ResultLoader:
         """Load the results anew if more have been stored, or if they are for another namespace."""
         stored = dict(self.run.stored)
-        if self._loaded and self._loaded[0] == stored and self._loaded[1].is_for(namespace):
+        home = namespace
+        if home is None:
+            home = self._loaded[1].namespace if self._loaded else vars(sys.modules["__main__"])
+        if self._loaded and self._loaded[0] == stored and self._loaded[1].namespace is home:
             return self._loaded[1]
-        home = vars(sys.modules["__main__"]) if namespace is None else namespace
         loader = ResultLoader.of_stored(self.run, UnpickleContext(home, self.definitions))
         self._loaded = stored, loader
         return loader
@@ -108,6 +109,7 @@ class KnownRuns:
     def __init__(self, mirror_of: Callable[[Path, folders.Remote], Mirror]) -> None:
         self.last: Handle | None = None
         """The run that this kernel launched last."""
+        self.deliveries: Deliveries = {}
         self._mirror_of = mirror_of
         self._handles: list[Handle] = []
         self._recoverable = collections.deque[Handle](maxlen=_MOST_RECOVERABLE)
@@ -178,7 +180,8 @@ class KnownRuns:
         if not reader.has_run:
             return None
         handle = StoredRun(reader, mirror)
-        if handle.is_detached and directory.stat().st_uid == os.getuid():
+        handle.deliveries = self.deliveries
+        if handle.may_join:
             with self._lock:
                 self._handles.append(handle)
         return handle

@@ -3,8 +3,6 @@
 %xla_export writes its script from this, and an array that has not changed is not copied again.
 """
 
-from __future__ import annotations
-
 import os
 import weakref
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A run whose controller is in this process."""
 
-from __future__ import annotations
-
 import getpass
 from typing import Any
 
@@ -60,9 +58,10 @@ class OwnRun(Handle):
         context = UnpickleContext(program.namespace, definitions)
         self._receiver = ResultLoader(spec.outs, spec.gathers, context, has_items=bool(spec.items))
         if prepared.earlier:
-            self._receiver.values = prepared.earlier.values
+            for item, place in prepared.earlier.places.items():
+                values = {name: column[place] for name, column in prepared.earlier.values.items()}
+                self._receiver.take(values, item, is_whole=True)
             prepared.earlier.carry_over(self.run.directory)
-        self._receiver.next_item = spec.first_item
         self._prompts = PromptQueue(self._wake, _why_no_prompts(options))
         holder = kept.holder if kept else None
 
@@ -99,6 +98,7 @@ class OwnRun(Handle):
             open_files.catch_up(*self._files.pop())
         if not self.has_results:
             self.originals = Graph()
+            self._at_launch = {}
 
     async def _drive(self, prepared: Prepared) -> Outcome:
         try:

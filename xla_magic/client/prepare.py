@@ -1,7 +1,5 @@
 """Freezes a run: this is the one look at the notebook, on the cell's own thread."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +16,7 @@ from xla_magic.controller.spec import PlacementRequest, RunSpec
 from xla_magic.errors import UsageError
 from xla_magic.machine import archives
 from xla_magic.options.flags import Options
-from xla_magic.protocol.events import About, Notice
+from xla_magic.protocol.events import Notice
 from xla_magic.protocol.messages import shared_fields
 from xla_magic.protocol.ranks import RETURN_VALUE, Source
 from xla_magic.state import packing, process_state
@@ -107,29 +105,20 @@ def prepare(
             items=labels(options),
             outs=options.out,
             gathers=gathers(program, options),
-            first_item=earlier.run.finished_items if earlier else 0,
-            earlier_results=earlier.stored if earlier else (),
-            notes=(earlier.note(cell.source if cell else ""),) if earlier else (),
             secrets={
                 name: value
                 for name, value in environment.colab_secrets(packed.modules).items()
                 if name not in request.overrides
             },
             warnings=tuple(warnings),
-            about=About(
-                options.name or "",
-                description.notebook(program.namespace),
-                description.function(program),
-                description.parameters(program, packed.sizes),
-                options.keep,
-                description.stored_flags(options),
-            ),
+            about=description.about(program, options, packed.sizes),
             trackers=options.track,
             ignored=_ignored(options, request.environment.env),
             hints={name: f"`{name}` was withheld by --skip." for name in options.skip}
             | {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()},
             unsent=tuple(str(name) for name in list(program.namespace) if name not in packed.sizes),
         )
+        spec = earlier.resumed(spec) if earlier else spec
         return Prepared(spec, packed, files.pop_all(), earlier, inputs)
 
 

@@ -8,6 +8,7 @@ The copy's state is merged into the original, so an optimizer that refers to it 
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -44,8 +45,10 @@ class ResultLoader:
         self._gathers = gathers
         self._has_items = has_items
         self._context = context
+        self.namespace = context.namespace
         context.uses_up_buffers = True
         self.values: dict[str, Any] = {}
+        """With --each, these are lists that end at the last finished item, with None in gaps."""
         self.last_expression: dict[str, str] = {}
         self.exception: BaseException | None = None
         self.merged: set[int] = set()
@@ -53,10 +56,7 @@ class ResultLoader:
         self._copies: dict[int, Any] = {}
         self._unfinished: dict[int, dict[str, Any]] = {}
         self._with_gaps: dict[str, Any] = {}
-        self.next_item = 0
-        """The first item of --each that is not in `values`."""
-        self._ahead: dict[int, dict[str, Any]] = {}
-        """The results of items that have finished although an earlier one has not."""
+        self.finished_items: set[int] = set()
         self._failed_item = -1
         self._pickles: list[tuple[dict[int, bytes], int, bool]] = []
         """Copies of what has arrived, each with its item and whether that is whole."""
@@ -68,12 +68,12 @@ class ResultLoader:
     def of_stored(cls, run: Run, context: UnpickleContext) -> ResultLoader:
         """Load the results in a run's folder. Raise UsageError if that is unsafe, or fails."""
         loader = cls(run.outs, run.gathers, context, has_items=bool(run.items))
-        for _, event in sorted(run.stored.items()):
+        for event in itertools.chain(*run.stored.values()):
             pickles = folders.read_results(run.directory, event)
             values, problems = loader._load(dict.fromkeys(event.ranks, bytearray()) | pickles)
             if problems:
                 raise UsageError(f"Run {run.id}: {next(iter(problems))}")
-            loader._take(values, event.item, is_whole=event.is_whole)
+            loader.take(values, event.item, is_whole=event.is_whole)
         return loader
 
     @property
@@ -85,20 +85,7 @@ class ResultLoader:
         """All that %xla_recover brings, including what the first unfinished item had set."""
         first = self._unfinished.get(min(self._unfinished, default=0), {})
         unfinished = {f"{name}_unfinished": value for name, value in first.items()}
-        return self.finished | self._with_gaps | unfinished
-
-    @property
-    def finished(self) -> dict[str, Any]:
-        """The results. A list by item ends at the last finished item, and has None in its gaps."""
-        ahead = dict(self._ahead)
-        rows = [ahead.get(item, {}) for item in range(self.next_item, max(ahead, default=-1) + 1)]
-        values = dict(self.values)
-        for name in dict.fromkeys(name for row in rows for name in row):
-            values[name] = [*values.get(name, ()), *(row.get(name) for row in rows)]
-        return values
-
-    def is_for(self, namespace: dict[str, Any] | None) -> bool:
-        return namespace is None or namespace is self._context.namespace
+        return self.values | self._with_gaps | unfinished
 
     def receive(self, outcome: Outcome, item: int) -> Outcome:
         active = outcome.active
@@ -114,10 +101,9 @@ class ResultLoader:
             for name in values.keys() & self._gathers:
                 if not all(name in status.result_names for status in active):
                     self._with_gaps[name] = values.pop(name)
-        self._take(values, item, is_whole=not outcome.cause)
+        self.take(values, item, is_whole=not outcome.cause)
         self._pickles.append((pickles, item, not outcome.cause))
-        last_finished_item = max([self.next_item - 1, *self._ahead])
-        if item >= last_finished_item:
+        if item >= max(self.finished_items, default=item):
             self.last_expression = outcome.last_expression
         self._note_exception(outcome, item)
         return outcome
@@ -138,7 +124,6 @@ class ResultLoader:
         self, originals: Graph, withheld: Sequence[str] = (), *, with_unfinished: bool = False
     ) -> dict[str, Any]:
         """Put the results into the notebook. An object that was sent is changed in place."""
-        namespace = self._context.namespace
         values = dict(self.recoverable if with_unfinished else self.values)
         for name in (RETURN_VALUE, *withheld):
             values.pop(name, None)
@@ -146,9 +131,9 @@ class ResultLoader:
         copies = self._copies
         self._copies = {}
         replacements = results.merge(values, copies, originals)
-        namespace.update(values)
+        self.namespace.update(values)
         self.values |= {name: values[name] for name in values.keys() & self.values.keys()}
-        for text in editing.replace_everywhere(replacements, [namespace]):
+        for text in editing.replace_everywhere(replacements, [self.namespace]):
             print(f"Warning: {text}", file=sys.stderr)
         while self._context.followed:
             self._context.followed.pop().settle(
@@ -161,7 +146,7 @@ class ResultLoader:
         return values
 
     def clear(self) -> None:
-        for held in (self.values, self._ahead, self._unfinished, self._with_gaps, self._delivered):
+        for held in (self.values, self._unfinished, self._with_gaps, self._delivered):
             held.clear()
         self._copies = {}
         self._pickles = []
@@ -174,19 +159,18 @@ class ResultLoader:
         changed = [name for name, graph in self._delivered.items() if graph.changes()]
         if not changed:
             return []
-        if self._pickles and self._has_all_pickles and not run.first_item:
+        if self._pickles and self._has_all_pickles and not run.earlier_items:
             again = ResultLoader(
                 self._outs, self._gathers, self._context, has_items=self._has_items
             )
             for pickles, item, is_whole in self._pickles:
                 values, _ = again._load({rank: bytearray(data) for rank, data in pickles.items()})
-                again._take(values, item, is_whole=is_whole)
-        elif run.stored and len(run.stored) >= run.finished_items:
+                again.take(values, item, is_whole=is_whole)
+        elif run.stored and run.stored_items >= run.finished_items:
             again = ResultLoader.of_stored(run, self._context)
         else:
             return changed
         self.values = again.values
-        self._ahead = again._ahead
         self._unfinished = again._unfinished
         self._delivered = {}
         return []
@@ -195,17 +179,17 @@ class ResultLoader:
     def _has_all_pickles(self) -> bool:
         return self._received_bytes <= _MOST_KEPT_BYTES
 
-    def _take(self, values: dict[str, Any], item: int, *, is_whole: bool) -> None:
+    def take(self, values: dict[str, Any], item: int, *, is_whole: bool) -> None:
         """Add an attempt's results. A retry that fails early wipes out no earlier result."""
         if not self._has_items:
             self.values = values if is_whole else self.values | values
         elif is_whole:
             self._unfinished.pop(item, None)
-            self._ahead[item] = values
-            while self.next_item in self._ahead:
-                for name, value in self._ahead.pop(self.next_item).items():
-                    self.values.setdefault(name, []).append(value)
-                self.next_item += 1
+            self.finished_items.add(item)
+            for name, value in values.items():
+                column = self.values.setdefault(name, [])
+                column += [None] * (item + 1 - len(column))
+                column[item] = value
         elif values:
             self._unfinished.setdefault(item, {}).update(values)
 

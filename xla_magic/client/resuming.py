@@ -1,78 +1,121 @@
-"""--resume: finds the run of --each to go on from, and what its finished items gave."""
+"""--resume: finds the run of --each to go on from, and what its finished items gave.
 
-from __future__ import annotations
+Items are matched by value, wherever they stand in the list. A field that all items share is a
+setting, like a variable of the notebook: if it has changed, the items still match, with a warning.
+"""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import collections
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from xla_magic import phrases
+from xla_magic.client import description, known_runs
+from xla_magic.client.description import Fields, varying_fields
+from xla_magic.controller.spec import RunSpec
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
-from xla_magic.protocol.events import ResultsStored
+from xla_magic.options.value_types import Each
+from xla_magic.protocol.events import Notice, ResultsStored
 from xla_magic.store import folders
 from xla_magic.store.run import Run
+
+_MIXED = (
+    "--resume mixes two experiments. Changed since the finished items ran: {}. "
+    "To run all items with the new values, drop --resume."
+)
 
 
 @dataclass(frozen=True)
 class Earlier:
+    """The run to go on from. `places` maps each finished item to its index in that run."""
+
     run: Run
+    places: dict[int, int]
     values: dict[str, list[Any]]
     stored: tuple[ResultsStored, ...]
 
     def carry_over(self, directory: Path) -> None:
         with suppress(OSError):  # The disk that refuses this will be reported with the logs.
-            folders.carry_over(self.run.directory, directory, self.stored)
+            for event in self.stored:
+                folders.carry_over(self.run.directory, self.places[event.item], directory, event)
 
-    def note(self, source: str) -> str:
+    def resumed(self, spec: RunSpec) -> RunSpec:
+        """Leave the finished items out of the run, and warn of what has changed since they ran."""
         run = self.run
-        text = (
-            f"Going on after {phrases.count(run.finished_items, 'finished item')} of run {run.id}."
-        )
+        note = f"Going on after {phrases.count(len(self.places), 'finished item')} of run {run.id}."
         with suppress(OSError):
-            if source and (run.directory / folders.MODULE).read_text() != source:
-                return f"{text} The cell has been edited since."
-        return text
-
-
-def find(
-    runs: Iterable[Run],
-    items: Sequence[str],
-    names: Sequence[str],
-    *,
-    is_named: bool,
-    needs_files: bool,
-) -> Earlier:
-    """Take the first of `runs` that had these items and results, or raise UsageError."""
-    run = next((run for run in runs if is_named or _fits(run, items, names)), None)
-    if run is None:
-        raise UsageError("--resume: no run here had these items and results. Drop --resume.")
-    if not _fits(run, items, names):
-        raise UsageError(
-            f"--resume: run {run.id} had other items or results: "
-            f"{phrases.shortened(', '.join([*run.items, *run.outs, *run.gathers]), 200)}."
+            if spec.cell and (run.directory / folders.MODULE).read_text() != spec.cell.text:
+                note += " The cell has been edited since."
+        notices = [Notice(note, "note"), *spec.warnings]
+        about = spec.about
+        if self.places and run.about.item_fields:
+            set_by_run = {*spec.outs, *spec.gathers, *about.item_fields[0]}
+            changes = _changes(run.about.inputs, about.inputs, set_by_run)
+            about = replace(about, inputs=run.about.inputs, item_fields=list(about.item_fields))
+            for item, place in self.places.items():
+                changes += _changes(run.about.item_fields[place], about.item_fields[item])
+                about.item_fields[item] = run.about.item_fields[place]
+            if changes:
+                notices.append(Notice(_MIXED.format(", ".join(list(dict.fromkeys(changes))[:20]))))
+        return replace(
+            spec,
+            earlier_items=tuple(self.places),
+            earlier_results=self.stored,
+            warnings=tuple(notices),
+            about=about,
         )
+
+
+def find(runs: Iterable[Run], each: Each, names: Sequence[str], *, needs_files: bool) -> Earlier:
+    """Take the first of `runs` that had these items, or else the first that had some of them."""
+    items = description.item_fields(each)
+    alike = (run for run in runs if [*run.outs, *run.gathers] == list(names))
+    matches = [(run, places) for run in alike if (places := _match(run, each, items))]
+    if not matches:
+        raise UsageError("--resume: no such run had these items and results. Drop --resume.")
+    run, places = max(matches, key=lambda pair: len(pair[1]) == len(pair[0].items) == len(items))
     if run.ended is None:
         raise UsageError(f"--resume: run {run.id} is still going.")
-    count = run.finished_items
-    if count >= len(items):
+    loader = known_runs.handle_of(run).unchanged_loader()
+    on_disk = run.stored_items
+    usable = run.finished_items
+    if names:  # An item whose results are gone runs again.
+        usable &= on_disk if needs_files else loader.finished_items
+    places = {item: place for item, place in places.items() if place in usable}
+    if len(places) == len(items):
         raise UsageError(
-            f"--resume: run {run.id} has finished. %xla_recover {run.id} brings its results."
+            f"--resume: run {run.id} has finished these items. "
+            f"%xla_recover {run.id} brings its results."
         )
-    events = [run.stored.get(item) for item in range(count)]
-    stored = tuple(event for event in events if event and event.is_whole)
-    values = {name: list(run.results.get(name, ()))[:count] for name in names if count}
-    is_missing = needs_files and names and len(stored) < count
-    if is_missing or any(len(column) != count for column in values.values()):
-        raise UsageError(
-            f"--resume: the results of run {run.id} were not all stored. Drop --resume."
-        )
-    return Earlier(run, values, stored if len(stored) == count else ())
+    stored = (
+        replace(run.stored[old][-1], item=new) for new, old in places.items() if old in on_disk
+    )
+    return Earlier(run, places, loader.values, tuple(stored))
 
 
-def _fits(run: Run, items: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether the run had these results, and its finished items are the first of these items."""
-    done = max(run.finished_items, 1)
-    has_same_start = bool(run.items) and run.items[:done] == list(items[:done])
-    return has_same_start and [*run.outs, *run.gathers] == list(names)
+def _match(run: Run, each: Each, items: list[Fields]) -> dict[int, int]:
+    """Give the index in `run` of each of these items that it had too."""
+    old_keys: Sequence[object] = run.items  # Earlier releases stored only the labels.
+    new_keys: Sequence[object] = description.item_labels(each.names, each.rows)
+    if run.about.item_fields:
+        varying = {*each.names, *varying_fields(run.about.item_fields), *varying_fields(items)}
+        old_keys = [tuple(map(fields.get, varying)) for fields in run.about.item_fields]
+        new_keys = [tuple(map(fields.get, varying)) for fields in items]
+    places = collections.defaultdict(list)
+    for place, key in enumerate(old_keys):
+        places[key].append(place)
+    return {item: places[key].pop(0) for item, key in enumerate(new_keys) if places[key]}
+
+
+def _changes(before: Fields, now: Fields, ignored: Container[str] = ()) -> list[str]:
+    """Describe the fields that differ. A variable that only one of the runs read is left out."""
+    variables = {name.split(".")[0] for name in before} & {name.split(".")[0] for name in now}
+    changes = []
+    for name in before | now:
+        old = before.get(name, "<unset>")
+        new = now.get(name, "<unset>")
+        if old != new and name.split(".")[0] in variables and name not in ignored:
+            changes.append(f"`{name}`" if "<" in old + new else f"`{name}` from {old} to {new}")
+    return changes

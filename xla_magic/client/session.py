@@ -1,7 +1,5 @@
 """All that a kernel remembers between cells: its runs, its kept ranks and its links to hosts."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os
@@ -14,12 +12,12 @@ from xla_magic import settings, system
 from xla_magic.backends.layout import Slot
 from xla_magic.backends.request import DeviceRequest
 from xla_magic.client import description, environment, resuming
-from xla_magic.client.handle import Deliveries, Handle
+from xla_magic.client.handle import Handle
 from xla_magic.client.kept import KeptRanks, Statements
 from xla_magic.client.known_runs import KnownRuns, StoredRun
 from xla_magic.client.launches import Launch, Launches
 from xla_magic.client.own_run import OwnRun
-from xla_magic.client.prepare import Prepared, gathers, labels, prepare
+from xla_magic.client.prepare import Prepared, gathers, prepare
 from xla_magic.controller import placement
 from xla_magic.controller.event_loop import EventLoop
 from xla_magic.controller.hosts import detaching
@@ -48,7 +46,6 @@ class Session:
         self.watched: dict[str, Any] | None = None
         """The namespace whose statements are read for resets while ranks are kept."""
         self.statements = Statements(lambda: self.kept.sync_state if self.kept else None)
-        self._deliveries: Deliveries = {}
         self._packing = threading.Lock()
         self._kept: KeptRanks | None = None
         self._env_at_start = system.environment_at_start()
@@ -101,7 +98,7 @@ class Session:
                 handle = self._detach(prepared, place, options)
             else:
                 handle = OwnRun(self.loop, self.resources, program, options, prepared, place, kept)
-            handle.note_launch(program.namespace, self._deliveries)
+            handle.note_launch(program.namespace, self.runs.deliveries)
         except BaseException:
             prepared.files.close()
             raise
@@ -136,23 +133,40 @@ class Session:
             self.loop.submit(warming)
 
     def last_run(self) -> Run | None:
-        if self.runs.last:
-            return self.runs.last.run
-        return self.runs.newest_stored(description.notebook(self.watched) if self.watched else "")
+        notebook = description.notebook(self.watched or {})
+        return self.runs.last.run if self.runs.last else self.runs.newest_stored(notebook)
+
+    def is_own(self, handle: Handle) -> bool:
+        """Say whether this notebook launched the run, also if that was before a restart."""
+        notebook = description.notebook(self.watched or {})
+        return handle.is_launched_here or (bool(notebook) and handle.run.notebook == notebook)
+
+    def describe(self, handle: Handle) -> str:
+        origin = f" of {handle.run.notebook or 'another kernel'}"
+        return f"run {handle.run.id}{'' if self.is_own(handle) else origin}"
+
+    def default_runs(self) -> list[Handle]:
+        """Give the runs that a bare %xla_wait or %xla_stop means.
+
+        Those of other notebooks count only if this one has neither runs nor kept ranks.
+        """
+        handles = self.runs.joinable()
+        own_runs = list(filter(self.is_own, handles))
+        return own_runs if own_runs or self.kept else handles
 
     def stop(self, *, spares_detached: bool = False) -> list[str]:
         """Stop the running runs and free the kept ranks. Describe each thing that was ended."""
         if spares_detached:
             handles = [handle for handle in self.runs.unjoined if not handle.is_detached]
         else:
-            handles = self.runs.joinable()
+            handles = self.default_runs()
         running = [handle for handle in handles if handle.is_running]
         for handle in running:
             handle.request_stop()
         for handle in running:
             handle.wait_until_ended()
             handle.join()
-        ended = [f"run {handle.run.id}" for handle in running]
+        ended = list(map(self.describe, running))
         if freed := self._free_kept():
             ended.append(freed)
         return ended
@@ -211,16 +225,13 @@ class Session:
         return handle
 
     def _earlier(self, program: Program, options: Options) -> resuming.Earlier | None:
-        if not options.resume:
+        if not (options.resume and options.each):
             return None
         runs = self.runs.newest_first()
-        is_named = isinstance(options.resume, str)
-        if is_named:
-            runs = filter(None, [self.runs.open(self.runs.find(str(options.resume)))])
+        if isinstance(options.resume, str):
+            runs = filter(None, [self.runs.open(self.runs.find(options.resume))])
         names = [*options.out, *gathers(program, options)]
-        return resuming.find(
-            runs, labels(options), names, is_named=is_named, needs_files=options.detach
-        )
+        return resuming.find(runs, options.each, names, needs_files=options.detach)
 
     def _free_kept(self) -> str:
         """End the kept ranks, if there are any, and describe them."""

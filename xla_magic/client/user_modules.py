@@ -1,7 +1,5 @@
 """Finds the files of the user's own modules."""
 
-from __future__ import annotations
-
 import importlib.util
 import itertools
 import os

@@ -1,7 +1,5 @@
 """Takes the items of --each in order, one or several at a time, and sums up how they ended."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -24,7 +22,7 @@ class ItemQueue:
 
     def __post_init__(self) -> None:
         # A run without --each has the single item -1.
-        self._waiting = list(range(self.spec.first_item, len(self.spec.items))) or [-1]
+        self._waiting = sorted({*range(len(self.spec.items))} - {*self.spec.earlier_items}) or [-1]
         self._running: set[int] = set()
         self._unfinished: dict[int, Outcome] = {}
         self._latest = Outcome()

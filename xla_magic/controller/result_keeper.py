@@ -1,6 +1,4 @@
-"""Stores in a run's folder the results that would be costly to lose."""
-
-from __future__ import annotations
+"""Stores in a run's folder the results that are costly to lose, or that must wait to be taken."""
 
 import math
 
@@ -28,10 +26,11 @@ class ResultKeeper:
     async def store(self, outcome: Outcome, item: int, attempt: int, seconds: float) -> None:
         active = outcome.active
         by_rank = {status.rank: status.results for status in active if status.results}
-        is_costly = self._spec.items or self._spec.detach or seconds > LONG_SECONDS
-        if not (self._is_on and is_costly and by_rank):
-            return
         is_whole = not with_problems(outcome, {}).cause
+        is_delivered_at_once = is_whole and not (self._spec.background or self._spec.detach)
+        is_costly = self._spec.items or seconds > LONG_SECONDS
+        if not (self._is_on and by_rank) or (is_delivered_at_once and not is_costly):
+            return
         ranks = [status.rank for status in active]
         event = ResultsStored(item, attempt, ranks, list(by_rank), is_whole)
         self._room -= sum(map(len, by_rank.values()))

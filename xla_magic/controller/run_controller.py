@@ -1,7 +1,5 @@
 """Takes a RunSpec through its attempts, item by item and retry by retry, on the event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time
@@ -54,13 +52,12 @@ def begin_record(spec: RunSpec, place: Placement) -> Recorder:
         list(spec.items),
         list(spec.outs),
         list(spec.gathers),
-        spec.first_item,
-        spec.about,
+        about=spec.about,
+        earlier_items=list(spec.earlier_items),
     )
     recorder = Recorder(spec.placement.environment, began)
     recorder.ignored = spec.ignored
-    notes = [Notice(text, "note") for text in spec.notes]
-    for event in (*spec.earlier_results, *notes, *spec.warnings):
+    for event in (*spec.earlier_results, *spec.warnings):
         recorder.emit(event)
     if spec.cell:
         recorder.write(folders.MODULE, spec.cell.text)
@@ -282,6 +279,8 @@ class RunController:
         if outcome.cause is Cause.TIME_LIMIT:
             text = report.at_time_limit(outcome, self.spec, run)
             self._emit(Notice(text, "note"))
+            for warning in report.unset_results(outcome, self.spec, self.receiver.names):
+                self._emit(Notice(warning))
             if about_kept == KEPT_STATE_GONE:
                 self._emit(Notice(about_kept, "note"))
             return text

@@ -55,14 +55,15 @@ class RunSpec(Message):
     retries: int = 0
     time_limit: float | None = None
     detach: bool = False
-    first_item: int = 0
+    background: bool = False
+    earlier_items: tuple[int, ...] = ()
+    """With --resume, the items that an earlier run has finished."""
     earlier_results: tuple[ResultsStored, ...] = ()
-    """With --resume, the results of the items before the first. The client copies their files."""
+    """The results of those items. The client copies their files."""
     put: tuple[str, ...] = ()
     fetch: tuple[str, ...] = ()
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     """Environment variables for the ranks that only the kernel could look up."""
-    notes: tuple[str, ...] = ()
     warnings: tuple[Notice, ...] = ()
     about: About = field(default_factory=About)
     trace: bool = False

@@ -1,7 +1,5 @@
 """What the line magics about runs do, also in a terminal. An empty `name` picks the default."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from typing import Any
@@ -27,11 +25,7 @@ def status(name: str) -> Run | None:
         viewers.publish(dashboard.saved(run, with_report=True))
     else:
         print(_NO_RUN)
-    for handle in session.current().runs.joinable():
-        kind = "Detached" if handle.is_detached else "Background"
-        print(
-            f"{kind} run {handle.run.id}: {handle.run.state}. %xla_wait {handle.run.id} joins it."
-        )
+    _list_joinable()
     if kept := session.current().kept:
         print(kept.loss() or f"{kept.describe()}. {kept.stop_command} frees them.")
     return run
@@ -48,6 +42,8 @@ def wait(name: str, namespace: dict[str, Any]) -> Any:
         return None
     errors = []
     for handle in handles:
+        if not session.current().is_own(handle):
+            print(f"Joining {session.current().describe(handle)}.")
         if not name and handle.run.cause == Cause.STOP:
             handle.join()
             print(f"Run {handle.run.id} was stopped, and is passed over.")
@@ -66,7 +62,8 @@ def wait(name: str, namespace: dict[str, Any]) -> Any:
 def stop(name: str) -> None:
     if not name:
         ended = api.stop()
-        print(f"Stopped {phrases.listed(ended)}." if ended else "Nothing is running or kept.")
+        print(f"Stopped {phrases.listed(ended)}." if ended else "Nothing is running or kept here.")
+        _list_joinable()
     elif freed := session.current().stop_kept(session.current().runs.find(name).name):
         print(f"Stopped {freed}.")
     else:
@@ -86,15 +83,15 @@ def recover(name: str, namespace: dict[str, Any]) -> None:
     handle = known_runs.handle_of(run)
     if not handle.has_results:
         raise UsageError(
-            f"Run {run.id} has no results to recover. They are stored for --each, for --detach and "
-            "for runs of over a minute, as far as --out or --gather names them."
+            f"Run {run.id} has no results to recover. What --out or --gather names is stored, "
+            "unless a cell in the foreground succeeds within a minute."
         )
     names = [f"`{variable}`" for variable in handle.recover(namespace)]
     what = phrases.listed(names or ["no variable. Its Run.results has what the function returned"])
     state = run.state
     if run.items:
-        state += f", with {run.finished_items} of {phrases.count(len(run.items), 'item')}"
-    print(f"From run {run.id} ({state}): {what}.")
+        state += f", with {len(run.finished_items)} of {phrases.count(len(run.items), 'item')}"
+    print(f"From {session.current().describe(handle)} ({state}): {what}.")
 
 
 def runs() -> None:
@@ -130,6 +127,13 @@ def export(path: str, name: str, namespace: dict[str, Any], *, with_secrets: boo
         print(line, file=sys.stderr if line.startswith("Warning:") else sys.stdout)
 
 
+def _list_joinable() -> None:
+    for handle in session.current().runs.joinable():
+        kind = "Detached" if handle.is_detached else "Background"
+        run = handle.run
+        print(f"{kind} run {run.id}: {run.state}. %xla_wait {run.id} joins it.")
+
+
 def _required(name: str) -> Run:
     if run := _find(name):
         return run
@@ -142,9 +146,9 @@ def _find(name: str) -> Run | None:
 
 
 def _joinable(name: str) -> list[Handle]:
-    handles = session.current().runs.joinable()
     if not name:
-        return handles
+        return session.current().default_runs()
+    handles = session.current().runs.joinable()
     directory = session.current().runs.find(name)
     if matching := [handle for handle in handles if handle.run.directory == directory]:
         return matching

@@ -59,6 +59,10 @@ class About(Message, tag="About"):
     keeps_ranks: bool = False
     flags: dict[str, str] = field(default_factory=dict)
     """Options of spawn(), as literals. Of --env there are only the names."""
+    item_fields: list[dict[str, str]] = field(default_factory=list)
+    """With --each, the value of each item, as numbers and digests by field."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """The same for the variables that were read. With --resume, these are the first run's."""
 
 
 class RunBegan(Message, tag="RunBegan"):
@@ -70,8 +74,10 @@ class RunBegan(Message, tag="RunBegan"):
     outs: list[str] = field(default_factory=list)
     gathers: list[str] = field(default_factory=list)
     first_item: int = 0
-    """With --resume, the items before this one were finished by an earlier run."""
+    """Earlier releases wrote this in place of `earlier_items`, for all items before this one."""
     about: About = field(default_factory=About)
+    earlier_items: list[int] = field(default_factory=list)
+    """With --resume, the items that an earlier run has finished."""
 
 
 class AttemptBegan(Message, tag="AttemptBegan"):

@@ -11,7 +11,8 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from xla_magic import system
@@ -57,8 +58,10 @@ def remote_of(directory: Path) -> Remote | None:
 
 
 def request_stop(directory: Path) -> None:
-    with open(directory / STOP, "ab") as file:
-        file.write(b".")
+    """Lengthen the file of requests. It exists, and gets only a hole, so a full disk allows it."""
+    # A run whose folder is gone stops by itself.
+    with suppress(FileNotFoundError), open(directory / STOP, "ab") as file:
+        file.truncate(file.tell() + 1)
 
 
 def has_ended(directory: Path) -> bool:
@@ -215,14 +218,13 @@ def read_results(directory: Path, event: ResultsStored) -> dict[int, bytearray]:
     return by_rank
 
 
-def carry_over(earlier: Path, directory: Path, events: Iterable[ResultsStored]) -> None:
-    """Copy an earlier run's results to the run that resumes it, so that they survive pruning."""
-    for event in events:
-        for rank in event.senders:
-            target = _result_path(directory, event, rank)
-            with _open_private(_result_path(earlier, event, rank)) as source:
-                target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                shutil.copy(source.name, target)
+def carry_over(earlier: Path, item: int, directory: Path, event: ResultsStored) -> None:
+    """Copy an earlier run's `item` to the run that resumes it, so that it survives pruning."""
+    for rank in event.senders:
+        target = _result_path(directory, event, rank)
+        with _open_private(_result_path(earlier, replace(event, item=item), rank)) as source:
+            target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            shutil.copy(source.name, target)
 
 
 def _result_path(directory: Path, event: ResultsStored, rank: int) -> Path:

@@ -1,7 +1,5 @@
 """Opens stored runs, also other kernels' and damaged ones, and prunes the oldest."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json
@@ -9,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +28,8 @@ _MOST_RANKS = 1 << 16
 _DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 """What reading a damaged line of JSON, or applying its event, can raise."""
 _CUT_SHORT = "The run was cut short: its kernel was restarted or killed."
-_KILLED = "The run was cut short: its controller was killed, or its machine stopped."
+_KILLED = "The run was cut short: its controller was killed, or its folder is full or deleted."
+_PROMISE = re.compile(r"^%xla_recover \S+ will bring .*\n", re.MULTILINE)
 _DAMAGED = (
     f"The run's {folders.EVENTS} is damaged, so how it ended is not known. Its logs are there."
 )
@@ -56,6 +56,7 @@ class Reader:
         self._is_damaged = False
         self._end: RunEnded | None = None
         self._is_copy = folders.remote_of(directory) is not None
+        self._is_detached = (directory / folders.DETACHED).exists()
         is_live = self._is_live()
         version = format_of(directory)
         if version > FORMAT_VERSION:
@@ -95,9 +96,8 @@ class Reader:
                 if run.attempts[attempt].ended is None:
                     run.apply(self._moment, rank, decode(pulse), attempt)
         # A detached run's end waits for the lock to go, since its last logs are written until then.
-        is_detached = (run.directory / folders.DETACHED).exists()
-        if not is_live or (self._end and not is_detached):
-            cut_short = _KILLED if is_detached else _CUT_SHORT
+        if not is_live or (self._end and not self._is_detached):
+            cut_short = _KILLED if self._is_detached else _CUT_SHORT
             unknown = RunEnded(RunState.STOPPED, _DAMAGED if self._is_damaged else cut_short)
             run.apply(self._moment, None, self._end or unknown)
 
@@ -149,6 +149,8 @@ class Reader:
             raise ValueError("not a world size")
         if isinstance(event, RunEnded):
             self._end = event
+            if not self.run.stored:  # Its results were only in the memory of its kernel.
+                self._end = replace(event, report=_PROMISE.sub("", event.report))
         else:
             self.run.apply(moment, entry["rank"], event, entry.get("attempt", -1))
         self._moment = moment

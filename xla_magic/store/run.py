@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -130,8 +129,8 @@ class Run:
         self.state: str = RunState.STARTING.value
         """States are plain text here, since users print, compare and save them."""
         self._begin(time.time(), events.RunBegan(events.FORMAT_VERSION, "", 0))
-        self.stored: dict[int, events.ResultsStored] = {}
-        """The results that are in its folder, by item."""
+        self.stored: dict[int, list[events.ResultsStored]] = {}
+        """The results in its folder, by item: those of its success, or else of all its attempts."""
         self.returned: dict[int, dict[str, float]] = {}
         self.is_stopping = False
         self.cause = ""
@@ -175,10 +174,15 @@ class Run:
         return self.owner.results
 
     @property
-    def finished_items(self) -> int:
-        """How many items of --each have succeeded in a row, including those before --resume."""
+    def finished_items(self) -> set[int]:
+        """The items of --each that have succeeded, including those before --resume."""
         done = {attempt.item for attempt in self.attempts if attempt.state == RunState.SUCCEEDED}
-        return next(item for item in itertools.count(self.first_item) if item not in done)
+        return done | self.earlier_items
+
+    @property
+    def stored_items(self) -> set[int]:
+        """The items whose whole results are in the folder."""
+        return {item for item, stored in self.stored.items() if stored[-1].is_whole}
 
     @property
     def elapsed(self) -> float:
@@ -236,7 +240,8 @@ class Run:
                 self.attempts[attempt].end(moment, state)
                 self.status = ""
             case events.ResultsStored(item):
-                self.stored[item] = event
+                earlier = [] if event.is_whole else self.stored.get(item, [])
+                self.stored[item] = [*earlier, event]
             case events.StopBegan():
                 self.is_stopping = True
             case events.Returned(item, numbers):
@@ -253,7 +258,9 @@ class Run:
         self.hardware = event.hardware
         self.world_size = event.world_size
         self.items = event.items
-        self.first_item = event.first_item
+        self.earlier_items = {*range(len(self.items))[: event.first_item], *event.earlier_items}
+        self.first_item = min({*range(len(self.items) + 1)} - self.earlier_items, default=0)
+        self.about = event.about
         self.outs = event.outs
         self.gathers = event.gathers
         self.name = event.about.name

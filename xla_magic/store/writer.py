@@ -1,7 +1,5 @@
 """Writes a run's files on a thread of its own, so that a stalled disk holds up nothing else."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import os
 import threading
@@ -45,6 +43,7 @@ class FolderWriter:
         self._pending: dict[str, list[bytes]] = {}
         self._flushes: list[concurrent.futures.Future[None]] = []
         self._is_closing = self._is_closed = False
+        self._unwritten = bytearray()
         self.backlog = 0
         self._pulses_due: float | None = None
         threading.Thread(target=self._serve, name="xla_magic writer", daemon=True).start()
@@ -55,7 +54,7 @@ class FolderWriter:
             if not self._pending:
                 self._changed.notify()
             parts = self._pending.setdefault(name, [])
-            is_dropped = may_drop and self.backlog > MOST_BACKLOG
+            is_dropped = may_drop and self.backlog + len(self._unwritten) > MOST_BACKLOG
             if not is_dropped:
                 parts.append(data)
                 self.backlog += len(data)
@@ -127,7 +126,9 @@ class FolderWriter:
             if name != folders.EVENTS:
                 self._append_to_file(self._directory / name, data)
             elif self._events is not None:
-                _write_all(self._events, data)
+                self._unwritten += data  # What a full disk refuses is tried again with the next.
+                while self._unwritten:
+                    del self._unwritten[: os.write(self._events, self._unwritten)]
         except OSError as error:
             self._on_problem(str(error.strerror))
         with self._changed:

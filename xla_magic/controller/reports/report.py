@@ -1,7 +1,5 @@
 """Says in one screen which rank failed, at which line, what to do, and what is left of the run."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re
@@ -275,17 +273,25 @@ def at_time_limit(outcome: Outcome, spec: RunSpec, run: Run) -> str:
     return f"Stopped for the time limit of {phrases.duration(spec.time_limit or 0)}. {ways or hint}"
 
 
+def unset_results(outcome: Outcome, spec: RunSpec, names: Sequence[str]) -> list[str]:
+    """Warn of each result that the time limit has left out. `names` have come back."""
+    warnings = [
+        f"The time limit came before the cell gave `{name}`. The notebook's `{name}` is unchanged."
+        for name in (*spec.outs, *spec.gathers)
+        if name not in (*names, RETURN_VALUE)
+    ]
+    return warnings + _gaps(outcome, spec, names)
+
+
 def after_failure(outcome: Outcome, spec: RunSpec, run: Run, names: Sequence[str]) -> list[str]:
     """Say what is left of the run. `names` are those of the results that have come back."""
     lines = _ways_to_go_on(outcome, spec, run)
     returned = (RETURN_VALUE, f"{RETURN_VALUE}_unfinished")
     if variables := [f"`{name}`" for name in names if name not in returned]:
         line = f"%xla_recover {run.id} will bring {phrases.listed(variables)} into the notebook."
-        for name in spec.gathers:
-            lacking = [status.rank for status in outcome.active if name not in status.result_names]
-            if lacking and name in names and not spec.items:
-                line += f" `{name}` has None for {phrases.ranks(lacking)}."
-        lines.append(line)
+        if not run.stored or run.finished_items - run.stored_items:
+            line += " That holds only until the kernel restarts, or three more runs have failed."
+        lines.append(" ".join([line, *_gaps(outcome, spec, names)]))
     if RETURN_VALUE in names:
         lines.append(f"xla_magic.last_run().results still has `{RETURN_VALUE}`.")
     rank = "" if outcome.rank is None else f" --rank {outcome.rank}"
@@ -293,8 +299,18 @@ def after_failure(outcome: Outcome, spec: RunSpec, run: Run, names: Sequence[str
     return [*lines, f"Logs: %xla_logs {run.id}{rank}, or {where}"]
 
 
+def _gaps(outcome: Outcome, spec: RunSpec, names: Sequence[str]) -> list[str]:
+    gaps = []
+    for name in spec.gathers:
+        lacking = [status.rank for status in outcome.active if name not in status.result_names]
+        if lacking and name in names and not spec.items:
+            gaps.append(f"`{name}` has None for {phrases.ranks(lacking)}.")
+    return gaps
+
+
 def _ways_to_go_on(outcome: Outcome, spec: RunSpec, run: Run) -> list[str]:
     ways = [status.how_to_go_on for status in outcome.statuses if status.how_to_go_on][:1]
-    if 0 < run.finished_items < len(spec.items):
-        ways.append(f"To go on from {spec.items[run.finished_items]}, add --resume {run.id}.")
+    unfinished = {*range(len(spec.items))} - run.finished_items
+    if unfinished and run.finished_items:
+        ways.append(f"To go on from {spec.items[min(unfinished)]}, add --resume {run.id}.")
     return ways

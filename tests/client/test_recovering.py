@@ -1,0 +1,80 @@
+"""%xla_recover keeps its promise, and loses no newer value."""
+
+import pytest
+
+from tests.in_process import Notebook
+from xla_magic import SpawnError, UsageError
+from xla_magic.ipython import run_commands
+from xla_magic.options import parsing
+
+TRAIN = "%%xla_spawn --out model {}\nmodel['weight'] = {}\n"
+
+
+def fail(notebook, code):
+    with pytest.raises(SpawnError) as caught:
+        notebook.run(code)
+    return caught.value.run
+
+
+def recover(notebook, name=""):
+    with notebook.entered():
+        run_commands.recover(name, notebook.namespace)
+
+
+@pytest.mark.parametrize(
+    "later", [TRAIN.format("", 2), "model['weight'] = 2", "model = {'weight': 2}"]
+)
+def test_a_newer_value_moves_aside_once(notebook, later, capsys):
+    notebook.run("model, model_replaced = {}, 'mine'")
+    fail(notebook, TRAIN.format("", 1) + "1 / 0")
+    notebook.run(later)
+    notebook.run("%%xla_spawn\npass")
+    recover(notebook)
+    recover(notebook)
+    assert capsys.readouterr().err.count("That value is now in `model_replaced_`") == 1
+    assert notebook.value("model, model_replaced_") == ({"weight": 1}, {"weight": 2})
+    assert notebook.value("model_replaced, 'model_replaced__' in globals()") == ("mine", False)
+
+
+def test_the_value_from_before_the_run_is_replaced_in_silence(notebook, capsys):
+    notebook.run("model = alias = {}")
+    fail(notebook, TRAIN.format("", 1) + "1 / 0")
+    recover(notebook)
+    assert notebook.value("alias") == {"weight": 1} and not capsys.readouterr().err
+
+
+def test_recovering_twice_keeps_each_item_in_its_place(notebook):
+    fail(notebook, "%%xla_spawn --each k=[1, 0, 2] --keep-going --out y\ny = 2 // k")
+    recover(notebook)
+    recover(notebook)
+    assert notebook.value("y") == [2, None, 1]
+
+
+def test_a_short_run_keeps_its_promise_after_a_restart(notebook, folder):
+    run = fail(
+        notebook,
+        "%%xla_spawn --retries 1 --out a,b\nimport xla_magic\n"
+        "if xla_magic.attempt() == 1:\n    a = 1\nelse:\n    b = 2\n1 / 0",
+    )
+    assert "will bring `a` and `b` into the notebook.\n" in run.report
+    restarted = Notebook(folder)
+    recover(restarted, run.id)
+    assert restarted.value("a, b") == (1, 2)
+
+
+def test_a_promise_that_rests_on_memory_says_so_and_goes_with_the_kernel(notebook, folder):
+    run = fail(notebook, "%%xla_spawn --out a --env XLA_MAGIC_STORE_RESULTS=0\na = 1\n1 / 0")
+    assert "only until the kernel restarts" in run.report
+    report = Notebook(folder).session.last_run().report
+    assert "ZeroDivisionError" in report and "will bring" not in report
+
+
+@pytest.mark.parametrize("text", ["1h30", "1m30", "1h30m15", "'1h 30'", "2min5", "1.5h1e1"])
+def test_a_number_without_its_unit_after_another_is_refused(text):
+    with pytest.raises(UsageError, match="--time-limit"):
+        parsing.from_line(f"--time-limit {text}", {})
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("1h30m", 5400), ("1h30s", 3630)])
+def test_clear_durations_are_read(text, seconds):
+    assert parsing.from_line(f"--time-limit {text}", {}).time_limit == seconds
