@@ -259,7 +259,6 @@ class Run:
         self.world_size = event.world_size
         self.items = event.items
         self.earlier_items = {*range(len(self.items))[: event.first_item], *event.earlier_items}
-        self.first_item = min({*range(len(self.items) + 1)} - self.earlier_items, default=0)
         self.about = event.about
         self.outs = event.outs
         self.gathers = event.gathers

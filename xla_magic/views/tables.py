@@ -73,7 +73,7 @@ def _item_row(run: Run, item: int, attempt: Attempt | None) -> tuple[str, str, s
         seconds = (attempt.ended or run.started + run.elapsed) - attempt.started
         leader = min(attempt.active, key=lambda rank: not rank.error, default=None)
         return readings.attempt_name(run, attempt), attempt.state, phrases.duration(seconds), leader
-    if item < run.first_item:
+    if item in run.earlier_items:
         return run.items[item], "done earlier", "", None
     is_over = run.ended is not None or run.is_stopping
     return run.items[item], "not run" if is_over else "queued", "", None
