@@ -140,12 +140,13 @@ def test_storing_can_be_turned_off(kernel):
 
 def test_the_time_limit_is_no_error(kernel):
     kernel.run(f"{SPAWN}\npass")
-    kernel.run("score = 'old'")
+    kernel.run("score, best, read, losses = 'old', 0, [0.5], []")
     cell = kernel.run(
-        f"{SPAWN} --time-limit 3s --out best,never,score --gather half\n"
-        f"best = 1\nif rank:\n    half = 1\n{WAIT}never = score = half = 2"
+        f"{SPAWN} --time-limit 3s --out best,never,score,read,losses --gather half\n"
+        f"best = 1\nlosses += read\nif rank:\n    half = 1\n{WAIT}never = score = half = 2"
     )
     assert "notebook's `score` is unchanged" in cell.text and "`best`" not in cell.text
+    assert "`read` had its old value" in cell.text and "`losses`" not in cell.text
     assert "`half` has None for rank 0" in cell.text and kernel.value("score") == "old"
     assert "time limit" in cell.text and "xla_magic.Checkpoint" in cell.text
     assert kernel.value("best, 'never' in globals(), xla_magic.last_run().state") == (

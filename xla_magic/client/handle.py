@@ -12,7 +12,7 @@ from xla_magic.options.flags import DisplayName
 from xla_magic.protocol.events import Cause, RunState
 from xla_magic.protocol.ranks import RETURN_VALUE
 from xla_magic.state.edits import walk
-from xla_magic.state.edits.graph import Graph
+from xla_magic.state.edits.graph import Graph, are_alike
 from xla_magic.store.run import Run
 from xla_magic.views.live import LiveViewer
 from xla_magic.views.viewers import Viewer
@@ -186,6 +186,8 @@ class Handle(abc.ABC):
         originals = self.originals
         self.originals = Graph()
         self._is_delivered = True
+        if self.run.cause == Cause.TIME_LIMIT and not (is_late or self.run.items):
+            self._warn_of_old_values(loader)
         withheld = []
         if is_late or self.is_in_background:
             changed = {id(node.value) for node, _ in originals.changes()}
@@ -224,6 +226,14 @@ class Handle(abc.ABC):
             print(f"Warning: `{name}` {text}.", file=sys.stderr)
         self.has_withheld = bool(withheld)
         return withheld
+
+    def _warn_of_old_values(self, loader: ResultLoader) -> None:
+        """Name each result that is only the notebook's own value, which the ranks were sent."""
+        for name, result in loader.values.items():
+            copies = result if name in self.run.gathers else [result]
+            old = loader.namespace.get(name)
+            if old is not None and any(are_alike(old, copy) for copy in copies):
+                print(f"Warning: At the time limit, `{name}` had its old value.", file=sys.stderr)
 
     def _is_newer(self, name: str, value: object, changed: set[int]) -> bool:
         old_value, old_delivery = self._at_launch.get(name, (None, None))

@@ -1,7 +1,5 @@
 """How an attempt ended, the request to stop it, and the waits that such a request cuts short."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Awaitable

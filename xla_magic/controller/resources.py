@@ -1,7 +1,5 @@
 """What the runs of one process share. Apart from `disown`, it is used on the event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 from collections.abc import Mapping

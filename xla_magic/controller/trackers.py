@@ -1,7 +1,5 @@
 """Starts and ends the process that forwards a run's curves to TensorBoard or W&B."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import subprocess

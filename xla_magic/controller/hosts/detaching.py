@@ -1,7 +1,5 @@
 """Detached runs: handing one to a process of its own, and copying its folder from another host."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
