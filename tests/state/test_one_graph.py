@@ -336,3 +336,10 @@ def test_the_script_of_any_sequence_does_so_too(folder, monkeypatch, cells, is_i
     notebook, expected = run_generated(folder, cells, is_imported_afresh)
     script = Exported(notebook, with_secrets=False)
     assert (script.run()["seen"], script.warnings) == (expected, [])
+
+
+def test_a_librarys_closure_that_came_back_holds_the_notebooks_model(notebook):
+    notebook.run(SETUP)
+    notebook.run("%%xla_spawn --out model\nmodel.quietly = torch.no_grad()(model.forward)")
+    cells = "[cell.cell_contents for cell in model.quietly.__closure__]"
+    assert notebook.value(f"model.forward in {cells}")

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from xla_magic import origins
@@ -200,7 +200,8 @@ class _Substitution:
         if key in self._successors:
             return self._successors[key]
         kind = kinds.of(value)
-        if key in self._avoided or kind is Kind.VALUE:
+        is_closure = type(value) is FunctionType and value.__closure__  # Even a library's.
+        if key in self._avoided or (kind is Kind.VALUE and not is_closure):
             return value
         if kind is not Kind.HOLDER:
             self.owners.add([value])
