@@ -48,4 +48,5 @@ def test_sft_trainer_with_its_defaults_trains_as_on_one_cpu(frameworks):
         kernel.run("""saved = type(base).from_pretrained('out/checkpoint-3')
 torch.testing.assert_close(logits(saved), logits(model))
 torch.testing.assert_close(logits(model), logits(plain), atol=0.05, rtol=0)
+assert 'forward' not in vars(model)
 assert (logits(model) - logits(base)).abs().max() > 0.2""")

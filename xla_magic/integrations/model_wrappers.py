@@ -1,10 +1,11 @@
-"""Takes off a result what only its rank can use: FSDPv2, recomputation, Accelerate's autocast."""
+"""Takes off a result what only its rank can use: FSDPv2, recomputation, a trainer's forward."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import copyreg
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +27,9 @@ def reduce(value: Any, reduce_plainly: Callable[[Any], Reduced | None]) -> Reduc
     hooks = {key: hook for key, hook in all_hooks.items() if not _is_torch_xlas(hook)}
     # Recomputation may be put on a model that Accelerate has wrapped, or the other way round.
     forwards = [state[name] for name in (_RECOMPUTED[0], _MIXED_PRECISION) if name in state]
+    if _is_trls(state.get("forward")):
+        forwards.append(state["forward"])
+    forwards = [_without_trls(forward) for forward in forwards]
     if len(hooks) == len(all_hooks) and not forwards:
         return None
     state["_backward_hooks"] = collections.OrderedDict(hooks)
@@ -61,6 +65,20 @@ def removed(model: Any) -> Iterator[None]:
 
 def _is_wrapper(module: object) -> bool:
     return type(module).__name__ == "SpmdFullyShardedDataParallel"
+
+
+def _is_trls(forward: Any) -> bool:
+    """trl's trainers give the model a forward that computes the loss without the logits."""
+    code = getattr(forward, "__code__", None)
+    if code is None or code.co_name != "_fused_forward":
+        return False
+    return "original_forward" in code.co_freevars
+
+
+def _without_trls(forward: Any) -> Any:
+    while _is_trls(forward):
+        forward = inspect.getclosurevars(forward).nonlocals["original_forward"]
+    return forward
 
 
 def _is_torch_xlas(hook: object) -> bool:

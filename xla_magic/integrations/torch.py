@@ -6,13 +6,14 @@ ones, which unties weights and leaves optimizers and lists with the old.
 
 from __future__ import annotations
 
+import collections
 import functools
 import threading
 import weakref
 from typing import Any
 
 from xla_magic.diagnostics import suppress
-from xla_magic.integrations.integration import Integration, Setting, set_attributes
+from xla_magic.integrations.integration import Integration, Reduced, Setting, is_a, set_attributes
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import CurrentRank
@@ -169,6 +170,13 @@ def _become(old: Any, new: Any) -> Any:
     return new
 
 
+def _reduce_hook_handle(value: Any) -> Reduced | None:
+    """torch cannot unpickle the handle of a hook whose module is gone, and a model may hold one."""
+    if is_a(type(value), "torch.utils.hooks", "RemovableHandle") and value.hooks_dict_ref() is None:
+        return type(value), (collections.OrderedDict(),), (None, value.id)
+    return None
+
+
 _CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
 INTEGRATION = Integration(
     preloads=(
@@ -208,6 +216,7 @@ INTEGRATION = Integration(
         ),
     },
     has_all_settings=("torch",),
+    reduce=_reduce_hook_handle,
     adapt_to_xla=adapt_to_xla,
     adapt_to_torch_tpu=_keep_parameters,
 )
