@@ -241,6 +241,6 @@ def test_the_debug_log_says_what_was_passed_over_and_quotes_no_value(kernel):
     )
     (log,) = kernel.folder.glob(".xla_magic/runs/*/debug.log")
     assert re.search(
-        r"rank 0: frontend/rich_output.py:\d+ bundle went on after KeyError", log.read_text()
+        r"rank 0: frontend/rich_output.py:\d+ _ask went on after KeyError", log.read_text()
     )
     assert "hunter2" not in log.read_text()
