@@ -51,7 +51,15 @@ def run_and_export(kernel, name):
 
 
 def test_every_example_is_run_here():
-    others = ["colab", "embeddings", "quickstart", "slow_to_fast", "torch_tpu"]
+    others = [
+        "colab",
+        "embeddings",
+        "kaggle_two_gpus",
+        "quickstart",
+        "sft_lora",
+        "slow_to_fast",
+        "torch_tpu",
+    ]
     names = [path.stem for path in (ROOT / "examples").glob("*.ipynb")]
     assert sorted(names) == sorted(PLAIN + WITH_FRAMEWORKS + others)
 
