@@ -1,6 +1,7 @@
 import pytest
 
 from xla_magic.client import environment, user_modules
+from xla_magic.integrations import hub
 from xla_magic.protocol.hosts import Environment
 
 COLAB = """
@@ -57,4 +58,4 @@ def test_colab_is_asked_for_the_token_only_if_the_hub_may_be_used(
 ):
     (tmp_path / "mine.py").write_text("def load():\n    import transformers")
     monkeypatch.syspath_prepend(tmp_path)
-    assert any(map(environment._uses_hub, user_modules.imports([module]))) == asks
+    assert any(map(hub._uses_hub, user_modules.imports([module]))) == asks

@@ -1,16 +1,13 @@
 """Reads the notebook's environment variables, directory and import path, and Colab's secrets."""
 
-import importlib
-import importlib.metadata
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Mapping
 
 from xla_magic.client import user_modules
-from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
+from xla_magic.integrations import hub
 from xla_magic.protocol.hosts import Environment
 
 _PER_HOST = re.compile(
@@ -21,7 +18,6 @@ _PER_HOST = re.compile(
 _FIGURES = {"MPLBACKEND": "module://xla_magic.worker.frontend.matplotlib_backend"}
 _FORCED_BY_KERNEL = ("FORCE_COLOR", "CLICOLOR_FORCE")
 """With these, libraries take a pipe for a terminal, and animate their bars into the log."""
-_HUB = re.compile(r"huggingface[-_]hub\b", re.IGNORECASE)
 
 
 def capture() -> Environment:
@@ -48,24 +44,7 @@ def for_other_hosts(notebook: Environment, at_start: Mapping[str, str]) -> dict[
 
 
 def colab_secrets(modules: Iterable[str]) -> dict[str, str]:
-    """Look up the Hub's token, but only if the Hub is in use: Colab may ask the user for access."""
+    """Look up the secrets that these modules need. Only the kernel can ask Colab for them."""
     if "google.colab" not in sys.modules:
         return {}
-    if not ("huggingface_hub" in sys.modules or any(map(_uses_hub, user_modules.imports(modules)))):
-        return {}
-    with suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of a missing secret, which public models do not need.
-        token = importlib.import_module("huggingface_hub").get_token()
-        if token and token != os.environ.get("HF_TOKEN"):
-            return {"HF_TOKEN": token}
-    return {}
-
-
-def _uses_hub(package: str) -> bool:
-    if package in sys.stdlib_module_names:
-        return False
-    try:
-        needs = importlib.metadata.requires(package) or ()
-    except (importlib.metadata.PackageNotFoundError, ValueError):
-        needs = ()
-    return any(_HUB.match(name) and "extra" not in name for name in (package, *needs))
+    return hub.token_variables(user_modules.imports(modules))

@@ -1,6 +1,7 @@
 """Freezes a run: this is the one look at the notebook, on the cell's own thread."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -52,11 +53,13 @@ def prepare(
     is_first: bool = True,
     earlier: Earlier | None = None,
 ) -> Prepared:
-    """Refuses, with UsageError, a run that cannot work. `is_first` says that the ranks are new."""
-    world_size, hosts = placement.layout.first.world_size, placement.hosts
+    """Raise UsageError for a run that cannot work. `is_first` says that the ranks are new."""
+    world_size = placement.layout.first.world_size
+    hosts = placement.hosts
     if options.ranks and max(options.ranks) >= world_size:
         raise UsageError(f"--ranks {max(options.ranks)}: the ranks are 0 to {world_size - 1}.")
-    if options.trace and not (backend := placement.layout.backend).supports_trace:
+    backend = placement.layout.backend
+    if options.trace and not backend.supports_trace:
         raise UsageError(
             f"--trace does not work with {backend.label}. Use torch.profiler in the cell."
         )
@@ -72,9 +75,10 @@ def prepare(
     )
     launch_checks.check_results(program, options, packed, sync_state)
     at_once = min(len(placement.slots), len(labels(options))) if options.parallel else 1
-    ranks_a_host = -(-world_size * at_once // len(hosts))
+    ranks_a_host = math.ceil(world_size * at_once / len(hosts))
     check_fit(packed, ranks_a_host, min(host.facts.memory for host in hosts))
-    warnings = [Notice(text) for text in (*placement.layout.warnings * is_first, *packed.warnings)]
+    warnings = list(map(Notice, placement.layout.warnings)) if is_first else []
+    warnings += map(Notice, packed.warnings)
     warnings += launch_checks.warnings(program, options, packed, sync_state, world_size)
     with contextlib.ExitStack() as files:
         share = settings.KEEP_INPUTS.get(request.environment.env)
@@ -90,13 +94,16 @@ def prepare(
             pinned = _store(files, lambda file: write_sources(file, sources))
         if not placement.is_local and (needed := user_modules.files(packed.modules)):
             carried = _store(files, lambda file: archives.write(file, needed))
-        cell = program.cell
+        secrets = environment.colab_secrets(packed.modules)
+        hints = {name: f"`{name}` was withheld by --skip." for name in options.skip}
+        hints |= {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()}
+        source = None
+        if cell := program.cell:
+            source = Source(program.label, cell.source, cell.flags, cell.last_expression)
         spec = RunSpec(
             **shared_fields(options, RunSpec),
             placement=request,
-            cell=Source(program.label, cell.source, cell.flags, cell.last_expression)
-            if cell
-            else None,
+            cell=source,
             payload=payload,
             pinned_modules=pinned,
             carried_modules=carried,
@@ -105,17 +112,12 @@ def prepare(
             items=labels(options),
             outs=options.out,
             gathers=gathers(program, options),
-            secrets={
-                name: value
-                for name, value in environment.colab_secrets(packed.modules).items()
-                if name not in request.overrides
-            },
+            secrets={name: secrets[name] for name in secrets if name not in request.overrides},
             warnings=tuple(warnings),
             about=description.about(program, options, packed.sizes),
             trackers=options.track,
             ignored=_ignored(options, request.environment.env),
-            hints={name: f"`{name}` was withheld by --skip." for name in options.skip}
-            | {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()},
+            hints=hints,
             unsent=tuple(str(name) for name in list(program.namespace) if name not in packed.sizes),
         )
         spec = earlier.resumed(spec) if earlier else spec
@@ -127,13 +129,13 @@ def labels(options: Options) -> tuple[str, ...]:
 
 
 def gathers(program: Program, options: Options) -> tuple[str, ...]:
-    return (*options.gather, *([RETURN_VALUE] if program.call else []))
+    return (*options.gather, RETURN_VALUE) if program.call else options.gather
 
 
 def _store_payload(
     files: contextlib.ExitStack, buffers: PickleBuffers, inputs: Inputs | None
 ) -> str:
-    """With `inputs`, it only names their blocks."""
+    """Write the payload's file, and give its path. With `inputs`, it only names their blocks."""
     if inputs is None:
         return _store(files, lambda file: write_file(file, buffers.segments))
     files.callback([*inputs.blocks].clear)  # They last until then, whatever else drops them.
@@ -184,34 +186,39 @@ def pack(
     shares_modules: bool = False,
 ) -> PackedVariables:
     """`sync_state` is that of kept ranks, and `is_first` says that the ranks are new."""
-    namespace, state = program.namespace, process_state.capture()
+    namespace = program.namespace
+    state = process_state.capture()
     draft = Draft(sync_state, options.in_) if sync_state else None
-    changed = draft.newer_process_state(state) if draft else state
-    payload = Payload(changed | (process_state.seeds(state) if is_first else {}))
+    payload = Payload(draft.newer_process_state(state) if draft else state)
+    if is_first:
+        payload.process_state = {**payload.process_state, **process_state.seeds(state)}
     if program.call:
         payload.function, payload.args = program.call
         if "get_ipython" not in namespace:
             payload.script = Script(sys.argv, namespace.get("__file__"))
+    forced = options.in_
     if options.each:
-        payload.item_names, payload.items = options.each.names, options.each.rows
-    per_rank = {*options.overrides, *program.environment, *(() if is_local else ["__file__"])}
-    given = SendContext(per_rank, shares_modules, options.data_parallel)
+        payload.item_names = options.each.names
+        payload.items = options.each.rows
+        forced += tuple(options.each.owners)
+    per_rank = {*options.overrides, *program.environment}
+    if not is_local:
+        per_rank.add("__file__")
+    context = SendContext(per_rank, shares_modules, options.data_parallel)
     if draft:
-        given.in_ranks, given.modules_in_ranks = draft.record.packages, draft.record.modules
-    withheld = frozenset([*options.skip, *options.given_names])
-    outs = () if options.each else options.out
-    return packing.pack(
-        PackRequest(
-            namespace,
-            program.names,
-            payload,
-            (*options.in_, *(options.each.owners if options.each else ())),
-            withheld,
-            is_local,
-            imports,
-            given,
-            outs,
-            draft,
-            options.results,
-        )
+        context.in_ranks = draft.record.packages
+        context.modules_in_ranks = draft.record.modules
+    request = PackRequest(
+        namespace,
+        program.names,
+        payload,
+        forced,
+        withheld=frozenset([*options.skip, *options.given_names]),
+        shares_files=is_local,
+        imports=imports,
+        context=context,
+        outs=() if options.each else options.out,
+        draft=draft,
+        results=options.results,
     )
+    return packing.pack(request)

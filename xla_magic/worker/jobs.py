@@ -136,7 +136,8 @@ class JobRunner:
         definitions = rank.unpickle_context.definitions.by_token
         known = set(definitions)
         loaded = loading.Loader(rank.unpickle_context).load(read_file(job.payload))
-        arrived, payload = loaded.variables, loaded.payload
+        arrived = loaded.variables
+        payload = loaded.payload
         for text in loaded.warnings:
             rank.warn(text)
         if payload.script:
