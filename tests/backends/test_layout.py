@@ -9,6 +9,7 @@ from xla_magic.machine import facts, tpu
 from xla_magic.protocol.hosts import Environment, HostFacts, Tpu
 
 PAIR = {"torch": "2.9.0+cpu", "torch_xla": "2.9.0"}
+TORCH_TPU = {"torch": "2.13.0", "torch_tpu": "0.2.0"}
 
 
 def host(chips=None, versions=PAIR, gpus=0, **env):
@@ -164,3 +165,34 @@ def test_versions_come_from_the_first_folder_that_has_the_package(tmp_path):
 @pytest.mark.parametrize("text", ["w-0:7:a,w-1:8:b", "a,b", " a, b\n"])
 def test_both_endpoint_formats_give_the_workers(text):
     assert tpu.parse_workers(text) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("machine", "device", "devices"),
+    [
+        (host(chips("v5e", 8, "2,4,1")), "tpu", 8),
+        (host(chips("v5e", 1, "2,2,1")), "tpu", 1),
+        (host(chips("v5e", 1), versions=TORCH_TPU), "tpu", 1),
+        (host(gpus=1), "cuda", 1),
+        (host(versions={"torch": "2.9.0"}), "cpu", 1),
+    ],
+)
+def test_data_parallel_has_one_process_with_all_devices(machine, device, devices):
+    planned = layout.plan(DeviceRequest(data_parallel=True), [machine])
+    assert (planned.first.device, planned.first.world_size, planned.devices) == (device, 1, devices)
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [host(gpus=2, versions={"torch": "2.9.0"}), host(chips("v5p", 4), versions=TORCH_TPU)],
+)
+def test_data_parallel_on_several_devices_needs_torch_xla(machine):
+    with pytest.raises(UsageError, match=r"--nprocs 1.*DDP.*Accelerate"):
+        layout.plan(DeviceRequest(data_parallel=True), [machine])
+    assert layout.plan(DeviceRequest(nprocs=1, data_parallel=True), [machine]).devices == 1
+
+
+def test_data_parallel_items_get_several_chips_each():
+    request = DeviceRequest(nprocs=4, data_parallel=True, parallel=True)
+    slots = layout.plan_slots(request, [host(chips("v5e", 8, "2,4,1"))])
+    assert [(len(slot.devices), slot.layout.first.spmd) for slot in slots] == [(4, True)] * 2

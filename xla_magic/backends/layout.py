@@ -61,18 +61,30 @@ def plan(
         )
     if obstacle := backend.obstacle(first.versions, device):
         raise UsageError(f"{obstacle.why}. Fix it with:\n    {obstacle.fix}")
+    if request.data_parallel and backend.supports_spmd:
+        request = replace(request, spmd=True)
+    elif request.data_parallel and device == "cpu":
+        request = replace(request, nprocs=request.nprocs or len(hosts))
     if device == "tpu" and first.tpu:
         layout = _plan_on_tpu(request, hosts, backend, first.tpu, first_node)
     else:
         layout = _plan_evenly(request, hosts, backend, device)
     devices = layout.devices
+    if request.data_parallel and not request.spmd and devices > 1:
+        raise UsageError(
+            f"--data-parallel needs torch_xla to split batches over {devices} devices, and this "
+            f"run uses {backend.label}. Add --nprocs 1 to use one device. For all of them, drop "
+            "the flag and use DistributedDataParallel (DDP) or Accelerate in the cell."
+        )
     if first.environment.env.get("XLA_USE_SPMD") == "1" and not request.spmd and devices > 1:
         raise UsageError(
             "SPMD is on in the notebook (XLA_USE_SPMD=1), and needs one process for each host. "
             "Add --spmd, or --env XLA_USE_SPMD=0 for separate ranks."
         )
     details = [backend.label]
-    if request.spmd:
+    if request.data_parallel:
+        details.append(f"data parallel on {phrases.count(devices, 'device')}")
+    elif request.spmd:
         details.append(f"SPMD over {phrases.count(devices, 'device')}")
     if len(hosts) > 1:
         details.append(phrases.count(len(hosts), "host"))

@@ -50,6 +50,8 @@ def choose(request: DeviceRequest, host: HostFacts) -> tuple[Backend, DeviceName
         wanted = {request.device: True}
     elif host.tpu and not request.backend:
         wanted = {"tpu": True}  # A TPU is never left idle merely because a package is missing.
+    elif request.data_parallel and host.gpus == 1 and not (request.backend or request.spmd):
+        wanted = {"cuda": True}
     else:
         wanted = {"tpu": bool(host.tpu), "cuda": bool(host.gpus), "cpu": True}
     pairs = []

@@ -11,4 +11,5 @@ class DeviceRequest(Message):
     device: DeviceName | None = None
     backend: str | None = None
     spmd: bool = False
+    data_parallel: bool = False
     parallel: bool = False

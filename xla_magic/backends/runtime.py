@@ -47,6 +47,32 @@ class Scalars:
             scalar.value = float(scalar.value)
 
 
+class Splitter:
+    """Splits batches by rows over a process's devices. This one serves a single eager device."""
+
+    devices = 1
+
+    def upload(self, batch: Any, device: Any) -> Any:
+        """Send each device its rows of a tensor on the host."""
+        return batch.to(device)
+
+    def replicate(self, weight: Any, device: Any) -> Any:
+        return weight.to(device)
+
+    def split(self, batch: Any) -> None:
+        """Mark a tensor that is on the device already."""
+
+    def readable(self, tensor: Any) -> Any:
+        """Give a computed tensor in a form that is cheap to read, perhaps a copy on the host."""
+        return tensor
+
+    def take_rows(self, rows: Any, table: Any, start: int) -> None:
+        """Keep the offset of `rows = table[start:...]` out of the graph."""
+
+    def sync(self) -> None:
+        """End a step. Later random numbers are the same as without this call."""
+
+
 @dataclass(frozen=True)
 class RankDevice:
     rank: int
@@ -98,6 +124,9 @@ class Runtime(abc.ABC):
 
     def flush(self, *, is_users: bool = False) -> None:  # noqa: B027  For lazy devices.
         """Start what is pending, counting no step. With `is_users`, it acts as the cell's sync."""
+
+    def splitter(self) -> Splitter:
+        return Splitter()
 
     def optimized(self, optimizer: Any) -> None:  # noqa: B027
         """Note that the optimizer has taken a step."""

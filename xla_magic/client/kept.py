@@ -67,6 +67,7 @@ class KeptRanks:
             ("--backend", options.backend, self.layout.backend.flag_value),
             ("--hosts", None if options.hosts == "auto" else options.hosts, self.options.hosts),
             ("--spmd", options.spmd or None, plan.spmd),
+            ("--data-parallel", options.data_parallel or None, self.options.data_parallel),
             ("--no-monitor", options.no_monitor or None, not self.has_monitor),
         ):
             if asked not in (None, has):

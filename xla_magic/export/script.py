@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from xla_magic import phrases
+from xla_magic.data_parallel.places import EXPORTED
 from xla_magic.errors import UsageError
 from xla_magic.export import module_edits, secrets, source_text
 from xla_magic.export.body import Body, comment
@@ -148,6 +149,8 @@ class Script:
             body.side_file.add_returned(list(payload.returned), payload.objects)
             body.add_edits(payload.edits, list(snapshot.variables))
         body.add_variables(snapshot.variables)
+        if payload.gpu_places:
+            body.statements.append(f"{EXPORTED} = {body.expression(payload.gpu_places, EXPORTED)}")
         for kind in snapshot.classes:
             text = body.expression(kind, kind.__name__)
             if text.startswith(f"{body.saved}["):  # It has no source, and loading it defines it.

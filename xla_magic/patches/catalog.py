@@ -145,6 +145,30 @@ THREAD_TORCH_RANDOM = _torch(
     "manual_seed seed initial_seed get_rng_state set_rng_state",
     required=True,
 )
+CUDA_FUNCTIONS = _torch(
+    "answer for CUDA under --data-parallel",
+    "torch.cuda",
+    "is_available device_count current_device get_device_name get_device_capability "
+    "get_device_properties is_bf16_supported memory_allocated max_memory_allocated "
+    "memory_reserved max_memory_reserved reset_peak_memory_stats set_device empty_cache "
+    "ipc_collect synchronize manual_seed manual_seed_all",
+    required=True,
+)
+GPU_CODE = _torch(
+    "run code for a GPU under --data-parallel",
+    "torch",
+    "manual_seed load compile set_default_device autocast.__init__ Tensor._reduce_ex_internal",
+    adds="amp.GradScaler._enabled",
+    required=True,
+)
+LOOP_STEPS = _torch(
+    "split batches and end steps under --data-parallel",
+    "torch",
+    "nn.Module._call_impl utils.data.DataLoader.__iter__ "
+    "utils.data.dataloader._BaseDataLoaderIter.__next__",
+    effect="a TorchFunctionMode and a hook before every optimizer's step",
+    required=True,
+)
 
 _xla = Library("torch_xla", "2.8", "2.9").patch
 XLA_STEPS = _xla("see the end of a step", "torch_xla", "_XLAC._xla_step_marker", required=True)
@@ -302,4 +326,11 @@ THREAD_NUMPY_RANDOM = _numpy(
     "numpy.random",
     "RandomState mtrand._rand *",
     required=True,
+)
+
+ACCELERATOR_WITH_FLAG = Library("accelerate", "1.14", "1.16").patch(
+    "say that it needs no --data-parallel", "accelerate", "Accelerator.__init__"
+)
+TRAINER_WITH_FLAG = Library("lightning", "2.6", "2.6").patch(
+    "say that it needs no --data-parallel", "lightning pytorch_lightning", "Trainer.__init__"
 )

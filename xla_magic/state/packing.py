@@ -11,9 +11,12 @@ import itertools
 import re
 import sys
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from types import ModuleType
 
 from xla_magic import origins, phrases
+from xla_magic.data_parallel import places
+from xla_magic.protocol.ranks import GIVEN_NAMES
 from xla_magic.state.code import cell_module
 from xla_magic.state.code.facts import Facts
 from xla_magic.state.edits import kinds, parts, walk
@@ -33,6 +36,8 @@ _SETS_UP = {"add", "append", "clear", "configure", "extend", "insert", "remove",
 
 def pack(request: PackRequest) -> PackedVariables:
     """Raises UsageError if the cell needs something that cannot be sent."""
+    if request.context.is_data_parallel:  # A notebook for one GPU has its own `device` and `rank`.
+        request = replace(request, withheld=request.withheld - {*GIVEN_NAMES})
     plan = Plan(request)
     stream = plan.trial
     if not plan.is_as_tried:
@@ -70,6 +75,8 @@ class _Finisher:
         tail.sources = packed.sources
         tail.submodules = self._submodules()
         tail.library_objects = list(self._library_objects())
+        if self._request.context.is_data_parallel:
+            tail.gpu_places = places.find(self._request.namespace, self._sender.sources())
         edited = self._plan.module_edits
         tail.needed_modules = [record.name for record in edited if self._sender.is_needed(record)]
         tail.module_edits = {

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import IO, Any, NamedTuple
 
+from xla_magic.data_parallel.places import Places
 from xla_magic.protocol.ranks import Source
 from xla_magic.state.edits.editing import Edit
 from xla_magic.state.edits.parts import Route
@@ -48,6 +49,8 @@ class Payload:
     items: tuple[tuple[object, ...], ...] = ()
     """Each has a value for each name."""
     sources: Mapping[str, Source] = field(default_factory=dict)
+    gpu_places: Places = field(default_factory=dict)
+    """For --data-parallel, where the notebook meant the GPU."""
 
     # Modules.
     import_conditions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

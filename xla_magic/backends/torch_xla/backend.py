@@ -29,6 +29,7 @@ class TorchXlaBackend(Backend):
     flag_value = "xla"
     devices = ("tpu", "cpu")
     supports_spmd = supports_trace = shares_a_host = True
+    startup_lines = rb"[W\d].* GSPMD sharding propagation is going to be deprecated"
 
     def is_available(self, versions: Mapping[str, str]) -> bool:
         # Installing TorchTPU leaves torch_xla behind with a torch that does not fit.

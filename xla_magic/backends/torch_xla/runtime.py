@@ -17,7 +17,7 @@ import torch_xla.distributed.parallel_loader
 import torch_xla.runtime as xr
 
 from xla_magic.backends import compilation_cache, process_groups
-from xla_magic.backends.runtime import RankDevice, Runtime
+from xla_magic.backends.runtime import RankDevice, Runtime, Splitter
 from xla_magic.backends.torch_xla import (
     cpu_collectives,
     device_loader,
@@ -31,6 +31,7 @@ from xla_magic.backends.torch_xla.gloo_world import GlooWorld
 from xla_magic.backends.torch_xla.graphs import GraphLog
 from xla_magic.backends.torch_xla.laziness import Laziness, PrecisionCheck
 from xla_magic.backends.torch_xla.scalars import XlaScalars
+from xla_magic.backends.torch_xla.splitter import XlaSplitter
 from xla_magic.integrations import registry
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
@@ -117,6 +118,9 @@ class XlaRuntime(Runtime):
     def begin(self) -> None:
         self._laziness.reset()
         self._syncs = 0
+
+    def splitter(self) -> Splitter:
+        return XlaSplitter()
 
     def optimized(self, optimizer: Any) -> None:
         if self._has_monitor:

@@ -99,6 +99,9 @@ class ModuleSender:
     def modules(self) -> list[ModuleType]:
         return [record.module for record in self._records if self.is_needed(record)]
 
+    def sources(self) -> dict[str, bytes]:
+        return {record.name: record.source for record in self._records}
+
     def is_needed(self, record: ImportRecord) -> bool:
         return record.package in self._needed
 

@@ -1,0 +1,225 @@
+"""What the flag does to a cell, and how it goes with the rest of the product."""
+
+import pytest
+
+from tests.cells import RUN_SCRIPT
+from tests.data_parallel.notebooks import IMPORTS
+
+SPAWN = "%%xla_spawn --data-parallel -n 4"
+SETUP = f"""{IMPORTS}
+device = "cuda" if torch.cuda.is_available() else "cpu"
+X, Y = torch.randn(64, 6), torch.arange(64) % 3
+loader = DataLoader(TensorDataset(X, Y), 16, shuffle=True, pin_memory=True)
+model = nn.Sequential(nn.Linear(6, 10), nn.LayerNorm(10), nn.Linear(10, 3)).to(device)
+optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+
+def step(x, y):
+    loss = F.cross_entropy(model(x.to(device)), y.to(device))
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss
+
+def graphs():
+    "Give how many graphs were compiled and run since the last call."
+    import torch_xla.debug.metrics as metrics
+    torch.cuda.synchronize()
+    names = ("CompileTime", "ExecuteReplicatedTime")
+    counts = [(metrics.metric_data(name) or [0])[0] for name in names]
+    metrics.clear_all()
+    return counts
+"""
+TRAIN = "for x, y in loader:\n    step(x, y)\n"
+SAME = "torch.testing.assert_close(model.state_dict(), expected, atol=1e-4, rtol=0)"
+
+
+def ordinary(kernel, cell=TRAIN):
+    """Leave the weights that an ordinary cell gives in `expected`, and set up afresh."""
+    kernel.run(f"{SETUP}{cell}expected = model.state_dict()")
+    kernel.run(SETUP)
+
+
+def test_code_for_cuda_runs_on_the_device_and_libraries_hear_of_no_gpu(kernel):
+    (kernel.folder / "settings.py").write_text(
+        "import torch\nDEVICE = torch.device('cuda' if torch.cuda.is_available() else 'cpu')\n"
+        "def ones(at=DEVICE):\n    return torch.ones(2, device=at)\n"
+    )
+    kernel.run(f"{SETUP}import settings\nrank = 8\nscaler = torch.amp.GradScaler()")
+    cell = kernel.run(f"""{SPAWN} --out device,model
+torch.cuda.set_device(0), torch.cuda.empty_cache(), torch.cuda.synchronize()
+assert torch.cuda.is_available() and torch.cuda.device_count() == 1 and rank == 8
+assert torch._utils._get_available_device_type() is None
+moved = [X.cuda(), X.to("cuda:0", torch.float16), X.to(0), X.pin_memory().to(device=device),
+         X.new_ones(2, device="cuda"), torch.tensor([1], device=device), settings.ones(),
+         X.to(settings.DEVICE, non_blocking=True), nn.Linear(1, 1).cuda().bias]
+assert all(tensor.is_xla and tensor.is_cuda for tensor in moved), [t.is_xla for t in moved]
+assert moved[0].cpu().is_cpu and moved[0].to("cpu").is_cpu and torch.ones(1).is_cpu
+draws = []
+for seed in (torch.manual_seed, torch.manual_seed, torch.cuda.manual_seed_all):
+    seed(3)
+    draws.append(torch.rand(3, device="cuda").tolist())
+assert draws[0] == draws[1] == draws[2] != torch.rand(3, device="cuda").tolist()
+with torch.autocast(device, torch.float16):
+    scores = torch.compile(model)(X.cuda())
+assert scores.dtype is torch.bfloat16 and scaler.scale(scores) is scores
+assert scores.detach().cpu().numpy().shape == (64, 3)
+rows = moved[0][2:4]
+rows.zero_()
+assert not moved[0][3].any() and moved[0][4].any()
+fused = torch.optim.AdamW(model.parameters(), fused=True)
+scores.sum().backward()
+fused.step()
+torch.save({{"model": model, "state": fused.state_dict(), "scores": scores}}, "all.pt")
+assert b"xla" not in open("all.pt", "rb").read().partition(b"byteorder")[0]
+assert torch.load("all.pt", "cuda", weights_only=False)["scores"].is_xla
+""")
+    assert cell.text.count("Note: --data-parallel") == 1
+    for words in ("settings.DEVICE", "bfloat16", "GradScaler", "data parallel on 4 devices"):
+        assert words in cell.text
+    assert "Warning:" not in cell.text
+    assert kernel.value("device, str(settings.DEVICE), model[0].bias.is_cpu") == (
+        "cpu",
+        "cpu",
+        True,
+    )
+
+
+def test_each_turn_of_a_loop_runs_once_and_compiles_little(kernel):
+    kernel.run(SETUP)
+    kernel.run(f"""{SPAWN} --out counts
+import torch_xla
+counts = {{}}
+for x, y in loader:
+    step(x, y).item()
+counts["read after the step"] = graphs()
+for x, y in loader:
+    loss = F.cross_entropy(model(x.cuda()), y.cuda())
+    print(f"{{loss:.2f}}")
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+counts["read before the step"] = graphs()
+for start in range(0, 60, 12):
+    step(X[start : start + 12], Y[start : start + 12])
+counts["sliced on the host"] = graphs()
+X, Y = X.cuda(), Y.cuda()
+for start in range(0, 64, 8):
+    step(X[start : start + 8], Y[start : start + 8])
+counts["sliced on the device"] = graphs()
+with torch.no_grad():
+    scores = [model(x.cuda()) for x, _ in loader]
+assert torch.stack([part.cpu() for part in scores]).shape == (4, 16, 3)
+counts["evaluation"] = graphs()
+states = [part for state in optimizer.state.values() for part in state.values() if part.is_xla]
+marks = map(torch_xla._XLAC._get_xla_sharding_spec, [*model.parameters(), *states])
+assert set(marks) == {{"{{replicated}}"}}
+""")
+    counts = kernel.value("counts")
+    assert {name: runs for name, (_, runs) in counts.items()} == {
+        "read after the step": 4,
+        "read before the step": 8,  # The forward pass, and then the rest.
+        "sliced on the host": 5,
+        "sliced on the device": 8,
+        "evaluation": 4,
+    }
+    assert counts["evaluation"][0] <= 2
+    assert all(compiled <= 3 for compiled, _ in counts.values()), counts
+
+
+def test_the_next_batch_is_sent_while_the_cell_waits_for_its_loss(kernel):
+    kernel.run(SETUP)
+    kernel.run(f"""{SPAWN}
+import torch_xla.debug.metrics as metrics
+loader = DataLoader(TensorDataset(X, Y), 16, num_workers=1, persistent_workers=True)
+for stop in (1, None):
+    for number, (x, y) in enumerate(loader):
+        assert x.equal(X[16 * number : 16 * number + 16])
+        if number == 2:
+            x.numpy()[:] = 0
+        before = metrics.metric_data("TransferToDeviceTime") or [0]
+        sent = x.cuda()
+        was_sent_early = (metrics.metric_data("TransferToDeviceTime") or [0])[0] == before[0]
+        assert was_sent_early == (number in (1, 3)), number
+        step(sent, y).item()
+        assert sent.cpu().equal(x)
+        if number == stop:
+            break
+assert number == 3
+""")
+
+
+def test_normalization_layers_compute_what_the_cpu_does(kernel):
+    cell = """
+model = nn.Sequential(nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4, momentum=None), nn.Tanh(),
+                      nn.GroupNorm(2, 4), nn.Tanh(), nn.InstanceNorm1d(4, track_running_stats=True),
+                      nn.LayerNorm((4, 3), bias=False), nn.Flatten()).to(device)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for rows in (slice(0, 10), slice(10, 20)):
+    step(X[rows].view(-1, 2, 3), Y[rows])
+    model.eval()
+"""
+    ordinary(kernel, cell)
+    kernel.run(f"{SPAWN} --out model{cell}")
+    kernel.run(SAME)
+
+
+def test_kept_ranks_go_on_without_the_flag(kernel):
+    ordinary(kernel, TRAIN * 2)
+    kernel.run(f"{SPAWN} --keep --out device\n{TRAIN}")
+    kernel.run(f"%%xla_spawn --keep --out model\nassert device == 'cuda'\n{TRAIN}")
+    kernel.run(SAME)
+
+
+def test_items_run_side_by_side_on_several_devices_each(kernel):
+    ordinary(kernel)
+    flags = "--data-parallel -n 2 --each fold=range(2) --parallel --out model"
+    cell = kernel.run(f"%%xla_spawn {flags}\n{TRAIN}")
+    assert "Each of 2 devices gets 8" in cell.text
+    kernel.run(f"for model in list(model):\n    {SAME}")
+
+
+def test_a_checkpoint_resumes_with_the_same_random_numbers_and_log_has_each_step(kernel):
+    cell = """
+model.append(nn.Dropout(0.3))
+checkpoint = xla_magic.Checkpoint(folder, state={"model": model, "optimizer": optimizer}, every=1)
+for number, (x, y) in enumerate(checkpoint.loop(loader)):
+    if number == 2 and folder == "broken" and xla_magic.attempt() == 1:
+        raise OSError
+    xla_magic.log(loss=step(x, y))
+"""
+    kernel.run(f"{SETUP}folder = 'whole'")
+    kernel.run(f"{SPAWN} --out model{cell}")
+    assert kernel.value("len(xla_magic.last_run().ranks[0].metrics['loss'])") == 4
+    assert kernel.value("xla_magic.last_run().ranks[0].profiled.steps") == 4
+    kernel.run(f"expected = model.state_dict(){SETUP}folder = 'broken'")
+    kernel.run(f"{SPAWN} --retries 1 --out model{cell}")
+    kernel.run(SAME)
+
+
+def test_an_exported_script_trains_on_the_devices_too(kernel):
+    ordinary(kernel)
+    kernel.run(f"{SPAWN} --out model\nassert model[0].bias.is_xla and device == 'cuda'\n{TRAIN}")
+    kernel.run("%xla_export train.py")
+    kernel.run(RUN_SCRIPT)
+    kernel.run(f"model = torch.load('train.results.pt', weights_only=False)['model']\n{SAME}")
+
+
+@pytest.mark.parametrize("flags", ["-n 1", "--backend torch"])
+def test_one_device_runs_the_cell_as_it_is(kernel, flags):
+    ordinary(kernel)
+    cell = kernel.run(f"%%xla_spawn --data-parallel {flags} --out model\nX.cuda()\n{TRAIN}")
+    assert "data parallel on 1 device" in cell.text
+    kernel.run(SAME)
+
+
+def test_the_kaggle_host_splits_each_batch_over_its_eight_chips(kaggle):
+    ordinary(kaggle)
+    cell = kaggle.run(f"%%xla_spawn --data-parallel --out model\n{TRAIN}")
+    assert "TPU v5e (torch_xla, data parallel on 8 devices)" in cell.text
+    assert "Each of 8 devices gets 2 of a batch's 16 rows" in cell.text
+    kaggle.run(SAME)
+
+
+def test_an_accelerator_is_told_that_it_needs_no_flag(frameworks):
+    cell = frameworks.fail(f"{SPAWN}\nimport accelerate\naccelerate.Accelerator()")
+    assert "Run it without --data-parallel" in cell.error

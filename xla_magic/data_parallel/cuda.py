@@ -1,0 +1,126 @@
+"""Gives CUDA's functions, autocast, GradScaler and saved files a meaning on the rank's device."""
+
+import functools
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from xla_magic import origins
+from xla_magic.data_parallel import placing
+from xla_magic.data_parallel.steps import Steps
+from xla_magic.patches import catalog
+from xla_magic.patches.patcher import Editor, Original
+from xla_magic.state.edits import editing
+from xla_magic.worker.context import RankContext
+
+
+class Cuda:
+    def __init__(self, rank: RankContext, steps: Steps) -> None:
+        self._rank = rank
+        self._steps = steps
+        self.device = rank.rank_device.device
+        self.replaced: dict[str, None] = {}
+        """What the note says, in the order in which it came up."""
+
+    def translate(self, device: Any) -> Any:
+        """Give the rank's device in place of a GPU. Anything else stays as it is."""
+        is_named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
+        if not is_named and type(device) is not int:
+            return device
+        self.replaced[f"CUDA is {self.device}"] = None
+        return self.device
+
+    def answer_for_cuda(self, editor: Editor) -> None:
+        name = self._rank.plan.device.upper()
+        answers = {
+            "is_available": True,
+            "is_bf16_supported": True,
+            "device_count": 1,
+            "current_device": 0,
+            "get_device_name": name,
+            "get_device_capability": (8, 0),
+            "get_device_properties": SimpleNamespace(name=name, total_memory=0, major=8, minor=0),
+        }
+        for path in catalog.CUDA_FUNCTIONS.targets:
+            answer = answers.get(path, 0 if "memory" in path else None)
+            editor.wrap(path, functools.partial(self._answer, answer))
+
+    def adapt(self, editor: Editor) -> None:
+        editor.wrap("manual_seed", self._seed)
+        editor.wrap("load", self._load)
+        editor.wrap("Tensor._reduce_ex_internal", self._pickle)
+        editor.wrap("compile", self._compile)
+        editor.wrap("set_default_device", lambda original, device: original(self.translate(device)))
+        editor.wrap("autocast.__init__", self._autocast)
+        # A property also reaches the scalers that an earlier cell has made.
+        editor.replace("amp.GradScaler._enabled", property(self._is_scaling, _keep_enabled))
+
+    def _answer(self, answer: object, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """Answer the user's own code. A library still hears that there is no GPU."""
+        if not origins.is_users(sys._getframe(2).f_code.co_filename):
+            return original(*args, **kwargs)
+        if original.__name__ == "synchronize":
+            self._rank.runtime.sync()
+        elif original.__name__.startswith("manual_seed"):
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(int(*args, *kwargs.values()))
+                self._rank.runtime.seed()
+        return answer
+
+    def _seed(self, original: Original, seed: Any) -> Any:
+        generator = original(seed)
+        if not self._rank.is_child:
+            self._rank.runtime.seed()
+        return generator
+
+    def _load(
+        self, original: Original, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if map_location is not None and str(self.translate(map_location)) != str(self.device):
+            return original(f, map_location, *args, **kwargs)
+        loaded = [original(f, "cpu", *args, **kwargs)]
+        if map_location is not None:
+            successors: dict[int, Any] = {}
+            placing.move(loaded, self.device, successors)
+            editing.replace_everywhere(successors, [loaded])
+        return loaded[0]
+
+    def _pickle(self, original: Original, tensor: Any, proto: int) -> Any:
+        """Write a tensor as one on the host, so that the file loads anywhere."""
+        if tensor.is_cpu or not self._steps.is_on_device(tensor):
+            return original(tensor, proto)
+        on_host = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
+        return original(on_host, proto)
+
+    def _compile(self, _: Original, model: Any = None, **options: Any) -> Any:
+        self.replaced["torch.compile does nothing"] = None
+        return torch.compiler.disable(model)
+
+    def _autocast(
+        self,
+        original: Original,
+        autocast: Any,
+        device_type: Any,
+        dtype: Any = None,
+        enabled: bool = True,
+        cache_enabled: bool | None = None,
+    ) -> None:
+        device_type = str(device_type).partition(":")[0]
+        if device_type in ("cuda", self.device.type):
+            device_type = self.device.type
+            enabled = enabled and dtype is not torch.float32
+            dtype = torch.bfloat16
+            if enabled:
+                self.replaced["autocast uses bfloat16"] = None
+        original(autocast, device_type, dtype, enabled, cache_enabled)
+
+    def _is_scaling(self, scaler: Any) -> bool:
+        if vars(scaler).get("_enabled"):
+            self.replaced["GradScaler scales nothing"] = None
+        return False
+
+
+def _keep_enabled(scaler: Any, is_enabled: bool) -> None:
+    vars(scaler)["_enabled"] = is_enabled
