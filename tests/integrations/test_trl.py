@@ -50,3 +50,23 @@ torch.testing.assert_close(logits(saved), logits(model))
 torch.testing.assert_close(logits(model), logits(plain), atol=0.05, rtol=0)
 assert 'forward' not in vars(model)
 assert (logits(model) - logits(base)).abs().max() > 0.2""")
+
+
+def test_on_a_tpu_the_trainers_bf16_keeps_small_updates(kaggle):
+    """bf16=True is SFTTrainer's default, and its default rate is too small to move a bfloat16."""
+    kaggle.run(IMPORTS)
+    cell = kaggle.run("""%%xla_spawn -n 1 --out moved,types
+from transformers import Trainer, TrainingArguments
+class Net(nn.Linear):
+    def forward(self, input):
+        output = super().forward(input)
+        types.append(str(output.dtype))
+        return {'loss': output.sum()}
+net, types = Net(2, 1), []
+nn.init.ones_(net.weight)
+arguments = TrainingArguments('out', max_steps=1, bf16=True, learning_rate=2e-5, report_to=[], save_strategy='no')
+Trainer(net, arguments, train_dataset=[{'input': torch.ones(2)}] * 8).train()
+moved = 1 - net.weight.cpu()[0, 0].item()
+""")
+    assert "\nWarning" not in cell.text
+    assert kaggle.value("moved, types") == (pytest.approx(2e-5, rel=0.01), ["torch.bfloat16"])

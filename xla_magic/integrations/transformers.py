@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+import threading
 from typing import Any
 
 from xla_magic import phrases
@@ -22,6 +23,11 @@ OPTIMIZER = _patch(
     "replace the fused optimizer on XLA",
     "transformers.training_args",
     "TrainingArguments.__post_init__",
+)
+AUTOCAST = _patch(
+    "keep float32 weights under bf16=True on a TPU",
+    _TRAINER,
+    "Trainer.create_accelerator_and_postprocess",
 )
 TRAIN = _patch("save and stop the Trainer", _TRAINER, "Trainer.train")
 LOGS = _patch("show what the Trainer logs", _TRAINER, "Trainer.train Trainer.evaluate Trainer.log")
@@ -43,10 +49,14 @@ PEFT_SAVE = Library("peft", "0.21", "0.22").patch(
 )
 
 _TOTALS = re.compile("_runtime$|_per_second$|_time$|^total_flos$|^epoch$|_tokens_seen$")
+_BFLOAT16_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+_environment_lock = threading.Lock()
+"""On a TPU v2 or v3, two ranks share the environment."""
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
     patcher.wrap(OPTIMIZER, _unfuse_optimizer)
+    patcher.wrap(AUTOCAST, _use_autocast)
     patcher.wrap(KERNELS, _skip_hub_kernels)
     patcher.wrap(FSDP, _wrap_with_optimizer)
     patcher.wrap(FSDP_FILES, _with_inner_model)
@@ -89,6 +99,21 @@ def _unfuse_optimizer(original: Original, arguments: Any) -> None:
     if arguments.optim == "adamw_torch_fused":
         arguments.optim = "adamw_torch"
     original(arguments)
+
+
+def _use_autocast(original: Original, trainer: Any) -> None:
+    """Have bf16=True mean autocast on a TPU, as it does everywhere else.
+
+    Accelerate would set XLA_USE_BF16, which rounds the weights too, and so loses small updates.
+    """
+    with _environment_lock:
+        before = {name: os.environ[name] for name in _BFLOAT16_VARIABLES if name in os.environ}
+        original(trainer)
+        for name in _BFLOAT16_VARIABLES:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+    if trainer.accelerator.mixed_precision == "bf16":
+        trainer.accelerator.native_amp = True
 
 
 def _skip_hub_kernels(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
