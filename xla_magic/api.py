@@ -14,6 +14,7 @@ from xla_magic.options import flags, parsing
 from xla_magic.options.flags import Options
 from xla_magic.state.code.program import Program
 from xla_magic.store.run import Run
+from xla_magic.verify import launching
 from xla_magic.views import viewers
 from xla_magic.worker import context
 
@@ -67,7 +68,8 @@ def spawn(
 
     The options are the flags of %%xla_spawn, with `in_` for --in. With `each={"fold": range(5)}`,
     `fold` is a global of the ranks, and the results are a list by item. With `background=True`,
-    this gives the Run at once, and its `wait()` gives the results.
+    this gives the Run at once, and its `wait()` gives the results. With `verify=True`, it
+    gives None.
 
     Raises:
         UsageError: The run was refused before any rank began.
@@ -93,6 +95,8 @@ def start(program: Program, options: Options) -> tuple[Handle, Any]:
         raise UsageError(
             "This is a rank already, and cannot spawn more. Call the function directly."
         )
+    if options.verify:
+        return launching.verify(program, options), None
     handle = session.current().submit(program, options)
     if options.background:
         viewers.show_in_background(handle.run, options.display, handle.request_stop, options.detach)

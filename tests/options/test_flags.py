@@ -129,3 +129,26 @@ def test_every_flag_has_help_completion_an_option_of_spawn_and_a_line_in_the_ref
         assert f"--{name} " in xla_magic.spawn.__doc__
         assert re.search(rf"`--{name}\b", reference)
         assert from_arguments({flag.option: None}) == Options()
+
+
+def test_verify_takes_a_count_of_steps_or_none():
+    lines = ["", "--verify", "--verify 5", "--verify $n -n 2"]
+    assert [parse(line, NOTEBOOK).verify for line in lines] == [0, 3, 5, 8]
+    values = [True, False, 5]
+    assert [from_arguments({"verify": value}).verify for value in values] == [3, 0, 5]
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ("0", "1 or more"),
+        ("many", "1 or more"),
+        ("--keep", "cannot be combined with --keep"),
+        ("--each x=[1]", "cannot be combined with --each"),
+        ("--background", "cannot be combined with --background"),
+        ("--detach", "cannot be combined with --detach"),
+    ],
+)
+def test_verify_is_refused_with_the_reason(rest, message):
+    with pytest.raises(UsageError, match=message):
+        parse(f"--verify {rest}", NOTEBOOK)

@@ -34,6 +34,10 @@ _EXCLUSIVE = (
     ("debug", "parallel", "items that run side by side have no input box for the debugger"),
     ("trace", "no_monitor", "the monitor picks the steps to record"),
     ("debug", "retries", "the debugger stops at the first failure"),
+    ("verify", "keep", "the plain process would lack the kept variables"),
+    ("verify", "each", "it compares one run. Set one item's value in the notebook instead"),
+    ("verify", "detach", "the comparison ends within its cell"),
+    ("verify", "background", "the comparison ends within its cell"),
 )
 
 
@@ -136,6 +140,9 @@ class Options:
     trace: bool = _flag(
         False, takes.Switch(), "", _WATCHING,
         "Record a few steps for XProf.")
+    verify: int = _flag(
+        0, takes.OptionalCount(3), "[STEPS]", _TROUBLE,
+        "Only compare the first steps (3) with those of one plain CPU process.")
     debug: bool = _flag(
         False, takes.Switch(), "", _TROUBLE,
         "Open pdb on the rank that failed.")

@@ -119,6 +119,23 @@ class Count(ValueType):
 
 
 @dataclass(frozen=True)
+class OptionalCount(ValueType):
+    """Takes a count, or nothing for the `usual` one. Options holds 0 without the flag."""
+
+    usual: int
+
+    def parse(self, flag: str, raw: Sequence[str], namespace: Namespace) -> int:
+        if not raw:
+            return self.usual
+        return Count(1).checked(flag, Count(1).parse(flag, raw, namespace))
+
+    def checked(self, flag: str, value: Any) -> int:
+        if isinstance(value, bool):
+            return self.usual if value else 0
+        return Count(0).checked(flag, value)
+
+
+@dataclass(frozen=True)
 class Seconds(ValueType):
     least: float
 

@@ -1,0 +1,129 @@
+"""Sees each of the cell's operations, and takes out those that no plain process can repeat.
+
+Dropout is off, and BatchNorm scales each sample by itself, on the ranks and in the plain process.
+What they would have done is noted first, for the findings.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xla_magic import origins
+from xla_magic.patches.patcher import Original
+from xla_magic.verify import batches
+from xla_magic.verify.records import Instruction, Record
+from xla_magic.worker import context
+
+_DRAWS = """rand rand_like randn randn_like randint randint_like normal normal_ uniform_ bernoulli
+bernoulli_ multinomial exponential_ gumbel_softmax dropout alpha_dropout""".split()  # noqa: SIM905
+_PASSING_ON = ("__torch_function__", "handle_torch_function", "split")
+_MOST_SLICES_A_STEP = 256
+followers: dict[context.RankContext, Any] = {}
+"""Each rank's RankSteps. A process may hold two ranks."""
+
+
+class Operations(torch.overrides.TorchFunctionMode):
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._first_weight: Tensor | None = None
+        self.inputs: list[Tensor] = []
+        """What has met the first weight since the last step. It shows which data a step had."""
+        self.drawn: dict[int, tuple[str, Tensor]] = {}
+        """The place and result of each draw while training, by the result's id."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):  # Their only float is the dropout.
+            args = [0.0 if type(value) is float else value for value in args]
+        result = func(*args, **(kwargs or {}))
+        trains = isinstance(result, Tensor) and result.requires_grad and torch.is_grad_enabled()
+        if trains and result.is_floating_point():
+            self._record.epsilon = max(self._record.epsilon, torch.finfo(result.dtype).eps)
+            self._note_inputs([value for value in args if isinstance(value, Tensor)])
+        if name in _DRAWS and self._first_weight is not None and type(result) is Tensor:
+            self.drawn[id(result)] = context.current().place(), result
+        elif name in ("__getitem__", "split") and len(args) > 1 and not args[0].requires_grad:
+            return self._slice(args[0], args[1], result)
+        return result
+
+    def cut(self, key: Instruction, source: Tensor, index: Any, parts: list[Tensor]) -> Any:
+        cuts = self._record.slices.setdefault(key, [])
+        if len(cuts) < _MOST_SLICES_A_STEP * context.current().job.verify:
+            cuts.append(batches.slice_of(source, index, parts))
+            if cuts[-1]:  # Random numbers that only pick a batch are repeated with that batch.
+                self.drawn.pop(id(source), None)
+                self.drawn.pop(id(index), None)
+        return parts
+
+    def _note_inputs(self, tensors: list[Tensor]) -> None:
+        weights = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+        inputs = [tensor for tensor in tensors if not tensor.requires_grad]
+        if weights and inputs and self._first_weight is None:
+            self._first_weight = weights[0]
+        if inputs and any(weight is self._first_weight for weight in weights):
+            self.inputs.append(inputs[0].clone())
+            self._record.input_shapes.add(tuple(inputs[0].shape[1:]))
+
+    def _slice(self, source: Tensor, index: Any, result: Any) -> Any:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_name in _PASSING_ON:
+            frame = frame.f_back
+        if not (origins.is_users(frame.f_code.co_filename) and source.ndim):
+            return result
+        key = (frame.f_code.co_name, frame.f_lineno, frame.f_lasti)
+        if isinstance(result, tuple):
+            return tuple(self.cut(key, source, index, list(result)))
+        return self.cut(key, source, index, [result])[0]
+
+
+def current() -> Any:
+    return followers[context.current()]
+
+
+def dropout(original: Original, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
+    if given.get("p", 0.5) and given.get("training", True) and not current().record.dropout:
+        with torch._C.DisableTorchFunction():
+            numbers = torch.rand(8, device=given["input"].device)
+        current().record.dropout[context.current().place()] = numbers
+    return given["input"]
+
+
+def attention(original: Original, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > 4:
+        return original(*args[:4], 0.0, *args[5:], **kwargs)
+    return original(*args, **kwargs | {"dropout_p": 0.0})
+
+
+def batch_norm(original: Original, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The running statistics would not do: at first they let a deep model's values explode."""
+    names = ("running_mean", "running_var", "weight", "bias", "training")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if not given.get("training"):
+        return original(input, *args, **kwargs)
+    record = current().record
+    if not record.steps:
+        variance, mean = torch.var_mean(input.detach().transpose(0, 1).flatten(1), dim=1)
+        record.statistics.setdefault(context.current().place(), (mean, variance, len(input)))
+    scaled = input * (1 + input.square().mean(tuple(range(1, input.ndim)), keepdim=True)).rsqrt()
+    by_channel = (-1,) + (1,) * (input.ndim - 2)
+    if given.get("weight") is not None:
+        scaled = scaled * given["weight"].view(by_channel)
+    if given.get("bias") is not None:
+        scaled = scaled + given["bias"].view(by_channel)
+    return scaled.to(input.dtype)
+
+
+def sync_batch_norm(original: Original, layer: Any, input: Tensor) -> Any:
+    if input.is_cuda:
+        return torch.nn.modules.batchnorm._BatchNorm.forward(layer, input)
+    current().record.sync_batch_norm = context.current().place()
+    return original(layer, input)
+
+
+def clip(original: Original, *args: Any, **kwargs: Any) -> Any:
+    norm = original(*args, **kwargs)
+    current().record.clipped_norms.append(norm)
+    return norm
