@@ -73,6 +73,15 @@ def on_spmd(**parts):
     )
 
 
+def for_one_gpu(**parts):
+    batches = "((x.cuda(), y.to('cuda')) for x, y in DataLoader(TensorDataset(X, Y), 16, True))"
+    model = "mlp(nn.BatchNorm1d(8), nn.Dropout()).cuda()"
+    step = f"{_CLIP}; optimizer.step(); torch.cuda.synchronize()"
+    return loop(
+        **{"flags": "--data-parallel", "model": model, "batches": batches, "step": step} | parts
+    )
+
+
 def accelerate(flags="", scheduler="", **parts):
     then = f"""from accelerate import Accelerator
 accelerator, loader = Accelerator(), DataLoader(TensorDataset(X, Y), 4, True)
@@ -124,6 +133,7 @@ RIGHT = {
     "clipping after averaging": loop(step=f"xm.reduce_gradients(optimizer); {_CLIP}; optimizer.step()"),
     "accumulation": loop(loss="F.cross_entropy(model(x), y) / 2", step=f"if i % 2 == 0: continue\n        {_STEP}"),
     "two optimizers": loop(optimizer="torch.optim.SGD(model[0].parameters(), 0.1)", then="second = torch.optim.Adam(model[2].parameters())", step=f"{_STEP}; xm.optimizer_step(second)", zero="model.zero_grad()"),
+    "weights from rank 0": loop(before="torch.manual_seed(rank)", then="xm.broadcast_master_param(model)"),
     "a frozen layer": loop(then="model[0].requires_grad_(False)"),
     "the whole shard": loop(batches=_WHOLE),
     "batches cut by hand": loop(then=_MINE, batches=_BY_HAND),
@@ -134,6 +144,8 @@ RIGHT = {
     "DDP on XLA": loop(before="dist.init_process_group('xla', init_method='xla://')", then="model = DDP(model, gradient_as_bucket_view=True)", step="optimizer.step()"),
     "SPMD": on_spmd(then="xs.mark_sharding(model[0].weight, mesh, ('data', None))"),
     "FSDPv2": on_spmd(then="from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel as FSDP; model = FSDP(model, mesh=xs.Mesh(np.arange(2), (2,), ('fsdp',)))"),
+    "one GPU's cell": for_one_gpu(),
+    "one GPU's slices under autocast": for_one_gpu(then="mine, labels = X.cuda(), Y.cuda()", batches=_BY_HAND, loss="torch.autocast('cuda')(lambda: F.cross_entropy(model(x), y))()"),
     "DDP": on_torch(step=f"{_CLIP}; optimizer.step()"),
     "a schedule by the loader's length": on_torch(then="scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 4 * len(shard(X, Y)))", step="optimizer.step(); scheduler.step()"),
     "a batch cut in the loop": on_torch(batches="DataLoader(TensorDataset(X, Y), 16, True)", loss="F.cross_entropy(model(x[rank::world_size]), y[rank::world_size])"),
@@ -167,9 +179,11 @@ WRONG = {
     "a seed for each rank's model": (loop(before="torch.manual_seed(rank)"), r"in the weights of.*broadcast_master_param"),
     "a scheduler on rank 0": (on_torch(then=_STEP_LR, step="optimizer.step(); rank == 0 and scheduler.step()"), r"step 2.*in the rate"),
     "a scheduler stepped for each rank": (on_torch(then=_STEP_LR, step="optimizer.step(); [scheduler.step() for _ in range(world_size)]"), r"step 2: the rate is 0.025 on the ranks and 0.05"),
+    "a fault in a model made on the device": (loop(model="nn.Linear(6, 3, device=device)", loss="F.cross_entropy(model(x), y) / world_size"), r"step 2.*0.5 times"),
     "no DDP": (on_torch(model="mlp()"), r"its own gradient"),
     "a fault beside dropout and BatchNorm": (on_torch(model="DDP(mlp(nn.BatchNorm1d(8), nn.Dropout()))", loss="F.cross_entropy(model(x), y) * world_size"), r" 2 times"),
     "a fault beside noise": (on_torch(model="mlp()", loss=_NOISE), r"its own gradient"),
+    "labels from 1 in one GPU's cell": (for_one_gpu(loss="F.cross_entropy(model(x), y + 1)"), r"Target 3 is out of bounds"),
     "labels from 1 under SPMD": (on_spmd(loss="F.cross_entropy(model(x), y + 1)"), r"Target 3 is out of bounds"),
 }
 WRONG_WITH_FRAMEWORKS = {

@@ -114,6 +114,17 @@ def test_it_leaves_the_notebook_as_it_was(kernel):
     assert "No run" in kernel.fail("%xla_recover", "UsageError").error
 
 
+def test_a_checkpoint_neither_loads_nor_saves(kernel):
+    then = "checkpoint = xla_magic.Checkpoint('saves', every=1, model=model); checkpoint.save()"
+    source = on_torch(then=then).replace("in range(4)", "in checkpoint.loop(range(4))")
+    assert "Verified" in kernel.run(source).printed
+    assert not (kernel.folder / "saves").exists()
+    kernel.run(source.replace("--verify", ""))
+    files = {path: path.stat().st_mtime_ns for path in kernel.folder.glob("saves/**/*")}
+    assert "in 3 steps" in kernel.run(source).printed  # Resumed, it would have none left to take.
+    assert files == {path: path.stat().st_mtime_ns for path in kernel.folder.glob("saves/**/*")}
+
+
 def test_nothing_of_it_runs_without_the_flag(kernel):
     kernel.run(loop())
     kernel.run("""%%xla_spawn -n 1 --out traces

@@ -70,6 +70,8 @@ class Checkpoint:
         self._cell = self._claimed_in = _current_cell()
         self._loops_before_cell = 0
         self._nest.sources = generators.find(frames.variables(sys._getframe(1)))
+        if _is_verifying():
+            return
         with contextlib.ExitStack() as claim:
             try:
                 self._claim(claim)
@@ -89,7 +91,7 @@ class Checkpoint:
 
     def save(self) -> None:
         """Save now. Within a loop, save when the current item has ended."""
-        if self._is_in_loop():
+        if self._is_in_loop() or _is_verifying():
             self._saver.is_requested = True
             return
         self._nest.sources |= generators.find(frames.variables(sys._getframe(1)))
@@ -104,6 +106,9 @@ class Checkpoint:
         return f"<Checkpoint in {self._folders[0].name}: {self._saver.last or 'nothing saved'}>"
 
     def _run(self, iterable: Iterable[T], caller: FrameType, on_skip: OnSkip) -> Iterator[T]:
+        if _is_verifying():
+            yield from iterable
+            return
         nest = self._nest
         is_inner = self._is_in_loop()
         near = frames.variables(caller) | {f"<{len(nest.running)}>": iterable}
@@ -218,6 +223,12 @@ def _folders(directory: str | os.PathLike[str]) -> list[Directory]:
     elif names[0] != label.replace(", ", "_"):  # Another label may lose the same characters.
         names.insert(0, f"{names[0]}-{hashlib.sha256(label.encode()).hexdigest()[:8]}")
     return [Directory(f"{url.rstrip('/')}/{name}") for name in names]
+
+
+def _is_verifying() -> bool:
+    """Under --verify, a Checkpoint neither loads nor saves."""
+    rank = context.find()
+    return bool(rank and rank.job.verify)
 
 
 def _current_cell() -> tuple[object, object]:

@@ -6,12 +6,13 @@ something was not compared. Gradients that differ are only a doubt if the data o
 
 import math
 import re
+import traceback
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from xla_magic import phrases
+from xla_magic import origins, phrases
 from xla_magic.verify import findings
 from xla_magic.verify.records import Record, Step
 
@@ -72,7 +73,7 @@ class Comparison:
         expected = [new - old for old, new in zip(before, after, strict=True)]
         actual = [new.float() - old for old, new in zip(before, theirs.updated, strict=True)]
         errors = _errors(actual, expected, 1e-3, rounded_to=after)
-        if self._starts_apart(self._done):
+        if self._starts_apart():
             self._doubts.setdefault("updates", findings.OTHER_START)
         elif names := self._beyond(theirs, errors):
             cause = findings.ROUNDED if self._tolerance > 0.05 else ""
@@ -112,6 +113,9 @@ class Comparison:
     def _is_the_cells_fault(self, error: BaseException | None) -> bool:
         if not (isinstance(error, RuntimeError | IndexError) and self._has_same_shapes()):
             return False
+        paths = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        if "/torch_xla/" in [path for path in paths if not origins.is_ours(path)][-1]:
+            return False
         return bool(_BAD_INDEX.search(str(error)) or not _SETTING.search(str(error)))
 
     def _among_ranks(self) -> str:
@@ -132,7 +136,7 @@ class Comparison:
     def _why_incomparable(self, gradients: list[Tensor]) -> str:
         if noise := self._ranks[0].noise:
             return f"the cell draws random numbers ({next(iter(noise))})."
-        if self._starts_apart(0):
+        if self._starts_apart():
             return findings.OTHER_START
         if not all(gradient.isfinite().all() for gradient in gradients):
             return "the gradients are not finite."
@@ -147,9 +151,9 @@ class Comparison:
         shapes = {shape for record in self._ranks for shape in record.input_shapes}
         return self._plain.input_shapes <= shapes
 
-    def _starts_apart(self, index: int) -> bool:
-        step = self._steps[index]
-        return bool(self._apart(step, step.weight_samples, self._plain.steps[index].weight_samples))
+    def _starts_apart(self) -> bool:
+        step = self._steps[self._done]
+        return bool(self._apart(step, step.weight_samples, self._plain.steps[-1].weight_samples))
 
     def _apart(self, step: Step, actual: list[Tensor], expected: list[Tensor]) -> str:
         if all(map(_are_identical, actual, expected)):

@@ -28,6 +28,8 @@ def verify(program: Program, options: Options) -> Handle:
     # Under SPMD, the one process has as many devices as the ranks had, so that their mesh fits.
     alone = replace(options, nprocs=reports[0]["devices"], device="cpu", hosts="local", put=())
     alone = replace(alone, env={**alone.env, IS_PLAIN: "1"}, display="none", name="verify: plain")
+    if options.data_parallel:  # On this backend, the device that it gives the cell is the CPU.
+        alone = replace(alone, backend="torch", nprocs=1, spmd=False)
     plain, verdicts, failure = _run(program, alone, [report["record"] for report in reports])
     session.current().runs.last = ranks
     if not verdicts:

@@ -22,7 +22,9 @@ GROUP = _torch(_PLAIN, "torch.distributed", "init_process_group")
 GATHER = _torch(_PLAIN, "torch.distributed", "all_gather")
 _XM = "torch_xla.core.xla_model"
 XLA_REDUCE = _xla(_PLAIN, _XM, "all_reduce")
-XLA_MOVES = _xla(_PLAIN, _XM, "all_gather send_cpu_data_to_device optimization_barrier_")
+XLA_MOVES = _xla(
+    _PLAIN, _XM, "all_gather collective_broadcast send_cpu_data_to_device optimization_barrier_"
+)
 XLA_SHARDING = _xla(_PLAIN, "torch_xla.distributed.spmd", "mark_sharding")
 XLA_FSDP = _xla(
     _PLAIN, "torch_xla", "_XLAC._get_xla_sharding_spec _XLAC._xla_optimization_barrier_"
