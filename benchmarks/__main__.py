@@ -15,6 +15,7 @@ from benchmarks import (
     shards,
     state,
     timing,
+    verifying,
 )
 
 BENCHMARKS = {
@@ -37,6 +38,7 @@ BENCHMARKS = {
     "advice": timing.advice,
     "checkpoint": saving.pause,
     "checkpoint-spmd": shards.pause,
+    "verify": verifying.quick_start,
     "flood": load.output_flood,
     "drawing": drawing.million_points,
     "binder": load.quick_start_memory,

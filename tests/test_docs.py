@@ -55,7 +55,8 @@ def blocks(page):
 
 def test_every_page_with_code_is_run_here():
     pages = {page.stem for page in (ROOT / "docs").glob("*.md") if blocks(page.stem)}
-    assert pages == {*OUTCOMES, "tutorial", "export", "architecture", "inference"}
+    with_their_features_tests = {"inference", "verify"}
+    assert pages == {*OUTCOMES, "tutorial", "export", "architecture", *with_their_features_tests}
 
 
 @pytest.mark.parametrize("page", OUTCOMES)

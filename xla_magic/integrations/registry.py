@@ -20,6 +20,7 @@ from xla_magic.integrations import (
 )
 from xla_magic.integrations.integration import Reduced
 from xla_magic.patches import catalog, patch  # noqa: F401  # It declares its patches.
+from xla_magic.verify import patches  # noqa: F401  # So does this.
 
 ALL = (
     torch.INTEGRATION,
