@@ -45,6 +45,18 @@ import transformers
 arguments = transformers.TrainingArguments('out', per_device_train_batch_size=4, num_train_epochs=1, report_to=[], save_strategy='no', dataloader_pin_memory=False, train_sampling_strategy='sequential')
 transformers.Trainer(Net(), arguments, train_dataset=Rows(«{}‖»)).train();  # here
 """
+TEXT_TRAINER = """
+from transformers import BertTokenizer, DataCollatorWithPadding, Trainer, TrainingArguments
+class Words(Net):
+    def forward(self, input_ids, labels):
+        return super().forward(input_ids[..., None].expand(-1, -1, 16).float(), labels)
+def train(pad_to_multiple_of=None, **options):
+    tokenizer = BertTokenizer(model_input_names=['input_ids'])
+    collator = DataCollatorWithPadding(tokenizer, pad_to_multiple_of=pad_to_multiple_of)
+    rows = [{'input_ids': [1] * n, 'labels': n % 3} for n in range(1, 23)]
+    arguments = TrainingArguments('out', per_device_train_batch_size=4, num_train_epochs=1, report_to=[], save_strategy='no', dataloader_pin_memory=False, train_sampling_strategy='sequential', **options)
+    Trainer(Words(), arguments, collator, rows).train()
+"""
 LIGHTNING = """
 import lightning as L
 class Module(L.LightningModule, Net):
@@ -106,6 +118,10 @@ CASES = {
     "shapes in evaluation": Case(
         "shape",
         f"{START}for n in range(1, 14):\n    x = torch.ones(4, «n‖14», 16).to(device)  # here\n    with torch.no_grad(): model(x, y)['loss'].item()\n",
+    ),
+    "no sync": Case(
+        "no sync",
+        f"{START}for n in range(9):\n    optimizer.zero_grad()\n    loss = model(x, y)['loss']\n    loss.backward()\n    optimizer.step()«‖; torch_xla.sync()»\n    loss.item()  # here\n",
     ),
     "reads": Case(
         "read",

@@ -23,10 +23,6 @@ PROVOKED = {
     "cuda": ("torch.ones(1).cuda()", "Write .to(device) in place of .cuda()"),
     "tpu device": ("torch.device('tpu')", "Write `device`"),
     "host tensor": ("nn.Linear(2, 2)(torch.ones(1, 2, device=device))", "Move it with .to(device)"),
-    "inference": (
-        "x = torch.ones(4, device=device)\nwith torch.inference_mode(): x[:2]",
-        "Use torch.no_grad()",
-    ),
     "no group": ("DistributedSampler(range(4))", "Give DistributedSampler `world_size`"),
     "numpy reduced": ("xm.mesh_reduce('x', np.float32(1), sum)", "Convert NumPy's with .item()"),
     "mesh": (
@@ -34,6 +30,22 @@ PROVOKED = {
         "may be the kernel's own",
     ),
     "debugger": ("import bdb\nraise bdb.BdbQuit", "You quit the debugger"),
+}
+# The same cells after their advice.
+FOLLOWED = {
+    "get_ordinal": "assert xr.global_ordinal() == rank",
+    "xrt_world_size": "assert xr.world_size() == world_size",
+    "fused": PROVOKED["fused"][0].replace(", fused=True", ""),
+    "memory": "torch.ones(1 << 4, device=device).cumsum(0)",
+    "secrets": "assert os.environ['SECRET'] == secret",
+    "launcher": "print(rank)",
+    "cuda": "torch.ones(1).to(device)",
+    "tpu device": "torch.ones(1, device=device)",
+    "host tensor": "nn.Linear(2, 2).to(device)(torch.ones(1, 2, device=device))",
+    "no group": "DistributedSampler(range(4), world_size, rank)\n"
+    "dist.init_process_group('xla', init_method='xla://')\nDistributedSampler(range(4))",
+    "numpy reduced": "assert xm.mesh_reduce('x', np.float32(1).item(), sum) == 2",
+    "gather objects": "assert xm.mesh_reduce('tag', {'a': rank}, list) == [{'a': 0}, {'a': 1}]",
 }
 # These need hardware, or a broken installation. The texts are those of the libraries.
 QUOTED = {
@@ -49,6 +61,7 @@ QUOTED = {
     "libtpu not found": "libtpu is not installed",
     "_XLAC.cpython-311-x86_64-linux-gnu.so: undefined symbol: _ZN5torch": "do not match",
     "libpython3.11.so.1.0: cannot open shared object file": "LD_LIBRARY_PATH",
+    "You set `devices=1` and `num_nodes=1` in Lightning, but": "devices=world_size",
     "gather objects in TPU is not supported": "Return the objects with --gather",
     "unable to write to file </torch_12_34>: No space left on device": "Use num_workers=0",
     "The system ran out of memory and killed it.": "Every rank holds its own model",
@@ -60,6 +73,17 @@ def test_an_error_in_a_rank_gets_its_advice(kernel, case):
     body, words = PROVOKED[case]
     kernel.run(IMPORTS)
     assert words in kernel.fail(f"%%xla_spawn -n 1\n{body}").error
+
+
+def test_the_cells_run_once_the_advice_is_followed(kernel):
+    kernel.run(IMPORTS + "secret = os.environ['SECRET'] = 'read in the notebook'")
+    cell = kernel.run("%%xla_spawn -n 2\n" + "\n".join(FOLLOWED.values()))
+    assert "Warning" not in cell.text
+    kernel.run(
+        "%%xla_spawn --spmd\nimport torch_xla.distributed.spmd as xs\n"
+        "count = xr.global_runtime_device_count()\nxs.Mesh(range(count), (count,))"
+    )
+    kernel.run("del os.environ['SECRET']")
 
 
 @pytest.mark.parametrize("text", QUOTED)

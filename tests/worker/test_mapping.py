@@ -91,7 +91,45 @@ def test_an_error_in_a_rank_names_the_item(kernel, call, words):
 def test_the_page_on_inference_runs(kernel):
     kernel.run(LEFT_TO_THE_READER)
     assert "Warning" not in "".join(kernel.run(cell).text for cell in blocks("inference"))
-    assert kernel.value("tuple(scores.shape), tuple(out_of_fold.shape)") == ((256, 2), (128, 2))
+    assert kernel.value("tuple(scores.shape), tuple(logits.shape)") == ((256, 2), (128, 2))
+
+
+def test_gather_takes_batches_of_several_things_and_of_unequal_widths(kernel):
+    kernel.run(IMPORTS)
+    kernel.run("""%%xla_spawn -n 2 --out dicts,pairs,lists,ragged,by_rank,few
+numbers = torch.arange(11)
+loader = DataLoader(numbers, 4, sampler=DistributedSampler(numbers, world_size, rank))
+batches = list(MpDeviceLoader(loader, device))
+dicts = xla_magic.gather([{'n': n, 'text': [*map(str, n.tolist())]} for n in batches], loader)
+pairs = xla_magic.gather([(n, -n) for n in batches], loader)
+lists = xla_magic.gather([[n, -n, n] for n in batches], loader)
+ragged = xla_magic.gather([n[:, None].expand(-1, len(n)) for n in batches], loader)
+by_rank = xla_magic.gather([n[:, None].expand(-1, rank + 1) for n in batches], loader)
+uneven = DataLoader(numbers[:1], sampler=range(rank, 1, 2))
+few = xla_magic.gather([{'n': n} for n in uneven], uneven)
+""")
+    order = list(range(11))
+    assert kernel.value("dicts['n'].tolist(), dicts['text']") == (order, [*map(str, order)])
+    assert kernel.value("pairs[0].tolist(), (-lists[1]).tolist()") == (order, order)
+    for name in ("ragged", "by_rank"):
+        rows = kernel.value(f"[row.tolist() for row in {name}]")
+        assert [row[0] for row in rows] == order and len(set(map(len, rows))) == 2
+    assert kernel.value("few['n'].tolist()") == [0]
+
+
+def test_gather_takes_what_lightning_predicts(frameworks):
+    frameworks.run(IMPORTS + PROBLEM + "import lightning as L")
+    cell = frameworks.run("""%%xla_spawn -n 2 --out result
+class Module(L.LightningModule, Net):
+    def predict_step(self, x):
+        return {'logits': Net.forward(self, x)}
+module, loader = Module(), DataLoader(X[:11], 2)
+module.load_state_dict(model.state_dict())
+predictions = L.Trainer(accelerator='tpu', devices='auto', logger=False).predict(module, loader)
+result = xla_magic.gather(predictions, loader)
+""")
+    frameworks.run("torch.testing.assert_close(result['logits'], model(X[:11]))")
+    assert "\nWarning" not in cell.text
 
 
 def downloaded(name):

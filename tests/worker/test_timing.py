@@ -5,9 +5,19 @@ import pytest
 
 from tests.conftest import require
 from tests.kernel import ROOT
-from tests.slow_cells import CASES, HEALTHY, SETUP, START, STEP
+from tests.slow_cells import CASES, HEALTHY, SETUP, START, STEP, TEXT_TRAINER
 
 FOUND = "[(finding.where, finding.kind, finding.cause) for finding in xla_magic.last_run().profile if finding.fix]"
+# With HEALTHY, these follow the fix for each kind of cause.
+FOLLOWED = [
+    "a slow data set",
+    "a baked number",
+    "a changing path",
+    "no sync",
+    "a fallback",
+    "work on the host",
+    "a slow rank",
+]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -20,6 +30,14 @@ def test_the_planted_cause_is_the_first_advice(kernel, name):
         "(r := xla_magic.last_run().ranks[0]).pulse.times, r.profiled.seconds"
     )
     assert sum(parts.values()) == pytest.approx(whole, abs=0.01)
+    if name in FOLLOWED:
+        kind = CASES[name].kind
+        avoidable = (
+            f"sum(f.seconds for f in xla_magic.last_run().profile if f.fix and f.kind == {kind!r})"
+        )
+        before = kernel.value(avoidable)
+        kernel.run(CASES[name].cell(is_slow=False))
+        assert kernel.value(avoidable) < before * 0.7
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -27,6 +45,16 @@ def test_a_healthy_cell_gets_no_advice(kernel, name):
     kernel.run(SETUP)
     assert "Warning" not in kernel.run(HEALTHY[name]).text
     assert "Nothing avoidable" in kernel.run("%xla_profile").text, kernel.value(FOUND)
+
+
+def test_a_trainer_is_told_what_it_can_set(frameworks):
+    frameworks.run(SETUP + TEXT_TRAINER)
+    cell = "%%xla_spawn -n 1\ntrain({})"
+    fixes = "[finding.fix for finding in xla_magic.last_run().profile if finding.fix]"
+    frameworks.run(cell.format(""))
+    assert "a data_collator that pads, with pad_to_multiple_of=128" in frameworks.value(fixes)[0]
+    frameworks.run(cell.format("pad_to_multiple_of=128, dataloader_drop_last=True"))
+    assert frameworks.value(fixes) == []
 
 
 def test_a_short_last_batch_and_a_read_in_an_earlier_cell_are_told_apart(kernel):

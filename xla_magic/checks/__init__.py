@@ -3,9 +3,10 @@
 `mistakes` lists the warnings. Each check runs in the process that can see its mistake:
 
     The kernel, before a launch   launch_checks, precheck
-    Each rank                     batches, curves, lost_writes, models, observations
+    Each rank                     batches, curves, habits, lost_writes, models, observations,
+                                  overwrites
     The controller                comparisons, of what the ranks have observed
 
-worker/features.py lists the hooks that a rank runs. Checks that need a library's private calls
+`rank_checks` lists the hooks that a rank runs. Checks that need a library's private calls
 are in that library's backend or integration.
 """

@@ -1,25 +1,26 @@
 """Follows the passes over DataLoaders: ranks with the same batches, epochs in the same order.
 
 A *pass* is one loop over a DataLoader. Only a pass that trains can be a mistake: every rank may
-well validate on the same batches. We take the last pass to begin before an optimizer's first step
-for the one that trains, and send a digest of its first batch for the controller to compare.
+well validate on the same batches, or take their statistics. A pass *trains* once the cell comes
+back for a batch after a backward pass. We then send its digests for the controller to compare.
 
-MpDeviceLoader runs a pass on a thread of its own, ahead of the cell. That thread knows neither
-the cell's line nor whether it is in `no_grad`, so both are noted before it starts.
+MpDeviceLoader runs a pass on a thread of its own, ahead of the cell. That thread does not know the
+cell's line, so that is noted before it starts.
 
 The same patches time the waits for input, and show the clock each batch's shapes.
 """
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from xla_magic import origins
-from xla_magic.checks import mistakes, samples
+from xla_magic.checks import mistakes, samples, shares
 from xla_magic.diagnostics import suppress
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
@@ -29,10 +30,10 @@ from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
-from xla_magic.worker.frontend.progress import Progress
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.inspection import containers
 from xla_magic.worker.timing.clock import Clock, timed
+from xla_magic.worker.timing.lines import UsersLines
 
 
 @dataclass(eq=False)
@@ -41,14 +42,19 @@ class _Pass:
     is_sharded: bool
     order: object = None
     """It is equal for passes of a shuffling DistributedSampler that have the same order."""
-    may_repeat: bool = False
-    """Whether it would be a mistake if the other ranks had the same batches."""
-    first_batch: Digest | None = None
+    loader: Any = None
+    """It is set until the first batch, if other ranks could have the same samples."""
+    digest: Digest | None = None
+    """It is set from then until it has been sent."""
+    is_stream: bool = False
+    workers: int = 0
+    first_batches: list[str] = field(default_factory=list)
+    has_backward: bool = False
     batches: int = 0
     taken: int = 0
     """How many of the batches that MpDeviceLoader has fetched ahead the cell has had."""
     length: int = 0
-    trains: bool = False
+    has_stepped: bool = False
 
 
 _passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
@@ -56,11 +62,8 @@ _passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
 
 
 class BatchChecks(Hook):
-    first_batch: Digest | None
-
     def __init__(self, rank: RankContext) -> None:
         self._rank = rank
-        self.evaluating: weakref.WeakSet[Any] = weakref.WeakSet()
         self._reset()
 
     @staticmethod
@@ -76,38 +79,37 @@ class BatchChecks(Hook):
 
         patcher.apply(catalog.SAME_BATCHES, watch)
         patcher.apply(catalog.XLA_PREFETCH, watch_prefetching)
+        patcher.wrap(catalog.BACKWARD, _backward)
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         self._reset()
 
     def optimized(self, optimizer: Any, count: int) -> None:
-        if count == 1 and self.first_batch:
-            self._rank.channel.send(self.first_batch)
-            self.first_batch = None
         loop = self.current
-        if loop and not loop.trains:
-            loop.trains = True
+        if loop and not loop.has_stepped:
+            loop.has_stepped = loop.has_backward = True
             if loop.order and loop.order == self._orders.get(optimizer):
                 self._rank.warn(mistakes.SAME_ORDER.warning(place=loop.place))
             self._orders[optimizer] = loop.order
 
-    def job_ended(self, error: BaseException | None) -> None:
-        """With no optimizer, compare any pass that was more than a peek, unless it evaluates."""
-        rank = self._rank
-        if error or not self.read_on or rank.hooks.find(Progress).updates:
-            return
-        if not any(map(_is_evaluated, rank.variables())):
-            rank.channel.send(self.read_on)
+    def go_on(self, loop: _Pass | None) -> None:
+        """Note that the cell asks this pass for a batch."""
+        if loop and loop.has_backward and loop.digest:
+            digest = loop.digest
+            loop.digest = None
+            self.compared.add(loop.place)
+            line = UsersLines(self._rank.cells).above(sys._getframe())
+            if not shares.cuts_by_rank(line, self._rank.namespace):
+                self._rank.channel.send(digest)
 
     @property
     def has_evaluated_a_shard(self) -> bool:
         loops = self.latest_by_place.values()
-        return any(loop.is_sharded and not loop.trains and loop.batches for loop in loops)
+        return any(loop.is_sharded and not loop.has_stepped and loop.batches for loop in loops)
 
     def _reset(self) -> None:
-        self.first_batch = None
-        self.read_on: Digest | None = None
-        """The first batch of a pass that went on to a second."""
+        self.compared: set[str] = set()
+        """The places whose digests have been dealt with."""
         self.current: _Pass | None = None
         """The pass that the cell took its latest batch from."""
         self.latest_by_place: dict[str, _Pass] = {}
@@ -117,23 +119,17 @@ class BatchChecks(Hook):
         self._orders = weakref.WeakKeyDictionary[Any, object]()
 
 
-def _is_evaluated(value: object) -> bool:
-    import torch
-
-    return issubclass(type(value), torch.nn.Module) and not vars(value).get("training")
+def _backward(original: Original, *args: Any, **kwargs: Any) -> Any:
+    checks = context.hook(BatchChecks)
+    if checks and checks.current:
+        checks.current.has_backward = True
+    return original(*args, **kwargs)
 
 
 def _begin_prefetching(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
-    import torch
-
     with harmlessly:
         rank = context.current()
-        checks = rank.hooks.find(BatchChecks)
-        checks.begun_at = rank.place()
-        if torch.is_grad_enabled():
-            checks.evaluating.discard(args[0])
-        else:
-            checks.evaluating.add(args[0])
+        rank.hooks.find(BatchChecks).begun_at = rank.place()
     original(self, *args, **kwargs)
 
 
@@ -142,12 +138,13 @@ def _wait_for_input(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _next_prefetched(original: Original, batches: Any) -> Any:
+    with harmlessly:
+        checks = context.current().hooks.find(BatchChecks)
+        checks.go_on(checks.by_thread.get(batches._loader._threads[0]))
     batch = original(batches)
     with harmlessly:
         hooks = context.current().hooks
-        checks = hooks.find(BatchChecks)
-        loop = checks.by_thread.get(batches._loader._threads[0])
-        checks.current = loop
+        loop = checks.current = checks.by_thread.get(batches._loader._threads[0])
         if loop:
             loop.taken += 1
         is_last = loop is not None and loop.taken == loop.length
@@ -177,16 +174,16 @@ def _note_pass(rank: RankContext, loader: Any, batches: Any) -> None:
     _passes[batches] = checks.latest_by_place[place] = loop
     # A sampler of the user's may draw numbers, or sort all the data, to tell its length.
     samplers = (type(loader), type(loader.batch_sampler), type(sampler))
-    is_stream = issubclass(type(loader.dataset), torch.utils.data.IterableDataset)
-    if not is_stream and not any(map(origins.is_users_definition, samplers)):
+    loop.is_stream = issubclass(type(loader.dataset), torch.utils.data.IterableDataset)
+    if not loop.is_stream and not any(map(origins.is_users_definition, samplers)):
         with suppress(TypeError, NotImplementedError):  # A sampler needs no length.
             loop.length = len(loader)
     is_shuffled = type(sampler).__iter__ is DistributedSampler.__iter__ and sampler.shuffle
     if is_shuffled and loop.length > 1:
         loop.order = sampler.total_size, id(sampler.dataset), sampler.seed + sampler.epoch
-    if len(rank.active) > 1 and torch.is_grad_enabled() and loader not in checks.evaluating:
-        checks.first_batch = None
-        loop.may_repeat = not loop.is_sharded and not rank.plan.spmd
+    loop.workers = loader.num_workers
+    if samples.are_compared(rank) and not loop.is_sharded and place not in checks.compared:
+        loop.loader = loader
 
 
 def _next_batch(original: Original, batches: Any) -> Any:
@@ -194,8 +191,9 @@ def _next_batch(original: Original, batches: Any) -> Any:
     if loop is None:
         return original(batches)
     rank = context.current()
-    if loop.batches == 1 and loop.first_batch:
-        rank.hooks.find(BatchChecks).read_on = loop.first_batch
+    if threading.current_thread() is rank.thread:
+        with harmlessly:
+            rank.hooks.find(BatchChecks).go_on(loop)
     batch = _wait_for_input(original, batches)
     with harmlessly:
         _note_batch(rank, loop, batch)
@@ -214,10 +212,22 @@ def _note_batch(rank: RankContext, loop: _Pass, batch: object) -> None:
             rank.hooks.find(Clock).note_input(loop.place, batch, is_last=is_last)
     elif thread not in checks.by_thread:
         checks.by_thread[thread] = loop
-    if loop.batches != 1 or not loop.may_repeat:
-        return
-    if leaves := [part for _, part in containers.walk(batch) if _is_on_host(part)]:
-        loop.first_batch = checks.first_batch = Digest(loop.place, samples.digest(leaves))
+    if loop.loader is not None:
+        loader = loop.loader
+        loop.loader = None
+        read = "" if loop.is_stream else shares.digest(loader)
+        loop.digest = Digest(loop.place, _digest_of(batch), read, loop.is_stream)
+    if loop.is_stream and loop.workers > 1 and loop.batches <= loop.workers + 2:
+        loop.first_batches.append(_digest_of(batch))
+        # The workers take turns. A stream that gives one batch over and over is no mistake.
+        match loop.first_batches[:2] + loop.first_batches[loop.workers :]:
+            case [first, twin, later, later_twin] if first == twin != later == later_twin:
+                rank.warn(mistakes.SAME_IN_WORKERS.warning(place=loop.place))
+
+
+def _digest_of(batch: object) -> str:
+    leaves = [part for _, part in containers.walk(batch) if _is_on_host(part)]
+    return samples.digest(leaves) if leaves else ""
 
 
 def _is_on_host(value: Any) -> bool:

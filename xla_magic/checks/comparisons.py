@@ -22,7 +22,7 @@ Round = dict[int, Observed]
 class Comparisons:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._batches: dict[str, dict[int, str]] = {}
+        self._batches: dict[str, dict[int, Digest]] = {}
         self._incomplete: dict[int | None, Round] = {}
         self._before: Round = {}
         self._suspicions: dict[str, dict[int, str]] = {}
@@ -30,15 +30,19 @@ class Comparisons:
         """It is set once the ranks' learning rates have been seen to differ."""
 
     def add_batch(self, rank: int, digest: Digest) -> Iterator[Notice]:
-        by_rank = self._batches.setdefault(digest.name, {})
-        by_rank.setdefault(rank, digest.digest)
-        if len(by_rank) == self._ranks and len(set(by_rank.values())) == 1:
-            yield mistakes.SAME_BATCHES.warning(place=digest.name)
+        by_rank = self._batches.setdefault(digest.place, {})
+        by_rank.setdefault(rank, digest)
+        batches = {other.batch for other in by_rank.values()}
+        samples = {other.samples for other in by_rank.values()}
+        is_same = any(len(digests) == 1 and all(digests) for digests in (batches, samples))
+        if len(by_rank) == self._ranks and is_same:
+            entry = mistakes.SAME_STREAM if digest.is_stream else mistakes.SAME_BATCHES
+            yield entry.warning(place=digest.place)
 
     def add_suspicion(self, rank: int, suspicion: Suspicion) -> Iterator[Notice]:
-        digests = self._suspicions.setdefault(suspicion.warning.text, {})
+        digests = self._suspicions.setdefault(suspicion.warning.text + suspicion.group, {})
         digests[rank] = suspicion.digest
-        if len(digests) == self._ranks and len(set(digests.values())) > 1:
+        if (suspicion.group or len(digests) == self._ranks) and len(set(digests.values())) > 1:
             yield suspicion.warning
 
     def add(self, rank: int, observed: Observed) -> Iterator[Notice]:
@@ -62,12 +66,18 @@ class Comparisons:
         for name in now[first].models:
             if _differ([observed.models.get(name) for observed in now.values()]):
                 yield mistakes.DIVERGED_RESULT.warning(name=name, rank=first, remedy=remedy)
-        has_diverged = _weights_differ(now) and _weights_differ(self._before) is not False
-        if has_diverged and not _each_saves_its_own(now):
-            for observed in settled.values():
-                for path, place in observed.weight_files.items():
-                    yield mistakes.DIVERGED_FILE.warning(path=path, place=place, remedy=remedy)
-                    return
+        if not _weights_differ(now) or _each_saves_its_own(now) or now[first].gathers_weights:
+            return
+        # Weights that were equal before may differ only since one rank has loaded the best ones.
+        differed_before = _weights_differ(self._before)
+        if differed_before is False and not self._remedy_for_rates:
+            return
+        for observed in settled.values():
+            for path, place in observed.weight_files.items():
+                yield mistakes.DIVERGED_FILE.warning(path=path, place=place, remedy=remedy)
+        # Ranks that average nothing may be meant to differ, and to save a model each at the end.
+        if now[first].step is None or (differed_before and now[first].reduces):
+            yield mistakes.DIVERGED.warning(remedy=remedy)
 
     def _remedy(self, observed: Observed) -> str:
         if self._remedy_for_rates:

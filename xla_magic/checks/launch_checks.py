@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,6 +18,8 @@ from xla_magic.state.code.facts import cell_texts
 from xla_magic.state.code.program import Program
 from xla_magic.state.kept import SyncState
 from xla_magic.state.pack_request import PackedVariables
+
+_DEVICE = re.compile(r"(cpu|cuda|mps|xla|tpu|xpu)(:\d+)?|-?\d+|None")
 
 
 def check_inputs(program: Program, options: Options, env: Mapping[str, str]) -> None:
@@ -108,7 +111,9 @@ def _hidden_names(program: Program, options: Options, packed: PackedVariables) -
         if not is_read or name not in program.namespace:
             continue
         value = program.namespace[name]
-        if name != "device" or not str(getattr(value, "type", value)).startswith(("xla", "tpu")):
+        # The rank's device is meant to take the place of the one that a notebook has chosen.
+        is_device = name == "device" and _DEVICE.fullmatch(str(value))
+        if not is_device:
             yield mistakes.HIDDEN_NAME.warning(name=name)
 
 

@@ -29,8 +29,19 @@ class Entry(NamedTuple):
 
 SAME_BATCHES = Entry(
     "same-batches",
-    "Every rank reads the same batches ({place}), so they repeat each other's work.",
-    "Give the DataLoader sampler=DistributedSampler(data, world_size, rank).",
+    "Every rank reads the same samples ({place}), so they repeat each other's work.",
+    "Give the DataLoader sampler=DistributedSampler(data, world_size, rank), and drop "
+    "shuffle=True. Begin each epoch with loader.sampler.set_epoch(epoch).",
+)
+SAME_STREAM = SAME_BATCHES._replace(
+    fix="A stream takes no sampler. In its __iter__, keep itertools.islice(samples, rank, None, "
+    "world_size). For Hugging Face's, use split_dataset_by_node(data, rank, world_size)."
+)
+SAME_IN_WORKERS = Entry(
+    "same-in-workers",
+    "The DataLoader's workers give the same batches ({place}), since each reads the whole stream.",
+    "Use num_workers=1. Or in __iter__, take worker = torch.utils.data.get_worker_info(), and keep "
+    "itertools.islice(samples, worker.id, None, worker.num_workers).",
 )
 SAME_ORDER = Entry(
     "same-order",
@@ -70,6 +81,7 @@ DIVERGED_FILE = Entry(
     "{remedy}",
     about="weights",
 )
+DIVERGED = DIVERGED_FILE._replace(problem="The ranks' weights differ, so each trains alone.")
 REMEDY_FOR_RATES = (
     "Their learning rates differ ({rate:.3g} on rank {rank}, {other_rate:.3g} on rank {other}). "
     "Step the scheduler on every rank, and give it a value that they share, such as "
@@ -80,6 +92,21 @@ REMEDY_FOR_SEEDS = (
     "alone. Seed alike before you build the model, or call xm.broadcast_master_param(model)."
 )
 REMEDY_FOR_PLAIN_STEP = "Use xm.optimizer_step(optimizer) or DDP, not a plain optimizer.step()."
+ON_HOST = Entry(
+    "on-host", "This trains on the host's CPU ({place}), while the device is idle.", "{remedy}"
+)
+ON_HOST_UNSPLIT = ON_HOST._replace(
+    fix="{remedy} If the cell is written for one GPU, also add --data-parallel."
+)
+REMEDY_FOR_DEVICE_LINE = "Each rank is given its `device`, so delete {line}."
+REMEDY_FOR_OTHER_LINE = "Write `{name} = device` in place of {line}."
+REMEDY_FOR_VARIABLE = "`{name}` is the CPU. Begin the cell with `{name} = device`."
+REMEDY_FOR_MODEL = "Move the model and each batch with .to(device)."
+STILL_SCALED = Entry(
+    "still-scaled",
+    "This step ({place}) takes gradients that a GradScaler has scaled up, so the weights explode.",
+    "Drop the scaler, and call loss.backward(). Autocast to bfloat16 needs none.",
+)
 NO_GRADIENTS = Entry(
     "no-gradients",
     "The optimizer ({place}) has no gradients, so it trains nothing.",
@@ -101,7 +128,13 @@ PRECISION = Entry(
     "This computes in float32, although bfloat16 was asked for. torch_xla read {variable} when "
     "these ranks got their first XLA tensor, and it was set later, as by "
     "Accelerator(mixed_precision='bf16').",
-    "Add --env {variable}=1, on fresh ranks.",
+    "Drop that setting, and run the forward pass within "
+    "torch.autocast('xla', dtype=torch.bfloat16), which keeps the weights in float32.",
+)
+CUDA_AUTOCAST = Entry(
+    "precision",
+    "CUDA's autocast does nothing on XLA ({place}), so this computes in float32.",
+    "Use torch.autocast('xla', dtype=torch.bfloat16), with no GradScaler.",
 )
 # These two take their fix from the profile, which has one for each kind of cost.
 RECOMPILES = Entry(
@@ -123,6 +156,20 @@ NOT_SAVED = Entry(
     "xm.save did not write {path}, since only the master writes, and rank {rank} is not it "
     "({place}).",
     "Call it on every rank with one path, or give master_only=False.",
+    about="{place}",
+)
+ONE_SHARD = Entry(
+    "one-shard",
+    "xm.save writes one rank's shard of this FSDP model, and the others are lost ({place}).",
+    "Use xm.save({{'model': model.state_dict(), 'shard_metadata': model.get_shard_metadata()}}, "
+    "f'shard-{{rank}}.pt', master_only=False). To join them, call "
+    "torch_xla.distributed.fsdp.consolidate_sharded_model_checkpoints('shard-', '*.pt').",
+)
+SAME_PATH = Entry(
+    "same-path",
+    "Several ranks write different contents to {path} ({place}), and overwrite each other.",
+    "Join their values with xla_magic.gather(values, loader), and write them `if rank == 0`. Or "
+    "put the rank into the file's name.",
     about="{place}",
 )
 MODEL_NOT_RETURNED = Entry(

@@ -40,7 +40,8 @@ class ModelChecks(Hook):
 
         rank = self._rank
         self.exported.clear()
-        if rank.job.keep or rank.plan.spmd or rank.number != rank.active[0]:
+        may_be_sharded = rank.plan.spmd and not rank.job.data_parallel
+        if rank.job.keep or may_be_sharded or rank.number != rank.active[0]:
             return
         sent = dict(variables)
         for number, argument in enumerate(payload.args):

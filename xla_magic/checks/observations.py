@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xla_magic import phrases
-from xla_magic.checks import samples
+from xla_magic.checks import mistakes, samples
 from xla_magic.checks.batches import BatchChecks
 from xla_magic.integrations import safetensors
 from xla_magic.patches import catalog
@@ -66,7 +66,7 @@ class Observations(Hook):
             self._due = max(2 * self._due, 16)
 
     def device_read(self) -> None:
-        if self._digest or not self._weights or not self._is_compared:
+        if self._digest or not self._weights or not samples.are_compared(self._rank):
             return
         if self._rank.runtime.is_computed(list(self._weights.values())):
             self._read_weights()
@@ -94,10 +94,6 @@ class Observations(Hook):
         self._digest = ""
         """It is empty unless the weights have been read since the last message."""
 
-    @property
-    def _is_compared(self) -> bool:
-        return len(self._rank.active) > 1 and not self._rank.plan.spmd
-
     def _read_weights(self, *, is_end: bool = False) -> None:
         moment = "end" if is_end else self._rank.hooks.find(Progress).updates
         if weights := samples.smallest(self._weights):
@@ -105,7 +101,7 @@ class Observations(Hook):
 
     def _send(self, step: int | None) -> None:
         rank = self._rank
-        if not self._is_compared:
+        if not samples.are_compared(rank):
             return
         if step is None or all(weight.is_cpu for weight in self._weights.values()):
             self._read_weights(is_end=step is None)
@@ -118,11 +114,17 @@ class Observations(Hook):
             self.files,
             self.weight_files,
             self.unwritten,
+            gathers_weights=self._gathers_weights(),
         )
         if step is None:
             self._add_results(observed)
         rank.channel.send(observed)
         self._digest = ""
+
+    def _gathers_weights(self) -> bool:
+        gathered = [self._rank.namespace.get(name) for name in self._rank.job.gathers]
+        parts = containers.walk(gathered, most=20, depth=3)
+        return any(samples.weights(part) for _, part in parts)
 
     def _add_results(self, observed: Observed) -> None:
         for name in self._rank.job.outs:
@@ -178,12 +180,21 @@ def _note_save(saved: object = None, target: object = None, **options: object) -
 def _save_on_master(
     original: Original, data: Any, file_or_path: Any, *args: Any, **kwargs: Any
 ) -> None:
-    notes = context.current().hooks.find(Observations)
+    rank = context.current()
+    notes = rank.hooks.find(Observations)
     before = notes.saves
     original(data, file_or_path, *args, **kwargs)
     with harmlessly:
         if notes.saves == before:
             notes.note_file(notes.unwritten, file_or_path)
+            if samples.are_compared(rank) and _has_shards(data):
+                rank.warn(mistakes.ONE_SHARD.warning(place=rank.place()))
+
+
+def _has_shards(saved: object) -> bool:
+    """torch_xla's FSDP marks the name of each weight of which a rank has only a part."""
+    parts = containers.walk(saved, most=200, depth=3)
+    return any("_fsdp_shard" in f"{key} {list(samples.weights(part))}" for key, part in parts)
 
 
 def _reduce(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 from xla_magic.state.edits import kinds
 from xla_magic.watching import move
+from xla_magic.worker.context import RankContext
 from xla_magic.worker.inspection import containers
 
 _SAMPLE_BYTES = 1 << 20
@@ -19,6 +20,11 @@ _MOST_READ = 64 << 20
 _MOST_LEAVES = 2000
 _MOST_KEYS = 100_000
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def are_compared(rank: RankContext) -> bool:
+    """Say whether the cell runs on several ranks that each have values of their own."""
+    return len(rank.active) > 1 and not (rank.plan.spmd or rank.job.data_parallel)
 
 
 def weights(value: Any) -> dict[str, Any]:
@@ -83,7 +89,7 @@ def leaves(value: Any, depth: int = 4) -> list[Any]:
     kind = type(value)
     if kinds.is_a(kind, "pandas", "DataFrame") or kinds.is_a(kind, "pandas", "Series"):
         return [value.index.to_numpy(), value.head(_MOST_LEAVES).to_numpy()] if len(value) else []
-    if kind in (str, int, float, bool):
+    if kind in (str, bytes, int, float, bool):
         return [value]
     if containers.is_tensor(value) or containers.is_array(value):
         return [] if 0 in value.shape else [value]

@@ -25,6 +25,7 @@ class Kind(StrEnum):
     LAST_BATCH = "last batch"
     NUMBER = "number"
     PATH = "path"
+    NO_SYNC = "no sync"
     GENERATE = "generate"
     READ = "read"
     DEVICE = "device"
@@ -38,7 +39,9 @@ class Kind(StrEnum):
 
 FIXES: dict[str, str] = {
     Kind.RECOMPILE: "Keep the shapes and the operations the same from step to step.",
-    Kind.SHAPE: "Pad to a fixed length, or mask values in place of leaving them out.",
+    Kind.SHAPE: "Pad to a fixed length, or mask values in place of leaving them out. "
+    "A tokenizer or its collator takes pad_to_multiple_of=128.",
+    Kind.NO_SYNC: "End each step with torch_xla.sync(), or take the batches from MpDeviceLoader.",
     Kind.LAST_BATCH: "The last batch is short. Give the DataLoader drop_last=True, or pad it.",
     Kind.NUMBER: "Give the number as a tensor on the device, or slice before .to(device).",
     Kind.PATH: "Do the same operations in every step, choose by torch.where, and sync each step.",
@@ -49,6 +52,19 @@ FIXES: dict[str, str] = {
     Kind.FALLBACK: "Use operations of fixed shape, like torch.where, or do it before .to(device).",
     Kind.HOST: "Move it out of the loop, or into the DataLoader's workers.",
 }
+_TRAINER_FIXES: dict[str, str] = {
+    Kind.SHAPE: "Give the Trainer a data_collator that pads, with pad_to_multiple_of=128.",
+    Kind.LAST_BATCH: "The last batch is short. Set dataloader_drop_last=True in the arguments.",
+    Kind.READ: "Set a higher logging_steps in the arguments.",
+    Kind.INPUT: "Set dataloader_num_workers in the arguments, or prepare the samples beforehand.",
+    Kind.HOST: "",
+}
+"""The loop and the DataLoader of transformers' Trainer are not the user's to change."""
+
+
+def fix_for(kind: str, *, is_trainers: bool) -> str:
+    usual = FIXES.get(kind, "")
+    return _TRAINER_FIXES.get(kind, usual) if is_trainers else usual
 
 
 class Cost(Message, tag="Cost"):
@@ -59,6 +75,8 @@ class Cost(Message, tag="Cost"):
     seconds: float
     count: int = 0
     detail: str = ""
+    is_trainers: bool = False
+    """Whether the line calls transformers' Trainer."""
 
 
 class Profiled(Message, tag="Profiled"):

@@ -216,13 +216,19 @@ class Suspicion(Message):
 
     warning: Notice
     digest: str
+    group: str = ""
+    """With this, any two ranks that name the same group are enough."""
 
 
 class Digest(Message):
-    """The digest of a loader's first batch, which the controller compares between the ranks."""
+    """What a loop trains on. It is a mistake if either digest is equal on all ranks."""
 
-    name: str
-    digest: str
+    place: str
+    batch: str
+    """The digest of its first batch."""
+    samples: str
+    """The digest of its data set and of the indices that it reads. Either may be empty."""
+    is_stream: bool
 
 
 class Observed(Message):
@@ -243,6 +249,7 @@ class Observed(Message):
     models: dict[str, str] = field(default_factory=dict)
     results: dict[str, str] = field(default_factory=dict)
     """Digests of the --out values that are models, and of the others."""
+    gathers_weights: bool = False
 
 
 class Compiled(Message):

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xla_magic import phrases
-from xla_magic.protocol.profiles import FIXES, Cost, Kind, Profiled
+from xla_magic.protocol.profiles import Cost, Kind, Profiled, fix_for
 
-_RECOMPILES = (Kind.RECOMPILE, Kind.SHAPE, Kind.LAST_BATCH, Kind.NUMBER, Kind.PATH, Kind.GENERATE)
+_CHANGES = (Kind.SHAPE, Kind.LAST_BATCH, Kind.NUMBER, Kind.PATH, Kind.NO_SYNC, Kind.GENERATE)
+_RECOMPILES = (Kind.RECOMPILE, *_CHANGES)
 _WAITS = (Kind.PEERS, Kind.DEVICE)
 _BRIEF_SECONDS = 0.5
 _SLIGHT: dict[str, float] = {
@@ -131,7 +132,7 @@ def _finding(cost: Cost, share: float, steps: int) -> Finding:
     is_needed = cost.kind == Kind.READ and (steps < 3 or cost.count < steps / 4)
     is_wait = cost.kind in (Kind.INPUT, Kind.HOST, Kind.SLOW_RANK)
     is_slight = share < _SLIGHT.get(cost.kind, 0) or (is_wait and cost.seconds < _BRIEF_SECONDS)
-    fix = "" if is_slight or is_needed else FIXES.get(cost.kind, "")
+    fix = "" if is_slight or is_needed else fix_for(cost.kind, is_trainers=cost.is_trainers)
     cause = _cause(cost, 0 if is_needed else steps)
     return Finding(cost.where, cost.code, cost.seconds, share, cost.kind, cause, fix)
 

@@ -19,11 +19,14 @@ from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.worker import context
 from xla_magic.worker.coordination import peers
+from xla_magic.worker.mapping import on_cpu
 
 _Pass = tuple["array.array[int]", "array.array[int]"]
 """The indices, and the size of each batch."""
 _passes: weakref.WeakKeyDictionary[Any, list[_Pass]] = weakref.WeakKeyDictionary()
 """By loader: the latest pass, and the longest before it, since the latest may be just a peek."""
+_predicted: dict[int, _Pass] = {}
+"""Lightning predicts with a copy of the user's loader, so its pass goes by the data set's id."""
 
 
 def install(patcher: Patcher) -> None:
@@ -40,6 +43,9 @@ def record(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     indices, sizes = recorded = array.array("q"), array.array("q")
     _passes[loader] = [recorded, _longest_pass(loader)]
     is_batched = loader.batch_sampler is not None
+    _predicted.pop(id(loader.dataset), None)
+    if type(loader.batch_sampler).__name__ == "_IndexBatchSamplerWrapper":
+        _predicted[id(loader.dataset)] = recorded
 
     def note(batch: Any) -> Any:
         members = batch if is_batched else [batch]
@@ -52,6 +58,11 @@ def record(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     return map(note, batches)
 
 
+def indices_so_far(loader: Any) -> list[int]:
+    """Give the first indices of the latest pass over this loader."""
+    return _passes[loader][0][0][:64].tolist() if loader in _passes else []
+
+
 def gather(values: Any, loader: Any) -> Any:
     """Give every rank all ranks' values, in the data set's order and without the sampler's padding.
 
@@ -59,16 +70,17 @@ def gather(values: Any, loader: Any) -> Any:
 
     Args:
         values: One for each sample that this rank read, in that order: a tensor, an array, a list,
-            or a list of batches. Or a dict or tuple of these.
+            or a list of batches, as Lightning's `predict` gives. Or a dict or tuple of these.
         loader: The DataLoader, bare or within MpDeviceLoader or tqdm.
 
     Returns:
-        The same kind of value, on the CPU. A list of batches becomes one tensor or array.
+        The same kind of value, on the CPU. A list of batches becomes one, and batches of unequal
+        width become a list with a row for each sample.
     """
     if rank := context.find():
         rank.runtime.flush(is_users=True)
     loader = _unwrapped(loader)
-    indices, sizes = _longest_pass(loader)
+    indices, sizes = _predicted.get(id(loader.dataset)) or _longest_pass(loader)
     if not sizes:
         indices, sizes = _ask_sampler(loader)
     subset = [int(index) for index in getattr(loader.dataset, "__dict__", {}).get("indices", ())]
@@ -151,12 +163,14 @@ def _ask_sampler(loader: Any) -> tuple[Any, Any]:
 
 def _by_sample(values: Any, sizes: list[int]) -> Any:
     """Give the values on the CPU, with a row for each sample."""
+    if isinstance(values, list) and values and _have_columns(values, sizes):
+        values = _by_column(values)
     if isinstance(values, Mapping):
         return {key: _by_sample(part, sizes) for key, part in values.items()}
     if isinstance(values, tuple):
         return tuple(_by_sample(part, sizes) for part in values)
     if isinstance(values, list):
-        values = [_on_cpu(part) for part in values]
+        values = [on_cpu(part) for part in values]
         is_batched = [len(part) if getattr(part, "ndim", 0) else None for part in values] == sizes
         are_lists = len(values) != sum(sizes) and all(type(part) is list for part in values)
         if values and (is_batched or are_lists):
@@ -168,15 +182,35 @@ def _by_sample(values: Any, sizes: list[int]) -> Any:
             f"gather() got {count} value(s) for the {sum(sizes):,} samples that the loader gives "
             "this rank. Keep one for each sample of one whole pass."
         )
-    return _on_cpu(values)
+    return on_cpu(values)
 
 
-def _on_cpu(value: Any) -> Any:
-    return value.detach().cpu() if hasattr(value, "detach") else value
+def _have_columns(batches: list[Any], sizes: list[int]) -> bool:
+    """Say whether these are batches that each hold several things for their samples."""
+    if len(batches) != len(sizes):
+        return False
+    for batch, size in zip(batches, sizes, strict=True):
+        columns = list(batch.values()) if isinstance(batch, Mapping) else batch
+        # A list of the batch's own length has an entry for each sample.
+        if not isinstance(columns, list | tuple) or (type(batch) is list and len(batch) == size):
+            return False
+        if not all(_is_column(column, size) for column in columns):
+            return False
+    return True
+
+
+def _is_column(value: Any, size: int) -> bool:
+    return (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == size
+
+
+def _by_column(batches: list[Any]) -> Any:
+    if isinstance(batches[0], Mapping):
+        return {key: _joined([on_cpu(batch[key]) for batch in batches]) for key in batches[0]}
+    return tuple(_joined(on_cpu(list(column))) for column in zip(*batches, strict=True))
 
 
 def _joined(parts: list[Any]) -> Any:
-    if isinstance(parts[0], list):
+    if any(isinstance(part, list) or part.shape[1:] != parts[0].shape[1:] for part in parts):
         return list(itertools.chain.from_iterable(parts))
     if isinstance(parts[0], sys.modules["torch"].Tensor):
         return sys.modules["torch"].cat(parts)
@@ -184,9 +218,10 @@ def _joined(parts: list[Any]) -> Any:
 
 
 def _taken(parts: list[Any], rows: list[int]) -> Any:
+    parts = [part for part in parts if len(part)] or parts  # A rank may have had no samples.
     if isinstance(parts[0], dict):
         return {key: _taken([part[key] for part in parts], rows) for key in parts[0]}
     if isinstance(parts[0], tuple):
         return tuple(_taken(list(same), rows) for same in zip(*parts, strict=True))
-    whole = _joined([part for part in parts if len(part)] or parts)
+    whole = _joined(parts)
     return [whole[row] for row in rows] if isinstance(whole, list) else whole[rows]

@@ -99,10 +99,6 @@ TABLE = (
         "A tensor or the model is still on the CPU. Move it with .to(device).",
     ),
     (
-        r"Cannot set version_counter for inference tensor",
-        "torch.inference_mode() does not work on XLA. Use torch.no_grad().",
-    ),
-    (
         r"Default process group has not been initialized",
         "Give DistributedSampler `world_size` and `rank`, or call "
         "dist.init_process_group('xla', init_method='xla://') first.",

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from xla_magic import origins
 from xla_magic.checks import mistakes
-from xla_magic.protocol.profiles import FIXES, Change, Cost, Kind, Line, Profiled
+from xla_magic.protocol.profiles import Change, Cost, Kind, Line, Profiled, fix_for
 from xla_magic.protocol.ranks import Compiled
 from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
@@ -70,6 +70,8 @@ class Clock(Hook):
         self._compile_seconds_before = self._runtime.compile_seconds()
         self._untimed: collections.Counter[Cause] = collections.Counter()
         """The compilations that began outside any section, as under torch.compile."""
+        self._trainers: set[Line] = set()
+        """The lines that call transformers' Trainer."""
         self._steps = self._syncs = 0
         self._cuts = 0
         """How many graphs have been run since the last sync, reads aside."""
@@ -81,6 +83,8 @@ class Clock(Hook):
             self._sampler.start()
 
     def optimized(self, optimizer: Any, count: int) -> None:
+        if count == 1 and _is_within(sys._getframe(), "transformers.trainer"):
+            self._trainers.add(self._lines.above(sys._getframe()))
         if count > self._steps:
             self._steps = count
             self._note_step()
@@ -88,7 +92,7 @@ class Clock(Hook):
     def stepped(self) -> None:
         self._syncs += 1
         self._cuts = 0
-        self._recompiles.inputs.changes.clear()  # They have been through their graphs.
+        self._recompiles.synced()
         if not self._steps:
             self._note_step()
 
@@ -200,14 +204,14 @@ class Clock(Hook):
         if not seconds:
             self._recompiles.note_cached_run(site, section.graph)
             return 0
-        generates = _is_in_generate(self._ranks_frame())
+        generates = _is_within(self._ranks_frame(), "transformers.generation")
         if not self._recompiles.note_compilation(site, section.graph, seconds, generates=generates):
             self._account.add(Cause(site.line, Kind.COMPILE), seconds)
         elif site.streak == _SUSPICIOUS_STREAK:
             cause = self._blame(site.change or Change(Kind.RECOMPILE), site.line)
             where, code = self._lines.describe(cause.line)
             detail = f": {cause.detail}" if cause.detail else ""
-            fix = FIXES[cause.kind]
+            fix = fix_for(cause.kind, is_trainers=cause.line in self._trainers)
             warning = mistakes.RECOMPILES.warning(where=where, code=code, detail=detail, fix=fix)
             self._rank.warn(warning)
         return seconds
@@ -298,7 +302,10 @@ class Clock(Hook):
             detail = ": ".join(self._lines.describe(loading))
         where, code = self._lines.describe(cause.line)
         seconds = round(account.seconds[cause], 3)
-        return Cost(where, code, cause.kind.value, seconds, account.counts[cause], detail)
+        count = account.counts[cause]
+        return Cost(
+            where, code, cause.kind.value, seconds, count, detail, cause.line in self._trainers
+        )
 
 
 def timed(kind: Kind, call: Callable[[], T]) -> T:
@@ -317,7 +324,7 @@ def _caller(frame: FrameType | None) -> object:
     return None
 
 
-def _is_in_generate(frame: FrameType | None) -> bool:
-    while frame and not str(frame.f_globals.get("__name__")).startswith("transformers.generation"):
+def _is_within(frame: FrameType | None, module: str) -> bool:
+    while frame and not str(frame.f_globals.get("__name__")).startswith(module):
         frame = frame.f_back
     return frame is not None

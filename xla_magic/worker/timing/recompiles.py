@@ -71,6 +71,11 @@ class Recompiles:
         self._runtime = runtime
         self.inputs = InputShapes()
         self.sites: dict[Hashable, Site] = {}
+        self._compiled_since_sync: set[Site] = set()
+
+    def synced(self) -> None:
+        self.inputs.changes.clear()  # They have been through their graphs.
+        self._compiled_since_sync.clear()
 
     def note_cached_run(self, site: Site, graph: Any) -> None:
         site.graph = graph
@@ -83,6 +88,7 @@ class Recompiles:
         site.streak += 1
         site.compilations += 1
         change = self._explain(site, graph, generates=generates)
+        self._compiled_since_sync.add(site)
         site.graph = graph
         if not change and site.compilations <= _WARM_UP + 1:
             return False
@@ -105,6 +111,8 @@ class Recompiles:
         elif site.watched_runs:
             self._watch(site, site.watched_runs - 1)
         if not change and site.compilations > _WARM_UP + 1 and site.graph and graph:
+            if site in self._compiled_since_sync and len(graph.nodes) > len(site.graph.nodes):
+                return Change(Kind.NO_SYNC, "with no sync, each graph repeats all earlier steps")
             return self._runtime.compare_graphs(site.graph, graph)
         return change
 
