@@ -43,6 +43,7 @@ _ON_TORCH = {
 }
 _ADAM = "torch.optim.AdamW(model.parameters(), 1e-4)"
 _CLIP = "nn.utils.clip_grad_norm_(model.parameters(), 0.05)"
+CLIP_LATE = f"xm.reduce_gradients(optimizer); {_CLIP}; optimizer.step()"
 _STEP = _PARTS["step"]
 _WHOLE = "[(X[rank::world_size].to(device), Y[rank::world_size].to(device))]"
 _TOWERS = "nn.ModuleDict(dict(image=mlp(), text=mlp())).to(device)"
@@ -130,7 +131,7 @@ RIGHT = {
     "dropout": loop(model="mlp(nn.Dropout()).to(device)"),
     "batch norm": loop(model="mlp(nn.BatchNorm1d(8)).to(device)", optimizer=_ADAM),
     "a scaled rate with a schedule": loop(optimizer="torch.optim.SGD(model.parameters(), 0.1 * world_size, 0.9)", then=_STEP_LR, step=f"{_STEP}; scheduler.step()"),
-    "clipping after averaging": loop(step=f"xm.reduce_gradients(optimizer); {_CLIP}; optimizer.step()"),
+    "clipping after averaging": loop(step=CLIP_LATE),
     "accumulation": loop(loss="F.cross_entropy(model(x), y) / 2", step=f"if i % 2 == 0: continue\n        {_STEP}"),
     "two optimizers": loop(optimizer="torch.optim.SGD(model[0].parameters(), 0.1)", then="second = torch.optim.Adam(model[2].parameters())", step=f"{_STEP}; xm.optimizer_step(second)", zero="model.zero_grad()"),
     "weights from rank 0": loop(before="torch.manual_seed(rank)", then="xm.broadcast_master_param(model)"),

@@ -149,7 +149,7 @@ def test_a_virtual_tpu_uses_full_precision_and_the_plain_process_stays_off_it(ka
     then = (
         "import torch_xla.backends; print('precision', torch_xla.backends.get_mat_mul_precision())"
     )
-    assert "Verified" in kaggle.run(loop("-n 4", then=then)).printed
+    assert "Verified" in kaggle.run(loop("-n 4", then=then, step=cells.CLIP_LATE)).printed
     assert "precision highest" in kaggle.value("xla_magic.last_run().ranks[0].output")
 
 
