@@ -14,12 +14,13 @@ config = transformers.AutoConfig.from_pretrained(
 )
 transformers.AutoModelForCausalLM.from_config(config).save_pretrained('small')
 """
-COUNT_COMPILATIONS = """%%xla_spawn -n 1 --out compilations
+COUNT_COMPILATIONS = """%%xla_spawn -n 1 --out compilations,reads
 import torch_xla.debug.metrics as met
 model.to(device).eval()
 complete(prompts[0])
 complete('A prompt of another length')
 compilations = met.counter_value('UncachedCompile')
+reads = met.counter_value('aten::_local_scalar_dense')
 """
 
 
@@ -36,6 +37,7 @@ def test_the_sft_example_generates_the_cpus_tokens_in_few_compilations(framework
     assert (frameworks.folder / "adapter/adapter_model.safetensors").exists()
     frameworks.run(COUNT_COMPILATIONS)
     assert frameworks.value("compilations") <= 4
+    assert not frameworks.value("reads")
 
 
 def test_the_example_of_two_gpus_learns_on_two_cpu_ranks(frameworks):
