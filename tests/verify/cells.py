@@ -124,6 +124,13 @@ arguments = TrainingArguments('out', per_device_train_batch_size=4, gradient_acc
 Trainer(LlamaForCausalLM(config), arguments, train_dataset=rows).train()
 """
 
+CLASSIFIER = """%%xla_spawn --verify
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+config = BertConfig(vocab_size=32, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8)
+rows = [{'input_ids': torch.randint(1, 32, (4,)), 'labels': n % 2} for n in range(48)]
+Trainer(BertForSequenceClassification(config), TrainingArguments('out', report_to=[]), train_dataset=rows).train()
+"""
+
 
 # fmt: off
 RIGHT = {
@@ -162,6 +169,7 @@ RIGHT_WITH_FRAMEWORKS = {
     "Lightning": lightning(),
     "Accelerate with a warm-up": accelerate(scheduler="torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3)"),
     "the Trainer": TRAINER,
+    "the Trainer with a model that takes its own mean": CLASSIFIER,
 }
 WRONG = {
     "clipping before averaging": (loop(step=f"{_CLIP}; {_STEP}"), r"step 1: the gradient of `model.0.weight`.*xm.reduce_gradients"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import sys
@@ -156,6 +157,8 @@ def _watch_training(patcher: Patcher, begin: BeginTraining) -> None:
         kind = type("Callback", (_Callback, editor.module.TrainerCallback), {})
 
         def train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            if _has_plain_mean_loss(trainer):  # Else the Trainer multiplies it by world_size.
+                trainer.args.average_tokens_across_devices = False
             callback = kind(begin(trainer.args.world_size))
             trainer.add_callback(callback)
             try:
@@ -170,6 +173,17 @@ def _watch_training(patcher: Patcher, begin: BeginTraining) -> None:
         editor.wrap("Trainer.train", train)
 
     patcher.apply(TRAIN, adapt)
+
+
+def _has_plain_mean_loss(trainer: Any) -> bool:
+    """Say whether the loss is the model's own mean, which ignores the count of all tokens."""
+    model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+    code = getattr(inspect.unwrap(type(model).forward), "__code__", None)
+    names = (*code.co_names, *code.co_varnames, *code.co_consts) if code else ()
+    is_counted = "loss_function" in names or "num_items_in_batch" in names
+    is_overridden = not type(trainer).compute_loss.__module__.startswith("transformers.")
+    is_replaced = is_overridden or trainer.compute_loss_func or trainer.label_smoother
+    return "CrossEntropyLoss" in names and not (is_counted or is_replaced)
 
 
 class _Callback:

@@ -26,7 +26,7 @@ Without XLA, use torch.distributed.nn.all_gather, and no factor."""
 _NO_GRADIENT = f"The ranks have no gradient there, and all_gather passes none back.\n{_GATHERING}"
 _TOO_SMALL = "Make the loss a mean over the rank's batch: not a sum, and not divided by world_size."
 _TOO_LARGE = """Average the gradients over the ranks, and do not multiply the loss by world_size.
-The Trainer does so for some models, unless you give it average_tokens_across_devices=False."""
+The Trainer may do so, unless you give it average_tokens_across_devices=False."""
 _UNEQUAL = f"""The mean of the ranks' losses is not the joined batch's. With unequal numbers of
 tokens or samples, divide its sum by xm.all_reduce("sum", count) / world_size. Clip after averaging.
 {_GATHERING}"""
