@@ -261,6 +261,13 @@ values = torch.cat([y for _, y in loader])
         "schedule.last_epoch == 1",
         "sgd = torch.optim.SGD(model.parameters(), 1)\nschedule = torch.optim.lr_scheduler.StepLR(sgd, 1)",
     ),
+    "shared memory": Case(
+        "lost-write",
+        "Return it with --gather",
+        "«‖--gather total»\nif rank > 9: total += 1",
+        "len(total) == 2",
+        "total = torch.zeros(3).share_memory_()",
+    ),
     "a list": Case("lost-write", "--gather scores", "«‖--gather scores»\nscores.append(rank)", "scores == [[0], [1]]"),
     "predictions": Case(
         "out-differs",
@@ -278,6 +285,7 @@ values = torch.cat([y for _, y in loader])
     "a misspelt name": Case("undefined-name", "scores?", "\nif rank > 9: «scors‖scores»"),
     "a hidden name": Case("hidden-name", "add --in rank", "--gather r«‖ --in rank»\nr = rank", "r == [16, 16]", "rank = 16"),
 }  # fmt: skip
+# See test_timing.py, test_mapping.py and test_torchmetrics.py.
 FOLLOWED_ELSEWHERE = {"recompiles", "slow", "one-device", "local-metric"}
 
 

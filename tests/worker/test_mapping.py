@@ -119,7 +119,7 @@ few = xla_magic.gather([{'n': n} for n in uneven], uneven)
 
 def test_gather_takes_what_lightning_predicts(frameworks):
     frameworks.run(IMPORTS + PROBLEM + "import lightning as L")
-    cell = frameworks.run("""%%xla_spawn -n 2 --out result
+    cell = """%%xla_spawn -n 2 --out result
 class Module(L.LightningModule, Net):
     def predict_step(self, x):
         return {'logits': Net.forward(self, x)}
@@ -127,9 +127,11 @@ module, loader = Module(), DataLoader(X[:11], 2)
 module.load_state_dict(model.state_dict())
 predictions = L.Trainer(accelerator='tpu', devices='auto', logger=False).predict(module, loader)
 result = xla_magic.gather(predictions, loader)
-""")
+"""
+    alone = frameworks.run(cell.replace("devices='auto'", "devices=1"))
+    assert "Use devices='auto' to train together. [one-device]" in alone.text
+    assert "\nWarning" not in frameworks.run(cell).text
     frameworks.run("torch.testing.assert_close(result['logits'], model(X[:11]))")
-    assert "\nWarning" not in cell.text
 
 
 def downloaded(name):

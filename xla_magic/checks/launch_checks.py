@@ -98,7 +98,8 @@ def warnings(
     yield from _hidden_names(program, options, packed)
     if "torch" in sys.modules:
         sent = {name: program.namespace[name] for name in packed.sizes}
-        yield from _in_shared_memory(program, sent)
+        unreturned = {name: value for name, value in sent.items() if name not in options.results}
+        yield from _in_shared_memory(program, unreturned)
         yield from _schedulers_left_behind(options, packed, sent)
 
 
