@@ -104,6 +104,16 @@ def test_pruning_spares_live_runs_and_the_users_files(tmp_path, monkeypatch, nam
     assert all((path / "rank-0.log").exists() for path in newest)
 
 
+def test_the_cells_of_auto_mode_push_out_no_other_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_MAGIC_KEEP_RUNS", "1")
+    trained, first, second = (record(tmp_path).run.directory for _ in range(3))
+    for directory in (trained, first, second):
+        source = cell_module.generate("x = 1", has_magic_line=directory is trained).source
+        (directory / folders.MODULE).write_text(source)
+    history.prune(environment(tmp_path))
+    assert folders.directories(str(tmp_path)) == [trained, second]
+
+
 def test_another_kernels_live_run_is_seen_and_not_pruned(kernel, monkeypatch):
     kernel.run("%%xla_spawn -n 1 --background\nimport time\nprint('up')\ntime.sleep(600)")
     (theirs,) = folders.directories(str(kernel.folder))

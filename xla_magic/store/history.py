@@ -1,5 +1,6 @@
 """Opens stored runs, also other kernels' and damaged ones, and prunes the oldest."""
 
+import collections
 import contextlib
 import functools
 import json
@@ -11,13 +12,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from xla_magic import diagnostics, settings
+from xla_magic import diagnostics, settings, system
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.protocol import events
 from xla_magic.protocol.events import FORMAT_VERSION, About, RunBegan, RunEnded, RunState
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import UnknownMessage, decode
+from xla_magic.state.code import cell_module
 from xla_magic.store import folders
 from xla_magic.store.run import Rank, Run
 
@@ -219,17 +221,26 @@ def prune(environment: Environment, live_here: Container[Path] = ()) -> None:
     """
     most_runs = settings.KEEP_RUNS.get(environment.env)
     most_bytes = settings.KEEP_GB.get(environment.env) * 2**30
-    used = count = 0
+    used = 0
+    counts = collections.Counter[bool]()
     for directory in reversed(folders.directories(environment.cwd)):
         record = directory / folders.EVENTS
         with suppress(OSError):  # Another kernel may be pruning too.
             if directory in live_here or directory.is_symlink() or not record.exists():
                 continue
             used += _size(directory, record.stat().st_mtime_ns)
-            count += 1
-            is_over = 0 < most_runs < count or (0 < most_bytes < used and count > 1)
-            if is_over and _may_remove(directory):
+            is_auto = _is_auto(directory)
+            counts[is_auto] += 1
+            is_too_large = 0 < most_bytes < used and counts.total() > 1
+            if (0 < most_runs < counts[is_auto] or is_too_large) and _may_remove(directory):
                 folders.remove(directory)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_auto(directory: Path) -> bool:
+    """Under %xla_auto every cell is a run. These are counted apart, or they would push out all."""
+    source = system.read(directory / folders.MODULE)
+    return bool(source) and cell_module.without_header(source) == source
 
 
 def _may_remove(directory: Path) -> bool:
