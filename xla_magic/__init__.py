@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from xla_magic.store.run import Rank, Run
     from xla_magic.worker.calls import attempt, log
     from xla_magic.worker.gathering import gather
-    from xla_magic.worker.mapping import map
+    from xla_magic.worker.mapping import map as map
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,13 +34,13 @@ __all__ = [
     "gather",
     "last_run",
     "log",
-    "map",
     "put",
     "runs",
     "shell",
     "spawn",
     "stop",
 ]
+_PUBLIC = (*__all__, "map")  # `from xla_magic import *` must not hide Python's own.
 __path__.append(aliases.FOLDER)
 
 
@@ -65,10 +65,10 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         # Imported on first use, since agents and ranks import this package, and need little of it.
-        if name not in __all__:
+        if name not in _PUBLIC:
             return aliases.submodule(__name__, name)
         globals()[name] = _import("stable").find(name)
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *_PUBLIC})

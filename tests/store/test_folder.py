@@ -20,6 +20,7 @@ from xla_magic.protocol.events import (
     Shown,
 )
 from xla_magic.protocol.hosts import Environment
+from xla_magic.state.code import cell_module
 from xla_magic.store import folders, history
 from xla_magic.store.recorder import Recorder
 from xla_magic.views import logs

@@ -31,8 +31,6 @@ _MOST_FILES = 200
 _MOST_GROUPS = 16
 _OF_THE_PROCESS = re.compile("time|seconds|elapsed|duration|pid", re.IGNORECASE)
 """The names of results that differ between processes by their nature."""
-_SHARD_CLASSES = {"DTensor", "FlatParameter"}
-_SHARD_ATTRIBUTES = {"_is_shard", "_is_sharded", "_fsdp_flattened"}
 
 
 class Observations(Hook):
@@ -150,7 +148,7 @@ def _shared_weights(optimizer: Any, start: int) -> dict[str, Any]:
     """Give the two smallest weights, numbered from `start`, unless the ranks hold shards."""
     weights = list(containers.parameters(optimizer))
     for weight in weights:
-        if type(weight).__name__ in _SHARD_CLASSES or vars(weight).keys() & _SHARD_ATTRIBUTES:
+        if samples.is_shard(weight):
             return {}
     weights.sort(key=lambda weight: weight.numel())
     return {str(number): weight for number, weight in enumerate(weights[:2], start)}

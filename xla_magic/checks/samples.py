@@ -103,3 +103,9 @@ def leaves(value: Any, depth: int = 4) -> list[Any]:
         if len(collected) > _MOST_LEAVES:
             break
     return collected
+
+
+def is_shard(weight: object) -> bool:
+    """Say whether FSDP has left only this rank's part of the weight here."""
+    marks = vars(weight).keys() & {"_is_shard", "_is_sharded", "_fsdp_flattened"}
+    return bool(marks) or type(weight).__name__ in ("DTensor", "FlatParameter")

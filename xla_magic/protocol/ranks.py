@@ -7,6 +7,8 @@ from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message, StrEnum
 from xla_magic.protocol.places import Place
 
+CELL_HEADER = "# %%xla_spawn"
+"""A cell's module begins with this in the place of the magic, unless %xla_auto has sent it."""
 GIVEN_NAMES = ("rank", "local_rank", "world_size", "device")
 LITERAL = "literal"
 """The key of a last expression whose repr gives the value back."""

@@ -19,7 +19,7 @@ from xla_magic.protocol import events
 from xla_magic.protocol.events import FORMAT_VERSION, About, RunBegan, RunEnded, RunState
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import UnknownMessage, decode
-from xla_magic.state.code import cell_module
+from xla_magic.protocol.ranks import CELL_HEADER
 from xla_magic.store import folders
 from xla_magic.store.run import Rank, Run
 
@@ -240,7 +240,7 @@ def prune(environment: Environment, live_here: Container[Path] = ()) -> None:
 def _is_auto(directory: Path) -> bool:
     """Under %xla_auto every cell is a run. These are counted apart, or they would push out all."""
     source = system.read(directory / folders.MODULE)
-    return bool(source) and cell_module.without_header(source) == source
+    return bool(source) and not source.startswith(CELL_HEADER)
 
 
 def _may_remove(directory: Path) -> bool:

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook as before_eac
 from torch.utils._pytree import tree_map_only
 
 from xla_magic import phrases, system
+from xla_magic.checks import samples
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.state import process_state
 from xla_magic.verify import batches, operations, patches
@@ -133,7 +134,7 @@ class RankSteps:
         """End the cell if its steps cannot be compared."""
         weights = trained(optimizer)
         needed = sum(weight.nbytes for weight in weights) * self.rank.job.verify * _COPIES
-        if hasattr(optimizer, "sharding_groups") or any(map(_is_shard, weights)):
+        if hasattr(optimizer, "sharding_groups") or any(map(samples.is_shard, weights)):
             self._obstacle = _SHARDS
         elif not self.record.steps and needed > system.available_memory():
             self._obstacle = _TOO_LARGE.format(phrases.size(needed))
@@ -195,11 +196,6 @@ def _names(weights: list[Tensor], variables: dict[str, Any]) -> list[str]:
     for _, names in sorted(by_model, key=operator.itemgetter(0)):
         labels |= names
     return [labels.get(id(weight), f"parameter {number}") for number, weight in enumerate(weights)]
-
-
-def _is_shard(weight: Tensor) -> bool:
-    marks = vars(weight).keys() & {"_is_shard", "_is_sharded", "_fsdp_flattened"}
-    return bool(marks) or type(weight).__name__ in ("DTensor", "FlatParameter")
 
 
 def _is_prepared_plateau(value: Any) -> bool:

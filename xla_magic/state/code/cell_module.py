@@ -14,9 +14,9 @@ from types import FunctionType
 from typing import Any
 
 from xla_magic.errors import UsageError
-from xla_magic.protocol.ranks import Source
+from xla_magic.protocol.ranks import CELL_HEADER, Source
 
-_HEADER = "# %%xla_spawn: generated from a notebook cell. This line stands for the magic's.\n"
+_HEADER = f"{CELL_HEADER}: generated from a notebook cell. This line stands for the magic's.\n"
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def generate(body: str, flags: int = 0, *, has_magic_line: bool = True) -> CellM
 
 def without_header(source: str) -> str:
     """Give the lines of a generated module that the user has written."""
-    return source.partition("\n")[2] if source.startswith("# %%xla_spawn") else source
+    return source.partition("\n")[2] if source.startswith(CELL_HEADER) else source
 
 
 def leading_environment(tree: ast.Module) -> dict[str, str]:
