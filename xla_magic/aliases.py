@@ -3,8 +3,6 @@
 The folder `earlier` is on the package's path, and has a file for each. So no import hook is needed.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """The Python API. It needs no IPython."""
 
-from __future__ import annotations
-
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Mapping

@@ -5,8 +5,6 @@ variable or an environment value. This is apart from `logging`, whose set-up is 
 Each process collects its own entries, and they travel to the controller as messages.
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """Tells the user's own source files from ours, Python's and those of installed packages."""
 
-from __future__ import annotations
-
 import functools
 import glob
 import os

@@ -1,7 +1,5 @@
 """Settings that rarely change, read from XLA_MAGIC_* environment variables."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

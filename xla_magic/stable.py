@@ -10,8 +10,6 @@ arguments that earlier releases stored. When a function moves, change its row. I
 in its old place, add that place to the second table.
 """
 
-from __future__ import annotations
-
 import importlib
 from typing import Any
 

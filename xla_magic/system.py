@@ -4,8 +4,6 @@ psutil serves the fallbacks only. It is compiled, so it cannot be carried to a p
 XLA_MAGIC_PORTABLE=1 takes the fallbacks on Linux, which is how they are tested.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import fcntl

@@ -3,8 +3,6 @@
 It has a process of its own, so that a tracker's imports and threads stay out of the kernel.
 """
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

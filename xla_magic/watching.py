@@ -11,8 +11,6 @@ cell would go on with tensors that have no data, and crash. So the monitor's cod
         compare(sample)  # An error here goes into the run's debug.log.
 """
 
-from __future__ import annotations
-
 import sys
 from contextlib import AbstractContextManager
 from types import TracebackType

@@ -3,8 +3,6 @@
 Here `began` is the environment or import path that the server started with, and `now` the run's.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Iterable, Mapping
 

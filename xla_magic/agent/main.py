@@ -4,8 +4,6 @@ controller <-- frames on stdin and stdout --> agent --> fork server --fork--> ra
                                                 ^------- output, trace, channel --'
 """
 
-from __future__ import annotations
-
 import asyncio
 import os
 import resource

@@ -1,7 +1,5 @@
 """What an agent does besides ranks: facts, files, a detached run's folder, and shell commands."""
 
-from __future__ import annotations
-
 import asyncio
 import collections
 import os

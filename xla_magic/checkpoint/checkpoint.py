@@ -1,7 +1,5 @@
 """The Checkpoint class: which directory it uses, which save it goes on from, and when."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

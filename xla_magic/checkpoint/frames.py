@@ -1,7 +1,5 @@
 """Reads from the bytecode of the user's frames what their `for` statements do with variables."""
 
-from __future__ import annotations
-
 import ctypes
 import dis
 import functools

@@ -1,7 +1,5 @@
 """The state of a rank's random generators: the process's, the device's, and those in variables."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import random

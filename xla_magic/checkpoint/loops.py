@@ -1,7 +1,5 @@
 """What `checkpoint.loop()` gives, and how the wrappers around it learn of skipped items."""
 
-from __future__ import annotations
-
 import gc
 import itertools
 import linecache

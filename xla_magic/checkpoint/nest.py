@@ -4,8 +4,6 @@ On the way to the position, the code around the loops runs again. So on *arrival
 code has changed in the named objects and the random generators is put back once more.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import time

@@ -1,7 +1,5 @@
 """What a checkpoint says goes to the run's report in a rank, and is printed elsewhere."""
 
-from __future__ import annotations
-
 import sys
 
 from xla_magic.protocol.events import Notice

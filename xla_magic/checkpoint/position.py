@@ -9,8 +9,6 @@ there is one level, and its *siblings* are the loops of the epochs so far, itsel
 A resumed run passes over the earlier siblings. It knows each by its *counters*, here `epoch`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType

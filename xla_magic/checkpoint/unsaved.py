@@ -1,7 +1,5 @@
 """Warns of what resuming would not bring back, and of edits that it undoes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any

@@ -10,8 +10,6 @@ cell's line, so that is noted before it starts.
 The same patches time the waits for input, and show the clock each batch's shapes.
 """
 
-from __future__ import annotations
-
 import sys
 import threading
 import weakref

@@ -4,8 +4,6 @@ Each rank sends an `Observed` at a few optimizer steps, and at the cell's end. T
 for one step are a *round*.
 """
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Iterator, Sequence

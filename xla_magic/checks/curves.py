@@ -1,7 +1,5 @@
 """Notices a logged number that is NaN or infinite."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 

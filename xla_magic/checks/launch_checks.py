@@ -1,7 +1,5 @@
 """What can be seen to be wrong with a run before it starts: warnings, and refusals."""
 
-from __future__ import annotations
-
 import importlib.util
 import re
 import sys

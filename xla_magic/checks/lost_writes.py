@@ -5,8 +5,6 @@ each variable that was sent: a small summary that differs after a change. We com
 a few optimizer steps, and at the cell's end.
 """
 
-from __future__ import annotations
-
 import ast
 import collections
 import ctypes

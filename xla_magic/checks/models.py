@@ -1,7 +1,5 @@
 """Notices a model that is trained and then lost, and an optimizer that trains nothing."""
 
-from __future__ import annotations
-
 import gc
 import re
 from collections.abc import Mapping

@@ -4,8 +4,6 @@ Weights on a device are read only right after the cell has itself waited for tha
 does in `loss.item()`, and at the cell's end.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

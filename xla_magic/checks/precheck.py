@@ -1,7 +1,5 @@
 """Faults that a cell's text shows, and that would otherwise come out only at its end."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import inspect

@@ -3,8 +3,6 @@
 Samples that differ prove that the values do. A difference outside the samples goes unseen.
 """
 
-from __future__ import annotations
-
 import ctypes
 import hashlib
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """The controller's one thread, whose event loop serves every host and every run."""
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import threading

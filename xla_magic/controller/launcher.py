@@ -1,7 +1,5 @@
 """Starts a run's attempts: it gets each one's ranks, jobs and ports, and outlasts busy chips."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

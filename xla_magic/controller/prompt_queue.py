@@ -3,8 +3,6 @@
 Ranks ask on the event loop. The cell's own thread puts the questions to the user.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What is known of one rank during one attempt. Blame and hang reports are functions of these."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field

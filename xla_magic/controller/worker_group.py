@@ -1,7 +1,5 @@
 """A set of rank processes over all hosts. It may serve one cell or many."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 

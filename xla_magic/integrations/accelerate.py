@@ -1,7 +1,5 @@
 """Accelerate in ranks that are already running, and its notebook_launcher in the kernel."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

@@ -1,7 +1,5 @@
 """A rank's progress bars, of whichever library, read for the dashboard."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Callable

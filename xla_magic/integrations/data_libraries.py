@@ -1,7 +1,5 @@
 """NumPy, pandas and their kind need no patches. They only have settings, and are slow to import."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

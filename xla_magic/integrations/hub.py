@@ -1,7 +1,5 @@
 """The Hugging Face Hub, and its library `datasets`: their switches, and the user's token."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 import re

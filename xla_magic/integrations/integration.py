@@ -1,7 +1,5 @@
 """What a library's file can say about it. Everything is optional."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

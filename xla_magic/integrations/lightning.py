@@ -1,7 +1,5 @@
 """Lightning expects to launch the ranks itself. Here it finds them running."""
 
-from __future__ import annotations
-
 import os
 import sys
 from typing import Any

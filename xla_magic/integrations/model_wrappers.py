@@ -1,7 +1,5 @@
 """Takes off a result what only its rank can use: FSDPv2, recomputation, a trainer's forward."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import copyreg

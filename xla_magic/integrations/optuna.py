@@ -1,7 +1,5 @@
 """A trial that is copied into the ranks takes a copy of its study and sampler along."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

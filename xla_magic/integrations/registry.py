@@ -1,7 +1,5 @@
 """The list of the libraries that xla_magic knows, and what they say together."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

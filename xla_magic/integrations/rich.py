@@ -1,7 +1,5 @@
 """rich's bars go to the dashboard."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """safetensors reads a tensor's memory, so one on XLA or a TPU is first copied to the CPU."""
 
-from __future__ import annotations
-
 import types
 from collections.abc import Mapping
 from typing import Any

@@ -4,8 +4,6 @@ On CUDA, a parameter stays the same object when it moves. On XLA and TorchTPU, t
 ones, which unties weights and leaves optimizers and lists with the old.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import threading

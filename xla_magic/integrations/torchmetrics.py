@@ -12,8 +12,6 @@ ranks in compute() either, since `if rank == 0: metric.compute()` would then han
 States travel on the host, so they may be on any device and differ in length.
 """
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import sys

@@ -1,7 +1,5 @@
 """tqdm's bars go to the dashboard, and leave one line in the log."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import sys

@@ -1,7 +1,5 @@
 """transformers and peft: defaults that do not work on XLA, and a callback for its Trainer."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import re

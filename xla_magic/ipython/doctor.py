@@ -1,7 +1,5 @@
 """%xla_doctor: what this set-up is, what is wrong with it, and a self-test."""
 
-from __future__ import annotations
-
 import platform
 import re
 import time

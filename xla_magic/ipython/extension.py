@@ -1,7 +1,5 @@
 """What %load_ext and %unload_ext do, and what happens after each cell."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Files in transit between hosts, as tar files of regular files with relative names."""
 
-from __future__ import annotations
-
 import glob
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Keeps calls that may block, on a disk or in the user's code, off an event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import threading

@@ -1,7 +1,5 @@
 """What there is to know about this host before a run, found without opening a device."""
 
-from __future__ import annotations
-
 import functools
 import glob
 import os

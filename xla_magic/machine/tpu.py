@@ -1,7 +1,5 @@
 """Finds this host's TPU chips and its place in a slice, without opening anything."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

@@ -1,7 +1,5 @@
 """Every flag of %%xla_spawn. Its parsing, help, completion and spawn() option come from here."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass

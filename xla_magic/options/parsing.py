@@ -1,7 +1,5 @@
 """Makes Options from a magic's line, or from the arguments of spawn()."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Splits a magic's line into words, the ways people type them."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Applies declared patches. One that does not fit changes nothing, and is reported."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.metadata

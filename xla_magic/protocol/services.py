@@ -1,7 +1,5 @@
 """What a rank does for its backend's runtime and for integrations, which import no worker code."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType

@@ -1,7 +1,5 @@
 """Finds the part of a value that cannot be pickled, so that an error can name it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import Any

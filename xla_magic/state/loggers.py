@@ -1,7 +1,5 @@
 """The set-up of `logging`: every logger's level, handlers and filters."""
 
-from __future__ import annotations
-
 import functools
 import io
 import itertools

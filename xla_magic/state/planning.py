@@ -7,8 +7,6 @@ import its module in the rank, and goes on with a new trial. `packing` then writ
 Usually nothing fails, and then the trial is the finished pickle.
 """
 
-from __future__ import annotations
-
 import functools
 import heapq
 from collections.abc import Collection, Iterable, Iterator

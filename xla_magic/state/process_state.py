@@ -1,7 +1,5 @@
 """The notebook's state that is in no variable: generators, defaults, logging, warnings."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """Packs a rank's results and exceptions, and loads them in the notebook."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Mapping
 from types import ModuleType

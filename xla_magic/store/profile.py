@@ -1,7 +1,5 @@
 """Joins the ranks' costs into findings: where a run's time went, why, and what to do."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace

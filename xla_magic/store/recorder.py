@@ -1,7 +1,5 @@
 """Applies each event to a live Run, and stores it. A failing disk costs a warning, not the run."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import shlex
 import time

@@ -3,8 +3,6 @@
 What it shows depends only on the bytes, not on how they were split.
 """
 
-from __future__ import annotations
-
 import codecs
 import collections
 import re

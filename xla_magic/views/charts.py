@@ -4,8 +4,6 @@ A trace is one curve in one chart. Its slots are summed up in at most 90 spans (
 and only the lowest and the highest point of each span is drawn, so that no spike is lost.
 """
 
-from __future__ import annotations
-
 import bisect
 import functools
 import itertools

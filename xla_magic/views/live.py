@@ -4,8 +4,6 @@ The card is no widget, so that a reloaded notebook still shows a recent state. T
 the user's choice, so they are never redrawn.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import re

@@ -3,8 +3,6 @@
 Each line has its number in its log, by which keeper.js holds a reader's place.
 """
 
-from __future__ import annotations
-
 import bisect
 import collections
 import functools

@@ -5,8 +5,6 @@ td, and drops all styles. An untrusted notebook keeps plain inline styles only. 
 just those tags, and reads as text without its styles.
 """
 
-from __future__ import annotations
-
 import functools
 import html
 import re

@@ -1,7 +1,5 @@
 """Where a run's time went: the card's bar, and the costliest lines for %xla_profile."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Sequence
 

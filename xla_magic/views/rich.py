@@ -1,7 +1,5 @@
 """Publishes what ranks display() as the cell's ordinary outputs, where every front end shows it."""
 
-from __future__ import annotations
-
 import ast
 import sys
 from typing import Any

@@ -1,7 +1,5 @@
 """Several runs at once: a table of them, and a comparison. Each gives a MIME bundle."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 import time

@@ -1,7 +1,5 @@
 """A run as a stream of lines, for terminals and batch runs."""
 
-from __future__ import annotations
-
 import json
 import sys
 import time

@@ -1,7 +1,5 @@
 """Chooses the viewer that this front end can show."""
 
-from __future__ import annotations
-
 import contextvars
 import functools
 import os

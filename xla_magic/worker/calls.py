@@ -1,7 +1,5 @@
 """The functions of xla_magic that a cell calls."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import SupportsFloat
 

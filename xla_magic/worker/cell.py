@@ -1,7 +1,5 @@
 """Runs a generated module as a notebook would run its cell."""
 
-from __future__ import annotations
-
 import builtins
 import functools
 import inspect

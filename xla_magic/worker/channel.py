@@ -1,7 +1,5 @@
 """A rank's line to the kernel, through its agent."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

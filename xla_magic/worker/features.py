@@ -1,7 +1,5 @@
 """Every feature of a rank: its hook, and its changes to other libraries."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from xla_magic.checks import rank_checks

@@ -3,8 +3,6 @@
 It has one thread, so that forking is safe, and it adopts and kills whatever a rank leaves behind.
 """
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import importlib

@@ -4,8 +4,6 @@ To order the values, it must know which indices each rank read. Asking the sampl
 others, so a rank records the indices of each pass over a DataLoader.
 """
 
-from __future__ import annotations
-
 import array
 import contextlib
 import itertools

@@ -5,8 +5,6 @@ job_started -> variables load -> cell_started -> stepped ... -> cell_ended -> jo
 After a failure, job_ended comes before the report, and failure_reported after the rescue.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 

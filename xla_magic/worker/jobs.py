@@ -1,7 +1,5 @@
 """Takes a rank through one job: load the variables, run the cell, return the results."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

@@ -1,7 +1,5 @@
 """Lets inspect and spawned workers find the notebook's classes, which are in no importable file."""
 
-from __future__ import annotations
-
 import functools
 import linecache
 import multiprocessing.context

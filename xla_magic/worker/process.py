@@ -1,7 +1,5 @@
 """The life of a rank process, from the fork to its exit."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import faulthandler

@@ -1,7 +1,5 @@
 """Sends a cell's results back. After a failure or an interrupt, it rescues those that are set."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a rank does about a module of the user's whose file is edited while the rank needs it."""
 
-from __future__ import annotations
-
 import importlib.util
 import linecache
 import os

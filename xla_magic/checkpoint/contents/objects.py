@@ -7,8 +7,6 @@ under its label, and containers refer to it by that label. Whatever the loop put
 later is saved by value.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Pickles states into an *outline*, which has keys for tensors and labels for members."""
 
-from __future__ import annotations
-
 import io
 import pickle
 from collections.abc import Container, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Reads and loads the state of one object, and says whether a saved state fits it."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import enum

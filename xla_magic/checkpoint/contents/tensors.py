@@ -4,8 +4,6 @@ A tensor travels as *pieces*. Most are one piece. One that SPMD has sharded has 
 distinct shard on this host, since joining the shards on the device would compile a graph.
 """
 
-from __future__ import annotations
-
 import math
 import re
 import sys

@@ -7,8 +7,6 @@ machine that cannot be seen, so it is dead if it does not change.
 The ranks that see the same claims are a *site*. Hosts with no disk in common are a site each.
 """
 
-from __future__ import annotations
-
 import os
 import socket
 import threading

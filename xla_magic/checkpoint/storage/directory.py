@@ -4,8 +4,6 @@ Each site (see claims.py) holds all that its own ranks need. Stored work is pass
 proof that it is torn or damaged. A store that does not answer is an error.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

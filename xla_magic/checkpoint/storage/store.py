@@ -5,8 +5,6 @@ torch's own writer needs a process group, and its reader raises alike for damage
 store that does not answer. So the format is written and read here.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import hashlib

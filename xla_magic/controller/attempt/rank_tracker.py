@@ -1,7 +1,5 @@
 """Turns the ranks' messages into statuses, for the supervisor, and into events, for the Run."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from collections.abc import Callable

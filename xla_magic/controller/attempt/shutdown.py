@@ -1,7 +1,5 @@
 """Ends a cell on the ranks, and then the ranks: asking first, and killing within a deadline."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import Callable

@@ -12,8 +12,6 @@ Each state has one method, which does its work and returns the next state. "Trou
 to end the attempt early, such as a rank's error, a lost host or an interrupt: see `_trouble`.
 """
 
-from __future__ import annotations
-
 import enum
 import math
 from collections.abc import Callable, Sequence

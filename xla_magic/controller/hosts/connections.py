@@ -1,7 +1,5 @@
 """The links to hosts: connected once, kept between cells, and looked at afresh before each."""
 
-from __future__ import annotations
-
 import asyncio
 from dataclasses import dataclass
 

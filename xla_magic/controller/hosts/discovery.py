@@ -1,7 +1,5 @@
 """Turns --hosts into transports."""
 
-from __future__ import annotations
-
 import importlib.util
 import json
 import re

@@ -4,8 +4,6 @@ One link carries many conversations, called "topics", such as a file transfer or
 Within a topic, a "slot" is one rank, or the agent itself.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """What is wrong with each host, and the command that fixes it. Pure functions of the facts."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -3,8 +3,6 @@
 With no arguments it lists the nodes. It is a process of its own, so Ray stays out of the kernel.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import sys

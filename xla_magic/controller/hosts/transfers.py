@@ -3,8 +3,6 @@
 The disk is used only from threads, and cancelling closes the file that such a thread works on.
 """
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextlib

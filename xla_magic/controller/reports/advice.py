@@ -1,7 +1,5 @@
 """Advice for known errors, and a short form of those that run to hundreds of lines."""
 
-from __future__ import annotations
-
 import re
 
 from xla_magic.integrations import registry

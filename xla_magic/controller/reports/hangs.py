@@ -1,7 +1,5 @@
 """Where the ranks are, and whether their waiting can ever end."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from xla_magic import phrases

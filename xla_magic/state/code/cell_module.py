@@ -1,7 +1,5 @@
 """Turns a cell into a module's source with the same line numbers, and finds earlier cells' text."""
 
-from __future__ import annotations
-
 import ast
 import linecache
 import os

@@ -8,8 +8,6 @@ recursion, sets of names are bits of an integer, and the source is compiled as t
 tree has a lower limit of depth.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import inspect

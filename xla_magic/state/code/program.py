@@ -1,7 +1,5 @@
 """What the user asked to run."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any

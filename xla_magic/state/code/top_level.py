@@ -4,8 +4,6 @@ A module usually travels as its values, and its code does not run in the ranks. 
 `RANK = int(os.environ["RANK"])`, or for `cv2.setNumThreads(0)`. Such a module is imported afresh.
 """
 
-from __future__ import annotations
-
 import ast
 import importlib.util
 from collections.abc import Iterator, Mapping

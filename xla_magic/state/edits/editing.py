@@ -1,7 +1,5 @@
 """The one format for "make this change there", and the one function that applies it."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping

@@ -1,7 +1,5 @@
 """Short values that differ once a tensor, an array or an opaque object has changed."""
 
-from __future__ import annotations
-
 import ctypes
 import pickle
 import sys

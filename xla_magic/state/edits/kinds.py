@@ -1,7 +1,5 @@
 """Sorts objects by how a change to one can be seen and repeated."""
 
-from __future__ import annotations
-
 import collections
 import enum
 import functools

@@ -1,7 +1,5 @@
 """The one search through objects. It visits each once, and says if it stopped at its limit."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, TypeVar

@@ -1,7 +1,5 @@
 """Pickling for the user's classes, so that none of the code that made them runs again."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import enum

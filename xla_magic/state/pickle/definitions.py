@@ -4,8 +4,6 @@ cloudpickle freezes a copy of a function's globals. Here a function is rebuilt o
 namespace or module, so it sees the rank's `device` and whatever the cell rebinds.
 """
 
-from __future__ import annotations
-
 import builtins
 import functools
 import importlib

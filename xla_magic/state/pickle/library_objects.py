@@ -1,7 +1,5 @@
 """Pickling for objects whose own would fail, or would lose something without an error."""
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import sys

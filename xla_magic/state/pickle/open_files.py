@@ -1,7 +1,5 @@
 """Pickling for files that are open for both reading and writing. cloudpickle makes a copy."""
 
-from __future__ import annotations
-
 import io
 import os
 from typing import IO, Any

@@ -1,7 +1,5 @@
 """The one pickler that all variables go through, so that what they share stays shared."""
 
-from __future__ import annotations
-
 import io
 import math
 import pickle

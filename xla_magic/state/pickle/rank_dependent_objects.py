@@ -3,8 +3,6 @@
 Each is rebuilt for its rank or refused, because as it is it would train wrongly in silence.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import os

@@ -1,7 +1,5 @@
 """Keeps together the variables whose data overlap. In a pickle, each would be a copy."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Pickling for tensors and arrays: bytes go out of band, and devices are translated."""
 
-from __future__ import annotations
-
 import ctypes
 import pickle
 import sys

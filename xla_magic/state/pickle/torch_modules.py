@@ -1,7 +1,5 @@
 """Pickling for the models that torch will not pickle: parametrized ones, and TorchScript."""
 
-from __future__ import annotations
-
 import functools
 import io
 import sys

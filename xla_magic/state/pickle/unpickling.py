@@ -1,7 +1,5 @@
 """Unpickling: where values are arriving, and the definitions that both sides know."""
 
-from __future__ import annotations
-
 import contextvars
 import importlib
 import io

@@ -1,7 +1,5 @@
 """What the functions and methods of Python and of libraries write, and what some of them give."""
 
-from __future__ import annotations
-
 import builtins
 import os
 from collections.abc import Iterator, Mapping, Sequence

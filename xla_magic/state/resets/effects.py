@@ -1,7 +1,5 @@
 """Collects the writes of a statement that is being read, and knows how they change later reads."""
 
-from __future__ import annotations
-
 import dis
 import os
 import sys

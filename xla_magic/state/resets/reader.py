@@ -1,7 +1,5 @@
 """Reads one statement, and the user's functions that it calls, for what they write."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import functools

@@ -1,7 +1,5 @@
 """Looks up attributes, items and a function's source, without running any of the user's code."""
 
-from __future__ import annotations
-
 import ast
 import collections
 import functools

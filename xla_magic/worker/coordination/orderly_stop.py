@@ -1,7 +1,5 @@
 """Lets a loop that can save its state choose when to stop, at the same step on all ranks."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import signal

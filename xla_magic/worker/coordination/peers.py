@@ -5,8 +5,6 @@ texts and bytes, the host's tensors and arrays of numbers, and lists, tuples and
 Their bytes are the size of a JSON text, the text, and then the raw data that it refers to.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import ctypes

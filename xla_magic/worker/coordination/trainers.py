@@ -1,7 +1,5 @@
 """What the trainers of transformers and Lightning get from a rank."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import NoReturn
 

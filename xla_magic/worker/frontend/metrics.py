@@ -3,8 +3,6 @@
 Reading a lazy XLA scalar would run its graph early, so it waits for the step that computes it.
 """
 
-from __future__ import annotations
-
 import collections
 import numbers
 import sys

@@ -3,8 +3,6 @@
 The training loop only counts and appends. All formatting and sending happens here.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import itertools

@@ -1,7 +1,5 @@
 """input(), getpass() and pdb, through the notebook's input box."""
 
-from __future__ import annotations
-
 import io
 import os
 import pdb

@@ -1,7 +1,5 @@
 """display() and the last expression, as MIME bundles for the notebook."""
 
-from __future__ import annotations
-
 import ast
 import base64
 import contextlib

@@ -1,7 +1,5 @@
 """Counts a rank's collectives and reports its long waits, from which the controller finds hangs."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Looks into the user's batches and results for the monitor, without running the user's code."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import sys

@@ -5,8 +5,6 @@ middle of that. Freeing a tensor lets the frame's thread run on and leave the fr
 interpreter then writes to freed memory. So collecting is paused while frames are read.
 """
 
-from __future__ import annotations
-
 import gc
 import os
 import sys

@@ -1,7 +1,5 @@
 """Turns frames and exceptions into places that the kernel can show, without our own frames."""
 
-from __future__ import annotations
-
 import contextlib
 import linecache
 import traceback

@@ -1,7 +1,5 @@
 """Ends a process as the interpreter would, short of freeing its memory, which is slow."""
 
-from __future__ import annotations
-
 import atexit
 import ctypes
 import gc

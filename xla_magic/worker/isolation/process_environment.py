@@ -1,7 +1,5 @@
 """Gives a rank the notebook's environment, directory and import path, and torchrun's variables."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

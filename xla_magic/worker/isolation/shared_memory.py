@@ -1,7 +1,5 @@
 """Tells the agent what a rank and its children put into /dev/shm, so that it can clean up."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -3,8 +3,6 @@
 Each has its own __main__, Python output and random generators. Native output goes to the first.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -4,8 +4,6 @@ The rank's thread opens and closes sections, a thread of the clock's takes sampl
 thread asks for reports. They share no lock, so readers copy what the rank may be changing.
 """
 
-from __future__ import annotations
-
 import collections
 import statistics
 import sys

@@ -5,8 +5,6 @@ the sampler looks at the rank much more often for a moment. If a count grows bet
 that are close together, the rank is still within that operation at the second.
 """
 
-from __future__ import annotations
-
 import collections
 import time
 from collections.abc import Callable

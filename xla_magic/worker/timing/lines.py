@@ -1,7 +1,5 @@
 """Finds the user's line in a stack, and describes it."""
 
-from __future__ import annotations
-
 import os
 from types import FrameType
 

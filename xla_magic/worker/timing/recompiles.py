@@ -5,8 +5,6 @@ site keeps compiling without one, it is *watched* for a few runs: its graph is r
 which is slow, and is compared with the one before.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass

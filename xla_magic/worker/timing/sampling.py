@@ -1,7 +1,5 @@
 """Looks at the rank's stack from another thread, to explain the time outside sections."""
 
-from __future__ import annotations
-
 import collections
 import os
 import threading

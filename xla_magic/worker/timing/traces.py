@@ -1,7 +1,5 @@
 """--trace: records a few steps after warm-up for XProf, and sends the files to the controller."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
