@@ -1,9 +1,14 @@
 """What the flag does to a cell, and how it goes with the rest of the product."""
 
+import re
+
 import pytest
 
 from tests.cells import RUN_SCRIPT
 from tests.data_parallel.notebooks import IMPORTS
+from tests.test_docs import blocks
+from tests.test_examples import cells
+from tests.worker.test_mapping import downloaded
 
 SPAWN = "%%xla_spawn --data-parallel -n 4"
 SETUP = f"""{IMPORTS}
@@ -163,6 +168,14 @@ for rows in (slice(0, 10), slice(10, 20)):
     kernel.run(SAME)
 
 
+def test_a_loader_on_another_thread_trains_the_same(kernel):
+    ordinary(kernel, TRAIN * 2)
+    prefetch = "from torch_xla.distributed.parallel_loader import MpDeviceLoader\n"
+    prefetch += "loader = MpDeviceLoader(loader, 'xla')\n"
+    kernel.run(f"{SPAWN} --out model\n{prefetch}{TRAIN * 2}")
+    kernel.run(SAME)
+
+
 def test_kept_ranks_go_on_without_the_flag(kernel):
     ordinary(kernel, TRAIN * 2)
     kernel.run(f"{SPAWN} --keep --out device\n{TRAIN}")
@@ -198,7 +211,9 @@ for number, (x, y) in enumerate(checkpoint.loop(loader)):
 
 def test_an_exported_script_trains_on_the_devices_too(kernel):
     ordinary(kernel)
-    kernel.run(f"{SPAWN} --out model\nassert model[0].bias.is_xla and device == 'cuda'\n{TRAIN}")
+    kernel.run("rank = 8")
+    checks = "assert model[0].bias.is_xla and device == 'cuda' and rank == 8"
+    kernel.run(f"{SPAWN} --out model\n{checks}\n{TRAIN}")
     kernel.run("%xla_export train.py")
     kernel.run(RUN_SCRIPT)
     kernel.run(f"model = torch.load('train.results.pt', weights_only=False)['model']\n{SAME}")
@@ -223,3 +238,22 @@ def test_the_kaggle_host_splits_each_batch_over_its_eight_chips(kaggle):
 def test_an_accelerator_is_told_that_it_needs_no_flag(frameworks):
     cell = frameworks.fail(f"{SPAWN}\nimport accelerate\naccelerate.Accelerator()")
     assert "Run it without --data-parallel" in cell.error
+
+
+def test_the_page_runs(kernel):
+    assert "Warning" not in "".join(kernel.run(cell).text for cell in blocks("data-parallel"))
+    assert (
+        kernel.value("(model(points).argmax(1) == (points.sum(1) > 0)).float().mean().item()") > 0.8
+    )
+
+
+def test_the_example_trains_a_pretrained_model(frameworks):
+    """It is cut to one step, since each takes a second on CPU."""
+    weights = {"file": f"{downloaded('timm/resnet18.a1_in1k')}/model.safetensors"}
+    printed = ""
+    for cell in cells("data_parallel"):
+        cell = cell.replace("pretrained=True", f"pretrained=True, pretrained_cfg_overlay={weights}")
+        cell = cell.replace("epochs = 3", "epochs = 1").replace("1536, 261])", "8, 8, 1781])[:2]")
+        printed += frameworks.run(cell).text
+    assert "Each of 2 devices gets 4" in printed and "Test accuracy" in printed
+    assert not re.search("^Warning", printed, re.MULTILINE), printed

@@ -53,7 +53,7 @@ class Splitter:
     devices = 1
 
     def upload(self, batch: Any, device: Any) -> Any:
-        """Send each device its rows of a tensor on the host."""
+        """Send each of this host's devices its rows of a tensor on the host."""
         return batch.to(device)
 
     def replicate(self, weight: Any, device: Any) -> Any:

@@ -91,8 +91,7 @@ class Cuda:
         """Write a tensor as one on the host, so that the file loads anywhere."""
         if tensor.is_cpu or not self._steps.is_on_device(tensor):
             return original(tensor, proto)
-        on_host = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
-        return original(on_host, proto)
+        return original(tensor.detach().cpu().requires_grad_(tensor.requires_grad), proto)
 
     def _compile(self, _: Original, model: Any = None, **options: Any) -> Any:
         self.replaced["torch.compile does nothing"] = None

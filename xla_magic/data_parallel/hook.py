@@ -42,9 +42,8 @@ class DataParallel(Hook):
         for patch in (catalog.ACCELERATOR_WITH_FLAG, catalog.TRAINER_WITH_FLAG):
             patcher.wrap(patch, _refuse_trainer)
         self._placer.resume()
-        self._earlier_names = {
-            name: rank.namespace[name] for name in rank.namespace.keys() & GIVEN_NAMES
-        }
+        given = rank.namespace.keys() & GIVEN_NAMES
+        self._earlier_names = {name: rank.namespace[name] for name in given}
         if rank.plan.device == "cuda":
             return
         steps = Steps(rank)
@@ -62,8 +61,7 @@ class DataParallel(Hook):
             return
         self._places = payload.gpu_places
         counterparts = rank.unpickle_context.objects
-        device = self._cuda.device
-        if changed := self._placer.place(variables, self._places, device, counterparts):
+        if changed := self._placer.place(variables, self._places, self._cuda.device, counterparts):
             names = phrases.shortened(phrases.listed(dict.fromkeys(changed)), 200)
             self._cuda.replaced[f"in this run, the device takes the GPU's place in {names}"] = None
 

@@ -186,15 +186,12 @@ class _Reader:
             return self.places.get(f"{name}.return")
         if name in _LEAVES_THE_GPU or _fields(call):
             return None
-        given = self._strongest([*call.args, *keywords.values()])
-        return given or self._strongest([call.func])
+        return self._strongest([*call.args, *keywords.values()]) or self._strongest([call.func])
 
     def _strongest(self, nodes: Iterable[ast.AST]) -> Meaning | None:
         """Say where a value is that is made of these. Of two choices, a GPU would be taken."""
-        meanings = set(map(self._meaning, nodes))
-        if "gpu" in meanings:
-            return "gpu"
-        return "host" if "host" in meanings else None
+        meanings = set(map(self._meaning, nodes)) & {"gpu", "host"}
+        return "gpu" if "gpu" in meanings else next(iter(meanings), None)
 
 
 def _fields(node: ast.expr) -> list[tuple[str, ast.expr]]:

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import math
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -77,6 +78,10 @@ class Steps:
             self._fetch_ahead()
         return self.splitter.readable(tensor)
 
+    def _is_aside(self) -> bool:
+        """Say whether the caller is a worker or a prefetching thread, which must never sync."""
+        return self._rank.is_child or threading.get_ident() != self._rank.thread.ident
+
     def _begin_turn(self) -> None:
         self.splitter.sync()
         self._calls.clear()
@@ -101,7 +106,7 @@ class Steps:
             group.update({option: None for option in ("fused", "foreach") if group.get(option)})
 
     def _call_model(self, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_in_model:
+        if self.is_in_model or self._is_aside():
             return original(model, *args, **kwargs)
         with torch._C.DisableTorchFunction():
             inputs = [tensor for tensor in _tensors((args, kwargs)) if self.is_on_device(tensor)]
@@ -135,7 +140,7 @@ class Steps:
             self._rank.warn(Notice(text, "note", about="batch"))
 
     def _begin_pass(self, original: Original, loader: Any) -> Any:
-        if self._rank.is_child:
+        if self._is_aside():
             return original(loader)
         self._begin_turn()
         is_pinned = loader.pin_memory
@@ -149,7 +154,9 @@ class Steps:
         return batches
 
     def _next_batch(self, original: Original, batches: Any) -> Any:
-        if self._has_work and not self._rank.is_child:
+        if self._is_aside():
+            return original(batches)
+        if self._has_work:
             self._begin_turn()
         self._fetch_ahead = None
         batch = original(batches)

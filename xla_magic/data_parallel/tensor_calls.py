@@ -50,8 +50,7 @@ class TensorCalls(TorchFunctionMode):
 
     def _to(self, to: Original, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         to = getattr(to, "__wrapped__", to)  # The monitor has seen this call already.
-        if args:
-            args = (self._cuda.translate(args[0]), *args[1:])
+        args = (*map(self._cuda.translate, args[:1]), *args[1:])
         parse_to: Any = torch._C._nn._parse_to
         device, dtype, *_ = parse_to(*args, **{k: v for k, v in kwargs.items() if k != "copy"})
         if device is None or device.type == tensor.device.type:
@@ -91,9 +90,8 @@ class TensorCalls(TorchFunctionMode):
 
     def _index(self, getitem: Original, table: Any, index: Any) -> Any:
         steps = self._steps
-        if table.is_cpu or steps.is_in_model or table.requires_grad:
-            return getitem(table, index)
-        if type(index) is slice and index.step is None and steps.is_on_device(table):
+        is_range = type(index) is slice and index.step is None and not steps.is_in_model
+        if is_range and not (table.is_cpu or table.requires_grad):
             return steps.take_rows(table, index)
         return getitem(table, index)
 
@@ -109,5 +107,6 @@ class TensorCalls(TorchFunctionMode):
 
 def _is_for_weights() -> bool:
     """Say whether a model or an optimizer is being moved, whose tensors are never a batch."""
-    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = {code.co_name for code in codes if not origins.is_users(code.co_filename)}
     return not callers.isdisjoint(("_apply", "load_state_dict", "_repoint", "move"))

@@ -220,7 +220,9 @@ class Script:
         body = self.body
         tree = ast.parse(cell.source)
         name = body.new_name("main")
-        function = source_text.cell_as_function(name, cell.source, tree, body.redactor.edits(tree))
+        edits = body.redactor.edits(tree)
+        has_rank = "rank" in body.variables  # The notebook's own, as under --data-parallel.
+        function = source_text.cell_as_function(name, cell.source, tree, edits, has_rank=has_rank)
         self._history.has_lazy_annotations |= bool(cell.compiler_flags & LAZY_ANNOTATIONS)
         for line in function.hoisted:
             if "__future__" not in line:

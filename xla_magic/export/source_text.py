@@ -63,7 +63,9 @@ def expression(text: str, node: ast.expr, edits: TextEdits) -> str:
     return f"({source})" if "\n" in source else source
 
 
-def cell_as_function(name: str, source: str, tree: ast.Module, edits: TextEdits) -> CellFunction:
+def cell_as_function(
+    name: str, source: str, tree: ast.Module, edits: TextEdits, *, has_rank: bool
+) -> CellFunction:
     """Make a function of a cell. What the cell sets is global, as it is in the ranks."""
     function = CellFunction("")
     edits = dict(edits)
@@ -80,7 +82,7 @@ def cell_as_function(name: str, source: str, tree: ast.Module, edits: TextEdits)
                 function.is_async = True
     binds = sorted(analyse(source).binds)
     keyword = "async def" if function.is_async else "def"
-    parameter = "_rank" if "rank" in binds else "rank"
+    parameter = "_rank" if has_rank or "rank" in binds else "rank"
     lines = [f"{keyword} {name}({parameter}):"]
     for row in textwrap.wrap(", ".join(binds), 72, break_long_words=False):
         lines.append(f"{INDENT}global {row.rstrip(',')}")

@@ -1,5 +1,6 @@
 """Splits batches over a mesh with one axis. XLA's partitioner then splits the work on them."""
 
+import functools
 from typing import Any
 
 import torch
@@ -19,12 +20,12 @@ class XlaSplitter(Splitter):
         normalization.register()
         self.devices = xr.global_runtime_device_count()
         self._mesh = xs.Mesh(list(range(self.devices)), (self.devices,), ("rows",))
+        self._spec_for = functools.cache(functools.partial(xs.ShardingSpec, self._mesh))
 
     def upload(self, batch: Any, device: Any) -> Any:
         if not self._can_split(batch):
             return batch.to(device)
-        # Of the shards, only those of this host's devices are sent.
-        spec = xs.ShardingSpec(self._mesh, _by_rows(batch)).xla_spec(batch)
+        spec = self._spec_for(_by_rows(batch)).xla_spec(batch)
         return _XLAC._xla_tensors_from_aten([batch], [str(device)], [spec])[0]
 
     def replicate(self, weight: Any, device: Any) -> Any:
