@@ -5,6 +5,7 @@ import platform
 import sys
 
 from benchmarks import (
+    data_parallel,
     drawing,
     extension,
     launching,
@@ -38,6 +39,7 @@ BENCHMARKS = {
     "advice": timing.advice,
     "checkpoint": saving.pause,
     "checkpoint-spmd": shards.pause,
+    "data-parallel": data_parallel.step_time,
     "verify": verifying.quick_start,
     "flood": load.output_flood,
     "drawing": drawing.million_points,

@@ -55,7 +55,7 @@ def blocks(page):
 
 def test_every_page_with_code_is_run_here():
     pages = {page.stem for page in (ROOT / "docs").glob("*.md") if blocks(page.stem)}
-    with_their_features_tests = {"inference", "verify"}
+    with_their_features_tests = {"data-parallel", "inference", "verify"}
     assert pages == {*OUTCOMES, "tutorial", "export", "architecture", *with_their_features_tests}
 
 
@@ -101,7 +101,8 @@ def test_the_readmes_cells_run(kernel):
     *cells, last = blocks("README")
     assert "\nWarning" not in "".join(kernel.run(cell).text for cell in cells)
     assert "Parameter" in kernel.run(last).printed
-    assert kernel.value("float((model.weight.detach() - 1).abs().max())") < 0.01
+    for name in ("net", "model"):
+        assert kernel.value(f"float(({name}.weight.detach() - 1).abs().max())") < 0.01
 
 
 def test_the_tutorials_cells_run(kernel):

@@ -53,6 +53,7 @@ def run_and_export(kernel, name):
 def test_every_example_is_run_here():
     others = [
         "colab",
+        "data_parallel",
         "embeddings",
         "kaggle_two_gpus",
         "quickstart",
