@@ -37,7 +37,7 @@ from xla_magic.worker.frontend import prompts
 from xla_magic.worker.isolation.process_environment import ProcessEnvironment
 from xla_magic.worker.jobs import JobRunner
 
-HOOKS = (prompts.Prompts, orderly_stop.OrderlyStop, cell.Shell)
+HOOKS = (prompts.Prompts, orderly_stop.OrderlyStop, cell.RankShell)
 _LOOP = EventLoop()
 _turns = queue.SimpleQueue()
 

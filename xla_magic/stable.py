@@ -57,7 +57,7 @@ _PLACES = {
     "edit": "state.edits.editing.Edit",
     "evaluate": "export.side_file.evaluate",
     "logger setup": "state.loggers.Setup",
-    "place in library": "export.side_file.Place",
+    "place in library": "export.side_file.LibraryPlace",
     "step": "state.edits.parts.Step",
     # What the user's own code and values can refer to.
     "Checkpoint": "checkpoint.checkpoint.Checkpoint",

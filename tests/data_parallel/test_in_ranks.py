@@ -257,3 +257,14 @@ def test_the_example_trains_a_pretrained_model(frameworks):
         printed += frameworks.run(cell).text
     assert "Each of 2 devices gets 4" in printed and "Test accuracy" in printed
     assert not re.search("^Warning", printed, re.MULTILINE), printed
+
+
+def test_a_loop_that_reads_its_loss_from_a_device_loader_gets_no_advice_to_sync(kernel):
+    kernel.run(f"{SETUP}from torch_xla.distributed.parallel_loader import MpDeviceLoader")
+    kernel.run(f"""{SPAWN}
+import torch_xla
+for epoch in range(3):
+    for x, y in MpDeviceLoader(loader, torch_xla.device()) if epoch else loader:
+        step(x, y).item()""")
+    kinds = kernel.value("[finding.kind for finding in xla_magic.last_run().profile]")
+    assert kinds and "read" not in kinds

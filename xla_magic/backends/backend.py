@@ -1,7 +1,5 @@
 """What the kernel and the controller know of a backend. None of it imports torch."""
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import os

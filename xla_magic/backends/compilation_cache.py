@@ -1,7 +1,5 @@
 """The folders in which runtimes keep compiled programs between runs, within one size bound."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

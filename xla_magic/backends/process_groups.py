@@ -1,7 +1,5 @@
 """What all backends need of torch.distributed: stores, gloo groups, and a count of collectives."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Sees each read of a value from a lazy device, and each tensor that the cell sends there."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The backends, and the choice among them."""
 
-from __future__ import annotations
-
 from xla_magic import phrases
 from xla_magic.backends.backend import Backend
 from xla_magic.backends.request import DeviceRequest

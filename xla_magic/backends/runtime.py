@@ -1,7 +1,5 @@
 """The small interface between a rank and its device. Each backend has a Runtime."""
 
-from __future__ import annotations
-
 import abc
 import importlib
 from collections.abc import Callable, Sequence
@@ -12,7 +10,7 @@ from xla_magic.diagnostics import suppress
 from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
-from xla_magic.protocol.profiles import Change
+from xla_magic.protocol.profiles import GraphChange
 from xla_magic.protocol.services import CurrentRank
 
 
@@ -191,7 +189,7 @@ class Runtime(abc.ABC):
         """Read the graph of these tensors, or of all pending ones, for `compare_graphs`."""
         return None
 
-    def compare_graphs(self, old: Any, new: Any) -> Change | None:
+    def compare_graphs(self, old: Any, new: Any) -> GraphChange | None:
         return None
 
     def start_trace(self, folder: str) -> Callable[[], object]:

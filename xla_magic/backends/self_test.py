@@ -1,7 +1,5 @@
 """What each rank computes for `%xla_doctor --check`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

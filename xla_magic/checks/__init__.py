@@ -4,7 +4,7 @@
 
     The kernel, before a launch   launch_checks, precheck
     Each rank                     batches, curves, habits, lost_writes, models, observations,
-                                  overwrites
+                                  overwrites, shares
     The controller                comparisons, of what the ranks have observed
 
 `rank_checks` lists the hooks that a rank runs. Checks that need a library's private calls

@@ -1,7 +1,5 @@
 """The ranks that --keep leaves alive between cells, and what they have of the notebook."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 from collections.abc import Callable, Iterator
@@ -129,7 +127,7 @@ class KeptRanks:
 
 
 @dataclass(eq=False)
-class Running:
+class RunningStatement:
     source: ast.stmt | FunctionType
     code: CodeType
     reading: Reading | None = None
@@ -149,11 +147,13 @@ class Statements:
 
     def __init__(self, kept: Callable[[], SyncState | None]) -> None:
         self.kept = kept
-        self._running: list[Running] = []
+        self._running: list[RunningStatement] = []
 
     @contextlib.contextmanager
-    def running(self, source: ast.stmt | FunctionType, code: CodeType) -> Iterator[Running]:
-        statement = Running(source, code)
+    def running(
+        self, source: ast.stmt | FunctionType, code: CodeType
+    ) -> Iterator[RunningStatement]:
+        statement = RunningStatement(source, code)
         if state := self.kept():
             statement.reading = reader.read(source, code, state.namespace, state.is_tracked)
         self._running.append(statement)
@@ -183,7 +183,7 @@ class Statements:
                 self._record(statement, is_in_step=is_in_step)
             statement.launches += 1
 
-    def _record(self, statement: Running, *, is_in_step: bool) -> None:
+    def _record(self, statement: RunningStatement, *, is_in_step: bool) -> None:
         """Note the latest writes. If we cannot tell how far the statement is, all are doubts."""
         state = self.kept()
         reading = statement.reading

@@ -26,7 +26,7 @@ from xla_magic.state.kept import Draft, SyncState
 from xla_magic.state.modules.selection import SendContext
 from xla_magic.state.modules.sending import Imports
 from xla_magic.state.pack_request import PackedVariables, PackRequest, check_fit
-from xla_magic.state.payload import Payload, Script, write_file, write_sources
+from xla_magic.state.payload import CallingScript, Payload, write_file, write_sources
 from xla_magic.state.pickle.buffers import PickleBuffers
 
 
@@ -195,7 +195,7 @@ def pack(
     if program.call:
         payload.function, payload.args = program.call
         if "get_ipython" not in namespace:
-            payload.script = Script(sys.argv, namespace.get("__file__"))
+            payload.script = CallingScript(sys.argv, namespace.get("__file__"))
     forced = options.in_
     if options.each:
         payload.item_names = options.each.names

@@ -1,7 +1,5 @@
 """Where a run will take place: its hosts, checked, and its devices, which runs share out."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses

@@ -8,8 +8,6 @@ An object that the script has made gets a *place*: the expression that gives it,
 `config["sizes"]`. Whatever holds the object later uses that place, so what is shared stays shared.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import copy
@@ -78,13 +76,16 @@ class Body:
         self.variables |= variables
         self._unwritten |= dict.fromkeys(variables)
         self.side_file.note_views(list(variables.values()))
-        for name in sorted(variables, key=lambda name: not _is_code(variables[name])):
-            self._write_variable(name, may_save=_is_code(variables[name]))
+        for name in sorted(variables, key=lambda name: not _has_source(variables[name])):
+            self._write_variable(name, may_save=_has_source(variables[name]))
         self.catch_up()
 
     def add_edits(self, edits: Iterable[Edit], names: Sequence[str] = ()) -> None:
-        """Have the script replay these. `names` are the variables that kept ranks get again."""
-        edits = [dataclasses.replace(edit, copy=_other_than(edit.copy)) for edit in edits]
+        """Have the script replay these.
+
+        Kept ranks get the variables in `names` again, even if those have the values that they had.
+        """
+        edits = [dataclasses.replace(edit, copy=_shallow_copy(edit.copy)) for edit in edits]
         if edits or names:
             key = self.side_file.add("changes", (edits, list(names)))
             self.edit_keys.append(key)
@@ -92,7 +93,10 @@ class Body:
             self.statements += [*note, f"{self.saved}.replay({quoted(key)})"]
 
     def catch_up(self) -> None:
-        """Write what had to wait, and undo what running the definitions has done a second time."""
+        """Write the variables that had to wait, and put back what the definitions have touched.
+
+        A registry has its entries from the notebook already, and `@register` has added them again.
+        """
         while self._unwritten or self._postponed:
             if self._unwritten:
                 self._write_variable(next(iter(self._unwritten)))
@@ -110,9 +114,9 @@ class Body:
         self.add_edits(edits)
 
     def end_kept_cell(self, objects: Mapping[int, object]) -> None:
-        """The run may change any variable, so later cells find its objects by their keys."""
+        """The run may rebind any variable, so later cells find this cell's objects by key."""
         self.side_file.add_counterparts(objects, lambda value: id(value) in self._places)
-        self._places = {key: place for key, place in self._places.items() if _is_code(place[0])}
+        self._places = {key: place for key, place in self._places.items() if _has_source(place[0])}
 
     def forget(self, names: Iterable[str]) -> None:
         """Note that these variables get other values."""
@@ -139,15 +143,17 @@ class Body:
             self._places |= {id(part): (part, label + way) for part, way in literal.parts.values()}
         return text
 
-    def name_for(self, wish: str, value: object) -> str:
-        """Give the wish, unless the script or the notebook has something else by that name."""
-        if self._value_of(wish, value) is not value:
-            wish = self.new_name(wish)
-        self.variables[wish] = value
-        return wish
+    def name_for(self, preferred: str, value: object) -> str:
+        """Give the preferred name, unless the script or the notebook uses it for something else."""
+        if self._value_of(preferred, value) is not value:
+            preferred = self.new_name(preferred)
+        self.variables[preferred] = value
+        return preferred
 
-    def new_name(self, wish: str) -> str:
-        names = itertools.chain([wish], (f"{wish}_{number}" for number in itertools.count(2)))
+    def new_name(self, preferred: str) -> str:
+        names = itertools.chain(
+            [preferred], (f"{preferred}_{number}" for number in itertools.count(2))
+        )
         name = next(
             name for name in names if name not in self._taken and name not in self.variables
         )
@@ -171,7 +177,7 @@ class Body:
                 with self._writing(value):
                     text = self._from_environment(name, value)
                     text = text or self.expression(value, name, is_place=True, may_save=may_save)
-            except Unprintable:
+            except Unprintable:  # It stays unwritten until `catch_up`.
                 return
             self.statements.append(f"{name} = {text}")
         self._unwritten.pop(name, None)
@@ -213,18 +219,18 @@ class Body:
     def _refer_from_side_file(self, value: Any) -> str | None:
         """Pickle finds a library's modules, classes and functions by itself."""
         if isinstance(value, ModuleType):
-            is_scripts = origins.is_users_module(value)
+            belongs_to_script = origins.is_users_module(value)
         elif isinstance(value, type | FunctionType):
-            is_scripts = origins.is_users_definition(value)
+            belongs_to_script = origins.is_users_definition(value)
         else:
             is_known = id(value) in self._places or id(value) in self.imports.importable
-            is_scripts = is_known or type(value) in ATOMS
-        return self._refer(value) if is_scripts else None
+            belongs_to_script = is_known or type(value) in ATOMS
+        return self._refer(value) if belongs_to_script else None
 
     def _define(self, value: Any, variable: str = "") -> str | None:
         """Write the source of one of the notebook's functions or classes, and give its name."""
         is_settled = id(value) in self._places or id(value) in self._without_source
-        if is_settled or self.side_file.is_counterpart(value) or not _is_code(value):
+        if is_settled or self.side_file.is_counterpart(value) or not _has_source(value):
             return None
         source = self._history.definition(value, self._value_of)
         if not source:
@@ -232,20 +238,20 @@ class Body:
             return None
         if id(value) in self._busy:
             raise _NotYet
-        wish = getattr(source.node, "name", variable or "function")
+        preferred = getattr(source.node, "name", variable or "function")
         holders = [name for name in self._unwritten if self.variables[name] is value]
-        name = wish if wish in holders else (variable or next(iter(holders), ""))
+        name = preferred if preferred in holders else (variable or next(iter(holders), ""))
         outline = definitions.outline(source.node, value)
         try:
             with self._writing(value):
-                edits = self._replace_values(outline, name or wish)
+                edits = self._replace_values(outline, name or preferred)
                 self._write_reads(source.node, edits)
         except _NotYet:
             if isinstance(value, type) and self._busy & set(map(id, type.mro(value)[1:])):
-                raise  # Its base class is being written, and can do without it for now.
+                raise  # As with `Base.default = Child`, which is then set after both classes.
             self._without_source.add(id(value))
             return None
-        name = name or self.name_for(wish, value)
+        name = name or self.name_for(preferred, value)
         edits = self.redactor.edits(source.node, edits) | edits
         self.statements.append(source_text.definition(source.text, source.node, edits, name))
         self._unwritten.pop(name, None)
@@ -264,7 +270,8 @@ class Body:
             try:
                 edits[node] = self.expression(value, name + path)
             except _NotYet:
-                if path.endswith((")", "__bases__")):  # A default or a base cannot be set later.
+                # A default, with a path such as `.forward(x)`, or a base cannot be set later.
+                if path.endswith((")", "__bases__")):
                     raise
                 outline.later[path] = value
         return edits
@@ -278,7 +285,10 @@ class Body:
                 raise _NotYet
 
     def _write_needed(self, name: str, seen: set[str], *, is_called: bool) -> None:
-        """Write a variable, and the globals of what may be called, as a decorator's registry is."""
+        """Write a variable that a definition reads, and the globals of what it may call.
+
+        `@register` needs `register`, and that needs its `MODELS = {}` or its counter `COUNT = 0`.
+        """
         if name in seen or not (name in self.variables or name in self._notebook):
             return
         if name not in self.variables:
@@ -315,10 +325,10 @@ def comment(places: Iterable[str]) -> list[str]:
     return [f"# {line}" for line in textwrap.wrap(text, 86)]
 
 
-def _is_code(value: object) -> bool:
+def _has_source(value: object) -> bool:
     return isinstance(value, type | ModuleType) or any(functions_in(value))
 
 
-def _other_than(value: Any) -> Any:
+def _shallow_copy(value: Any) -> Any:
     """An edit's new content must be stored, and not referred to as the object that gets it."""
     return value.detach() if kinds.is_tensor(value) else copy.copy(value)

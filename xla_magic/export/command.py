@@ -1,7 +1,5 @@
 """Finds what a run was started with, and writes the script and its side file."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import contextlib

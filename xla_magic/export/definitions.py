@@ -4,8 +4,6 @@ A class's attributes and a function's defaults were computed once, from variable
 changed since. So where the source does not plainly give the value, the value takes its place.
 """
 
-from __future__ import annotations
-
 import ast
 import builtins
 import dataclasses

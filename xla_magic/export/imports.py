@@ -1,7 +1,5 @@
 """A script's import statements, and the names that they give."""
 
-from __future__ import annotations
-
 import collections
 import os
 import sys

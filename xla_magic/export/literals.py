@@ -1,7 +1,5 @@
 """Writes small values as Python expressions that give them back exactly."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import enum

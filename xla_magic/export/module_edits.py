@@ -1,7 +1,5 @@
 """A script imports the user's modules, and then replays what the notebook had done to them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -47,7 +45,9 @@ def find(snapshot: Snapshot, records: Iterable[ImportRecord]) -> Iterator[Edit]:
         baseline = record.graph()
         by_now = {id(node.value): change for node, change in baseline.changes()}
         edits = snapshot.payload.module_edits.get(record.name)
-        for edit in _whole_module(snapshot, record, baseline) if edits is None else edits:
+        if edits is None:  # It went by value.
+            edits = list(_whole_module(snapshot, record, baseline))
+        for edit in edits:
             if edit.key in baseline.nodes:
                 first = baseline.nodes[edit.key].parts
                 change = _trimmed(edit.change, first, by_now.get(edit.key, Change()))

@@ -1,7 +1,5 @@
 """Puts a script together: its imports, the notebook's variables, each cell, and its launch."""
 
-from __future__ import annotations
-
 import ast
 import math
 import re

@@ -1,7 +1,5 @@
 """Tells which texts are secrets, and has a script read them from the environment instead."""
 
-from __future__ import annotations
-
 import ast
 import math
 import os

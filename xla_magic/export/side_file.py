@@ -6,8 +6,6 @@ a class that the script defines. The other is a counterpart: as a kept rank does
 table of the objects of its earlier cells, by their ids in the notebook.
 """
 
-from __future__ import annotations
-
 import importlib.util
 import mmap
 import os
@@ -41,7 +39,7 @@ IMPORTS = "<imports>"
 _COUNTERPARTS = "<counterparts>"
 
 
-class Place(NamedTuple):
+class LibraryPlace(NamedTuple):
     """In format 1, this names a part of a library."""
 
     route: Route

@@ -1,7 +1,5 @@
 """The notebook's values as they were at a launch, loaded apart from the notebook's own."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any

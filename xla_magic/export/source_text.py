@@ -1,7 +1,5 @@
 """Edits pieces of the notebook's code, and leaves their comments and layout as they are."""
 
-from __future__ import annotations
-
 import ast
 import re
 import textwrap

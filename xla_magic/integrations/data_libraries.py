@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from xla_magic.integrations.integration import Integration, Setting
+from xla_magic.integrations.integration import Integration, LibrarySetting
 
 
 def _changed_rc_params(matplotlib: Any) -> dict[str, object]:
@@ -31,13 +31,19 @@ def _set_pandas_options(pandas: Any, options: dict[str, object]) -> None:
 
 
 _NUMPY_SETTINGS = {
-    "numpy errors": Setting("numpy", lambda np: np.geterr(), lambda np, modes: np.seterr(**modes)),
-    "numpy printing": Setting(
+    "numpy errors": LibrarySetting(
+        "numpy", lambda np: np.geterr(), lambda np, modes: np.seterr(**modes)
+    ),
+    "numpy printing": LibrarySetting(
         "numpy", lambda np: np.get_printoptions(), lambda np, new: np.set_printoptions(**new)
     ),
 }
-_SKLEARN_SETTING = Setting("sklearn", lambda sk: sk.get_config(), lambda sk, c: sk.set_config(**c))
-_RC_PARAMS = Setting("matplotlib", _changed_rc_params, lambda mpl, rc: mpl.rcParams.update(rc))
+_SKLEARN_SETTING = LibrarySetting(
+    "sklearn", lambda sk: sk.get_config(), lambda sk, c: sk.set_config(**c)
+)
+_RC_PARAMS = LibrarySetting(
+    "matplotlib", _changed_rc_params, lambda mpl, rc: mpl.rcParams.update(rc)
+)
 INTEGRATIONS = (
     Integration(preloads=("numpy",), settings=_NUMPY_SETTINGS, has_all_settings=("numpy",)),
     Integration(
@@ -50,7 +56,7 @@ INTEGRATIONS = (
     ),
     Integration(
         preloads=("pandas",),
-        settings={"pandas": Setting("pandas", _changed_pandas_options, _set_pandas_options)},
+        settings={"pandas": LibrarySetting("pandas", _changed_pandas_options, _set_pandas_options)},
         has_all_settings=("pandas",),
         opaque_packages=("pandas",),
     ),

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from xla_magic.diagnostics import suppress
-from xla_magic.integrations.integration import Integration, Setting
+from xla_magic.integrations.integration import Integration, LibrarySetting
 
 _HUB = re.compile(r"huggingface[-_]hub\b", re.IGNORECASE)
 
@@ -53,9 +53,9 @@ def _switch_bars(module: Any, turn_off: bool) -> None:
 INTEGRATION = Integration(
     preloads=("datasets",),
     settings={
-        "hub's bars": Setting("huggingface_hub.utils.tqdm", _are_bars_off, _switch_bars),
-        "datasets' bars": Setting("datasets.utils.tqdm", _are_bars_off, _switch_bars),
-        "datasets' cache": Setting(
+        "hub's bars": LibrarySetting("huggingface_hub.utils.tqdm", _are_bars_off, _switch_bars),
+        "datasets' bars": LibrarySetting("datasets.utils.tqdm", _are_bars_off, _switch_bars),
+        "datasets' cache": LibrarySetting(
             "datasets.fingerprint",
             lambda module: module.is_caching_enabled(),
             lambda module, is_on: module.enable_caching() if is_on else module.disable_caching(),

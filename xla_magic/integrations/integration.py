@@ -13,7 +13,7 @@ Reduced = tuple[Any, ...]
 """How to rebuild an object, in the form that `__reduce__` gives."""
 
 
-class Setting(NamedTuple):
+class LibrarySetting(NamedTuple):
     """Something that a notebook sets by calling a library, and that its ranks should have too.
 
     Both functions get the module. `read` gives None if there is nothing to carry.
@@ -32,7 +32,7 @@ def _do_nothing(*_: object) -> None:
 class Integration:
     preloads: tuple[str, ...] = ()
     """A fork server may import these ahead. They are slow, and open no device and no thread."""
-    settings: Mapping[str, Setting] = field(default_factory=dict)
+    settings: Mapping[str, LibrarySetting] = field(default_factory=dict)
     """Side files store these under their names, so a name never changes."""
     has_all_settings: tuple[str, ...] = ()
     """A call into one of these packages changes nothing that `settings` does not carry."""

@@ -11,7 +11,13 @@ import weakref
 from typing import Any
 
 from xla_magic.diagnostics import suppress
-from xla_magic.integrations.integration import Integration, Reduced, Setting, is_a, set_attributes
+from xla_magic.integrations.integration import (
+    Integration,
+    LibrarySetting,
+    Reduced,
+    is_a,
+    set_attributes,
+)
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import CurrentRank
@@ -186,28 +192,28 @@ INTEGRATION = Integration(
         "torchvision",
     ),
     settings={
-        "grad": Setting(
+        "grad": LibrarySetting(
             "torch", lambda t: t.is_grad_enabled(), lambda t, on: t.set_grad_enabled(on)
         ),
-        "anomalies": Setting(
+        "anomalies": LibrarySetting(
             "torch", lambda t: t.is_anomaly_enabled(), lambda t, on: t.set_anomaly_enabled(on)
         ),
-        "cudnn": Setting(
+        "cudnn": LibrarySetting(
             "torch.backends.cudnn",
             lambda cudnn: {name: getattr(cudnn, name) for name in _CUDNN_FLAGS},
             set_attributes,
         ),
-        "torch printing": Setting(
+        "torch printing": LibrarySetting(
             "torch._tensor_str",
             lambda module: dict(vars(module.PRINT_OPTS)),
             lambda module, options: set_attributes(module.PRINT_OPTS, options),
         ),
-        "sharing": Setting(
+        "sharing": LibrarySetting(
             "torch.multiprocessing",
             lambda module: module.get_sharing_strategy(),
             lambda module, strategy: module.set_sharing_strategy(strategy),
         ),
-        "mesh": Setting(
+        "mesh": LibrarySetting(
             "torch_xla.distributed.spmd",
             lambda spmd: spmd.get_global_mesh(),
             lambda spmd, mesh: spmd.set_global_mesh(mesh),

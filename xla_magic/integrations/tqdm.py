@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from xla_magic.integrations.bars import CurrentBars, make_bar
-from xla_magic.integrations.integration import Integration, Setting
+from xla_magic.integrations.integration import Integration, LibrarySetting
 from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.events import Bar
@@ -76,7 +76,7 @@ def _read(bar: Any, *, is_final: bool = False) -> list[Bar]:
     return [make_bar(now["prefix"], now["n"], now["total"], rate, now["unit"], now["postfix"])]
 
 
-_PROGRESS_APPLY = Setting(
+_PROGRESS_APPLY = LibrarySetting(
     "pandas",
     lambda pandas: hasattr(pandas.DataFrame, "progress_apply") or None,
     lambda *_: importlib.import_module("tqdm").tqdm.pandas(),

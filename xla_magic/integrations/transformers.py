@@ -9,7 +9,13 @@ from typing import Any
 
 from xla_magic import phrases
 from xla_magic.integrations import model_wrappers, safetensors
-from xla_magic.integrations.integration import Integration, Reduced, Setting, is_a, set_attributes
+from xla_magic.integrations.integration import (
+    Integration,
+    LibrarySetting,
+    Reduced,
+    is_a,
+    set_attributes,
+)
 from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import BeginTraining, CurrentRank, Log, TrainerServices
@@ -220,10 +226,10 @@ def _register_outputs(model: Any, state: dict[str, Any]) -> None:
 INTEGRATION = Integration(
     preloads=("transformers",),
     settings={
-        "transformers": Setting(
+        "transformers": LibrarySetting(
             _LOGGING, lambda log: log.get_verbosity(), lambda log, level: log.set_verbosity(level)
         ),
-        "transformers' bars": Setting(
+        "transformers' bars": LibrarySetting(
             _LOGGING,
             lambda log: {"_tqdm_active": log.is_progress_bar_enabled()},
             set_attributes,  # Its own function would switch the Hub's bars too.

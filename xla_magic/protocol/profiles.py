@@ -98,7 +98,7 @@ Line = tuple[str, int]
 """A file's path, and a line's number."""
 
 
-class Change(NamedTuple):
+class GraphChange(NamedTuple):
     """What made a graph differ from the one before, so that it was compiled again."""
 
     kind: Kind

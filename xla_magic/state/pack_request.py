@@ -1,7 +1,5 @@
 """What is to be packed for a launch, and what came of it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

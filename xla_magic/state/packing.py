@@ -4,8 +4,6 @@
 then adds what can only be said of the finished pickle, such as which objects are in it.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re

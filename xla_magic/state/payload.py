@@ -20,7 +20,7 @@ Link = tuple[str, list[int]]
 """The path of a file of buffers, and the place of each among all the segments."""
 
 
-class Script(NamedTuple):
+class CallingScript(NamedTuple):
     argv: list[str]
     file: str | None
 
@@ -43,7 +43,7 @@ class Payload:
     process_state: Mapping[str, Any] = field(default_factory=dict)
     function: Callable[..., object] | None = None
     args: tuple[object, ...] = ()
-    script: Script | None = None
+    script: CallingScript | None = None
     """The program that called spawn(), if it is no notebook."""
     item_names: tuple[str, ...] = ()
     items: tuple[tuple[object, ...], ...] = ()

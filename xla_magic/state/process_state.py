@@ -15,7 +15,7 @@ from typing import Any
 from xla_magic import origins
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations import registry
-from xla_magic.integrations.integration import Reduced, Setting
+from xla_magic.integrations.integration import LibrarySetting, Reduced
 from xla_magic.patches.import_hook import when_imported
 from xla_magic.state import loggers
 
@@ -161,7 +161,7 @@ def restore(state: State) -> None:
             when_imported(setting.module, functools.partial(_write, setting, state[name]))
 
 
-def _write(setting: Setting, value: object, module: object) -> None:
+def _write(setting: LibrarySetting, value: object, module: object) -> None:
     try:
         setting.write(module, value)
     except Exception as error:  # This may run inside the user's `import`.

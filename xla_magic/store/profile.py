@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 from xla_magic import phrases
 from xla_magic.protocol.profiles import Cost, Kind, Profiled, fix_for
 
-_CHANGES = (Kind.SHAPE, Kind.LAST_BATCH, Kind.NUMBER, Kind.PATH, Kind.NO_SYNC, Kind.GENERATE)
+_CHANGES = (
+    Kind.SHAPE,
+    Kind.LAST_BATCH,
+    Kind.NUMBER,
+    Kind.PATH,
+    Kind.NO_SYNC,
+    Kind.GENERATE,
+)
 _RECOMPILES = (Kind.RECOMPILE, *_CHANGES)
 _WAITS = (Kind.PEERS, Kind.DEVICE)
 _BRIEF_SECONDS = 0.5

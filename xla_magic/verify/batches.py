@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from xla_magic.diagnostics import suppress
-from xla_magic.verify.records import Instruction, Pass, Record
+from xla_magic.verify.records import Instruction, PassRecord, RankRecord
 from xla_magic.worker.inspection import containers
 
 MOST_BEFORE_A_STEP = 1000
@@ -26,7 +26,7 @@ _MOST_ROWS = 2048
 """A larger slice is taken for a shard of the data set, from which batches will be cut."""
 
 
-def recorded(batches: Iterator[Any], loop: Pass, record: Record) -> Iterator[Any]:
+def recorded(batches: Iterator[Any], loop: PassRecord, record: RankRecord) -> Iterator[Any]:
     """Give the same batches, and note them. End a cell that seems never to train."""
     size = 0
     for number in itertools.count():
@@ -55,13 +55,13 @@ def slice_of(source: Tensor, index: Any, parts: list[Tensor]) -> tuple[Any, Any,
 
 
 class JoinedBatches:
-    def __init__(self, records: list[Record]) -> None:
+    def __init__(self, records: list[RankRecord]) -> None:
         self._records = records
         self._counts: collections.Counter[object] = collections.Counter()
         self.has_longer_epochs = False
         """Whether a loop over slices may take more steps here than on the ranks."""
 
-    def passes(self, loader: Any, rank: int) -> list[Pass]:
+    def passes(self, loader: Any, rank: int) -> list[PassRecord]:
         """Data sets are told apart by their size. A rank may have only its share of one."""
         size = operator.length_hint(loader.dataset)
         share = size / len(self._records)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from xla_magic import origins, phrases
 from xla_magic.verify import findings
-from xla_magic.verify.records import Record, Step
+from xla_magic.verify.records import RankRecord, StepRecord
 
 _FLOAT32_ROUNDING = 2.0**-23
 _SETTING = re.compile("xla|tpu|cuda|device|shape|size|rank|process|group|bfloat16|half", re.I)
@@ -23,7 +23,7 @@ _BAD_INDEX = re.compile(r"is out of bounds(?!.* size 1$)|index out of range in s
 
 
 class Comparison:
-    def __init__(self, ranks: list[Record], plain: Record) -> None:
+    def __init__(self, ranks: list[RankRecord], plain: RankRecord) -> None:
         self._ranks = ranks
         self._plain = plain
         self._steps = ranks[0].steps
@@ -35,7 +35,7 @@ class Comparison:
         """For each thing that was not compared, the reason."""
         self._difference = self._among_ranks()
 
-    def compare_gradients(self, weights: list[Tensor]) -> Step:
+    def compare_gradients(self, weights: list[Tensor]) -> StepRecord:
         """Compare the step that is beginning, and give rank 0's record of it."""
         theirs = self._steps[self._done]
         shapes = [weight.shape for weight in theirs.updated]
@@ -155,12 +155,12 @@ class Comparison:
         step = self._steps[self._done]
         return bool(self._apart(step, step.weight_samples, self._plain.steps[-1].weight_samples))
 
-    def _apart(self, step: Step, actual: list[Tensor], expected: list[Tensor]) -> str:
+    def _apart(self, step: StepRecord, actual: list[Tensor], expected: list[Tensor]) -> str:
         if all(map(_are_identical, actual, expected)):
             return ""
         return self._beyond(step, _errors(actual, expected, self._tolerance))
 
-    def _beyond(self, step: Step, errors: list[float]) -> str:
+    def _beyond(self, step: StepRecord, errors: list[float]) -> str:
         """Name the parameters whose error is beyond the tolerance."""
         pairs = zip(step.names, errors, strict=True)
         names = [f"`{name}`" for name, error in pairs if error > self._tolerance]

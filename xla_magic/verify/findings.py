@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from xla_magic.verify.records import Record
+from xla_magic.verify.records import RankRecord
 
 _OWN_GRADIENT = "Each rank steps with its own gradient. Use xm.optimizer_step(optimizer), or DDP."
 OWN_WEIGHTS = "Seed all ranks alike until the model is built, or call xm.broadcast_master_param."
@@ -41,7 +41,9 @@ _XLA_MEAN = 'xm.all_reduce("sum", [buffer], scale=1 / world_size)'
 _TORCH_MEAN = "torch.distributed.all_reduce(buffer.div_(world_size))"
 
 
-def cause(ranks: list[Record], actual: list[Tensor], expected: list[Tensor], slack: float) -> str:
+def cause(
+    ranks: list[RankRecord], actual: list[Tensor], expected: list[Tensor], slack: float
+) -> str:
     """Say why the ranks' gradients may differ from the plain process's, and what to do."""
     pairs = list(zip(actual, expected, strict=True))
     size = math.hypot(*map(norm, expected))
@@ -57,12 +59,12 @@ def cause(ranks: list[Record], actual: list[Tensor], expected: list[Tensor], sla
     return _UNEQUAL
 
 
-def why_own(ranks: list[Record]) -> str:
+def why_own(ranks: list[RankRecord]) -> str:
     """Say why the ranks' gradients may differ from each other, and what to do."""
     return _CLIPPING if _clips_alone(ranks) else _OWN_GRADIENT
 
 
-def find(ranks: list[Record]) -> Iterator[str]:
+def find(ranks: list[RankRecord]) -> Iterator[str]:
     """Give the mistakes that the comparison does not show."""
     if len(ranks) == 1:
         return
@@ -89,12 +91,12 @@ def norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor.abs(), dtype=torch.float64))
 
 
-def _clips_alone(ranks: list[Record]) -> bool:
+def _clips_alone(ranks: list[RankRecord]) -> bool:
     by_call = zip(*(map(float, record.clipped_norms) for record in ranks), strict=False)
     return any(max(norms) > 1.001 * min(norms) for norms in by_call)
 
 
-def _statistics_differ(ranks: list[Record], place: str) -> bool:
+def _statistics_differ(ranks: list[RankRecord], place: str) -> bool:
     """Say whether the ranks' means and deviations lie further apart than chance would put them."""
     notes = [record.statistics[place] for record in ranks if place in record.statistics]
     means, variances, rows = zip(*notes, strict=True)

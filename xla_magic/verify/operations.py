@@ -13,7 +13,7 @@ from torch import Tensor
 from xla_magic import origins
 from xla_magic.patches.patcher import Original
 from xla_magic.verify import batches
-from xla_magic.verify.records import Instruction, Record
+from xla_magic.verify.records import Instruction, RankRecord
 from xla_magic.worker import context
 
 _DRAWS = """rand rand_like randn randn_like randint randint_like normal normal_ uniform_ bernoulli
@@ -25,7 +25,7 @@ followers: dict[context.RankContext, Any] = {}
 
 
 class Operations(torch.overrides.TorchFunctionMode):
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: RankRecord) -> None:
         self._record = record
         self._first_weight: Tensor | None = None
         self.inputs: list[Tensor] = []

@@ -16,7 +16,7 @@ from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.state import process_state
 from xla_magic.verify import batches, operations, patches, steps
 from xla_magic.verify.comparison import Comparison
-from xla_magic.verify.records import Instruction, Step
+from xla_magic.verify.records import Instruction, StepRecord
 
 _DEVICE = re.compile(r"(xla|tpu|cuda)(:\d+)?")
 _ONE_CPU = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto"}
@@ -60,7 +60,7 @@ class PlainProcess(steps.RankSteps):
     def load(self, original: Original, loader: Any) -> Any:
         return self.joined.next_pass(loader) or original(loader)
 
-    def before(self, optimizer: Any, step: Step) -> None:
+    def before(self, optimizer: Any, step: StepRecord) -> None:
         weights = steps.trained(optimizer)
         self._own = [(weight.data, weight.grad) for weight in weights]
         self._theirs = self._comparison.compare_gradients(weights)
@@ -75,7 +75,7 @@ class PlainProcess(steps.RankSteps):
         for group, settings in zip(optimizer.param_groups, self._theirs.settings, strict=True):
             group.update(settings)
 
-    def after(self, optimizer: Any, step: Step) -> None:
+    def after(self, optimizer: Any, step: StepRecord) -> None:
         weights = steps.trained(optimizer)
         before = [data for data, _ in self._own]
         self._comparison.compare_updates(before, [weight.data for weight in weights])

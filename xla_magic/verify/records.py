@@ -10,7 +10,7 @@ Instruction = tuple[str, int, int]
 
 
 @dataclass
-class Step:
+class StepRecord:
     """One step of one optimizer. The tensors have an entry for each parameter that it trains."""
 
     number: int
@@ -31,7 +31,7 @@ class Step:
 
 
 @dataclass
-class Pass:
+class PassRecord:
     """One loop over a DataLoader. The lengths are 0 for a stream that has none."""
 
     data_set_length: int
@@ -40,11 +40,11 @@ class Pass:
 
 
 @dataclass
-class Record:
+class RankRecord:
     is_xla: bool
     generators: dict[str, Any] = field(default_factory=dict)
-    steps: list[Step] = field(default_factory=list)
-    passes: list[Pass] = field(default_factory=list)
+    steps: list[StepRecord] = field(default_factory=list)
+    passes: list[PassRecord] = field(default_factory=list)
     slices: dict[Instruction, list[Any]] = field(default_factory=dict)
     input_shapes: set[tuple[int, ...]] = field(default_factory=set)
     clipped_norms: list[Tensor] = field(default_factory=list)

@@ -23,7 +23,7 @@ from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.state import process_state
 from xla_magic.verify import batches, operations, patches
 from xla_magic.verify.operations import current
-from xla_magic.verify.records import Pass, Record, Step
+from xla_magic.verify.records import PassRecord, RankRecord, StepRecord
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.inspection import containers
 
@@ -41,7 +41,7 @@ class RankSteps:
     def __init__(self, rank: RankContext) -> None:
         operations.followers[rank] = self
         self.rank = rank
-        self.record = Record(is_xla=rank.runtime.is_lazy)
+        self.record = RankRecord(is_xla=rank.runtime.is_lazy)
         self.operations = operations.Operations(self.record)
         self._obstacle = ""
         self._counts: collections.Counter[int] = collections.Counter()
@@ -73,7 +73,7 @@ class RankSteps:
         self.record.generators = process_state.generators()
 
     def load(self, original: Original, loader: Any) -> Any:
-        loop = Pass(operator.length_hint(loader.dataset), operator.length_hint(loader))
+        loop = PassRecord(operator.length_hint(loader.dataset), operator.length_hint(loader))
         self.record.passes.append(loop)
         return batches.recorded(original(loader), loop, self.record)
 
@@ -106,10 +106,10 @@ class RankSteps:
         if min(counts) >= self.rank.job.verify or max(counts) > self.rank.job.verify:
             raise SystemExit
 
-    def before(self, optimizer: Any, step: Step) -> None:
+    def before(self, optimizer: Any, step: StepRecord) -> None:
         """The gradients are ready, and the optimizer has yet to use them."""
 
-    def after(self, optimizer: Any, step: Step) -> None:
+    def after(self, optimizer: Any, step: StepRecord) -> None:
         step.updated = list(map(_on_host, trained(optimizer)))  # SPMD needs all hosts to read.
         if self.rank.number:
             step.gradients = step.updated = []
@@ -147,7 +147,7 @@ class RankSteps:
         gradients = tree_map_only(Tensor, _on_host, [weight.grad for weight in weights])
         inputs = [_on_host(value).double() for value in self.operations.inputs]
         self.operations.inputs.clear()
-        step = Step(
+        step = StepRecord(
             self._counts[id(optimizer)],
             _names(weights, self.rank.namespace),
             [_settings(group) for group in optimizer.param_groups],

@@ -1,7 +1,5 @@
 """A run's card, as HTML and as plain text, for live views and saved notebooks alike."""
 
-from __future__ import annotations
-
 import re
 import time
 

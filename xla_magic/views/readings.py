@@ -1,7 +1,5 @@
 """What every view says about a run and its ranks, as plain values."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The card's tables: a row for each rank, and one for each item of --each."""
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Sequence

@@ -19,7 +19,7 @@ def execute(rank: RankContext, path: str, source: Source) -> object:
     """Run the cell, and give the value of its last expression."""
     rank.cells.add(path, source)
     try:
-        rank.hooks.find(Shell).run(_compile(path, source))
+        rank.hooks.find(RankShell).run(_compile(path, source))
         return rank.namespace.get(_LAST_VALUE)
     finally:
         rank.namespace.pop(_LAST_VALUE, None)
@@ -36,10 +36,10 @@ def _compile(path: str, source: Source) -> CodeType:
 
 
 def get_ipython() -> Any:
-    return context.current().hooks.find(Shell).ipython
+    return context.current().hooks.find(RankShell).ipython
 
 
-class Shell(Hook):
+class RankShell(Hook):
     """What a notebook has around its cells. Each part is made only when a cell needs it."""
 
     def __init__(self, rank: RankContext) -> None:

@@ -182,7 +182,11 @@ class RankContext:
         return places.describe(self.stack())
 
     def timed(self, kind: Kind, call: Callable[[], T], tensors: list[Any] | None = None) -> T:
-        return self.clock.time(kind, call, tensors) if self.clock else call()
+        if not self.clock:
+            return call()
+        if kind is Kind.READ and self.job.data_parallel:  # A sync comes first, so nothing is cut.
+            return self.clock.time(Kind.DEVICE, call)
+        return self.clock.time(kind, call, tensors)
 
     def note_upload(self, caller: types.FrameType, tensor: Any) -> None:
         if self.clock:

@@ -19,7 +19,7 @@ _HOOKS = (
     prompts.Prompts,
     orderly_stop.OrderlyStop,
     peers.PeerGroups,
-    cell.Shell,
+    cell.RankShell,
     user_modules.PinnedModules,
     user_modules.EditedModules,
     rich_output.RichOutput,

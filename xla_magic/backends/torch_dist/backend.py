@@ -1,7 +1,5 @@
 """Plans plain PyTorch's processes, which need nothing beyond torchrun's variables."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from xla_magic.backends.backend import Backend, Obstacle

@@ -1,7 +1,5 @@
 """The plain PyTorch backend: torchrun's variables, and a process group that is ready."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Checks that torch_xla can run, and plans its processes."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import platform

@@ -6,8 +6,6 @@ fetches its tensors to the host, exchanges them over gloo, and places the result
 A method named `_xla_...` takes the arguments of the native binding of that name.
 """
 
-from __future__ import annotations
-
 import threading
 import warnings
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Keeps MpDeviceLoader from ending a pass in silence."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterator
 from typing import Any

@@ -4,8 +4,6 @@ A fork has none of the threads that XLA's runtime waits for. There, every XLA ke
 with one that raises. Operations on the host's tensors cost no more than before.
 """
 
-from __future__ import annotations
-
 import os
 import warnings
 from typing import Any, NoReturn

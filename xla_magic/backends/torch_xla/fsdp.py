@@ -1,7 +1,5 @@
 """Lets a model under FSDPv2 return anything, and keep the state dict that it has without."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -5,8 +5,6 @@ call, so ranks that disagree get an error, where gloo would abort. Small tensors
 envelope too, and larger ones in a second exchange. A *row* is one member's tensors, as bytes.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

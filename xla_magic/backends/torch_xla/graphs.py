@@ -1,7 +1,5 @@
 """Reads torch_xla's graphs: which have been compiled, and how two of them differ."""
 
-from __future__ import annotations
-
 import gc
 import itertools
 import os
@@ -12,7 +10,7 @@ import torch
 import torch_xla
 
 from xla_magic import system
-from xla_magic.protocol.profiles import Change, Kind, Line
+from xla_magic.protocol.profiles import GraphChange, Kind, Line
 
 _XLAC = torch_xla._XLAC
 _NODE = re.compile(
@@ -32,13 +30,13 @@ class _Node(NamedTuple):
     line: Line
 
 
-class Graph(NamedTuple):
+class CompiledGraph(NamedTuple):
     nodes: list[_Node]
     program: str
     """The graph as HLO, which alone shows the numbers that are part of an operation."""
 
 
-def read(tensors: list[Any] | None) -> Graph | None:
+def read(tensors: list[Any] | None) -> CompiledGraph | None:
     """Read the graph of these tensors, or of all pending ones. Return None if there is none."""
     if tensors is None:
         tensors = _all_pending()
@@ -46,7 +44,7 @@ def read(tensors: list[Any] | None) -> Graph | None:
     for shape, name, path, line in _NODE.findall(_XLAC._get_xla_tensors_text(tensors)):
         operation = "leaf" if name in _LEAVES else name
         nodes.append(_Node(operation, _dimensions(shape), (path, int(line or 0))))
-    return Graph(nodes, _XLAC._get_xla_tensors_hlo(tensors)) if nodes else None
+    return CompiledGraph(nodes, _XLAC._get_xla_tensors_hlo(tensors)) if nodes else None
 
 
 def _all_pending() -> list[Any]:
@@ -57,14 +55,14 @@ def _all_pending() -> list[Any]:
     return sorted(itertools.compress(on_xla, are_pending), key=_XLAC._xla_get_tensor_id)
 
 
-def compare(old: Graph, new: Graph) -> Change | None:
+def compare(old: CompiledGraph, new: CompiledGraph) -> GraphChange | None:
     for index, (before, now) in enumerate(zip(old.nodes, new.nodes, strict=False)):
         if before.operation != now.operation:
             return _other_path(old, new, index)
         if before.shape != now.shape:
             what = "an input" if now.operation == "leaf" else f"the result of {now.operation}"
             text = f"{what} was {before.shape} and is now {now.shape}"
-            return Change(Kind.SHAPE, text, _near(new, index))
+            return GraphChange(Kind.SHAPE, text, _near(new, index))
     if len(old.nodes) != len(new.nodes):
         return _other_path(old, new, min(len(old.nodes), len(new.nodes)) - 1)
     old_program = _INSTRUCTION.findall(old.program)
@@ -73,17 +71,17 @@ def compare(old: Graph, new: Graph) -> Change | None:
         if _NAMES.sub("", old_text) != _NAMES.sub("", new_text):
             lines = tuple((path, int(line)) for path, line in _SOURCE.findall(metadata))
             text = "a Python number that is part of the graph has changed"
-            return Change(Kind.NUMBER, text, lines)
+            return GraphChange(Kind.NUMBER, text, lines)
     return None
 
 
-def _other_path(old: Graph, new: Graph, index: int) -> Change:
+def _other_path(old: CompiledGraph, new: CompiledGraph, index: int) -> GraphChange:
     longer = max(old, new, key=lambda graph: len(graph.nodes))
     counts = f"it had {len(old.nodes):,} operations and now has {len(new.nodes):,}"
-    return Change(Kind.PATH, f"the code took another path: {counts}", _near(longer, index))
+    return GraphChange(Kind.PATH, f"the code took another path: {counts}", _near(longer, index))
 
 
-def _near(graph: Graph, index: int) -> tuple[Line, ...]:
+def _near(graph: CompiledGraph, index: int) -> tuple[Line, ...]:
     """List the lines around a node, as its own may be a library's, or only an input's first use."""
     after = graph.nodes[index:][:_NEIGHBOURS]
     before = graph.nodes[:index][-_NEIGHBOURS:]

@@ -1,7 +1,5 @@
 """Keeps the kernel's torch_xla on CPU, and takes over xmp.spawn and notebook_launcher."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import sys

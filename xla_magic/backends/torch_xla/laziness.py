@@ -12,8 +12,6 @@ So we keep an account of the data that a TPU would still be *waiting* for, which
 of a collective since the last sync. The controller compares how often each rank read such data.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import itertools

@@ -5,8 +5,6 @@ The compiler would also merge the second forward pass with the first, and save n
 inputs go through an optimization barrier, together with the gradients that it must wait for.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

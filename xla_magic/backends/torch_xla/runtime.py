@@ -1,7 +1,5 @@
 """The torch_xla backend: what xmp.spawn does for a rank, on TPU or on XLA:CPU."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys
@@ -36,7 +34,7 @@ from xla_magic.integrations import registry
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.hosts import ProcessPlan
-from xla_magic.protocol.profiles import Change, Kind
+from xla_magic.protocol.profiles import GraphChange, Kind
 from xla_magic.protocol.services import CurrentRank
 from xla_magic.watching import asking_device, harmlessly
 
@@ -181,7 +179,7 @@ class XlaRuntime(Runtime):
         if not os.environ.get("XLA_IR_DEBUG"):
             _XLAC._set_ir_debug(is_on)
 
-    def read_graph(self, tensors: list[Any] | None) -> graphs.Graph | None:
+    def read_graph(self, tensors: list[Any] | None) -> graphs.CompiledGraph | None:
         if self.plan.spmd:
             # Dumping a graph reads the shards of its inputs, and a step in flight has none yet.
             # The sync or the read that is about to run waits for that step too.
@@ -189,7 +187,7 @@ class XlaRuntime(Runtime):
                 _XLAC._xla_wait_device_ops.__wrapped__([])
         return graphs.read(tensors)
 
-    def compare_graphs(self, old: Any, new: Any) -> Change | None:
+    def compare_graphs(self, old: Any, new: Any) -> GraphChange | None:
         return graphs.compare(old, new)
 
     def start_trace(self, folder: str) -> Callable[[], object]:
@@ -240,7 +238,8 @@ class XlaRuntime(Runtime):
         device = _XLAC._xla_get_default_device()
         with self._laziness.unseen():
             self.services().timed(
-                Kind.DEVICE, lambda: self._step_marker(device, [], wait=False, reset_scope=False)
+                Kind.DEVICE,
+                lambda: self._step_marker(device, [], wait=False, reset_scope=False),
             )
         if is_users:
             # Else the next collective would follow the last one's token, and so run that again.

@@ -5,8 +5,6 @@ But a sync may give that buffer away to the result of a change in place, and tor
 on reading it then. So if the user's tensor has changed, the value is read before the sync.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

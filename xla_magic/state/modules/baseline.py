@@ -6,8 +6,6 @@ gets the same id. To compare, `graph` turns the marks back into the objects that
 leads to. For the others it puts a placeholder, which is the same as nothing else.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Collection
 from types import CodeType, ModuleType

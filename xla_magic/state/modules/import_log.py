@@ -1,7 +1,5 @@
 """Notes each of the user's modules as it is right after its import."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import importlib.util

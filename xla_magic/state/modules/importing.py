@@ -1,7 +1,5 @@
 """In a rank or an exported script: edits modules once they have been imported."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

@@ -8,8 +8,6 @@ library's own value after all, the rank gets the value that it already has.
 A finding is the route to a part, and that part's value. `library_edits` repeats it in a rank.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

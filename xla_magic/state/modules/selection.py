@@ -1,7 +1,5 @@
 """Decides for each of the user's packages whether it goes by value or is imported afresh."""
 
-from __future__ import annotations
-
 import enum
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping

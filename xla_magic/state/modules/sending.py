@@ -1,7 +1,5 @@
 """Works out, for one launch, what goes to the ranks of the user's modules and of libraries."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping

@@ -23,12 +23,12 @@ _MOST_COSTS = 16
 _MOST_EXTRA_COSTS = 4
 
 
-class Cause(NamedTuple):
+class CostCause(NamedTuple):
     line: Line
     kind: Kind
     detail: str = ""
 
-    def among(self, known: Iterable[Cause]) -> Cause:
+    def among(self, known: Iterable[CostCause]) -> CostCause:
         """Give the known cause that differs at most in its detail, or else this one."""
         for other in known:
             if other.line == self.line and other.kind is self.kind:
@@ -38,10 +38,10 @@ class Cause(NamedTuple):
 
 @dataclass
 class Account:
-    seconds: dict[Cause, float] = field(default_factory=lambda: collections.defaultdict(float))
-    counts: dict[Cause, int] = field(default_factory=lambda: collections.defaultdict(int))
+    seconds: dict[CostCause, float] = field(default_factory=lambda: collections.defaultdict(float))
+    counts: dict[CostCause, int] = field(default_factory=lambda: collections.defaultdict(int))
 
-    def add(self, cause: Cause, seconds: float, count: int = 1) -> None:
+    def add(self, cause: CostCause, seconds: float, count: int = 1) -> None:
         self.seconds[cause] += seconds
         self.counts[cause] += count
 
@@ -55,7 +55,7 @@ class Account:
             parts[_PARTS.get(cause.kind, "compiling")] += seconds
         return parts
 
-    def costliest(self) -> list[Cause]:
+    def costliest(self) -> list[CostCause]:
         """Give the costliest causes, and a few reads and fallbacks, which matter even if brief."""
         causes = sorted(self.seconds, key=self.seconds.__getitem__)
         extra = [cause for cause in causes if cause.kind in (Kind.READ, Kind.FALLBACK)]

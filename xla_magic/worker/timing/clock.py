@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from xla_magic import origins
 from xla_magic.checks import mistakes
-from xla_magic.protocol.profiles import Change, Cost, Kind, Line, Profiled, fix_for
+from xla_magic.protocol.profiles import Cost, GraphChange, Kind, Line, Profiled, fix_for
 from xla_magic.protocol.ranks import Compiled
 from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
@@ -24,7 +24,7 @@ from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.inspection import frames
-from xla_magic.worker.timing.account import Account, Cause
+from xla_magic.worker.timing.account import Account, CostCause
 from xla_magic.worker.timing.lines import UsersLines
 from xla_magic.worker.timing.recompiles import Recompiles, Site
 from xla_magic.worker.timing.sampling import TORCH, Samples
@@ -37,7 +37,7 @@ _MOST_CUTS = 1000
 
 @dataclass(slots=True)
 class _Section:
-    cause: Cause
+    cause: CostCause
     compilations_before: int
     compile_seconds_before: float = 0
     began: float = 0
@@ -66,7 +66,7 @@ class Clock(Hook):
         self._recompiles = Recompiles(self._runtime)
         self._compilations = self._runtime.compilations()
         self._compile_seconds_before = self._runtime.compile_seconds()
-        self._untimed: collections.Counter[Cause] = collections.Counter()
+        self._untimed: collections.Counter[CostCause] = collections.Counter()
         """The compilations that began outside any section, as under torch.compile."""
         self._trainers: set[Line] = set()
         """The lines that call transformers' Trainer."""
@@ -163,7 +163,7 @@ class Clock(Hook):
     def _begin(self, kind: Kind, tensors: list[Any] | None) -> _Section:
         frame = self._ranks_frame()
         line = self._lines.above(frame)
-        section = _Section(Cause(line, kind), self._count_compilations(line))
+        section = _Section(CostCause(line, kind), self._count_compilations(line))
         if kind is Kind.READ or (kind is Kind.DEVICE and tensors is None):
             # Collectives between CPUs cut a step into several graphs, perhaps at one place.
             if kind is Kind.DEVICE and self._cuts < _MOST_CUTS:
@@ -204,9 +204,9 @@ class Clock(Hook):
             return 0
         generates = _is_within(self._ranks_frame(), "transformers.generation")
         if not self._recompiles.note_compilation(site, section.graph, seconds, generates=generates):
-            self._account.add(Cause(site.line, Kind.COMPILE), seconds)
+            self._account.add(CostCause(site.line, Kind.COMPILE), seconds)
         elif site.streak == _SUSPICIOUS_STREAK:
-            cause = self._blame(site.change or Change(Kind.RECOMPILE), site.line)
+            cause = self._blame(site.change or GraphChange(Kind.RECOMPILE), site.line)
             where, code = self._lines.describe(cause.line)
             detail = f": {cause.detail}" if cause.detail else ""
             fix = fix_for(cause.kind, is_trainers=cause.line in self._trainers)
@@ -219,12 +219,14 @@ class Clock(Hook):
         before = self._compilations
         self._compilations = self._runtime.compilations()
         if self._compilations > before and not self._open:
-            change = self._recompiles.inputs.first_change() or Change(Kind.COMPILE)
+            change = self._recompiles.inputs.first_change() or GraphChange(Kind.COMPILE)
             self._untimed[self._blame(change, line).among(self._untimed.copy())] += 1
         return self._compilations
 
-    def _blame(self, change: Change, otherwise: Line) -> Cause:
-        return Cause(self._lines.first_of(change.lines) or otherwise, change.kind, change.detail)
+    def _blame(self, change: GraphChange, otherwise: Line) -> CostCause:
+        return CostCause(
+            self._lines.first_of(change.lines) or otherwise, change.kind, change.detail
+        )
 
     def _sample_on(self) -> None:
         while self._running.wait():
@@ -262,7 +264,7 @@ class Clock(Hook):
         self._add_open_sections(account, now)
         for site in list(self._recompiles.sites.values()):
             if site.recompilations:
-                cause = self._blame(site.change or Change(Kind.RECOMPILE), site.line)
+                cause = self._blame(site.change or GraphChange(Kind.RECOMPILE), site.line)
                 cause = cause.among(account.seconds)
                 account.add(cause, site.recompile_seconds, site.recompilations)
         rest = max(now - self._began - sum(account.seconds.values()), 0)
@@ -277,7 +279,7 @@ class Clock(Hook):
         for section in self._open[::-1]:
             cause = section.cause
             if self._is_compiling(section):
-                cause = Cause(cause.line, Kind.COMPILE)
+                cause = CostCause(cause.line, Kind.COMPILE)
             account.add(cause, max(end - section.began - section.inner_seconds, 0), count=0)
             end = section.began
 
@@ -293,7 +295,7 @@ class Clock(Hook):
             account.counts[cause] = count
         return seconds
 
-    def _cost(self, cause: Cause, account: Account) -> Cost:
+    def _cost(self, cause: CostCause, account: Account) -> Cost:
         detail = cause.detail
         loading = self._samples.slowest_loading(cause.line)
         if cause.kind is Kind.INPUT and loading:

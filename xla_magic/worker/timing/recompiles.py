@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_magic.backends.runtime import Runtime
-from xla_magic.protocol.profiles import Change, Kind, Line
+from xla_magic.protocol.profiles import GraphChange, Kind, Line
 from xla_magic.worker.inspection import containers
 
 _WARM_UP = 3
@@ -26,7 +26,7 @@ class InputShapes:
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, dict[tuple[Any, ...], None]] = {}
-        self.changes: dict[Hashable, Change] = {}
+        self.changes: dict[Hashable, GraphChange] = {}
         """It has the sources whose latest input has shapes that they had not given before."""
 
     def note(self, source: Hashable, line: Line, value: Any, *, is_last: bool) -> None:
@@ -42,10 +42,10 @@ class InputShapes:
                 is_short = is_last and len(seen) == 2 and new[1:] == old[1:] and new[:1] < old[:1]
                 kind = Kind.LAST_BATCH if is_short else Kind.SHAPE
                 detail = f"input {name} was {list(old)} and is now {list(new)}"
-                self.changes[source] = Change(kind, detail, (line,))
+                self.changes[source] = GraphChange(kind, detail, (line,))
                 return
 
-    def first_change(self) -> Change | None:
+    def first_change(self) -> GraphChange | None:
         return next(iter(self.changes.copy().values()), None)
 
 
@@ -59,7 +59,7 @@ class Site:
     """For how many more runs it is watched."""
     graph: Any = None
     """The graph of its last run, if that was watched."""
-    change: Change | None = None
+    change: GraphChange | None = None
     recompilations: int = 0
     recompile_seconds: float = 0
 
@@ -97,20 +97,22 @@ class Recompiles:
         site.recompile_seconds += seconds
         return True
 
-    def _explain(self, site: Site, graph: Any, *, generates: bool) -> Change | None:
+    def _explain(self, site: Site, graph: Any, *, generates: bool) -> GraphChange | None:
         """Say why the site has compiled again. If nothing says why, begin to watch it."""
         if site.compilations == 1:
             return None
         change = self.inputs.first_change()
         if generates:
-            change = Change(Kind.GENERATE, "each new token makes the sequence longer")
+            change = GraphChange(Kind.GENERATE, "each new token makes the sequence longer")
         if site.compilations >= _WARM_UP and not change and not site.change:
             self._watch(site, _WATCHED_RUNS)
         elif site.watched_runs:
             self._watch(site, site.watched_runs - 1)
         if not change and site.compilations > _WARM_UP + 1 and site.graph and graph:
             if site in self._compiled_since_sync and len(graph.nodes) > len(site.graph.nodes):
-                return Change(Kind.NO_SYNC, "with no sync, each graph repeats all earlier steps")
+                return GraphChange(
+                    Kind.NO_SYNC, "with no sync, each graph repeats all earlier steps"
+                )
             return self._runtime.compare_graphs(site.graph, graph)
         return change
 

@@ -9,7 +9,7 @@ from xla_magic import origins, system
 from xla_magic.protocol.profiles import Kind, Line
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.inspection.stacks import every_stack
-from xla_magic.worker.timing.account import Account, Cause
+from xla_magic.worker.timing.account import Account, CostCause
 from xla_magic.worker.timing.fallbacks import SEARCH_PAUSE_SECONDS, FallbackFinder
 from xla_magic.worker.timing.lines import NOWHERE, UsersLines
 
@@ -28,7 +28,7 @@ class Samples:
         self._ident = threading.get_ident()
         self._native_id = threading.get_native_id()
         self._fallbacks = FallbackFinder(rank.runtime.fallbacks)
-        self._seconds: dict[Cause, float] = collections.defaultdict(float)
+        self._seconds: dict[CostCause, float] = collections.defaultdict(float)
         self._loading: dict[Line, collections.Counter[Line]] = {}
         """For each loop that waits for input, the lines at which its data set was seen."""
 
@@ -48,14 +48,14 @@ class Samples:
         if fallback:
             self._fallbacks.sighted(stack[0], fallback)
         if operation := self._fallbacks.operations.get(stack[0]):
-            cause = Cause(line, Kind.FALLBACK, operation)
+            cause = CostCause(line, Kind.FALLBACK, operation)
         else:
             code, _ = stack[0]
-            cause = Cause(line, self._kind_of(code, has_stepped=has_stepped))
+            cause = CostCause(line, self._kind_of(code, has_stepped=has_stepped))
         self._seconds[cause] += seconds
         return line
 
-    def take_in_section(self, section: Cause) -> None:
+    def take_in_section(self, section: CostCause) -> None:
         """A section needs no sample, but a wait for input is explained by the data set's line."""
         self._fallbacks.begun()
         if section.kind is Kind.INPUT:
@@ -73,13 +73,13 @@ class Samples:
 
     def share_out(self, seconds: float, account: Account, steps: int) -> None:
         """Add these seconds to the account, in proportion to the samples."""
-        samples = self._seconds.copy() or {Cause(NOWHERE, Kind.PYTHON): 1.0}
+        samples = self._seconds.copy() or {CostCause(NOWHERE, Kind.PYTHON): 1.0}
         scale = seconds / (sum(samples.values()) or 1)
         for cause, sampled in samples.items():
             share = sampled * scale
             # Work on the host keeps a device waiting only if there is much of it in each step.
             if cause.kind is Kind.HOST and (steps < 3 or share / steps < _HOST_SECONDS_A_STEP):
-                cause = Cause(cause.line, Kind.PYTHON)
+                cause = CostCause(cause.line, Kind.PYTHON)
             account.add(cause, share, count=0)
 
     def _kind_of(self, code: CodeType, *, has_stepped: bool) -> Kind:
