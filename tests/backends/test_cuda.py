@@ -132,3 +132,16 @@ total = torch.compile(lambda x: (x + 1).sum())(torch.ones(3, device=device)).ite
 """)
     assert kernel.value("total") == 6
     assert "shutdown" not in cell.text
+
+
+def test_a_gpu_notebook_runs_unchanged_under_data_parallel_and_is_verified(kernel):
+    loop = """
+model.to("cuda")
+optimizer = torch.optim.SGD(model.parameters(), 0.5)
+for step in range(3):
+    optimizer.zero_grad()
+    F.cross_entropy(model(X.cuda()), Y.cuda()).backward()
+    optimizer.step()"""
+    assert "Verified" in kernel.run(f"{SPAWN} -n 1 --data-parallel --verify{loop}").text
+    kernel.run(f"{SPAWN} -n 1 --data-parallel --out model{loop}")
+    assert kernel.value("distance(model)") < 1e-4
