@@ -230,15 +230,18 @@ def _cost(line: Line) -> int:
     return _BYTES_A_LINE + text + 40 * len(set(line.styles)) + len(line.styles)
 
 
-def stored_text(run: Run, numbers: Sequence[int] | None) -> str:
-    """Give the logs in the run's folder, as text of a size that a notebook can take."""
+def stored_text(run: Run, numbers: Sequence[int] | None, item: str | None = None) -> str:
+    """Give the logs in the run's folder, as text of a size that a notebook can take.
+
+    `numbers` picks ranks. `item` picks an item of --each, by its label or its position from 0.
+    """
     if not run.world_size:  # Its format is a later one.
         raise UsageError(run.report)
     run.catch_up()
     if numbers and max(numbers) >= run.world_size:
         raise UsageError(f"Run {run.id} has ranks 0 to {run.world_size - 1}, not {max(numbers)}.")
     chosen = []
-    for attempt in run.attempts:
+    for attempt in _attempts_at(run, item):
         for rank in attempt.active:
             if rank.screen.size and (numbers is None or rank.number in numbers):
                 chosen.append((readings.attempt_name(run, attempt), rank))
@@ -251,6 +254,24 @@ def stored_text(run: Run, numbers: Sequence[int] | None) -> str:
     if run.report:
         lines += ["---", run.report]
     return "".join(f"{line}\n" for line in lines)
+
+
+def _attempts_at(run: Run, item: str | None) -> list[Attempt]:
+    if item is None:
+        return run.attempts
+    if not run.items:
+        raise UsageError(f"Run {run.id} did not use --each, so it has no items. Leave out --item.")
+    positions = {label: position for position, label in enumerate(run.items)}
+    positions |= {str(position): position for position in range(len(run.items))}
+    if item not in positions:
+        raise UsageError(
+            f"Run {run.id} has no item {item!r}. Give --item a position from 0 to "
+            f"{len(run.items) - 1}, or a label such as {run.items[0]}."
+        )
+    attempts = [attempt for attempt in run.attempts if attempt.item == positions[item]]
+    if not attempts:
+        raise UsageError(f"Run {run.id} has not run the item {run.items[positions[item]]}.")
+    return attempts
 
 
 def _end_of_file(rank: Rank, budget: int) -> list[str]:
