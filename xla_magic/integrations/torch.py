@@ -36,16 +36,21 @@ BARRIER = catalog.XLA_STEPS.library.patch(
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
     _keep_parameters(patcher, services)
-    patcher.replace(INFERENCE_MODE, _only_switch_gradients)
+    patcher.apply(INFERENCE_MODE, _infer_with_no_grad)
     patcher.apply(ATTENTION, _autocast_attention)
     patcher.wrap(BARRIER, functools.partial(_wait_for_group, services))
 
 
-def _only_switch_gradients(is_inference: bool) -> Any:
+def _infer_with_no_grad(editor: Editor) -> None:
     """XLA cannot take a view of a tensor in inference mode. no_grad computes the same values."""
-    import torch
+    torch = editor.module
+    original = torch._C._InferenceMode
 
-    return torch.set_grad_enabled(not is_inference)
+    def choose_context(is_inference: bool) -> Any:
+        # torch.compile enters the original and never leaves it. It ends when it is freed.
+        return torch.no_grad() if is_inference else original(False)
+
+    editor.replace("_C._InferenceMode", choose_context)
 
 
 def _autocast_attention(editor: Editor) -> None:
