@@ -109,6 +109,24 @@ def test_two_ranks_in_one_process_are_kept_apart(new_kernel):
     check_world(kernel, "", 8, 4)
 
 
+@pytest.mark.stacks
+def test_a_collective_into_a_view_is_kept_so_that_clipped_gradients_are_averaged(kaggle):
+    kaggle.run(IMPORTS)
+    kaggle.run("""%%xla_spawn -n 2 --gather seen
+layer = nn.Linear(2, 2, bias=False).to(device)
+nn.init.zeros_(layer.weight)
+layer(3 * torch.eye(2)[rank : rank + 1].to(device))[0, 0].backward()
+nn.utils.clip_grad_norm_(layer.parameters(), 1)
+xm.optimizer_step(torch.optim.SGD(layer.parameters(), 1), barrier=True)
+table = torch.ones(3, 2).to(device)
+xm.all_reduce("sum", [table[0]])
+xm.all_gather(torch.tensor([5.0 + rank]).to(device), output=table[1], pin_layout=False)
+xm.reduce_scatter("sum", torch.full((4,), 4.0).to(device), 1, 0, 2, output=table[2])
+seen = layer.weight[0].tolist(), table.tolist()""")
+    expected = pytest.approx([-0.5, -0.5]), [[2, 2], [5, 6], [8, 8]]
+    assert kaggle.value("seen") == [expected] * 2
+
+
 def test_spmd_owns_all_chips_in_one_process(kaggle):
     kaggle.run(IMPORTS)
     kaggle.run(

@@ -189,6 +189,12 @@ XLA_STORE = _xla(
     effect="torch.distributed's handler for xla://",
 )
 XLA_RENDEZVOUS = _xla("watch a rendezvous", "torch_xla.core.xla_model", "xla_rendezvous")
+XLA_INTO_VIEWS = _xla(
+    "keep what a collective writes into a view",
+    "torch_xla",
+    "_XLAC._xla_all_reduce_inplace _XLAC._xla_all_gather_out _XLAC._xla_all_gather_coalesced_out "
+    "_XLAC._xla_reduce_scatter_out _XLAC._xla_reduce_scatter_coalesced_out",
+)
 XLA_PREFETCH = _xla(
     "follow the batches of MpDeviceLoader",
     "torch_xla.distributed.parallel_loader",

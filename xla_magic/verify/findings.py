@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xla_magic.verify.records import RankRecord
 
-_OWN_GRADIENT = "Each rank steps with its own gradient. Use xm.optimizer_step(optimizer), or DDP."
+OWN_GRADIENT = "Each rank steps with its own gradient. Use xm.optimizer_step(optimizer), or DDP."
 OWN_WEIGHTS = "Seed all ranks alike until the model is built, or call xm.broadcast_master_param."
 OWN_RATE = "Step the scheduler on all ranks, with one value such as xm.mesh_reduce('l', loss, sum)."
 FALLING_RATE = "Step the scheduler once, not once for each rank. Leave it out of prepare()."
@@ -57,11 +57,6 @@ def cause(
         advice = _TOO_SMALL if factor < 1 else _TOO_LARGE
         return f"On the ranks it is {factor:.3g} times as large. {advice}"
     return _UNEQUAL
-
-
-def why_own(ranks: list[RankRecord]) -> str:
-    """Say why the ranks' gradients may differ from each other, and what to do."""
-    return _CLIPPING if _clips_alone(ranks) else _OWN_GRADIENT
 
 
 def find(ranks: list[RankRecord]) -> Iterator[str]:

@@ -13,6 +13,7 @@ import torch_xla._internal.rendezvous
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.parallel_loader
 import torch_xla.runtime as xr
+from torch.utils._pytree import tree_leaves
 
 from xla_magic.backends import compilation_cache, process_groups
 from xla_magic.backends.runtime import RankDevice, Runtime, Splitter
@@ -228,6 +229,7 @@ class XlaRuntime(Runtime):
             compilation_cache.prune()
         if not plan.spmd:
             self.patcher.wrap(catalog.XLA_RENDEZVOUS, self._rendezvous)
+            self.patcher.wrap(catalog.XLA_INTO_VIEWS, _write_through)
 
     def _rendezvous(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         everyone = range(self.plan.world_size)
@@ -291,6 +293,19 @@ class XlaRuntime(Runtime):
         rank = int(os.environ["RANK"]) if self.plan.spmd else xr.global_ordinal()
         store = process_groups.tcp_store(self.services(), rank)
         yield store, rank, self.plan.world_size
+
+
+def _write_through(original: Original, *args: Any) -> Any:
+    """Pass a collective's results on to their aliases, which torch_xla does not do for a view.
+
+    A Linear layer's gradient is a view. So after `clip_grad_norm_`, `xm.optimizer_step` would
+    average a copy, and each rank would step with its own gradient.
+    """
+    token = original(*args)
+    targets = args[1] if isinstance(args[0], str) else args[0]
+    for target in filter(torch._is_functional_tensor, tree_leaves(targets)):
+        torch._functionalize_commit_update(target)
+    return token
 
 
 create = XlaRuntime
