@@ -13,6 +13,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from xla_magic import phrases
 from xla_magic.controller.outcome import Outcome, with_problems
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import Cause
@@ -57,6 +58,8 @@ class ResultLoader:
         self._unfinished: dict[int, dict[str, Any]] = {}
         self._with_gaps: dict[str, Any] = {}
         self.finished_items: set[int] = set()
+        self.problems: list[str] = []
+        """What `of_stored` had to leave out."""
         self._failed_item = -1
         self._pickles: list[tuple[dict[int, bytes], int, bool]] = []
         """Copies of what has arrived, each with its item and whether that is whole."""
@@ -65,15 +68,27 @@ class ResultLoader:
         """The state of each value when it was put into the notebook."""
 
     @classmethod
-    def of_stored(cls, run: Run, context: UnpickleContext) -> ResultLoader:
-        """Load the results in a run's folder. Raise UsageError if that is unsafe, or fails."""
+    def of_stored(
+        cls, run: Run, context: UnpickleContext, *, in_part: bool = False
+    ) -> ResultLoader:
+        """Load the results in a run's folder. Raise UsageError if that is unsafe, or fails.
+
+        With `in_part`, raise only if nothing at all can be loaded.
+        """
         loader = cls(run.outs, run.gathers, context, has_items=bool(run.items))
         for event in itertools.chain(*run.stored.values()):
-            pickles = folders.read_results(run.directory, event)
+            item = f"{run.items[event.item]}: " if run.items else ""
+            try:
+                pickles = folders.read_results(run.directory, event)
+            except UsageError as error:
+                loader.problems.append(f"{item}{error}")
+                continue
             values, problems = loader._load(dict.fromkeys(event.ranks, bytearray()) | pickles)
-            if problems:
-                raise UsageError(f"Run {run.id}: {next(iter(problems))}")
+            for text, ranks in problems.items():
+                loader.problems.append(f"{item}{phrases.ranks(ranks)}: {text}")
             loader.take(values, event.item, is_whole=event.is_whole)
+        if loader.problems and not (in_part and loader.names):
+            raise UsageError(f"Run {run.id}: {loader.problems[0]}")
         return loader
 
     @property
@@ -167,7 +182,7 @@ class ResultLoader:
                 values, _ = again._load({rank: bytearray(data) for rank, data in pickles.items()})
                 again.take(values, item, is_whole=is_whole)
         elif run.stored and run.stored_items >= run.finished_items:
-            again = ResultLoader.of_stored(run, self._context)
+            again = ResultLoader.of_stored(run, self._context, in_part=bool(self.problems))
         else:
             return changed
         self.values = again.values

@@ -5,6 +5,7 @@ setting, like a variable of the notebook: if it has changed, the items still mat
 """
 
 import collections
+import itertools
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,13 +14,13 @@ from typing import Any
 from xla_magic import phrases
 from xla_magic.client import description, known_runs
 from xla_magic.client.description import Fields, varying_fields
-from xla_magic.controller.spec import RunSpec
+from xla_magic.controller.spec import EarlierAttempt, RunSpec
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.options.value_types import Each
-from xla_magic.protocol.events import Notice, ResultsStored
+from xla_magic.protocol.events import AttemptBegan, Notice, Pulse, ResultsStored
 from xla_magic.store import folders
-from xla_magic.store.run import Run
+from xla_magic.store.run import Attempt, Run
 
 _MIXED = (
     "--resume mixes two experiments. Changed since the finished items ran: {}. "
@@ -40,6 +41,11 @@ class Earlier:
         with suppress(OSError):  # The disk that refuses this will be reported with the logs.
             for event in self.stored:
                 folders.carry_over(self.run.directory, self.places[event.item], directory, event)
+        for item, attempt in self._attempts().items():
+            folder = directory / folders.attempt_folder(item, attempt.number)
+            for rank in attempt.active:
+                with suppress(OSError):
+                    folders.copy(rank.log, folder / rank.log.name)
 
     def resumed(self, spec: RunSpec) -> RunSpec:
         """Leave the finished items out of the run, and warn of what has changed since they ran."""
@@ -63,8 +69,34 @@ class Earlier:
             spec,
             earlier_items=tuple(self.places),
             earlier_results=self.stored,
+            earlier_attempts=tuple(itertools.starmap(self._copied, self._attempts().items())),
             warnings=tuple(notices),
             about=about,
+        )
+
+    def _attempts(self) -> dict[int, Attempt]:
+        """Give each finished item's last attempt. Earlier releases copied none when resuming."""
+        latest = {attempt.item: attempt for attempt in self.run.attempts}
+        return {item: latest[place] for item, place in self.places.items() if place in latest}
+
+    def _copied(self, item: int, attempt: Attempt) -> EarlierAttempt:
+        ranks = attempt.ranks
+        began = AttemptBegan(
+            item,
+            attempt.number,
+            folders.attempt_folder(item, attempt.number),
+            [rank.number for rank in ranks],
+            attempt.earlier_run or self.run.id,
+        )
+        restored = self.run.restored(attempt.item)
+        return EarlierAttempt(
+            began,
+            attempt.started,
+            attempt.ended or attempt.started,
+            self.run.returned.get(attempt.item, {}),
+            [rank.points.as_logged() for rank in ranks],
+            [Pulse(rank.pulse.bars, rank.pulse.health, restored=restored) for rank in ranks],
+            [str(rank.log) for rank in ranks],
         )
 
 

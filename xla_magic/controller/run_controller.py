@@ -19,14 +19,14 @@ from xla_magic.controller.prompt_queue import PromptQueue
 from xla_magic.controller.reports import report
 from xla_magic.controller.resources import Resources
 from xla_magic.controller.result_keeper import ResultKeeper
-from xla_magic.controller.spec import RunSpec
+from xla_magic.controller.spec import EarlierAttempt, RunSpec
 from xla_magic.controller.trackers import Trackers
 from xla_magic.controller.worker_group import KEPT_STATE_GONE, KeptGroup
 from xla_magic.errors import UsageError
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol import events
-from xla_magic.protocol.events import Cause, Notice
-from xla_magic.store import folders
+from xla_magic.protocol.events import Cause, Notice, RankState, RunState
+from xla_magic.store import folders, history
 from xla_magic.store.recorder import AttemptRecorder, Recorder
 
 _MOST_LEAD_SECONDS = 30
@@ -61,7 +61,22 @@ def begin_record(spec: RunSpec, place: Placement) -> Recorder:
         recorder.emit(event)
     if spec.cell:
         recorder.write(folders.MODULE, spec.cell.text)
+    for attempt in spec.earlier_attempts:
+        _copy_into(recorder, attempt)
     return recorder
+
+
+def _copy_into(recorder: Recorder, attempt: EarlierAttempt) -> None:
+    """Record an earlier attempt anew, so that this run is whole once the other has been pruned."""
+    recorder.emit(attempt.began, moment=attempt.started)
+    for rank in recorder.run.attempts[-1].ranks:
+        recorder.emit(attempt.logged[rank.number], rank.number)
+        recorder.emit(attempt.pulses[rank.number], rank.number)
+        recorder.emit(events.RankChanged(RankState.DONE), rank.number)
+        history.read_end_of_log(rank, attempt.logs[rank.number])
+    if attempt.numbers:
+        recorder.emit(events.Returned(attempt.began.item, attempt.numbers))
+    recorder.emit(events.AttemptEnded(RunState.SUCCEEDED), moment=attempt.ended)
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from dataclasses import field
 
 from xla_magic.backends.request import DeviceRequest
-from xla_magic.protocol.events import About, Notice, ResultsStored
+from xla_magic.protocol.events import About, AttemptBegan, Logged, Notice, Pulse, ResultsStored
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.ranks import Source
@@ -24,6 +24,19 @@ class PlacementRequest(Message):
     def environment(self) -> Environment:
         """The environment of ranks on the notebook's machine."""
         return self.notebook.with_variables(self.overrides)
+
+
+class EarlierAttempt(Message):
+    """An item's success before --resume. The lists have an entry for each of its ranks."""
+
+    began: AttemptBegan
+    started: float
+    ended: float
+    numbers: dict[str, float]
+    logged: list[Logged]
+    pulses: list[Pulse]
+    logs: list[str]
+    """Where the logs are in the earlier run's folder."""
 
 
 class RunSpec(Message):
@@ -60,6 +73,7 @@ class RunSpec(Message):
     """With --resume, the items that an earlier run has finished."""
     earlier_results: tuple[ResultsStored, ...] = ()
     """The results of those items. The client copies their files."""
+    earlier_attempts: tuple[EarlierAttempt, ...] = ()
     put: tuple[str, ...] = ()
     fetch: tuple[str, ...] = ()
     secrets: dict[str, str] = field(default_factory=dict, repr=False)

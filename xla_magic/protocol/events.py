@@ -7,6 +7,8 @@ from typing import Literal
 from xla_magic.protocol.messages import Message, StrEnum
 
 FORMAT_VERSION = 1
+Restored = Literal["", "all", "some"]
+"""How much of a cell's work a Checkpoint had done already."""
 
 
 class RunState(StrEnum):
@@ -86,6 +88,8 @@ class AttemptBegan(Message, tag="AttemptBegan"):
     folder: str
     """Where its logs are, relative to the run's folder."""
     ranks: list[int]
+    earlier_run: str = ""
+    """The run that made the attempt, if --resume has only copied it into this one."""
 
 
 class AttemptEnded(Message, tag="AttemptEnded"):
@@ -119,7 +123,7 @@ class StopBegan(Message, tag="StopBegan"):
 
 
 class Returned(Message, tag="Returned"):
-    """The results of an item of --each that are single numbers."""
+    """The results that are single numbers. A run without --each has the item -1."""
 
     item: int
     numbers: dict[str, float]
@@ -199,3 +203,4 @@ class Pulse(Message, tag="Pulse"):
     step_seconds: float = 0
     doing: str = ""
     """A long wait that is going on, such as a compilation."""
+    restored: Restored = ""

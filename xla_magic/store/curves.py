@@ -4,12 +4,17 @@ A slot is one place on the x axis. It has the mean, the least and the greatest o
 the ranks logged there. If rank 0 logs 1 at step 10 and rank 1 logs 3 there, that slot has 2, 1
 and 3. A span sums up neighbouring slots. A block is a span of a fixed size that is computed
 as values arrive, so that a chart of a million points reads only a few thousand blocks.
+
+A slot keeps the `step` and the `epoch` of its call, and the optimizer's step. Each of the three is
+an axis of the curve only if every slot has it, and it never goes back.
 """
 
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
+import operator
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -18,6 +23,10 @@ from xla_magic.protocol.events import Logged
 
 AXES = ("step", "epoch")
 """A value of one of these names is the x of the others in its call."""
+OPTIMIZER = "optimizer step"
+COUNT = "point"
+"""This axis numbers the slots from 1. Every curve has it."""
+_PLACES = (*AXES, OPTIMIZER)
 _BLOCK = 256
 
 
@@ -35,10 +44,12 @@ class Span(NamedTuple):
 
 
 class Curve:
-    def __init__(self, axis: str) -> None:
-        self._axis = axis
-        self._xs = array("d")
-        self.steps = array("d")
+    """The ranks' points share a slot if they are at the same place on `first_axis`."""
+
+    def __init__(self, first_axis: str) -> None:
+        self.first_axis = first_axis
+        self._keys = array("d")
+        self._places = {axis: array("d") for axis in _PLACES}
         self._sums = array("d")
         self._counts = array("d")
         self.means = array("d")
@@ -46,43 +57,74 @@ class Curve:
         self._highs = array("d")
         self._next: dict[int, int] = {}
         """By rank, the slot after the last that it logged to."""
-        self._is_ordered = self._is_distinct = True
-        """Whether x has never gone back, and whether it has never repeated either."""
+        self._is_ordered = True
+        """Whether the keys have never gone back. Once they have, points share slots by count."""
+        self._rising = set(_PLACES)
+        self._never_falling = set(_PLACES)
         self._blocks: list[Span] = []
+
+    @classmethod
+    def mean_of(cls, curves: Sequence[Curve], axis: str) -> Curve:
+        """Average the curves of several items, each of which counts as a rank of the new one.
+
+        Curves of one length are paired point by point. Otherwise each counts with its latest value,
+        so that an item which has stopped early stays in the mean.
+        """
+        longest = max(curves, key=lambda curve: curve.x(len(curve.means) - 1, axis))
+        xs = longest._xs(axis)
+        slots: list[Sequence[int]] = [range(len(xs))] * len(curves)
+        if any(len(curve.means) != len(xs) for curve in curves):
+            slots = [[bisect.bisect(curve._xs(axis), x) - 1 for x in xs] for curve in curves]
+        start = max(bisect.bisect_left(column, 0) for column in slots)
+        places = list(zip(*longest._places.values(), strict=True))[start:]
+        mean = cls(axis)
+        for index, (curve, column) in enumerate(zip(curves, slots, strict=True)):
+            values = map(curve.means.__getitem__, column[start:])
+            mean.add(index, zip(itertools.count(), places, values))
+        return mean
+
+    @property
+    def axes(self) -> list[str]:
+        """The axes on which it can be drawn, the best first. `step` may repeat, but not `epoch`."""
+        axes = [axis for axis in AXES if axis in self._rising]
+        for axis in ("step", OPTIMIZER):
+            xs = self._places[axis]
+            if axis in self._never_falling and (xs[-1] > xs[0] or len(xs) == 1):
+                axes.append(axis)
+        return [*axes, COUNT]
 
     @property
     def axis(self) -> str:
-        """The name of the x axis. If the logged x repeats or goes back, another stands in."""
-        if self._is_ordered and (self._is_distinct or self._axis == "step"):
-            return self._axis
-        return "optimizer step" if self.steps[-1] > self.steps[0] else "point"
+        return self.axes[0]
+
+    @property
+    def ranks(self) -> Collection[int]:
+        return self._next.keys()
 
     def x(self, slot: int, axis: str) -> float:
-        if axis == self._axis and self._is_ordered:
-            return self._xs[slot]
-        return self.steps[slot] if axis.endswith("step") else slot + 1
+        """Give the slot's place on the axis, which is NaN if its call did not name that."""
+        return self._xs(axis)[slot]
 
     def settled(self, finished: Collection[int]) -> int:
         """Count the slots that have the values of all ranks that will log there."""
         waiting = (slot for rank, slot in self._next.items() if rank not in finished)
         return min(waiting, default=len(self.means))
 
-    def add(self, rank: int, points: Iterable[tuple[float, float, float]]) -> None:
-        """Add a rank's next points, each an x, the optimizer's step and a value."""
+    def add(self, rank: int, points: Iterable[tuple[float, Sequence[float], float]]) -> None:
+        """Add a rank's next points, each a key to its slot, its three places and a value."""
         slot = first = self._next.get(rank, 0)
-        xs = self._xs
+        keys = self._keys
         has_shifted = False
-        for x, step, value in points:
-            if slot and x <= xs[slot - 1]:
-                self._is_distinct = False
-                self._is_ordered = self._is_ordered and x == xs[slot - 1]
-            if slot == len(xs):
-                self._insert(slot, x, step)
-            elif xs[slot] != x and self._is_ordered:
-                slot = bisect.bisect_left(xs, x, slot)
-                if slot == len(xs) or xs[slot] != x:
-                    has_shifted |= slot < len(xs)
-                    self._insert(slot, x, step)
+        for key, places, value in points:
+            if slot and key < keys[slot - 1]:
+                self._is_ordered = False
+            if slot == len(keys):
+                self._insert(slot, key, places)
+            elif keys[slot] != key and self._is_ordered:
+                slot = bisect.bisect_left(keys, key, slot)
+                if slot == len(keys) or keys[slot] != key:
+                    has_shifted |= slot < len(keys)
+                    self._insert(slot, key, places)
             self._sums[slot] += value
             self._counts[slot] += 1
             self.means[slot] = self._sums[slot] / self._counts[slot]
@@ -92,9 +134,10 @@ class Curve:
                 self._highs[slot] = value
             slot += 1
         self._next[rank] = slot
-        changed_until = len(xs) if has_shifted else slot
+        changed_until = len(keys) if has_shifted else slot
+        self._check_axes(max(first - 1, 0), changed_until)
         start = first // _BLOCK
-        end = min(math.ceil(changed_until / _BLOCK), len(xs) // _BLOCK)
+        end = min(math.ceil(changed_until / _BLOCK), len(keys) // _BLOCK)
         blocks = [self._span(index * _BLOCK, (index + 1) * _BLOCK) for index in range(start, end)]
         self._blocks[start:end] = blocks
 
@@ -133,11 +176,23 @@ class Curve:
         ceiling = max(self._highs[start:end])
         return Span(start, lowest, highest, floor, ceiling, len(means) - len(finite))
 
-    def _insert(self, slot: int, x: float, step: float) -> None:
-        if slot < len(self._xs):
+    def _xs(self, axis: str) -> Sequence[float]:
+        return range(1, len(self.means) + 1) if axis == COUNT else self._places[axis]
+
+    def _check_axes(self, start: int, end: int) -> None:
+        for axis in list(self._never_falling):
+            xs = self._places[axis][start:end]
+            if not (math.isfinite(sum(xs)) and all(map(operator.le, xs, xs[1:]))):
+                self._never_falling.remove(axis)
+            if axis not in self._never_falling or len(set(xs)) < len(xs):
+                self._rising.discard(axis)
+
+    def _insert(self, slot: int, key: float, places: Sequence[float]) -> None:
+        if slot < len(self._keys):
             self._next |= {rank: later + 1 for rank, later in self._next.items() if later > slot}
-        self._xs.insert(slot, x)
-        self.steps.insert(slot, step)
+        self._keys.insert(slot, key)
+        for column, x in zip(self._places.values(), places, strict=True):
+            column.insert(slot, x)
         self._sums.insert(slot, 0)
         self._counts.insert(slot, 0)
         self.means.insert(slot, 0)
@@ -156,10 +211,10 @@ class Points:
 
     def add(self, logged: Logged, curves: dict[str, Curve]) -> None:
         """Keep the new points, and add them to the attempt's curves."""
-        x_by_call = {}
-        for axis in AXES:
-            if axis in logged.calls and math.isfinite(sum(logged.values[axis])):
-                x_by_call[axis] = dict(zip(logged.calls[axis], logged.values[axis], strict=True))
+        x_by_call: dict[str, dict[int, float]] = {axis: {} for axis in AXES}
+        for axis in logged.calls.keys() & AXES:
+            pairs = zip(logged.calls[axis], logged.values[axis], strict=True)
+            x_by_call[axis] = {call: x for call, x in pairs if math.isfinite(x)}
         for name, values in logged.values.items():
             series = self.series.setdefault(name, array("d"))
             # The first releases stored neither calls nor steps, so their points go by count.
@@ -170,12 +225,23 @@ class Points:
             self._steps.setdefault(name, array("q")).extend(steps)
             if not values or name in AXES:
                 continue
-            given = (axis for axis in x_by_call if calls[0] in x_by_call[axis])
-            axis = next(given, "optimizer step")
-            xs = map(x_by_call.get(axis, {}).get, calls, steps)  # The step is the default.
             if name not in curves:
-                curves[name] = Curve(axis)
-            curves[name].add(self._rank, zip(xs, steps, values, strict=True))
+                given = (axis for axis in AXES if calls[0] in x_by_call[axis])
+                curves[name] = Curve(next(given, OPTIMIZER))
+            keys: Iterable[float] = steps
+            if (first_axis := curves[name].first_axis) in AXES:
+                # A point without that axis goes last, where one after the loop belongs.
+                keys = map(x_by_call[first_axis].get, calls, itertools.repeat(math.inf))
+            xs = (map(x_by_call[axis].get, calls, itertools.repeat(math.nan)) for axis in AXES)
+            places = zip(*xs, steps, strict=True)
+            curves[name].add(self._rank, zip(keys, places, values, strict=True))
+
+    def as_logged(self) -> Logged:
+        return Logged(
+            {name: values.tolist() for name, values in self.series.items()},
+            {name: calls.tolist() for name, calls in self._calls.items()},
+            {name: steps.tolist() for name, steps in self._steps.items()},
+        )
 
     def calls(self) -> Iterator[dict[str, float]]:
         """Give each call's values. Its `step` is the optimizer's, unless the call gave one."""

@@ -221,10 +221,15 @@ def read_results(directory: Path, event: ResultsStored) -> dict[int, bytearray]:
 def carry_over(earlier: Path, item: int, directory: Path, event: ResultsStored) -> None:
     """Copy an earlier run's `item` to the run that resumes it, so that it survives pruning."""
     for rank in event.senders:
-        target = _result_path(directory, event, rank)
-        with _open_private(_result_path(earlier, replace(event, item=item), rank)) as source:
-            target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            shutil.copy(source.name, target)
+        source = _result_path(earlier, replace(event, item=item), rank)
+        with _open_private(source):
+            copy(source, _result_path(directory, event, rank))
+
+
+def copy(source: Path, target: Path) -> None:
+    for folder in (target.parent.parent, target.parent):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    shutil.copy(source, target)
 
 
 def _result_path(directory: Path, event: ResultsStored, rank: int) -> Path:

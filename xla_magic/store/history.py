@@ -155,7 +155,7 @@ class Reader:
                 self._end = replace(event, report=_PROMISE.sub("", event.report))
         else:
             self.run.apply(moment, entry["rank"], event, entry.get("attempt", -1))
-        self._moment = moment
+        self._moment = max(self._moment, moment)  # What --resume has copied is older.
 
     def _add_unrecorded_attempts(self) -> None:
         """Make an attempt of each folder of logs that no event tells of."""
@@ -177,6 +177,13 @@ class Reader:
             run.apply(run.started, None, events.AttemptBegan(item, number, folder, ranks))
             run.apply(run.started, None, events.AttemptEnded(RunState.STOPPED))
             run.attempts.sort(key=lambda attempt: (attempt.item, attempt.number))
+
+
+def read_end_of_log(rank: Rank, path: str) -> None:
+    with suppress(OSError), open(path, "rb") as file:
+        start = file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+        rank.screen.is_partial = start > 0
+        rank.screen.feed(file.read())
 
 
 def format_of(directory: Path) -> int:
@@ -210,6 +217,7 @@ def find(known: Sequence[Path], name: str) -> Path:
     latest = f"The latest: {', '.join(path.name for path in known[:-4:-1])}." if known else ""
     some = "Several runs match" if matches else "No run in this directory matches"
     ways = f"Give its name, or at least the last {_LEAST_DIGITS} digits of its id."
+    ways += " %xla_runs lists them."
     raise UsageError(f"{some} {name!r}. {ways} {latest}".strip())
 
 

@@ -54,9 +54,11 @@ class Recorder:
         elif problems:
             self._warn_once(f"{problems[0]}. Logs go to {directory}.")
 
-    def emit(self, event: Message, rank: int | None = None, attempt: int = -1) -> None:
+    def emit(
+        self, event: Message, rank: int | None = None, attempt: int = -1, moment: float = 0
+    ) -> None:
         """Apply an event to the run, and store it. `attempt` indexes the run's attempts."""
-        now = time.time()
+        now = moment or time.time()
         with self.run.lock:
             if isinstance(event, Notice) and not self._is_news(event):
                 return
@@ -127,7 +129,7 @@ class Recorder:
                 return
             case events.AttemptEnded():
                 self._store_final_state(now, attempt)
-            case events.AttemptBegan():
+            case events.AttemptBegan(earlier_run=""):
                 for active in self.run.attempts[-1].active:
                     self._writer.append(active.log_name, b"")
         self._record(now, rank, event, _share_of_bound(event), attempt)
@@ -144,7 +146,7 @@ class Recorder:
                 self._record(now, key[1], self._pulses.pop(key), 1, index)
         attempt = self.run.attempts[index]
         with_output = [rank for rank in attempt.ranks if rank.screen.size]
-        if len(with_output) > 1:
+        if len(with_output) > 1 and not attempt.earlier_run:
             for rank in with_output:
                 times = [round(line.time - attempt.started, 3) for line in rank.screen.lines]
                 self._record(now, rank.number, events.LineTimes(times), 1, index)

@@ -89,6 +89,8 @@ class Attempt:
     ended: float | None = None
     state: str = RunState.RUNNING.value
     curves: dict[str, Curve] = field(default_factory=dict)
+    earlier_run: str = ""
+    """The run that made it, if --resume has only copied it into this one."""
 
     @property
     def active(self) -> list[Rank]:
@@ -97,6 +99,12 @@ class Attempt:
     @property
     def reports(self) -> Reports:
         return {rank.number: rank.profiled for rank in self.ranks if rank.profiled}
+
+    def settled(self, curve: Curve) -> int:
+        """Count the curve's points that lack no rank which has failed, or is yet to come."""
+        if self.state == RunState.SUCCEEDED:
+            return len(curve.means)
+        return curve.settled({rank.number for rank in self.ranks if rank.state == RankState.DONE})
 
     def end(self, moment: float, state: RunState) -> None:
         if self.ended is not None:
@@ -194,6 +202,11 @@ class Run:
         with self.lock:
             return findings([attempt.reports for attempt in self.attempts])
 
+    def restored(self, item: int) -> events.Restored:
+        """Say how much of the item a checkpoint held from before this run's first attempt."""
+        first = next(attempt for attempt in self.attempts if attempt.item == item)
+        return max((rank.pulse.restored for rank in first.ranks), default="")
+
     def history(self) -> list[dict[str, Any]]:
         """A row for each call of log() on each rank, over all items and attempts.
 
@@ -284,10 +297,13 @@ class Run:
 
     def _add_attempt(self, moment: float, event: events.AttemptBegan) -> None:
         numbers = range(self.world_size)
+        if event.earlier_run:  # It may have had more ranks, or fewer.
+            numbers = range(len(event.ranks))
         if not set(event.ranks) <= set(numbers) or not -1 <= event.item < len(self.items):
             raise ValueError("The attempt does not fit its run.")
         ranks = [Rank(number, self, event) for number in numbers]
-        self.attempts.append(Attempt(event.item, event.number, ranks, moment))
+        attempt = Attempt(event.item, event.number, ranks, moment, earlier_run=event.earlier_run)
+        self.attempts.append(attempt)
 
     def _apply_to_rank(self, moment: float, attempt: Attempt, number: int, event: Message) -> None:
         rank = attempt.ranks[number]

@@ -10,10 +10,12 @@ from xla_magic.diagnostics import suppress
 from xla_magic.state.code import cell_module
 from xla_magic.store import folders
 from xla_magic.store.run import Run
-from xla_magic.views import charts, markup, readings, tables
+from xla_magic.views import charts, markup, readings, scores, tables
 from xla_magic.views.markup import div, escape, span, tag
 
 _MOST_DIFF_LINES = 80
+_MOST_LISTED_SCORES = 3
+_MOST_COMPARED_SCORES = 12
 _DIFF_STYLES = {"+": f"color:{markup.GREEN}", "-": f"color:{markup.RED}"}
 
 
@@ -25,7 +27,7 @@ def listing(runs: Sequence[Run]) -> dict[str, str]:
         "Notebook": [run.notebook for run in runs],
         "State": [readings.state(run) for run in runs],
         "Duration": [phrases.duration(run.elapsed) for run in runs],
-        "Last metrics": [_last_metrics(run) for run in runs],
+        "Scores": [_scores(run) for run in runs],
         "First line": [phrases.shortened(_first_line(run), 60) or " " for run in runs],
     }
     return {"text/html": markup.card(_html_table(columns)), "text/plain": _text_table(columns)}
@@ -35,32 +37,29 @@ def comparison(runs: Sequence[Run], texts: Mapping[str, str]) -> dict[str, str]:
     """Compare runs. `texts` has the parameters that this kernel knows, by their stored digests."""
     names = [run.name for run in runs]
     labels = [run.name if run.name and names.count(run.name) == 1 else run.id for run in runs]
-    rows = {
-        "state": [readings.state(run) for run in runs],
-        "duration": [phrases.duration(run.elapsed) for run in runs],
-        "last metrics": [_last_metrics(run) for run in runs],
-    }
+    rows = _result_rows(runs)
     settings = [{"hardware": readings.title(run), **run.parameters} for run in runs]
     for name in dict.fromkeys(itertools.chain(*settings)):
         values = [of_run.get(name, "") for of_run in settings]
         if len(set(values)) > 1:
-            rows[name] = [texts.get(value, value) or "not used" for value in values]
+            title = f"{name} (given)" if name in rows else name
+            rows[title] = [texts.get(value, value) or "not used" for value in values]
     columns = {" ": list(rows)}
     charted = []
     diffs = []
     for index, (label, run) in enumerate(zip(labels, runs, strict=True)):
         columns[label] = [row[index] for row in rows.values()]
-        for item, attempt in readings.charted(run):
-            charted.append((phrases.joined(", ", label, item), attempt))
+        charted.append((label, scores.counted_attempts(run)))
         if index:
             diffs += _diff(runs[0], run, labels[0], label)
+    curves = charts.of_runs(charted)
     coloured = (span("", escape(line), _DIFF_STYLES.get(line[:1], "")) for line in diffs)
     html = markup.card(
         _html_table(columns),
-        charts.section(charted, is_live=False),
+        charts.html(curves, is_live=False),
         div("part", tag("pre", "log", "\n".join(coloured), "padding:0")),
     )
-    lines = [_text_table(columns), *charts.as_text(charted), *diffs]
+    lines = [_text_table(columns), *charts.captions(curves), *diffs]
     return {"text/html": html, "text/plain": "\n".join(lines)}
 
 
@@ -82,15 +81,39 @@ def _text_table(columns: dict[str, list[str]]) -> str:
     return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
 
 
-def _last_metrics(run: Run) -> str:
-    if spreads := readings.spreads(run):
-        return ", ".join(f"{name} {text}" for name, text in list(spreads.items())[:4])
-    values = []
-    for name, (trace,) in charts.traces_by_name(readings.charted(run)[-1:]).items():
-        last = readings.number(trace.curve.means[trace.end - 1])
-        values.append(f"{phrases.shortened(name, 30)} {last}")
-    item = readings.item_label(run, run.current) if values else ""
-    return phrases.joined(": ", item, ", ".join(readings.first(values, 4)))
+def _scores(run: Run) -> str:
+    """Write the first scores in a line. If all count the same items, that is said once."""
+    with run.lock:
+        by_name = scores.of(run)
+    counts = {score.counted for score in by_name.values()}
+    texts = []
+    for name, score in by_name.items():
+        figure = score.figure if len(counts) == 1 else score.text
+        texts.append(f"{phrases.shortened(name, 30)} {figure}")
+    line = ", ".join(readings.first(texts, _MOST_LISTED_SCORES))
+    remarks = phrases.joined("; ", counts.pop() if len(counts) == 1 else "", scores.remark(run))
+    return f"{line} ({remarks})".strip() if remarks else line
+
+
+def _result_rows(runs: Sequence[Run]) -> dict[str, list[str]]:
+    rows = {
+        "state": [readings.state(run) for run in runs],
+        "duration": [phrases.duration(run.elapsed) for run in runs],
+    }
+    by_run = []
+    for run in runs:
+        with run.lock:
+            by_run.append(scores.of(run))
+    if any(remarks := [scores.remark(run) for run in runs]):
+        rows["checkpoint"] = remarks
+    in_turn = itertools.chain(*itertools.zip_longest(*by_run))
+    names = list(filter(None, dict.fromkeys(in_turn)))
+    for name in names[:_MOST_COMPARED_SCORES]:
+        title = f"{name} (score)" if name in rows else phrases.shortened(name, 80)
+        rows[title] = [of_run[name].text if name in of_run else "none" for of_run in by_run]
+    if rest := names[_MOST_COMPARED_SCORES:]:
+        rows[f"{len(rest):,} more"] = ["in Run.history()"] * len(runs)
+    return rows
 
 
 def _cell(run: Run) -> list[str]:

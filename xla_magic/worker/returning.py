@@ -1,6 +1,7 @@
 """Sends a cell's results back. After a failure or an interrupt, it rescues those that are set."""
 
 import itertools
+from numbers import Real
 from typing import Any
 
 from xla_magic.diagnostics import suppress
@@ -8,6 +9,7 @@ from xla_magic.protocol.hosts import Chunk
 from xla_magic.protocol.ranks import RETURN_VALUE, Rescued, RescuingAside
 from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.state import results
+from xla_magic.state.edits import kinds
 from xla_magic.worker.context import RankContext
 
 
@@ -69,20 +71,20 @@ def _send_rescued(rank: RankContext, names: list[str]) -> None:
 
 
 def numbers(rank: RankContext, names: list[str]) -> dict[str, float]:
-    """For the table of --each, give the results that are numbers, and the first few in a dict."""
-    if rank.job.item < 0:
-        return {}
+    """For the run's scores, give the results that are numbers, and the first few in a dict."""
     cells: dict[str, Any] = {}
     for name in names:
         value = rank.namespace[name]
         label = "result" if name == RETURN_VALUE else name
         if type(value) is dict:
-            cells |= {f"{label}.{key}"[:60]: value[key] for key in itertools.islice(value, 8)}
+            keys = filter(kinds.is_plain_key, itertools.islice(value, 8))
+            cells |= {f"{label}.{key}"[:60]: value[key] for key in keys}
         else:
             cells[label] = value
     row = {}
     for label, value in cells.items():
-        if isinstance(value, int | float) or getattr(value, "shape", None) == ():
-            with suppress(TypeError, ValueError, OverflowError):
+        with suppress(Exception):  # A score is never worth a result.
+            is_data = kinds.of(value) is kinds.Kind.DATA
+            if issubclass(type(value), Real) or (is_data and value.shape == ()):
                 row[label] = float(value)
     return row

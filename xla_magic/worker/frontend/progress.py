@@ -17,7 +17,7 @@ from xla_magic.checks import curves
 from xla_magic.integrations.bars import Bars
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Patcher
-from xla_magic.protocol.events import Pulse
+from xla_magic.protocol.events import Pulse, Restored
 from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
 from xla_magic.worker import context
@@ -35,6 +35,7 @@ _MEBIBYTE = 1 << 20
 class Progress(Hook):
     _places: dict[str, str]
     _profile_due: float
+    restored: Restored
 
     def __init__(self, rank: RankContext) -> None:
         self._rank = rank
@@ -124,6 +125,7 @@ class Progress(Hook):
 
     def restore_history(self, saved: tuple[History, int] | None) -> None:
         self.keep_history()
+        self.restored = "some"
         if saved:
             history, step = saved
             self.metrics.replay(history)
@@ -134,6 +136,7 @@ class Progress(Hook):
         self.metrics = Metrics(self._rank.runtime.scalars)
         self._steps = self.updates = self.earlier_updates = 0
         self._updates_by: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self.restored = ""
         self._places = {}
         """Where each name was first logged."""
         self._beats = itertools.count()
@@ -171,7 +174,7 @@ class Progress(Hook):
             compile_seconds=max(now.compile_seconds - self._before.compile_seconds, 0),
         )
         grown = max(system.own_memory() - self._inherited, 0)
-        pulse = Pulse(self.bars.read(), health, grown - grown % _MEBIBYTE)
+        pulse = Pulse(self.bars.read(), health, grown - grown % _MEBIBYTE, restored=self.restored)
         if rank.clock:
             with harmlessly:
                 pulse = self._with_times(pulse, rank.clock)
