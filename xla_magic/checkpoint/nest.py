@@ -244,6 +244,8 @@ class Nest:
         def warn() -> None:
             if self.saver.items == items:  # Else a later loop has gone on.
                 notices.warn(f"{text.format(self.saver.directory.name)} {notices.AFRESH}")
+                if progress := context.hook(Progress):
+                    progress.restored = "all"
 
         if rank := context.find():
             rank.hooks.at_cell_end.append(warn)
