@@ -16,7 +16,7 @@ SETUP = (
     IMPORTS
     + PROBLEM
     + """
-import csv, itertools, json, pickle, pandas as pd
+import csv, itertools, json, pickle, pandas as pd, PIL.Image
 from torch_xla.distributed.parallel_loader import ParallelLoader
 data, scores, DEVICE = TensorDataset(X, Y), [], torch.device('cpu')
 class Noisy(torch.utils.data.Dataset):
@@ -238,6 +238,14 @@ model = torch_xla.distributed.fsdp.XlaFullyShardedDataParallel(expected.to(devic
         "distance(torch_xla.distributed.fsdp.consolidate_sharded_model_checkpoints('shard-', '*.pt')[0]) == 0",
         "import torch_xla.distributed.fsdp",
     ),
+    "a shard that rank 0 saves": Case(
+        "one-shard",
+        "f'shard-{rank}.pt', master_only=False)",
+        """
+model = torch_xla.distributed.fsdp.XlaFullyShardedDataParallel(expected.to(device))
+«if rank == 0: torch.save(model.state_dict(), 'net.pt')‖xm.save(model.state_dict(), f'shard-{rank}.pt', master_only=False)»""",
+        notebook="import torch_xla.distributed.fsdp",
+    ),
     "a submission": Case(
         "same-path",
         "xla_magic.gather(values, loader), and write them `if rank == 0`",
@@ -360,6 +368,13 @@ WRITERS = [
     "open('i.txt', 'w').write(str(n))",
     "pathlib.Path('j.txt').write_text(str(n))",
     "pd.Series([n]).to_json('k.json')",
+    "pd.DataFrame({'p': [n]}).to_feather('l.feather')",
+    "pd.DataFrame({'p': [n]}).to_pickle(path='m.pkl')",
+    "PIL.Image.new('L', (2, 2), 99 * n).save('n.jpg')",
+    "PIL.Image.new('L', (2, 2), 99 * n).save(pathlib.Path('o.png'))",
+    "np.save('p', [n])",
+    "with pathlib.Path('q.txt').open('w') as file: print(n, file=file)",
+    "pathlib.Path('r.bin').write_bytes(bytes([n]))",
 ]
 HARMLESS = """
 np.save(f'{rank}.npy', [rank])

@@ -130,7 +130,10 @@ def _lost_saves(settled: Round, now: Round) -> Iterator[Notice]:
         for path, place in observed.files.items():
             written.add(path)
             by_place[place].append((path, writer))
+    are_all_shards_saved = all(observed.shards_saved_at for observed in now.values())
     for rank, observed in settled.items():
+        if observed.shards_saved_at and not are_all_shards_saved:
+            yield mistakes.ONE_SHARD.warning(place=observed.shards_saved_at)
         for path, place in observed.unwritten.items():
             twins = by_place[place]
             # A name made of each rank's own loss or clock differs too, and one file is meant.

@@ -160,7 +160,7 @@ NOT_SAVED = Entry(
 )
 ONE_SHARD = Entry(
     "one-shard",
-    "xm.save writes one rank's shard of this FSDP model, and the others are lost ({place}).",
+    "This saves one rank's shard of an FSDP model, and the others are lost ({place}).",
     "Use xm.save({{'model': model.state_dict(), 'shard_metadata': model.get_shard_metadata()}}, "
     "f'shard-{{rank}}.pt', master_only=False). To join them, call "
     "torch_xla.distributed.fsdp.consolidate_sharded_model_checkpoints('shard-', '*.pt').",

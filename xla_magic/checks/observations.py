@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xla_magic import phrases
-from xla_magic.checks import mistakes, samples
+from xla_magic.checks import samples
 from xla_magic.checks.batches import BatchChecks
 from xla_magic.integrations import safetensors
 from xla_magic.patches import catalog
@@ -81,6 +81,7 @@ class Observations(Hook):
         self.files: dict[str, str] = {}
         self.weight_files: dict[str, str] = {}
         self.unwritten: dict[str, str] = {}
+        self.shards_saved_at = ""
         self.reduces = False
         self.saves = 0
         self._weights: dict[str, Any] = {}
@@ -111,6 +112,7 @@ class Observations(Hook):
             self.weight_files,
             self.unwritten,
             gathers_weights=self._gathers_weights(),
+            shards_saved_at=self.shards_saved_at,
         )
         if step is None:
             self._add_results(observed)
@@ -171,20 +173,19 @@ def _note_save(saved: object = None, target: object = None, **options: object) -
         notes.note_file(notes.files, target)
         if any(samples.weights(part) for _, part in containers.walk(saved, most=20, depth=2)):
             notes.note_file(notes.weight_files, target)
+        if _has_shards(saved):
+            notes.shards_saved_at = rank.place()
 
 
 def _save_on_master(
     original: Original, data: Any, file_or_path: Any, *args: Any, **kwargs: Any
 ) -> None:
-    rank = context.current()
-    notes = rank.hooks.find(Observations)
+    notes = context.current().hooks.find(Observations)
     before = notes.saves
     original(data, file_or_path, *args, **kwargs)
     with harmlessly:
         if notes.saves == before:
             notes.note_file(notes.unwritten, file_or_path)
-            if samples.are_compared(rank) and _has_shards(data):
-                rank.warn(mistakes.ONE_SHARD.warning(place=rank.place()))
 
 
 def _has_shards(saved: object) -> bool:

@@ -1,14 +1,18 @@
 """Notices ranks that write different contents to one path, where only one rank's can remain.
 
 The file cannot be read back, since another rank may be writing it just then. So we take a digest
-of the text on its way into a file, or of the values that a function such as `np.save` is given.
+of the values that a function such as `np.save` or `to_parquet` is given along with the path. Of
+text and PNG, whose bytes depend on nothing else, we take it on their way into the file.
 """
 
 import collections
 import functools
+import inspect
 import io
 import os
+import pathlib
 import sys
+import traceback
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,22 +24,24 @@ from xla_magic.integrations import safetensors
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.ranks import Suspicion
+from xla_magic.state.edits import kinds
 from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
+from xla_magic.worker.inspection import containers
 
 _MOST_WRITES = 200
 _MOST_ARRAYS = 8
-_WRITING_FOR_USERS = ("pandas.", "torch_xla.")
 
 
 @dataclass
 class _Write:
     path: str
     place: str
-    digest: str | int = 0
+    digest: str
+    checksum: int = 0
     file: io.FileIO | None = None
 
 
@@ -53,9 +59,9 @@ class Overwrites(Hook):
             editor.replace("open", functools.update_wrapper(watched, editor.module.open))
 
         patcher.apply(catalog.WRITTEN_TEXT, watch_text)
-        for patch in (catalog.WRITTEN_PICKLES, catalog.WRITTEN_PATHS, catalog.WRITTEN_ARRAYS):
+        patcher.wrap(catalog.WRITTEN_PATHS, _open)
+        for patch in (catalog.WRITTEN_PICKLES, catalog.WRITTEN_ARRAYS, catalog.SAVED_FILES):
             patcher.wrap(patch, _save)
-        patcher.wrap(catalog.SAVED_FILES, _save)
         patcher.wrap(safetensors.SAVED_FILES, _save)
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
@@ -70,62 +76,83 @@ class Overwrites(Hook):
                 self._counts[write.path] += 1
                 warning = mistakes.SAME_PATH.warning(path=write.path, place=write.place)
                 group = f"host {self._rank.plan.host}, write {self._counts[write.path]}"
-                self._rank.channel.send(Suspicion(warning, str(write.digest), group))
+                digest = str(write.checksum or write.digest)
+                self._rank.channel.send(Suspicion(warning, digest, group))
 
     def job_ended(self, error: BaseException | None) -> None:
         self.stepped()
 
-    def begin_write(self, path: str | os.PathLike[str]) -> _Write | None:
+    def begin_write(self, path: Any, values: list[Any] | None) -> _Write | None:
+        """Without `values`, take those that the user has given to the library that is writing."""
         is_full = self._counts.total() + len(self._unsent) >= _MOST_WRITES
-        if is_full or os.fspath(path).startswith("/dev/") or not samples.are_compared(self._rank):
+        if is_full or not samples.are_compared(self._rank) or not _is_path(path):
             return None
-        self._unsent.append(_Write(phrases.nearby(os.path.abspath(path)), self._rank.place()))
-        return self._unsent[-1]
+        path = os.fspath(path)
+        given = _given_to_library()
+        names = {os.fspath(value) for value in given or [path] if _is_path(value)}
+        if path.startswith("/dev/") or names.isdisjoint((path, os.path.splitext(path)[0])):
+            return None  # A library's own files, such as caches, are left out.
+        leaves = samples.leaves(values or list(map(_on_host, given)))
+        arrays = [leaf for leaf in leaves if hasattr(leaf, "shape")]
+        plain = [leaf for leaf in leaves if not hasattr(leaf, "shape")]
+        digest = samples.digest(plain + arrays[:_MOST_ARRAYS])
+        write = _Write(phrases.nearby(os.path.abspath(path)), self._rank.place(), digest)
+        self._unsent.append(write)
+        return write
 
 
-def _begin_write(path: Any) -> _Write | None:
-    """A library's own files, such as caches, are left out."""
-    rank = context.find_unforked()
-    if rank is None or not isinstance(path, str | os.PathLike):
-        return None
-    caller = sys._getframe()
-    while caller.f_back and origins.is_ours(caller.f_code.co_filename):
-        caller = caller.f_back
-    is_users = origins.is_users(caller.f_code.co_filename)
-    if is_users or caller.f_globals["__name__"].startswith(_WRITING_FOR_USERS):
-        return rank.hooks.find(Overwrites).begin_write(path)
-    return None
+def _is_path(value: object) -> bool:
+    return issubclass(type(value), str | pathlib.PurePath)
+
+
+def _given_to_library() -> list[Any]:
+    """Give the arguments of the library's function that the user's code has called, if any."""
+    called = None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if origins.is_users(frame.f_code.co_filename):
+            break
+        if not origins.is_ours(frame.f_code.co_filename):
+            called = frame
+    if called is None:
+        return []
+    names, more, keywords, variables = inspect.getargvalues(called)
+    arguments = [variables.get(str(name)) for name in (*names, more, keywords)]
+    return [value for _, value in containers.walk(arguments, most=20, depth=2)]
+
+
+def _on_host(value: Any) -> Any:
+    """Give what can be read of an argument without waiting for a device."""
+    if kinds.is_a(type(value), "PIL.Image", "Image"):
+        return value.tobytes()
+    is_on_device = containers.is_tensor(value) and not value.is_cpu
+    return None if is_on_device or containers.entries(value, 1) else value
 
 
 def _open(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     file = original(*args, **kwargs)
-    if type(file) is io.TextIOWrapper and file.mode.startswith("w"):
+    mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
+    if "w" in mode and (rank := context.find_unforked()):
         with harmlessly:
-            if write := _begin_write(file.name):
-                write.file = raw = file.buffer.raw
+            write = rank.hooks.find(Overwrites).begin_write(file.name, None)
+            if write and ("b" not in mode or write.path.endswith(".png")):
+                write.file = raw = (file if "b" in mode else file.buffer).raw
                 raw.write = functools.partial(_write_bytes, raw.write, write)
     return file
 
 
-def _write_bytes(original: Original, write: Any, data: memoryview) -> Any:
+def _write_bytes(original: Original, write: _Write, data: memoryview) -> Any:
     count = original(data)
-    write.digest = zlib.crc32(data[:count], write.digest)
+    write.checksum = zlib.crc32(data[:count], write.checksum)
     return count
 
 
 def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
     result = original(*args, **kwargs)
     with harmlessly:
-        _note_save([*args, *kwargs.values()])
+        arguments = [*args, *kwargs.values()]
+        files = [value for value in arguments if type(value) is io.BufferedWriter]
+        paths = [file.name for file in files if "a" not in file.mode]
+        paths += filter(_is_path, arguments)
+        if paths and (rank := context.find_unforked()):
+            rank.hooks.find(Overwrites).begin_write(paths[0], arguments)
     return result
-
-
-def _note_save(arguments: list[Any]) -> None:
-    paths = [value.name for value in arguments if type(value) is io.BufferedWriter]
-    paths += [value for value in arguments if issubclass(type(value), str | os.PathLike)]
-    is_appended = any(type(file) is io.BufferedWriter and "a" in file.mode for file in arguments)
-    if paths and not is_appended and (write := _begin_write(paths[0])):
-        leaves = samples.leaves(arguments)
-        arrays = [leaf for leaf in leaves if hasattr(leaf, "shape")]
-        plain = [leaf for leaf in leaves if not hasattr(leaf, "shape")]
-        write.digest = samples.digest(plain + arrays[:_MOST_ARRAYS])

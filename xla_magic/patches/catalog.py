@@ -16,9 +16,7 @@ PINNED_MODULES = _python(
 )
 WRITTEN_TEXT = _python("see what ranks write to one file", "builtins", "open", monitor=True)
 WRITTEN_PICKLES = _python("see what ranks pickle to one file", "pickle", "dump", monitor=True)
-WRITTEN_PATHS = _python(
-    "see what ranks write to one Path", "pathlib", "Path.write_text Path.write_bytes", monitor=True
-)
+WRITTEN_PATHS = _python("see what ranks write to one Path", "pathlib", "Path.open", monitor=True)
 INPUT = _python("answer input() in the notebook", "builtins", "input")
 GETPASS = _python("answer getpass() in the notebook", "getpass", "getpass")
 BREAKPOINT = _python("open breakpoint() in the notebook", "sys", "breakpointhook")

@@ -252,6 +252,7 @@ class Observed(Message):
     results: dict[str, str] = field(default_factory=dict)
     """Digests of the --out values that are models, and of the others."""
     gathers_weights: bool = False
+    shards_saved_at: str = ""
 
 
 class Compiled(Message):
