@@ -68,6 +68,16 @@ with torch.autocast(device, torch.float16):
     scores = torch.compile(model)(X.cuda())
 assert scores.dtype is torch.bfloat16 and scaler.scale(scores) is scores
 assert scores.detach().cpu().numpy().shape == (64, 3)
+generator = torch.Generator(device).manual_seed(3)
+noise = torch.randn(3, generator=generator, device="cuda")
+assert isinstance(generator, torch.Generator) and noise.is_xla
+assert noise.cpu().equal(torch.randn(3, generator=torch.Generator().manual_seed(3)))
+start, end, stream = torch.cuda.Event(enable_timing=True), torch.cuda.Event(True), torch.cuda.Stream()
+start.record()
+with torch.cuda.device(0), torch.cuda.stream(stream):
+    X.cuda().record_stream(torch.cuda.current_stream())
+torch.cuda.current_stream().wait_stream(stream), end.record(), end.synchronize()
+assert start.elapsed_time(end) > 0
 rows = moved[0][2:4]
 rows.zero_()
 assert not moved[0][3].any() and moved[0][4].any()
@@ -168,6 +178,21 @@ for rows in (slice(0, 10), slice(10, 20)):
     kernel.run(SAME)
 
 
+def test_indexing_and_packed_sequences_train_on_a_batch_that_does_not_divide_evenly(kernel):
+    cell = """
+model = nn.ModuleList([nn.Embedding(3, 6), nn.RNN(3, 3, batch_first=True)]).to(device)
+x, y = X[:6].to(device), Y[:6].to(device)
+mixed = model[0](y) * x
+packed = nn.utils.rnn.pack_padded_sequence(mixed.view(6, 2, 3), Y[:6] % 2 + 1, True, False)
+picked = mixed.gather(1, y[:, None]), mixed.max(1)[0], mixed[torch.arange(6), y]
+sum(part.square().sum() for part in (*picked, model[1](packed)[1])).backward()
+torch.optim.SGD(model.parameters(), 0.1).step()
+"""
+    ordinary(kernel, cell)
+    kernel.run(f"{SPAWN} --out model{cell}")
+    kernel.run(SAME)
+
+
 def test_a_loader_on_another_thread_trains_the_same(kernel):
     ordinary(kernel, TRAIN * 2)
     prefetch = "from torch_xla.distributed.parallel_loader import MpDeviceLoader\n"
@@ -235,8 +260,17 @@ def test_the_kaggle_host_splits_each_batch_over_its_eight_chips(kaggle):
     kaggle.run(SAME)
 
 
-def test_an_accelerator_is_told_that_it_needs_no_flag(frameworks):
-    cell = frameworks.fail(f"{SPAWN}\nimport accelerate\naccelerate.Accelerator()")
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import accelerate\naccelerate.Accelerator()",
+        "import lightning\nlightning.Trainer()",
+        "import transformers as t\nt.Trainer(torch.nn.Linear(1, 1), t.TrainingArguments('out'))",
+    ],
+    ids=["Accelerate", "Lightning", "transformers"],
+)
+def test_a_trainer_is_told_that_it_needs_no_flag(frameworks, source):
+    cell = frameworks.fail(f"{SPAWN}\nimport torch\n{source}")
     assert "Run it without --data-parallel" in cell.error
 
 

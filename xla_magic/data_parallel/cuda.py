@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from xla_magic import origins
-from xla_magic.data_parallel import placing
+from xla_magic.data_parallel import placing, stand_ins
 from xla_magic.data_parallel.steps import Steps
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original
@@ -40,6 +40,7 @@ class Cuda:
             "device_count": 1,
             "current_device": 0,
             "get_device_name": name,
+            "mem_get_info": (0, 0),
             "get_device_capability": (8, 0),
             "get_device_properties": SimpleNamespace(name=name, total_memory=0, major=8, minor=0),
         }
@@ -52,6 +53,8 @@ class Cuda:
         editor.wrap("load", self._load)
         editor.wrap("Tensor._reduce_ex_internal", self._pickle)
         editor.wrap("compile", self._compile)
+        editor.replace("Generator", stand_ins.Generator)
+        editor.replace("Tensor.record_stream", lambda tensor, stream: None)
         editor.wrap("set_default_device", lambda original, device: original(self.translate(device)))
         editor.wrap("autocast.__init__", self._autocast)
         # A property also reaches the scalers that an earlier cell has made.
@@ -61,6 +64,9 @@ class Cuda:
         """Answer the user's own code. A library still hears that there is no GPU."""
         if not origins.is_users(sys._getframe(2).f_code.co_filename):
             return original(*args, **kwargs)
+        if original.__name__ == "__new__" or original.__name__.endswith("stream"):
+            is_timed = kwargs.get("enable_timing", True in args[1:2])
+            return stand_ins.Timeline(self._rank.runtime.sync, is_timed=is_timed)
         if original.__name__ == "synchronize":
             self._rank.runtime.sync()
         elif original.__name__.startswith("manual_seed"):

@@ -31,6 +31,7 @@ class TensorCalls(TorchFunctionMode):
             "to": self._to,
             "cuda": lambda _, tensor, *args, **kwargs: self._to(torch.Tensor.to, tensor, "cuda"),
             "pin_memory": lambda _, tensor, *args, **kwargs: tensor,
+            "_pack_padded_sequence": self._pack,
             "backward": self._backward,
             "zeros_like": self._zeros_like,
             "__getitem__": self._index,
@@ -83,6 +84,13 @@ class TensorCalls(TorchFunctionMode):
             return zeros_like(tensor, **kwargs)
         zeros = zeros_like(tensor, device="cpu", **kwargs)
         return self._steps.splitter.replicate(zeros, tensor.device)
+
+    def _pack(self, _: Original, padded: Any, lengths: Any, batch_first: bool) -> Any:
+        """Pack by indexing. torch_xla puts the batch sizes on the device, which RNNs refuse."""
+        padded = padded.transpose(0, 1) if batch_first else padded
+        places = torch.arange(padded.shape[:2].numel(), device="cpu").view(padded.shape[:2])
+        indices, sizes = torch._pack_padded_sequence(places, lengths, False)
+        return padded.flatten(0, 1)[indices.to(padded.device)], sizes
 
     def _backward(self, backward: Original, *args: Any, **kwargs: Any) -> Any:
         self._steps.awaits_backward = False

@@ -149,13 +149,15 @@ CUDA_FUNCTIONS = _torch(
     "is_available device_count current_device get_device_name get_device_capability "
     "get_device_properties is_bf16_supported memory_allocated max_memory_allocated "
     "memory_reserved max_memory_reserved reset_peak_memory_stats set_device empty_cache "
-    "ipc_collect synchronize manual_seed manual_seed_all",
+    "ipc_collect synchronize manual_seed manual_seed_all mem_get_info stream current_stream "
+    "default_stream Stream.__new__ Event.__new__ device.__init__ device.__enter__ device.__exit__",
     required=True,
 )
 GPU_CODE = _torch(
     "run code for a GPU under --data-parallel",
     "torch",
-    "manual_seed load compile set_default_device autocast.__init__ Tensor._reduce_ex_internal",
+    "manual_seed load compile set_default_device autocast.__init__ Tensor._reduce_ex_internal "
+    "Tensor.record_stream Generator",
     adds="amp.GradScaler._enabled",
     required=True,
 )
@@ -323,7 +325,7 @@ IPYTHON_DISPLAY = _ipython(
 
 _numpy = Library("numpy", "2.2", "2.5").patch
 WRITTEN_ARRAYS = _numpy(
-    "see what ranks save to one file", "numpy", "save savez savez_compressed savetxt", monitor=True
+    "see what ranks save to one file", "numpy", "savez savez_compressed", monitor=True
 )
 THREAD_NUMPY_RANDOM = _numpy(
     "give two ranks in one process their own generators",

@@ -10,14 +10,14 @@ import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
 from xla_magic.backends.runtime import Splitter
-from xla_magic.backends.torch_xla import normalization
+from xla_magic.backends.torch_xla import splittable
 
 _XLAC = torch_xla._XLAC
 
 
 class XlaSplitter(Splitter):
     def __init__(self) -> None:
-        normalization.register()
+        splittable.register()
         self.devices = xr.global_runtime_device_count()
         self._mesh = xs.Mesh(list(range(self.devices)), (self.devices,), ("rows",))
         self._spec_for = functools.cache(functools.partial(xs.ShardingSpec, self._mesh))

@@ -1,14 +1,22 @@
-"""Computes normalization layers from plain operations, so that the partitioner can split them.
+"""Kernels in place of those of torch_xla's that the partitioner cannot split.
 
-torch_xla lowers each to XLA's batch-norm instruction. The partitioner gathers the whole batch for
-that, and then every device computes the next layers in full. That instruction's running variance
+Normalization layers are computed from plain operations. torch_xla lowers each to XLA's batch-norm
+instruction, for which the partitioner gathers the whole batch. That instruction's running variance
 also lacks Bessel's correction, which the CPU and a GPU apply.
+
+Scatters get 32-bit indices. With 64 bits, the partitioner aborts the process if a batch does not
+divide evenly. The backward pass of an embedding, `gather`, `max` or indexing is a scatter.
 """
 
 import functools
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
+
+_SCATTERS = """scatter.src scatter.value scatter_add.default scatter_reduce.two index_add.default
+index_put.default _index_put_impl.default embedding_dense_backward.default"""
+_BEFORE_XLA = torch._C.DispatchKey.BackendSelect
 
 
 @functools.cache  # The kernels are in place for as long as the library is held.
@@ -16,7 +24,23 @@ def register() -> Any:
     library = torch.library.Library("aten", "IMPL")
     for kernel in (batch_norm, layer_norm, group_norm):
         library.impl(kernel.__name__, kernel, "AutogradXLA")
+    for name in _SCATTERS.split():
+        operation = functools.reduce(getattr, name.split("."), torch.ops.aten)
+        scatter = functools.partial(_scatter, operation)
+        library.impl(operation, scatter, _BEFORE_XLA.name, with_keyset=True)
     return library
+
+
+def _scatter(operation: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    narrowed = list(args)
+    if args[0].is_xla:
+        at = 2 if isinstance(args[1], int) else 1  # The indices may follow a dimension.
+        narrowed[at] = tree_map_only(torch.Tensor, _narrow, args[at])
+    return operation.redispatch(keys.remove(_BEFORE_XLA), *narrowed, **kwargs)
+
+
+def _narrow(indices: Any) -> Any:
+    return indices.int() if indices.dtype is torch.int64 else indices
 
 
 def batch_norm(x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
