@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from tests.cells import IMPORTS
@@ -64,3 +66,19 @@ def test_with_no_front_end_a_prompt_fails_clearly(kernel, call):
 def test_with_no_front_end_debug_still_reports_the_error(kernel):
     cell = kernel.fail("%%xla_spawn -n 2 --debug\n1 / 0", allow_stdin=False)
     assert "ZeroDivisionError" in cell.error
+
+
+@pytest.mark.parametrize("call", ["input()", "breakpoint()"])
+def test_time_at_a_prompt_is_charged_to_no_rank(kernel, call):
+    cell = kernel.start(
+        "%%xla_spawn -n 2 --backend torch\nimport torch\ntorch.distributed.barrier()\n"
+        f"if rank == 0:\n    {call}\ntorch.distributed.barrier()"
+    )
+    kernel.client.get_stdin_msg(PATIENCE)
+    time.sleep(0.5)
+    kernel.client.input("c")
+    assert not kernel.finish(cell).error_name
+    assert kernel.value("xla_magic.last_run().ranks[0].profiled.prompt_seconds") >= 0.5
+    kinds = kernel.value("[finding.kind for finding in xla_magic.last_run().profile]")
+    assert {*kinds} <= {"python", "peers"}
+    assert "Time at a prompt is left out" in kernel.run("%xla_profile").text

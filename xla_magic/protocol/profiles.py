@@ -35,6 +35,7 @@ class Kind(StrEnum):
     FALLBACK = "fallback"
     HOST = "host"
     PYTHON = "python"
+    PROMPT = "prompt"
 
 
 FIXES: dict[str, str] = {
@@ -85,6 +86,8 @@ class Profiled(Message, tag="Profiled"):
     seconds: float = 0
     steps: int = 0
     costs: list[Cost] = field(default_factory=list)
+    prompt_seconds: float = 0
+    """The time at input() and in the debugger, which is in neither `seconds` nor `costs`."""
 
 
 class TraceFile(Message):

@@ -17,6 +17,7 @@ _CHANGES = (
 )
 _RECOMPILES = (Kind.RECOMPILE, *_CHANGES)
 _WAITS = (Kind.PEERS, Kind.DEVICE)
+_PLAIN = (Kind.PYTHON, Kind.HOST)
 _BRIEF_SECONDS = 0.5
 _SLIGHT: dict[str, float] = {
     Kind.INPUT: 0.25,
@@ -59,9 +60,13 @@ def findings(attempts: Sequence[Reports]) -> list[Finding]:
     steps = 0
     totals: dict[_Key, Cost] = {}
     for reports in filter(None, attempts):
-        whole += statistics.fmean(report.seconds for report in reports.values())
+        reports = _without_prompts(reports)
+        means = _mean_costs(reports)
+        # A slow rank's line has that rank's own seconds, which may be more than the ranks' mean.
+        mean_seconds = statistics.fmean(report.seconds for report in reports.values())
+        whole += max(mean_seconds, sum(cost.seconds for cost in means))
         steps += max(report.steps for report in reports.values())
-        for cost in _mean_costs(reports):
+        for cost in means:
             key = cost.where, cost.kind
             total = totals.get(key, replace(cost, seconds=0, count=0))
             seconds = total.seconds + cost.seconds
@@ -81,6 +86,38 @@ def main_avoidable(profile: Sequence[Finding]) -> tuple[Finding, float] | None:
     return max(causes, key=lambda cause: cause[1], default=None)
 
 
+def main_python(profile: Sequence[Finding]) -> list[Finding]:
+    """Give the few lines of plain Python that take most of the time, if there are such.
+
+    They get no fix and no warning, since only the user can tell whether their work is needed.
+    """
+    plain = [finding for finding in profile if finding.kind in _PLAIN and not finding.fix]
+    costly = [finding for finding in plain if finding.code and finding.share >= 0.2]
+    is_most = sum(finding.share for finding in costly) > 0.5
+    return costly if is_most and sum(finding.seconds for finding in costly) >= 1 else []
+
+
+def _without_prompts(reports: Reports) -> Reports:
+    """Take out the time that each rank spent waiting for another, which was at a prompt."""
+    longest = max((report.prompt_seconds for report in reports.values()), default=0)
+    shortened = {}
+    for rank, report in reports.items():
+        seconds = min(longest - report.prompt_seconds, _waited(report.costs))
+        costs = _with_less_waiting(report.costs, seconds)
+        shortened[rank] = replace(report, seconds=report.seconds - seconds, costs=costs)
+    return shortened
+
+
+def _with_less_waiting(costs: Iterable[Cost], seconds: float) -> list[Cost]:
+    """Take these seconds from the waits, the longest first."""
+    shortened = []
+    for cost in sorted(costs, key=lambda cost: -cost.seconds):
+        taken = min(seconds, cost.seconds) if cost.kind in _WAITS else 0
+        seconds -= taken
+        shortened.append(replace(cost, seconds=cost.seconds - taken))
+    return shortened
+
+
 def _mean_costs(reports: Reports) -> list[Cost]:
     by_key: dict[_Key, dict[int, Cost]] = {}
     for rank, report in reports.items():
@@ -91,17 +128,13 @@ def _mean_costs(reports: Reports) -> list[Cost]:
         costs = list(by_rank.values())
         seconds = sum(cost.seconds for cost in costs) / len(reports)
         means[key] = replace(costs[0], seconds=seconds, count=max(cost.count for cost in costs))
+    excess = 0.0
     if slow := _slow_rank(reports, by_key):
         slow_key, slow_cost = slow
-        # The others' waiting for it is the same time, seen from their side.
-        waited = _waited(means.values())
         excess = slow_cost.seconds - means[slow_key].seconds
-        remaining = max(1 - excess / waited, 0) if waited else 1
-        for key, cost in means.items():
-            if cost.kind in _WAITS:
-                means[key] = replace(cost, seconds=cost.seconds * remaining)
         means[slow_key] = slow_cost
-    return list(means.values())
+    # The others' waiting for a slow rank is the same time, seen from their side.
+    return _with_less_waiting(means.values(), excess)
 
 
 def _waited(costs: Iterable[Cost]) -> float:
@@ -126,8 +159,7 @@ def _slow_rank(reports: Reports, by_key: dict[_Key, dict[int, Cost]]) -> tuple[_
         return None
     key = max(excess, key=excess.__getitem__)
     cost = by_key[key][slowest]
-    is_plain = cost.kind in (Kind.PYTHON, Kind.HOST)
-    doing = "is in this line" if is_plain else f"has this: {_cause(cost, 0)}"
+    doing = "is in this line" if cost.kind in _PLAIN else f"has this: {_cause(cost, 0)}"
     detail = f"the others wait for rank {slowest}, which {doing}"
     return key, replace(cost, kind=Kind.SLOW_RANK.value, detail=detail)
 

@@ -1,10 +1,12 @@
 """Where a run's time went: the card's bar, and the costliest lines for %xla_profile."""
 
+import collections
 import statistics
 from collections.abc import Sequence
 
 from xla_magic import phrases
 from xla_magic.protocol.profiles import PARTS
+from xla_magic.store import profile
 from xla_magic.store.run import Rank, Run
 from xla_magic.views import markup, readings
 from xla_magic.views.markup import div, escape, span, tag
@@ -25,13 +27,16 @@ _LEAST_SECONDS = 0.5
 
 def bundle(run: Run) -> dict[str, str]:
     with run.lock:
-        ranks = [rank for attempt in run.attempts for rank in attempt.active]
+        attempts = [attempt.active for attempt in run.attempts]
         findings = run.profile
-        shares = [f"{PARTS[part]} {share:.0%}" for part, share in _shares(ranks).items()]
+        shares = [f"{PARTS[part]} {share:.0%}" for part, share in _shares(attempts).items()]
         facts = readings.title(run), readings.state(run), phrases.duration(run.elapsed)
         title = f"Run {run.id}: {', '.join(facts)}"
-        lines = [title, phrases.joined(", ", *shares, _step_text(ranks))]
-        parts = [div("head", f"<b>{escape(title)}</b>"), time_bar(ranks)]
+        lines = [title, phrases.joined(", ", *shares, _step_text(attempts))]
+        parts = [div("head", f"<b>{escape(title)}</b>"), time_bar(*attempts)]
+        if scope := _scope(run):
+            lines.append(scope)
+            parts.append(div("part", span("faint", escape(scope))))
     costly = [finding for finding in findings[:_MOST_LINES] if finding.share >= _LEAST_SHARE]
     shown = [finding for finding in findings if finding.fix or finding in costly]
     for finding in shown:
@@ -44,37 +49,87 @@ def bundle(run: Run) -> dict[str, str]:
             lines.append(f"{'':16}Fix: {finding.fix}")
             html += div("", f"<b>Fix:</b> {escape(finding.fix)}")
         parts.append(div("part warning" if finding.fix else "part", html))
-    if not any(finding.fix for finding in shown):
-        lines.append("Nothing avoidable was found." if shown else _NO_TIMES)
-        parts.append(div("part", lines[-1]))
+    if verdict := _verdict(shown):
+        lines.append(verdict)
+        parts.append(div("part", escape(verdict)))
     return {"text/html": markup.card(*parts), "text/plain": phrases.joined("\n", *lines)}
 
 
-def time_bar(ranks: Sequence[Rank]) -> str:
+def _scope(run: Run) -> str:
+    """Say what the seconds cover, where that is not simply the run's own time."""
+    timed = [attempt for attempt in run.attempts if attempt.reports]
+    sentences = []
+    if len(timed) > 1:
+        items = {attempt.item for attempt in timed}
+        noun = "item" if len(items) == len(timed) else "attempt"
+        sentences.append(f"The seconds are added up over {phrases.count(len(timed), noun)}.")
+        if "parallel" in run.flags:
+            sentences.append("These ran side by side, so the sum can pass the run's own time.")
+    if any(report.prompt_seconds for attempt in timed for report in attempt.reports.values()):
+        sentences.append("Time at a prompt is left out.")
+    return " ".join(sentences)
+
+
+def _verdict(shown: Sequence[profile.Finding]) -> str:
+    if lines := profile.main_python(shown):
+        share = sum(finding.share for finding in lines)
+        places = phrases.listed(finding.where for finding in lines)
+        return (
+            f"{share:.0%} of the time is Python, at {places}. If that loads or prepares data, do "
+            "it once in an ordinary cell, or in a DataLoader with num_workers."
+        )
+    if any(finding.fix for finding in shown):
+        return ""
+    return "Nothing avoidable was found." if shown else _NO_TIMES
+
+
+def time_bar(*attempts: Sequence[Rank]) -> str:
+    """Draw one bar for the ranks of all these attempts."""
     pieces = ""
     legend = []
-    for part, share in _shares(ranks).items():
+    for part, share in _shares(attempts).items():
         colour = _COLOURS[part]
         # Widths that were rounded up could pass 100%, and the last piece would drop out of sight.
         width = int(share * 1000) / 10
         pieces += span("", style=f"float:left;height:8px;width:{width}%;background-color:{colour}")
         legend.append(f"{span('', '■', f'color:{colour}')} {PARTS[part]} {share:.0%}")
     track = div("", pieces, "height:8px;margin:3px 0;border-radius:4px;overflow:hidden")
-    words = div("small", " &nbsp; ".join(legend) + " " + span("right", _step_text(ranks)))
+    words = div("small", " &nbsp; ".join(legend) + " " + span("right", _step_text(attempts)))
     return div("part times", track + words) if pieces else ""
 
 
-def _shares(ranks: Sequence[Rank]) -> dict[str, float]:
+def _shares(attempts: Sequence[Sequence[Rank]]) -> dict[str, float]:
     """Give each part's share of the time of all ranks together. A very short run has none."""
-    seconds = {part: sum(rank.pulse.times.get(part, 0) for rank in ranks) for part in PARTS}
-    whole = sum(seconds.values())
-    if not ranks or whole < _LEAST_SECONDS * len(ranks):
+    seconds: dict[str, float] = collections.defaultdict(float)
+    for ranks in attempts:
+        for rank, unwanted in _waits_for_prompts(ranks).items():
+            for part, spent in sorted(rank.pulse.times.items(), key=lambda part: -part[1]):
+                taken = min(unwanted, spent) if part in ("peers", "device") else 0
+                unwanted -= taken
+                seconds[part] += spent - taken
+    whole = sum(seconds[part] for part in PARTS)
+    if not whole or whole < _LEAST_SECONDS * sum(map(len, attempts)):
         return {}
-    return {part: spent / whole for part, spent in seconds.items() if spent >= whole / 200}
+    return {part: seconds[part] / whole for part in PARTS if seconds[part] >= whole / 200}
 
 
-def _step_text(ranks: Sequence[Rank]) -> str:
-    steps = [rank.pulse.step_seconds for rank in ranks if rank.pulse.step_seconds]
+def _waits_for_prompts(ranks: Sequence[Rank]) -> dict[Rank, float]:
+    """Give the time that each rank may have spent waiting for another, which was at a prompt."""
+    own = {rank: rank.profiled.prompt_seconds if rank.profiled else 0 for rank in ranks}
+    longest = max(own.values(), default=0)
+    return {rank: longest - seconds for rank, seconds in own.items()}
+
+
+def _step_text(attempts: Sequence[Sequence[Rank]]) -> str:
+    """The slowest rank sets the pace of an attempt. Items whose paces differ get a range."""
+    slowest = []
+    for ranks in attempts:
+        undisturbed = [rank for rank, waited in _waits_for_prompts(ranks).items() if not waited]
+        slowest.append(max((rank.pulse.step_seconds for rank in undisturbed), default=0))
+    steps = sorted(filter(None, slowest))
     if not steps:
         return ""
-    return f"{phrases.short_duration(statistics.median(steps))} a step after warm-up"
+    text = phrases.short_duration(statistics.fmean(steps))
+    if steps[-1] > 1.5 * steps[0]:
+        text = f"{phrases.short_duration(steps[0])} to {phrases.short_duration(steps[-1])}"
+    return f"{text} a step after warm-up"

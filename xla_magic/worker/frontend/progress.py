@@ -184,8 +184,9 @@ class Progress(Hook):
 
     def _with_times(self, pulse: Pulse, clock: Clock) -> Pulse:
         times, profile = clock.report()
-        if profile.seconds >= self._profile_due or not self._running.is_set():
-            self._profile_due = profile.seconds + _PROFILE_SECONDS
+        elapsed = profile.seconds + profile.prompt_seconds
+        if elapsed >= self._profile_due or not self._running.is_set():
+            self._profile_due = elapsed + _PROFILE_SECONDS
             self._rank.channel.send(profile)
         return dataclasses.replace(
             pulse, times=times, step_seconds=clock.step_seconds, doing=clock.doing()

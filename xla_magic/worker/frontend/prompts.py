@@ -10,6 +10,7 @@ from typing import Any
 from xla_magic import origins
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Patcher
+from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.ranks import Prompt, YieldInput
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
@@ -60,9 +61,10 @@ class Prompts(Hook):
 
 
 def _input(prompt: object = "", secret: bool = False) -> str:
-    prompts = context.current().hooks.find(Prompts)
+    rank = context.current()
+    prompts = rank.hooks.find(Prompts)
     try:
-        return prompts.ask("", str(prompt), secret)
+        return rank.timed(Kind.PROMPT, lambda: prompts.ask("", str(prompt), secret))
     finally:
         prompts.yield_input()
 
@@ -126,7 +128,7 @@ class _Debugger(pdb.Pdb):
 
     def _cmdloop(self) -> None:
         """Let an interrupt end the cell. pdb would only ask for the line again."""
-        self.cmdloop()
+        self._rank.timed(Kind.PROMPT, self.cmdloop)
 
     def preloop(self) -> None:
         super().preloop()

@@ -7,7 +7,8 @@ The terms:
 
     cause     A line of the user's, and a kind of cost. Every second is charged to one.
     section   A wait that passes through one of our patches, and so is timed exactly: a sync, a
-              read of a value, a batch from a loader, or a collective.
+              read of a value, a batch from a loader, or a collective. A prompt is a section too,
+              but its time is the user's, and is left out of the report.
     sample    A look at the rank's stack, from another thread. The time outside sections is shared
               out in proportion to the samples, so the parts add up to the whole.
     site      A place in the code at which graphs are run. Its first few compilations are normal.
@@ -22,6 +23,6 @@ For example:
                                      compilation (line 4, COMPILE), the rest (line 2, SHAPE).
 
 Begin with `clock`, the hook that times sections and makes the report. It keeps its totals in an
-`account`, and is helped by `sampling` (with `fallbacks`), `recompiles` and `lines`. `traces` is
---trace. store/profile.py joins the ranks' reports into advice.
+`account`, and is helped by `sampling` (with `fallbacks`), `recompiles`, `steps` and `lines`.
+`traces` is --trace. store/profile.py joins the ranks' reports into advice.
 """

@@ -45,6 +45,11 @@ class Account:
         self.seconds[cause] += seconds
         self.counts[cause] += count
 
+    def remove(self, kind: Kind) -> float:
+        """Take the causes of this kind out of the account, and give their seconds."""
+        causes = [cause for cause in self.seconds if cause.kind is kind]
+        return sum(map(self.seconds.pop, causes))
+
     def copy(self) -> Account:
         """Another thread may call this while the rank adds to the account."""
         return Account(self.seconds.copy(), self.counts.copy())

@@ -5,7 +5,6 @@ thread asks for reports. They share no lock, so readers copy what the rank may b
 """
 
 import collections
-import statistics
 import sys
 import threading
 import time
@@ -28,6 +27,7 @@ from xla_magic.worker.timing.account import Account, CostCause
 from xla_magic.worker.timing.lines import UsersLines
 from xla_magic.worker.timing.recompiles import Recompiles, Site
 from xla_magic.worker.timing.sampling import TORCH, Samples
+from xla_magic.worker.timing.steps import StepTimes
 
 T = TypeVar("T")
 _LONG_COMPILE_SECONDS = 1.0
@@ -73,9 +73,7 @@ class Clock(Hook):
         self._steps = self._syncs = 0
         self._cuts = 0
         """How many graphs have been run since the last sync, reads aside."""
-        self._last_step = self._began, -1
-        """When the last step ended, and how many compilations there had been by then."""
-        self._step_seconds: collections.deque[float] = collections.deque(maxlen=50)
+        self.step_times = StepTimes()
         self._running.set()
         if self._sampler.ident is None:
             self._sampler.start()
@@ -85,14 +83,14 @@ class Clock(Hook):
             self._trainers.add(self._lines.above(sys._getframe()))
         if count > self._steps:
             self._steps = count
-            self._note_step()
+            self.step_times.end_step(self._runtime.compilations())
 
     def stepped(self) -> None:
         self._syncs += 1
         self._cuts = 0
         self._recompiles.synced()
         if not self._steps:
-            self._note_step()
+            self.step_times.end_step(self._runtime.compilations())
 
     def cell_ended(self) -> None:
         self._runtime.record_lines(False)
@@ -103,21 +101,8 @@ class Clock(Hook):
             self._rank.channel.send(Compiled(graphs))
 
     @property
-    def warm_steps(self) -> int:
-        """How many steps have passed without a compilation, up to 50."""
-        return len(self._step_seconds)
-
-    @property
     def step_seconds(self) -> float:
-        return statistics.median(self._step_seconds.copy()) if self.warm_steps > 2 else 0
-
-    def _note_step(self) -> None:
-        began, compilations_before = self._last_step
-        now = time.perf_counter()
-        compilations = self._runtime.compilations()
-        if compilations == compilations_before:
-            self._step_seconds.append(now - began)
-        self._last_step = now, compilations
+        return self.step_times.seconds()
 
     def note_input(self, source: Hashable, value: Any, *, is_last: bool = False) -> None:
         if self._is_in_cell():
@@ -149,6 +134,8 @@ class Clock(Hook):
     def _is_in_cell(self) -> bool:
         """Autograd's threads count too, since the rank's thread waits while they work."""
         if not self._running.is_set() or self._rank.is_child:
+            return False
+        if self._open and self._open[-1].cause.kind is Kind.PROMPT:  # The user typed it into pdb.
             return False
         if threading.get_ident() == self._ident:
             return True
@@ -192,6 +179,10 @@ class Clock(Hook):
             self._open.pop()
             if self._open:
                 self._open[-1].inner_seconds += whole
+        if section.cause.kind is Kind.INPUT:
+            self.step_times.note_input(section.cause.line, seconds)
+        elif section.cause.kind is Kind.PROMPT:
+            self.step_times.skip_step()
 
     def _charge_compiling(self, site: Site, section: _Section, most: float) -> float:
         """Charge the time that a section spent compiling to its own cause, and give that time."""
@@ -262,17 +253,20 @@ class Clock(Hook):
         now = time.perf_counter()
         account = self._account.copy()
         self._add_open_sections(account, now)
+        at_prompts = account.remove(Kind.PROMPT)
+        seconds = now - self._began - at_prompts
         for site in list(self._recompiles.sites.values()):
             if site.recompilations:
                 cause = self._blame(site.change or GraphChange(Kind.RECOMPILE), site.line)
                 cause = cause.among(account.seconds)
                 account.add(cause, site.recompile_seconds, site.recompilations)
-        rest = max(now - self._began - sum(account.seconds.values()), 0)
+        rest = max(seconds - sum(account.seconds.values()), 0)
         rest -= self._add_untimed_compilations(account, rest)
         self._samples.share_out(rest, account, self._steps)
-        parts = {part: round(seconds, 3) for part, seconds in account.by_part().items()}
+        parts = {part: round(spent, 3) for part, spent in account.by_part().items()}
         costs = [self._cost(cause, account) for cause in account.costliest()]
-        return parts, Profiled(round(now - self._began, 3), self._steps or self._syncs, costs)
+        steps = self._steps or self._syncs
+        return parts, Profiled(round(seconds, 3), steps, costs, round(at_prompts, 3))
 
     def _add_open_sections(self, account: Account, now: float) -> None:
         end = now

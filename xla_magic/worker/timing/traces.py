@@ -33,7 +33,7 @@ class Traces(Hook):
             self._steps_left -= 1
             if not self._steps_left:
                 self._finish(self._stop)
-        elif self._steps_left and self._rank.hooks.find(Clock).warm_steps >= _WARM_STEPS:
+        elif self._steps_left and len(self._rank.hooks.find(Clock).step_times.warm) >= _WARM_STEPS:
             self._folder = tempfile.TemporaryDirectory()
             self._stop = self._rank.runtime.start_trace(self._folder.name)
 
