@@ -1,6 +1,7 @@
 """--track: a process that follows a run's folder and forwards its curves, as means over the ranks.
 
-It has a process of its own, so that a tracker's imports and threads stay out of the kernel.
+It has a process of its own, so that a tracker's imports and threads stay out of the kernel. Each
+line on its stdout is a Notice for the user.
 """
 
 import contextlib
@@ -11,76 +12,143 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from xla_magic import phrases
+from xla_magic.protocol.events import Notice, RunState
+from xla_magic.protocol.messages import to_json
 from xla_magic.store.curves import Curve
 from xla_magic.store.history import Reader
 from xla_magic.store.run import Attempt, Run
 
-Write = Callable[[str, str, float, float], object]
-"""Takes a metric's name, the name of its axis, an x and a value."""
 _LOOK_SECONDS = 0.5
+_EXIT_CODES: dict[str, int] = {RunState.SUCCEEDED: 0, RunState.STOPPED: 255}
+"""wandb itself uses 255 for an interrupted script. Any other state is a failure, with code 1."""
+_LOG_IN = "Run wandb.login() in an ordinary cell, or set WANDB_API_KEY, and start the run again."
+
+
+class Point(NamedTuple):
+    name: str
+    axis: str
+    x: float
+    value: float
+
+
+class TensorBoardWriter:
+    def __init__(self, run: Run, attempt: Attempt) -> None:
+        self._events = importlib.import_module("tensorboard.compat.proto.event_pb2")
+        files = importlib.import_module("tensorboard.summary.writer.event_file_writer")
+        parts = [f"{run.name}-{run.id}".lstrip("-"), *_attempt_labels(run, attempt)]
+        folder = os.path.join("runs", *(re.sub(r"[^\w=.+-]+", "_", part) for part in parts))
+        self._writer = files.EventFileWriter(folder, 1000, 2)
+        self.where = "To see the curves in TensorBoard: tensorboard --logdir runs"
+
+    def write(self, point: Point) -> None:
+        event = self._events.Event(wall_time=time.time(), step=round(point.x))
+        event.summary.value.add(tag=point.name, simple_value=point.value)
+        self._writer.add_event(event)
+
+    def close(self, state: str) -> None:
+        self._writer.close()
+
+
+class WandbWriter:
+    def __init__(self, run: Run, attempt: Attempt) -> None:
+        self._run: Any = importlib.import_module("wandb").init(
+            project=os.environ.get("WANDB_PROJECT", "xla_magic"),
+            name=" ".join([run.name or run.id, *_attempt_labels(run, attempt)]),
+            group=run.id,
+            config=run.parameters,
+            reinit="create_new",
+        )
+        self._defined: set[str] = set()
+        if self._run.offline or self._run.disabled:
+            self.where = f"wandb is {self._run.settings.mode}, so it uploads nothing."
+        elif run.items:
+            project = self._run.url.rpartition("/runs/")[0]
+            self.where = f"The curves are in wandb: {project}/groups/{run.id}"
+        else:
+            self.where = f"The curves are in wandb: {self._run.url}"
+
+    def write(self, point: Point) -> None:
+        axis = point.axis.removeprefix("optimizer ")
+        if point.name not in self._defined:
+            self._defined.add(point.name)
+            self._run.define_metric(point.name, step_metric=axis)
+        self._run.log({point.name: point.value, axis: point.x})
+
+    def close(self, state: str) -> None:
+        self._run.finish(_EXIT_CODES.get(state, 1))
+
+
+Writer = TensorBoardWriter | WandbWriter
+_WRITERS: dict[str, Callable[[Run, Attempt], Writer]] = {
+    "tensorboard": TensorBoardWriter,
+    "wandb": WandbWriter,
+}
+
+
+class Forwarder:
+    """Gives one tracker a run of its own for each attempt, from the attempt's start to its end."""
+
+    def __init__(self, name: str, tell: Callable[[Notice], None]) -> None:
+        self._name = name
+        self._tell = tell
+        self._writers: dict[Attempt, Writer] = {}
+        self._closed: set[Attempt] = set()
+        self._sent: dict[Curve, int] = {}
+        self._has_failed = False
+
+    def catch_up(self, run: Run, *, is_over: bool) -> None:
+        try:
+            for attempt in run.attempts:
+                if not self._has_failed and attempt not in self._closed:
+                    self._forward(run, attempt, has_ended=is_over or attempt.ended is not None)
+        except Exception as error:  # A tracker's own errors must not stop the other tracker.
+            self._has_failed = True
+            why = phrases.shortened(" ".join(str(error).split()), 300).rstrip(".")
+            text = f"--track {self._name} has stopped, and the run goes on without it: {why}."
+            advice = _LOG_IN if re.search(r"api.key", why, re.IGNORECASE) else ""
+            self._tell(Notice(phrases.joined(" ", text, advice, "Run.history() has every point.")))
+
+    def _forward(self, run: Run, attempt: Attempt, *, has_ended: bool) -> None:
+        if attempt not in self._writers:
+            self._writers[attempt] = _WRITERS[self._name](run, attempt)
+            self._tell(Notice(self._writers[attempt].where, "note"))
+        for point in self._new_points(attempt, has_ended=has_ended):
+            self._writers[attempt].write(point)
+        if has_ended:
+            self._closed.add(attempt)
+            self._writers.pop(attempt).close(attempt.state)
+
+    def _new_points(self, attempt: Attempt, *, has_ended: bool) -> Iterator[Point]:
+        for name, curve in attempt.curves.items():
+            end = len(curve.means) if has_ended else curve.settled(())
+            for slot in range(self._sent.get(curve, 0), end):
+                yield Point(name, curve.axis, curve.x(slot, curve.axis), curve.means[slot])
+            self._sent[curve] = end
 
 
 def main(directory: str, *trackers: str) -> None:
     """Follow the run until stdin ends, which says that all points have been stored."""
     reader = Reader(Path(directory))
-    writers: dict[Attempt, list[Write]] = {}
-    sent: dict[Curve, int] = {}
     os.set_blocking(0, False)
-    with contextlib.ExitStack() as closing:
+    with open(os.dup(1), "w", buffering=1) as notices:
+        os.dup2(2, 1)  # What the trackers print is no notice.
+
+        def tell(notice: Notice) -> None:
+            with contextlib.suppress(BrokenPipeError):  # The kernel is gone.
+                print(to_json(notice), file=notices)
+
+        forwarders = [Forwarder(name, tell) for name in trackers]
         while True:
             is_over = sys.stdin.buffer.read() == b""
             reader.read_on()
-            run = reader.run
-            for attempt in run.attempts:
-                if attempt.curves and attempt not in writers:
-                    writers[attempt] = [_OPEN[name](run, attempt, closing) for name in trackers]
-                for name, curve in attempt.curves.items():
-                    end = len(curve.means) if is_over or attempt.ended else curve.settled(())
-                    for slot in range(sent.get(curve, 0), end):
-                        for write in writers[attempt]:
-                            write(name, curve.axis, curve.x(slot, curve.axis), curve.means[slot])
-                    sent[curve] = end
+            for forwarder in forwarders:
+                forwarder.catch_up(reader.run, is_over=is_over)
             if is_over:
                 return
             time.sleep(_LOOK_SECONDS)
-
-
-def _tensorboard(run: Run, attempt: Attempt, closing: contextlib.ExitStack) -> Write:
-    events = importlib.import_module("tensorboard.compat.proto.event_pb2")
-    files = importlib.import_module("tensorboard.summary.writer.event_file_writer")
-    parts = [f"{run.name}-{run.id}".lstrip("-"), *_attempt_labels(run, attempt)]
-    folder = os.path.join("runs", *(re.sub(r"[^\w=.+-]+", "_", part) for part in parts))
-    writer = closing.enter_context(contextlib.closing(files.EventFileWriter(folder, 1000, 2)))
-
-    def write(name: str, _: str, x: float, value: float) -> None:
-        event = events.Event(wall_time=time.time(), step=round(x))
-        event.summary.value.add(tag=name, simple_value=value)
-        writer.add_event(event)
-
-    return write
-
-
-def _wandb(run: Run, attempt: Attempt, closing: contextlib.ExitStack) -> Write:
-    tracked: Any = importlib.import_module("wandb").init(
-        project=os.environ.get("WANDB_PROJECT", "xla_magic"),
-        name=" ".join([run.name or run.id, *_attempt_labels(run, attempt)]),
-        group=run.id,
-        config=run.parameters,
-        reinit="create_new",
-    )
-    closing.callback(tracked.finish)
-    defined = set()
-
-    def write(name: str, axis: str, x: float, value: float) -> None:
-        axis = axis.removeprefix("optimizer ")
-        if name not in defined:
-            defined.add(name)
-            tracked.define_metric(name, step_metric=axis)
-        tracked.log({name: value, axis: x})
-
-    return write
 
 
 def _attempt_labels(run: Run, attempt: Attempt) -> Iterator[str]:
@@ -88,6 +156,3 @@ def _attempt_labels(run: Run, attempt: Attempt) -> Iterator[str]:
         yield run.items[attempt.item]
     if attempt.number > 1:
         yield f"attempt-{attempt.number}"
-
-
-_OPEN = {"tensorboard": _tensorboard, "wandb": _wandb}

@@ -1,5 +1,6 @@
 """Starts and ends the process that forwards a run's curves to TensorBoard or W&B."""
 
+import asyncio
 import contextlib
 import os
 import subprocess
@@ -10,6 +11,7 @@ from xla_magic import origins, phrases
 from xla_magic.controller.spec import RunSpec
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.events import Notice
+from xla_magic.protocol.messages import from_json
 from xla_magic.store.recorder import Recorder
 
 _CLOSING_SECONDS = 120
@@ -30,13 +32,17 @@ class Trackers:
             cwd=environment.cwd,
             env={**environment.env, **spec.secrets},
             stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
             stderr=self._said,
             start_new_session=True,
         )
-        if "tensorboard" in spec.trackers:
-            text = "To see the curves in TensorBoard: tensorboard --logdir runs"
-            recorder.emit(Notice(text, "note"))
+        self._listening = asyncio.create_task(self._pass_on_notices())
+
+    async def _pass_on_notices(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as notices:
+            while (line := await in_thread(notices.readline)).endswith(b"\n"):
+                self._recorder.emit(from_json(line))
 
     async def finish(self) -> None:
         """Call it once the run's folder has every point."""
@@ -46,6 +52,7 @@ class Trackers:
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 await in_thread(lambda: process.wait(_CLOSING_SECONDS))
+                await asyncio.shield(self._listening)
         finally:
             process.kill()
             with self._said:
