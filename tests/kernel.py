@@ -171,7 +171,8 @@ for name in [name for name in environ if name.startswith("XLA_MAGIC_")]:
         del environ[name]""")
         self.run("""%xla_stop
 for handle in __import__("xla_magic.client.session").client.session.current().runs.unjoined:
-    handle.join()  # Else the next test would find it among its runs.""")
+    handle.join()  # Else the next test would find it among its runs.
+__import__("xla_magic").client.session.current().resources.last_kept = None""")
         # %reset collects garbage, which takes a second unless torch's objects are frozen.
         self.run("%reset -f\n__import__('gc').freeze()\nimport xla_magic")
 

@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif given.command == "status":
             return _status(given.run, follows=given.follow)
         elif given.command == "logs":
-            run_commands.logs(given.run, given.rank)
+            run_commands.logs(given.run, given.rank, given.item)
         elif given.command == "stop":
             run_commands.stop(given.run)
         else:
@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument("--follow", "-f", action="store_true", help="go on until the run ends")
     logs = commands.add_parser("logs", help="print a run's logs")
     logs.add_argument("--rank", help="only these ranks, as in 0-3")
+    logs.add_argument("--item", help="only this item of --each: its position from 0, or its label")
     stop = commands.add_parser("stop", help="stop a detached run, or all of them")
     for command in (status, logs, stop):
         command.add_argument(

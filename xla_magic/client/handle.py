@@ -18,6 +18,7 @@ from xla_magic.views.live import LiveViewer
 from xla_magic.views.viewers import Viewer
 
 _REFRESH_SECONDS = 0.1
+_STILL_KEPT = "\nThe kept ranks still have their variables."
 Deliveries = dict[str, tuple[int, str]]
 """For each variable, this has the id() of the value that a run last gave it, and that run's id."""
 
@@ -61,6 +62,17 @@ class Handle(abc.ABC):
     @property
     def is_running(self) -> bool:
         return not self._ended.is_set()
+
+    @property
+    def has_kept_ranks(self) -> bool:
+        """Whether the run's ranks are known to be alive still."""
+        return False
+
+    def drop_outdated_claims(self) -> None:
+        """The record of a run says that its ranks were kept, but they may have been freed since."""
+        if self.run.ended is not None and not self.has_kept_ranks:
+            self.run.is_kept = False
+            self.run.report = self.run.report.replace(_STILL_KEPT, "")
 
     def wait(self, timeout: float | None) -> Any:
         if not self._ended.wait(timeout):
@@ -167,6 +179,7 @@ class Handle(abc.ABC):
     def _finish(self, namespace: dict[str, Any] | None) -> Any:
         """Deliver the results, all or none and only once, or raise the run's error."""
         self.note_end()
+        self.drop_outdated_claims()
         if self.run.state != RunState.SUCCEEDED and self.run.cause != Cause.TIME_LIMIT:
             self.join()
             raise self._error()

@@ -15,13 +15,18 @@ from xla_magic.controller.resources import Resources
 from xla_magic.controller.run_controller import RunController, begin_record
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
-from xla_magic.protocol.events import Cause
+from xla_magic.protocol.events import Cause, Notice
 from xla_magic.protocol.ranks import Stage
 from xla_magic.state.code.program import Program
 from xla_magic.state.edits.graph import Graph
 from xla_magic.state.pickle import open_files
 from xla_magic.state.pickle.unpickling import Definitions, UnpickleContext
 from xla_magic.views.viewers import Viewer
+
+_FRESH_RANKS = (
+    "This cell starts fresh ranks. The ranks of the earlier --keep cells have ended, and the "
+    "variables that only they had are gone."
+)
 
 
 class OwnRun(Handle):
@@ -64,6 +69,11 @@ class OwnRun(Handle):
             prepared.earlier.carry_over(self.run.directory)
         self._prompts = PromptQueue(self._wake, _why_no_prompts(options))
         holder = kept.holder if kept else None
+        if holder:
+            earlier = resources.last_kept
+            resources.last_kept = holder
+            if earlier and earlier is not holder and earlier.group and earlier.group.master:
+                recorder.emit(Notice(_FRESH_RANKS, "note"))
 
         def on_loaded() -> None:
             if not spec.pinned_modules:  # Then there is no later attempt.
@@ -81,6 +91,11 @@ class OwnRun(Handle):
     @property
     def last_expression(self) -> dict[str, str]:
         return self._receiver.last_expression
+
+    @property
+    def has_kept_ranks(self) -> bool:
+        holder = self.kept.holder if self.kept else None
+        return bool(holder and not holder.is_gone and holder.group and holder.group.is_whole)
 
     def request_stop(self) -> None:
         self._controller.stop_request.add()

@@ -8,6 +8,7 @@ from pathlib import Path
 from xla_magic import phrases
 from xla_magic.controller.hosts.connections import Connections
 from xla_magic.controller.placement import DevicePool
+from xla_magic.controller.worker_group import KeptGroup
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.ranks import PatchFailed
 from xla_magic.store import history
@@ -45,6 +46,8 @@ class Resources:
         """The notices given so far, since each is given once."""
         self.turns_chips = False
         """Whether libtpu last accepted two chips in their other orientation."""
+        self.last_kept: KeptGroup | None = None
+        """The ranks of the latest --keep cell, also if they have been freed since."""
         self.recompiles = RepeatedCompilation()
         self._to_prune: dict[str, Environment] = {}
 

@@ -21,7 +21,7 @@ from xla_magic.views import rich
 FLAGS = {
     "%%xla_spawn": tuple(flags.FLAGS),
     "%xla_auto": tuple(flags.FLAGS),
-    "%xla_logs": ("rank",),
+    "%xla_logs": ("rank", "item"),
     "%xla_export": ("with-secrets",),
     "%xla_doctor": ("check", "hosts"),
     "%xla_sh": ("hosts",),
@@ -57,7 +57,8 @@ class XlaMagics(Magics):
         {flags}
 
         Values may come from the notebook: --nprocs $n, --timeout {60 * minutes}.
-        See also %xla_status, %xla_logs, %xla_wait, %xla_stop, %xla_recover and xla_magic.log.
+        See also %xla_runs, %xla_status, %xla_logs, %xla_wait, %xla_stop, %xla_recover and
+        xla_magic.log.
         """
         options = parsing.from_line(line, self.shell.user_ns)
         handle, _ = api.start(program_of(self.shell, cell), options)
@@ -100,10 +101,11 @@ class XlaMagics(Magics):
     def xla_logs(self, line: str) -> None:
         """Print the logs of the latest run, or of another.
 
-        Usage: %xla_logs [RUN] [--rank N]. RUN is as for %xla_status. N may be a range, as in 0-3.
+        Usage: %xla_logs [RUN] [--rank N] [--item N]. RUN is as for %xla_status. --rank may have a
+        range, as in 0-3. An item of --each is given by its position from 0, or as in fold=2.
         """
         names, given = self._read(line, "%xla_logs")
-        run_commands.logs(" ".join(names), given.get("rank"))
+        run_commands.logs(" ".join(names), given.get("rank"), given.get("item"))
 
     @_literal_line_magic
     def xla_wait(self, line: str) -> Any:

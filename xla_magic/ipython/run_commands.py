@@ -22,6 +22,7 @@ _NO_RUN = "No run has been made in this directory."
 def status(name: str) -> Run | None:
     run = _find(name)
     if run:
+        known_runs.handle_of(run).drop_outdated_claims()
         viewers.publish(dashboard.saved(run, with_report=True))
     else:
         print(_NO_RUN)
@@ -31,14 +32,15 @@ def status(name: str) -> Run | None:
     return run
 
 
-def logs(name: str, ranks: str | None) -> None:
-    sys.stdout.write(stored_text(_required(name), None if ranks is None else parse_ranks(ranks)))
+def logs(name: str, ranks: str | None, item: str | None = None) -> None:
+    numbers = None if ranks is None else parse_ranks(ranks)
+    sys.stdout.write(stored_text(_required(name), numbers, item))
 
 
 def wait(name: str, namespace: dict[str, Any]) -> Any:
     handles = _joinable(name)
     if not handles:
-        print("No background run is waiting to be joined.")
+        print("No background run is waiting to be joined. %xla_runs lists the earlier runs.")
         return None
     errors = []
     for handle in handles:
@@ -77,9 +79,9 @@ def recover(name: str, namespace: dict[str, Any]) -> None:
     with_results = (run for run in newest if known_runs.handle_of(run).has_results)
     run = _find(name) if name else next(with_results, None)
     if run is None:
-        raise UsageError("No run in this directory has results to recover.")
+        raise UsageError("No run in this directory has results to recover. %xla_runs lists them.")
     if run.ended is None:
-        raise UsageError(f"Run {run.id} is still going. %xla_wait {run.id} joins it.")
+        raise UsageError(_what_to_do_with(run))
     handle = known_runs.handle_of(run)
     if not handle.has_results:
         raise UsageError(
@@ -152,7 +154,17 @@ def _joinable(name: str) -> list[Handle]:
     directory = session.current().runs.find(name)
     if matching := [handle for handle in handles if handle.run.directory == directory]:
         return matching
-    raise UsageError(
-        f"Run {directory.name} is not one of this kernel's background runs, nor a detached run "
-        f"that has yet to be joined. %xla_recover {directory.name} brings its stored results."
-    )
+    raise UsageError(_what_to_do_with(_required(name)))
+
+
+def _what_to_do_with(run: Run) -> str:
+    """Say which command fits a run, after one that did not."""
+    handle = known_runs.handle_of(run)
+    if run.ended is None and handle in session.current().runs.joinable():
+        return f"Run {run.id} is still going. %xla_wait {run.id} joins it."
+    if run.ended is None:
+        return f"Run {run.id} is still going in another kernel. Wait for it or stop it there."
+    ways = f"%xla_status {run.id} shows it, and %xla_runs lists all runs."
+    if handle.has_results:
+        ways = f"%xla_recover {run.id} brings its results, {ways}"
+    return f"Run {run.id} has ended already ({run.state}). {ways}"

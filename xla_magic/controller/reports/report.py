@@ -12,7 +12,7 @@ from xla_magic.controller.rank_status import RankStatus
 from xla_magic.controller.reports import advice
 from xla_magic.controller.reports.hangs import STAGES
 from xla_magic.controller.spec import RunSpec
-from xla_magic.protocol.events import Cause
+from xla_magic.protocol.events import Cause, RunState
 from xla_magic.protocol.hosts import Exited
 from xla_magic.protocol.places import THIS_CELL, Place, innermost_own
 from xla_magic.protocol.ranks import RETURN_VALUE, Raised, Stage
@@ -295,8 +295,12 @@ def after_failure(outcome: Outcome, spec: RunSpec, run: Run, names: Sequence[str
     if RETURN_VALUE in names:
         lines.append(f"xla_magic.last_run().results still has `{RETURN_VALUE}`.")
     rank = "" if outcome.rank is None else f" --rank {outcome.rank}"
+    item = ""
+    if outcome.rank is not None and spec.items:
+        failed = [attempt.item for attempt in run.attempts if attempt.state == RunState.FAILED]
+        item = f" --item {min(set(failed) - run.finished_items, default=run.current.item)}"
     where = str(run.directory).removeprefix(f"{spec.placement.notebook.cwd}/")
-    return [*lines, f"Logs: %xla_logs {run.id}{rank}, or {where}"]
+    return [*lines, f"Logs: %xla_logs {run.id}{item}{rank}, or {where} (%xla_runs lists all runs)"]
 
 
 def _gaps(outcome: Outcome, spec: RunSpec, names: Sequence[str]) -> list[str]:
