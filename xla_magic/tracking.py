@@ -6,6 +6,7 @@ line on its stdout is a Notice for the user.
 
 import contextlib
 import importlib
+import math
 import os
 import re
 import sys
@@ -96,13 +97,14 @@ class Forwarder:
         self._tell = tell
         self._writers: dict[Attempt, Writer] = {}
         self._closed: set[Attempt] = set()
-        self._sent: dict[Curve, int] = {}
+        self._sent: dict[Curve, tuple[int, str]] = {}
+        """How many points of each curve have been sent, and on which axis."""
         self._has_failed = False
 
     def catch_up(self, run: Run, *, is_over: bool) -> None:
         try:
             for attempt in run.attempts:
-                if not self._has_failed and attempt not in self._closed:
+                if not (self._has_failed or attempt.earlier_run or attempt in self._closed):
                     self._forward(run, attempt, has_ended=is_over or attempt.ended is not None)
         except Exception as error:  # A tracker's own errors must not stop the other tracker.
             self._has_failed = True
@@ -115,18 +117,24 @@ class Forwarder:
         if attempt not in self._writers:
             self._writers[attempt] = _WRITERS[self._name](run, attempt)
             self._tell(Notice(self._writers[attempt].where, "note"))
-        for point in self._new_points(attempt, has_ended=has_ended):
+        for point in self._new_points(attempt):
             self._writers[attempt].write(point)
         if has_ended:
             self._closed.add(attempt)
             self._writers.pop(attempt).close(attempt.state)
 
-    def _new_points(self, attempt: Attempt, *, has_ended: bool) -> Iterator[Point]:
+    def _new_points(self, attempt: Attempt) -> Iterator[Point]:
+        """A tracker has one axis for a name, so a point that lacks that axis gets another name."""
         for name, curve in attempt.curves.items():
-            end = len(curve.means) if has_ended else curve.settled(())
-            for slot in range(self._sent.get(curve, 0), end):
-                yield Point(name, curve.axis, curve.x(slot, curve.axis), curve.means[slot])
-            self._sent[curve] = end
+            start, axis = self._sent.get(curve, (0, curve.axis))
+            end = max(attempt.settled(curve), start)
+            for slot in range(start, end):
+                point = Point(name, axis, curve.x(slot, axis), curve.means[slot])
+                if math.isnan(point.x):
+                    other = curve.axis
+                    point = Point(f"{name} by {other}", other, curve.x(slot, other), point.value)
+                yield point
+            self._sent[curve] = end, axis
 
 
 def main(directory: str, *trackers: str) -> None:
