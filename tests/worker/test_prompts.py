@@ -78,7 +78,8 @@ def test_time_at_a_prompt_is_charged_to_no_rank(kernel, call):
     time.sleep(0.5)
     kernel.client.input("c")
     assert not kernel.finish(cell).error_name
-    assert kernel.value("xla_magic.last_run().ranks[0].profiled.prompt_seconds") >= 0.5
-    kinds = kernel.value("[finding.kind for finding in xla_magic.last_run().profile]")
-    assert {*kinds} <= {"python", "peers"}
+    kernel.run("run = xla_magic.last_run()\nreport = run.ranks[0].profiled")
+    assert kernel.value("report.prompt_seconds") >= 0.5
+    assert kernel.value("sum(cost.seconds for cost in report.costs) < run.elapsed - 0.5")
+    assert kernel.value("sum(run.ranks[0].pulse.times.values()) < run.elapsed - 0.5")
     assert "Time at a prompt is left out" in kernel.run("%xla_profile").text
