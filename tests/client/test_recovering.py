@@ -69,6 +69,51 @@ def test_a_promise_that_rests_on_memory_says_so_and_goes_with_the_kernel(noteboo
     assert "ZeroDivisionError" in report and "will bring" not in report
 
 
+FRAGILE = """import numpy as np, torch
+class Fragile:
+    def __init__(self):
+        self.data = torch.ones(100_000)
+    def __setstate__(self, state):
+        assert not __import__('os').path.exists('broken'), 'it is broken'
+        vars(self).update(state)
+"""
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_a_result_that_cannot_be_loaded_costs_no_other(notebook, folder, capsys, is_restarted):
+    notebook.run(FRAGILE)
+    if not is_restarted:
+        (folder / "broken").touch()
+    fail(
+        notebook,
+        "%%xla_spawn --out early,bad,late,sharing\nearly, inner = torch.arange(100_000), []\n"
+        "bad = [torch.nn.Linear(2, 2), np.ones(2), Fragile(), inner]\n"
+        "late = [early, torch.nn.Linear(1, 3), np.arange(100_000.0)]\nsharing = [inner]\n1 / 0",
+    )
+    (folder / "broken").touch()
+    if is_restarted:
+        notebook = Notebook(folder)
+    recover(notebook)
+    assert notebook.value("late[0] is early, int(early[-1]), late[2][-1]") == (True, 99_999, 99_999)
+    assert notebook.value("late[1].bias.shape") == (3,)
+    assert not {"bad", "sharing"} & notebook.namespace.keys()
+    said = capsys.readouterr().err
+    if is_restarted:
+        assert "`bad` could not be loaded in the notebook: AssertionError: it is broken" in said
+        assert "`sharing` could not be loaded" in said
+
+
+def test_an_item_whose_file_is_gone_costs_no_other(notebook, folder, capsys):
+    notebook.run("%%xla_spawn --each k=[1, 2, 3] --out y\ny = 10 * k")
+    (notebook.session.last_run().directory / "item-1/results-0.pickle").unlink()
+    restarted = Notebook(folder)
+    with restarted.entered(), pytest.raises(UsageError, match="brings the other results"):
+        restarted.session.last_run().wait()
+    recover(restarted)
+    assert restarted.value("y") == [10, None, 30]
+    assert "A result is left out. k=2" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("text", ["1h30", "1m30", "1h30m15", "'1h 30'", "2min5", "1.5h1e1"])
 def test_a_number_without_its_unit_after_another_is_refused(text):
     with pytest.raises(UsageError, match="--time-limit"):

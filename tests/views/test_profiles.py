@@ -38,7 +38,9 @@ def text_of(run):
 
 
 def test_waiting_for_a_rank_at_a_prompt_is_no_cost(tmp_path):
-    run = run_of(tmp_path, [rank_with(60, 0.02, python=0.6), rank_with(0, 9, python=0.6, peers=60.2)])
+    run = run_of(
+        tmp_path, [rank_with(60, 0.02, python=0.6), rank_with(0, 9, python=0.6, peers=60.2)]
+    )
     assert sum(finding.seconds for finding in run.profile) == pytest.approx(0.7)
     text = text_of(run)
     assert "waiting for other ranks 14%, Python 86%, 20 ms a step" in text

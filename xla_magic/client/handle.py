@@ -165,6 +165,8 @@ class Handle(abc.ABC):
 
     def unchanged_loader(self, namespace: dict[str, Any] | None = None) -> ResultLoader:
         loader = self._loader(namespace)
+        for problem in loader.problems:
+            print(f"Warning: A result is left out. {problem}", file=sys.stderr)
         for name in loader.undo_changes(self.run):
             print(
                 f"Warning: `{name}` has been changed in the notebook since run {self.run.id} gave "

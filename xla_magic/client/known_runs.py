@@ -90,6 +90,14 @@ class StoredRun(Handle):
             self._ended.set()
             self._wake.set()
 
+    def _deliver(self, namespace: dict[str, Any] | None, *, is_late: bool) -> dict[str, Any]:
+        if not is_late and (problems := self._loader(namespace).problems):
+            raise UsageError(
+                f"Run {self.run.id}: {problems[0]}\nNo variable was changed. "
+                f"%xla_recover {self.run.id} brings the other results."
+            )
+        return super()._deliver(namespace, is_late=is_late)
+
     def _loader(self, namespace: dict[str, Any] | None = None) -> ResultLoader:
         """Load the results anew if more have been stored, or if they are for another namespace."""
         stored = dict(self.run.stored)
@@ -98,7 +106,8 @@ class StoredRun(Handle):
             home = self._loaded[1].namespace if self._loaded else vars(sys.modules["__main__"])
         if self._loaded and self._loaded[0] == stored and self._loaded[1].namespace is home:
             return self._loaded[1]
-        loader = ResultLoader.of_stored(self.run, UnpickleContext(home, self.definitions))
+        context = UnpickleContext(home, self.definitions)
+        loader = ResultLoader.of_stored(self.run, context, in_part=True)
         self._loaded = stored, loader
         return loader
 

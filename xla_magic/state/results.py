@@ -18,6 +18,7 @@ from xla_magic.state.edits.kinds import Kind
 from xla_magic.state.pickle import definitions, shared_data, tensors
 from xla_magic.state.pickle.buffers import Fills, PickleBuffers
 from xla_magic.state.pickle.pickler import Pickler
+from xla_magic.state.pickle.salvaging import Lost
 from xla_magic.state.pickle.unpickling import FollowedGlobals, UnpickleContext
 
 IDENTITIES = "notebook's objects"
@@ -174,17 +175,24 @@ def _gradient_bytes(values: Iterable[object]) -> int:
 
 
 def unpack(data: bytearray, notebook: UnpickleContext) -> tuple[dict[str, Any], dict[str, str]]:
-    """Give the values that load, and why one does not. Those packed after it are lost with it."""
+    """Give the values that load, and why each of the others does not."""
     loaded: dict[str, Any] = {}
+    errors: dict[str, BaseException] = {}
     name = "results"
     try:
-        values = notebook.unpack(PickleBuffers.within(data))
+        values = notebook.unpack(PickleBuffers.within(data), salvages=True)
         for name in values:
             loaded[name] = next(values)
-    except BaseException as error:  # A __setstate__ may raise anything, even SystemExit.
-        reason = f"{type(error).__name__}: {error}"
-        return loaded, {name: f"`{name}` could not be loaded in the notebook: {reason}"}
-    return loaded, {}
+            if type(loaded[name]) is Lost:
+                errors[name] = loaded.pop(name).error
+    except BaseException as error:  # The file is damaged.
+        errors[name] = error
+    if len(errors) > 1:
+        errors.pop(IDENTITIES, None)  # It refers to the parts of the result that was lost.
+    return loaded, {
+        name: f"`{name}` could not be loaded in the notebook: {type(error).__name__}: {error}"
+        for name, error in errors.items()
+    }
 
 
 def merge(values: dict[str, Any], copies: Mapping[int, Any], originals: Graph) -> dict[int, Any]:

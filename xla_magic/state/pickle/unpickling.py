@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xla_magic import stable
+from xla_magic.state.pickle import salvaging
 from xla_magic.state.pickle.buffers import PickleBuffers
 
 _ABSENT = object()
@@ -65,15 +66,25 @@ class UnpickleContext:
     followed: list[Any] = field(default_factory=list)
     """The FollowedGlobals that have arrived and are not yet settled."""
 
-    def unpack(self, buffers: PickleBuffers) -> Iterator[Any]:
-        """Load the values one by one. Objects that they share stay shared."""
+    def unpack(self, buffers: PickleBuffers, *, salvages: bool = False) -> Iterator[Any]:
+        """Load the values one by one. Objects that they share stay shared.
+
+        With `salvages`, a value that cannot be loaded is given as a `Lost`, and the rest follow.
+        """
         stream, *large = buffers.segments
         file = io.BytesIO(stream)
-        unpickler = _Unpickler(file, large, self)
+        unpickler: pickle.Unpickler | salvaging.Salvager = _Unpickler(file, large, self)
         while file.tell() < stream.nbytes:
             token = _current.set(self)
+            start = file.tell()
             try:
                 value = unpickler.load()
+            except BaseException as error:  # A __setstate__ may raise anything, even SystemExit.
+                if not salvages or isinstance(unpickler, salvaging.Salvager):
+                    raise
+                unpickler = salvaging.Salvager(unpickler, file, large, start)
+                unpickler.load(is_lost=True)
+                value = salvaging.Lost(error)
             finally:
                 _current.reset(token)
             yield value
