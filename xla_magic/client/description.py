@@ -1,11 +1,10 @@
 """What a run's record says of where it came from, so that it can be found and compared."""
 
+import ast
 import collections
 import dataclasses
 import hashlib
-import mmap
 import os
-import pickle
 import re
 import sys
 import types
@@ -13,17 +12,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xla_magic import origins, phrases
-from xla_magic.diagnostics import suppress
+from xla_magic.client import digests
+from xla_magic.client.digests import Digests, is_number
 from xla_magic.options.flags import Options
 from xla_magic.options.value_types import Each
 from xla_magic.protocol.events import About
+from xla_magic.state.code import facts
 from xla_magic.state.code.program import Program
-from xla_magic.state.edits import fingerprints, kinds
+from xla_magic.state.edits import kinds
+from xla_magic.store.provenance import UNREAD, Fields
 
-Fields = dict[str, str]
-"""Values by name, as in {"CFG.lr": "0.1"}. All but numbers are written as digests."""
-_MOST_COMPARED_BYTES = 16 << 20
-_MOST_PICKLED_BYTES = 1 << 20
+_MOST_READ = 40_000
+_MOST_READ_FOR_ITEMS = 4_000_000
+"""How many objects get into the digests. A sweep is long, and a mixed one costs more."""
+_MOST_FILES = 200
+_FLAGS_OF_RESULTS = ("nprocs", "device", "backend", "spmd", "data_parallel", "ranks", "hosts")
 _MOST_PARAMETERS = 200
 _MOST_TEXTS = 2000
 _DEFAULTS = vars(Options())
@@ -57,11 +60,6 @@ def about(program: Program, options: Options, sizes: Mapping[str, tuple[int, int
         called, args = program.call
         function = f"{getattr(called, '__qualname__', type(called).__name__)}()"
         values |= {f"args[{index}]": value for index, value in enumerate(args)}
-    inputs: Fields = {}
-    for name, value in values.items():
-        if options.each and sum(sizes.get(name, ())) < _MOST_COMPARED_BYTES:
-            fields = _fields(name, value)
-            inputs |= {path: _digest(part) for path, part in fields if not is_secret(path, part)}
     given = flags(options)
     if "env" in given:
         given["env"] = list(given["env"])  # The values may be secret.
@@ -73,8 +71,50 @@ def about(program: Program, options: Options, sizes: Mapping[str, tuple[int, int
         options.keep,
         {name: repr(value) for name, value in given.items()},
         item_fields(options.each) if options.each else [],
-        inputs,
+        _inputs(program, options, sorted(values.items(), key=lambda pair: sizes.get(pair[0], ()))),
     )
+
+
+def _inputs(program: Program, options: Options, values: Sequence[tuple[str, Any]]) -> Fields:
+    """Describe all that the run is made from. `values` are its variables, the smallest first."""
+    reader = Digests(_MOST_READ_FOR_ITEMS if options.each else _MOST_READ)
+    inputs = {}
+    if program.cell:
+        inputs["the cell"] = reader.of(ast.dump(program.cell.tree))
+        reader.facts.add(facts.of_text(program.cell.source))
+    elif program.call:
+        inputs["the function"] = reader.of(program.call[0])
+    # The notebook may have changed a module that only the cell imports.
+    imported = [(name, sys.modules.get(name)) for name in sorted(program.names.imports)]
+    values = [*(pair for pair in imported if origins.is_users_module(pair[1])), *values]
+    modules = (value for _, value in values if type(value) is types.ModuleType)
+    reader.facts.imports.update(module.__name__ for module in modules)
+    named = {path: part for name, value in values for path, part in _all_fields(name, value)}
+    if options.each:
+        named = {path: part for path, part in named.items() if path not in options.each.names}
+    inputs |= _digests(reader, named)
+    variables = {f"${name}": os.environ[name] for name in reader.facts.strings & os.environ.keys()}
+    variables |= {f"--env {name}": value for name, value in options.env.items()}
+    inputs |= _digests(reader, variables)
+    for name in _FLAGS_OF_RESULTS:
+        if (value := vars(options)[name]) != _DEFAULTS[name]:
+            inputs[f"--{name.replace('_', '-')}"] = reader.of(value)
+    if options.keep:
+        inputs["what the kept ranks held"] = UNREAD
+    files = digests.of_files(reader.facts.imports)
+    if len(files) > _MOST_FILES:
+        return inputs | {"the source files": reader.of(files)}
+    return inputs | {f"the file {name}": digest for name, digest in files.items()}
+
+
+def _digests(reader: Digests, values: Mapping[str, Any]) -> Fields:
+    fields = {}
+    for name, value in values.items():
+        if type(value) in kinds.ATOMS and _SECRET.search(name):
+            fields["values whose names suggest a secret"] = UNREAD
+        else:
+            fields[name] = reader.of(value)
+    return fields
 
 
 def _parameters(values: Mapping[str, Any]) -> dict[str, str]:
@@ -96,9 +136,19 @@ def _parameters(values: Mapping[str, Any]) -> dict[str, str]:
 def item_fields(each: Each) -> list[Fields]:
     """Describe each item. A secret counts only if it tells items apart, as it does in a label."""
     items: list[Fields] = [{}]
+    exact = Digests(_MOST_READ_FOR_ITEMS)
+    by_name = Digests(_MOST_READ_FOR_ITEMS, by_name=True)
+
+    def describe(value: object) -> str:
+        """Write the digest by which the item is found, and then any that tells more."""
+        first = by_name.of(value)
+        if first == UNREAD:
+            first = Digests(1).of(_brief(value))
+        return "=".join(dict.fromkeys([first, exact.of(value)]))
+
     for axis in (each, *each.others):
         columns = [
-            {name: _digest(part) for name, part in _fields(axis.name, item)} for item in axis.items
+            {name: describe(part) for name, part in _fields(axis.name, item)} for item in axis.items
         ]
         items = [fields | column for fields in items for column in columns]
     for name in filter(_SECRET.search, items[0].keys() - {*each.names, *varying_fields(items)}):
@@ -110,34 +160,15 @@ def item_fields(each: Each) -> list[Fields]:
 def varying_fields(items: Sequence[Fields]) -> set[str]:
     """Name what tells the items apart. A whole variable of --each always counts."""
     names = {name for item in items for name in item}
-    return {name for name in names if "." not in name or len({row.get(name) for row in items}) > 1}
+    return {
+        name
+        for name in names
+        if "." not in name or len({identity(fields, name) for fields in items}) > 1
+    }
 
 
-def _digest(value: object) -> str:
-    """Write a number as it is. Other values get a digest that is the same in every kernel."""
-    if _is_number(value):
-        return repr(value)
-    data = mmap.mmap(-1, _MOST_PICKLED_BYTES)
-    pickler = _ValuePickler(data, protocol=5)
-    pickler.fast = True  # Else the bytes would depend on which equal parts are one object.
-    with suppress(Exception):  # It is too large, it has a cycle, or a __reduce__ has raised.
-        pickler.dump(value)
-    start = data[: data.tell()] or ascii(_brief(value)).encode()
-    return f"<{hashlib.sha256(start).hexdigest()[:16]}>"
-
-
-class _ValuePickler(pickle.Pickler):
-    """Replaces what pickles differently in each kernel. A model counts by its layers alone."""
-
-    def persistent_id(self, value: Any) -> object:
-        if type(value) in (set, frozenset):
-            return sorted(map(_digest, value))
-        if kinds.of(value) is kinds.Kind.DATA:
-            return value.shape, fingerprints.of_data([value])[0].digests
-        if isinstance(value, types.FunctionType) and "<" in value.__qualname__:
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            return value.__code__.co_code, value.__code__.co_consts, value.__defaults__, cells
-        return _brief(value) if kinds.is_code(value) or kinds.is_model(value) else None
+def identity(item: Fields, name: str) -> str:
+    return item.get(name, "").partition("=")[0]
 
 
 def flags(options: Options) -> dict[str, Any]:
@@ -146,7 +177,7 @@ def flags(options: Options) -> dict[str, Any]:
     if options.each:
         given["each"] = {}
         for axis in (options.each, *options.each.others):
-            are_numbers = all(map(_is_number, axis.items))
+            are_numbers = all(map(is_number, axis.items))
             given["each"][axis.name] = list(axis.items) if are_numbers else len(axis.items)
     return given
 
@@ -181,16 +212,47 @@ def _brief(item: Any) -> str:
 
 
 def _fields(name: str, value: Any) -> list[tuple[str, Any]]:
-    """Give the entries of a configuration, or else the value itself."""
-    kind = type(value)
-    is_record = kind.__name__ in ("Namespace", "SimpleNamespace") or dataclasses.is_dataclass(kind)
-    is_class = kind is type and value.__bases__ == (object,) and origins.is_users_definition(value)
-    entries = value if kind is dict else None
-    if is_record or is_class or (kind is types.ModuleType and origins.is_users_module(value)):
-        entries = getattr(value, "__dict__", None)
-    if entries is None or len(entries) > 100:
+    """Give the public entries of a configuration, or else the value itself."""
+    entries = _entries(value)
+    if entries is None:
         return [(name, value)]
     return [(f"{name}.{key}", part) for key, part in entries.items() if str(key)[:1] != "_"]
+
+
+def _all_fields(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Give the fields, and under the value's own name whatever they leave out."""
+    entries = _entries(value)
+    if entries is None:
+        return [(name, value)]
+    rest: list[object] = [item for item in entries.items() if str(item[0])[:1] == "_"]
+    return [*_fields(name, value), (name, rest)]
+
+
+def _entries(value: Any) -> dict[Any, Any] | None:
+    """Give a configuration's entries, including those that it inherits. Others have None."""
+    kind = type(value)
+    entries = None
+    is_record = kind.__name__ in ("Namespace", "SimpleNamespace") or dataclasses.is_dataclass(kind)
+    if kind is dict:
+        entries = value
+    elif kind is types.ModuleType and origins.is_users_module(value):
+        entries = digests.members_of(value)
+    elif kind is type and _is_users_alone(value):
+        entries = _inherited(value)
+    elif is_record or (_CONFIGURATION.search(kind.__name__) and _is_users_alone(kind)):
+        entries = _inherited(kind) | vars(value) if hasattr(value, "__dict__") else None
+    return entries if entries is None or len(entries) <= 100 else None
+
+
+def _is_users_alone(kind: type) -> bool:
+    return kind is not object and all(map(origins.is_users_definition, kind.__mro__[:-1]))
+
+
+def _inherited(kind: type) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for base in filter(origins.is_users_definition, reversed(kind.__mro__)):
+        members |= digests.members_of(base)
+    return members
 
 
 def _stored_form(value: Any, *, shows_words: bool) -> str:
@@ -209,9 +271,4 @@ def _stored_form(value: Any, *, shows_words: bool) -> str:
         if len(texts) > _MOST_TEXTS:
             texts.popitem(last=False)
         return digest
-    return repr(value) if kind is float or _is_number(value) else ""
-
-
-def _is_number(value: Any) -> bool:
-    """Whether the value is None, or a number whose repr is short and gives it back."""
-    return value is None or (type(value) in (bool, int, float) and abs(value) < 1 << 64)
+    return repr(value) if kind is float or is_number(value) else ""

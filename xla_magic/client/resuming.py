@@ -6,20 +6,21 @@ setting, like a variable of the notebook: if it has changed, the items still mat
 
 import collections
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from xla_magic import phrases
 from xla_magic.client import description, known_runs
-from xla_magic.client.description import Fields, varying_fields
+from xla_magic.client.description import identity, varying_fields
 from xla_magic.controller.spec import EarlierAttempt, RunSpec
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.options.value_types import Each
 from xla_magic.protocol.events import AttemptBegan, Notice, Pulse, ResultsStored
 from xla_magic.store import folders
+from xla_magic.store.provenance import Differences, Fields
 from xla_magic.store.run import Attempt, Run
 
 _MIXED = (
@@ -50,26 +51,27 @@ class Earlier:
     def resumed(self, spec: RunSpec) -> RunSpec:
         """Leave the finished items out of the run, and warn of what has changed since they ran."""
         run = self.run
-        note = f"Going on after {phrases.count(len(self.places), 'finished item')} of run {run.id}."
-        with suppress(OSError):
-            if spec.cell and (run.directory / folders.MODULE).read_text() != spec.cell.text:
-                note += " The cell has been edited since."
-        notices = [Notice(note, "note"), *spec.warnings]
-        about = spec.about
-        if self.places and run.about.item_fields:
-            set_by_run = {*spec.outs, *spec.gathers, *about.item_fields[0]}
-            changes = _changes(run.about.inputs, about.inputs, set_by_run)
-            about = replace(about, inputs=run.about.inputs, item_fields=list(about.item_fields))
+        attempts = self._attempts()
+        known = {run.id: run.about.inputs, **run.about.earlier_inputs}
+        origins = {attempt.earlier_run or run.id for attempt in attempts.values()}
+        inputs = {origin: known.get(origin, {}) for origin in sorted(origins)}
+        about = replace(spec.about, item_fields=[*spec.about.item_fields], earlier_inputs=inputs)
+        differences = Differences()
+        for before in inputs.values():
+            differences.add(before, about.inputs, results={*spec.outs, *spec.gathers})
+        if run.about.item_fields:
             for item, place in self.places.items():
-                changes += _changes(run.about.item_fields[place], about.item_fields[item])
+                differences.add(run.about.item_fields[place], about.item_fields[item])
                 about.item_fields[item] = run.about.item_fields[place]
-            if changes:
-                notices.append(Notice(_MIXED.format(", ".join(list(dict.fromkeys(changes))[:20]))))
+        note = f"Going on after {phrases.count(len(self.places), 'finished item')} of run {run.id}."
+        notices = [Notice(f"{note} {differences.caveat}", "note"), *spec.warnings]
+        if differences.changed:
+            notices.append(Notice(_MIXED.format(differences.changes)))
         return replace(
             spec,
             earlier_items=tuple(self.places),
             earlier_results=self.stored,
-            earlier_attempts=tuple(itertools.starmap(self._copied, self._attempts().items())),
+            earlier_attempts=tuple(itertools.starmap(self._copied, attempts.items())),
             warnings=tuple(notices),
             about=about,
         )
@@ -133,21 +135,13 @@ def _match(run: Run, each: Each, items: list[Fields]) -> dict[int, int]:
     new_keys: Sequence[object] = description.item_labels(each.names, each.rows)
     if run.about.item_fields:
         varying = {*each.names, *varying_fields(run.about.item_fields), *varying_fields(items)}
-        old_keys = [tuple(map(fields.get, varying)) for fields in run.about.item_fields]
-        new_keys = [tuple(map(fields.get, varying)) for fields in items]
+        old_keys = [_key(fields, varying) for fields in run.about.item_fields]
+        new_keys = [_key(fields, varying) for fields in items]
     places = collections.defaultdict(list)
     for place, key in enumerate(old_keys):
         places[key].append(place)
     return {item: places[key].pop(0) for item, key in enumerate(new_keys) if places[key]}
 
 
-def _changes(before: Fields, now: Fields, ignored: Container[str] = ()) -> list[str]:
-    """Describe the fields that differ. A variable that only one of the runs read is left out."""
-    variables = {name.split(".")[0] for name in before} & {name.split(".")[0] for name in now}
-    changes = []
-    for name in before | now:
-        old = before.get(name, "<unset>")
-        new = now.get(name, "<unset>")
-        if old != new and name.split(".")[0] in variables and name not in ignored:
-            changes.append(f"`{name}`" if "<" in old + new else f"`{name}` from {old} to {new}")
-    return changes
+def _key(item: Fields, names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(identity(item, name) for name in names)

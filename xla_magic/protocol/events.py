@@ -64,7 +64,9 @@ class About(Message, tag="About"):
     item_fields: list[dict[str, str]] = field(default_factory=list)
     """With --each, the value of each item, as numbers and digests by field."""
     inputs: dict[str, str] = field(default_factory=dict)
-    """The same for the variables that were read. With --resume, these are the first run's."""
+    """The same for all else that the run is made from. See store/provenance."""
+    earlier_inputs: dict[str, dict[str, str]] = field(default_factory=dict)
+    """With --resume, those of each run that finished some of the items, by its id."""
 
 
 class RunBegan(Message, tag="RunBegan"):

@@ -2,6 +2,7 @@
 
 import difflib
 import itertools
+import re
 import time
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +10,7 @@ from xla_magic import phrases
 from xla_magic.diagnostics import suppress
 from xla_magic.state.code import cell_module
 from xla_magic.store import folders
+from xla_magic.store.provenance import Differences
 from xla_magic.store.run import Run
 from xla_magic.views import charts, markup, readings, scores, tables
 from xla_magic.views.markup import div, escape, span, tag
@@ -47,19 +49,23 @@ def comparison(runs: Sequence[Run], texts: Mapping[str, str]) -> dict[str, str]:
     columns = {" ": list(rows)}
     charted = []
     diffs = []
+    verdicts = []
     for index, (label, run) in enumerate(zip(labels, runs, strict=True)):
         columns[label] = [row[index] for row in rows.values()]
         charted.append((label, scores.counted_attempts(run)))
         if index:
             diffs += _diff(runs[0], run, labels[0], label)
+            verdicts.append(_verdict(runs[0], run, labels[0], label))
+        verdicts += _mixture(run, label)
     curves = charts.of_runs(charted)
     coloured = (span("", escape(line), _DIFF_STYLES.get(line[:1], "")) for line in diffs)
     html = markup.card(
         _html_table(columns),
+        div("part", "".join(div("", _with_code(verdict)) for verdict in verdicts)),
         charts.html(curves, is_live=False),
-        div("part", tag("pre", "log", "\n".join(coloured), "padding:0")),
+        div("part", tag("pre", "log", "\n".join(coloured), "padding:0")) if diffs else "",
     )
-    lines = [_text_table(columns), *charts.captions(curves), *diffs]
+    lines = [_text_table(columns), *verdicts, *charts.captions(curves), *diffs]
     return {"text/html": html, "text/plain": "\n".join(lines)}
 
 
@@ -131,4 +137,30 @@ def _diff(first: Run, other: Run, old: str, new: str) -> list[str]:
     lines = list(difflib.unified_diff(_cell(first), _cell(other), old, new, n=1, lineterm=""))
     if len(lines) > _MOST_DIFF_LINES:
         lines[_MOST_DIFF_LINES:] = [f"… and {len(lines) - _MOST_DIFF_LINES:,} more lines"]
-    return [phrases.shortened(line, 200) for line in lines] or [f"{new} ran the same cell."]
+    return [phrases.shortened(line, 200) for line in lines]
+
+
+def _verdict(first: Run, other: Run, old: str, new: str) -> str:
+    differences = Differences()
+    differences.add(first.about.inputs, other.about.inputs)
+    items = [sorted(map(str, run.about.item_fields or run.items)) for run in (first, other)]
+    if items[0] != items[1] and (first.about.inputs or first.items != other.items):
+        differences.changed.append("the items of --each")
+    if differences.changed:
+        return f"From {old} to {new}, this changed: {differences.changes}. {differences.caveat}"
+    if first.about.inputs and other.about.inputs:
+        same = f"{new} ran the same cell as {old}, with the same functions, variables and flags."
+        return f"{same} {differences.caveat}"
+    return differences.caveat
+
+
+def _mixture(run: Run, label: str) -> list[str]:
+    differences = Differences()
+    for before in run.about.earlier_inputs.values():
+        differences.add(before, run.about.inputs, results={*run.outs, *run.gathers})
+    text = f"{label} mixes experiments. Before a --resume, this changed: {differences.changes}."
+    return [text] if differences.changed else []
+
+
+def _with_code(text: str) -> str:
+    return re.sub(r"`([^`\n]+)`", tag("code", "code", r"\1"), escape(text))

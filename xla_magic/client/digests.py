@@ -1,0 +1,222 @@
+"""Digests of values, code and the user's files, which are the same in every kernel.
+
+A pickle would not do: it varies with the order of sets, with which equal parts are one object, and
+with the number of the cell that defined a function. So a value is taken apart here, and its digest
+is that of its parts' digests.
+"""
+
+import collections
+import copyreg
+import functools
+import importlib.util
+import io
+import os
+import pickle
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from xla_magic import diagnostics, origins
+from xla_magic.diagnostics import suppress
+from xla_magic.state.code import facts
+from xla_magic.state.edits import fingerprints, kinds, parts
+from xla_magic.state.edits.kinds import ATOMS, Kind
+from xla_magic.store.provenance import PARTLY_READ, UNREAD, WEIGHTS
+
+_BYTES_AN_OBJECT = 16 << 10
+_ATOMS_AN_OBJECT = 50
+"""Reading this many bytes, or numbers in a list, takes about as long as reading one object."""
+_SEQUENCES = (list, tuple, collections.deque)
+_MAPPINGS = (dict, collections.OrderedDict, MappingProxyType)
+_IMPORT = re.compile(r"^[ \t]*(?:from +(\w+)[\w.]* +import|import +([\w., ]+))", re.MULTILINE)
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class Digests:
+    """Gives up on the values that would take it beyond `most_objects` in all.
+
+    With `by_name`, code counts by its name alone and a model by its layers. That is what stays
+    the same when a notebook is mended and run again.
+    """
+
+    def __init__(self, most_objects: int, *, by_name: bool = False) -> None:
+        self.facts = facts.Facts()
+        """What the user's code that has been met imports and mentions."""
+        self._left = most_objects
+        self._by_name = by_name
+        self._data: dict[int, tuple[object, object]] = {}
+        self._seen: dict[int, tuple[object, str]] = {}
+        self._is_partial = False
+
+    def of(self, value: object) -> str:
+        """Write a number as it is, and any other value as a digest."""
+        if is_number(value):
+            return repr(value)
+        self._seen = {}
+        self._is_partial = False
+        try:
+            digest = self._digest([value])
+        except (_TooLarge, RecursionError):
+            return UNREAD
+        start = WEIGHTS if kinds.is_model(value) else "<"
+        return start + digest + (PARTLY_READ if self._is_partial else ">")
+
+    def _spend(self, objects: int) -> None:
+        if objects > self._left:
+            raise _TooLarge
+        self._left -= objects
+
+    def _digest(self, value: Any) -> str:
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, "a cycle"  # Holding the value keeps its id its own.
+            self._seen[id(value)] = value, self._of_all(self._parts(value))
+        return self._seen[id(value)][1]
+
+    def _of_all(self, members: list[Any]) -> str:
+        self._spend(len(members) // _ATOMS_AN_OBJECT)
+        if not ATOMS.issuperset(map(type, members)):
+            self._spend(len(members))
+            members = [part if type(part) in ATOMS else self._digest(part) for part in members]
+        return xxh3_64_hexdigest(_spelled(members))
+
+    def _parts(self, value: Any) -> list[Any]:
+        kind = type(value)
+        if kind in _SEQUENCES:
+            return list(value)
+        if kind in _MAPPINGS:
+            return [*value, *value.values()]
+        if kind in (set, frozenset):
+            return sorted(self._of_all([member]) for member in value)
+        try:
+            return self._code(value) if kinds.is_code(value) else self._state(value)
+        except (_TooLarge, RecursionError):
+            raise
+        except Exception as error:  # A __reduce__ may raise anything.
+            diagnostics.note_error(error)
+            self._is_partial = True
+            return [kind]
+
+    def _code(self, value: Any) -> list[Any]:
+        if issubclass(type(value), ModuleType):
+            self.facts.imports.add(value.__name__)
+            is_users = origins.is_users_module(value) and not self._by_name
+            return [value.__name__, members_of(value) if is_users else None]
+        is_anonymous = "<" in value.__qualname__
+        is_users = origins.is_users_definition(value)
+        if not (is_users and (is_anonymous or not self._by_name)):
+            return [value.__module__, value.__qualname__, vars(value).get("__wrapped__")]
+        self.facts.imports.add(str(value.__module__))
+        if type(value) is not FunctionType:
+            return [value.__name__, value.__bases__, members_of(value)]
+        used = facts.of_code(value.__code__)
+        self.facts.add(used)
+        # The notebook's globals are inputs of their own.
+        home = {} if value.__globals__.get("__name__") == "__main__" else value.__globals__
+        read = [home[name] for name in sorted(used.reads & home.keys()) if name[:2] != "__"]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, value.__closure__, read]
+
+    def _state(self, value: Any) -> list[Any]:
+        kind = type(value)
+        if kind.__module__ == "_thread":  # A lock says nothing of an experiment.
+            return []
+        if kind is CodeType:
+            return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
+        if kind in (pickle.PickleBuffer, bytearray):
+            self._spend(memoryview(value).nbytes // _BYTES_AN_OBJECT)
+            return [xxh3_64_hexdigest(pickle.PickleBuffer(value).raw())]
+        is_array = isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+        if kinds.is_tensor(value) or (is_array and not value.dtype.hasobject):
+            return [tuple(value.shape), str(value.dtype), self._contents(value)]
+        if self._by_name and kinds.is_model(value):
+            return [kind, repr(value)]
+        is_plain = kinds.of(value) in (Kind.PLAIN, Kind.HOLDER)
+        if is_plain or kinds.has_users_pickling(kind):
+            read = parts.read(value, is_passive=True) if is_plain else parts.read_plainly(value)
+            return [kind, read.attributes, read.items]
+        reduce = copyreg.dispatch_table.get(kind)
+        reduced = reduce(value) if reduce else value.__reduce_ex__(5)
+        if isinstance(reduced, str):
+            return [reduced]
+        return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+    def _contents(self, value: Any) -> object:
+        if id(value) not in self._data:  # A model and its optimizer hold the same weights.
+            self._spend(value.nbytes // _BYTES_AN_OBJECT)
+            self._data[id(value)] = value, fingerprints.of_data([value])[0].digests
+        digests = self._data[id(value)][1]
+        self._is_partial |= bool(value.nbytes and not digests)
+        return digests
+
+
+def is_number(value: Any) -> bool:
+    """Whether the value is None, or a number whose repr is short and gives it back."""
+    return value is None or (type(value) in (bool, int, float) and abs(value) < 1 << 64)
+
+
+def members_of(definition: type | ModuleType) -> dict[str, Any]:
+    """Give what a class or a module holds, apart from what Python has put there."""
+    members = parts.read(definition).attributes
+    return {
+        name: member
+        for name, member in members.items()
+        if not name.startswith("__") or type(member) is FunctionType
+    }
+
+
+def of_files(imports: Iterable[str]) -> dict[str, str]:
+    """Give digests of the user's source files that these imports lead to, by their short paths."""
+    digests = {}
+    waiting = {name.partition(".")[0] for name in imports}
+    done = {"", "__main__"}
+    while waiting := waiting - done:
+        package = waiting.pop()
+        done.add(package)
+        for name, path in _source_files(package):
+            with suppress(OSError):
+                status = os.stat(path)
+                digests[name], imported = _read(path, status.st_mtime_ns, status.st_size)
+                waiting |= imported
+    return dict(sorted(digests.items()))
+
+
+def _source_files(package: str) -> Iterator[tuple[str, str]]:
+    spec = None
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(package)
+    if not spec:
+        return
+    if spec.submodule_search_locations is None:
+        if spec.has_location and spec.origin and origins.is_users(spec.origin):
+            yield os.path.basename(spec.origin), spec.origin
+        return
+    for top in filter(origins.is_users, spec.submodule_search_locations):
+        for folder, inner, names in os.walk(top):
+            sources = [os.path.join(folder, name) for name in names if name.endswith(".py")]
+            if not sources and folder != top:  # It may hold a million images.
+                inner.clear()
+            yield from ((os.path.relpath(path, os.path.dirname(top)), path) for path in sources)
+
+
+@functools.lru_cache(maxsize=8192)
+def _read(path: str, _modified: int, _size: int) -> tuple[str, set[str]]:
+    """Give a file's digest and the packages that it imports. Parsing would slow the launch."""
+    with open(path, "rb") as file:
+        data = file.read()
+    lines = _IMPORT.findall(data.decode(errors="replace"))
+    names = (name for line in lines for name in ",".join(line).split(","))
+    return f"<{xxh3_64_hexdigest(data)}>", {re.split("[. ]", name.strip())[0] for name in names}
+
+
+def _spelled(atoms: list[Any]) -> memoryview:
+    written = io.BytesIO()
+    pickler = pickle.Pickler(written, protocol=5)
+    pickler.fast = True  # Else the bytes would depend on which equal texts are one object.
+    pickler.dump(atoms)
+    return written.getbuffer()
