@@ -59,7 +59,7 @@ class ResultLoader:
         self._with_gaps: dict[str, Any] = {}
         self.finished_items: set[int] = set()
         self.problems: list[str] = []
-        """What `of_stored` had to leave out."""
+        """Why each result that is left out could not be loaded."""
         self._failed_item = -1
         self._pickles: list[tuple[dict[int, bytes], int, bool]] = []
         """Copies of what has arrived, each with its item and whether that is whole."""
@@ -112,6 +112,8 @@ class ResultLoader:
         for status in active:
             status.results = bytearray()
         outcome = with_problems(outcome, problems)
+        if not self._has_items:
+            self.problems = [f"{phrases.ranks(ranks)}: {text}" for text, ranks in problems.items()]
         if outcome.cause is Cause.RESULTS and not self._has_items:  # Only %xla_recover gives these.
             for name in values.keys() & self._gathers:
                 if not all(name in status.result_names for status in active):
