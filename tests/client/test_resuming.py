@@ -6,7 +6,7 @@ import pytest
 
 from tests.in_process import Notebook
 from xla_magic import SpawnError, UsageError
-from xla_magic.client import description
+from xla_magic.client import description, digests
 from xla_magic.ipython import run_commands
 from xla_magic.store import history
 from xla_magic.views import dashboard, run_lists, scores
@@ -150,6 +150,14 @@ def test_an_edited_file_is_named_however_deep_it_is_imported(notebook, folder):
     (folder / "unused.py").write_text("RATE = 10")
     (warning,) = notebook.run(cell("--resume", reads="import outer"))
     assert "ran: the file parcel/inner.py. " in warning
+
+
+def test_a_package_may_list_its_folders_as_paths(notebook, folder):
+    (folder / "parcel").mkdir()
+    (folder / "parcel/__init__.py").touch()
+    with notebook.entered():
+        __import__("parcel").__spec__.submodule_search_locations = [folder / "parcel"]
+        assert list(digests.of_files(["parcel"])) == ["parcel/__init__.py"]
 
 
 def test_an_edited_item_still_matches_and_is_named(notebook):

@@ -14,15 +14,15 @@ from typing import Any
 from xla_magic import origins, phrases
 from xla_magic.client import digests
 from xla_magic.client.digests import Digests, is_number
+from xla_magic.diagnostics import suppress
 from xla_magic.options.flags import Options
 from xla_magic.options.value_types import Each
 from xla_magic.protocol.events import About
-from xla_magic.state.code import facts
 from xla_magic.state.code.program import Program
 from xla_magic.state.edits import kinds
 from xla_magic.store.provenance import UNREAD, Fields
 
-_MOST_READ = 40_000
+_MOST_READ = 25_000
 _MOST_READ_FOR_ITEMS = 4_000_000
 """How many objects get into the digests. A sweep is long, and a mixed one costs more."""
 _MOST_FILES = 200
@@ -60,6 +60,11 @@ def about(program: Program, options: Options, sizes: Mapping[str, tuple[int, int
         called, args = program.call
         function = f"{getattr(called, '__qualname__', type(called).__name__)}()"
         values |= {f"args[{index}]": value for index, value in enumerate(args)}
+    inputs = {"the cell and all that it uses": UNREAD}
+    with suppress(Exception):  # The user's objects may raise anything, and the run must go on.
+        inputs = _inputs(
+            program, options, sorted(values.items(), key=lambda pair: sizes.get(pair[0], ()))
+        )
     given = flags(options)
     if "env" in given:
         given["env"] = list(given["env"])  # The values may be secret.
@@ -71,7 +76,7 @@ def about(program: Program, options: Options, sizes: Mapping[str, tuple[int, int
         options.keep,
         {name: repr(value) for name, value in given.items()},
         item_fields(options.each) if options.each else [],
-        _inputs(program, options, sorted(values.items(), key=lambda pair: sizes.get(pair[0], ()))),
+        inputs,
     )
 
 
@@ -81,7 +86,8 @@ def _inputs(program: Program, options: Options, values: Sequence[tuple[str, Any]
     inputs = {}
     if program.cell:
         inputs["the cell"] = reader.of(ast.dump(program.cell.tree))
-        reader.facts.add(facts.of_text(program.cell.source))
+        reader.facts.imports |= program.names.imports
+        reader.facts.strings.update(re.findall(r"[\"'](\w+)[\"']", program.cell.source))
     elif program.call:
         inputs["the function"] = reader.of(program.call[0])
     # The notebook may have changed a module that only the cell imports.

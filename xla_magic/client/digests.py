@@ -9,7 +9,7 @@ import collections
 import copyreg
 import functools
 import importlib.util
-import io
+import marshal
 import os
 import pickle
 import re
@@ -24,12 +24,13 @@ from xla_magic import diagnostics, origins
 from xla_magic.diagnostics import suppress
 from xla_magic.state.code import facts
 from xla_magic.state.edits import fingerprints, kinds, parts
-from xla_magic.state.edits.kinds import ATOMS, Kind
+from xla_magic.state.edits.kinds import Kind
 from xla_magic.store.provenance import PARTLY_READ, UNREAD, WEIGHTS
 
-_BYTES_AN_OBJECT = 16 << 10
+_BYTES_AN_OBJECT = 32 << 10
 _ATOMS_AN_OBJECT = 50
 """Reading this many bytes, or numbers in a list, takes about as long as reading one object."""
+_ATOMS = kinds.ATOMS - {range}
 _SEQUENCES = (list, tuple, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, MappingProxyType)
 _IMPORT = re.compile(r"^[ \t]*(?:from +(\w+)[\w.]* +import|import +([\w., ]+))", re.MULTILINE)
@@ -74,6 +75,8 @@ class Digests:
         self._left -= objects
 
     def _digest(self, value: Any) -> str:
+        if type(value) in _MAPPINGS and not value:  # Each layer of a model has a dozen.
+            return ""
         if id(value) not in self._seen:
             self._seen[id(value)] = value, "a cycle"  # Holding the value keeps its id its own.
             self._seen[id(value)] = value, self._of_all(self._parts(value))
@@ -81,10 +84,10 @@ class Digests:
 
     def _of_all(self, members: list[Any]) -> str:
         self._spend(len(members) // _ATOMS_AN_OBJECT)
-        if not ATOMS.issuperset(map(type, members)):
+        if not _ATOMS.issuperset(map(type, members)):
             self._spend(len(members))
-            members = [part if type(part) in ATOMS else self._digest(part) for part in members]
-        return xxh3_64_hexdigest(_spelled(members))
+            members = [part if type(part) in _ATOMS else self._digest(part) for part in members]
+        return xxh3_64_hexdigest(marshal.dumps(members, 2))  # Later versions show what is shared.
 
     def _parts(self, value: Any) -> list[Any]:
         kind = type(value)
@@ -196,7 +199,7 @@ def _source_files(package: str) -> Iterator[tuple[str, str]]:
         if spec.has_location and spec.origin and origins.is_users(spec.origin):
             yield os.path.basename(spec.origin), spec.origin
         return
-    for top in filter(origins.is_users, spec.submodule_search_locations):
+    for top in filter(origins.is_users, map(str, spec.submodule_search_locations)):
         for folder, inner, names in os.walk(top):
             sources = [os.path.join(folder, name) for name in names if name.endswith(".py")]
             if not sources and folder != top:  # It may hold a million images.
@@ -212,11 +215,3 @@ def _read(path: str, _modified: int, _size: int) -> tuple[str, set[str]]:
     lines = _IMPORT.findall(data.decode(errors="replace"))
     names = (name for line in lines for name in ",".join(line).split(","))
     return f"<{xxh3_64_hexdigest(data)}>", {re.split("[. ]", name.strip())[0] for name in names}
-
-
-def _spelled(atoms: list[Any]) -> memoryview:
-    written = io.BytesIO()
-    pickler = pickle.Pickler(written, protocol=5)
-    pickler.fast = True  # Else the bytes would depend on which equal texts are one object.
-    pickler.dump(atoms)
-    return written.getbuffer()
