@@ -1,9 +1,15 @@
+import asyncio
+import dataclasses
 import itertools
+import socket
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from xla_magic.protocol.events import Logged, Notice, Output
+from xla_magic.protocol.hosts import Chunk
+from xla_magic.protocol.messages import Message
+from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import Frame, FrameSplitter
 
 MESSAGES = st.one_of(
@@ -22,3 +28,30 @@ def test_messages_survive_a_stream_that_is_cut_anywhere(messages, cuts):
     assert [(frame.topic, frame.slot, frame.message()) for frame in frames] == [
         (7, 3, message) for message in messages
     ]
+
+
+def test_frames_that_wait_for_the_end_of_the_loops_turn_keep_their_order():
+    async def exchange():
+        ours, theirs = (end.detach() for end in socket.socketpair())
+        heard = asyncio.Queue()
+        sender = FrameStream(ours, ours, print, print)
+        receiver = FrameStream(theirs, theirs, heard.put_nowait, print)
+        sender.send_soon(Frame.of(Notice("first")))
+        sender.send(Frame.of(Notice("second")))
+        sender.send_soon(Frame.of(Notice("third")))
+        texts = [(await heard.get()).message().text for _ in range(3)]
+        sender.close()
+        receiver.close()
+        return texts
+
+    assert asyncio.run(exchange()) == ["first", "second", "third"]
+
+
+def test_a_message_compares_by_class_and_fields_and_shows_only_public_fields():
+    class Login(Message):
+        user: str
+        password: str = dataclasses.field(default="", repr=False)
+
+    assert repr(Login("ada", "swordfish")) == "Login(user='ada')"
+    assert len({Login("ada"), Login("ada"), Login("ada", "swordfish")}) == 2
+    assert Output(b"text") != Chunk(b"text")

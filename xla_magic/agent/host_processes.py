@@ -31,7 +31,7 @@ from xla_magic.protocol.hosts import (
     StartFailed,
     Traced,
 )
-from xla_magic.protocol.messages import TAG, Message
+from xla_magic.protocol.messages import Message, openings
 from xla_magic.protocol.ranks import (
     GRACE_SECONDS,
     WRITING_SECONDS,
@@ -49,9 +49,7 @@ _GATHER_SECONDS = 0.01
 """Output waits this long for more, so that a chatty rank costs few frames."""
 _MOST_BACKLOG = 4 << 20
 """With more bytes than this waiting on the uplink, ranks wait for the controller to catch up."""
-_ABOUT_STOPPING = tuple(
-    f'{{"{TAG}":"{kind.tag}"'.encode() for kind in (NeedsGrace, CanSave, Stopping)
-)
+_ABOUT_STOPPING = openings(NeedsGrace, CanSave, Stopping)
 """How the only messages begin that the agent reads, as well as relaying them."""
 _DYING_SECONDS = 0.2
 
@@ -85,9 +83,10 @@ class HostProcesses:
             self.forget()
 
     def relay(self, frame: Frame) -> None:
+        encoded = frame.encode()
         for slot, channel in self._channels.items():
             if frame.slot in (slot, EVERY_SLOT):
-                channel.send(frame)
+                channel.send_bytes(encoded)
 
     def signal(self, order: Signal) -> None:
         if pid := self._pids.get(order.process):
@@ -179,7 +178,7 @@ class HostProcesses:
         if frame.body.startswith(_ABOUT_STOPPING):
             self._note_for_stopping(slot, frame.message())
         output.drain()  # What a rank printed comes before what it says next.
-        self._uplink.send(frame._replace(topic=self._topic, slot=slot))
+        self._uplink.send_soon(Frame(self._topic, slot, frame.body, frame.data))
         if self._uplink.backlog > _MOST_BACKLOG and slot in self._channels:
             self._channels[slot].pause_until_drained(self._uplink)
 

@@ -44,21 +44,46 @@ class Message:
 
     A field named `data` holds bytes and travels beside the JSON. The tag is the class's name
     unless one is given, as it must be for anything that is stored.
+
+    All share the methods below, since having `dataclass` generate them for each class would add a
+    tenth of a second to the start of every process.
     """
 
     tag: ClassVar[str]
 
     def __init_subclass__(cls, tag: str = "") -> None:
         cls.tag = tag or cls.__name__
-        _TYPES[cls.tag] = dataclasses.dataclass(frozen=True)(cls)
+        cls.__doc__ = cls.__doc__ or cls.tag  # Else `dataclass` makes one up, which is slow.
+        _TYPES[cls.tag] = dataclasses.dataclass(eq=False, repr=False)(cls)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in self.__dict__:
+            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+        self.__dict__[name] = value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        declared: Any = dataclasses.fields(self)  # type: ignore[arg-type]
+        shown = [f"{field.name}={vars(self)[field.name]!r}" for field in declared if field.repr]
+        return f"{type(self).__name__}({', '.join(shown)})"
 
 
 def to_json(value: object) -> str:
-    return json.dumps(value, default=_as_dict, separators=(",", ":"))
+    return _ENCODER.encode(value)
+
+
+def openings(*kinds: type[Message]) -> tuple[bytes, ...]:
+    """Give the first bytes of these messages as JSON, by which they can be told undecoded."""
+    return tuple(f'{{"{TAG}":"{kind.tag}"'.encode() for kind in kinds)
 
 
 def from_json(text: str | bytes) -> Message:
-    return decode(json.loads(text))
+    return decode(json.loads(text if isinstance(text, str) else text.decode()))
 
 
 def decode(fields: Any) -> Message:
@@ -82,6 +107,9 @@ def _as_dict(message: Message) -> dict[str, object]:
     fields: dict[str, object] = {TAG: message.tag, **vars(message)}
     fields.pop("data", None)
     return fields
+
+
+_ENCODER = json.JSONEncoder(default=_as_dict, separators=(",", ":"), check_circular=False)
 
 
 @functools.cache

@@ -35,6 +35,7 @@ class FrameStream:
         self._on_end = on_end
         self._splitter = FrameSplitter()
         self._queue: collections.deque[memoryview] = collections.deque()
+        self._gathered: list[bytes] = []
         self._queue_lock = threading.RLock()  # The thread of the heartbeats writes too.
         self._empty = asyncio.Event()
         self._empty.set()
@@ -54,9 +55,17 @@ class FrameStream:
     def send(self, frame: Frame) -> None:
         self.send_bytes(frame.encode())
 
+    def send_soon(self, frame: Frame) -> None:
+        """Send the frame in one write with the others of this turn of the loop."""
+        if not self._gathered:
+            self._loop.call_soon(self.send_bytes, b"")
+        self._gathered.append(frame.encode())
+
     def send_bytes(self, data: bytes) -> None:
+        data = b"".join([*self._gathered, data])
+        self._gathered.clear()
         with self._queue_lock:
-            if not self.closed:
+            if data and not self.closed:
                 self._enqueue(data)
                 if len(self._queue) == 1:
                     self._write()

@@ -20,12 +20,16 @@ from xla_magic.controller.hosts.transports import Transport
 from xla_magic.diagnostics import suppress
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.hosts import Chunk, Diagnostics, Environment, Forget, Reply
-from xla_magic.protocol.messages import Message
+from xla_magic.protocol.messages import Message, from_json, openings
+from xla_magic.protocol.ranks import Finished, Idle, NeedsGrace, Observed, Reached
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import AGENT, CHUNK_BYTES, Frame
 
 Listener = Callable[[int, Message | None], None]
 """A listener takes a slot and its message. The message is None when the link is lost."""
+_REPEATED = openings(NeedsGrace, Reached, Observed, Finished, Idle)
+"""Most ranks say these in the same words. They have no bytes beside them, and nobody edits one."""
+_decode_once = functools.lru_cache(maxsize=8)(from_json)
 
 
 def ignore(message: object) -> None:
@@ -182,7 +186,8 @@ class Link:
         if frame.topic and not listener:
             return
         try:
-            message = frame.message()
+            is_repeated = frame.body.startswith(_REPEATED)
+            message = _decode_once(frame.body) if is_repeated else frame.message()
         except ValueError as error:
             diagnostics.note_error(error)
             self.close("its connection was garbled")
