@@ -84,7 +84,7 @@ class Process:
 
 
 def _belongs_to_a_process(finder):
-    return type(finder).__name__ in ("ImportLog", "_Watcher")
+    return type(finder).__name__ in ("ImportLog", "_Watcher", "_CacheRefresher")
 
 
 class _NoDevice(Runtime):
@@ -93,6 +93,7 @@ class _NoDevice(Runtime):
 
 class _Channel:
     is_open = True
+    holding_reports = contextlib.nullcontext
 
     def __init__(self, send):
         self.send, self.orders = send, queue.SimpleQueue()

@@ -331,8 +331,8 @@ def has_loaded(library: str) -> bool:
 def read(path: str | Path) -> str:
     """Return the text of a system file, or "" if it is missing or closed to us."""
     try:
-        with open(path, errors="replace") as file:
-            return file.read()
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
     except OSError:
         return ""
 

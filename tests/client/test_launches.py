@@ -3,7 +3,6 @@ import os
 import numpy as np
 import pytest
 
-from xla_magic import system
 from xla_magic.client.launches import Launch, Launches
 from xla_magic.state.pickle.buffers import PickleBuffers
 
@@ -11,16 +10,13 @@ MIB = 1 << 20
 
 
 @pytest.fixture
-def launches(monkeypatch):
-    launches = Launches()
-    monkeypatch.setattr(system, "available_memory", lambda: 250 * MIB - launches._size)
-    return launches
+def launches():
+    return Launches()
 
 
 def launch(launches, run, *arrays, share=0.1):
-    inputs = launches.store(
-        PickleBuffers([memoryview(data) for data in (b"stream", *arrays)]), share
-    )
+    buffers = PickleBuffers([memoryview(data) for data in (b"stream", *arrays)])
+    inputs = launches.store(buffers, share, free=250 * MIB - launches._size)
     launches.add(run, Launch("", 0, {}, inputs))
     return inputs
 

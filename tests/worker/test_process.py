@@ -64,3 +64,14 @@ while len(glob.glob('made-*')) < 2: pass
     ]
     assert len(made) >= 3
     assert eventually(lambda: not any(map(os.path.exists, made)))
+
+
+def test_a_kept_rank_imports_from_a_folder_that_was_missing_at_its_last_import(kernel):
+    missing = (
+        "import importlib.util, sys\nsys.path.append('later')\nimportlib.util.find_spec('late')"
+    )
+    kernel.run(f"%%xla_spawn -n 1 --keep\n{missing}")
+    (kernel.folder / "later").mkdir()
+    (kernel.folder / "later/late.py").write_text("ANSWER = 42")
+    kernel.run("%%xla_spawn --keep --out answer\nfrom late import ANSWER as answer")
+    assert kernel.value("answer") == 42

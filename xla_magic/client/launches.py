@@ -70,10 +70,10 @@ class Launches:
     def get(self, run: str) -> Launch | None:
         return self._launches.get(run)
 
-    def store(self, buffers: PickleBuffers, share: float) -> Inputs | None:
-        """Copy the buffers into blocks, unless they take more than this share of free memory."""
+    def store(self, buffers: PickleBuffers, share: float, free: int) -> Inputs | None:
+        """Copy the buffers into blocks, unless they take more than this share of `free` memory."""
         segments = buffers.segments
-        self._room = share * (system.available_memory() + self._size)
+        self._room = share * (free + self._size)
         if sum(segment.nbytes for segment in segments) > self._room:
             return None
         blocks = []

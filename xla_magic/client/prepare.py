@@ -82,8 +82,9 @@ def prepare(
     warnings += launch_checks.warnings(program, options, packed, sync_state, world_size)
     with contextlib.ExitStack() as files:
         share = settings.KEEP_INPUTS.get(request.environment.env)
+        free = hosts[0].facts.memory if placement.is_local else system.available_memory()
         with _storing():
-            inputs = launches.store(packed.buffers, share)
+            inputs = launches.store(packed.buffers, share, free)
         is_linked = placement.is_local and not options.detach
         payload = _store_payload(files, packed.buffers, inputs if is_linked else None)
         packed.buffers = PickleBuffers(())  # It held on to the notebook's arrays.
@@ -136,6 +137,8 @@ def _store_payload(
     files: contextlib.ExitStack, buffers: PickleBuffers, inputs: Inputs | None
 ) -> str:
     """Write the payload's file, and give its path. With `inputs`, it only names their blocks."""
+    if not buffers.segments[0]:  # Kept ranks often have all that they need.
+        return ""
     if inputs is None:
         return _store(files, lambda file: write_file(file, buffers.segments))
     files.callback([*inputs.blocks].clear)  # They last until then, whatever else drops them.

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ class Session:
         if kept:
             overrides = kept.env | options.overrides
             request = self.request(kept.options.hosts, kept.options.devices, overrides)
-            hosts = self.loop.wait(placement.reach(self.resources.connections, request))
+            hosts = self._reach_again(kept.holder.hosts, request)
             place = Placement(hosts, [Slot(tuple(range(len(hosts))), kept.layout, ())])
         else:
             overrides = {**program.environment, **options.overrides}
@@ -181,6 +181,16 @@ class Session:
         self.stop(spares_detached=True)
         self.loop.call(self.resources.connections.close)
         self.launches.clear()
+
+    def _reach_again(
+        self, hosts: Sequence[ReadyHost], request: PlacementRequest
+    ) -> list[ReadyHost]:
+        """Kept ranks have their chips and ports already, so this machine needs no new survey."""
+        if len(hosts) != 1 or not hosts[0].is_local:
+            return self.loop.wait(placement.reach(self.resources.connections, request))
+        memory = system.available_memory()
+        facts = dataclasses.replace(hosts[0].facts, environment=request.environment, memory=memory)
+        return [ReadyHost(hosts[0].link, facts)]
 
     def _remember(
         self,

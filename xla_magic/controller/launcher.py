@@ -104,6 +104,7 @@ class Launcher:
         self.has_used_ranks = True
         if self.kept:
             self.kept.group = group
+            self.kept.hosts = self.placement.hosts
         group.sources |= spec.sources
         if spec.cell:
             group.sources[self._path] = spec.cell

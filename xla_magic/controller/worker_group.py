@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from xla_magic import system
 from xla_magic.controller.event_loop import Waiter
+from xla_magic.controller.hosts.connections import ReadyHost
 from xla_magic.controller.hosts.link import Link
 from xla_magic.controller.outcome import Outcome
 from xla_magic.protocol.events import Output
@@ -180,6 +181,8 @@ class KeptGroup:
     """Holds the ranks from one run to the next."""
 
     group: WorkerGroup | None = None
+    hosts: Sequence[ReadyHost] = ()
+    """The hosts as they were at the latest run."""
     is_gone: bool = False
 
     async def settle(self, outcome: Outcome, *, was_used: bool) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -42,6 +43,8 @@ class Extension:
         patcher.on_failure = _tell_of_failure
         self._guards = self._guard_kernel(patcher) if takes_over else []
         self._follow_notebook(patcher)
+        for package in ("torch", *(backend.package for backend in registry.BACKENDS)):
+            patcher.around_import(package, _without_collections)
         shell.events.register("post_run_cell", self._after_cell)
         self._undo.callback(shell.events.unregister, "post_run_cell", self._after_cell)
 
@@ -100,6 +103,23 @@ class Extension:
         with suppress(UsageError):  # The next run meets the same fault, and reports it.
             session.current().warm_up(_libraries(self._shell.user_ns))
         session.current().imports.catch_up(self._shell.user_ns)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Collecting garbage takes a fifth of the time of importing torch, and finds next to none.
+
+    The fork server imports torch at the same time, and this makes up for the slowdown by that.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+        gc.collect(1)  # The new objects would else be searched once for each young generation.
 
 
 def _tell_of_failure(failure: PatchFailed) -> None:

@@ -44,6 +44,12 @@ IMPORT_WATCHER = _python(
 IMPORT_LOG = _python(
     "note your modules as they are imported", "sys", effect="a second finder on sys.meta_path"
 )
+NEW_FILES = _python(
+    "let ranks import files that are new", "sys", effect="a third finder on sys.meta_path"
+)
+QUICK_IMPORTS = _python(
+    "import torch sooner in the notebook", "gc", effect="no collection during that import"
+)
 SIGNAL_HANDLERS = _python(
     "interrupt a rank, stop it in order, and get its stack",
     "signal",

@@ -67,7 +67,7 @@ class Job(Message):
     path: str
     cell: Source | None
     payload: str
-    """The path of the pickled variables."""
+    """The path of the pickled variables. It is empty if there is nothing to load."""
     pinned_modules: str
     """The path of the user's modules as they were at the launch, if the run has them."""
     environment: Environment

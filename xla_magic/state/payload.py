@@ -129,6 +129,8 @@ def write_file(file: IO[bytes], segments: Sequence[memoryview], links: Sequence[
 
 
 def read_file(path: str) -> PickleBuffers:
+    if not path:
+        return PickleBuffers([memoryview(b"")])
     links, *segments = PickleBuffers.mapped(path).segments
     return joined(segments, json.loads(bytes(links)))
 

@@ -124,7 +124,7 @@ class FolderWriter:
         data = b"".join(parts)
         try:
             if name != folders.EVENTS:
-                self._append_to_file(self._directory / name, data)
+                self._append_to_file(name, data)
             elif self._events is not None:
                 self._unwritten += data  # What a full disk refuses is tried again with the next.
                 while self._unwritten:
@@ -134,14 +134,17 @@ class FolderWriter:
         with self._changed:
             self.backlog -= len(data)
 
-    def _append_to_file(self, path: Path, data: bytes) -> None:
-        for inner in reversed(path.relative_to(self._directory).parents[:-1]):
-            (self._directory / inner).mkdir(mode=0o700, exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    def _append_to_file(self, name: str, data: bytes) -> None:
+        *inner_folders, file_name = name.split("/")
+        folder = self._directory
+        for inner in inner_folders:
+            folder /= inner
+            folder.mkdir(mode=0o700, exist_ok=True)
+        descriptor = os.open(f"{folder}/{file_name}", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             size = os.lseek(descriptor, 0, os.SEEK_END) + len(data)
             _write_all(descriptor, data)
-            if 0 < self._limit < size and path.suffix == ".log":
+            if 0 < self._limit < size and name.endswith(".log"):
                 self._cut_middle(descriptor, size)
         finally:
             os.close(descriptor)

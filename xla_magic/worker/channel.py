@@ -7,13 +7,19 @@ import queue
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from xla_magic import system
 from xla_magic.diagnostics import suppress
+from xla_magic.protocol import ranks
+from xla_magic.protocol.events import Pulse
 from xla_magic.protocol.messages import Message
+from xla_magic.protocol.profiles import Profiled
 from xla_magic.protocol.ranks import Answer, RescueAside, SaveAndStop, StopReason, Where
 from xla_magic.protocol.wire import Frame, read_frame
+
+_REPORTS = (Pulse, Profiled, ranks.NeedsGrace, ranks.Reached, ranks.Observed, ranks.Finished)
+"""No rank waits for an answer to one of these."""
 
 
 class Channel:
@@ -21,6 +27,8 @@ class Channel:
         self._socket = socket.socket(fileno=descriptor)
         self._on_where = on_where
         self._lock = threading.RLock()
+        self._is_holding = False
+        self._held: list[bytes] = []
         self._tickets = itertools.count()
         self._asking: dict[int, queue.SimpleQueue[Answer]] = {}
         self.orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -41,13 +49,26 @@ class Channel:
         with self._lock, suppress(ConnectionError):
             self.main_is_sending = is_main
             try:
-                self._socket.sendall(encoded)
+                self._held.append(encoded)
+                if not (self._is_holding and isinstance(message, _REPORTS)):
+                    frames = b"".join(self._held)
+                    self._held.clear()
+                    self._socket.sendall(frames)
             finally:
                 self.main_is_sending = False
         if is_main and self.after_sending:
             deferred = self.after_sending
             self.after_sending = None
             deferred()
+
+    @contextlib.contextmanager
+    def holding_reports(self) -> Iterator[None]:
+        """Let the reports of this block go with the next message, as each write wakes the agent."""
+        try:
+            self._is_holding = True
+            yield
+        finally:
+            self._is_holding = False
 
     def ask(self, question: Callable[[int], Message]) -> Answer:
         """Send the question made from a new ticket, and wait for its answer."""

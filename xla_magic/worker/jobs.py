@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
@@ -63,7 +63,9 @@ class JobRunner:
                 arrived, payload = self._load(job)
                 before = dict(rank.namespace)
                 if rank.number in job.active:
-                    self._return(job, self._run_cell(job, arrived, payload))
+                    value = self._run_cell(job, arrived, payload)
+                    with self._while_returning(job):
+                        self._return(job, value)
             finally:
                 rank.is_interruptible = False
         except BaseException as error:
@@ -126,7 +128,8 @@ class JobRunner:
         place = rank.rank_device
         with self.own_process():
             self.environment.update(job)
-        rank.hooks.job_started(job)
+        with rank.channel.holding_reports():
+            rank.hooks.job_started(job)
         rank.runtime.begin()
         given = (place.rank, place.local_rank, rank.plan.world_size, place.device)
         namespace.update(zip(GIVEN_NAMES, given, strict=True), __file__=job.path)
@@ -182,6 +185,13 @@ class JobRunner:
             rank.hooks.cell_ended()
         rank.runtime.sync()
         return value
+
+    def _while_returning(self, job: Job) -> AbstractContextManager[object]:
+        """With nothing to send or to write, the rank is idle in a moment, and says all at once."""
+        may_take_long = job.results or job.trace or job.verify
+        if may_take_long or self.rank.hooks.find(OrderlyStop).is_writing:
+            return nullcontext()
+        return self.rank.channel.holding_reports()
 
     def _return(self, job: Job, value: object) -> None:
         rank = self.rank

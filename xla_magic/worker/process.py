@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import faulthandler
-import importlib
 import itertools
 import os
 import re
@@ -58,7 +57,6 @@ class RankProcess:
 
     def prepare_forks(self) -> None:
         """After imports, do the work that each rank would otherwise repeat."""
-        importlib.invalidate_caches()
         os.environ.update()  # Its first isinstance() visits every subclass of Mapping.
         # The notebook's filters are mostly the same as these, and arrive as text.
         for pattern in itertools.chain.from_iterable(warnings.filters):

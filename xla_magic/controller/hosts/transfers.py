@@ -43,6 +43,8 @@ async def carry_modules(hosts: Sequence[ReadyHost], archive: str) -> list[str]:
 
 async def hold(hosts: Sequence[ReadyHost], path: str, held: contextlib.ExitStack) -> list[str]:
     """Give each host a copy of this file until `held` is closed. Return its path on each."""
+    if not path:
+        return [""] * len(hosts)
 
     async def send(host: ReadyHost) -> str:
         return path if host.is_local else await send_file(host.link, path, Hold(), held)

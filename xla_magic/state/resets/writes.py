@@ -73,8 +73,9 @@ class Writes:
 
     def surroundings(self) -> dict[str, Any]:
         """The parts of the process's state that otherwise travel only when they differ."""
-        names = self.environment & os.environ.keys()
-        again: dict[str, Any] = {"environment": {name: os.environ[name] for name in names}}
+        again: dict[str, Any] = {}
+        if names := [name for name in self.environment if name in os.environ]:
+            again["environment"] = {name: os.environ[name] for name in names}
         if "directory" in self.settings:
             again["directory"] = os.getcwd()
         return again

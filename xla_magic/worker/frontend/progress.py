@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import itertools
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -42,7 +43,6 @@ class Progress(Hook):
         self._inherited = system.own_memory()  # The fork server's, which all ranks share.
         self._lock = threading.RLock()
         self._running = threading.Event()
-        self._resting = threading.Event()
         self.updates = 0
         """The most steps that any one optimizer has taken in this cell."""
         self._reset()
@@ -71,7 +71,6 @@ class Progress(Hook):
         with self._lock:
             self._reset()
             self._before = self._rank.runtime.health(self._rank.rank_device)
-        self._resting.clear()
         self._running.set()
 
     def stepped(self) -> None:
@@ -82,7 +81,6 @@ class Progress(Hook):
         with self._lock:
             if self._running.is_set():
                 self._running.clear()
-                self._resting.set()
                 if not error:
                     self.metrics.collect(at_end=True)
                 self._send()
@@ -145,8 +143,7 @@ class Progress(Hook):
 
     def _beat(self) -> None:
         while self._running.wait():
-            if self._resting.wait(_BEAT_SECONDS):
-                continue
+            time.sleep(_BEAT_SECONDS)
             with self._lock, harmlessly:
                 if self._running.is_set():
                     if next(self._beats) % _BEATS_A_REPORT == 0:

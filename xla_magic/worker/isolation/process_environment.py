@@ -19,7 +19,8 @@ class ProcessEnvironment:
 
         self._plan = fork.plan
         self._applied = fork.environment
-        self._modules_at_fork = len(sys.modules)
+        self._refresher = _CacheRefresher()
+        sys.meta_path.insert(0, self._refresher)
         wanted = {**self._applied.env, **fork.writes, **fork.plan.env}
         for name in {*os.environ, *wanted}:
             _set(name, wanted.get(name))
@@ -44,16 +45,13 @@ class ProcessEnvironment:
         """Apply what the notebook changed since the last cell. A kept rank's own changes stay."""
         before = self._applied
         now = self._applied = job.environment
-        for name in {*before.env, *now.env}:
-            if before.env.get(name) != now.env.get(name):
-                _set(name, now.env.get(name))
+        for name, _ in before.env.items() ^ now.env.items():
+            _set(name, now.env.get(name))
         if before.cwd != now.cwd or self._has_lost_directory():
             self._enter(now.cwd)
         if before.path != now.path:
             sys.path[:] = [*now.path, *(entry for entry in sys.path if entry not in before.path)]
-        if self._modules_at_fork != len(sys.modules):  # Else the fork server has just done it.
-            importlib.invalidate_caches()
-        self._modules_at_fork = 0
+        self._refresher.is_due = True
         address, _, port = job.master.rpartition(":")
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=port, XLA_MAGIC_ATTEMPT=str(job.attempt))
         sys.argv[:] = [job.path]
@@ -71,6 +69,17 @@ class ProcessEnvironment:
         except OSError:
             return os.path.isdir(self._applied.cwd)
         return is_replaced and os.path.samestat(here, self._directory)
+
+
+class _CacheRefresher:
+    """Lets a cell's first import see the files that are new. Most cells never pay for that."""
+
+    is_due = False
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if self.is_due:
+            importlib.invalidate_caches()
+            self.is_due = False
 
 
 def _set(name: str, value: str | None) -> None:
