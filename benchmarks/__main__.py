@@ -29,6 +29,7 @@ BENCHMARKS = {
     "ordinary": extension.ordinary_cells,
     "helpers": extension.helpers_memory,
     "crowded": state.crowded_notebook,
+    "frame": state.large_frame,
     "unchanged": state.unchanged_model,
     "array": lambda: load.large_array(512),
     "array-2g": lambda: load.large_array(2048),

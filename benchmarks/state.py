@@ -1,4 +1,4 @@
-"""What it costs to find the notebook's state: among many variables, and within a large model."""
+"""What it costs to find the notebook's state: among many variables, and within large values."""
 
 from benchmarks.measuring import IMPORTS, Figures, beside, median_seconds, new_kernel
 
@@ -29,6 +29,23 @@ def crowded_notebook() -> Figures:
                 f"2,000 variables, transformers, 20 modules; {label} used",
                 f"{seconds:.3f} s  ({1000 * (seconds - empty):+.0f} ms)",
             )
+
+
+def large_frame() -> Figures:
+    """Ten times the rows may take ten times as long, apart from what a launch costs anyway."""
+    make = "frame = pd.DataFrame({{'text': [f'row {{n}}' for n in range({})]}}, dtype={})"
+    cell = "%%xla_spawn -n 2\nlen(frame);"
+    with new_kernel() as kernel:
+        kernel.run(f"{IMPORTS}import pandas as pd")
+        for dtype in ("object", "'string'"):
+            seconds = []
+            for rows in (0, 100_000, 1_000_000):
+                kernel.run(make.format(rows, dtype))
+                seconds.append(median_seconds(kernel, cell, 7, 0.5))
+            empty, tenth, whole = seconds
+            yield f"dtype={dtype}: no rows", f"{empty:.3f} s"
+            yield f"dtype={dtype}: 100,000 rows", f"{tenth:.3f} s"
+            yield f"dtype={dtype}: a million rows, against a tenth", beside(whole, tenth)
 
 
 def unchanged_model() -> Figures:

@@ -1,9 +1,10 @@
 """NumPy, pandas and their kind need no patches. They only have settings, and are slow to import."""
 
 import functools
+import sys
 from typing import Any
 
-from xla_magic.integrations.integration import Integration, LibrarySetting
+from xla_magic.integrations.integration import Integration, LibrarySetting, Reduced, is_a
 
 
 def _changed_rc_params(matplotlib: Any) -> dict[str, object]:
@@ -28,6 +29,18 @@ def _changed_pandas_options(pandas: Any) -> dict[str, object]:
 def _set_pandas_options(pandas: Any, options: dict[str, object]) -> None:
     for key, value in options.items():
         pandas.set_option(key, value)
+
+
+class _NumpysNan:
+    def __reduce__(self) -> Reduced:
+        return getattr, (sys.modules["numpy"], "nan")
+
+
+def _reduce_text_dtype(value: Any) -> Reduced | None:
+    """Every frame of pandas 3 has this NaN, and a pickle with a NaN in it is written twice."""
+    if is_a(type(value), "pandas", "StringDtype") and type(vars(value).get("_na_value")) is float:
+        return type(value), (value.storage, _NumpysNan())
+    return None
 
 
 _NUMPY_SETTINGS = {
@@ -59,6 +72,7 @@ INTEGRATIONS = (
         settings={"pandas": LibrarySetting("pandas", _changed_pandas_options, _set_pandas_options)},
         has_all_settings=("pandas",),
         opaque_packages=("pandas",),
+        reduce=_reduce_text_dtype,
     ),
     Integration(preloads=("IPython", "PIL", "einops", "scipy", "timm")),
 )

@@ -14,6 +14,8 @@ from xla_magic.state.modules.sending import Imports
 from xla_magic.state.payload import Payload
 from xla_magic.state.pickle.buffers import PickleBuffers
 
+_IPYTHONS_OWN = {"get_ipython", "exit", "quit", "open"}
+
 
 @dataclass(frozen=True)
 class PackRequest:
@@ -33,6 +35,18 @@ class PackRequest:
     """For kept ranks. What they have in its latest form is left out."""
     results: tuple[str, ...] = ()
     """All the variables that are to come back."""
+
+    def may_send(self, name: str) -> bool:
+        """Say whether the notebook has this variable, and it is meant to go if it is needed."""
+        if name not in self.namespace:
+            return False
+        if name in self.forced:
+            return True
+        if name in _IPYTHONS_OWN:
+            value = self.namespace[name]
+            home = getattr(value, "__globals__", {}).get("__name__", type(value).__module__)
+            return not home.startswith(("IPython", "ipykernel"))
+        return name not in self.withheld and not (name.startswith("__") and name.endswith("__"))
 
 
 @dataclass

@@ -30,7 +30,6 @@ from xla_magic.state.pickle import shared_data
 from xla_magic.state.pickle.pickler import Pickler
 from xla_magic.state.pickle.rank_dependent_objects import BuiltInKernel
 
-_IPYTHONS_OWN = {"get_ipython", "exit", "quit", "open"}
 _NO_NAMES = NameSet()
 
 
@@ -180,11 +179,8 @@ class Plan:
             return True
         for candidate in (value, *walk.objects([value], 1000), part):
             route = self.sender.imported_objects.get(id(candidate))
-            if (
-                route
-                and id(candidate) not in self.from_libraries
-                and not self._can_pickle(candidate)
-            ):
+            is_new = id(candidate) not in self.from_libraries
+            if route and is_new and not self._can_pickle(candidate):
                 self.from_libraries[id(candidate)] = route
                 self._discard_trial()
                 return True
@@ -261,7 +257,7 @@ class Plan:
         request = self.request
         while self._queue:
             _, name, _, sure = heapq.heappop(self._queue)
-            if name in self.used or not self._is_sendable(name):
+            if name in self.used or name in self.packed.dropped or not request.may_send(name):
                 continue
             if not (request.draft and request.draft.is_current(name)):
                 if reason := self._why_unsendable(name, request.namespace[name], sure):
@@ -273,18 +269,6 @@ class Plan:
                     continue
                 self.variables[name] = request.namespace[name]
             self.used.add(name)
-
-    def _is_sendable(self, name: str) -> bool:
-        request = self.request
-        if name not in request.namespace or name in self.packed.dropped:
-            return False
-        if name in request.forced:
-            return True
-        if name in _IPYTHONS_OWN:
-            value = request.namespace[name]
-            home = getattr(value, "__globals__", {}).get("__name__", type(value).__module__)
-            return not home.startswith(("IPython", "ipykernel"))
-        return name not in request.withheld and not (name.startswith("__") and name.endswith("__"))
 
     def _results_within_others(self) -> list[str]:
         """Name the results that the cell gets inside another variable, as in `train(*args)`."""

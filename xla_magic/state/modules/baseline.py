@@ -44,6 +44,11 @@ class _Record(NamedTuple):
     fingerprint: Fingerprint | None
     hidden: list[int]
     """The ids of the objects that only its pickle leads to."""
+    ids: list[int]
+    """The ids of the objects that `marks` stand for."""
+
+    def marks(self) -> list[Any]:
+        return [*self.attributes.values(), *(self.items if isinstance(self.items, list) else ())]
 
 
 class Baseline:
@@ -53,28 +58,28 @@ class Baseline:
         graph.add_roots({self._root: module}, OBJECT_LIMIT)
         self.is_cut_short = graph.is_cut_short
         self._records = {key: _record(node) for key, node in graph.nodes.items()}
+        self._unrecorded = {
+            mark
+            for record in self._records.values()
+            for mark in record.marks()
+            if type(mark) is _Mark and mark.key not in self._records
+        }
+        """The marks of the objects that cannot change, but that may have been replaced."""
 
     def is_current(self, module: ModuleType) -> bool:
         """Say yes if the module is plainly as it was. This is much quicker than `graph`."""
-        search = Walk[Any]([module], enters=lambda value: id(value) in self._records)
-        for value in search:
-            record = self._records[id(value)]
-            if record.fingerprint or record.mark.class_key != id(type(value)):
+        found: dict[int, Any] = {id(module): module}
+        for key, record in self._records.items():  # Each comes after the one that led to it.
+            value = found.get(key)
+            is_hashed = record.fingerprint or isinstance(record.items, int)
+            if is_hashed or record.mark.class_key != id(type(value)):
                 return False
             now = parts.read(value, is_passive=True)
-            if isinstance(record.items, int) or now.attributes.keys() != record.attributes.keys():
+            held = [*now.attributes.values(), *now.flat_items()]
+            if [*now.attributes] != [*record.attributes] or [*map(id, held)] != record.ids:
                 return False
-            held = [*map(now.attributes.get, record.attributes), *now.flat_items()]
-            marks = [*record.attributes.values(), *(record.items or ())]
-            if len(held) != len(marks) or not all(map(self._is_marked_by, held, marks)):
-                return False
-            search.add(held)
-        return True
-
-    def _is_marked_by(self, value: object, mark: Any) -> bool:
-        if type(mark) is not _Mark:
-            return value is mark
-        return id(value) == mark.key and (mark.key in self._records or _mark_of(value) == mark)
+            found.update(zip(record.ids, held, strict=True))
+        return all(_mark_of(found[mark.key]) == mark for mark in self._unrecorded)
 
     def graph(self, module: ModuleType) -> Graph:
         """Give the record of those objects that the module had then, and still leads to."""
@@ -132,7 +137,9 @@ def _record(node: Node) -> _Record:
     if items is None and node.parts.items is not None:
         items = list(map(_mark, flat))
     hidden = [id(part) for step, part in node.children if step is None]
-    return _Record(_mark_of(node.value), node.kind, attributes, items, node.fingerprint, hidden)
+    ids = list(map(id, (*node.parts.attributes.values(), *(flat if type(items) is list else ()))))
+    mark = _mark_of(node.value)
+    return _Record(mark, node.kind, attributes, items, node.fingerprint, hidden, ids)
 
 
 def _hash_of_atoms(members: Collection[Any]) -> int | None:

@@ -57,6 +57,7 @@ class ImportLog:
     def __init__(self) -> None:
         self._records: dict[str, ImportRecord] = {}
         self._seen: dict[str, ModuleType] = {}
+        self._latest_conditions: tuple[object, dict[str, Any]] = None, {}
         self.unrecorded: set[str] = set()
         """The modules that could not be read. A launch that needs one warns of it."""
 
@@ -89,9 +90,7 @@ class ImportLog:
             __tracebackhide__ = True
             del loader.exec_module
             source = _read(loader.path)
-            conditions = process_state.generators()
-            with suppress(OSError):
-                conditions["directory"] = os.getcwd()
+            conditions = self._conditions()
             loader.exec_module(module)
             self._seen = {}
             if sys.modules.get(name) is module and not self._is_library(name):
@@ -100,6 +99,16 @@ class ImportLog:
 
         vars(loader)["exec_module"] = execute
         return spec
+
+    def _conditions(self) -> dict[str, Any]:
+        """Most imports begin alike. Those share one record, so that a launch pickles it once."""
+        conditions = process_state.generators()
+        with suppress(OSError):
+            conditions["directory"] = os.getcwd()
+        key = tuple(map(process_state.comparable, conditions.values()))
+        if key != self._latest_conditions[0]:
+            self._latest_conditions = key, conditions
+        return self._latest_conditions[1]
 
     def _is_library(self, name: str) -> bool:
         package = name.partition(".")[0]

@@ -39,8 +39,17 @@ _PER_PROCESS = frozenset(
 """What these packages hold belongs to each process, or travels in another way."""
 _COMPILERS = ("torch._dynamo", "torch._inductor", "torch.fx", "torch.jit", "torch._library")
 """They remember the user's code that they have seen, which is no setting."""
+_BOOKKEEPING = frozenset(
+    [
+        *("_", "__builtins__", "__annotations__", "__dataclass_fields__"),
+        *("__spec__", "__loader__", "__path__", "__all__"),
+        *("_import_structure", "_class_to_module"),  # The index of a package that imports lazily.
+    ]
+)
+"""No registry has one of these names, and each launch would have to compare all their tables."""
 _REGISTRY_DEPTH = 3
 _SETTING_DEPTH = 6
+_DATA = ATOMS | {dict, list}
 _DATA_SIZE = 20_000
 """A container of this many items is a library's data, and no registry. See docs/variables.md."""
 
@@ -66,7 +75,7 @@ class LibraryScanner:
         roots = []
         has_definitions = facts.has_definitions
         for value in values:
-            if type(value) not in ATOMS and type(value) not in (dict, list):
+            if type(value) not in _DATA:
                 has_definitions = has_definitions or is_users(value)
                 if route := _route_to(value):
                     roots.append((route, value))
@@ -249,7 +258,7 @@ def _entries(table: Any) -> Iterable[tuple[Any, Any]]:
 def _is_cache(how: str, key: object) -> bool:
     if how != "attribute" or not isinstance(key, str):
         return False
-    return "cache" in key.lower() or key in ("__builtins__", "__annotations__", "_", "__spec__")
+    return "cache" in key.lower() or key in _BOOKKEEPING
 
 
 def _may_register(value: Any, module: str) -> bool:
