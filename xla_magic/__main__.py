@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from xla_magic.client import known_runs, session
-from xla_magic.errors import UsageError
+from xla_magic.errors import SpawnError, UsageError
 from xla_magic.ipython import doctor, run_commands
 from xla_magic.protocol.events import Cause, RunState
 from xla_magic.views.text import TextViewer
@@ -25,10 +25,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif given.command == "stop":
             run_commands.stop(given.run)
         else:
-            doctor.examine(given.hosts, with_self_test=given.check)
+            doctor.examine(given.hosts, given.check)
     except UsageError as error:
         print(error, file=sys.stderr)
         return 2
+    except SpawnError as error:
+        print(error, file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     finally:
@@ -62,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
             "run", nargs="?", default="", help="its name, its id, or the end of that"
         )
     examine = commands.add_parser("doctor", help="report the set-up and its problems")
-    examine.add_argument("--check", action="store_true", help="also start the ranks")
+    examine.add_argument("--check", nargs="?", const="", help="also run all checks, or those named")
     examine.add_argument("--hosts", default="auto")
     return parser
 

@@ -186,9 +186,9 @@ def test_a_failure_gets_a_short_report(kernel, cell, said):
 
 
 def test_the_doctor_finds_nothing_wrong_and_its_self_test_passes(kernel):
-    report = kernel.run("%xla_doctor --check").printed
+    report = kernel.run("%xla_doctor --check launch,checkpoint").printed
     assert "No problems found" in report
-    assert "launch again: passed" in report
+    assert "2 passed, 0 FAILED" in report
 
 
 def test_two_hosts_of_a_pod_compute_together_and_one_can_work_alone(new_kernel, tmp_path):

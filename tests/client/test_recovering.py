@@ -98,9 +98,8 @@ def test_a_result_that_cannot_be_loaded_costs_no_other(notebook, folder, capsys,
     assert notebook.value("late[1].bias.shape") == (3,)
     assert not {"bad", "sharing"} & notebook.namespace.keys()
     said = capsys.readouterr().err
-    if is_restarted:
-        assert "`bad` could not be loaded in the notebook: AssertionError: it is broken" in said
-        assert "`sharing` could not be loaded" in said
+    assert "`bad` could not be loaded in the notebook: AssertionError: it is broken" in said
+    assert "`sharing` could not be loaded" in said
 
 
 def test_an_item_whose_file_is_gone_costs_no_other(notebook, folder, capsys):

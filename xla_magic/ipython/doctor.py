@@ -1,35 +1,53 @@
 """%xla_doctor: what this set-up is, what is wrong with it, and a self-test."""
 
+import collections
+import contextlib
+import importlib.util
+import json
+import os
+import pickle
 import platform
 import re
-import time
-from collections.abc import Container, Iterator, Sequence
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Container, Generator, Iterator, Sequence
+from typing import Any
 
 import xla_magic
-from xla_magic import api, phrases
+from xla_magic import phrases, system
 from xla_magic.backends import layout, registry
 from xla_magic.backends.request import DeviceRequest
-from xla_magic.backends.self_test import exercise
 from xla_magic.client import session
 from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Host
 from xla_magic.controller.hosts.preflight import Problem
 from xla_magic.errors import SpawnError, UsageError
 from xla_magic.integrations import registry as libraries
+from xla_magic.ipython import hardware_checks, redaction
+from xla_magic.machine import boot
 from xla_magic.machine.facts import WATCHED, installed
 from xla_magic.protocol.hosts import HostFacts
 
 _SHOWN = re.compile(
     r"TPU_(ACCELERATOR_TYPE|\w*BOUNDS|WORKER_\w+|PROCESS_\w+|VISIBLE_\w+|SKIP_MDS_QUERY|TOPOLOGY)"
     r"|CLOUD_TPU_TASK_ID|PJRT_DEVICE|CPU_NUM_DEVICES|LIBTPU_INIT_ARGS|ISTPUVM|COLAB_TPU_1VM"
+    r"|COLAB_RELEASE_TAG|KAGGLE_KERNEL_RUN_TYPE"
     r"|XLA_(FLAGS|USE_\w+|DOWNCAST_BF16|\w+_DEBUG|MAGIC_(TAKEOVER|\w+_(GB|MB|SECONDS|RUNS|RANKS)))"
 )
 """The variables that are known to be harmless. Any other may hold a secret."""
 _REPLACED = re.compile(r"TPU_(PROCESS_ADDRESSES|PROCESS_BOUNDS|VISIBLE_CHIPS)|CLOUD_TPU_TASK_ID")
-_SELF_TEST_SECONDS = 30
+_WIDGETS = "widgets"
+_WIDGET_TEXT = "Widgets work"
+CHECKS = (*hardware_checks.CHECKS, _WIDGETS)
 
 
-def examine(spec: str, *, with_self_test: bool) -> None:
+def examine(spec: str, check: str | None = None) -> None:
+    """`check` is the value of --check: names with commas between them, or empty for all."""
+    checks = check.split(",") if check else CHECKS
+    if unknown := [name for name in checks if name not in CHECKS]:
+        raise UsageError(f"There is no check {unknown[0]!r}. There are {phrases.listed(CHECKS)}.")
     kernel = session.current()
     request = kernel.request(spec)
     hosts = kernel.loop.wait(kernel.resources.connections.survey(request))
@@ -45,8 +63,9 @@ def examine(spec: str, *, with_self_test: bool) -> None:
             problems += _problems(host, host.facts, kept_pids)
     for description, names in by_description.items():
         lines += ["", f"Host {', '.join(names)}", *description]
-    lines += ["", "Patches, by the versions that they are known to fit."]
-    lines += ["* marks a required one, and - one that --no-monitor leaves out.", *_patches()]
+    if check is None:
+        lines += ["", "Patches, by the versions that they are known to fit."]
+        lines += ["* marks a required one, and - one that --no-monitor leaves out.", *_patches()]
     for failure in kernel.resources.failed_patches:
         lines.append(f"  {'Untested' if failure.is_untested else 'Failed'}: {failure.text}")
     if kernel.kept:
@@ -54,37 +73,95 @@ def examine(spec: str, *, with_self_test: bool) -> None:
     verdict = "No problems found."
     if problems:
         verdict = f"{phrases.count(len(problems), 'problem')}:\n{preflight.table(problems)}"
-    print("\n".join([*lines, "", verdict]))
-    if with_self_test:
-        _self_test(spec)
+    report = "\n".join([*lines, "", verdict])
+    if check is None:
+        print(redaction.without_secrets(report))
+        return
+    print(redaction.anonymous(report, redaction.aliases(spec, hosts)))
+    if problems:
+        print("Names and addresses are hidden here. %xla_doctor without --check shows them.")
+    _self_test(spec, hosts, checks)
 
 
-def _self_test(spec: str) -> None:
-    print("\nSelf-test")
-    for name in ("launch", "launch again"):
-        began = time.monotonic()
+def _machine(spec: str, hosts: Sequence[Host]) -> hardware_checks.Machine:
+    known = [host.facts for host in hosts if host.facts]
+    backend = registry.choose(DeviceRequest(), known[0])[0] if known else registry.BACKENDS[0]
+    tpu = known[0].tpu if known else None
+    runs = session.current().runs.joinable()
+    obstacle = ""
+    if len(known) < len(hosts):
+        obstacle = "not every host can be reached"
+    elif any(facts.holders for facts in known) or any(h.is_running and h.uses_tpu for h in runs):
+        obstacle = "the TPU is in use. If that is by this notebook, %xla_stop frees it"
+    programs = ["" if host.transport.is_local else host.transport.command[0] for host in hosts]
+    return hardware_checks.Machine(spec, programs, backend, tpu, obstacle, dict(os.environ))
+
+
+def _self_test(spec: str, hosts: Sequence[Host], checks: Sequence[str]) -> None:
+    print("\nChecks. They leave no file, and change nothing in the notebook.")
+    machine = _machine(spec, hosts)
+    names = redaction.aliases(spec, hosts)
+    results: collections.Counter[str] = collections.Counter()
+    seen: dict[str, str] = {}
+    with contextlib.closing(_rows(machine, checks)) as rows:
+        for name, result, text in rows:
+            results[result] += 1
+            if result == "FAILED" and seen.setdefault(text, name) != name:
+                text = f"the same error as in {seen[text]}"
+            lines = redaction.anonymous(text, names).splitlines()
+            print(f"  {name:14} {result:8}", f"\n{'':26}".join(lines), flush=True)
+    print(", ".join(f"{results[result]} {result}" for result in ("passed", "FAILED", "skipped")))
+    if _WIDGETS in checks:
+        _show_widget()
+    if results["FAILED"]:
+        raise SpawnError("A check has failed. Please paste the report above into a bug report.")
+    if machine.obstacle:
+        raise UsageError(f"No rank was started, since {machine.obstacle}.")
+
+
+def _rows(machine: hardware_checks.Machine, checks: Sequence[str]) -> Generator[Any, None, None]:
+    """Give each check's name, result and text, as the process of the checks reports them."""
+    names = [name for name in hardware_checks.CHECKS if name in checks]
+    path = boot.without_folder(sys.path, os.getcwd())
+    with (
+        tempfile.TemporaryFile() as said,
+        subprocess.Popen(
+            boot.command(hardware_checks.__name__, path, *names),
+            env=system.environment_at_start(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=said,
+            start_new_session=True,
+        ) as process,
+    ):
+        assert process.stdin and process.stdout
+        with process.stdin:
+            pickle.dump(machine, process.stdin)
         try:
-            results = api.spawn(exercise, hosts=spec, display="none", timeout=_SELF_TEST_SECONDS)
-            _check_results(results)
-        except (SpawnError, UsageError):
-            print(f"  {name}: FAILED")
+            yield from map(json.loads, process.stdout)
+        except BaseException:
+            process.send_signal(signal.SIGINT)  # It ends its ranks, and removes its folder.
             raise
-        run = api.last_run()
-        took = phrases.duration(time.monotonic() - began)
-        ranks = f"{phrases.count(len(results), 'rank')} on {run.hardware if run else ''}"
-        print(f"  {name}: passed in {took}. An all-reduce is right with {ranks}.")
+        if process.wait():
+            said.seek(0)
+            last_lines = said.read().decode(errors="replace").splitlines()[-5:]
+            yield "the rest", "FAILED", "\n".join(["the checks' process died", *last_lines])
+    if _WIDGETS in checks and _has_widgets():
+        yield _WIDGETS, "look", f"please say whether “{_WIDGET_TEXT}” is shown below, in bold"
+    elif _WIDGETS in checks:
+        yield _WIDGETS, "skipped", "it needs a notebook with ipywidgets"
 
 
-def _check_results(results: Sequence[object]) -> None:
-    size = len(results)
-    total = size * (size + 1) / 2
-    wrong = [rank for rank, values in enumerate(results) if values != (rank, size, total, 8)]
-    if wrong:
-        raise SpawnError(
-            f"{phrases.ranks(wrong)} computed wrong values. As (rank, world size, all-reduce, "
-            f"matmul), the first has {results[wrong[0]]}.",
-            wrong[0],
-        )
+def _has_widgets() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel") and bool(importlib.util.find_spec("ipywidgets"))
+
+
+def _show_widget() -> None:
+    """Only the user can tell whether a front end draws widgets."""
+    if _has_widgets():
+        widget = importlib.import_module("ipywidgets").HTML(f"<b>{_WIDGET_TEXT}</b>")
+        importlib.import_module("IPython.display").display(widget)
 
 
 def _describe(facts: HostFacts) -> Iterator[str]:

@@ -150,13 +150,14 @@ class XlaMagics(Magics):
     def xla_doctor(self, line: str) -> None:
         """Report the hardware, the versions and who holds the chips, with a fix for each problem.
 
-        Usage: %xla_doctor [--check] [--hosts WHICH]. --check also starts every rank, twice, and
-        tests a collective. The output holds no secrets, and is meant for bug reports.
+        Usage: %xla_doctor [--check [a,b]] [--hosts WHICH]. --check also tries the hardware, with
+        all checks or those named, which takes a few minutes. Its report is meant for bug reports:
+        it holds no secrets, and hides the names of hosts and users.
         """
         names, given = self._read(line, "%xla_doctor")
-        if names or given.get("check"):
-            raise UsageError("%xla_doctor takes only --check and --hosts WHICH.")
-        doctor.examine(given.get("hosts", "auto"), with_self_test="check" in given)
+        if names:
+            raise UsageError("%xla_doctor takes only --check [a,b] and --hosts WHICH.")
+        doctor.examine(given.get("hosts", "auto"), given.get("check"))
 
     @line_magic
     def xla_sh(self, line: str) -> None:

@@ -8,6 +8,9 @@ import time
 
 from pod import ADDRESSES
 
+if "--help" in sys.argv:
+    print("gcloud compute tpus tpu-vm ssh [USER@]TPU [--internal-ip] [--worker=WORKER]")
+    sys.exit()
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("words", nargs=5)
 for flag in ("--zone", "--project", "--worker", "--command", "--format"):

@@ -159,9 +159,11 @@ def test_keeping_failures_hangs_interrupts_and_the_doctor_work_across_hosts(kern
     assert kernel.finish(cell).error_name == "KeyboardInterrupt"
     kernel.run("%%xla_spawn --keep --gather total\ntotal = xm.mesh_reduce('x', x, sum)")
     assert kernel.value("total") == [3, 3]
-    report = kernel.run(f"%xla_doctor {kernel.hosts} --check").printed
-    assert kernel.second in report
-    assert "launch again: passed" in report
+    assert kernel.second in kernel.run(f"%xla_doctor {kernel.hosts}").printed
+    if "gcloud" in kernel.hosts:
+        report = kernel.run(f"%xla_doctor {kernel.hosts} --check launch,gcloud").printed
+        assert "2 passed, 0 FAILED" in report and "2 hosts" in report
+        assert "host-1" in report and "my-pod" not in report
 
 
 def test_items_side_by_side_use_every_host(kernel, pod):
