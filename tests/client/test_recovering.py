@@ -31,7 +31,7 @@ def test_a_newer_value_moves_aside_once(notebook, later, capsys):
     notebook.run("%%xla_spawn\npass")
     recover(notebook)
     recover(notebook)
-    assert capsys.readouterr().err.count("That value is now in `model_replaced_`") == 1
+    assert capsys.readouterr().err.count("that it had is now in `model_replaced_`") == 1
     assert notebook.value("model, model_replaced_") == ({"weight": 1}, {"weight": 2})
     assert notebook.value("model_replaced, 'model_replaced__' in globals()") == ("mine", False)
 
@@ -48,6 +48,25 @@ def test_recovering_twice_keeps_each_item_in_its_place(notebook):
     recover(notebook)
     recover(notebook)
     assert notebook.value("y") == [2, None, 1]
+
+
+def test_a_bare_recover_never_goes_back_past_a_failure_with_nothing(notebook, capsys):
+    notebook.run("%%xla_spawn --each k=[1] --out y --name high\ny = 5")
+    fail(notebook, "%%xla_spawn --each k=[0] --out y --name low\ny = 1 / k")
+    notebook.run("y = 'newer'")
+    with pytest.raises(UsageError, match=r"'low', which failed.*'high' has results") as caught:
+        recover(notebook)
+    assert notebook.value("y") == "newer"
+    recover(notebook, str(caught.value).split()[-1])
+    assert notebook.value("y") == [5]
+    assert "another kernel" not in f"{caught.value}{capsys.readouterr().out}"
+
+
+def test_the_items_that_are_brought_are_counted(notebook, folder, capsys):
+    fail(notebook, "%%xla_spawn --each k=[1, 0, 2, 0, 4] --keep-going --out y\ny = 4 // k")
+    for kernel in (notebook, Notebook(folder)):
+        recover(kernel)
+        assert "with 3 of 5 items" in capsys.readouterr().out
 
 
 def test_a_short_run_keeps_its_promise_after_a_restart(notebook, folder):

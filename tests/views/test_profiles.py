@@ -90,3 +90,15 @@ def test_a_steps_time_includes_what_recurs(monkeypatch, pattern, expected):
         clock.now += waited + other
         times.end_step(compilations=2)
     assert times.seconds() == pytest.approx(expected)
+
+
+def test_a_line_is_listed_once_and_the_shares_say_what_they_are_of(tmp_path):
+    costs = [Cost("line 2", "f()", "compile", 30), Cost("line 2", "f()", "device", 10, 5)]
+    run = run_of(tmp_path, [(events.Pulse(), Profiled(40, 5, costs))])
+    run.apply(98, None, events.RunEnded(events.RunState.STOPPED))
+    assert [line.strip() for line in text_of(run).splitlines()[1:5]] == [
+        "The shares are of the 40.0 s that the ranks spent in the cell.",
+        "40.0 s (100%)  line 2: f()",
+        "30.0 s (75%) compiling, once",
+        "10.0 s (25%) waiting for the device",
+    ]

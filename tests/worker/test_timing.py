@@ -66,7 +66,7 @@ def test_a_short_last_batch_and_a_read_in_an_earlier_cell_are_told_apart(kernel)
     kernel.run("%%xla_spawn -n 1\npass")
     text = kernel.run("%xla_profile -2").text
     assert "input 'x' was [10, 1, 16] and is now [4, 1, 16]" in text and "drop_last=True" in text
-    assert "return bool(loss < 1)" in text and "cuts the step's graph, 1 times a step" in text
+    assert "return bool(loss < 1)" in text and "cuts the step's graph, once a step" in text
 
 
 def test_a_slow_run_says_so_once_while_it_is_going(kernel):

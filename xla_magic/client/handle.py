@@ -237,7 +237,8 @@ class Handle(abc.ABC):
                 while spare in loader.namespace:
                     spare += "_"
                 loader.namespace[spare] = value
-                text = f"was not what run {self.run.id} began with. That value is now in `{spare}`"
+                text = f"had changed since run {self.run.id} began, and gets that run's result. "
+                text += f"The value that it had is now in `{spare}`"
             print(f"Warning: `{name}` {text}.", file=sys.stderr)
         self.has_withheld = bool(withheld)
         return withheld

@@ -121,6 +121,7 @@ class KnownRuns:
         self.deliveries: Deliveries = {}
         self._mirror_of = mirror_of
         self._handles: list[Handle] = []
+        self._launched: set[Path] = set()
         self._recoverable = collections.deque[Handle](maxlen=_MOST_RECOVERABLE)
         """The latest runs that did not succeed, since their results may be in memory only."""
         self._lock = threading.Lock()
@@ -130,6 +131,7 @@ class KnownRuns:
         with self._lock:
             if handle not in self._handles:
                 self._handles.append(handle)
+            self._launched.add(handle.run.directory)
             self.last = handle
 
     @property
@@ -190,6 +192,7 @@ class KnownRuns:
             return None
         handle = StoredRun(reader, mirror)
         handle.deliveries = self.deliveries
+        handle.is_launched_here = directory in self._launched
         if handle.may_join:
             with self._lock:
                 self._handles.append(handle)

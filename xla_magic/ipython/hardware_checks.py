@@ -101,7 +101,7 @@ def _after_signal(number: signal.Signals, machine: Machine) -> str:
 
 def _subset(count: int, machine: Machine) -> str:
     if count not in machine.rank_counts()[:-1]:
-        raise Skipped(f"{count} devices are not a part into which this host can be split")
+        raise Skipped(f"this host cannot be split into parts of {count} devices")
     return _launch(machine, nprocs=count, hosts=machine.one_host())
 
 

@@ -9,7 +9,7 @@ from xla_magic.client import description, known_runs, session
 from xla_magic.client.handle import Handle
 from xla_magic.errors import SpawnError, UsageError
 from xla_magic.options.value_types import parse_ranks
-from xla_magic.protocol.events import Cause
+from xla_magic.protocol.events import Cause, RunState
 from xla_magic.store.run import Run
 from xla_magic.views import dashboard, profiles, rich, run_lists, viewers
 from xla_magic.views.logs import stored_text
@@ -75,11 +75,7 @@ def stop(name: str) -> None:
 
 
 def recover(name: str, namespace: dict[str, Any]) -> None:
-    newest = session.current().runs.newest_first()
-    with_results = (run for run in newest if known_runs.handle_of(run).has_results)
-    run = _find(name) if name else next(with_results, None)
-    if run is None:
-        raise UsageError("No run in this directory has results to recover. %xla_runs lists them.")
+    run = _required(name) if name else _latest_to_recover()
     if run.ended is None:
         raise UsageError(_what_to_do_with(run))
     handle = known_runs.handle_of(run)
@@ -93,7 +89,30 @@ def recover(name: str, namespace: dict[str, Any]) -> None:
     state = run.state
     if run.items:
         state += f", with {len(run.finished_items)} of {phrases.count(len(run.items), 'item')}"
-    print(f"From {session.current().describe(handle)} ({state}): {what}.")
+    print(f"From {_called(run)} ({state}): {what}.")
+
+
+def _latest_to_recover() -> Run:
+    """Never go back past a run that failed with no results, since the user means that one."""
+    failed = None
+    for run in session.current().runs.newest_first():
+        has_results = known_runs.handle_of(run).has_results
+        if has_results and failed:
+            raise UsageError(
+                f"There is nothing to recover from {_called(failed)}, which {failed.state} before "
+                f"it had a result. The earlier {_called(run)} has results. To bring those, use "
+                f"%xla_recover {run.id}"
+            )
+        if has_results:
+            return run
+        if run.state in (RunState.FAILED, RunState.STOPPED):
+            failed = failed or run
+    raise UsageError("No run in this directory has results to recover. %xla_runs lists them.")
+
+
+def _called(run: Run) -> str:
+    text = session.current().describe(known_runs.handle_of(run))
+    return f"{text} named {run.name!r}" if run.name else text
 
 
 def runs() -> None:

@@ -47,7 +47,8 @@ FIXES: dict[str, str] = {
     Kind.NUMBER: "Give the number as a tensor on the device, or slice before .to(device).",
     Kind.PATH: "Do the same operations in every step, choose by torch.where, and sync each step.",
     Kind.GENERATE: "Generate on the CPU, or in a loop of your own on a fixed, padded length.",
-    Kind.READ: "Use xla_magic.log(loss=loss) and torch.where, or read it after torch_xla.sync().",
+    Kind.READ: "To see the value, use xla_magic.log(loss=loss). To decide by it, use torch.where "
+    "in place of `if`. Or read it after torch_xla.sync().",
     Kind.INPUT: "Give the DataLoader more num_workers, or prepare the samples once, beforehand.",
     Kind.SLOW_RANK: "Share this work evenly among the ranks, or move it out of the loop.",
     Kind.FALLBACK: "Use operations of fixed shape, like torch.where, or do it before .to(device).",

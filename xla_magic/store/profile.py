@@ -175,11 +175,14 @@ def _finding(cost: Cost, share: float, steps: int) -> Finding:
 
 
 def _cause(cost: Cost, steps: int) -> str:
-    times = phrases.count(cost.count, "time")
+    # A compilation is counted when it ends, so one that was cut short has no count.
+    times = "once" if cost.count <= 1 else f"{cost.count:,} times"
     if cost.kind in _RECOMPILES:
         return phrases.joined(": ", f"compiling again, {times}", cost.detail)
     if cost.kind == Kind.READ and steps:
-        return f"reading a value cuts the step's graph, {cost.count / steps:.2g} times a step"
+        rate = f"{cost.count / steps:.2g}"
+        often = "once" if rate == "1" else f"{rate} times"
+        return f"reading a value cuts the step's graph, {often} a step"
     causes: dict[str, str] = {
         Kind.COMPILE: f"compiling, {times}",
         Kind.READ: f"computing a value that is read, {times}",

@@ -39,20 +39,42 @@ def bundle(run: Run) -> dict[str, str]:
             parts.append(div("part", span("faint", escape(scope))))
     costly = [finding for finding in findings[:_MOST_LINES] if finding.share >= _LEAST_SHARE]
     shown = [finding for finding in findings if finding.fix or finding in costly]
+    by_line: dict[str, list[profile.Finding]] = {}
     for finding in shown:
-        cost = f"{phrases.short_duration(finding.seconds)} ({finding.share:.0%})"
-        lines.append(f"{cost:>14}  {finding.where}: {finding.code}".rstrip(": "))
-        lines.append(f"{'':16}{finding.cause}")
-        html = f"<b>{cost}</b> {escape(finding.where)} {tag('code', 'code', escape(finding.code))}"
-        html += div("", span("faint", escape(finding.cause)))
-        if finding.fix:
-            lines.append(f"{'':16}Fix: {finding.fix}")
-            html += div("", f"<b>Fix:</b> {escape(finding.fix)}")
-        parts.append(div("part warning" if finding.fix else "part", html))
+        by_line.setdefault(finding.where, []).append(finding)
+    for causes in sorted(by_line.values(), key=lambda causes: -_share(causes)):
+        text, html = _line(causes)
+        lines.append(text)
+        parts.append(html)
     if verdict := _verdict(shown):
         lines.append(verdict)
         parts.append(div("part", escape(verdict)))
     return {"text/html": markup.card(*parts), "text/plain": phrases.joined("\n", *lines)}
+
+
+def _line(causes: Sequence[profile.Finding]) -> tuple[str, str]:
+    """Show one of the user's lines with all its causes, as text and as HTML."""
+    first = causes[0]
+    lines = [f"{_cost(causes):>14}  {first.where}: {first.code}".rstrip(": ")]
+    html = f"<b>{_cost(causes)}</b> {escape(first.where)} {tag('code', 'code', escape(first.code))}"
+    for finding in causes:
+        cause = f"{_cost([finding])} {finding.cause}" if len(causes) > 1 else finding.cause
+        lines.append(f"{'':16}{cause}")
+        html += div("", span("faint", escape(cause)))
+        if finding.fix:
+            lines.append(f"{'':16}Fix: {finding.fix}")
+            html += div("", f"<b>Fix:</b> {escape(finding.fix)}")
+    has_fix = any(finding.fix for finding in causes)
+    return "\n".join(lines), div("part warning" if has_fix else "part", html)
+
+
+def _cost(findings: Sequence[profile.Finding]) -> str:
+    seconds = sum(finding.seconds for finding in findings)
+    return f"{phrases.short_duration(seconds)} ({_share(findings):.0%})"
+
+
+def _share(findings: Sequence[profile.Finding]) -> float:
+    return sum(finding.share for finding in findings)
 
 
 def _scope(run: Run) -> str:
@@ -65,6 +87,11 @@ def _scope(run: Run) -> str:
         sentences.append(f"The seconds are added up over {phrases.count(len(timed), noun)}.")
         if "parallel" in run.flags:
             sentences.append("These ran side by side, so the sum can pass the run's own time.")
+    elif timed and (findings := run.profile) and findings[0].share:
+        whole = findings[0].seconds / findings[0].share
+        if run.elapsed - whole > max(1, run.elapsed / 10):
+            in_cell = phrases.short_duration(whole)
+            sentences.append(f"The shares are of the {in_cell} that the ranks spent in the cell.")
     if any(report.prompt_seconds for attempt in timed for report in attempt.reports.values()):
         sentences.append("Time at a prompt is left out.")
     return " ".join(sentences)
@@ -72,11 +99,10 @@ def _scope(run: Run) -> str:
 
 def _verdict(shown: Sequence[profile.Finding]) -> str:
     if lines := profile.main_python(shown):
-        share = sum(finding.share for finding in lines)
         places = phrases.listed(finding.where for finding in lines)
         return (
-            f"{share:.0%} of the time is Python, at {places}. If that loads or prepares data, do "
-            "it once in an ordinary cell, or in a DataLoader with num_workers."
+            f"{_share(lines):.0%} of the time is Python, at {places}. If that loads or prepares "
+            "data, do it once in an ordinary cell, or in a DataLoader with num_workers."
         )
     if any(finding.fix for finding in shown):
         return ""
