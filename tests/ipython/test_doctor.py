@@ -74,7 +74,7 @@ def test_ranks_that_hold_the_tpu_are_left_alone(kaggle):
     kaggle.run("%%xla_spawn --keep\nassert kept")
 
 
-def test_a_failed_check_ends_no_other(monkeypatch):
+def test_a_checks_error_is_caught_and_becomes_its_row(monkeypatch):
     def spawn(function, args, **options):
         raise SpawnError("rank 0 raised OSError\nLogs: %xla_logs 1")
 

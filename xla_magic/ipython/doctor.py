@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Container, Generator, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import xla_magic
@@ -61,8 +62,8 @@ def examine(spec: str, check: str | None = None) -> None:
         if host.facts:
             by_description.setdefault(tuple(_describe(host.facts)), []).append(host.transport.name)
             problems += _problems(host, host.facts, kept_pids)
-    for description, names in by_description.items():
-        lines += ["", f"Host {', '.join(names)}", *description]
+    for description, alike in by_description.items():
+        lines += ["", f"Host {', '.join(alike)}", *description]
     if check is None:
         lines += ["", "Patches, by the versions that they are known to fit."]
         lines += ["* marks a required one, and - one that --no-monitor leaves out.", *_patches()]
@@ -70,37 +71,39 @@ def examine(spec: str, check: str | None = None) -> None:
         lines.append(f"  {'Untested' if failure.is_untested else 'Failed'}: {failure.text}")
     if kernel.kept:
         lines += ["", f"{kernel.kept.describe()}. {kernel.kept.stop_command} frees them."]
+    names = {} if check is None else redaction.aliases(spec, hosts)
     verdict = "No problems found."
     if problems:
+        problems = [replace(row, host=names.get(row.host, row.host)) for row in problems]
         verdict = f"{phrases.count(len(problems), 'problem')}:\n{preflight.table(problems)}"
     report = "\n".join([*lines, "", verdict])
     if check is None:
         print(redaction.without_secrets(report))
         return
-    print(redaction.anonymous(report, redaction.aliases(spec, hosts)))
+    print(redaction.anonymous(report, names))
     if problems:
         print("Names and addresses are hidden here. %xla_doctor without --check shows them.")
-    _self_test(spec, hosts, checks)
+    _self_test(_machine(spec, hosts), checks, names)
 
 
 def _machine(spec: str, hosts: Sequence[Host]) -> hardware_checks.Machine:
     known = [host.facts for host in hosts if host.facts]
     backend = registry.choose(DeviceRequest(), known[0])[0] if known else registry.BACKENDS[0]
     tpu = known[0].tpu if known else None
-    runs = session.current().runs.joinable()
+    running = [handle for handle in session.current().runs.joinable() if handle.is_running]
     obstacle = ""
     if len(known) < len(hosts):
         obstacle = "not every host can be reached"
-    elif any(facts.holders for facts in known) or any(h.is_running and h.uses_tpu for h in runs):
+    elif any(facts.holders for facts in known) or any(run.uses_tpu for run in running):
         obstacle = "the TPU is in use. If that is by this notebook, %xla_stop frees it"
     programs = ["" if host.transport.is_local else host.transport.command[0] for host in hosts]
     return hardware_checks.Machine(spec, programs, backend, tpu, obstacle, dict(os.environ))
 
 
-def _self_test(spec: str, hosts: Sequence[Host], checks: Sequence[str]) -> None:
+def _self_test(
+    machine: hardware_checks.Machine, checks: Sequence[str], names: dict[str, str]
+) -> None:
     print("\nChecks. They leave no file, and change nothing in the notebook.")
-    machine = _machine(spec, hosts)
-    names = redaction.aliases(spec, hosts)
     results: collections.Counter[str] = collections.Counter()
     seen: dict[str, str] = {}
     with contextlib.closing(_rows(machine, checks)) as rows:
