@@ -9,7 +9,8 @@ from pathlib import Path
 from benchmarks.measuring import Figures
 from xla_magic.protocol import events
 from xla_magic.store.run import Run
-from xla_magic.views import dashboard, logs
+from xla_magic.views import dashboard
+from xla_magic.views.log_tabs import LogTabs
 
 
 def million_points() -> Figures:
@@ -25,7 +26,10 @@ def million_points() -> Figures:
             for line in range(100):
                 run.apply(line, rank, events.Output(b"step %d of rank %d\n" % (line, rank)))
         times = timeit.repeat(
-            lambda run=run: (dashboard.overview(run), logs.panes(run, "key", {})),
+            lambda run=run: (
+                dashboard.overview(run),
+                LogTabs(run, "key", is_live=True).live_logs({}),
+            ),
             number=1,
             repeat=9,
         )

@@ -21,6 +21,9 @@ class Lab:
     def __init__(self, browser, url, token, folder):
         self._browser, self._url, self._token, self.folder = browser, url, token, folder
 
+    def blank_page(self):
+        return self._browser.new_page(viewport={"width": 1100, "height": 900})
+
     @contextlib.contextmanager
     def open(self, name, cells, front_end="lab", width=1280, height=1100, scale=1):
         """A page on a new notebook with these cells, ready to run them."""
@@ -48,6 +51,23 @@ def command(page, name, **arguments):
     page.evaluate(
         "([name, arguments]) => { jupyterapp.commands.execute(name, arguments) }", [name, arguments]
     )
+
+
+def run_cell(page, number):
+    page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {number}")
+    command(page, "notebook:run-cell")
+
+
+def wait_for_cell(page, number):
+    cell = f"jupyterapp.shell.currentWidget.content.model.cells.get({number})"
+    page.wait_for_function(f"{cell}.executionCount !== null && {cell}.executionState == 'idle'")
+
+
+def set_theme(page, theme):
+    if page.get_attribute("body", "data-jp-theme-name") != f"JupyterLab {theme}":
+        command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
+        page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {theme}"]', state="attached")
+        page.locator("#jupyterlab-splash").wait_for(state="detached")
 
 
 @contextlib.contextmanager

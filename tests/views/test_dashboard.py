@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from xla_magic.protocol.events import (
     AttemptBegan,
+    AttemptEnded,
     Bar,
     Health,
     Logged,
@@ -51,6 +52,25 @@ def test_a_row_has_its_state_in_words_its_rate_and_its_time_left():
     assert html.lower().count("</span> running") == 3
     assert "1.0 GiB" in html
     assert "own 1" in html
+
+
+def test_a_saved_card_of_a_running_run_gives_the_time_of_its_end_and_not_the_time_left():
+    html = dashboard.saved(running(2))["text/html"]
+    assert len(re.findall(r"50/100 · 5.0 it/s · due \w+ \d\d:\d\d", html)) == 2
+    assert "Was running" in html and "Running" not in html and " s left" not in html
+
+
+def test_each_item_that_runs_has_its_bars_and_a_failure_is_given_whole():
+    run = Run(Path("run"))
+    run.apply(0, None, RunBegan(1, "CPU", 1, ["fold=0", "fold=1", "fold=2"]))
+    for item in range(3):
+        run.apply(0, None, AttemptBegan(item, 1, "", [0]))
+        run.apply(0, 0, Pulse([Bar("epoch", item, 9, None), Bar("batch", 7, 20 + item, None)]))
+    error = "line 15: RuntimeError: " + "the shapes differ, " * 9
+    run.apply(0, 0, RankChanged(RankState.FAILED, error=error), attempt=1)
+    text = re.sub("<.*?>", "", dashboard.overview(run))
+    assert all(f"epoch {item}/9 &rsaquo; batch 7/{20 + item}" in text for item in range(3))
+    assert f"fold=1 failed on rank 0 {error}" in text
 
 
 def test_stragglers_are_those_behind_or_waited_for():
@@ -111,7 +131,7 @@ def test_a_validation_curve_is_drawn_on_the_training_chart_too():
     log(run, 0, loss=[1.0] * 100)
     log(run, 0, 100, epoch=[0], val_loss=[0.5])
     assert "val_loss: </span>" in dashboard.overview(run)
-    assert "min 0.5 at step 100" in dashboard.overview(run)
+    assert "0.5 at step 100" in dashboard.overview(run)
 
 
 @pytest.mark.parametrize("count", [300, 100_000])
@@ -173,6 +193,7 @@ def test_items_show_their_numbers_and_those_that_will_not_run():
         run.apply(0, None, AttemptBegan(item, 1, "", [0]))
         log(run, 0, loss=[2, score])
         run.apply(0, None, Returned(item, {"score": score}))
+        run.apply(0, None, AttemptEnded(RunState.SUCCEEDED))
     assert "queued" in dashboard.overview(run)
     run.apply(0, None, StopBegan())
     assert "Stopping" in dashboard.overview(run)

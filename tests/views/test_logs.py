@@ -5,7 +5,7 @@ import pytest
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import AttemptBegan, AttemptEnded, Output, RunBegan, RunState
 from xla_magic.store.run import Run
-from xla_magic.views import logs
+from xla_magic.views import dashboard, logs
 
 
 def folds():
@@ -33,3 +33,12 @@ def test_an_item_is_picked_by_its_position_or_its_label(item):
 def test_an_item_that_has_no_log_is_refused(item, problem):
     with pytest.raises(UsageError, match=problem):
         logs.stored_text(folds(), None, item)
+
+
+def test_a_sweeps_text_counts_its_items_and_singles_none_out():
+    title, *lines = dashboard.text(folds()).splitlines()
+    assert title.startswith("3 items of 2 ranks on CPU: ")
+    assert [line for line in lines if "fold=" in line] == [
+        "  fold=1: succeeded",
+        "  fold=2: succeeded",
+    ]

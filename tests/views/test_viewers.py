@@ -1,10 +1,15 @@
 import json
+import queue
+import types
 
 import pytest
+from IPython.core.events import EventManager, available_events
 
 from tests.cells import RANKS
 from tests.kernel import WIDGET
 from tests.store.test_folder import record
+from tests.views.test_dashboard import running
+from xla_magic.protocol.events import RankChanged, RankState
 from xla_magic.views import live
 
 MODES = ["widget", "html", "text", "none"]
@@ -80,12 +85,15 @@ def test_status_shows_any_earlier_run(kernel):
         assert "<svg" in html
 
 
-def test_a_dashboard_that_was_interrupted_as_it_opened_still_closes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("interrupted", [1, 2, 3])
+def test_a_dashboard_that_was_interrupted_as_it_opened_still_closes(
+    tmp_path, monkeypatch, interrupted
+):
     shown = []
 
     def display(bundle, key, *, update=False):
         shown.append(bundle)
-        if len(shown) == 2:
+        if len(shown) == interrupted:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(live, "_display", display)
@@ -93,4 +101,45 @@ def test_a_dashboard_that_was_interrupted_as_it_opened_still_closes(tmp_path, mo
     with pytest.raises(KeyboardInterrupt):
         viewer.refresh()
     viewer.close()
-    assert "xm-card" in shown[2]["text/html"]
+    assert any("xm-foot" in bundle.get("text/html", "") for bundle in shown[interrupted:])
+
+
+def test_a_card_is_redrawn_while_a_prompt_blocks_the_cell(monkeypatch):
+    shown = queue.Queue()
+    monkeypatch.setattr(live, "_display", lambda bundle, key, update=False: shown.put(bundle))
+    run = running(2)
+    viewer = live.LiveViewer(run)
+    viewer.refresh(at_once=True)
+    run.apply(0, 1, RankChanged(RankState.PAUSED))
+    while "Paused" not in shown.get(timeout=60).get("text/html", ""):
+        pass
+    viewer.close()
+    assert shown.queue[-1]["text/html"] == ""
+
+
+def test_the_stop_button_is_on_only_between_cells_and_asks_once(monkeypatch):
+    events = EventManager(None, available_events)
+    monkeypatch.setattr(live, "_shell", lambda: types.SimpleNamespace(events=events))
+    requests = []
+    button = live.StopButton(lambda: requests.append("stop"))
+    states = [button.widget.disabled]
+    for event in ("post_run_cell", "pre_run_cell", "post_run_cell"):
+        events.trigger(event, None)
+        states.append(button.widget.disabled)
+    assert states == [True, False, True, False]
+    for _ in range(2):
+        button.widget.click()
+        events.trigger("post_run_cell", None)
+    assert (requests, button.widget.description) == (["stop"], "Stopping")
+    button.close()
+    assert not any(events.callbacks.values())
+
+
+def test_under_debug_the_failed_rank_is_paused_and_the_others_are_stopped(kernel):
+    code = "%%xla_spawn -n 2 --debug --display html\nimport time\n1 / rank\ntime.sleep(60)"
+    cell = kernel.fail(code, answers=["q"])
+    frames = [message["content"].get("data", {}).get("text/html", "") for message in cell.messages]
+    paused = [frame for frame in frames if "</span> Paused" in frame]
+    assert paused and all("</span> stopped" in frame for frame in paused)
+    assert not any("</span> running" in frame for frame in paused)
+    assert "</span> failed" in cell.html and "%xla_runs" in cell.html

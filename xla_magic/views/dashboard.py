@@ -1,38 +1,43 @@
 """A run's card, as HTML and as plain text, for live views and saved notebooks alike."""
 
+import itertools
+import os
 import re
 import time
 
 from xla_magic import phrases
+from xla_magic.protocol.events import RunState
 from xla_magic.store.run import Attempt, Run
-from xla_magic.views import charts, logs, markup, profiles, readings, tables
+from xla_magic.views import charts, logs, markup, profiles, readings, scores, tables
+from xla_magic.views.log_tabs import LogTabs
 from xla_magic.views.markup import div, escape, span, tag
 
+_MOST_FAILURES = 3
+_MOST_SCORES = 6
 
-def overview(run: Run, after: str = "", *, is_live: bool = True, key: str = "") -> str:
-    """Write the card, with `after` before its foot. keeper.js finds its parts by `key`."""
-    foot = _about(run)
-    if run.ended is None or not is_live:
-        foot += f". %xla_logs {run.id} prints the logs"
-    return markup.card(
-        _header(run),
-        _notices(run),
-        tables.items(run, key) if run.items else "",
-        tables.ranks(run, key),
-        profiles.time_bar(readings.active_ranks(run)),
-        charts.section(readings.charted(run), is_live=is_live),
-        after,
-        div("foot", escape(foot)),
-        kinds="live" if is_live and run.ended is None else "",
-    )
+
+def new_key() -> str:
+    """Make the name by which a card's scripts find its parts."""
+    return f"xm{os.urandom(6).hex()}"
+
+
+def overview(run: Run, *, key: str = "") -> str:
+    """Write one frame of the live card. Its logs are shown apart from it, below their tabs."""
+    tabs = LogTabs(run, key, is_live=True)
+    return markup.card(*_body(run, key, is_live=True), tabs.strip())
 
 
 def saved(run: Run, *, with_report: bool = False, key: str = "") -> dict[str, str]:
     """Give the card as a MIME bundle that needs no kernel. A failing cell shows its own report."""
+    key = key or new_key()
     with run.lock:
         report = run.report if with_report else ""
-        box = div("is-failed", tag("pre", "log", escape(report))) if report else ""
-        html = overview(run, box + logs.saved(run, key), is_live=False, key=key)
+        html = markup.card(
+            *_body(run, key, is_live=False),
+            div("is-failed", tag("pre", "log", escape(report))) if report else "",
+            LogTabs(run, key, is_live=False).saved(),
+            _foot(run),
+        )
         return {"text/html": html, "text/plain": phrases.joined("\n", text(run), report)}
 
 
@@ -40,12 +45,13 @@ def text(run: Run) -> str:
     ranks = readings.active_ranks(run)
     lines = [f"{readings.title(run)}: {readings.state(run)}, {phrases.duration(run.elapsed)}"]
     lines += [f"{notice.level.capitalize()}: {notice.text}" for notice in run.notices]
-    if len(run.attempts) > 1:
+    if len(run.attempts) > 1 or run.items:
         lines += [_attempt_line(run, attempt) for attempt in run.attempts[-readings.MOST_ITEMS :]]
-    lines += [f"  {name}: mean {spread}" for name, spread in readings.spreads(run).items()]
+    lines += [f"  {line}" for line in score_lines(run)]
     rows: dict[str, list[int]] = {}
     for rank in ranks:
-        rows.setdefault(readings.row(rank), []).append(rank.number)
+        if not run.items or run.current.state != RunState.SUCCEEDED:  # Its item's line says that.
+            rows.setdefault(readings.row(rank), []).append(rank.number)
     if list(rows) != ["done"]:
         for row, numbers in list(rows.items())[:16]:
             who = phrases.joined(
@@ -56,6 +62,19 @@ def text(run: Run) -> str:
     if len(run.items) > 1:
         lines[-1] += f". %xla_logs {run.id} prints each item's log"
     return phrases.joined("\n", *lines).encode(errors="replace").decode()
+
+
+def score_lines(run: Run) -> list[str]:
+    mean = "mean " if run.items else ""
+    lines = [f"{name[:80]}: {mean}{score.text}" for name, score in _headline(run).items()]
+    return [*lines, scores.remark(run)] if scores.remark(run) else lines
+
+
+def _headline(run: Run) -> dict[str, scores.Score]:
+    """Give the first scores. A single run that has not succeeded has only its charts."""
+    if run.state != RunState.SUCCEEDED and not run.items:
+        return {}
+    return dict(itertools.islice(scores.of(run).items(), _MOST_SCORES))
 
 
 def _attempt_line(run: Run, attempt: Attempt) -> str:
@@ -69,31 +88,113 @@ def _attempt_line(run: Run, attempt: Attempt) -> str:
 def _about(run: Run) -> str:
     about = f"Run {run.id} ({run.name})" if run.name else f"Run {run.id}"
     if run.ended is None:
-        now = time.strftime("%Y-%m-%d %H:%M:%S %Z")
-        return f"{about}. Snapshot as of {now}. %xla_status {run.id} shows it now"
-    return f"{about}. Its ranks were kept for later --keep cells" if run.is_kept else about
+        return f"{about}. {_snapshot()}. %xla_status {run.id} shows it now"
+    if run.is_kept:
+        about += ". Its ranks were kept for later --keep cells"
+    return f"{about}. %xla_runs lists all runs"
 
 
-def _header(run: Run) -> str:
+def _snapshot() -> str:
+    return f"Snapshot as of {time.strftime('%Y-%m-%d %H:%M:%S %Z')}"
+
+
+def _body(run: Run, key: str, *, is_live: bool) -> list[str]:
+    return [
+        _header(run, is_live),
+        _snapshot_notice(run, is_live) if run.ended is None else "",
+        _failures(run),
+        _notices(run),
+        _scores(run),
+        tables.items(run, key, is_live=is_live) if run.items else "",
+        charts.section(readings.charted(run), is_live=is_live),
+        tables.ranks(run, key, is_live=is_live),
+        profiles.time_bar(*(attempt.active for attempt in run.attempts if not attempt.earlier_run)),
+    ]
+
+
+def _header(run: Run, is_live: bool) -> str:
     state = readings.state(run)
-    style = f"background-color:{markup.tone(state)}2e"
-    pill = span("pill state", tables.state(state, state.capitalize()), style)
-    at = f"at {time.strftime('%H:%M:%S')}" if run.ended is None else ""
+    pill = span("pill", tables.state(state, state.capitalize()), _wash(markup.tone(state)))
+    if run.ended is None:
+        was = span("pill", f"Was {state}", _wash(markup.GREY))
+        pill = markup.timely(pill if is_live else "", was)
     attempt = readings.attempt_name(run, run.current) if run.attempts and not run.items else ""
-    kept = "kept" if run.is_kept else ""
-    remarks = span("faint", escape(phrases.joined(" · ", at, attempt, kept, run.name)))
-    clock = span("right", phrases.duration(run.elapsed))
-    return div("head", f"{pill} <b>{escape(readings.title(run))}</b> {remarks} {clock}")
+    hardware = readings.title(run) if run.name else ""
+    remarks = phrases.joined(" · ", hardware, attempt, "ranks kept" if run.is_kept else "")
+    title = span("name", f"<b>{escape(run.name or readings.title(run))}</b>")
+    if remarks:
+        title += " " + span("faint", escape(remarks))
+    return div("head line", f"{pill} {title} {span('right', phrases.duration(run.elapsed))}")
+
+
+def _wash(colour: str) -> str:
+    return f"background-color:{colour}29"
+
+
+def _snapshot_notice(run: Run, is_live: bool) -> str:
+    """Say how to see the run as it is now. A magic would wait behind a cell that is running."""
+    advice = f"If no cell is running, `%xla_status {run.id}` shows the run as it is now."
+    if is_live:
+        advice += " If one is, use a terminal in the notebook's folder: "
+        advice += f"`python -m xla_magic status {run.id}`"
+    return _notice("note then", f"{_snapshot()}.", advice)
+
+
+def _failures(run: Run) -> str:
+    """Give each error in full, with the ranks that raised it. A retry takes its attempt's away."""
+    failed: dict[tuple[str, str], list[int]] = {}
+    for attempt in readings.latest_attempts(run).values():
+        for rank in attempt.ranks:
+            if rank.error:
+                item = readings.item_label(run, attempt)
+                failed.setdefault((item, rank.error), []).append(rank.number)
+    html = ""
+    for (item, error), numbers in list(failed.items())[:_MOST_FAILURES]:
+        who = phrases.ranks(numbers)
+        title = f"{item} failed on {who}" if item else f"{who.capitalize()} failed"
+        html += div("notice is-failed", f"<b>{escape(title)}</b> {_code(escape(error))}")
+    if len(failed) > _MOST_FAILURES:
+        more = phrases.count(len(failed) - _MOST_FAILURES, "more error")
+        html += div("notice is-failed", f"And {more}")
+    return html
 
 
 def _notices(run: Run) -> str:
     notices = [(notice.level.capitalize(), notice.text) for notice in run.notices]
     notices += [("Note", readings.fallbacks(readings.active_ranks(run))), ("Now", run.status)]
+    return "".join(
+        _notice("note" if word == "Note" else "warning", word, notice)
+        for word, notice in notices
+        if notice
+    )
+
+
+def _notice(kinds: str, title: str, notice: str) -> str:
+    return div(f"notice {kinds}", f"<b>{title}</b> {_with_code(notice)}")
+
+
+def _scores(run: Run) -> str:
     html = ""
-    for word, notice in notices:
-        if notice:
-            body = re.sub(r"`([^`\n]+)`", tag("code", "code", r"\1"), escape(notice))
-            html += div(
-                "notice note" if word == "Note" else "notice warning", f"<b>{word}</b> {body}"
-            )
-    return html
+    for name, score in _headline(run).items():
+        label = phrases.shortened(name, 60)
+        if not score.is_returned:
+            label = f"last {label}"
+        caption = div("small faint", escape(phrases.joined(" · ", label, score.counted)))
+        html += div("score", caption + div("big", score.figure))
+    if remark := scores.remark(run):
+        html += span("slow", remark)
+    return div("part line", html) if html else ""
+
+
+def _foot(run: Run) -> str:
+    commands = f"`%xla_logs {run.id}` prints the logs", "`%xla_runs` lists all runs"
+    return div("foot line", " ".join(span("", _with_code(command)) for command in commands))
+
+
+def _with_code(words: str) -> str:
+    """Escape a text, and set what it has between backticks as code."""
+    return re.sub(r"`([^`\n]+)`", lambda match: _code(match[1]), escape(words))
+
+
+def _code(html: str) -> str:
+    return tag("code", "code", html)

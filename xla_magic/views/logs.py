@@ -14,14 +14,11 @@ from pathlib import Path
 
 from xla_magic import phrases
 from xla_magic.errors import UsageError
-from xla_magic.protocol.events import RankState
 from xla_magic.store.run import Attempt, Rank, Run
 from xla_magic.store.screen import Line, plain_lines
 from xla_magic.views import markup, readings
-from xla_magic.views.markup import div, escape, span, tag
-from xla_magic.views.readings import MOST_ITEMS
+from xla_magic.views.markup import escape, span
 
-_LIVE_BYTES = 160_000
 _MERGED_BYTES = 50_000
 _MERGED_LINES = 600
 _BYTES_A_LINE = 32
@@ -64,14 +61,14 @@ def merge(logs: Iterable[tuple[int, Sequence[Line]]]) -> list[Merged]:
         end += len(unplaced) + 1
         for entry in placed:
             bisect.insort(by_text[entry.line.text], entry, key=_PLACE)
-    merged = sorted((entry for same in by_text.values() for entry in same), key=_PLACE)
+    entries = sorted((entry for same in by_text.values() for entry in same), key=_PLACE)
     # No line may count as earlier than one that came before it in a rank's log.
     latest: dict[int, float] = {}
     moments = {}
-    for entry in merged:
+    for entry in entries:
         moments[entry] = max(entry.line.time, *(latest.get(rank, 0) for rank in entry.ranks))
         latest.update(dict.fromkeys(entry.ranks, moments[entry]))
-    return sorted(merged, key=moments.__getitem__)
+    return sorted(entries, key=moments.__getitem__)
 
 
 def _twin(same: list[Merged], line: Line, reached: float) -> Merged | None:
@@ -89,90 +86,19 @@ def _spread(entries: list[Merged], after: float, before: float) -> list[Merged]:
     return entries
 
 
-def tabs(run: Run, key: str) -> str:
-    """Write the tabs, as radio buttons and CSS, so that they work while the kernel is busy."""
-    numbers = [rank.number for rank in readings.active_ranks(run)] or range(run.world_size)
-    labels = {str(number): str(number) for number in numbers}
-    heading = "Log"
-    if len(numbers) > 1:
-        labels["all"] = "Merged"
-        heading = "Log of rank"
-    labels |= {f"item{item}": label for item, label in enumerate(run.items[:MOST_ITEMS])}
-    buttons = ""
-    for name, label in labels.items():
-        checked = "" if buttons else " checked"
-        button = f'<input type="radio" name="{key}" value="{name}"{checked}>'
-        buttons += f"<label>{button}<span>{escape(label)}</span></label>"
-    rules = (f'body:has([name="{key}"][value="{name}"]:checked) .{key}-{name}' for name in labels)
-    return (
-        f"<style>{','.join(rules)}{{display:block!important}}</style>"
-        f'<div class="xm xm-tabs"><b>{heading}</b>{buttons}</div>'
-    )
-
-
-def panes(run: Run, key: str, finished: dict[Attempt, str]) -> str:
-    """Write the log of each tab. `finished` keeps those of ended attempts from call to call."""
-    ranks = readings.active_ranks(run)
-    shown = {}
-    for rank in ranks:
-        budget = _LIVE_BYTES * 3 // 4 // len(ranks)
-        if rank is ranks[0]:  # It usually does the talking.
-            budget += _LIVE_BYTES // 4
-        shown[str(rank.number)] = _single(rank, budget)
-    if len(ranks) > 1:
-        shown["all"] = _merged(ranks, _MERGED_BYTES)
-    latest = readings.latest_attempts(run)
-    items = range(min(len(run.items), MOST_ITEMS))
-    for item in items:
-        text = ""
-        if attempt := latest.get(item):
-            text = finished.get(attempt) or _merged(
-                attempt.active, _LIVE_BYTES // max(len(items), 4)
-            )
-            if attempt.ended:
-                finished[attempt] = text
-        shown[f"item{item}"] = text
-    return "".join(
-        f'<pre class="xm-log xm-pane {key}-{name}" data-keep="{key}-{name}" data-run="{key}">'
-        f"{text or '<i>No output yet.</i>'}</pre>"
-        for name, text in shown.items()
-    )
-
-
-def saved(run: Run, key: str) -> str:
-    """Write each attempt's merged log for the saved card. A rank that failed has its own first."""
-    sections = []
-    attempts = run.attempts[-MOST_ITEMS:]
-    for attempt in attempts:
-        budget = _MERGED_BYTES // len(attempts)
-        ranks = [rank for rank in attempt.active if rank.screen.size]
-        failed = [rank for rank in ranks if rank.state == RankState.FAILED]
-        if 0 < len(failed) < len(ranks) and attempt is attempts[-1]:
-            sections.append((f"Log of rank {failed[0].number}", _single(failed[0], budget // 3)))
-        if ranks:
-            title = phrases.joined(" of ", "Log", readings.attempt_name(run, attempt))
-            sections.append((title, _merged(ranks, budget)))
-    html = ""
-    for index, (title, text) in enumerate(sections):
-        keep = f"{key}-saved{index}" if key else ""
-        html += div("part small faint", escape(title), "padding:2px 14px")
-        html += div("scroll end", tag("pre", "log", text, data_keep=keep, data_final=key))
-    return html
-
-
 def as_text(ranks: Sequence[Rank]) -> list[str]:
     entries, is_whole = _merge_ends(ranks, _MERGED_BYTES)
     lines = [f"[{phrases.spans(entry.ranks)}] {entry.line.text}" for entry in entries]
     return lines if is_whole else [readings.left_out(ranks[0].log.parent), *lines]
 
 
-def _single(rank: Rank, budget: int) -> str:
+def single(rank: Rank, budget: int) -> str:
     lines, is_whole = _end(rank, budget, _MERGED_LINES)
     numbered = [(str(line.number), markup.line(line, rank.screen)) for line in lines]
     return _pane(numbered, is_whole, rank.log)
 
 
-def _merged(ranks: Sequence[Rank], budget: int) -> str:
+def merged(ranks: Sequence[Rank], budget: int) -> str:
     entries, is_whole = _merge_ends(ranks, budget)
     screens = {rank.number: rank.screen for rank in ranks}
     numbered = []
@@ -185,10 +111,11 @@ def _merged(ranks: Sequence[Rank], budget: int) -> str:
 
 
 def _pane(numbered: list[tuple[str, str]], is_whole: bool, path: Path) -> str:
-    lines = [] if is_whole else [span("faint", escape(readings.left_out(path)))]
-    return "\n".join(
-        lines + [f'<span data-l="{number}">{html}</span>' for number, html in numbered]
-    )
+    lines = [f'<span data-l="{number}">{html}</span>' for number, html in numbered]
+    if not is_whole:
+        name = f"before-{numbered[0][0] if numbered else ''}"
+        lines.insert(0, span("faint left-out", escape(readings.left_out(path)), data_l=name))
+    return "\n".join(lines)
 
 
 def _merge_ends(ranks: Sequence[Rank], budget: int) -> tuple[list[Merged], bool]:

@@ -22,42 +22,56 @@ _TONES = {"running": BLUE, "done": GREEN, "succeeded": GREEN, "failed": RED}
 _TONES |= dict.fromkeys(("waiting", "paused", "stopping"), AMBER)
 # Mid tones, so that each reads on a light and on a dark page. Black and white follow the page.
 _BASIC = ("", "#e5534b", "#2da44e", "#b88217", "#3f86f0", "#b267e6", "#1b9aaa", "")
-_LINE = "1px solid rgba(128,128,128,.24)"
-_WASH = "rgba(128,128,128,.07)"
-_MONO = "font-family:Menlo,Consolas,monospace;font-size:12px"
-_CELL = "padding:3px 4px 3px 14px;text-align:left;white-space:nowrap;border:0;max-width:none"
+_LINE = "1px solid rgba(128,128,128,.2)"
+_WASH = "rgba(128,128,128,.06)"
+_MONO = "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:12px"
+_CELL = "padding:3px 0 3px 16px;text-align:left;white-space:nowrap;border:0;max-width:none"
+_CUT = "max-width:0;overflow:hidden;text-overflow:ellipsis"
 _STYLES = {
-    "card": f"border:{_LINE};border-radius:8px;overflow:hidden;margin:2px 0;font-size:13px;"
+    "card": f"border:{_LINE};border-radius:10px;overflow:hidden;margin:4px 0;font-size:13px;"
     "line-height:19px;font-family:system-ui,sans-serif;width:100%;box-sizing:border-box",
-    "head": f"padding:9px 14px;background-color:{_WASH}",
-    "pill": "padding:2px 11px 2px 8px;margin-right:8px;border-radius:11px;font-weight:600",
-    "right": "float:right;opacity:.75",
+    "line": "display:flex;flex-wrap:wrap;align-items:baseline;column-gap:12px",
+    "head": "padding:11px 16px;row-gap:4px",
+    "pill": "display:inline-block;padding:1px 10px;border-radius:11px;font-size:12px;"
+    "font-weight:600;white-space:nowrap",
+    "name": "font-size:15px",
+    "right": "margin-left:auto;opacity:.75",
     "faint": "opacity:.66",
-    "part": f"padding:7px 14px;border-top:{_LINE}",
-    "foot": f"padding:5px 14px;border-top:{_LINE};font-size:11px;opacity:.7",
-    "notice": f"padding:7px 14px;border-top:{_LINE};white-space:pre-wrap",
+    "part": f"padding:10px 16px;border-top:{_LINE}",
+    "foot": f"padding:6px 16px;border-top:{_LINE};font-size:12px;opacity:.66;"
+    "justify-content:space-between",
+    "notice": f"padding:8px 16px;border-top:{_LINE};white-space:pre-wrap;overflow-wrap:anywhere",
     "note": "background-color:rgba(63,134,240,.09)",
     "warning": "background-color:rgba(196,138,18,.14)",
-    "code": f"{_MONO};background-color:transparent;padding:0",
-    "wide": f"overflow-x:auto;border-top:{_LINE};padding-bottom:5px",
+    "code": f"{_MONO};background-color:transparent;padding:0;color:inherit",
+    "score": "margin-right:28px;max-width:100%;overflow-wrap:anywhere",
+    "big": "font-size:22px;line-height:30px;font-weight:600",
+    "wide": f"overflow-x:auto;border-top:{_LINE};margin-top:-1px;padding:5px 0 6px",
     "table": "width:100%;margin:0;border:0;border-collapse:collapse;table-layout:auto;"
     "font-size:13px",
     "row": "background-color:transparent",
-    "is-failed": "background-color:rgba(229,83,75,.13)",
+    "is-failed": "background-color:rgba(229,83,75,.12)",
     "title": f"{_CELL};font-size:11px;opacity:.62",
     "cell": _CELL,
-    "last": f"width:100%;max-width:0;min-width:90px;overflow:hidden;text-overflow:ellipsis;{_MONO}",
+    "last": f"width:100%;min-width:120px;padding-right:16px;{_CUT};{_MONO}",
     "slow": "padding:0 6px;border-radius:8px;font-size:11px;background-color:rgba(196,138,18,.28)",
-    "track": "display:inline-block;width:90px;height:6px;margin:0 6px 1px 0;border-radius:3px;"
-    "overflow:hidden;background-color:rgba(128,128,128,.24)",
+    "track": "display:inline-block;width:84px;height:6px;margin:0 8px 1px 0;border-radius:3px;"
+    "overflow:hidden;background-color:rgba(128,128,128,.2)",
     "fill": "display:block;height:6px",
-    "tile": "display:inline-block;width:44px;margin:1px;font-size:11px",
-    "figure": "display:inline-block;vertical-align:top;width:330px;margin:2px 14px 6px 0",
+    "tile": "display:inline-block;width:44px;margin:1px;font-size:11px;border-radius:4px;"
+    "text-align:center",
+    "charts": "display:flex;flex-wrap:wrap;gap:12px 28px",
+    "figure": "flex:1 1 300px;min-width:0;max-width:560px",
+    "across": "width:100%",
     "small": "font-size:11px;line-height:16px",
     "plain": "display:none",
-    "scroll": f"max-height:209px;overflow-y:auto;border-top:{_LINE};background-color:{_WASH}",
+    "hidden": "display:none",
+    "now": "display:none",
+    "scroll": f"max-height:188px;overflow-y:auto;background-color:{_WASH}",
     "end": "display:flex;flex-direction:column-reverse",
-    "log": f"margin:0;padding:8px 14px;{_MONO};line-height:18px;white-space:pre-wrap;flex:none;"
+    "logs": "flex:none",
+    "heading": f"padding:6px 16px 0;border-top:{_LINE};font-size:12px;font-weight:600",
+    "log": f"margin:0;padding:8px 16px;{_MONO};line-height:18px;white-space:pre-wrap;"
     "overflow-wrap:anywhere;background-color:transparent",
 }
 
@@ -75,8 +89,8 @@ def tone(state: str) -> str:
 
 def tag(name: str, kinds: str, content: str = "", style: str = "", **attributes: str) -> str:
     """Write an element. `kinds` are keys of the styles, and become classes. `content` is HTML."""
-    classes = " ".join(f"xm-{kind}" for kind in kinds.split())
-    rules = phrases.joined(";", *(_STYLES.get(kind, "") for kind in kinds.split()), style)
+    classes, rules = _classes_and_rules(kinds)
+    rules = phrases.joined(";", rules, style)
     opening = name
     for key, value in {"class": classes, "style": rules, **attributes}.items():
         if value:
@@ -84,13 +98,31 @@ def tag(name: str, kinds: str, content: str = "", style: str = "", **attributes:
     return f"<{opening}>{content}</{name}>"
 
 
+@functools.lru_cache(maxsize=256)
+def _classes_and_rules(kinds: str) -> tuple[str, str]:
+    names = kinds.split()
+    rules = phrases.joined(";", *(_STYLES.get(name, "") for name in names))
+    return " ".join(f"xm-{name}" for name in names), rules
+
+
 div = functools.partial(tag, "div")
 span = functools.partial(tag, "span")
 
 
-def card(*parts: str, kinds: str = "") -> str:
-    inner = div(f"card {kinds}", "".join(parts))
-    return f'<div class="xm tex2jax_ignore mathjax_ignore">{inner}</div>'
+def root(html: str) -> str:
+    return f'<div class="xm tex2jax_ignore mathjax_ignore">{html}</div>'
+
+
+def card(*parts: str) -> str:
+    return root(div("card", "".join(parts)))
+
+
+def timely(now: str, then: str) -> str:
+    """Write what is true only at this moment, and what is true whenever the card is read.
+
+    The first is shown in place of the second while feed.js sees new frames arrive.
+    """
+    return span("then", then) + span("now", now) if now else then
 
 
 def table(columns: Columns, states: list[str], key: str = "") -> str:

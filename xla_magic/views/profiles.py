@@ -117,10 +117,10 @@ def time_bar(*attempts: Sequence[Rank]) -> str:
         colour = _COLOURS[part]
         # Widths that were rounded up could pass 100%, and the last piece would drop out of sight.
         width = int(share * 1000) / 10
-        pieces += span("", style=f"float:left;height:8px;width:{width}%;background-color:{colour}")
-        legend.append(f"{span('', '■', f'color:{colour}')} {PARTS[part]} {share:.0%}")
-    track = div("", pieces, "height:8px;margin:3px 0;border-radius:4px;overflow:hidden")
-    words = div("small", " &nbsp; ".join(legend) + " " + span("right", _step_text(attempts)))
+        pieces += span("", style=f"float:left;height:6px;width:{width}%;background-color:{colour}")
+        legend.append(span("", f"{span('', '●', f'color:{colour}')} {PARTS[part]} {share:.0%}"))
+    track = div("", pieces, "height:6px;margin:2px 0 6px;border-radius:3px;overflow:hidden")
+    words = div("line small", " ".join([*legend, span("right", _step_text(attempts))]))
     return div("part times", track + words) if pieces else ""
 
 

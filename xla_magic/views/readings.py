@@ -37,7 +37,10 @@ def title(run: Run) -> str:
     ranks = phrases.count(run.world_size, "rank")
     if 0 < len(active) < run.world_size:
         ranks = f"{phrases.ranks(rank.number for rank in active)} of {run.world_size}"
-    return f"{ranks} on {run.hardware}"
+    if "data parallel on" in run.hardware:
+        ranks = ""  # What counts is its devices, which `hardware` names.
+    items = phrases.count(len(run.items), "item") if run.items else ""
+    return phrases.joined(" on ", phrases.joined(" of ", items, ranks), run.hardware)
 
 
 def state(run: Run) -> str:
@@ -51,7 +54,9 @@ def state(run: Run) -> str:
 def row(rank: Rank) -> str:
     """Describe a rank in one line: its state, its progress, its metrics and its error."""
     bars = [f"{bar.label} {bar_text(bar, rank)}" for bar in rank.pulse.bars]
-    values = [f"{phrases.shortened(name, 60)} {value}" for name, value in latest(rank).items()]
+    values = [
+        f"{phrases.shortened(name, 60)} {number(value)}" for name, value in latest(rank).items()
+    ]
     parts = [rank.state, *(bars or [steps_text(rank)]), doing(rank), *first(values, 6), rank.error]
     return ", ".join(part.strip() for part in parts if part)
 
@@ -79,26 +84,6 @@ def charted(run: Run) -> list[tuple[str, Attempt]]:
     return [(item_label(run, by_item[item]), by_item[item]) for item in sorted(by_item)]
 
 
-def returned(run: Run) -> dict[str, list[float]]:
-    """Give the numbers that the items have returned, for the first six names."""
-    by_name: dict[str, list[float]] = {}
-    for numbers in run.returned.values():
-        for name, value in numbers.items():
-            by_name.setdefault(name, []).append(value)
-    return dict(list(by_name.items())[:6])
-
-
-def spreads(run: Run) -> dict[str, str]:
-    """Give the mean and the standard deviation of each number that several items have returned."""
-    texts = {}
-    for name, values in returned(run).items():
-        if len(values) > 1 and math.isfinite(sum(values)):
-            texts[name] = f"{number(statistics.mean(values))} ± {statistics.stdev(values):.2g}"
-        elif len(values) > 1:
-            texts[name] = "nan"
-    return texts
-
-
 def memory_text(rank: Rank) -> str:
     return phrases.size(rank.pulse.memory) if rank.pulse.memory else ""
 
@@ -123,25 +108,38 @@ def number(value: float) -> str:
 
 
 def bar_text(bar: Bar, rank: Rank) -> str:
-    parts = [f"{number(bar.done)}/{number(bar.total)}" if bar.total else number(bar.done)]
-    if bar.rate:
-        is_slow = bar.rate < 1
-        rate = 1 / bar.rate if is_slow else bar.rate
-        unit = f"s/{bar.unit}" if is_slow else f"{bar.unit}/s"
-        parts.append(f"{rate:,.0f} {unit}" if rate >= 100 else f"{rate:.1f} {unit}")
-        if rank.state == RankState.RUNNING and bar.total and bar.done < bar.total:
-            parts.append(f"{phrases.duration((bar.total - bar.done) / bar.rate)} left")
-    return " · ".join(parts)
+    seconds = seconds_left(bar, rank)
+    left = f"{phrases.duration(seconds)} left" if seconds else ""
+    return phrases.joined(" · ", count_text(bar), rate_text(bar), left)
+
+
+def count_text(bar: Bar) -> str:
+    return f"{number(bar.done)}/{number(bar.total)}" if bar.total else number(bar.done)
+
+
+def rate_text(bar: Bar) -> str:
+    if not bar.rate:
+        return ""
+    is_slow = bar.rate < 1
+    rate = 1 / bar.rate if is_slow else bar.rate
+    unit = f"s/{bar.unit}" if is_slow else f"{bar.unit}/s"
+    return f"{rate:,.0f} {unit}" if rate >= 100 else f"{rate:.1f} {unit}"
+
+
+def seconds_left(bar: Bar, rank: Rank) -> float:
+    if rank.state == RankState.RUNNING and bar.rate and bar.total:
+        return max(bar.total - bar.done, 0) / bar.rate
+    return 0
 
 
 def steps_text(rank: Rank) -> str:
     return phrases.count(rank.pulse.health.steps, "step") if rank.pulse.health.steps else ""
 
 
-def latest(rank: Rank) -> dict[str, str]:
+def latest(rank: Rank) -> dict[str, float]:
     """Give the last value of each of a rank's metrics."""
     series = rank.points.series
-    return {name: number(series[name][-1]) for name in series if series[name] and name not in AXES}
+    return {name: series[name][-1] for name in series if series[name] and name not in AXES}
 
 
 def health_text(rank: Rank) -> str:

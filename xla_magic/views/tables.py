@@ -1,16 +1,20 @@
 """The card's tables: a row for each rank, and one for each item of --each."""
 
 import collections
+import itertools
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 
 from xla_magic import phrases
-from xla_magic.protocol.events import RunState
+from xla_magic.protocol.events import Bar
 from xla_magic.store.run import Attempt, Rank, Run
-from xla_magic.views import markup, readings
+from xla_magic.views import markup, readings, scores
 from xla_magic.views.markup import Columns, div, escape, span
 
+_PASSING = ("starting", "running", "waiting", "paused")
 _ROWS = 8
+_WEEK = 7 * 24 * 3600
 _MOST_METRICS = 4
 _BAR = re.compile(r"\[[\d:]+(<[\d:?]+)?, .*/.*\]$|━{5}")
 
@@ -20,7 +24,15 @@ def state(name: str, word: str = "") -> str:
     return f"{glyph} {word or name}"
 
 
-def ranks(run: Run, key: str) -> str:
+def _state_cell(name: str, is_live: bool) -> str:
+    if name not in _PASSING:
+        return state(name)
+    return markup.timely(state(name) if is_live else "", span("faint", f"was {name}"))
+
+
+def ranks(run: Run, key: str, *, is_live: bool) -> str:
+    if run.items and run.world_size == 1:
+        return ""  # The item's own row says it all.
     active = readings.active_ranks(run)
     shown = readings.notable(active, _ROWS)
     slow = readings.stragglers(active)
@@ -29,9 +41,12 @@ def ranks(run: Run, key: str) -> str:
     columns = [
         (phrases.joined(": ", escape(item), "Rank"), [f"<b>{rank.number}</b>" for rank in shown]),
         ("Host", [escape(rank.host) for rank in shown]),
-        ("State", [state(rank.state) + marks.get(rank.number, "") for rank in shown]),
-        ("Progress", [_progress(rank) for rank in shown]),
-        *_metrics(shown),
+        (
+            "State",
+            [_state_cell(rank.state, is_live) + marks.get(rank.number, "") for rank in shown],
+        ),
+        ("Progress", [_progress(rank, is_live) for rank in shown]),
+        *(_numbers([readings.latest(rank) for rank in shown]) or _postfixes(shown)),
         ("Compiles", [readings.health_text(rank) for rank in shown]),
         ("Device memory", [readings.device_text(rank) for rank in shown]),
         ("Memory", [readings.memory_text(rank) for rank in shown]),
@@ -41,7 +56,7 @@ def ranks(run: Run, key: str) -> str:
     return tiles + markup.table(columns, [rank.state for rank in shown], f"{key}-ranks")
 
 
-def items(run: Run, key: str) -> str:
+def items(run: Run, key: str, *, is_live: bool) -> str:
     """Write the table of items. Of very many, it shows those around the current one."""
     latest = readings.latest_attempts(run)
     most = readings.MOST_ITEMS
@@ -51,18 +66,14 @@ def items(run: Run, key: str) -> str:
     labels, states, times, leaders = zip(*rows, strict=True)
     columns = [
         ("Item", [f"<b>{escape(label)}</b>" for label in labels]),
-        ("State", [state(name) for name in states]),
-        ("Time", list(times)),
+        ("State", [_state_cell(name, is_live) for name in states]),
     ]
-    for name in readings.returned(run):
-        columns.append((f"<b>{escape(name)}</b>", [_returned(run, item, name) for item in shown]))
-    columns += [(f"last {name}", cells) for name, cells in _metrics(leaders)]
+    numbers = [scores.of_item(run, latest[item]) if item in latest else {} for item in shown]
+    columns += _numbers(numbers, scores.of(run)) or _postfixes(leaders)
+    columns.append(("Time", list(times)))
+    columns.append(("Progress", [_progress(rank, is_live) if rank else "" for rank in leaders]))
     columns.append(("Last line", [_last_line(rank) if rank else " " for rank in leaders]))
-    spreads = readings.spreads(run)
-    means = " · ".join(f"{escape(name)} <b>{text}</b>" for name, text in spreads.items())
-    done = sum(attempt.state == RunState.SUCCEEDED for attempt in run.attempts)
-    summary = div("part", f"Mean ± standard deviation of {done} items: {means}") if means else ""
-    return markup.table(columns, [name.split()[0] for name in states], f"{key}-items") + summary
+    return markup.table(columns, [name.split()[0] for name in states], f"{key}-items")
 
 
 def _item_row(run: Run, item: int, attempt: Attempt | None) -> tuple[str, str, str, Rank | None]:
@@ -75,11 +86,6 @@ def _item_row(run: Run, item: int, attempt: Attempt | None) -> tuple[str, str, s
         return run.items[item], "done earlier", "", None
     is_over = run.ended is not None or run.is_stopping
     return run.items[item], "not run" if is_over else "queued", "", None
-
-
-def _returned(run: Run, item: int, name: str) -> str:
-    value = run.returned.get(item, {}).get(name)
-    return "" if value is None else readings.number(value)
 
 
 def _tiles(active: Sequence[Rank], slow: set[int]) -> str:
@@ -95,26 +101,40 @@ def _tiles(active: Sequence[Rank], slow: set[int]) -> str:
     return div("part", " ".join(tiles) + div("faint", summary))
 
 
-def _progress(rank: Rank) -> str:
+def _progress(rank: Rank, is_live: bool) -> str:
+    """Write a rank's bars on one line, so that its row keeps its height as inner ones close."""
+    doing = span("faint", escape(readings.doing(rank))) if readings.doing(rank) else ""
+    if not rank.pulse.bars:
+        return phrases.joined(" ", readings.steps_text(rank), doing)
+    outer, *inner = rank.pulse.bars
     html = ""
-    for bar in rank.pulse.bars:
-        track = ""
-        if bar.total:
-            done = min(max(bar.done / bar.total, 0), 1)
-            style = f"width:{done:.1%};background-color:{markup.tone(rank.state)}"
-            track = span("track", span("fill", style=style))
-        figures = span("faint", escape(readings.bar_text(bar, rank)))
-        html += div("bar", f"{track}{escape(phrases.shortened(bar.label, 24))} {figures}")
-    html = html or readings.steps_text(rank)
-    return f"{html} {span('faint', escape(readings.doing(rank)))}" if rank.pulse.doing else html
+    if outer.total:
+        done = min(max(outer.done / outer.total, 0), 1)
+        style = f"width:{done:.1%};background-color:{markup.tone(rank.state)}"
+        html = span("track", span("fill", style=style))
+    rate = "" if inner else readings.rate_text(outer)
+    figures = escape(phrases.joined(" · ", readings.count_text(outer), rate))
+    seconds = readings.seconds_left(outer, rank)
+    if seconds and is_live:
+        figures = markup.timely(f"{figures} · {phrases.duration(seconds)} left", figures)
+    elif 0 < seconds < _WEEK:  # Unlike the time left, the time of its end stays true.
+        figures += time.strftime(" · due %a %H:%M", time.localtime(time.time() + seconds))
+    html += f"{_label(outer)} {span('faint', figures)}"
+    for bar in inner:
+        rate = readings.rate_text(bar) if bar is inner[-1] else ""
+        figures = escape(phrases.joined(" · ", readings.count_text(bar), rate))
+        html += f" {span('faint', '&rsaquo;')} {_label(bar)} {span('faint', figures)}"
+    return div("bar", phrases.joined(" ", html, doing))
 
 
-def _metrics(shown: Sequence[Rank | None]) -> Columns:
-    """Give a column for each of the first metrics, or else one for the bars' postfixes."""
-    rows = [readings.latest(rank) if rank else {} for rank in shown]
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    if not names:
-        return [("Metrics", [_postfix(rank) if rank else "" for rank in shown])]
+def _label(bar: Bar) -> str:
+    return escape(phrases.shortened(bar.label, 24))
+
+
+def _numbers(values: Sequence[Mapping[str, float]], leading: Iterable[str] = ()) -> Columns:
+    """Give a column for each of the first names, beginning with those in `leading`."""
+    rows = [{name: readings.number(value) for name, value in row.items()} for row in values]
+    names = list(dict.fromkeys(itertools.chain(leading, *rows)))
     first = names[:_MOST_METRICS]
     columns = []
     for name, short in zip(first, phrases.told_apart(first, 24), strict=True):
@@ -129,6 +149,10 @@ def _metrics(shown: Sequence[Rank | None]) -> Columns:
     return columns
 
 
+def _postfixes(shown: Sequence[Rank | None]) -> Columns:
+    return [("Metrics", [_postfix(rank) if rank else "" for rank in shown])]
+
+
 def _postfix(rank: Rank) -> str:
     innermost = next((bar.postfix for bar in reversed(rank.pulse.bars) if bar.postfix), "")
     return escape(phrases.shortened(innermost, 48))
@@ -139,4 +163,4 @@ def _last_line(rank: Rank) -> str:
     if rank.pulse.bars:  # A finished bar leaves a line in the log, which the row shows already.
         texts = [text for text in texts if not _BAR.search(text)]
     last = next(filter(None, reversed(texts)), " ")
-    return escape(phrases.shortened(rank.error or last, 160))
+    return escape(phrases.shortened(last, 160))

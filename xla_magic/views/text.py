@@ -9,7 +9,7 @@ from typing import TextIO
 from xla_magic import phrases
 from xla_magic.store.run import Attempt, Rank, Run
 from xla_magic.store.screen import WIDTH, plain_lines
-from xla_magic.views import readings
+from xla_magic.views import dashboard, readings
 from xla_magic.views.rich import RichOutputs
 
 _MOST_BYTES = 500_000
@@ -83,7 +83,7 @@ class TextViewer(QuietViewer):
         if has_gap or self._has_cut_line:
             lines.append(readings.left_out(run.directory))
         lines += filter(None, [readings.fallbacks(ranks)])
-        lines += [f"{name}: mean {spread}" for name, spread in readings.spreads(run).items()]
+        lines += dashboard.score_lines(run)
         ending = f"{run.state.capitalize()} after {phrases.duration(run.elapsed)}. Run {run.id}"
         _write(sys.stdout, [*lines, ending])
 
@@ -96,6 +96,8 @@ class TextViewer(QuietViewer):
         for attempt, rank, data in unread:
             if self._room < 0:
                 return
+            if attempt.earlier_run:
+                continue
             if attempt not in self._seen:
                 self._seen.add(attempt)
                 yield from self._flushed()

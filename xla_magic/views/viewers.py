@@ -1,11 +1,9 @@
 """Chooses the viewer that this front end can show."""
 
-import contextvars
 import functools
 import os
 import re
 import sys
-import threading
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -14,8 +12,8 @@ from xla_magic import system
 from xla_magic.options.flags import DisplayName
 from xla_magic.store.run import Run
 from xla_magic.store.screen import plain_lines
-from xla_magic.views import readings
-from xla_magic.views.live import LiveViewer, WidgetViewer
+from xla_magic.views import readings, script
+from xla_magic.views.live import LiveViewer, WidgetViewer, start_thread
 from xla_magic.views.rich import RichOutputs
 from xla_magic.views.text import QuietViewer, TextViewer
 
@@ -81,9 +79,7 @@ def show_in_background(
         if isinstance(viewer, WidgetViewer):
             viewer.on_stop = on_stop
         viewer.refresh()
-        # ipykernel 7.0 cannot publish from a thread that lacks the cell's context.
-        target = functools.partial(contextvars.copy_context().run, _keep_fresh, viewer, run)
-        threading.Thread(target=target, name="xla_magic dashboard", daemon=True).start()
+        start_thread(functools.partial(_keep_fresh, viewer, run))
     if mode != "none":
         where = "detached" if is_detached else "in the background"
         hints = f"%xla_wait {run.id} joins it, %xla_stop {run.id} ends it"
@@ -94,7 +90,8 @@ def publish(bundle: dict[str, str]) -> None:
     if _mode("auto") == "text":
         print(bundle["text/plain"])
     else:
-        sys.modules["IPython"].get_ipython().display_pub.publish(bundle)
+        for output in script.with_card(bundle):
+            sys.modules["IPython"].get_ipython().display_pub.publish(output)
 
 
 def _keep_fresh(viewer: LiveViewer, run: Run) -> None:

@@ -160,6 +160,10 @@ class Supervisor:
             return State.DISMISSING
         idle_after_cell = culprit.idle
         culprit.idle = None
+        for status in self._statuses:
+            if status not in self._outcome.culprits and not status.finished:
+                self.tracker.show(status, RankState.STOPPED)
+        self.tracker.show(culprit, RankState.PAUSED)
         self.tracker.prompts.admit(newcomers=True)
         self.tracker.prompts.ask(Question(culprit.rank, f"{self._outcome.report}\n", None))
         worker.send(PostMortem())
@@ -169,6 +173,7 @@ class Supervisor:
             await self.group.until(lambda: culprit.is_idle, GRACE_SECONDS)
         if culprit.idle:
             culprit.idle = idle_after_cell  # This one names the variables that the cell has set.
+        self.tracker.show(culprit, RankState.FAILED)
         return State.DISMISSING
 
     async def _dismiss(self) -> State:
