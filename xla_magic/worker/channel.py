@@ -62,10 +62,10 @@ class Channel:
             deferred()
 
     @contextlib.contextmanager
-    def holding_reports(self) -> Iterator[None]:
-        """Let the reports of this block go with the next message, as each write wakes the agent."""
+    def holding_reports(self, is_brief: bool) -> Iterator[None]:
+        """Let a brief block's reports go with the next message, as each write wakes the agent."""
         try:
-            self._is_holding = True
+            self._is_holding = is_brief
             yield
         finally:
             self._is_holding = False

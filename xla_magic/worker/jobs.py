@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
@@ -59,12 +59,13 @@ class JobRunner:
         try:
             try:
                 rank.begin(job)
-                rank.channel.send(Reached(Stage.LOADING))
-                arrived, payload = self._load(job)
+                with rank.channel.holding_reports(not job.payload):
+                    rank.channel.send(Reached(Stage.LOADING))
+                    arrived, payload = self._load(job)
                 before = dict(rank.namespace)
                 if rank.number in job.active:
                     value = self._run_cell(job, arrived, payload)
-                    with self._while_returning(job):
+                    with rank.channel.holding_reports(not self._has_much_to_return(job)):
                         self._return(job, value)
             finally:
                 rank.is_interruptible = False
@@ -128,8 +129,7 @@ class JobRunner:
         place = rank.rank_device
         with self.own_process():
             self.environment.update(job)
-        with rank.channel.holding_reports():
-            rank.hooks.job_started(job)
+        rank.hooks.job_started(job)
         rank.runtime.begin()
         given = (place.rank, place.local_rank, rank.plan.world_size, place.device)
         namespace.update(zip(GIVEN_NAMES, given, strict=True), __file__=job.path)
@@ -186,12 +186,9 @@ class JobRunner:
         rank.runtime.sync()
         return value
 
-    def _while_returning(self, job: Job) -> AbstractContextManager[object]:
-        """With nothing to send or to write, the rank is idle in a moment, and says all at once."""
-        may_take_long = job.results or job.trace or job.verify
-        if may_take_long or self.rank.hooks.find(OrderlyStop).is_writing:
-            return nullcontext()
-        return self.rank.channel.holding_reports()
+    def _has_much_to_return(self, job: Job) -> bool:
+        is_writing = self.rank.hooks.find(OrderlyStop).is_writing
+        return bool(job.results or job.trace or job.verify or is_writing)
 
     def _return(self, job: Job, value: object) -> None:
         rank = self.rank
