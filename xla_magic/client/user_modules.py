@@ -43,7 +43,7 @@ def sources(notebook: Environment, names: Iterable[str]) -> dict[str, bytes]:
     loaded = [str(module.__file__) for module in origins.users_modules().values()]
     specs = list(filter(None, map(_spec, {name.partition(".")[0] for name in names})))
     named = [spec.origin for spec in specs if spec.has_location and spec.origin]
-    folders = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+    folders = [folder for spec in specs for folder in _folders_of(spec)]
     nearby = itertools.chain.from_iterable(map(_modules_in, [*folders, *notebook.folders]))
     texts: dict[str, bytes] = {}
     room = _MOST_PINNED_BYTES
@@ -76,10 +76,15 @@ def _spec(name: str) -> ModuleSpec | None:
         return None
 
 
+def _folders_of(spec: ModuleSpec) -> list[str]:
+    """A package may list its folders as Paths, as transformers does."""
+    return list(map(str, spec.submodule_search_locations or ()))
+
+
 def _files_of(name: str) -> Iterator[tuple[str, Path]]:
     spec = _spec(name)
     if spec and spec.submodule_search_locations:
-        for folder in map(Path, filter(origins.is_users, spec.submodule_search_locations)):
+        for folder in map(Path, filter(origins.is_users, _folders_of(spec))):
             for path in filter(Path.is_file, folder.rglob("*")):
                 is_wanted = path.suffix == ".py" or path.stat().st_size <= _LARGEST_DATA_FILE
                 # Files such as .env hold secrets, and folders such as .git are of no use there.
