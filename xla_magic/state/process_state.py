@@ -180,7 +180,7 @@ def restore_on_device(state: State, device: Any) -> None:
 
 def is_singleton(value: object) -> bool:
     """Say whether it is the one generator, environment or stream that each process has."""
-    return any(value is _dictionary(home).get(name, _SINGLETONS) for home, name in _SINGLETONS)
+    return _place_of_singleton(value) is not None
 
 
 def reduce_singleton(value: object) -> Reduced | None:
@@ -190,9 +190,15 @@ def reduce_singleton(value: object) -> Reduced | None:
         for module in filter(None, map(sys.modules.get, ("random", "numpy.random"))):
             if getattr(module, name, None) == value:
                 return getattr, (module, name)
+    place = _place_of_singleton(value)
+    return (getattr, place) if place else None
+
+
+def _place_of_singleton(value: object) -> tuple[object, str] | None:
     for home, name in _SINGLETONS:
-        if value is _dictionary(home).get(name, _SINGLETONS):
-            return getattr, (sys.modules[home], name)
+        module = sys.modules.get(home)
+        if value is getattr(module, "__dict__", {}).get(name, _SINGLETONS):
+            return module, name
     return None
 
 
