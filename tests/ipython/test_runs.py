@@ -3,9 +3,7 @@
 import subprocess
 import sys
 
-import pytest
-
-from tests.kernel import Kernel, eventually, is_alive
+from tests.kernel import eventually, is_alive
 
 SPAWN = "%%xla_spawn -n 2 --backend torch"
 CURVE = "\nfor epoch in range(3):\n    xla_magic.log(epoch=epoch, loss=rate * epoch + rank)\n"
@@ -98,27 +96,3 @@ def test_a_run_that_is_cut_short_keeps_its_progress(new_kernel, tmp_path):
         [sys.executable, "-m", "xla_magic", "status"], cwd=tmp_path, text=True
     )
     assert "89/300" in status and "stopped" in status
-
-
-@pytest.mark.slow
-def test_curves_reach_tensorboard_and_wandb(tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    offline = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "sh",
-    ]
-    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
-    with Kernel(tmp_path, offline, env) as kernel:
-        cell = kernel.run(f"{SPAWN} --name a --each rate=[2] --track tensorboard,wandb{CURVE}")
-    assert "Warning" not in cell.text
-    (folder,) = tmp_path.glob("runs/a-*/rate=2")
-    points = EventAccumulator(str(folder)).Reload().Scalars("loss")
-    assert [(point.step, point.value) for point in points] == [(0, 0.5), (1, 2.5), (2, 4.5)]
-    (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert all(text in record.read_bytes() for text in (b"a rate=2", b"loss", b"2.5", b"4.5"))

@@ -23,7 +23,7 @@ from xla_magic.protocol.hosts import Environment
 from xla_magic.state.code import cell_module
 from xla_magic.store import folders, history
 from xla_magic.store.recorder import Recorder
-from xla_magic.views import logs
+from xla_magic.views import logs, scores
 
 
 def environment(folder):
@@ -192,6 +192,17 @@ def test_the_events_stay_within_the_bound_and_keep_how_the_run_ended(tmp_path, m
     assert run.ranks[0].metrics["loss"] == list(range(300))
     assert ["not stored" in notice.text for notice in run.notices] == [True, True]
     assert len(recorder.run.ranks[0].metrics["noise"]) == 300_000
+
+
+def test_the_bound_never_costs_a_score(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_MAGIC_LOG_MB", "0.01")
+    recorder = record(tmp_path, ends=False)
+    for step in range(300):
+        recorder.emit(Logged({"loss": [step]}, {"loss": [step]}, {"loss": [step]}), 0)
+    recorder.emit(events_module.AttemptEnded(RunState.SUCCEEDED))
+    recorder.close(RunEnded(RunState.SUCCEEDED)).result()
+    run = history.load(recorder.run.directory)
+    assert len(run.ranks[0].metrics["loss"]) < 300 and scores.of(run)["loss"].text == "299"
 
 
 @pytest.mark.parametrize(

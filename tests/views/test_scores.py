@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.kernel import ROOT
 from xla_magic.protocol import events
 from xla_magic.protocol.events import RankState, RunState
+from xla_magic.store import history
 from xla_magic.store.run import Run
 from xla_magic.views import charts, plots, readings, run_lists, scores
 
@@ -71,6 +73,13 @@ def test_sweeps_are_listed_and_compared_by_their_means_with_one_line_each():
     keys = re.findall(r'color:(#\w+)">● (\w+)', compared["text/html"])
     assert len(keys) == 4 and len(set(keys)) == len(dict(keys)) == 2
     assert "single items 0.77 to 0.93" in compared["text/html"]
+
+
+def test_released_folders_are_listed_and_compared_as_far_as_they_allow():
+    runs = [history.load(path.parent) for path in (ROOT / "tests").rglob("events.jsonl")]
+    assert len(run_lists.listing(runs)["text/plain"].splitlines()) == len(runs) + 1 > 3
+    text = run_lists.comparison(runs[:10], {})["text/plain"]
+    assert "Not compared: functions, modules and variables" in text and "same cell" not in text
 
 
 def test_a_fold_that_stops_early_stays_in_the_mean():
@@ -146,7 +155,7 @@ def test_with_accumulation_both_losses_are_on_the_optimizers_axis():
     script.log(10, epoch=0, val_loss=0.5)
     first = script.html.split("xm-figure")[1]
     assert "min 0.025 at optimizer step 10 (step 40)" in first
-    assert "min 0.5 at step 10 (epoch 0)" in first
+    assert ">0.5 at step 10 (epoch 0)" in first
 
 
 @pytest.mark.parametrize(
@@ -193,11 +202,11 @@ def test_axis_labels_are_round():
     script.log(1, loss=1.184)
     script.log(23_456, loss=0.003776)
     labels = re.findall(r">([^<]+)</text>", script.html)
-    assert labels == ["0", "0.5", "1", "1.5", "10k", "20k", "optimizer step"]
+    assert labels == ["0", "0.5", "1", "1.5", "5000", "10k", "15k", "20k", "optimizer step"]
 
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=2, max_size=2))
 def test_any_range_has_a_few_distinct_levels(bounds):
     levels = plots.round_levels(*sorted(bounds))
-    assert 1 <= len(levels) == len({f"{level:g}" for level in levels}) <= 6
+    assert 1 <= len(levels) == len({f"{level:g}" for level in levels}) <= 7
     assert all(map(math.isfinite, levels))

@@ -5,7 +5,6 @@ setting, like a variable of the notebook: if it has changed, the items still mat
 """
 
 import collections
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from xla_magic.controller.spec import EarlierAttempt, RunSpec
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.options.value_types import Each
-from xla_magic.protocol.events import AttemptBegan, Notice, Pulse, ResultsStored
+from xla_magic.protocol.events import AttemptBegan, Notice, Pulse, Restored, ResultsStored
 from xla_magic.store import folders
 from xla_magic.store.provenance import Differences, Fields
 from xla_magic.store.run import Attempt, Run
@@ -67,11 +66,13 @@ class Earlier:
         notices = [Notice(f"{note} {differences.caveat}", "note"), *spec.warnings]
         if differences.changed:
             notices.append(Notice(_MIXED.format(differences.changes)))
+        restored = run.restored()
+        copies = (self._copied(item, old, restored[old.item]) for item, old in attempts.items())
         return replace(
             spec,
             earlier_items=tuple(self.places),
             earlier_results=self.stored,
-            earlier_attempts=tuple(itertools.starmap(self._copied, attempts.items())),
+            earlier_attempts=tuple(copies),
             warnings=tuple(notices),
             about=about,
         )
@@ -81,7 +82,7 @@ class Earlier:
         latest = {attempt.item: attempt for attempt in self.run.attempts}
         return {item: latest[place] for item, place in self.places.items() if place in latest}
 
-    def _copied(self, item: int, attempt: Attempt) -> EarlierAttempt:
+    def _copied(self, item: int, attempt: Attempt, restored: Restored) -> EarlierAttempt:
         ranks = attempt.ranks
         began = AttemptBegan(
             item,
@@ -90,7 +91,6 @@ class Earlier:
             [rank.number for rank in ranks],
             attempt.earlier_run or self.run.id,
         )
-        restored = self.run.restored(attempt.item)
         return EarlierAttempt(
             began,
             attempt.started,

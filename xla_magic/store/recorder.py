@@ -32,6 +32,8 @@ class Recorder:
         """The names of the warnings to leave out."""
         self._pulses: dict[tuple[int, int, str], Message] = {}
         """The latest progress and profiles, by attempt, rank and tag."""
+        self._last_points: dict[int, dict[tuple[int | None, str], bytes]] = {}
+        """By attempt, rank and name, the line of the last number that the bound has kept out."""
         self._stores_results = bool(settings.STORE_RESULTS.get(environment.env))
         self._has_warned = False
         roots = folders.roots(environment.cwd)
@@ -133,6 +135,12 @@ class Recorder:
                 for active in self.run.attempts[-1].active:
                     self._writer.append(active.log_name, b"")
         self._record(now, rank, event, _share_of_bound(event), attempt)
+        if isinstance(event, Logged) and event.tag in self.run.unstored:
+            lines = self._last_points.setdefault(attempt, {})
+            for name in event.values:
+                tables = (table for table in vars(event).values() if name in table)
+                last = Logged(*({name: table[name][-1:]} for table in tables))
+                lines[rank, name] = _line(now, rank, last, attempt)
 
     def _latest_pulses(self) -> bytes:
         with self.run.lock:
@@ -144,6 +152,8 @@ class Recorder:
         for key in list(self._pulses):
             if key[0] == index:
                 self._record(now, key[1], self._pulses.pop(key), 1, index)
+        for line in self._last_points.pop(index, {}).values():  # They are the scores.
+            self._writer.append(folders.EVENTS, line)
         attempt = self.run.attempts[index]
         with_output = [rank for rank in attempt.ranks if rank.screen.size]
         if len(with_output) > 1 and not attempt.earlier_run:

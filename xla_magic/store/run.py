@@ -202,10 +202,12 @@ class Run:
         with self.lock:
             return findings([attempt.reports for attempt in self.attempts])
 
-    def restored(self, item: int) -> events.Restored:
-        """Say how much of the item a checkpoint held from before this run's first attempt."""
-        first = next(attempt for attempt in self.attempts if attempt.item == item)
-        return max((rank.pulse.restored for rank in first.ranks), default="")
+    def restored(self) -> dict[int, events.Restored]:
+        """Say how much of each item a checkpoint held from before this run's first attempt."""
+        return {
+            attempt.item: max((rank.pulse.restored for rank in attempt.ranks), default="")
+            for attempt in reversed(self.attempts)
+        }
 
     def history(self) -> list[dict[str, Any]]:
         """A row for each call of log() on each rank, over all items and attempts.

@@ -19,6 +19,7 @@ _MOST_CHARTS = 8
 _MOST_ATTEMPTS = 10
 _MOST_TRACES = 32
 _MOST_CAPTIONS = 5
+_ONE_LINE = "white-space:nowrap;text-overflow:ellipsis"
 _TRAINING = re.compile(r"^train(ing)?[_/ .]|[_/ .](train|step)$")
 
 Labelled = Sequence[tuple[str, Attempt]]
@@ -48,8 +49,7 @@ def of_runs(runs: Sequence[tuple[str, Sequence[Attempt]]]) -> Charts:
             if len(with_curve) > 1:
                 curves = [attempt.curves[name] for attempt in with_curve]
                 mean = Curve.mean_of(curves, _shared_axis(curves))
-                remark = f"mean of {len(curves)} items"
-                trace = Trace(label, mean, len(mean.means), mean.axis, colour, "items", remark)
+                trace = Trace(label, mean, len(mean.means), mean.axis, colour, "items")
             charts.setdefault(name, []).append(trace)
     return {name: _on_one_axis(traces) for name, traces in charts.items()}
 
@@ -133,18 +133,20 @@ def _figure(name: str, traces: Sequence[Trace], is_live: bool) -> str:
     title = f"{escape(phrases.shortened(name, 200))} <b>{last}</b>"
     figure = div("", title, "overflow-wrap:anywhere") + plot.html(is_live=is_live)
     for trace in plot.traces:
+        summary = _summary(trace)
+        colour = f"color:{trace.colour}"
         if len(traces) > _MOST_CAPTIONS:
-            key = f"● {escape(trace.label)} "
-            figure += span("small", key, f"color:{trace.colour}", title=_summary(trace))
+            figure += span("small", f"● {escape(trace.label)} ", colour, title=summary)
             continue
-        caption = span("faint", _summary(trace))
+        caption = span("faint", summary)
         if trace.label:
-            caption = span("", f"● {escape(trace.label)}: ", f"color:{trace.colour}") + caption
+            caption = span("", f"● {escape(trace.label)}: ", colour) + caption
         if is_live:  # The page would bounce if a caption gained or lost a line.
-            figure += div("small", caption, "height:32px;overflow:hidden")
+            height = _ONE_LINE if trace.label else "height:32px"
+            figure += div("small", caption, f"{height};overflow:hidden", title=summary)
         else:
             figure += div("small", caption + _sparks(trace))
-    return div("figure", figure, "max-width:100%")
+    return div("figure", figure)
 
 
 def _summary(trace: Trace) -> str:
@@ -152,8 +154,8 @@ def _summary(trace: Trace) -> str:
     parts = []
     if whole.lowest >= 0:
         parts = [f"min {trace.reading(whole.lowest)}", f"max {trace.reading(whole.highest)}"]
-        if trace.end == 1 and trace.members == "items":
-            parts = [trace.value(0)]
+        if trace.end == 1:
+            parts = [trace.reading(0)]
         of_means = [number(trace.curve.means[slot]) for slot in (whole.lowest, whole.highest)]
         of_members = [number(whole.floor), number(whole.ceiling)]
         if trace.members and of_members != of_means:

@@ -21,7 +21,7 @@ from xla_magic.views.markup import div, escape
 from xla_magic.views.readings import number
 
 _WIDTH, _HEIGHT = 330, 144
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 312, 8, 114
+_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 314, 8, 114
 _SPANS = 90
 _STRIP_WIDTH = 7
 _LARGEST = 1e300
@@ -83,10 +83,10 @@ def share(value: float, low: float, high: float) -> float:
 
 
 def round_levels(low: float, high: float, least_gap: float = 0) -> list[float]:
-    """Give at most six round numbers, evenly spaced, whose range covers `low` and `high`."""
+    """Give at most seven round numbers, evenly spaced, whose range covers `low` and `high`."""
     low, high = (min(max(bound, -_LARGEST), _LARGEST) for bound in (low, high))
     size = max(abs(low), abs(high))
-    least = max((high - low) / 4, size / 5000, least_gap, 1 / _LARGEST)
+    least = max((high - low) / 5, size / 5000, least_gap, 1 / _LARGEST)
     if low == high:
         least = max(size / 10 or 1, least)
     unit = 10.0 ** math.floor(math.log10(least))

@@ -1,6 +1,7 @@
 """Several runs at once: a table of them, and a comparison. Each gives a MIME bundle."""
 
 import difflib
+import functools
 import itertools
 import re
 import time
@@ -32,7 +33,19 @@ def listing(runs: Sequence[Run]) -> dict[str, str]:
         "Scores": [_scores(run) for run in runs],
         "First line": [phrases.shortened(_first_line(run), 60) or " " for run in runs],
     }
-    return {"text/html": markup.card(_html_table(columns)), "text/plain": _text_table(columns)}
+    entries = itertools.starmap(_entry, zip(*columns.values(), strict=True))
+    return {"text/html": markup.card(*entries), "text/plain": _text_table(columns)}
+
+
+def _entry(*cells: str) -> str:
+    """Write a run of the list in two blocks, which stand side by side if there is room."""
+    run, start, name, notebook, state, duration, figures, first_line = map(escape, cells)
+    heading = f"{tables.state(state)} <b>{name}</b> {span('faint', duration)}"
+    origin = div("small faint", phrases.joined(" · ", run, start, notebook))
+    code = div("small faint", first_line)
+    left = div("", heading + origin, "flex:0 1 360px")
+    right = div("", (figures or "No scores") + code, "flex:1 1 300px")
+    return div("part", left + right, "display:flex;flex-wrap:wrap;overflow-wrap:anywhere")
 
 
 def comparison(runs: Sequence[Run], texts: Mapping[str, str]) -> dict[str, str]:
@@ -70,12 +83,15 @@ def comparison(runs: Sequence[Run], texts: Mapping[str, str]) -> dict[str, str]:
 
 
 def _html_table(columns: dict[str, list[str]]) -> str:
-    written = []
-    for name, cells in columns.items():
-        write = tables.state if name == "State" else escape
-        written.append((escape(name), [write(cell) for cell in cells]))
-    height = len(written[0][1])
-    return markup.table([*written, ("", [" "] * height)], [""] * height)
+    """Write a table whose cells wrap on a narrow page. Each run's heading has its colour."""
+    cell = functools.partial(tag, "td", "cell", style="white-space:normal;vertical-align:top")
+    headings = [
+        tag("b", "", escape(label), f"color:{colour}")
+        for label, colour in zip(columns, ("inherit", *markup.PALETTE), strict=False)
+    ]
+    rows = [headings, *(map(escape, row) for row in zip(*columns.values(), strict=True))]
+    html = "".join(tag("tr", "row", "".join(map(cell, row))) for row in rows)
+    return div("wide", tag("table", "table", html, "width:auto"))
 
 
 def _text_table(columns: dict[str, list[str]]) -> str:

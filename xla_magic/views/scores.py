@@ -102,7 +102,8 @@ def ranked(lengths: Mapping[str, int]) -> list[str]:
 
 def remark(run: Run) -> str:
     """Say so if the scores are not wholly this run's own work, since it restored a checkpoint."""
-    restored = [run.restored(attempt.item) for attempt in counted_attempts(run)]
+    by_item = run.restored()
+    restored = [by_item[attempt.item] for attempt in counted_attempts(run)]
     for amount, text in _REMARKS.items():
         if count := restored.count(amount):
             return f"{phrases.count(count, 'item')} {text}" if run.items else text
