@@ -215,6 +215,18 @@ def test_scores_stay_whole_through_resumes_restarts_and_pruning(notebook, folder
         assert scores.of(run)["score"].text == "15 ± 13 (4 items)"
         assert scores.of(run)["loss"].by_item == {n: 3 - n + half for n in range(4)}
         assert "● item=0" in dashboard.overview(run) and 0 < run.elapsed < 60
+        assert "s before --resume" in run_lists.listing([run])["text/plain"]
+
+
+def test_a_grid_has_a_score_for_each_setting_and_a_gathered_one_is_called_a_mean(notebook):
+    for _ in range(2):
+        notebook.run(
+            "%%xla_spawn -n 2 --each a=['x','yy'] --each b=[1,3] --gather n\nn = len(a) * b"
+        )
+    run = notebook.session.last_run()
+    assert scores.of_grid(run) == ["a='x': n 2 ± 1.4 (2 items)", "a='yy': n 4 ± 2.8 (2 items)"]
+    text = compared(notebook)["text/plain"]
+    assert f"{run.id}, a='x': n 2 ± 1.4" in text and "n (mean of ranks)  3 ± 2.2" in text
 
 
 def test_recovering_after_two_failures_counts_what_it_brings(notebook, folder, capsys):

@@ -177,7 +177,9 @@ class Plot:
         return f"{self._across(x):.0f} {self._down(value):.1f}"
 
     def _labels(self) -> str:
-        texts = [(_LEFT - 6.0, self._down(y) + 3, "end", _label(y)) for y in self._levels]
+        is_long = max(len(_label(y)) for y in self._levels) > 5  # A narrow plot would clip it.
+        left, side = (0.0, "start") if is_long else (_LEFT - 6, "end")
+        texts = [(left, self._down(y) + 3, side, _label(y)) for y in self._levels]
         are_whole = self._first % 1 == self._last % 1 == 0
         levels = round_levels(self._first, self._last, least_gap=are_whole)
         for x in [x for x in levels if self._first <= x <= self._last] or [self._first]:

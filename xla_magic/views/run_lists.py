@@ -29,7 +29,7 @@ def listing(runs: Sequence[Run]) -> dict[str, str]:
         "Name": [run.name for run in runs],
         "Notebook": [run.notebook for run in runs],
         "State": [readings.state(run) for run in runs],
-        "Duration": [phrases.duration(run.elapsed) for run in runs],
+        "Duration": [_duration(run) for run in runs],
         "Scores": [_scores(run) for run in runs],
         "First line": [phrases.shortened(_first_line(run), 60) or " " for run in runs],
     }
@@ -70,6 +70,7 @@ def comparison(runs: Sequence[Run], texts: Mapping[str, str]) -> dict[str, str]:
             diffs += _diff(runs[0], run, labels[0], label)
             verdicts.append(_verdict(runs[0], run, labels[0], label))
         verdicts += _mixture(run, label)
+        verdicts += [f"{label}, {line}" for line in scores.of_grid(run)]
     curves = charts.of_runs(charted)
     coloured = (span("", escape(line), _DIFF_STYLES.get(line[:1], "")) for line in diffs)
     html = markup.card(
@@ -103,6 +104,13 @@ def _text_table(columns: dict[str, list[str]]) -> str:
     return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
 
 
+def _duration(run: Run) -> str:
+    earlier = [attempt for attempt in run.attempts if attempt.earlier_run]
+    seconds = sum((attempt.ended or attempt.started) - attempt.started for attempt in earlier)
+    before = f"{phrases.duration(seconds)} before --resume" if earlier else ""
+    return phrases.joined(" + ", phrases.duration(run.elapsed), before)
+
+
 def _scores(run: Run) -> str:
     """Write the first scores in a line. If all count the same items, that is said once."""
     with run.lock:
@@ -111,7 +119,7 @@ def _scores(run: Run) -> str:
     texts = []
     for name, score in by_name.items():
         figure = score.figure if len(counts) == 1 else score.text
-        texts.append(f"{phrases.shortened(name, 30)} {figure}")
+        texts.append(f"{scores.title(run, name)} {figure}")
     line = ", ".join(readings.first(texts, _MOST_LISTED_SCORES))
     remarks = phrases.joined("; ", counts.pop() if len(counts) == 1 else "", scores.remark(run))
     return f"{line} ({remarks})".strip() if remarks else line
@@ -120,7 +128,7 @@ def _scores(run: Run) -> str:
 def _result_rows(runs: Sequence[Run]) -> dict[str, list[str]]:
     rows = {
         "state": [readings.state(run) for run in runs],
-        "duration": [phrases.duration(run.elapsed) for run in runs],
+        "duration": [_duration(run) for run in runs],
     }
     by_run = []
     for run in runs:
@@ -131,7 +139,8 @@ def _result_rows(runs: Sequence[Run]) -> dict[str, list[str]]:
     in_turn = itertools.chain(*itertools.zip_longest(*by_run))
     names = list(filter(None, dict.fromkeys(in_turn)))
     for name in names[:_MOST_COMPARED_SCORES]:
-        title = f"{name} (score)" if name in rows else phrases.shortened(name, 80)
+        title = max(scores.title(run, name) for run in runs)
+        title = f"{name} (score)" if title in rows else title
         rows[title] = [of_run[name].text if name in of_run else "none" for of_run in by_run]
     if rest := names[_MOST_COMPARED_SCORES:]:
         rows[f"{len(rest):,} more"] = ["in Run.history()"] * len(runs)

@@ -5,11 +5,12 @@ logged, as a mean over its ranks. The run's score is the mean over its finished 
 folds end with `log(accuracy=...)` at 0.7, 0.8 and 0.9, the run has "0.8 ± 0.1 (3 items)".
 """
 
+import ast
 import math
 import re
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xla_magic import phrases
 from xla_magic.protocol.events import Restored, RunState
@@ -65,6 +66,32 @@ def of(run: Run) -> dict[str, Score]:
         for name in dict.fromkeys([*returned, *ranked(lengths)])
         if name in by_name
     }
+
+
+def of_grid(run: Run) -> list[str]:
+    """Write the first score of a grid for each setting of its leading names, over its last name.
+
+    With `--each lr=[0.1,1] --each fold=range(4)`, a line is "lr=0.1: loss 2 ± 0.1 (4 items)".
+    """
+    axes = ast.literal_eval(run.flags.get("each", "{}"))
+    if len(axes) < 2:
+        return []
+    last, values = axes.popitem()
+    size = len(values) if isinstance(values, list) else values
+    lines = []
+    for name, score in list(of(run).items())[:1]:
+        for start in range(0, len(run.items), size)[: readings.MOST_ITEMS]:
+            items = score.by_item.keys() & range(start, start + size)
+            part = replace(score, by_item={n: score.by_item[n] for n in items}, item_count=size)
+            setting = run.items[start].rpartition(f", {last}=")[0]
+            lines.append(f"{setting}: {name} {part.text if items else 'none'}")
+    return lines
+
+
+def title(run: Run, name: str) -> str:
+    """Name a score. A gathered result is a list in the notebook, so its name says what it is."""
+    is_gathered = name.partition(".")[0] in run.gathers and run.world_size > 1
+    return phrases.shortened(name, 60) + (" (mean of ranks)" if is_gathered else "")
 
 
 def counted_attempts(run: Run) -> list[Attempt]:
