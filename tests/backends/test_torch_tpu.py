@@ -186,7 +186,7 @@ def test_a_failure_gets_a_short_report(kernel, cell, said):
 
 
 def test_the_doctor_finds_nothing_wrong_and_its_self_test_passes(kernel):
-    report = kernel.run("%xla_doctor --check launch,checkpoint").printed
+    report = kernel.run("%xla_doctor --check launch,relaunch").printed
     assert "No problems found" in report
     assert "2 passed, 0 FAILED" in report
 
