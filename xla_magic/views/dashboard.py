@@ -46,7 +46,8 @@ def text(run: Run) -> str:
     lines = [f"{readings.title(run)}: {readings.state(run)}, {phrases.duration(run.elapsed)}"]
     lines += [f"{notice.level.capitalize()}: {notice.text}" for notice in run.notices]
     if len(run.attempts) > 1 or run.items:
-        lines += [_attempt_line(run, attempt) for attempt in run.attempts[-readings.MOST_ITEMS :]]
+        attempts = readings.by_item(run.attempts[-readings.MOST_ITEMS :])
+        lines += [_attempt_line(run, attempt) for attempt in attempts]
     lines += [f"  {line}" for line in score_lines(run)]
     rows: dict[str, list[int]] = {}
     for rank in ranks:

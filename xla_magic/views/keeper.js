@@ -28,8 +28,12 @@
       tab.setAttribute("aria-selected", tab === chosen);
       tab.tabIndex = tab === chosen ? 0 : -1;
     }
-    for (const log of logs) log.style.display = log.dataset.tab === chosen.dataset.tab ? "block" : "none";
-    for (const log of logs.filter(log => log.style.display === "block")) {
+    const isChosen = log => log.dataset.tab === chosen.dataset.tab;
+    for (const log of logs) {
+      log.style.display = isChosen(log) ? "block" : "none";
+      if (!isChosen(log) && boxOf(log).shownLog === log) boxOf(log).shownLog = null;
+    }
+    for (const log of logs.filter(isChosen)) {
       strip.firstChild.textContent = log.dataset.heading;
       restorePlace(log);
       restoreSelection(log);

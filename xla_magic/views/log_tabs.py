@@ -47,7 +47,7 @@ class LogTabs:
         attempts = run.attempts[-readings.MOST_ITEMS :]
         if attempts and run.current not in attempts:
             attempts[0] = run.current
-        self._of_attempts = [Tab(attempt) for attempt in attempts]
+        self._of_attempts = [Tab(attempt) for attempt in readings.by_item(attempts)]
         self._first = self._first_tab() if attempts else None
 
     def strip(self) -> str:
@@ -83,7 +83,7 @@ class LogTabs:
             return ""
         budget = _SAVED_BYTES // len(self._of_attempts)
         texts = {tab: logs.merged(tab.attempt.active, budget) for tab in self._of_attempts}
-        return self.strip() + div("scroll end", self._panes(texts | self._rank_texts(_SAVED_BYTES)))
+        return self.strip() + self._panes(texts | self._rank_texts(_SAVED_BYTES))
 
     def _first_tab(self) -> Tab:
         """Give the tab that is open until the reader picks one."""
@@ -128,7 +128,7 @@ class LogTabs:
             is_main = tab == self._first or not (self._is_live or tab.rank)
             heading = self._heading(tab)
             html += div("heading" if is_main else "hidden", heading)
-            html += tag(
+            log = tag(
                 "pre",
                 "pane log" if is_main else "pane hidden",
                 text or "<i>No output.</i>",
@@ -136,4 +136,5 @@ class LogTabs:
                 data_heading=heading,
                 data_keep=f"{self._key}-{Tab(tab.attempt).name}-{tab.name}",
             )
+            html += log if self._is_live else div("scroll end", log)  # Live logs share one box.
         return div("logs", html, data_logs=self._key)

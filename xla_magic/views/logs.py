@@ -185,7 +185,7 @@ def stored_text(run: Run, numbers: Sequence[int] | None, item: str | None = None
 
 def _attempts_at(run: Run, item: str | None) -> list[Attempt]:
     if item is None:
-        return run.attempts
+        return readings.by_item(run.attempts)
     if not run.items:
         raise UsageError(f"Run {run.id} did not use --each, so it has no items. Leave out --item.")
     positions = {label: position for position, label in enumerate(run.items)}

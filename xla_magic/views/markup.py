@@ -62,6 +62,7 @@ _STYLES = {
     "text-align:center",
     "charts": "display:flex;flex-wrap:wrap;gap:12px 28px",
     "figure": "flex:1 1 300px;min-width:0;max-width:560px",
+    "plot": "font-size:0",  # An untrusted notebook drops the svg tag, but keeps its labels.
     "across": "width:100%",
     "small": "font-size:11px;line-height:16px",
     "plain": "display:none",
@@ -69,8 +70,8 @@ _STYLES = {
     "now": "display:none",
     "scroll": f"max-height:188px;overflow-y:auto;background-color:{_WASH}",
     "end": "display:flex;flex-direction:column-reverse",
-    "logs": "flex:none",
-    "heading": f"padding:6px 16px 0;border-top:{_LINE};font-size:12px;font-weight:600",
+    "pane": "flex:none",
+    "heading": f"padding:6px 16px;border-top:{_LINE};font-size:12px;font-weight:600",
     "log": f"margin:0;padding:8px 16px;{_MONO};line-height:18px;white-space:pre-wrap;"
     "overflow-wrap:anywhere;background-color:transparent",
 }

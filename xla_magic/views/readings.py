@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from xla_magic import phrases
@@ -74,14 +74,19 @@ def latest_attempts(run: Run) -> dict[int, Attempt]:
     return {attempt.item: attempt for attempt in run.attempts}
 
 
+def by_item(attempts: Iterable[Attempt]) -> list[Attempt]:
+    """Put attempts in the order of their items, in which --resume does not run them."""
+    return sorted(attempts, key=lambda attempt: attempt.item)
+
+
 def item_label(run: Run, attempt: Attempt) -> str:
     return run.items[attempt.item] if run.items else ""
 
 
 def charted(run: Run) -> list[tuple[str, Attempt]]:
     """Give the latest attempt at each item, with the item's label."""
-    by_item = latest_attempts(run)
-    return [(item_label(run, by_item[item]), by_item[item]) for item in sorted(by_item)]
+    attempts = by_item(latest_attempts(run).values())
+    return [(item_label(run, attempt), attempt) for attempt in attempts]
 
 
 def memory_text(rank: Rank) -> str:
