@@ -149,6 +149,8 @@ RIGHT = {
     "autocast": loop(model="mlp().to('xla')", loss="torch.autocast('xla', torch.bfloat16)(lambda: F.cross_entropy(model(x), y))()"),
     "a gather with gradients": loop(model=_TOWERS, loss="world_size * F.cross_entropy(xf.all_gather(model.image(x)) @ xf.all_gather(model.text(x.flip(1))).T, torch.arange(world_size * len(x), device=device))"),
     "tokens counted over all ranks": loop(batches=_PADDED, loss="F.cross_entropy(model(x), y, reduction='sum') / (xm.all_reduce('sum', (y >= 0).sum()) / world_size)"),
+    "diffusion noise": loop(then="torch_xla.manual_seed(rank)", loss=_NOISE.replace("x + ", "x + torch.randint(9, (len(x), 1), device=device) * ")),
+    "a VAE's noise": on_torch(then="torch.manual_seed(rank)", loss="F.cross_entropy(torch.distributions.Normal(model(x), 1).rsample(), y)"),
     "DDP on XLA": loop(before="dist.init_process_group('xla', init_method='xla://')", then="model = DDP(model, gradient_as_bucket_view=True)", step="optimizer.step()"),
     "SPMD": on_spmd(then="xs.mark_sharding(model[0].weight, mesh, ('data', None))"),
     "FSDPv2": on_spmd(then="from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel as FSDP; model = FSDP(model, mesh=xs.Mesh(np.arange(2), (2,), ('fsdp',)))"),
@@ -191,7 +193,7 @@ WRONG = {
     "a fault in a model made on the device": (loop(model="nn.Linear(6, 3, device=device)", loss="F.cross_entropy(model(x), y) / world_size"), r"step 2.*0.5 times"),
     "no DDP": (on_torch(model="mlp()"), r"its own gradient"),
     "a fault beside dropout and BatchNorm": (on_torch(model="DDP(mlp(nn.BatchNorm1d(8), nn.Dropout()))", loss="F.cross_entropy(model(x), y) * world_size"), r" 2 times"),
-    "a fault beside noise": (on_torch(model="mlp()", loss=_NOISE), r"its own gradient"),
+    "a fault beside noise": (on_torch(loss=f"{_NOISE} / world_size"), r"0.5 times"),
     "labels from 1 in one GPU's cell": (for_one_gpu(loss="F.cross_entropy(model(x), y + 1)"), r"Target 3 is out of bounds"),
     "labels from 1 under SPMD": (on_spmd(loss="F.cross_entropy(model(x), y + 1)"), r"Target 3 is out of bounds"),
 }
@@ -200,7 +202,8 @@ WRONG_WITH_FRAMEWORKS = {
     "Lightning with a divided loss": (lightning("F.cross_entropy(self.net(x), y) / world_size"), r"`Module.net.0.weight`.*0.5 times"),
 }
 UNTOLD = {
-    "noise": (loop(loss=_NOISE), r"draws random numbers \(line 8.*the ranks with each other, the updates and the rates"),
+    "a sum over a fixed batch size": (on_torch(loss="F.cross_entropy(model(x), y, reduction='sum') / 8"), r"fixed batch size, 8. Divide by len"),
+    "random rows of the batch": (on_torch(loss="((z := model(x)) * z[torch.randint(len(z), (len(z),))]).mean()"), r"random numbers that could not be repeated \(line 8.*the ranks with each other, the updates and the rates"),
     "data that cannot be joined": (on_torch(batches="[(torch.tensor(X.numpy()[8 * rank:][:8]), torch.tensor(Y.numpy()[8 * rank:][:8]))]"), r"data could not be joined"),
     "a fixed batch size": (on_torch(loss="F.cross_entropy(model(x.view(8, 6)), y)"), r"raised the error below.*line 8"),
     "no optimizer": ("%%xla_spawn --verify\nprint(X.sum())", r"no optimizer took a step"),

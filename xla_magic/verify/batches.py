@@ -2,7 +2,7 @@
 
 A batch comes from a DataLoader, or is a *slice* that the user's code cuts from a tensor. If two
 ranks get eight rows each at `x = shard[:8]`, the plain process gets all sixteen at that line.
-What is the same on every rank is given once.
+What is the same on every rank is given once. Random numbers are joined in the same way.
 """
 
 import collections
@@ -91,6 +91,22 @@ class JoinedBatches:
         joined = values[0] if is_shared else list(map(torch.cat, zip(*values, strict=False)))
         self.has_longer_epochs |= len(joined[0]) > len(parts[0])
         return joined
+
+    def repeat_draw(self, key: object, own: Tensor) -> bool:
+        """Put the ranks' random numbers in place of the plain process's own, if they fit."""
+        number = self._count(key)
+        by_rank = [record.draws.get(key, [])[number:] for record in self._records]
+        if not all(by_rank):
+            return False
+        values = [draws[0] for draws in by_rank]
+        if own.shape == values[0].shape and _are_same(values):
+            own.copy_(values[0])
+            return True
+        rows = sum(len(value) for value in values if value.ndim)
+        fits = all((rows, *value.shape[1:]) == own.shape for value in values)
+        if fits:
+            own.copy_(torch.cat(values))
+        return fits
 
     def _count(self, key: object) -> int:
         self._counts[key] += 1

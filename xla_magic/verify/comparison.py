@@ -45,7 +45,7 @@ class Comparison:
         actual = _with_zeros(theirs.gradients, weights)
         errors = _errors(actual, expected, self._tolerance)
         if names := self._beyond(theirs, errors):
-            if doubt := self._why_incomparable(expected):
+            if doubt := self._why_incomparable(expected) or self._why_scaled(actual, expected):
                 self._doubts.setdefault("gradients", doubt)
             else:
                 cause = findings.cause(self._ranks, actual, expected, self._tolerance)
@@ -134,8 +134,9 @@ class Comparison:
         return ""
 
     def _why_incomparable(self, gradients: list[Tensor]) -> str:
-        if noise := self._ranks[0].noise:
-            return f"the cell draws random numbers ({next(iter(noise))})."
+        for place in self._ranks[0].noise:
+            if not self._plain.is_repeated.get(place):
+                return f"the cell draws random numbers that could not be repeated ({place})."
         if self._starts_apart():
             return findings.OTHER_START
         if not all(gradient.isfinite().all() for gradient in gradients):
@@ -146,6 +147,14 @@ class Comparison:
         had = self._plain.steps[-1].inputs
         is_same = any(math.isclose(had, total, rel_tol=slack) for total in totals)
         return "" if had and is_same and self._has_same_shapes() else findings.OTHER_DATA
+
+    def _why_scaled(self, actual: list[Tensor], expected: list[Tensor]) -> str:
+        """A sum over a fixed batch size is a mean on the ranks, but not of the joined batch."""
+        sizes = self._ranks[0].batch_sizes & self._ranks[0].divisors & self._plain.divisors
+        means = [gradient / len(self._ranks) for gradient in expected]
+        if sizes and max(_errors(actual, means, self._tolerance)) <= self._tolerance:
+            return f"the loss is divided by a fixed batch size, {min(sizes):g}. Divide by len(x)."
+        return ""
 
     def _has_same_shapes(self) -> bool:
         shapes = {shape for record in self._ranks for shape in record.input_shapes}

@@ -28,7 +28,8 @@ _TOO_SMALL = "Make the loss a mean over the rank's batch: not a sum, and not div
 _TOO_LARGE = """Average the gradients over the ranks, and do not multiply the loss by world_size.
 The Trainer may do so, unless you give it average_tokens_across_devices=False."""
 _UNEQUAL = f"""The mean of the ranks' losses is not the joined batch's. With unequal numbers of
-tokens or samples, divide its sum by xm.all_reduce("sum", count) / world_size. Clip after averaging.
+tokens, or class weights, divide its sum by xm.all_reduce("sum", count) / world_size.
+Clip after averaging.
 {_GATHERING}"""
 _SAMPLER = "Use sampler=DistributedSampler(data, world_size, rank), or data[rank::world_size]."
 _SEEDS = """Once the model and any trainer are made, add:

@@ -4,7 +4,9 @@ Dropout is off, and BatchNorm scales each sample by itself, on the ranks and in 
 What they would have done is noted first, for the findings.
 """
 
+import re
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,8 +18,8 @@ from xla_magic.verify import batches
 from xla_magic.verify.records import Instruction, RankRecord
 from xla_magic.worker import context
 
-_DRAWS = """rand rand_like randn randn_like randint randint_like normal normal_ uniform_ bernoulli
-bernoulli_ multinomial exponential_ gumbel_softmax dropout alpha_dropout""".split()  # noqa: SIM905
+_REPEATABLE = re.compile("rand(n|int)?(_like)?|(normal|uniform|bernoulli|exponential|poisson)_?")
+_OTHER_DRAWS = re.compile("randperm|multinomial|gumbel_softmax|rrelu|.*dropout")
 _PASSING_ON = ("__torch_function__", "handle_torch_function", "split")
 _MOST_SLICES_A_STEP = 256
 followers: dict[context.RankContext, Any] = {}
@@ -42,8 +44,10 @@ class Operations(torch.overrides.TorchFunctionMode):
         if trains and result.is_floating_point():
             self._record.epsilon = max(self._record.epsilon, torch.finfo(result.dtype).eps)
             self._note_inputs([value for value in args if isinstance(value, Tensor)])
-        if name in _DRAWS and self._first_weight is not None and type(result) is Tensor:
-            self.drawn[id(result)] = context.current().place(), result
+            if "div" in name and not result.ndim and type(args[-1]) in (int, float):
+                self._record.divisors.add(args[-1])
+        if type(result) is Tensor and (_REPEATABLE.fullmatch(name) or _OTHER_DRAWS.fullmatch(name)):
+            self._note_draw(name, args, result)
         elif name in ("__getitem__", "split") and len(args) > 1 and not args[0].requires_grad:
             return self._slice(args[0], args[1], result)
         return result
@@ -57,6 +61,25 @@ class Operations(torch.overrides.TorchFunctionMode):
                 self.drawn.pop(id(index), None)
         return parts
 
+    def draw(self, key: object, result: Tensor) -> None:
+        draws = self._record.draws.setdefault(key, [])
+        if len(draws) < _MOST_SLICES_A_STEP * context.current().job.verify:
+            draws.append(result.clone())
+
+    def _note_draw(self, name: str, args: Any, result: Tensor) -> None:
+        place = context.current().place()
+        if self._first_weight is not None:
+            # Ranks may well shuffle alike, so an order is noted without its numbers.
+            self.drawn[id(result)] = place, result[:0] if name == "randperm" else result
+        elif name.endswith("_"):  # A layer is being initialized.
+            return
+        if _REPEATABLE.fullmatch(name) and not result.requires_grad:
+            # Integers up to a batch's length pick its rows, and mean others in the joined batch.
+            limits = [value for value in args if type(value) is int and "int" in name]
+            self.draw((_instruction(_caller()), *limits), result)
+        else:
+            self._record.is_repeated[place] = False
+
     def _note_inputs(self, tensors: list[Tensor]) -> None:
         weights = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
         inputs = [tensor for tensor in tensors if not tensor.requires_grad]
@@ -65,17 +88,28 @@ class Operations(torch.overrides.TorchFunctionMode):
         if inputs and any(weight is self._first_weight for weight in weights):
             self.inputs.append(inputs[0].clone())
             self._record.input_shapes.add(tuple(inputs[0].shape[1:]))
+            self._record.batch_sizes.update(inputs[0].shape[:1])
 
     def _slice(self, source: Tensor, index: Any, result: Any) -> Any:
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_name in _PASSING_ON:
-            frame = frame.f_back
+        frame = _caller()
         if not (origins.is_users(frame.f_code.co_filename) and source.ndim):
             return result
-        key = (frame.f_code.co_name, frame.f_lineno, frame.f_lasti)
+        key = _instruction(frame)
         if isinstance(result, tuple):
             return tuple(self.cut(key, source, index, list(result)))
         return self.cut(key, source, index, [result])[0]
+
+
+def _caller() -> FrameType:
+    """Give the frame that has called the operation, from a method that handles it."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name in _PASSING_ON:
+        frame = frame.f_back
+    return frame
+
+
+def _instruction(frame: FrameType) -> Instruction:
+    return frame.f_code.co_name, frame.f_lineno, frame.f_lasti
 
 
 def current() -> Any:

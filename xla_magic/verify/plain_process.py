@@ -34,6 +34,12 @@ class _OnCpu(operations.Operations):
     def cut(self, key: Instruction, source: Tensor, index: Any, parts: list[Tensor]) -> Any:
         return operations.current().joined.next_slice(key, source, parts)
 
+    def draw(self, key: object, result: Tensor) -> None:
+        plain = operations.current()
+        place = plain.rank.place()
+        is_repeated = plain.joined.repeat_draw(key, result)
+        self._record.is_repeated[place] = is_repeated and self._record.is_repeated.get(place, True)
+
 
 class PlainProcess(steps.RankSteps):
     def install(self, patcher: Patcher) -> None:

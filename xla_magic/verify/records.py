@@ -47,6 +47,13 @@ class RankRecord:
     passes: list[PassRecord] = field(default_factory=list)
     slices: dict[Instruction, list[Any]] = field(default_factory=dict)
     input_shapes: set[tuple[int, ...]] = field(default_factory=set)
+    batch_sizes: set[int] = field(default_factory=set)
+    divisors: set[float] = field(default_factory=set)
+    """The plain numbers that a loss was divided by."""
+    draws: dict[object, list[Tensor]] = field(default_factory=dict)
+    """The random numbers that each instruction drew."""
+    is_repeated: dict[str, bool] = field(default_factory=dict)
+    """For each line that draws, whether the plain process has always got the ranks' numbers."""
     clipped_norms: list[Tensor] = field(default_factory=list)
     noise: dict[str, Tensor] = field(default_factory=dict)
     """The first random numbers that each line drew while training."""
