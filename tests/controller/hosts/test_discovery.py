@@ -63,6 +63,19 @@ def test_a_silent_metadata_server_is_given_up_on(tmp_path):
     assert ask_metadata({}, tmp_path) == ["", [["local", None]]]
 
 
+ONE_GPU_SETUP = """import torch
+torch.manual_seed(0)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+loader = torch.utils.data.DataLoader(torch.randn(26, 3), 16, shuffle=True)
+net = torch.nn.Linear(3, 1).to(device)"""
+ONE_GPU_LOOP = """losses = []
+for x in loader:
+    errors = (net(x.to(device)) - 1).square()
+    errors.mean().backward()
+    torch.optim.SGD(net.parameters(), 0.1).step()
+    losses += errors.tolist()"""
+
+
 def test_auto_runs_on_both_workers_of_the_virtual_pod(new_kernel, tmp_path):
     require(os.geteuid() == 0 and pod.SSHD, "needs root and sshd")
     pod.make_keys(keys := tmp_path / "keys")
@@ -80,6 +93,13 @@ def test_auto_runs_on_both_workers_of_the_virtual_pod(new_kernel, tmp_path):
             f"%%xla_spawn --spmd --gather seen{imports}\nseen = rank, xr.global_runtime_device_count()"
         )
         assert kernel.value("seen") == [(0, 8), (1, 8)]
+        kernel.run(f"{ONE_GPU_SETUP}\n{ONE_GPU_LOOP}\nexpected = net.weight\n{ONE_GPU_SETUP}")
+        cell = kernel.run(f"%%xla_spawn --data-parallel --out net --gather losses\n{ONE_GPU_LOOP}")
+        assert "Each of 8 devices gets 2" in cell.text
+        assert kernel.value("net.weight.allclose(expected, atol=1e-5), losses[0] == losses[1]") == (
+            True,
+            True,
+        )
         kernel.run("%xla_sh flock -F /dev/accel2 sleep 600 > /dev/null 2>&1 & sleep 0.5")
         error = kernel.fail("%%xla_spawn\n1", "UsageError").error
         assert error.count("sleep 600") == 2
