@@ -5,6 +5,7 @@ import contextlib
 import io
 import itertools
 import random
+import re
 
 import numpy as np
 import pytest
@@ -291,3 +292,64 @@ def test_a_fresh_start_says_so(tmp_path, capsys):
     assert not printed.err
     Checkpoint(tmp_path / "a", resume=tmp_path / "b")
     assert f"Warning: {tmp_path / 'b'} has no checkpoint" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stop_at", [3, 5, 9])
+def test_a_folds_best_score_and_patience_outlast_a_stop_within_an_epoch(tmp_path, stop_at, capsys):
+    def program(step):
+        state = {"kept": []}
+        checkpoint = Checkpoint(tmp_path, every=1, state=state)
+        for fold in checkpoint.loop(range(2)):
+            best, waited = np.inf, 0
+            for epoch in checkpoint.loop(range(4)):
+                for _ in checkpoint.loop(range(2)):
+                    step()
+                score = np.float32([1, 3, 2, 0][epoch])
+                waited += 1
+                if score < best:
+                    best, waited = score, 0
+                    state["kept"].append((fold, epoch))
+                if waited == 2:
+                    break
+        return state["kept"]
+
+    assert stopped_and_resumed(program, stop_at) == [(0, 0), (1, 0)]
+    assert "Warning" not in capsys.readouterr().err
+
+
+class Stopper:
+    def __init__(self):
+        self.patience, self.waited = 5, 0
+
+
+def test_a_best_score_weights_or_stopper_that_no_save_has_gets_a_warning(tmp_path, capsys):
+    net, stopper, unused = nn.Linear(1, 1), Stopper(), Stopper()
+    best, best_weights, best_step, printed, state = np.inf, None, 0, 0, {}
+    for epoch in Checkpoint(tmp_path, every=1, net=net, state=state).loop(range(2)):
+        best_step = state["step"] = best_step + 1000
+        best = min(best, np.float64(epoch))
+        if not epoch:
+            best_weights = net.state_dict()
+        stopper.waited += 1
+        printed += unused.patience
+    named = re.findall("The loop changes `(.*?)`", capsys.readouterr().err)
+    assert sorted(named) == ["best", "best_weights", "stopper"] and best_weights
+
+
+def test_an_iterator_that_the_loop_draws_from_gets_a_warning_whose_advice_works(tmp_path, capsys):
+    batches = itertools.cycle("abc")
+    with open(tmp_path / "log", "w") as file:
+        for _ in Checkpoint(tmp_path / "drawn").loop(range(2)):
+            file.write(next(batches))
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "checkpoint.loop(zip(range(steps), batches))" in warning
+
+    def program(step):
+        batches, seen = itertools.cycle("abc"), []
+        for _, batch in Checkpoint(tmp_path, every=1, seen=seen).loop(zip(range(5), batches)):  # noqa: B905
+            step()
+            seen.append(batch)
+        return "".join(seen)
+
+    assert stopped_and_resumed(program, 2) == "abcab"
+    assert not capsys.readouterr().err

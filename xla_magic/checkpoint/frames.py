@@ -74,6 +74,19 @@ def set_by_loop(frame: FrameType) -> set[str]:
     return _stored(frame.f_code, loops[0].start, loops[0].end) if loops else set()
 
 
+def used_by_loop(frame: FrameType) -> set[str]:
+    """Name the variables that the `for` statements at this frame's position use."""
+    start = _outermost_start(frame)
+    end = max((loop.end for loop in _loops(frame.f_code) if loop.start <= frame.f_lasti), default=0)
+    return {name for at, name, _ in _uses(frame.f_code) if start <= at < end}
+
+
+def set_on_the_way(frame: FrameType) -> set[str]:
+    """Name the variables that the nearest `for` around this frame's position has set before it."""
+    starts = [loop.start for loop in _loops(frame.f_code) if loop.body <= frame.f_lasti < loop.end]
+    return _stored(frame.f_code, max(starts, default=0), frame.f_lasti)
+
+
 def integers_set_around(frame: FrameType, since: Offsets) -> set[str]:
     """Name the integers that the loops around this frame's position have set on the way to it."""
     start = max(_outermost_start(frame), since.get(frame.f_code, 0))

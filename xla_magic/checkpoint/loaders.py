@@ -21,6 +21,7 @@ from typing import Any, TypedDict
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from xla_magic.checkpoint import generators
+from xla_magic.integrations.integration import is_a
 from xla_magic.worker import gathering
 from xla_magic.worker.inspection import frames
 
@@ -124,7 +125,7 @@ class Pass:
 
     def _unwrap(self) -> tuple[Any, Any]:
         inner: Any = self._iterable
-        while _is_a(inner, "tqdm.std", "tqdm"):
+        while is_a(type(inner), "tqdm.std", "tqdm"):
             self._bars.append(inner)
             inner = inner.iterable
         loaders = sys.modules.get("torch_xla.distributed.parallel_loader")
@@ -176,12 +177,8 @@ class Pass:
 def _prefetcher_of(source: Any) -> Any:
     while type(source) is enumerate:
         source = source.__reduce__()[1][0]
-    is_prefetching = _is_a(source, "torch_xla.distributed.parallel_loader", "PerDeviceLoader")
+    is_prefetching = is_a(type(source), "torch_xla.distributed.parallel_loader", "PerDeviceLoader")
     return source._loader if is_prefetching else None
-
-
-def _is_a(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _can_skip(loader: Any) -> bool:

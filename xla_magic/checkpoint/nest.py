@@ -203,6 +203,8 @@ class Nest:
         variables = frames.set_by_loop(frame) | frames.integers_set_around(frame, self.made_at)
         if depth == 0 or frame is self.running[0].frame:  # There, plain numbers are not saved.
             variables &= frames.temporaries(frame)
+        if depth and frame is self.running[-1].frame:  # Such as a fold's best score so far.
+            variables |= self.running[-1].variables - frames.set_on_the_way(frame)
         self.running.append(Running(level, reading, frame, variables))
         self.saver.votes.restart()
         return self.running[-1]

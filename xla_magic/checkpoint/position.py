@@ -11,6 +11,7 @@ A resumed run passes over the earlier siblings. It knows each by its *counters*,
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -56,7 +57,7 @@ class Running:
         """Note the numbers that the code after this loop may read, such as its last `loss`."""
         scalars = {}
         for name, value in self.frame.f_locals.items():
-            if name in self.variables and type(value) in (bool, int, float):
+            if name in self.variables and issubclass(type(value), Real):
                 scalars[name] = value
             elif name in self.variables and type(value) is Tensor and value.numel() == 1:
                 scalars[name] = value.detach()

@@ -1,6 +1,10 @@
 """Warns of what resuming would not bring back, and of edits that it undoes."""
 
-from collections.abc import Mapping
+import io
+import itertools
+import numbers
+import re
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -8,16 +12,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from xla_magic import phrases
+from xla_magic import origins, phrases
 from xla_magic.checkpoint import frames, notices
 from xla_magic.checkpoint.contents import states
 from xla_magic.checkpoint.contents.objects import Objects
+from xla_magic.worker.inspection import containers
 
 Settings = dict[tuple[str, int, str], object]
 """Hyperparameters, by the object's label, the parameter group and the setting's name."""
 
 _DERIVED = ("initial_lr", "base_lrs", "last_epoch")
 _SAMPLES = 1000
+_STEERING = re.compile("best|patience|global_step|^(lr|epsilon)$", re.IGNORECASE)
+"""The names of values that steer the training. Other counters and meters mostly serve to print."""
 
 
 class Watch:
@@ -28,16 +35,26 @@ class Watch:
         self._frame = frame
         self._site = (frame.f_code, frame.f_lasti)
         temporaries = frames.temporaries(frame)
+        used = frames.used_by_loop(frame)
         named_ids = set(map(id, objects.named.values()))
         saved_ids = _saved_ids(objects)
         self._saved: dict[str, int] = {}
         self._unsaved: dict[str, Any] = {}
         for name, value in frames.variables(frame).items():
-            if name.startswith("_") or (name in temporaries and id(value) not in named_ids):
+            # Best weights look like a temporary, since the loop only sets them.
+            is_lasting = issubclass(type(value), dict | None) and _STEERING.search(name)
+            is_temporary = name in temporaries and id(value) not in named_ids and not is_lasting
+            if name.startswith("_") or is_temporary:
                 continue
-            if id(value) in saved_ids:
+            if name in used and _is_stream(value):
+                notices.warn(
+                    f"The loop takes items from `{name}`, which a resumed run would begin again. "
+                    "Give checkpoint.loop the DataLoader in each epoch. For an endless stream, "
+                    f"write: for step, batch in checkpoint.loop(zip(range(steps), {name}))."
+                )
+            elif id(value) in saved_ids:
                 self._saved[name] = id(value)
-            elif fingerprint := _fingerprint(value, saved_ids):
+            elif fingerprint := _fingerprint(name, value, saved_ids):
                 self._unsaved[name] = fingerprint
         self._saved_ids = saved_ids
 
@@ -56,9 +73,11 @@ class Watch:
                         f"The loop has made `{name}` another object, but the checkpoint saves the "
                         f"first one, so a resumed run would go on from that. {_into_a_dict(name)}"
                     )
+        dicts = [state for state in self._objects.named.values() if type(state) is dict]
+        in_named_dicts = {id(value) for state in dicts for value in state.values()}
         for name, (size, identity, contents) in list(self._unsaved.items()):
-            now = _fingerprint(variables.get(name), self._saved_ids)
-            if now and now[0] == size and now[2] != contents:
+            now = _fingerprint(name, variables.get(name), self._saved_ids)
+            if now and now[0] == size and now[2] != contents and now[1] not in in_named_dicts:
                 del self._unsaved[name]
                 advice = (
                     f"Give Checkpoint {name}={name}." if now[1] == identity else _into_a_dict(name)
@@ -94,7 +113,12 @@ def _saved_ids(objects: Objects) -> set[int]:
     return ids
 
 
-def _fingerprint(value: Any, saved_ids: set[int]) -> tuple[object, int, object] | None:
+def _is_stream(value: object) -> bool:
+    kind = type(value)
+    return issubclass(kind, Iterator) and not issubclass(kind, io.IOBase | itertools.count)
+
+
+def _fingerprint(name: str, value: Any, saved_ids: set[int]) -> tuple[object, int, object] | None:
     """Give its size, its id, and a cheap sign of its contents. The device is never read."""
     kind = type(value)
     if issubclass(kind, LRScheduler):
@@ -110,7 +134,16 @@ def _fingerprint(value: Any, saved_ids: set[int]) -> tuple[object, int, object] 
         return value.numel(), id(value), (id(value), value._version)
     if kind.__name__ == "ndarray":
         return value.size, id(value), value.flat[:: value.size // _SAMPLES + 1].tobytes()
+    is_record = origins.is_users_definition(kind) and hasattr(value, "__dict__")
+    parts = dict(containers.entries(vars(value) if is_record else value, _SAMPLES))
+    keys = [name, *(key for key in parts if type(key) is str)]
+    if any(map(_STEERING.search, keys)):  # Such as `best_weights`, or an early stopper.
+        return None, id(value), [_sign(part) for part in (value, *parts.values())]
     return None
+
+
+def _sign(value: object) -> object:
+    return repr(value) if issubclass(type(value), numbers.Real) else id(value)
 
 
 def settings(members: Mapping[str, Any]) -> Settings:
