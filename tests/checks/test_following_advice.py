@@ -368,6 +368,7 @@ WRITERS = [
     "open('i.txt', 'w').write(str(n))",
     "pathlib.Path('j.txt').write_text(str(n))",
     "pd.Series([n]).to_json('k.json')",
+    "pd.DataFrame({'p': [n]}).to_parquet('l.parquet')",
     "pd.DataFrame({'p': [n]}).to_feather('l.feather')",
     "pd.DataFrame({'p': [n]}).to_pickle(path='m.pkl')",
     "PIL.Image.new('L', (2, 2), 99 * n).save('n.jpg')",
@@ -378,6 +379,7 @@ WRITERS = [
 ]
 HARMLESS = """
 np.save(f'{rank}.npy', [rank])
+pd.DataFrame({'p': [rank]}).to_parquet(compression='gzip')
 pd.Series([rank]).to_csv('appended.csv', mode='a')
 with open(os.devnull, 'w') as file: print(rank, file=file)
 if rank == 0: np.save('a.npy', [9])

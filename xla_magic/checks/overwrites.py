@@ -62,6 +62,7 @@ class Overwrites(Hook):
         patcher.wrap(catalog.WRITTEN_PATHS, _open)
         for patch in (catalog.WRITTEN_PICKLES, catalog.WRITTEN_ARRAYS, catalog.SAVED_FILES):
             patcher.wrap(patch, _save)
+        patcher.wrap(catalog.WRITTEN_FRAMES, _save)
         patcher.wrap(safetensors.SAVED_FILES, _save)
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
@@ -152,7 +153,8 @@ def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
         arguments = [*args, *kwargs.values()]
         files = [value for value in arguments if type(value) is io.BufferedWriter]
         paths = [file.name for file in files if "a" not in file.mode]
-        paths += filter(_is_path, arguments)
+        names = filter(_is_path, arguments)
+        paths += [name for name in names if any(map(os.path.isfile, (name, f"{name}.npz")))]
         if paths and (rank := context.find_unforked()):
             rank.hooks.find(Overwrites).begin_write(paths[0], arguments)
     return result

@@ -340,6 +340,9 @@ THREAD_NUMPY_RANDOM = _numpy(
     required=True,
 )
 
+WRITTEN_FRAMES = Library("pandas", "2.2", "3.1").patch(
+    "see what ranks write to one Parquet file", "pandas", "DataFrame.to_parquet", monitor=True
+)
 ACCELERATOR_WITH_FLAG = Library("accelerate", "1.14", "1.16").patch(
     "say that it needs no --data-parallel", "accelerate", "Accelerator.__init__"
 )
