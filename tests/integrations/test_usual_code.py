@@ -28,6 +28,25 @@ def kernel(frameworks):
 
 
 @pytest.mark.stacks
+def test_a_file_loads_onto_the_ranks_device(kernel):
+    kernel.run("""%%xla_spawn -n 1
+net = copy.deepcopy(model).to(device)
+optimizer = torch.optim.Adam(net.parameters())
+net(X.to(device)).sum().backward()
+optimizer.step()
+saved = {'net': net.state_dict(), 'optimizer': optimizer.state_dict(), 'pair': (X, [Y])}
+for save, where in ((torch.save, device), (xm.save, 'xla'), (torch.save, None), (torch.save, 'cpu')):
+    save(saved, 'all.pt')
+    loaded = torch.load('all.pt', map_location=where)
+    bias = loaded['net']['out.bias']
+    assert bias.is_xla == (where != 'cpu') and bias.cpu().equal(net.out.bias.cpu())
+    assert loaded['pair'][1][0].is_xla == (where in (device, 'xla'))
+    assert loaded['optimizer']['state'][0]['step'].is_cpu
+torch.save(model, 'whole.pt')
+assert torch.load('whole.pt', device, weights_only=False).out.bias.is_xla""")
+
+
+@pytest.mark.stacks
 def test_inference_mode_is_no_grad(kernel):
     kernel.run("""
 @torch.inference_mode()

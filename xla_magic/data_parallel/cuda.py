@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from xla_magic import origins
-from xla_magic.data_parallel import placing, stand_ins
+from xla_magic.data_parallel import stand_ins
 from xla_magic.data_parallel.steps import Steps
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original
-from xla_magic.state.edits import editing
 from xla_magic.worker.context import RankContext
 
 
@@ -29,7 +28,7 @@ class Cuda:
         is_named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
         if not is_named and type(device) is not int:
             return device
-        self.replaced[f"CUDA is {self.device}"] = None
+        self.replaced[f'"cuda" means {self.device}'] = None
         return self.device
 
     def answer_for_cuda(self, editor: Editor) -> None:
@@ -84,14 +83,7 @@ class Cuda:
     def _load(
         self, original: Original, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if map_location is not None and str(self.translate(map_location)) != str(self.device):
-            return original(f, map_location, *args, **kwargs)
-        loaded = [original(f, "cpu", *args, **kwargs)]
-        if map_location is not None:
-            successors: dict[int, Any] = {}
-            placing.move(loaded, self.device, successors)
-            editing.replace_everywhere(successors, [loaded])
-        return loaded[0]
+        return original(f, self.translate(map_location or "cpu"), *args, **kwargs)
 
     def _pickle(self, original: Original, tensor: Any, proto: int) -> Any:
         """Write a tensor as one on the host, so that the file loads anywhere."""

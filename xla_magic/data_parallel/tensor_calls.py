@@ -117,4 +117,4 @@ def _is_for_weights() -> bool:
     """Say whether a model or an optimizer is being moved, whose tensors are never a batch."""
     codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     callers = {code.co_name for code in codes if not origins.is_users(code.co_filename)}
-    return not callers.isdisjoint(("_apply", "load_state_dict", "_repoint", "move"))
+    return not callers.isdisjoint(("_apply", "load_state_dict", "_repoint", "move", "_loaded_on"))

@@ -29,13 +29,14 @@ ATTENTION = _patch(
     "torch",
     effect="an AutocastXLA kernel for scaled_dot_product_attention",
 )
+LOAD = _patch("load a file with map_location=device", "torch", "load")
 BARRIER = catalog.XLA_STEPS.library.patch(
     "make dist.barrier() wait", "torch_xla.distributed.xla_backend", "ProcessGroupXla.barrier"
 )
 
 
 def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
-    _keep_parameters(patcher, services)
+    _adapt_to_device(patcher, services)
     patcher.apply(INFERENCE_MODE, _infer_with_no_grad)
     patcher.apply(ATTENTION, _autocast_attention)
     patcher.wrap(BARRIER, functools.partial(_wait_for_group, services))
@@ -95,8 +96,35 @@ def _wait_for_group(services: CurrentRank, original: Original, group: Any, opts:
     return original(group, opts)
 
 
-def _keep_parameters(patcher: Patcher, _: object) -> None:
+def _adapt_to_device(patcher: Patcher, _: object) -> None:
     patcher.apply(catalog.KEEP_PARAMETERS, _ParameterKeeper().adapt)
+    patcher.wrap(LOAD, _load)
+
+
+def _load(original: Original, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """torch restores storages, which XLA has none of. So load on the host, and then move."""
+    if not str(map_location).startswith(("xla", "tpu")):
+        return original(f, map_location, *args, **kwargs)
+    return _loaded_on(map_location, original(f, "cpu", *args, **kwargs))
+
+
+def _loaded_on(device: Any, value: Any) -> Any:
+    """Move models, and the tensors in containers. An optimizer's `step` must stay on the host."""
+    import torch
+
+    if isinstance(value, torch.nn.Module):
+        return value.to(device)
+    if isinstance(value, torch.nn.Parameter):
+        return torch.nn.Parameter(value.detach().to(device), value.requires_grad)
+    if isinstance(value, torch.Tensor) and value.dim():
+        return value.detach().to(device).requires_grad_(value.requires_grad)
+    if isinstance(value, tuple):
+        make = getattr(type(value), "_make", type(value))
+        return make([_loaded_on(device, part) for part in value])
+    if isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = _loaded_on(device, value[key])
+    return value
 
 
 class _ParameterKeeper:
@@ -227,5 +255,5 @@ INTEGRATION = Integration(
     has_all_settings=("torch",),
     reduce=_reduce_hook_handle,
     adapt_to_xla=adapt_to_xla,
-    adapt_to_torch_tpu=_keep_parameters,
+    adapt_to_torch_tpu=_adapt_to_device,
 )
