@@ -176,6 +176,7 @@ RIGHT_WITH_FRAMEWORKS = {
 WRONG = {
     "clipping before averaging": (loop(step=f"{_CLIP}; {_STEP}"), r"step 1: the gradient of `model.0.weight`.*xm.reduce_gradients"),
     "no averaging": (loop(step="optimizer.step()"), r"step 1.*gradient of `model.0.weight`.*its own gradient.*xm.optimizer_step"),
+    "clipping and no averaging": (loop(step=f"{_CLIP}; optimizer.step()"), r"\A(?!.*xm.optimizer_step).*rank 1 differs.*xm.reduce_gradients\(optimizer\); clip"),
     "labels from 1": (loop(loss="F.cross_entropy(model(x), y + 1)"), r"Target 3 is out of bounds.*line 8|line 8.*Target 3 is out of bounds"),
     "an index past the embedding": (loop(model="nn.Embedding(2, 3).to(device)", loss="F.mse_loss(model(y), x[:, :3])"), r"index out of range"),
     "a gather with no gradient": (loop(model=_TOWERS, loss=_CONTRAST.format("xm.all_gather")), r"`model.text.0.weight`.*no gradient.*functions.all_gather"),

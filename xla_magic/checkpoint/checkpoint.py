@@ -176,7 +176,8 @@ class Checkpoint:
             notices.warn(f"{given} has no checkpoint, so the run starts from the beginning.")
         elif source:
             notices.tell(
-                f"{folders[0].name} has no checkpoint yet, so the run starts from the beginning."
+                f"The folder `{folders[0].name}` has no checkpoint yet, so the run starts from "
+                "the beginning."
             )
         if progress := context.hook(Progress):
             progress.keep_history()

@@ -5,7 +5,7 @@ import sys
 from xla_magic.protocol.events import Notice
 from xla_magic.worker import context
 
-AFRESH = "To start again, give resume=False or another directory."
+AFRESH = "To start again, give Checkpoint resume=False, or another directory."
 
 
 def tell(text: str) -> None:

@@ -145,7 +145,7 @@ RECOMPILES = Entry(
 )
 SLOW = Entry(
     "slow",
-    "{share:.0%} of this run's time is avoidable ({where}: {code}): {cause}.",
+    "So far, {share:.0%} of the time in this cell is avoidable ({where}: {code}): {cause}.",
     "{fix} %xla_profile {run} has more.",
 )
 

@@ -63,7 +63,7 @@ class DataParallel(Hook):
         counterparts = rank.unpickle_context.objects
         if changed := self._placer.place(variables, self._places, self._cuda.device, counterparts):
             names = phrases.shortened(phrases.listed(dict.fromkeys(changed)), 200)
-            self._cuda.replaced[f"in this run, the device takes the GPU's place in {names}"] = None
+            self._cuda.replaced[f"this run uses the device where {names} would use a GPU"] = None
 
     def optimized(self, optimizer: Any, count: int) -> None:
         self.cell_ended()  # A long run's note need not wait for its end.

@@ -135,7 +135,8 @@ class Steps:
     def _show_size(self) -> None:
         devices = self.splitter.devices
         share = self._rows if self._rows < devices else math.ceil(self._rows / devices)
-        text = f"Each of {devices} devices gets {share} of a batch's {self._rows} rows."
+        about = "up to " if self._rows > devices and self._rows % devices else ""
+        text = f"Each of {devices} devices gets {about}{share} of a batch's {self._rows} rows."
         if devices > 1:
             self._rank.warn(Notice(text, "note", about="batch"))
 

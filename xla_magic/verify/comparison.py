@@ -130,7 +130,7 @@ class Comparison:
                 if names := self._apart(first, other.weight_samples, first.weight_samples):
                     return f"{where} weights of {names}.\n{findings.OWN_WEIGHTS}"
                 if names := self._apart(first, other.gradient_samples, first.gradient_samples):
-                    return f"{where} gradient of {names}.\n{findings.OWN_GRADIENT}"
+                    return f"{where} gradient of {names}.\n{findings.why_own(self._ranks)}"
         return ""
 
     def _why_incomparable(self, gradients: list[Tensor]) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xla_magic.verify.records import RankRecord
 
-OWN_GRADIENT = "Each rank steps with its own gradient. Use xm.optimizer_step(optimizer), or DDP."
+_OWN_GRADIENT = "Each rank steps with its own gradient. Use xm.optimizer_step(optimizer), or DDP."
 OWN_WEIGHTS = "Seed all ranks alike until the model is built, or call xm.broadcast_master_param."
 OWN_RATE = "Step the scheduler on all ranks, with one value such as xm.mesh_reduce('l', loss, sum)."
 FALLING_RATE = "Step the scheduler once, not once for each rank. Leave it out of prepare()."
@@ -18,7 +18,7 @@ ROUNDED = """The weights' dtype rounds it away. Keep the weights in float32, wit
 and compute under torch.autocast(device.type, torch.bfloat16)."""
 OTHER_START = "the model begins with other weights. Build it on the CPU, and then move it."
 OTHER_DATA = "the ranks' data could not be joined. Use a DataLoader, or slices of tensors."
-_CLIPPING = """Each rank clips its own gradient. In place of xm.optimizer_step, average first:
+_CLIPPING = """Each rank clips its own gradient. Use DDP, or average before you clip, and step with:
     xm.reduce_gradients(optimizer); clip_grad_norm_(...); optimizer.step()"""
 _GATHERING = """To compare samples across ranks, gather all embeddings with
 torch_xla.core.functions.all_gather, and multiply the whole batch's loss by world_size.
@@ -58,6 +58,11 @@ def cause(
         advice = _TOO_SMALL if factor < 1 else _TOO_LARGE
         return f"On the ranks it is {factor:.3g} times as large. {advice}"
     return _UNEQUAL
+
+
+def why_own(ranks: list[RankRecord]) -> str:
+    """Say why the ranks' gradients may differ from each other, and what to do."""
+    return _CLIPPING if ranks[0].clipped_norms else _OWN_GRADIENT
 
 
 def find(ranks: list[RankRecord]) -> Iterator[str]:
