@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from xla_magic.protocol.events import (
+    About,
     AttemptBegan,
     AttemptEnded,
     Bar,
@@ -203,6 +204,20 @@ def test_items_show_their_numbers_and_those_that_will_not_run():
     assert html.count("<svg") == 1 and "● fold=0" in html and "● fold=1" in html
     assert "%xla_logs run prints each item's log" in dashboard.text(run)
     assert "item's log" not in dashboard.text(running(2))
+
+
+def test_a_grids_card_scores_each_setting_and_names_a_gathered_mean():
+    labels = [f"lr={lr}, fold={fold}" for lr in (1, 2) for fold in (0, 1)]
+    about = About(flags={"each": "{'lr': [1, 2], 'fold': [0, 1]}"})
+    run = Run(Path("run"))
+    run.apply(0, None, RunBegan(1, "CPU", 2, labels, gathers=["score"], about=about))
+    for item in (0, 1, 3, 2):
+        run.apply(0, None, AttemptBegan(item, 1, "", [0, 1]))
+        run.apply(0, None, Returned(item, {"score": item}))
+        run.apply(0, None, AttemptEnded(RunState.SUCCEEDED))
+    for view in dashboard.saved(run).values():
+        assert "lr=2: score 2.5 ± 0.71 (2 items)" in view and "score (mean of ranks)" in view
+        assert sorted(labels, key=view.index) == labels
 
 
 def test_a_saved_card_survives_an_export_that_sanitizes():

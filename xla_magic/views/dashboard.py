@@ -67,7 +67,10 @@ def text(run: Run) -> str:
 
 def score_lines(run: Run) -> list[str]:
     mean = "mean " if run.items else ""
-    lines = [f"{name[:80]}: {mean}{score.text}" for name, score in _headline(run).items()]
+    lines = []
+    for name, score in _headline(run).items():
+        lines.append(f"{scores.title(run, name)}: {mean}{score.text}")
+    lines += scores.of_grid(run)
     return [*lines, scores.remark(run)] if scores.remark(run) else lines
 
 
@@ -177,11 +180,12 @@ def _notice(kinds: str, title: str, notice: str) -> str:
 def _scores(run: Run) -> str:
     html = ""
     for name, score in _headline(run).items():
-        label = phrases.shortened(name, 60)
+        label = scores.title(run, name)
         if not score.is_returned:
             label = f"last {label}"
         caption = div("small faint", escape(phrases.joined(" · ", label, score.counted)))
         html += div("score", caption + div("big", score.figure))
+    html += "".join(div("across", escape(line)) for line in scores.of_grid(run))
     if remark := scores.remark(run):
         html += span("slow", remark)
     return div("part line", html) if html else ""
