@@ -13,7 +13,7 @@ from typing import Any
 
 from xla_magic import system
 from xla_magic.store.run import Attempt, Rank, Run
-from xla_magic.views import dashboard, markup, script
+from xla_magic.views import dashboard, markup
 from xla_magic.views.log_tabs import LogTabs
 from xla_magic.views.rich import RichOutputs
 
@@ -60,7 +60,7 @@ class LiveViewer:
             _display(bundle, self._key, update=True)
             self._show_logs({"text/html": ""}, update=True)
         else:
-            for output in script.with_card(bundle):
+            for output in markup.with_script(bundle):
                 _display(output, None)
         if self._rich:
             self._rich.close()
@@ -85,7 +85,7 @@ class LiveViewer:
             if self._sizes() != self._log_sizes or began > self._logs_due:
                 self._replace(self._logs())
         else:
-            _display(script.bundle(), None)
+            _display(markup.script(), None)
             _display(card, self._key)
             self._is_open = True
             self._open(self._logs())

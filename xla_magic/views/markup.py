@@ -1,13 +1,18 @@
-"""The card's markup, with its styles inline.
+"""The card's markup, with its styles inline, and the script that adds to it.
 
 An export that sanitizes prints the source of any tag but div, span, pre, code, b, i, table, tr and
 td, and drops all styles. An untrusted notebook keeps plain inline styles only. So the card uses
 just those tags, and reads as text without its styles.
+
+The script adds dashboard.css, the tabs of the logs (keeper.js), and the test of whether a live
+card is still being redrawn (feed.js).
 """
 
 import functools
 import html
+import json
 import re
+from importlib import resources
 
 from xla_magic import phrases
 from xla_magic.store.screen import Line, Screen, Style
@@ -75,6 +80,21 @@ _STYLES = {
     "log": f"margin:0;padding:8px 16px;{_MONO};line-height:18px;white-space:pre-wrap;"
     "overflow-wrap:anywhere;background-color:transparent",
 }
+# Each part puts a function into `watchers`, which is given every node that gets new content.
+_SCRIPT = """window.xlaMagicCards ??= (() => {
+const watchers = [];
+document.head.append(Object.assign(document.createElement("style"), {textContent: %s}));
+%s
+function takeIn(root) {
+  if (root.querySelector(".xm-card, [data-logs]")) watchers.forEach(watch => watch(root));
+}
+new MutationObserver(changes => {
+  const additions = changes.filter(change => change.addedNodes.length);
+  new Set(additions.map(change => change.target)).forEach(takeIn);
+}).observe(document.body, {childList: true, subtree: true});
+takeIn(document);
+return true;
+})();"""
 
 Columns = list[tuple[str, list[str]]]
 """Each column's heading and cells, as HTML."""
@@ -116,6 +136,23 @@ def root(html: str) -> str:
 
 def card(*parts: str) -> str:
     return root(div("card", "".join(parts)))
+
+
+@functools.cache
+def script() -> dict[str, str]:
+    """Give the output that goes ahead of a card. A trusted notebook runs it again when opened."""
+    css = re.sub(r"/\*.*?\*/|\n\s*", "", _read("dashboard.css"), flags=re.DOTALL)
+    parts = re.sub(r"^\s*(//.*\n)?", "", _read("feed.js") + _read("keeper.js"), flags=re.MULTILINE)
+    return {"application/javascript": _SCRIPT % (json.dumps(css), parts), "text/plain": ""}
+
+
+def with_script(card: dict[str, str]) -> list[dict[str, str]]:
+    """Give the outputs for a card that will not change. Only one with tabs needs the script."""
+    return [script(), card] if "data-tabs=" in card["text/html"] else [card]
+
+
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
 def timely(now: str, then: str) -> str:

@@ -12,7 +12,7 @@ from xla_magic import system
 from xla_magic.options.flags import DisplayName
 from xla_magic.store.run import Run
 from xla_magic.store.screen import plain_lines
-from xla_magic.views import readings, script
+from xla_magic.views import markup, readings
 from xla_magic.views.live import LiveViewer, WidgetViewer, start_thread
 from xla_magic.views.rich import RichOutputs
 from xla_magic.views.text import QuietViewer, TextViewer
@@ -90,7 +90,7 @@ def publish(bundle: dict[str, str]) -> None:
     if _mode("auto") == "text":
         print(bundle["text/plain"])
     else:
-        for output in script.with_card(bundle):
+        for output in markup.with_script(bundle):
             sys.modules["IPython"].get_ipython().display_pub.publish(output)
 
 
