@@ -1,1 +1,1 @@
-"""Measures xla_magic beside its peers in real kernels. See docs/performance.md."""
+"""Measures xla_magic beside its peers in real kernels. See docs/reference/performance.md."""

@@ -1,4 +1,4 @@
-"""Runs the code of the README and the docs."""
+"""Runs every cell of the README and the manual, as a reader would."""
 
 import re
 from types import SimpleNamespace
@@ -10,74 +10,90 @@ from tests.kernel import ROOT
 from xla_magic.options import flags
 from xla_magic.worker.hooks import Hook, Hooks
 
-LEFT_TO_THE_READER = """
-import torch, torch_xla, torch_xla.core.xla_model as xm, xla_magic
-from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
-from torch_xla.distributed.parallel_loader import MpDeviceLoader
-
-class Net(nn.Linear):
-    def __init__(self, size=2):
-        super().__init__(4, size)
-
-class CFG:
-    lr = 0.1
-
-def train_with_checkpoints(folder):
-    checkpoint = xla_magic.Checkpoint(folder, state={})
-    list(checkpoint.loop(range(2)))
-
-model, train = Net(), TensorDataset(torch.randn(128, 4), torch.arange(128) % 2)
-points = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
-labels = (points.sum(1) > 0).long()
-with open("config.py", "w") as file:
-    file.write("SIZE = 9\\ndef use_small_model():\\n    global SIZE\\n    SIZE = 2\\n")
-"""
+PAGES = {"README": ROOT / "README.md"} | {
+    str(path.relative_to(ROOT / "docs").with_suffix("")): path
+    for path in sorted((ROOT / "docs").rglob("*.md"))
+}
+# What is true in the notebook after a page's cells. `shown` has all that they printed and raised.
 OUTCOMES = {
-    "across-cells": "len(accuracy) == 8 and min(accuracy) > 0.75 and len(study.trials) == 6",
-    "cpu-world": "xla_magic.last_run().ranks[0].output == '2.0\\n'",
-    "dashboard": "xla_magic.last_run().ranks[0].metrics['val_loss'][3] == 0.5",
-    "extension": "xla_magic.last_run().profile == []",
-    "long-runs": "__import__('glob').glob('checkpoints/save-*/xla_magic.json')",
-    "pods": "len(hosts) == 2 and __import__('os').listdir('checkpoints')",
-    "speed": "len(xla_magic.last_run().ranks[1].metrics['loss']) == 2",
-    "state": "ensemble[0] is model and model.bias.item() > first",
-    "torch-tpu": "'PyTorch' in xla_magic.last_run().hardware",
-    "variables": "config.SIZE == 2 and xla_magic.last_run().state == 'succeeded'",
-    "warnings": "out_of_fold.shape == (128, 2)",
+    "README": "all((trained.weight - 1).abs().max() < 0.01 for trained in (net, model))",
+    "install": "'No problems found' in shown",
+    "tutorial": "accuracy > 0.95 and abs(sum(total) - points.sum()) < 1e-3 and 'compiling' in shown",
+    "guides/across-cells": "weights.tolist() == [11] * 4 and answer == 42 and 'share' not in dir()",
+    "guides/dashboard": "xla_magic.last_run().ranks[0].metrics['val_loss'][3] == 0.5",
+    "guides/inference": "torch.allclose(logits.softmax(1), scores) and len(out_of_fold) == 250",
+    "guides/large-models": "error < 0.5",
+    "guides/long-runs": "trained.out_features == 2 and answer == 42",
+    "guides/pods": "len(hosts) == 2 and __import__('os').listdir('checkpoints')",
+    "guides/speed": "len(xla_magic.last_run().ranks[1].metrics['loss']) == 2",
+    "guides/sweeps": "grid[0] > 0.8 and len(study.trials) == 6 and 'CFG.lr' in shown",
+    "guides/verify": "0 < shown.find('Each rank clips its own gradient') < shown.find('Verified')",
+    "maintainers/state": "ensemble[0] is model and model.bias.item() > first",
+    "reference/cpu-world": "xla_magic.last_run().ranks[0].output == '2.0\\n'",
+    "reference/extension": "xla_magic.last_run().profile == []",
+    "reference/torch-tpu": "'PyTorch' in xla_magic.last_run().hardware",
+    "reference/variables": "'] 2' in shown or '\\n2\\n' in shown",
 }
 
 
 def blocks(page):
-    text = (ROOT / ("README.md" if page == "README" else f"docs/{page}.md")).read_text()
-    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+def run_cells(kernel, cells):
+    """Give all that the cells show. Only those that say so may fail."""
+    shown = ""
+    for code in cells:
+        cell = kernel.fail(code) if "# This fails." in code else kernel.run(code)
+        shown += f"{cell.text}\n{cell.error}\n"
+    return shown
+
+
+def warnings_in(shown):
+    return re.findall("^Warning.*", shown, re.MULTILINE)
 
 
 def test_every_page_with_code_is_run_here():
-    pages = {page.stem for page in (ROOT / "docs").glob("*.md") if blocks(page.stem)}
-    with_their_features_tests = {"data-parallel", "inference", "verify"}
-    assert pages == {*OUTCOMES, "tutorial", "export", "architecture", *with_their_features_tests}
+    with_own_test = {"guides/export", "guides/frameworks", "guides/gpu-notebook"}
+    expected = {*OUTCOMES, *with_own_test, "maintainers/architecture"}
+    assert {page for page in PAGES if blocks(page)} == expected
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.startswith("guides/")])
+def test_a_guide_begins_with_a_cell(page):
+    assert "```python" in PAGES[page].read_text().partition("\n## ")[0]
 
 
 @pytest.mark.parametrize("page", OUTCOMES)
 def test_a_pages_cells_run(kernel, page):
-    kernel.run(LEFT_TO_THE_READER)
-    head = "%%xla_spawn --backend torch" if page == "torch-tpu" else "%%xla_spawn"
-    printed = "".join(kernel.run(own.replace("%%xla_spawn", head)).text for own in blocks(page))
-    warnings = re.findall("^Warning.*", printed, re.MULTILINE)
-    assert len(warnings) == ("[lone-read]" in printed) == (page == "cpu-world"), printed
-    assert kernel.value(f"bool({OUTCOMES[page]})")
+    kernel.run("del xla_magic")  # The page must import it.
+    shown = run_cells(kernel, blocks(page))
+    names = [warning.rpartition(" ")[2] for warning in warnings_in(shown)]
+    assert names == (["[lone-read]"] if page == "reference/cpu-world" else []), shown
+    kernel.run(f"import xla_magic\nshown = {shown!r}")
+    assert kernel.value(f"bool({OUTCOMES[page]})"), shown
 
 
-def test_the_side_by_side_cell_gives_results_in_the_items_order(kernel):
-    kernel.run("def train_fold(fold, device):\n    return fold")
-    kernel.run(next(own for own in blocks("across-cells") if "--parallel" in own))
-    assert kernel.value("accuracy") == [*range(8)]
+def test_both_ways_from_a_gpu_notebook_train_and_a_missed_edit_is_found(kernel):
+    setup, one_line, function, on_ranks, *check = blocks("guides/gpu-notebook")
+    for cells in ([setup, one_line], [function, on_ranks]):
+        assert warnings_in(run_cells(kernel, cells)) == []
+        assert kernel.value("accuracy") > 0.9
+    shown = run_cells(kernel, check)
+    assert "Verified" in shown and warnings_in(shown) == []
+    kernel.run(re.sub(".*reduce_gradients.*\n", "", function))
+    kernel.run(check[0])
+    assert "xm.reduce_gradients(optimizer)" in kernel.fail(check[1]).error
 
 
-def test_the_export_pages_script_trains_the_same_weights(kernel, tmp_path):
-    for cell in blocks("export"):
-        assert "Warning" not in kernel.run(cell).text
+def test_the_frameworks_guide_trains_with_each(frameworks):
+    assert warnings_in(run_cells(frameworks, blocks("guides/frameworks"))) == []
+    for model in ("model", "classifier.layer"):
+        assert frameworks.value(f"({model}(points).argmax(1) == labels).sum().item()") > 200
+
+
+def test_the_export_guides_script_trains_the_same_weights(kernel, tmp_path):
+    assert warnings_in(run_cells(kernel, blocks("guides/export"))) == []
     assert "\nLR = 0.1\n" in (tmp_path / "train.py").read_text()
     kernel.run(RUN_SCRIPT)
     saved = "torch.load('train.results.pt', weights_only=False)['model']"
@@ -85,7 +101,7 @@ def test_the_export_pages_script_trains_the_same_weights(kernel, tmp_path):
 
 
 def test_the_maintainers_flag_and_hook_fit_the_package():
-    flag, hook = blocks("architecture")
+    flag, hook = blocks("maintainers/architecture")
     exec(flag.strip(), names := dict(vars(flags)))
     assert names["warmup"].default_factory() == 0
     exec("from __future__ import annotations\n" + hook, names := {"Hook": Hook})
@@ -97,27 +113,12 @@ def test_the_maintainers_flag_and_hook_fit_the_package():
     assert warnings == ["The cell took no step."]
 
 
-def test_the_readmes_cells_run(kernel):
-    *cells, last = blocks("README")
-    assert "\nWarning" not in "".join(kernel.run(cell).text for cell in cells)
-    assert "Parameter" in kernel.run(last).printed
-    for name in ("net", "model"):
-        assert kernel.value(f"float(({name}.weight.detach() - 1).abs().max())") < 0.01
-
-
-def test_the_tutorials_cells_run(kernel):
-    cells = [own.replace("--nprocs 8", "--nprocs 2") for own in blocks("tutorial")]
-    printed = "\n".join(kernel.run(cell).text for cell in cells)
-    assert "\nWarning" not in printed and "Nothing avoidable" in printed
-    assert kernel.value("accuracy") > 0.95
-
-
-def test_every_link_in_the_docs_leads_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path
-            assert target.exists(), f"{page.name}: {path}"
-            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [
-                heading.lower().replace(" ", "-") for heading in headings
-            ]
+def test_every_link_in_the_readme_leads_somewhere():
+    """`./dev docs` checks those of the manual."""
+    path = PAGES["README"]
+    for name, anchor in re.findall(r"\]\((?!http)([\w./-]+)#?([\w-]*)\)", path.read_text()):
+        target = path.parent / name
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

@@ -102,5 +102,5 @@ def test_every_line_of_advice_has_a_case_here():
 
 
 def test_the_troubleshooting_page_has_a_text_for_every_line_of_advice():
-    page = (ROOT / "docs/troubleshooting.md").read_text().replace("| `", "\n")
+    page = (ROOT / "docs/reference/troubleshooting.md").read_text().replace("| `", "\n")
     assert [line for _, line in advice.TABLE if line not in advice.for_text(page)] == []

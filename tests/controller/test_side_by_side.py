@@ -102,9 +102,9 @@ def test_background_runs_take_free_chips_or_wait_and_so_does_the_optuna_recipe(k
     )
     kaggle.run("meet('notebook', 9)\n%xla_wait")
     assert kaggle.value("sorted(a + b), c") == ([*range(8)], 1)
-    page = (ROOT / "docs/across-cells.md").read_text()
+    page = (ROOT / "docs/guides/sweeps.md").read_text()
     kaggle.run(re.search(r"```python\n(import optuna.*?)```", page, re.DOTALL)[1])
-    assert kaggle.value("[t.value == train(0, **t.params) for t in study.trials]") == [True] * 6
+    assert kaggle.value("[t.value == try_rate(0, **t.params) for t in study.trials]") == [True] * 6
 
 
 def test_a_grid_side_by_side_gives_the_results_of_one_in_turn(kernel):

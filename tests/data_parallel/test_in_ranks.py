@@ -6,7 +6,6 @@ import pytest
 
 from tests.cells import RUN_SCRIPT
 from tests.data_parallel.notebooks import IMPORTS
-from tests.test_docs import blocks
 from tests.test_examples import cells
 from tests.worker.test_mapping import downloaded
 
@@ -272,13 +271,6 @@ def test_the_kaggle_host_splits_each_batch_over_its_eight_chips(kaggle):
 def test_a_trainer_is_told_that_it_needs_no_flag(frameworks, source):
     cell = frameworks.fail(f"{SPAWN}\nimport torch\n{source}")
     assert "Run it without --data-parallel" in cell.error
-
-
-def test_the_page_runs(kernel):
-    assert "Warning" not in "".join(kernel.run(cell).text for cell in blocks("data-parallel"))
-    assert (
-        kernel.value("(model(points).argmax(1) == (points.sum(1) > 0)).float().mean().item()") > 0.8
-    )
 
 
 def test_the_example_trains_a_pretrained_model(frameworks):

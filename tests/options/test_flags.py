@@ -122,7 +122,7 @@ def test_a_name_is_normalised_as_python_does_it(typed):
 def test_every_flag_has_help_completion_an_option_of_spawn_and_a_line_in_the_reference():
     event = SimpleNamespace(text_until_cursor="%%xla_spawn --", symbol="--", command="%%xla_spawn")
     offered = complete(SimpleNamespace(user_ns={}, user_ns_hidden={}), event)
-    reference = (ROOT / "docs/reference.md").read_text()
+    reference = (ROOT / "docs/reference/commands.md").read_text()
     for name, flag in FLAGS.items():
         assert f"--{name}" in offered
         assert f"--{name} " in XlaMagics.xla_spawn.__doc__

@@ -2,7 +2,6 @@ import re
 
 import pytest
 
-from tests.test_docs import blocks
 from tests.verify import cells
 from tests.verify.cells import loop, on_torch
 
@@ -151,9 +150,3 @@ def test_a_virtual_tpu_uses_full_precision_and_the_plain_process_stays_off_it(ka
     )
     assert "Verified" in kaggle.run(loop("-n 4", then=then, step=cells.CLIP_LATE)).printed
     assert "precision highest" in kaggle.value("xla_magic.last_run().ranks[0].output")
-
-
-def test_the_manuals_cells_do_what_it_says(kernel):
-    setup, wrong = blocks("verify")
-    kernel.run(setup)
-    assert "Each rank clips its own gradient" in kernel.fail(wrong).error

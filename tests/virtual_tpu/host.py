@@ -1,7 +1,7 @@
 """Run a command on what looks like a TPU host: python host.py HOST COMMAND [ARG ...]
 
 The command gets private mount and network namespaces with that host's PCI devices, device nodes
-and environment, and a stand-in for libtpu. See docs/testing.md.
+and environment, and a stand-in for libtpu. See docs/maintainers/testing.md.
 
 The stand-in reads these when a process opens its chips:
   VIRTUAL_TPU_PAIR_BOUNDS   the only process bounds that two chips accept (v5e and v6e: 1,2,1)

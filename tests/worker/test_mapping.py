@@ -12,7 +12,6 @@ import torch
 import xla_magic
 from tests.cells import IMPORTS, PROBLEM
 from tests.conftest import require
-from tests.test_docs import LEFT_TO_THE_READER, blocks
 from tests.test_examples import cells
 
 NUMBERS = [3, 1, 4, 1, 5, 9, 2]
@@ -86,12 +85,6 @@ owners = xla_magic.map(lambda n: (n, rank), range(7))
 )
 def test_an_error_in_a_rank_names_the_item(kernel, call, words):
     assert words in kernel.fail(f"%%xla_spawn -n 2\nxla_magic.map({call})").error
-
-
-def test_the_page_on_inference_runs(kernel):
-    kernel.run(LEFT_TO_THE_READER)
-    assert "Warning" not in "".join(kernel.run(cell).text for cell in blocks("inference"))
-    assert kernel.value("tuple(scores.shape), tuple(logits.shape)") == ((256, 2), (128, 2))
 
 
 def test_gather_takes_batches_of_several_things_and_of_unequal_widths(kernel):

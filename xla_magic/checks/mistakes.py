@@ -1,4 +1,4 @@
-"""Every warning that has a name, with all of its words. docs/warnings.md describes them to users.
+"""Every warning that has a name, with all of its words. docs/reference/warnings.md describes them to users.
 
 Code that notices a mistake only names an entry, and gives the values in its braces:
 
