@@ -31,7 +31,12 @@ def test_an_earlier_path_leads_to_the_same_object(module, name):
 
 
 def test_every_python_name_in_the_reference_exists():
-    section = (ROOT / "docs/reference/commands.md").read_text().partition("## Python")[2].partition("## ")[0]
+    section = (
+        (ROOT / "docs/reference/commands.md")
+        .read_text()
+        .partition("## Python")[2]
+        .partition("## ")[0]
+    )
     first_cells = "".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE))
     assert set(re.findall(r"`(\w+)", first_cells)) == {*xla_magic.__all__, "map"} - {"Rank"}
 

@@ -61,7 +61,7 @@ def test_every_page_with_code_is_run_here():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.startswith("guides/")])
 def test_a_guide_begins_with_a_cell(page):
-    assert "```python" in PAGES[page].read_text().partition("\n## ")[0]
+    assert "```python\n%load_ext xla_magic\n" in PAGES[page].read_text().partition("\n## ")[0]
 
 
 @pytest.mark.parametrize("page", OUTCOMES)

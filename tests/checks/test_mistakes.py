@@ -193,7 +193,9 @@ def test_a_setting_silences_a_warning_for_every_run(kernel):
 
 
 def test_the_page_on_warnings_has_a_row_for_every_name():
-    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/reference/warnings.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| (`.*?`) \|", (ROOT / "docs/reference/warnings.md").read_text(), re.MULTILINE
+    )
     assert set(re.findall("`(.*?)`", " ".join(rows))) == set(mistakes.NAMES)
 
 

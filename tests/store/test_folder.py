@@ -251,7 +251,9 @@ def test_the_stored_tags_never_change():
         kind.tag for kind in vars(events_module).values() if "tag" in getattr(kind, "__dict__", ())
     }
     documented = re.findall(
-        r"^\| `(\w+)` \| (?:`|None)", (ROOT / "docs/reference/run-folders.md").read_text(), re.MULTILINE
+        r"^\| `(\w+)` \| (?:`|None)",
+        (ROOT / "docs/reference/run-folders.md").read_text(),
+        re.MULTILINE,
     )
     assert (stored | {"Profiled"}) - {"Output", "Bar", "Health", "About"} == set(documented)
 

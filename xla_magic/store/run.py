@@ -134,8 +134,8 @@ class Run:
         self.directory = directory
         self.catch_up = catch_up
         """Waits until a live run's files hold all that has happened so far."""
+        # States are plain text here, since users print, compare and save them.
         self.state: str = RunState.STARTING.value
-        """States are plain text here, since users print, compare and save them."""
         self._begin(time.time(), events.RunBegan(events.FORMAT_VERSION, "", 0))
         self.stored: dict[int, list[events.ResultsStored]] = {}
         """The results in its folder, by item: those of its success, or else of all its attempts."""
