@@ -1,6 +1,7 @@
-"""Every warning that has a name, with all of its words. docs/reference/warnings.md describes them to users.
+"""Every warning that has a name, with all of its words.
 
-Code that notices a mistake only names an entry, and gives the values in its braces:
+docs/reference/warnings.md describes them to users. Code that notices a mistake only names an entry,
+and gives the values in its braces:
 
     rank.warn(mistakes.SAME_ORDER.warning(place=rank.place()))
 

@@ -1,5 +1,6 @@
 """The events that build a Run. All but Output are stored in its folder, so they are a format:
-never change a tag or a field's name, and give new fields defaults. See docs/reference/run-folders.md."""
+never change a tag or a field's name, and give new fields defaults.
+See docs/reference/run-folders.md."""
 
 from dataclasses import field
 from typing import Literal

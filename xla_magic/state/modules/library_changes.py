@@ -51,7 +51,7 @@ _REGISTRY_DEPTH = 3
 _SETTING_DEPTH = 6
 _DATA = ATOMS | {dict, list}
 _DATA_SIZE = 20_000
-"""A container of this many items is a library's data, and no registry. See docs/reference/variables.md."""
+"""A container of this many items is a library's data, and no registry. The manual states it."""
 
 
 class _Scan(NamedTuple):
