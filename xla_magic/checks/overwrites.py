@@ -20,7 +20,7 @@ from typing import Any
 
 from xla_magic import origins, phrases
 from xla_magic.checks import mistakes, samples
-from xla_magic.integrations import safetensors
+from xla_magic.integrations import data_libraries, safetensors
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.ranks import Suspicion
@@ -62,7 +62,7 @@ class Overwrites(Hook):
         patcher.wrap(catalog.WRITTEN_PATHS, _open)
         for patch in (catalog.WRITTEN_PICKLES, catalog.WRITTEN_ARRAYS, catalog.SAVED_FILES):
             patcher.wrap(patch, _save)
-        patcher.wrap(catalog.WRITTEN_FRAMES, _save)
+        patcher.wrap(data_libraries.WRITTEN_FRAMES, _save)
         patcher.wrap(safetensors.SAVED_FILES, _save)
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:

@@ -11,6 +11,7 @@ from xla_magic.data_parallel.placing import Placer
 from xla_magic.data_parallel.steps import Steps
 from xla_magic.data_parallel.tensor_calls import TensorCalls
 from xla_magic.errors import UsageError
+from xla_magic.integrations import accelerate, lightning
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.events import Notice
@@ -39,7 +40,7 @@ class DataParallel(Hook):
             return
         patcher = self._undo.enter_context(contextlib.closing(Patcher()))
         patcher.on_failure = rank.channel.send
-        for patch in (catalog.ACCELERATOR_WITH_FLAG, catalog.TRAINER_WITH_FLAG):
+        for patch in (accelerate.WITH_DATA_PARALLEL, lightning.WITH_DATA_PARALLEL):
             patcher.wrap(patch, _refuse_trainer)
         self._placer.resume()
         given = rank.namespace.keys() & GIVEN_NAMES

@@ -13,6 +13,9 @@ from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.services import CurrentRank
 
 _patch = Library("accelerate", "1.14", "1.16").patch
+WITH_DATA_PARALLEL = _patch(
+    "say that it needs no --data-parallel", "accelerate", "Accelerator.__init__"
+)
 LAST_BATCH = _patch(
     "tell Accelerate which batch is the last",
     "accelerate.data_loader",

@@ -1,10 +1,15 @@
-"""NumPy, pandas and their kind need no patches. They only have settings, and are slow to import."""
+"""NumPy, pandas and their kind, which have settings to carry and are slow to import."""
 
 import functools
 import sys
 from typing import Any
 
 from xla_magic.integrations.integration import Integration, LibrarySetting, Reduced, is_a
+from xla_magic.patches.patch import Library
+
+WRITTEN_FRAMES = Library("pandas", "2.2", "3.1").patch(
+    "see what ranks write to one Parquet file", "pandas", "DataFrame.to_parquet", monitor=True
+)
 
 
 def _changed_rc_params(matplotlib: Any) -> dict[str, object]:

@@ -20,6 +20,9 @@ from xla_magic.watching import harmlessly
 
 _patch = Library("lightning", "2.6", "2.6").patch
 _TRAINER = "lightning.pytorch.trainer.trainer pytorch_lightning.trainer.trainer"
+WITH_DATA_PARALLEL = _patch(
+    "say that it needs no --data-parallel", "lightning pytorch_lightning", "Trainer.__init__"
+)
 DEVICES = _patch(
     "count the ranks as Lightning's devices",
     "lightning.fabric.accelerators.xla lightning_fabric.accelerators.xla",

@@ -339,13 +339,3 @@ THREAD_NUMPY_RANDOM = _numpy(
     "RandomState mtrand._rand *",
     required=True,
 )
-
-WRITTEN_FRAMES = Library("pandas", "2.2", "3.1").patch(
-    "see what ranks write to one Parquet file", "pandas", "DataFrame.to_parquet", monitor=True
-)
-ACCELERATOR_WITH_FLAG = Library("accelerate", "1.14", "1.16").patch(
-    "say that it needs no --data-parallel", "accelerate", "Accelerator.__init__"
-)
-TRAINER_WITH_FLAG = Library("lightning", "2.6", "2.6").patch(
-    "say that it needs no --data-parallel", "lightning pytorch_lightning", "Trainer.__init__"
-)
