@@ -65,10 +65,12 @@ def suggested_lines():
         rows = [host(chips("v5e", 8), versions) for versions in (installed, {})]
         pod = [Host(transports.ssh("a", facts.environment), None, facts) for facts in rows]
         texts += [problem.fix for problem in preflight.mismatched(pod, installed, "a")]
-    texts += [path.read_text() for path in (ROOT / "docs").glob("*.md")]
+    texts += [path.read_text() for path in (ROOT / "docs").rglob("*.md")]
     lines = {line for text in texts for line in re.findall(r"pip install ([^`\n|]+)", text)}
     words = (tuple(word.strip("'\"") for word in line.split()) for line in lines)
-    return {line for line in words if not line[0].startswith(".")}
+    return {
+        line for line in words if not line[0].startswith((".", "$("))
+    }  # Those install xla_magic.
 
 
 @pytest.mark.parametrize("versions", [PAIR, TORCH_TPU, {**PAIR, **TORCH_TPU}])

@@ -18,5 +18,6 @@ def test_an_input_is_found_wherever_kaggle_mounts_it(tmp_path, mount):
     exec(cell.replace("/kaggle/input", str(tmp_path)), namespace := {})
     assert namespace["earlier"] == tmp_path / mount / "checkpoints"
     arguments = re.search(r"\| Kaggle .*`%pip install (.*)`", (ROOT / "README.md").read_text())[1]
+    assert arguments in (ROOT / "docs/install.md").read_text()
     command = f"echo {arguments}".replace("/kaggle/input", str(tmp_path))
     assert subprocess.check_output(command, shell=True, text=True).strip() == str(wheel)

@@ -3,13 +3,15 @@
 from tests.test_examples import cells, check
 from tests.worker.test_mapping import downloaded
 
-# The pretrained model's tokenizer, with a model that is small enough for CI.
+# The pretrained model's architecture, at a size that suits CI, with a tokenizer of the same kind.
 SMALL_LLAMA = """
 import torch, transformers
 torch.manual_seed(0)
-transformers.AutoTokenizer.from_pretrained({folder!r}).save_pretrained('small')
-config = transformers.AutoConfig.from_pretrained(
-    {folder!r}, num_hidden_layers=1, hidden_size=16, intermediate_size=16, head_dim=8,
+tokenizer = transformers.AutoTokenizer.from_pretrained({folder!r})
+tokenizer.save_pretrained('small')
+config = transformers.LlamaConfig(
+    vocab_size=len(tokenizer), bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id,
+    num_hidden_layers=1, hidden_size=16, intermediate_size=16, head_dim=8, tie_word_embeddings=True,
     num_attention_heads=2, num_key_value_heads=1, initializer_range=0.5,
 )
 transformers.AutoModelForCausalLM.from_config(config).save_pretrained('small')
@@ -26,7 +28,10 @@ reads = met.counter_value('aten::_local_scalar_dense')
 
 def test_the_sft_example_generates_the_cpus_tokens_in_few_compilations(frameworks):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    frameworks.run(SMALL_LLAMA.format(folder=downloaded(name)))
+    tokenizer = downloaded(
+        "distilbert/distilgpt2", ["config.json", "tokenizer*.json", "vocab.json", "merges.txt"]
+    )
+    frameworks.run(SMALL_LLAMA.format(folder=tokenizer))
     printed = ""
     for cell in cells("sft_lora"):
         printed += frameworks.run(cell.replace(name, "small").replace("steps=20", "steps=2")).text

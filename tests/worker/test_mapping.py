@@ -127,15 +127,14 @@ result = xla_magic.gather(predictions, loader)
     frameworks.run("torch.testing.assert_close(result['logits'], model(X[:11]))")
 
 
-def downloaded(name):
+def downloaded(name, patterns=("*.json", "vocab.txt", "model.safetensors")):
     """The tests' kernels are offline, so another process fetches the model."""
-    patterns = ["*.json", "vocab.txt", "model.safetensors"]
-    code = f"import huggingface_hub as hub; print(hub.snapshot_download({name!r}, allow_patterns={patterns}))"
+    code = f"import huggingface_hub as hub; print(hub.snapshot_download({name!r}, allow_patterns={list(patterns)}))"
     online = {**os.environ, "HF_HUB_OFFLINE": "0"}
     result = subprocess.run(
         [sys.executable, "-c", code], env=online, capture_output=True, text=True
     )
-    require(result.returncode == 0, f"{name} cannot be downloaded")
+    require(result.returncode == 0, f"{name} cannot be downloaded: {result.stderr[-300:]}")
     return result.stdout.strip()
 
 
