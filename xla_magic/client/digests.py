@@ -77,6 +77,8 @@ class Digests:
     def _digest(self, value: Any) -> str:
         if type(value) in _MAPPINGS and not value:  # Each layer of a model has a dozen.
             return ""
+        if type(value) is CodeType:
+            return _of_code(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value, "a cycle"  # Holding the value keeps its id its own.
             self._seen[id(value)] = value, self._of_all(self._parts(value))
@@ -129,8 +131,6 @@ class Digests:
         kind = type(value)
         if kind.__module__ == "_thread":  # A lock says nothing of an experiment.
             return []
-        if kind is CodeType:
-            return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
         if kind in (pickle.PickleBuffer, bytearray):
             self._spend(memoryview(value).nbytes // _BYTES_AN_OBJECT)
             return [xxh3_64_hexdigest(pickle.PickleBuffer(value).raw())]
@@ -156,6 +156,12 @@ class Digests:
         digests = self._data[id(value)][1]
         self._is_partial |= bool(value.nbytes and not digests)
         return digests
+
+
+@functools.lru_cache(maxsize=8192)
+def _of_code(code: CodeType) -> str:
+    """Code never changes, so it is read once, and not at every launch."""
+    return Digests(sys.maxsize).of([code.co_code, code.co_consts, code.co_names, code.co_varnames])
 
 
 def is_number(value: Any) -> bool:
