@@ -11,6 +11,7 @@ html_theme = "furo"
 html_show_copyright = False
 myst_heading_anchors = 3
 smartquotes = False  # It would turn the two hyphens of a flag into a dash.
+highlight_language = "none"  # The blocks in docstrings are mostly lists of flags.
 default_role = "code"  # Docstrings quote code with single backticks.
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
