@@ -300,14 +300,16 @@ def test_a_folds_best_score_and_patience_outlast_a_stop_within_an_epoch(tmp_path
         state = {"kept": []}
         checkpoint = Checkpoint(tmp_path, every=1, state=state)
         for fold in checkpoint.loop(range(2)):
-            best, waited = np.inf, 0
+            best = np.inf
+            waited = 0
             for epoch in checkpoint.loop(range(4)):
                 for _ in checkpoint.loop(range(2)):
                     step()
                 score = np.float32([1, 3, 2, 0][epoch])
                 waited += 1
                 if score < best:
-                    best, waited = score, 0
+                    best = score
+                    waited = 0
                     state["kept"].append((fold, epoch))
                 if waited == 2:
                     break
@@ -319,7 +321,8 @@ def test_a_folds_best_score_and_patience_outlast_a_stop_within_an_epoch(tmp_path
 
 class Stopper:
     def __init__(self):
-        self.patience, self.waited = 5, 0
+        self.patience = 5
+        self.waited = 0
 
 
 def test_a_best_score_weights_or_stopper_that_no_save_has_gets_a_warning(tmp_path, capsys):

@@ -33,13 +33,13 @@ def aliases(spec: str, hosts: Sequence[Host]) -> dict[str, str]:
     with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
         names[getpass.getuser()] = "USER"
     for number, host in enumerate(hosts):
-        own = [host.transport.name, host.transport.peer]
+        host_names = [host.transport.name, host.transport.peer]
         if host.facts:
-            own += [host.facts.name, host.facts.address]
+            host_names += [host.facts.name, host.facts.address]
         if tpu := host.facts and host.facts.tpu:
             names |= dict.fromkeys(tpu.gcloud_name.split("/"), "NAME")
             names |= {name: f"host-{worker}" for worker, name in enumerate(tpu.workers)}
-        names |= dict.fromkeys(own, f"host-{number}")
+        names |= dict.fromkeys(host_names, f"host-{number}")
     if len(home := os.path.expanduser("~")) > 1:
         names[home] = "~"
     # A host that is called `a` gives nothing away, and replacing that word would garble the text.

@@ -92,20 +92,20 @@ class JoinedBatches:
         self.has_longer_epochs |= len(joined[0]) > len(parts[0])
         return joined
 
-    def repeat_draw(self, key: object, own: Tensor) -> bool:
+    def repeat_draw(self, key: object, drawn: Tensor) -> bool:
         """Put the ranks' random numbers in place of the plain process's own, if they fit."""
         number = self._count(key)
         by_rank = [record.draws.get(key, [])[number:] for record in self._records]
         if not all(by_rank):
             return False
         values = [draws[0] for draws in by_rank]
-        if own.shape == values[0].shape and _are_same(values):
-            own.copy_(values[0])
+        if drawn.shape == values[0].shape and _are_same(values):
+            drawn.copy_(values[0])
             return True
         rows = sum(len(value) for value in values if value.ndim)
-        fits = all((rows, *value.shape[1:]) == own.shape for value in values)
+        fits = all((rows, *value.shape[1:]) == drawn.shape for value in values)
         if fits:
-            own.copy_(torch.cat(values))
+            drawn.copy_(torch.cat(values))
         return fits
 
     def _count(self, key: object) -> int:

@@ -141,9 +141,9 @@ def _shares(attempts: Sequence[Sequence[Rank]]) -> dict[str, float]:
 
 def _waits_for_prompts(ranks: Sequence[Rank]) -> dict[Rank, float]:
     """Give the time that each rank may have spent waiting for another, which was at a prompt."""
-    own = {rank: rank.profiled.prompt_seconds if rank.profiled else 0 for rank in ranks}
-    longest = max(own.values(), default=0)
-    return {rank: longest - seconds for rank, seconds in own.items()}
+    prompted = {rank: rank.profiled.prompt_seconds if rank.profiled else 0 for rank in ranks}
+    longest = max(prompted.values(), default=0)
+    return {rank: longest - seconds for rank, seconds in prompted.items()}
 
 
 def _step_text(attempts: Sequence[Sequence[Rank]]) -> str:
