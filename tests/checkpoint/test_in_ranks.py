@@ -20,7 +20,7 @@ xs.mark_sharding(model[0].weight, xs.Mesh([0, 1], (2,), ('a',)), ('a', None))"""
 
 
 def uninterrupted(kernel, cell):
-    kernel.run(SETUP + "folder = 'whole'")
+    kernel.run(SETUP + "folder = 'whole'\ntorch.manual_seed(0)  # It seeds the ranks' devices.")
     assert "Warning" not in kernel.run(cell).text
     kernel.run("folder = 'cut'")
     return kernel.value(f"weights, {RANKS}[0].metrics")

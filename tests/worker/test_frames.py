@@ -1,14 +1,12 @@
 import gc
 import sys
 import threading
-import traceback
 import weakref
 
 import pytest
 
 from tests.cells import IMPORTS
 from xla_magic.worker.inspection import frames
-from xla_magic.worker.inspection.stacks import every_stack
 
 
 @pytest.fixture
@@ -29,27 +27,28 @@ def parked():
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="other versions need no pause")
 def test_no_garbage_is_collected_while_frames_are_read(parked):
-    during = []
+    """Each frame that is read is one allocation, and here any allocation may collect."""
+    collections = []
     thresholds = gc.get_threshold()
 
-    def note(*_):
-        during.append(sys._getframe(1).f_code)
+    def note(phase, _):
+        collections.append(phase)
 
     gc.callbacks.append(note)
     gc.set_threshold(1)
     try:
-        stack = every_stack()[parked.ident]
+        stack = frames.of(parked.ident)
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(note)
-    assert during and traceback.walk_stack.__code__ not in during
+    assert 0 < collections.count("start") < 15
     assert [code.co_name for code, _ in stack].count("descend") == 50 and gc.isenabled()
 
 
 def test_reading_keeps_no_variable_alive_and_leaves_collecting_off():
     def step():
         tensor = set()
-        assert every_stack() and frames.of(threading.get_ident())
+        assert frames.of_all_threads() and frames.of(threading.get_ident())
         return weakref.ref(tensor)
 
     gc.disable()
@@ -57,6 +56,30 @@ def test_reading_keeps_no_variable_alive_and_leaves_collecting_off():
         assert step()() is None and not gc.isenabled()
     finally:
         gc.enable()
+
+
+def test_reading_from_another_thread_never_keeps_a_variable_alive():
+    """A tensor that outlived its function would become an output of the next graph."""
+    outlived = []
+
+    def layer():
+        tensor = set()
+        sum(range(200))
+        return weakref.ref(tensor)
+
+    def train():
+        outlived.extend(layer()() is not None for _ in range(50_000))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    rank = threading.Thread(target=train)
+    try:
+        rank.start()
+        while rank.is_alive():
+            frames.of(rank.ident)
+    finally:
+        sys.setswitchinterval(interval)
+    assert outlived and not any(outlived)
 
 
 def test_a_thread_that_has_not_begun_has_no_frames():

@@ -170,7 +170,7 @@ class Pass:
         while threads and calm < 3:
             time.sleep(0.005)
             callers = [caller for thread in threads for caller, _ in frames.of(thread.ident)[1:2]]
-            are_waiting = all("keyd_queue" in caller.f_code.co_filename for caller in callers)
+            are_waiting = all("keyd_queue" in caller.co_filename for caller in callers)
             calm = calm + 1 if are_waiting else 0
 
 

@@ -135,7 +135,7 @@ class RankContext:
         return True
 
     def stack(self) -> list[Place]:
-        return self.cells.places(reversed(frames.of(self.thread.ident)))
+        return self.cells.places_of_code(reversed(frames.of(self.thread.ident)))
 
     def warn(self, warning: Notice | str) -> None:
         if isinstance(warning, str):

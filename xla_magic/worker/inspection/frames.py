@@ -1,21 +1,28 @@
-"""Reads the frames of running threads. Use this, never sys._current_frames().
+"""Reads the stacks of running threads. Use this, never sys._current_frames().
 
-Python 3.11 makes a frame's object when it is first asked for, and may collect garbage in the
-middle of that. Freeing a tensor lets the frame's thread run on and leave the frame, and the
-interpreter then writes to freed memory. So collecting is paused while frames are read.
+A frame that we hold keeps its variables alive after its function has returned. A sync computes
+every live tensor, so one more of them gives another graph, which may round differently. The rank's
+thread must therefore never run while we hold its frames. Python changes threads only between
+bytecodes, so a stack is read by one chain of built-in iterators, which runs none.
+
+Before Python 3.12, any allocation may collect garbage, and freeing a tensor also lets another
+thread run. On 3.11 the interpreter then writes to freed memory. So collecting is paused too.
 """
 
 import gc
 import os
 import sys
 import threading
-import traceback
-from types import FrameType
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType, FrameType
+from typing import Any
 
-Frames = list[tuple[FrameType, int]]
-"""A thread's frames, each with its line's number, the innermost first."""
+CodeStack = list[tuple[CodeType, int]]
+"""The code and line number of each frame, the innermost first."""
 
-_NEEDS_PAUSE = sys.version_info[:2] == (3, 11)
+_NEEDS_PAUSE = sys.version_info < (3, 12)
 _pause = threading.RLock()
 # A child that was forked during the pause would never collect.
 os.register_at_fork(
@@ -23,23 +30,34 @@ os.register_at_fork(
 )
 
 
-def by_thread(only: int | None = None) -> dict[int, Frames]:
-    """Give each thread's frames. Do not store them: a frame keeps its tensors alive."""
+def of(thread: int | None) -> CodeStack:
+    """Give one thread's stack. It has none before it begins, or after it ends."""
+    callers = accumulate(chain(_innermost(thread), repeat("f_back")), getattr)
+    return _read(map(attrgetter("f_code", "f_lineno"), takewhile(bool, callers)))
+
+
+def of_all_threads() -> list[CodeStack]:
+    return [of(thread.ident) for thread in threading.enumerate()]
+
+
+def of_blocked(thread: int) -> FrameType:
+    """Give the innermost frame of a thread that cannot go on until the caller has returned."""
+    frame: FrameType = _read(_innermost(thread))[0]
+    return frame
+
+
+def _innermost(thread: int | None) -> Iterator[Any]:
+    """Give an iterator of one item, the thread's frame or None, which it fetches when asked."""
+    return map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
+
+
+def _read(items: Iterable[Any]) -> list[Any]:
     with _pause:
         is_paused = _NEEDS_PAUSE and gc.isenabled()
         try:
             if is_paused:
                 gc.disable()
-            return {
-                thread: list(traceback.walk_stack(frame))
-                for thread, frame in sys._current_frames().items()
-                if only in (None, thread)
-            }
+            return list(items)
         finally:
             if is_paused:
                 gc.enable()
-
-
-def of(thread: int | None) -> Frames:
-    """Give one thread's frames. It has none before it begins, or after it ends."""
-    return by_thread(thread).get(thread, []) if thread else []

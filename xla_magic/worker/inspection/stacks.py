@@ -10,12 +10,9 @@ from xla_magic import diagnostics, origins, phrases
 from xla_magic.origins import OURS
 from xla_magic.protocol.places import THIS_CELL, Place, code_at, from_first_own, outside_cells
 from xla_magic.protocol.ranks import Raised, Source
-from xla_magic.worker.inspection import frames
 
 _MOST_FRAMES = 400
 _HIDDEN = (OURS, "<frozen", "<string>", contextlib.__file__)
-CodeStack = list[tuple[CodeType, int]]
-"""The code and line number of each frame, the innermost first."""
 
 
 class Cells:
@@ -34,9 +31,11 @@ class Cells:
         linecache.cache[path] = len(source.text), None, lines, path
 
     def places(self, frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
+        return self.places_of_code((frame.f_code, line) for frame, line in frames)
+
+    def places_of_code(self, frames: Iterable[tuple[CodeType, int]]) -> list[Place]:
         stack = []
-        for frame, line in frames:
-            code = frame.f_code
+        for code, line in frames:
             if not code.co_filename.startswith(_HIDDEN):
                 stack.append(self.place(code.co_filename, line or 0, code.co_name))
         stack = from_first_own(stack)
@@ -91,11 +90,3 @@ def _text(error: BaseException) -> str:
     except BaseException as problem:  # A __str__ may raise anything.
         diagnostics.note_error(problem)
         return "<its message could not be read>"
-
-
-def every_stack(only: int | None = None) -> dict[int, CodeStack]:
-    """Give each thread's stack without its frames, which would keep their tensors alive."""
-    return {
-        thread: [(frame.f_code, number) for frame, number in stack]
-        for thread, stack in frames.by_thread(only).items()
-    }

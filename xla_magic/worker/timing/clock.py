@@ -145,7 +145,7 @@ class Clock(Hook):
         """Give the innermost frame of the rank's thread, also from one of autograd's threads."""
         if threading.get_ident() == self._ident:
             return sys._getframe(2)
-        return frames.of(self._ident)[0][0]
+        return frames.of_blocked(self._ident)
 
     def _begin(self, kind: Kind, tensors: list[Any] | None) -> _Section:
         frame = self._ranks_frame()

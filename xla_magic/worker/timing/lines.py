@@ -5,7 +5,8 @@ from types import FrameType
 
 from xla_magic import origins
 from xla_magic.protocol.profiles import Line
-from xla_magic.worker.inspection.stacks import Cells, CodeStack
+from xla_magic.worker.inspection.frames import CodeStack
+from xla_magic.worker.inspection.stacks import Cells
 
 NOWHERE: Line = ("", 0)
 

@@ -8,7 +8,7 @@ from types import CodeType
 from xla_magic import origins, system
 from xla_magic.protocol.profiles import Kind, Line
 from xla_magic.worker.context import RankContext
-from xla_magic.worker.inspection.stacks import every_stack
+from xla_magic.worker.inspection import frames
 from xla_magic.worker.timing.account import Account, CostCause
 from xla_magic.worker.timing.fallbacks import SEARCH_PAUSE_SECONDS, FallbackFinder
 from xla_magic.worker.timing.lines import NOWHERE, UsersLines
@@ -41,7 +41,7 @@ class Samples:
     def take(self, seconds: float, *, has_stepped: bool) -> Line | None:
         """Charge these seconds to what the rank is doing now, and give its line."""
         fallback = self._fallbacks.begun()
-        stack = every_stack(self._ident).get(self._ident)
+        stack = frames.of(self._ident)
         if not stack:
             return None
         line = self._lines.within(stack)
@@ -59,7 +59,7 @@ class Samples:
         """A section needs no sample, but a wait for input is explained by the data set's line."""
         self._fallbacks.begun()
         if section.kind is Kind.INPUT:
-            lines = set(map(self._lines.within, every_stack().values())) - {NOWHERE, section.line}
+            lines = set(map(self._lines.within, frames.of_all_threads())) - {NOWHERE, section.line}
             self._loading.setdefault(section.line, collections.Counter()).update(lines)
 
     def slowest_loading(self, loop: Line) -> Line | None:
