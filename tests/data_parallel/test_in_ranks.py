@@ -183,7 +183,10 @@ model = nn.ModuleList([nn.Embedding(3, 6), nn.RNN(3, 3, batch_first=True)]).to(d
 x, y = X[:6].to(device), Y[:6].to(device)
 mixed = model[0](y) * x
 packed = nn.utils.rnn.pack_padded_sequence(mixed.view(6, 2, 3), Y[:6] % 2 + 1, True, False)
-picked = mixed.gather(1, y[:, None]), mixed.max(1)[0], mixed[torch.arange(6), y]
+picked = mixed.gather(1, y[:, None]), mixed.max(1)[0], mixed[torch.arange(6), y], mixed.cummax(0)[0]
+order = x[:, 0].argsort()
+bank = torch.zeros(9, 6, device=device).index_copy_(0, order, mixed).index_fill(0, y, 1)
+picked += bank, mixed.index_select(0, order)[:2], F.embedding(order, mixed)[:3]
 sum(part.square().sum() for part in (*picked, model[1](packed)[1])).backward()
 torch.optim.SGD(model.parameters(), 0.1).step()
 """

@@ -6,6 +6,7 @@ also lacks Bessel's correction, which the CPU and a GPU apply.
 
 Scatters get 32-bit indices. With 64 bits, the partitioner aborts the process if a batch does not
 divide evenly. The backward pass of an embedding, `gather`, `max` or indexing is a scatter.
+Two lookups get them too, since they abort on the 64-bit indices that come from a sort.
 """
 
 import functools
@@ -15,7 +16,10 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 _SCATTERS = """scatter.src scatter.value scatter_add.default scatter_reduce.two index_add.default
-index_put.default _index_put_impl.default embedding_dense_backward.default"""
+index_put.default _index_put_impl.default embedding_dense_backward.default
+index_select.default embedding.default"""
+_PUTS = "index_copy.default index_fill.int_Scalar index_fill.int_Tensor"
+"""These scatters refuse 32-bit indices, so `index_put` does their work."""
 _BEFORE_XLA = torch._C.DispatchKey.BackendSelect
 
 
@@ -24,10 +28,11 @@ def register() -> Any:
     library = torch.library.Library("aten", "IMPL")
     for kernel in (batch_norm, layer_norm, group_norm):
         library.impl(kernel.__name__, kernel, "AutogradXLA")
-    for name in _SCATTERS.split():
-        operation = functools.reduce(getattr, name.split("."), torch.ops.aten)
-        scatter = functools.partial(_scatter, operation)
-        library.impl(operation, scatter, _BEFORE_XLA.name, with_keyset=True)
+    for names, replacement in ((_SCATTERS, _scatter), (_PUTS, _put)):
+        for name in names.split():
+            operation = functools.reduce(getattr, name.split("."), torch.ops.aten)
+            scatter = functools.partial(replacement, operation)
+            library.impl(operation, scatter, _BEFORE_XLA.name, with_keyset=True)
     return library
 
 
@@ -39,8 +44,20 @@ def _scatter(operation: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     return operation.redispatch(keys.remove(_BEFORE_XLA), *narrowed, **kwargs)
 
 
+def _put(operation: Any, keys: Any, x: Any, dim: int, index: Any, values: Any) -> Any:
+    if not x.is_xla or not x.dim():
+        return operation.redispatch(keys.remove(_BEFORE_XLA), x, dim, index, values)
+    indices = [*[None] * (dim % x.dim()), index.reshape(-1)]
+    values = torch.as_tensor(values, dtype=x.dtype, device=x.device)
+    return torch.ops.aten.index_put(x, indices, values)
+
+
 def _narrow(indices: Any) -> Any:
-    return indices.int() if indices.dtype is torch.int64 else indices
+    if indices.dtype is not torch.int64:
+        return indices
+    return (
+        indices + 0
+    ).int()  # `cummax` only labels its indices as 64-bit, and adding widens them.
 
 
 def batch_norm(x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
