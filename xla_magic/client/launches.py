@@ -35,17 +35,17 @@ class Block:
 
 @dataclass(frozen=True)
 class Inputs:
-    """A run's pickled values."""
+    """A run's pickled values: its first segments, and blocks with the places of the rest."""
 
-    stream: memoryview
-    blocks: list[tuple[Block, list[int]]]
+    first: Sequence[memoryview]
+    blocks: Sequence[tuple[Block, list[int]]] = ()
 
     @property
     def links(self) -> list[Link]:
         return [(block.path, places) for block, places in self.blocks]
 
     def buffers(self) -> PickleBuffers:
-        return joined([self.stream], self.links)
+        return joined(self.first, self.links)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Launches:
             key = _digest(group)
             block = self._blocks[key] = self._blocks.get(key) or Block(group)
             blocks.append((block, places))
-        return Inputs(segments[0], blocks)
+        return Inputs(segments[:1], blocks)
 
     def add(self, run: str, launch: Launch) -> None:
         """Remember the launch, and forget the oldest ones until the rest fit."""
@@ -93,7 +93,7 @@ class Launches:
             if known.inputs:
                 new_blocks = {block for block, _ in known.inputs.blocks} - blocks
                 blocks |= new_blocks
-                size += known.inputs.stream.nbytes + sum(block.size for block in new_blocks)
+                size += known.inputs.first[0].nbytes + sum(block.size for block in new_blocks)
             if age and (size > self._room or len(blocks) > _MOST_BLOCKS or age >= _MOST_LAUNCHES):
                 del self._launches[name]
             else:

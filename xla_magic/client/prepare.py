@@ -3,9 +3,8 @@
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import IO
 
 from xla_magic import settings, system
 from xla_magic.checks import launch_checks, mistakes
@@ -19,14 +18,14 @@ from xla_magic.machine import archives
 from xla_magic.options.flags import Options
 from xla_magic.protocol.events import Notice
 from xla_magic.protocol.messages import shared_fields
-from xla_magic.protocol.ranks import RETURN_VALUE, Source
+from xla_magic.protocol.ranks import GIVEN_NAMES, RETURN_VALUE, Source
 from xla_magic.state import packing, process_state
 from xla_magic.state.code.program import Program
 from xla_magic.state.kept import Draft, SyncState
 from xla_magic.state.modules.selection import SendContext
 from xla_magic.state.modules.sending import Imports
 from xla_magic.state.pack_request import PackedVariables, PackRequest, check_fit
-from xla_magic.state.payload import CallingScript, Payload, write_file, write_sources
+from xla_magic.state.payload import CallingScript, Payload, write_file
 from xla_magic.state.pickle.buffers import PickleBuffers
 
 
@@ -80,27 +79,32 @@ def prepare(
     warnings = list(map(Notice, placement.layout.warnings)) if is_first else []
     warnings += map(Notice, packed.warnings)
     warnings += launch_checks.warnings(program, options, packed, sync_state, world_size)
+    secrets = environment.colab_secrets(packed.modules)
+    hints = {name: f"`{name}` was withheld by --skip." for name in options.skip}
+    hints |= {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()}
+    source = None
+    if cell := program.cell:
+        source = Source(program.label, cell.source, cell.flags, cell.last_expression)
     with contextlib.ExitStack() as files:
         share = settings.KEEP_INPUTS.get(request.environment.env)
         free = hosts[0].facts.memory if placement.is_local else system.available_memory()
-        with _storing():
-            inputs = launches.store(packed.buffers, share, free)
-        is_linked = placement.is_local and not options.detach
-        payload = _store_payload(files, packed.buffers, inputs if is_linked else None)
+        payload = pinned = carried = ""
+        try:
+            inputs = linked = launches.store(packed.buffers, share, free)
+            if not linked or not placement.is_local or options.detach:
+                linked = Inputs(packed.buffers.segments)
+            files.callback([*linked.blocks].clear)  # They last as long, whatever else drops them.
+            if linked.first[0]:  # Kept ranks often have all that they need.
+                payload = _store(files, write_file, linked.links, linked.first)
+            # Else the ranks import the modules at once, and only once.
+            if options.background or options.each or options.retries:
+                sources = user_modules.sources(request.notebook, packed.modules)
+                pinned = _store(files, write_file, list(sources), sources.values())
+            if not placement.is_local and (needed := user_modules.files(packed.modules)):
+                carried = _store(files, archives.write, needed)
+        except OSError as error:
+            raise UsageError(f"What the cell needs could not be stored: {error}") from None
         packed.buffers = PickleBuffers(())  # It held on to the notebook's arrays.
-        pinned = carried = ""
-        # Else the ranks import the modules at once, and only once.
-        if options.background or options.each or options.retries:
-            sources = user_modules.sources(request.notebook, packed.modules)
-            pinned = _store(files, lambda file: write_sources(file, sources))
-        if not placement.is_local and (needed := user_modules.files(packed.modules)):
-            carried = _store(files, lambda file: archives.write(file, needed))
-        secrets = environment.colab_secrets(packed.modules)
-        hints = {name: f"`{name}` was withheld by --skip." for name in options.skip}
-        hints |= {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()}
-        source = None
-        if cell := program.cell:
-            source = Source(program.label, cell.source, cell.flags, cell.last_expression)
         spec = RunSpec(
             **shared_fields(options, RunSpec),
             placement=request,
@@ -133,32 +137,12 @@ def gathers(program: Program, options: Options) -> tuple[str, ...]:
     return (*options.gather, RETURN_VALUE) if program.call else options.gather
 
 
-def _store_payload(
-    files: contextlib.ExitStack, buffers: PickleBuffers, inputs: Inputs | None
-) -> str:
-    """Write the payload's file, and give its path. With `inputs`, it only names their blocks."""
-    if not buffers.segments[0]:  # Kept ranks often have all that they need.
-        return ""
-    if inputs is None:
-        return _store(files, lambda file: write_file(file, buffers.segments))
-    files.callback([*inputs.blocks].clear)  # They last until then, whatever else drops them.
-    return _store(files, lambda file: write_file(file, [inputs.stream], inputs.links))
-
-
-def _store(files: contextlib.ExitStack, write: Callable[[IO[bytes]], object]) -> str:
-    with _storing():
-        shared = files.enter_context(contextlib.closing(system.SharedFile()))
-        write(shared.file)
-        shared.file.flush()
+def _store(files: contextlib.ExitStack, write: Callable[..., object], *arguments: object) -> str:
+    """Write a file that the ranks can map, and give its path."""
+    shared = files.enter_context(contextlib.closing(system.SharedFile()))
+    write(shared.file, *arguments)
+    shared.file.flush()
     return shared.path
-
-
-@contextlib.contextmanager
-def _storing() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"What the cell needs could not be stored: {error}") from None
 
 
 def _modules_to_preload(program: Program, packed: PackedVariables) -> set[str]:
@@ -194,7 +178,7 @@ def pack(
     draft = Draft(sync_state, options.in_) if sync_state else None
     payload = Payload(draft.newer_process_state(state) if draft else state)
     if is_first:
-        payload.process_state = {**payload.process_state, **process_state.seeds(state)}
+        payload.process_state |= process_state.seeds(state)
     if program.call:
         payload.function, payload.args = program.call
         if "get_ipython" not in namespace:
@@ -211,12 +195,15 @@ def pack(
     if draft:
         context.in_ranks = draft.record.packages
         context.modules_in_ranks = draft.record.modules
+    withheld = frozenset([*options.skip, *options.given_names])
+    if options.data_parallel:  # A notebook for one GPU has its own `device` and `rank`.
+        withheld -= {*GIVEN_NAMES}
     request = PackRequest(
         namespace,
         program.names,
         payload,
         forced,
-        withheld=frozenset([*options.skip, *options.given_names]),
+        withheld=withheld,
         shares_files=is_local,
         imports=imports,
         context=context,

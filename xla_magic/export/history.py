@@ -1,136 +1,105 @@
 """Finds in the notebook's cells where a function, a class or a variable came from."""
 
-from __future__ import annotations
 import __future__
 
 import ast
-import functools
+import inspect
 import linecache
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 from xla_magic.diagnostics import suppress
-from xla_magic.export.source_text import Definition, Function, first_line, in_scope
+from xla_magic.export import source_text
+from xla_magic.export.source_text import Definition, Function, in_scope
 from xla_magic.state.code import facts
 from xla_magic.state.code.cell_module import to_python
+from xla_magic.state.edits.kinds import ATOMS
 
 LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 
 
-class Origin(NamedTuple):
-    """The text of a cell, and the part of it that made something."""
-
-    text: str
-    node: Any
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    tree: ast.Module
-
-    def compiles_to(self, node: ast.AST, code: CodeType) -> bool:
-        """IPython compiles a statement at a time and %%time the whole, which may differ."""
-        alone = [statement for statement in self.tree.body if node in ast.walk(statement)]
-        for body in (alone, self.tree.body):
-            with suppress(SyntaxError):
-                whole = facts.compiled(ast.Module(body, []), code.co_flags & LAZY_ANNOTATIONS)
-                if code in facts.all_code(whole):
-                    return True
-        return False
-
-
 class History:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
-        texts = dict.fromkeys(reversed(facts.cell_texts(namespace)))
-        self.cells = [cell for text in texts for cell in _parsed(text)]
-        """The newest comes first."""
+        self.cells = dict(map(_parsed, reversed(facts.cell_texts(namespace))))
+        """The tree of each cell by its text. The newest comes first."""
         self.has_lazy_annotations = False
-        """Whether one of the functions that were found needs the `__future__` import."""
+        """Whether some of the code that was found needs the `__future__` import."""
 
-    def definition(self, value: Any, value_of: Callable[[str], object]) -> Origin | None:
+    def source(self, value: Any, value_of: Callable[[str], object]) -> str | None:
         """Find the `def`, `class` or `lambda` that gives this value when it runs again.
 
         A decorated function must still be the value of its name, since a decorator may give any.
+        A class with no methods leaves no trace of its cell, so the newest of its name is taken.
         """
-        if isinstance(value, type):
-            return self._class(value) if value.__module__ == "__main__" else None
-        for function in functions_in(value):
-            is_notebooks = function.__globals__.get("__name__") == "__main__"
-            origin = is_notebooks and not function.__closure__ and self._function(function.__code__)
-            if not origin:
-                continue
-            self.has_lazy_annotations |= bool(function.__code__.co_flags & LAZY_ANNOTATIONS)
-            is_decorated = getattr(origin.node, "decorator_list", ())
-            if value is (value_of(origin.node.name) if is_decorated else function):
-                return origin
+        if isinstance(value, type) and value.__module__ == "__main__":
+            functions = (f for part in vars(value).values() for f in _top_level_functions(part))
+            prefix = f"{value.__qualname__}."
+            codes = {f.__code__ for f in functions if f.__qualname__.startswith(prefix)}
+            for node, text in self._definitions(value.__qualname__, codes):
+                methods = {part.name for part in node.body if isinstance(part, Function)}
+                if isinstance(node, ast.ClassDef) and (codes or methods <= vars(value).keys()):
+                    return text
+        for function in _top_level_functions(value):
+            for node, text in self._definitions(function.__code__.co_name, {function.__code__}):
+                is_decorated = getattr(node, "decorator_list", ())
+                if value is (value_of(node.name) if is_decorated else function):
+                    return text
         return None
 
-    def assignment(self, name: str) -> Origin | None:
+    def assignment(self, name: str) -> ast.expr | None:
         """Give the expression, if the last statement to set the variable was a plain assignment."""
-        for cell in self.cells:
-            for node in reversed(cell.tree.body):
-                if name in bound_names([node]):
+        for tree in self.cells.values():
+            for node in reversed(tree.body):
+                if name in source_text.bound_names([node]):
                     match node:
-                        case ast.Assign([ast.Name()], value) | ast.AnnAssign(_, _, value) if value:
-                            return Origin(cell.text, value)
+                        case ast.Assign([ast.Name()], value) | ast.AnnAssign(_, _, value):
+                            return value
                     return None
         return None
 
     def imported(self) -> Iterator[tuple[object, str, str]]:
         """Give the value, the module and the name of each `from ... import`, oldest first."""
-        for node in in_scope(node for cell in self.cells[::-1] for node in cell.tree.body):
+        for node in in_scope(reversed(self.cells.values())):
             if isinstance(node, ast.ImportFrom) and node.module in sys.modules:
                 module = sys.modules[node.module]
                 names = [alias.name for alias in node.names]
                 if names == ["*"]:
                     names = [name for name in vars(module) if name[0] != "_"]
                 for name in names:
-                    yield getattr(module, name, None), node.module, name
+                    value = getattr(module, name, None)
+                    if type(value) not in ATOMS and not isinstance(value, ModuleType):
+                        yield value, node.module, name
 
-    def _function(self, code: CodeType) -> Origin | None:
-        for cell in self._cells_for(code):
-            nodes = [node for node in in_scope(cell.tree.body) if _is_at(node, code)]
-            if len(nodes) == 1 and cell.compiles_to(nodes[0], code):
-                return Origin(cell.text, nodes[0])
-        return None
-
-    def _class(self, kind: type) -> Origin | None:
-        """One with no methods leaves no trace of its cell, so the newest of its name is taken."""
-        functions = (function for part in vars(kind).values() for function in functions_in(part))
-        codes = [
-            function.__code__
-            for function in functions
-            if function.__qualname__.startswith(f"{kind.__qualname__}.")
-            and function.__globals__.get("__name__") == "__main__"
-            and function.__code__.co_filename != "<string>"  # As a dataclass's __init__ is.
-        ]
-        for cell in self._cells_for(*codes):
-            for node in list(in_scope(cell.tree.body))[::-1]:
-                if not (isinstance(node, ast.ClassDef) and node.name == kind.__qualname__):
-                    continue
-                methods = [part for part in in_scope(node.body) if isinstance(part, Function)]
-                written_here = [code for code in codes if any(_is_at(m, code) for m in methods)]
-                if written_here and all(cell.compiles_to(node, code) for code in written_here):
-                    return Origin(cell.text, node)
-                if not codes and all(method.name in vars(kind) for method in methods):
-                    return Origin(cell.text, node)
-        return None
-
-    def _cells_for(self, *codes: CodeType) -> Iterator[Cell]:
-        for path in {code.co_filename for code in codes}:
-            yield from _parsed("".join(linecache.getlines(path)))
-        yield from self.cells
+    def _definitions(self, name: str, codes: set[CodeType]) -> Iterator[tuple[Any, str]]:
+        """Give the node and the text of each definition of this name that compiles to this code."""
+        paths = {code.co_filename for code in codes}
+        own_cells = dict(_parsed("".join(linecache.getlines(path))) for path in paths)
+        flags = max((code.co_flags & LAZY_ANNOTATIONS for code in codes), default=0)
+        self.has_lazy_annotations |= bool(flags)
+        for text, tree in (own_cells | self.cells).items():
+            for node in reversed(list(in_scope([tree]))):
+                if isinstance(node, ast.Lambda) and name == "<lambda>":
+                    if codes <= _compiled([ast.copy_location(ast.Expr(node), node)], flags):
+                        yield node, ast.unparse(node)
+                elif isinstance(node, Definition) and node.name == name:
+                    first = min(part.lineno for part in (node, *node.decorator_list))
+                    numbers = range(first, (node.end_lineno or 0) + 1)
+                    # IPython compiles a statement at a time and %%time the whole, which may differ.
+                    made = _compiled([node], flags) | _compiled(tree.body, flags)
+                    if all(code in made and code.co_firstlineno in numbers for code in codes):
+                        margin = text.split("\n")[node.lineno - 1][: node.col_offset]
+                        lines = source_text.shifted(text, margin=margin)
+                        yield node, "\n".join(lines[first - 1 : node.end_lineno])
 
 
 def functions_in(value: Any, depth: int = 3) -> Iterator[FunctionType]:
-    """Give the function itself, or those that a decorator or a descriptor has wrapped."""
+    """Give the notebook's function itself, or those that a decorator or a descriptor wraps."""
     within = []
     if isinstance(value, FunctionType):
-        yield value
+        if value.__globals__.get("__name__") == "__main__":
+            yield value
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # It is empty.
                 within.append(cell.cell_contents)
@@ -141,33 +110,24 @@ def functions_in(value: Any, depth: int = 3) -> Iterator[FunctionType]:
             yield from functions_in(part, depth - 1)
 
 
-def bound_names(nodes: list[ast.stmt]) -> list[str]:
-    """List the names that these statements set, once for each place that does."""
-    names = []
-    for node in in_scope(nodes):
-        if isinstance(node, Definition):
-            names.append(node.name)
-        elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            names.append(node.id)
-        elif isinstance(node, ast.alias):
-            names.append(node.asname or node.name.partition(".")[0])
-    return names
+def _top_level_functions(value: object) -> list[FunctionType]:
+    """Leave out those that another function has made, such as a wrapper or a dataclass's own."""
+    return [f for f in functions_in(value) if not f.__code__.co_flags & inspect.CO_NESTED]
 
 
-def _is_at(node: ast.AST, code: CodeType) -> bool:
-    is_named = getattr(node, "name", "<lambda>") == code.co_name
-    is_function = isinstance(node, Function | ast.Lambda)
-    return is_function and is_named and first_line(node) == code.co_firstlineno  # type: ignore[arg-type]
+def _compiled(statements: list[ast.stmt], flags: int) -> set[CodeType]:
+    with suppress(SyntaxError):
+        return set(facts.all_code(facts.compiled(ast.Module(statements, []), flags)))
+    return set()
 
 
-@functools.lru_cache(maxsize=256)
-def _parsed(text: str) -> list[Cell]:
-    """Parse a cell, or the body of a cell magic such as %%time. If it cannot be, give none."""
+def _parsed(text: str) -> tuple[str, ast.Module]:
+    """Parse a cell, or the body of a cell magic such as %%time. What is not Python is empty."""
     with suppress(SyntaxError, ValueError, RecursionError):
-        cell = Cell(text, facts.parsed(text))
-        match cell.tree.body:
+        tree = facts.parsed(text)
+        match tree.body:
             case [ast.Expr(ast.Call(ast.Attribute(_, "run_cell_magic"), [name, _, body]))]:
-                is_ours = ast.literal_eval(name) in ("xla_spawn", "writefile")
-                return [] if is_ours else _parsed(to_python(ast.literal_eval(body)))
-        return [cell]
-    return []
+                is_elsewhere = ast.literal_eval(name) in ("xla_spawn", "writefile")
+                return _parsed("" if is_elsewhere else to_python(ast.literal_eval(body)))
+        return text, tree
+    return _parsed("")

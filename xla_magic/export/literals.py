@@ -7,21 +7,22 @@ import json
 import keyword
 import math
 import pathlib
-import sys
 import textwrap
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from xla_magic.export.source_text import INDENT
+from xla_magic.integrations.integration import is_a
 
 MOST_CHARACTERS = 2000
 _WIDTH = 72
-_MOST_DEPTH = 20
+_LONGEST_WAY = 200
+"""This bounds how deeply a literal is nested."""
 
 
-class Unprintable(Exception):
-    """The value belongs in the side file."""
+class Unwritable(Exception):
+    """A value has no text, or it needs something that the script does not have yet."""
 
 
 def quoted(text: str) -> str:
@@ -40,107 +41,83 @@ def listed(opening: str, items: list[str], closing: str) -> str:
     return f"{opening}\n{textwrap.indent(body, INDENT)}\n{closing.lstrip(',')}"
 
 
-@dataclasses.dataclass
 class Literal:
     """Writes one value.
 
     Args:
         refer: Gives the script's name for an object, if it has one or can get one.
         module: Gives the script's name for a module.
-        is_taken: Says whether an object is in the side file, so that a literal would be a copy.
     """
 
-    refer: Callable[[object], str | None]
-    module: Callable[[str], str]
-    is_taken: Callable[[object], bool]
-
-    def __post_init__(self) -> None:
+    def __init__(self, refer: Callable[[object], str | None], module: Callable[[str], str]) -> None:
+        self._refer = refer
+        self._module = module
+        self._size = 0
         self.parts: dict[int, tuple[object, str]] = {}
         """The objects in it that can change, by id, each with the way to it from the whole."""
-        self._size = 0
 
-    def write(self, value: Any, way: str = "", depth: int = 0) -> str:
-        """Raise Unprintable if it is large, or has no literal. `way` leads here from the whole."""
+    def write(self, value: Any, way: str = "") -> str:
+        """Raise Unwritable if it is large, or has no literal. `way` leads here from the whole."""
         if type(value) in (str, bytes) and len(value) > MOST_CHARACTERS:
-            raise Unprintable
-        text = self.refer(value) or self._atom(value)
+            raise Unwritable
+        text = self._refer(value) or self._atom(value)
         self._size += len(text or "") + 2
-        if self._size > MOST_CHARACTERS or depth > _MOST_DEPTH:
-            raise Unprintable
+        if self._size > MOST_CHARACTERS or len(way) > _LONGEST_WAY or id(value) in self.parts:
+            raise Unwritable
         if text:
             return text
-        if type(value) not in (tuple, frozenset):
-            if id(value) in self.parts or self.is_taken(value):
-                raise Unprintable
+        if type(value) is not tuple:
             self.parts[id(value)] = value, way
-        return self._container(value, way, depth + 1)
+        return self._container(value, way)
 
     def _atom(self, value: Any) -> str | None:
         kind = type(value)
-        torch = sys.modules.get("torch")
-        numpy = sys.modules.get("numpy")
         if kind is str:
             return quoted(value)
-        if kind is float and math.isnan(value):  # As a key, it equals only itself.
-            raise Unprintable
-        if kind is float:
+        if kind is float and not math.isnan(value):  # As a key, a NaN equals only itself.
             return repr(value) if math.isfinite(value) else f'float("{value}")'
         if kind in (bool, bytes, range, type(None)) or (kind is int and abs(value) < 1 << 512):
             return repr(value)
         if kind is pathlib.PosixPath:
-            return f"{self.module('pathlib')}.Path({self.write(str(value))})"
-        if torch and kind is torch.device:
-            return f'{self.module("torch")}.device("{value}")'
-        if torch and kind is torch.dtype:
-            return self.module("torch") + str(value).removeprefix("torch")
-        if numpy and kind in (numpy.int32, numpy.int64, numpy.float32, numpy.float64):
-            return f"{self.module('numpy')}.{kind.__name__}({self.write(value.item())})"
+            return f"{self._module('pathlib')}.Path({self.write(str(value))})"
+        if is_a(kind, "torch", "device"):
+            return f'{self._module("torch")}.device("{value}")'
+        if is_a(kind, "torch", "dtype"):
+            return self._module("torch") + str(value).removeprefix("torch")
+        if kind.__module__ == "numpy" and kind.__name__ in ("int32", "int64", "float32", "float64"):
+            return f"{self.write(kind)}({self.write(value.item())})"
         if isinstance(value, enum.Enum) and value.name in type(value).__members__:
             return f"{self.write(kind)}[{quoted(value.name)}]"
         return None
 
-    def _container(self, value: Any, way: str, depth: int) -> str:
+    def _container(self, value: Any, way: str) -> str:
         kind = type(value)
-
-        def fields(named: Iterable[tuple[str, object]]) -> list[str]:
-            return [f"{name}={self.write(part, f'{way}.{name}', depth)}" for name, part in named]
-
         if kind in (list, tuple):
-            items = [self.write(part, f"{way}[{n}]", depth) for n, part in enumerate(value)]
+            items = [self.write(part, f"{way}[{index}]") for index, part in enumerate(value)]
             if kind is list:
                 return listed("[", items, "]")
             return listed("(", items, ",)" if len(items) == 1 else ")")
-        if kind is dict:
-            keys = [self._key(key, depth) for key in value]
-            values = zip(keys, value.values(), strict=True)
-            items = [f"{key}: {self.write(part, f'{way}[{key}]', depth)}" for key, part in values]
-            return listed("{", items, "}")
-        if kind is set:
-            return (
-                listed("{", [self._key(part, depth) for part in value], "}") if value else "set()"
-            )
-        if kind in (types.SimpleNamespace, argparse.Namespace) and _are_names(vars(value)):
-            opening = f"{self.module(kind.__module__)}.{kind.__name__}("
-            return listed(opening, fields(vars(value).items()), ")")
-        if _is_plain_record(value):
-            return listed(f"{self.write(kind)}(", fields(vars(value).items()), ")")
-        raise Unprintable
-
-    def _key(self, key: object, depth: int) -> str:
-        known = len(self.parts)
-        text = self.write(key, "", depth)
-        if len(self.parts) > known:  # It could not be looked up again.
-            raise Unprintable
-        return text
-
-
-def _are_names(keys: Iterable[str]) -> bool:
-    return all(key.isidentifier() and not keyword.iskeyword(key) for key in keys)
+        if kind in (dict, set):
+            known = len(self.parts)
+            items = [self.write(key, way) for key in value]
+            if len(self.parts) > known:  # Such a key could not be looked up again.
+                raise Unwritable
+            if kind is dict:
+                pairs = zip(items, value.values(), strict=True)
+                items = [f"{key}: {self.write(part, f'{way}[{key}]')}" for key, part in pairs]
+            return listed("{", items, "}") if items or kind is dict else "set()"
+        if not _is_plain_record(value):
+            raise Unwritable
+        fields = vars(value).items()
+        items = [f"{name}={self.write(part, f'{way}.{name}')}" for name, part in fields]
+        return listed(f"{self.write(kind)}(", items, ")")
 
 
 def _is_plain_record(value: Any) -> bool:
-    """Say whether it is of a dataclass whose constructor only stores its arguments."""
+    """Say whether its constructor only stores its keyword arguments, as a dataclass's does."""
     kind = type(value)
+    if kind in (types.SimpleNamespace, argparse.Namespace):
+        return all(key.isidentifier() and not keyword.iskeyword(key) for key in vars(value))
     if not dataclasses.is_dataclass(kind) or hasattr(kind, "__post_init__"):
         return False
     names = [field.name for field in dataclasses.fields(kind) if field.init]

@@ -1,35 +1,37 @@
 """Puts a script together: its imports, the notebook's variables, each cell, and its launch."""
 
 import ast
+import inspect
 import math
+import os
 import re
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from xla_magic import phrases
+from xla_magic import origins, phrases, system
+from xla_magic.client.launches import Launch
 from xla_magic.data_parallel.places import EXPORTED
 from xla_magic.errors import UsageError
 from xla_magic.export import module_edits, secrets, source_text
-from xla_magic.export.body import Body, comment
+from xla_magic.export.body import CHANGES, Body, comment, is_code
 from xla_magic.export.history import LAZY_ANNOTATIONS, History
 from xla_magic.export.literals import listed, quoted
 from xla_magic.export.side_file import IMPORTS
 from xla_magic.export.snapshots import Snapshot, SnapshotLoader
 from xla_magic.export.source_text import INDENT
-from xla_magic.state.code import facts
+from xla_magic.state.code import cell_module, facts
 from xla_magic.state.code.names import analyse
 from xla_magic.state.edits import parts
-from xla_magic.state.edits.kinds import ATOMS
 from xla_magic.state.modules import importing, library_changes
 from xla_magic.state.modules.sending import Imports
-from xla_magic.state.pickle.buffers import PickleBuffers
 
+SIDE_FILE = ".inputs"
+RESULTS = ".results.pt"
 _NOTEBOOKS_OWN = ("background", "detach", "debug", "display", "resume")
 """Flags about watching a run from a notebook. A script waits for its run, and prints text."""
-_STATE = "random state"
 _ABOUT_CELLS = (
     "Each cell is a function here, which spawn() runs on every rank with `device` and `world_size` "
     "set. What it sets is global, so that spawn() can bring the results back into this file."
@@ -37,102 +39,63 @@ _ABOUT_CELLS = (
 _GUARD = 'if __name__ == "__main__":'
 
 
-@dataclass(frozen=True)
-class Launched:
-    """A cell, or with no source a function, as it was launched."""
-
-    source: str
-    compiler_flags: int
-    flags: Mapping[str, Any]
-    buffers: PickleBuffers
-
-
-@dataclass(frozen=True)
-class ScriptPaths:
-    script: Path
-
-    @property
-    def side_file(self) -> Path:
-        return self.script.with_suffix(".inputs")
-
-    @property
-    def results(self) -> Path:
-        return self.script.with_suffix(".results.pt")
-
-
 class Script:
-    """Making one writes its text. `cells` are those of one set of ranks, in their order."""
+    """Making one writes its statements. `launches` are those of one set of ranks, in order."""
 
     def __init__(
         self,
         notebook: Mapping[str, Any],
         imports: Imports,
-        paths: ScriptPaths,
-        cells: Sequence[Launched],
+        path: Path,
+        launches: Sequence[Launch],
         *,
         with_secrets: bool,
     ) -> None:
-        self._notebook = notebook
-        self._paths = paths
-        self._cells = cells
+        self._path = path
         self._history = History(notebook)
-        self._records = [
-            record for package in imports.log.packages().values() for record in package
-        ]
-        self._facts = imports.users_facts(notebook, ())
-        self._results: list[str] = []
+        self._typed = "\n".join(facts.cell_texts(notebook))
+        self._records = [record for group in imports.log.packages().values() for record in group]
+        self._results: dict[str, None] = {}
         self._set_in_ranks: set[str] = set()
         self.warnings: list[str] = []
-        self.unwritten: list[str] = []
-        """The environment variables that the notebook has set, and the script does not."""
+        at_start = system.environment_at_start()
+        mentioned = sorted(os.environ.keys() & re.findall(r"\w+", self._typed))
+        self.environment = [name for name in mentioned if at_start.get(name) != os.environ[name]]
+        """The environment variables that the notebook has set."""
         loader = SnapshotLoader()
-        snapshots = [loader.load(cell.buffers) for cell in cells]
-        taken = {*self._facts.names, *notebook}
-        for cell in cells:
-            taken |= facts.of_text(cell.source).names
-        self.body = Body(notebook, taken, loader, self._history)
+        self._snapshots = list(map(loader.load, launches))
+        taken = {*imports.users_facts(notebook, ()).names, *notebook}
+        taken.update(*(facts.of_text(launch.source).names for launch in launches))
+        self.body = body = Body(notebook, taken, loader, self._history)
         if not with_secrets:
-            self.body.redactor.secrets = self._learn_secrets(snapshots)
-        for value, module, name in self._history.imported():
-            if type(value) not in ATOMS:
-                self.body.imports.importable[id(value)] = value, module, name
+            body.redactor.secrets = self._learn_secrets(notebook)
+        body.imports.importable = {id(entry[0]): entry for entry in self._history.imported()}
         generators = {record.name: dict(record.conditions) for record in self._records}
         for conditions in generators.values():
             conditions.pop("directory", None)
-        self.body.side_file.add(IMPORTS, generators)
-        for cell, snapshot in zip(cells, snapshots, strict=True):
-            self._add_values(snapshot, is_first=cell is cells[0])
-            self._add_launch(cell, snapshot)
+        body.side_file.add(IMPORTS, generators)
+        for snapshot in self._snapshots:
+            self._add_values(snapshot)
+            self._add_launch(snapshot)
+        body.statements = list(map(body.redactor.code, body.statements))
 
-    def text(self, run: str, environment: Mapping[str, str]) -> str:
-        """`environment` is what has been set since the kernel began."""
-        typed = set(re.findall(r"\w+", "\n".join(facts.cell_texts(self._notebook))))
-        environment = {name: value for name, value in environment.items() if name in typed}
-        if self.body.redactor.secrets:
-            self.unwritten = sorted(environment.keys() - self.body.redactor.lookups)
-            environment = {}
-        head = self._head(environment)
-        return self._checked(_spaced([self._docstring(run), head, *self.body.statements]))
-
-    def _learn_secrets(self, snapshots: Sequence[Snapshot]) -> secrets.Secrets:
+    def _learn_secrets(self, notebook: Mapping[str, Any]) -> secrets.Secrets:
         known = secrets.Secrets()
-        trees = [ast.parse(cell.source) for cell in self._cells]
-        known.learn_environment([*trees, *(cell.tree for cell in self._history.cells)])
-        texts = {name: value for name, value in self._notebook.items() if type(value) is str}
+        trees = [facts.parsed(snapshot.launch.source) for snapshot in self._snapshots]
+        known.learn_environment([*trees, *self._history.cells.values()])
+        texts = {name: value for name, value in notebook.items() if type(value) is str}
         for name in (name for name in texts if name[0] != "_"):
-            origin = self._history.assignment(name)
-            if origin and (label := secrets.store_read(origin.node)) is not None:
+            node = self._history.assignment(name)
+            if node and (label := secrets.store_read(node)) is not None:
                 known.add(label or name, texts[name])
-        for cell, snapshot in zip(self._cells, snapshots, strict=True):
+        for snapshot in self._snapshots:
             payload = snapshot.payload
-            edits = [*payload.edits, *payload.library_edits]
-            known.learn_values(snapshot.variables | {"": [payload.args, payload.items, edits]})
-            for values in (*snapshot.globals.values(), cell.flags.get("env", {})):
-                known.learn_values(values)
+            known.learn_values([snapshot.variables, snapshot.globals, snapshot.launch.flags])
+            known.learn_values([payload.args, payload.items, payload.edits, payload.library_edits])
         known.learn_values(texts)
         return known
 
-    def _add_values(self, snapshot: Snapshot, *, is_first: bool) -> None:
+    def _add_values(self, snapshot: Snapshot) -> None:
         body = self.body
         payload = snapshot.payload
         importable = body.imports.importable
@@ -141,181 +104,207 @@ class Script:
         for edit in payload.library_objects:
             (_, module), (_, name) = edit.routes[0]
             importable[id(edit.copy)] = edit.copy, module, name
-        if not is_first:
-            self._warn_of_lost_edits(snapshot)
-            body.side_file.keys.difference_update(payload.stale)
-            body.side_file.add_returned(list(payload.returned), payload.objects)
-            body.add_edits(payload.edits, list(snapshot.variables))
+        if snapshot is not self._snapshots[0]:
+            self._begin_kept_cell(snapshot)
         body.add_variables(snapshot.variables)
         if payload.gpu_places:
             body.statements.append(f"{EXPORTED} = {body.expression(payload.gpu_places, EXPORTED)}")
-        for kind in snapshot.classes:
+        for kind in payload.subclasses:
             text = body.expression(kind, kind.__name__)
             if text.startswith(f"{body.saved}["):  # It has no source, and loading it defines it.
                 body.statements.append(text)
-        submodules = filter(self._is_mentioned, (module.__name__ for module in payload.submodules))
-        for name in (*snapshot.modules, *submodules):
-            body.imports.need(name)
-        records = [record for record in self._records if record.name in snapshot.modules]
-        body.add_edits(module_edits.find(snapshot, records))
+        users = [*(module.__name__ for module in payload.modules), *payload.needed_modules]
+        # The payload has every submodule whose last name the code has anywhere.
+        submodules = (module.__name__ for module in payload.submodules)
+        mentioned = [name for name in submodules if ".".join(name.split(".")[-2:]) in self._typed]
+        for name in {*users, *mentioned} - body.imports.modules.keys():
+            body.imports.module(name)
+        body.add_edits(module_edits.find(snapshot, [r for r in self._records if r.name in users]))
 
-    def _warn_of_lost_edits(self, snapshot: Snapshot) -> None:
-        for route in (route for edit in snapshot.payload.edits for route in edit.routes):
-            if route[0].key in self._set_in_ranks - {*self.body.variables, *self._results}:
+    def _begin_kept_cell(self, snapshot: Snapshot) -> None:
+        """Refer to the objects that the script has from earlier cells, and change those."""
+        side_file = self.body.side_file
+        payload = snapshot.payload
+        side_file.keys.difference_update(payload.stale)
+        side_file.add_counterparts({}, payload.returned)
+        for key in side_file.keys & payload.objects.keys():
+            side_file.counterparts[id(payload.objects[key])] = key
+        self.body.add_edits(payload.edits, list(snapshot.variables))
+        only_in_ranks = self._set_in_ranks - {*self.body.variables, *self._results}
+        for route in (route for edit in payload.edits for route in edit.routes):
+            if route[0].key in only_in_ranks:
                 self.warnings.append(
                     f"Warning: the notebook changed `{parts.describe(route)}` after a kept cell "
                     "had set it. The script does not repeat that, so put the change into its next "
                     "cell."
                 )
 
-    def _is_mentioned(self, submodule: str) -> bool:
-        """The payload has every submodule whose last name the code has anywhere."""
-        if any(f"{name}.".startswith(f"{submodule}.") for name in self._facts.imports):
-            return True
-        ending = ".".join(submodule.split(".")[-2:])
-        return any(ending in text for text in facts.cell_texts(self._notebook))
-
-    def _add_launch(self, cell: Launched, snapshot: Snapshot) -> None:
+    def _end_kept_cell(self, snapshot: Snapshot) -> None:
+        """The run may rebind any variable, so later cells find this cell's objects by key."""
         body = self.body
+        new = {}
+        for key, value in snapshot.payload.objects.items():
+            is_in_script = id(value) in body.places or body.side_file.has(value)
+            if is_in_script and key not in body.side_file.keys:
+                new[key] = value
+        body.side_file.add_counterparts(new)
+        body.side_file.counterparts |= {id(value): key for key, value in new.items()}
+        body.side_file.keys.difference_update(snapshot.payload.forgotten)
+        body.places = {key: place for key, place in body.places.items() if is_code(place[0])}
+
+    def _add_launch(self, snapshot: Snapshot) -> None:
+        body = self.body
+        launch = snapshot.launch
         payload = snapshot.payload
-        flags = {name: value for name, value in cell.flags.items() if name not in _NOTEBOOKS_OWN}
+        flags = {name: value for name, value in launch.flags.items() if name not in _NOTEBOOKS_OWN}
         if "each" in flags:
             flags["each"] = _axes(flags["each"], payload.items)
         if payload.args:
             flags = {"args": payload.args, **flags}
         restored = payload.process_state, payload.library_edits, *payload.library_undone
         body.side_file.prepare(restored)
-        arguments = [
-            self._add_cell(cell) if cell.source else body.expression(payload.function, "fn")
-        ]
+        called = (
+            self._add_cell(launch) if launch.source else body.expression(payload.function, "fn")
+        )
+        arguments = [called]
         for name, value in flags.items():
             text = body.expression(list(value) if type(value) is tuple else value, name)
             arguments.append(f"{name}={text}")
         call = listed(f"{body.imports.module('xla_magic')}.spawn(", arguments, ")")
         body.catch_up()
-        if cell is not self._cells[-1]:
-            body.end_kept_cell(payload.objects)
-            body.side_file.keys.difference_update(payload.forgotten)
+        if snapshot is not self._snapshots[-1]:
+            self._end_kept_cell(snapshot)
         patches = importing.findings_of(payload.library_edits)
         lines = comment(parts.describe(r) for r in patches if library_changes.is_users(patches[r]))
-        lines.append(f"{body.saved}.restore({quoted(body.side_file.add(_STATE, restored))})")
-        if cell is self._cells[0]:
+        lines.append(
+            f"{body.saved}.restore({quoted(body.side_file.add('random state', restored))})"
+        )
+        if snapshot is self._snapshots[0]:
             lines[-1] += "  # The random generators and settings, as at the launch."
         names = [*flags.get("out", ()), *flags.get("gather", ())]
         body.forget(names)
-        if not cell.source:
+        if not launch.source:
             names.append(body.new_name("returned"))
             call = f"{names[-1]} = {call}"
         lines.append(call)
-        self._results += [name for name in names if name not in self._results]
-        self._set_in_ranks |= analyse(cell.source).binds
-        if cell is self._cells[-1] and self._results:
-            lines.append(self._saving())
+        self._results |= dict.fromkeys(names)
+        if snapshot is self._snapshots[-1] and self._results:
+            arguments = [
+                listed("{", [f'"{name}": {name}' for name in self._results], "}"),
+                quoted(self._path.with_suffix(RESULTS).name),
+                f"pickle_module={body.imports.module('cloudpickle')}",
+            ]
+            lines.append(listed(f"{body.imports.module('torch')}.save(", arguments, ")"))
         body.statements.append(_GUARD + textwrap.indent("\n" + "\n".join(lines), INDENT))
 
-    def _add_cell(self, cell: Launched) -> str:
+    def _add_cell(self, launch: Launch) -> str:
         """Write a cell as a function, and give what spawn() is to call."""
         body = self.body
-        tree = ast.parse(cell.source)
+        source = cell_module.without_header(launch.source)
+        flags = facts.compiled(source, launch.compiler_flags).co_flags
+        self._history.has_lazy_annotations |= bool(flags & LAZY_ANNOTATIONS)
+        binds = analyse(source).binds
+        self._set_in_ranks |= binds
         name = body.new_name("main")
-        edits = body.redactor.edits(tree)
-        has_rank = "rank" in body.variables  # The notebook's own, as under --data-parallel.
-        function = source_text.cell_as_function(name, cell.source, tree, edits, has_rank=has_rank)
-        self._history.has_lazy_annotations |= bool(cell.compiler_flags & LAZY_ANNOTATIONS)
-        for line in function.hoisted:
-            if "__future__" not in line:
-                body.imports.verbatim.add(line)
-            elif "annotations" in line:
-                self._history.has_lazy_annotations = True
-        body.statements.append(function.text)
-        if function.is_async:
-            return f"lambda rank: {body.imports.module('asyncio')}.run({name}(rank))"
+        # The notebook may have a `rank` of its own, as under --data-parallel.
+        parameter = "_rank" if "rank" in {*body.variables, *binds} else "rank"
+        text = f"def {name}({parameter}):\n"
+        for row in textwrap.wrap(", ".join(sorted(binds)), 72, break_long_words=False):
+            text += f"{INDENT}global {row.rstrip(',')}\n"
+        if binds:
+            text += "\n"
+        text += source_text.as_function_body(source)
+        if flags & inspect.CO_COROUTINE:
+            text = f"async {text}"
+            name = f"lambda rank: {body.imports.module('asyncio')}.run({name}(rank))"
+        body.statements.append(text)
         return name
 
-    def _saving(self) -> str:
-        module = self.body.imports.module
-        values = listed("{", [f'"{name}": {name}' for name in self._results], "}")
-        arguments = [
-            values,
-            quoted(self._paths.results.name),
-            f"pickle_module={module('cloudpickle')}",
-        ]
-        return listed(f"{module('torch')}.save(", arguments, ")")
+    def text(self, run: str) -> str:
+        """Give the whole script. Raise UsageError if a secret would be left in either file."""
+        head = self._head()
+        about = [_ABOUT_CELLS] if any(s.launch.source for s in self._snapshots) else []
+        lines = [f"Run {run} as a script. Start it with: python {self._path.name}", ""]
+        lines += (textwrap.fill(note, 88) for note in [*about, *self.notes()])
+        docstring = "\n".join(lines).replace("\\", "\\\\").replace('"', '\\"')
+        text = _spaced([f'"""{docstring}\n"""\n', head, *self.body.statements])
+        # What is left of a secret may be in a comment, where it can be taken out.
+        hidden = self.body.redactor.secrets.hidden if self.body.redactor.secrets else {}
+        code = ast.dump(facts.parsed(text))
+        stream = bytes(self.body.side_file.pickler.buffers().segments[0])
+        for secret in (secret for secret in hidden if len(secret) >= secrets.SHORTEST_PART):
+            text = text.replace(secret, f"<{hidden[secret]}>")
+            if secret.encode(errors="replace") in stream or code != ast.dump(facts.parsed(text)):
+                raise UsageError(
+                    f"The secret {hidden[secret]} is inside bytes or compiled code, where it "
+                    "cannot be taken out, so nothing was written. Have the cell read it from "
+                    "os.environ, or add --with-secrets."
+                )
+        compile(text, str(self._path), "exec", dont_inherit=True)
+        return text
 
-    def _head(self, environment: Mapping[str, str]) -> str:
+    def _head(self) -> str:
         """Write the imports. The side file is opened before torch is imported, to guard the TPU."""
         imports = self.body.imports
-        here = self._paths.script.resolve().parent
-        setup = [
-            f"{imports.module('os')}.environ[{quoted(name)}] = {quoted(value)}"
-            for name, value in environment.items()
-        ]
-        setup += [
-            f"{imports.module('sys')}.path.insert(0, {quoted(str(folder))})"
-            for folder in imports.folders()
-            if folder.resolve() != here
-        ]
-        name = quoted(self._paths.side_file.name)
-        setup.append(
-            f"{self.body.saved} = {imports.module('xla_magic')}.SavedInputs({name}, globals())"
-        )
-        standard, ours, others = imports.of_libraries()
-        future = (
-            ["from __future__ import annotations"] if self._history.has_lazy_annotations else []
-        )
-        groups = (future, standard, ours, setup, others, imports.of_users_modules())
+        setup = []
+        if not self.body.redactor.secrets:
+            for name in self.environment:
+                value = quoted(os.environ[name])
+                setup.append(f"{imports.module('os')}.environ[{quoted(name)}] = {value}")
+        users = self._users_modules()
+        for folder in dict.fromkeys(map(_folder_of, users)):
+            if folder.resolve() != self._path.resolve().parent:
+                setup.append(f"{imports.module('sys')}.path.insert(0, {quoted(str(folder))})")
+        name = quoted(self._path.with_suffix(SIDE_FILE).name)
+        opener = f"{imports.module('xla_magic')}.SavedInputs"
+        setup.append(f"{self.body.saved} = {opener}({name}, globals())")
+        libraries = sorted(imports.modules.keys() - {*users, "xla_magic"})
+        standard = [name for name in libraries if name.partition(".")[0] in sys.stdlib_module_names]
+        others = [name for name in libraries if name not in standard]
+        groups = [imports.lines(names) for names in (standard, ["xla_magic"], others, users)]
+        groups.insert(2, setup)
+        if self._history.has_lazy_annotations:
+            groups.insert(0, ["from __future__ import annotations"])
         return "\n\n".join("\n".join(group) for group in groups if group) + "\n"
+
+    def _users_modules(self) -> list[str]:
+        """Name those that the script imports, in the order in which their imports ended."""
+        return [name for name in origins.users_modules() if name in self.body.imports.modules]
+
+    def unwritten(self) -> list[str]:
+        """Name the environment variables that the notebook has set, and the script leaves alone."""
+        redactor = self.body.redactor
+        return sorted({*self.environment} - redactor.lookups) if redactor.secrets else []
 
     def notes(self) -> list[str]:
         """Say what it needs to run and what it leaves, for its docstring and for the user."""
         body = self.body
-        paths = self._paths
-        held = [
-            f"`{key}` ({phrases.size(size)})"
-            for key, size in body.side_file.sizes.items()
-            if not key.startswith(("<", _STATE)) and key not in body.edit_keys
-        ]
-        if body.edit_keys:
+        sizes = body.side_file.pickler.sizes
+        held = [f"`{key}` ({phrases.size(sum(sizes[key.encode()]))})" for key in body.stored]
+        if CHANGES.encode() in sizes:
             held.append("the notebook's changes")
-        notes = [f"{paths.side_file.name} has {phrases.listed([*held, 'the random state'])}."]
-        if users := body.imports.users:
+        held.append("the random state")
+        notes = [f"{self._path.with_suffix(SIDE_FILE).name} has {phrases.listed(held)}."]
+        if users := self._users_modules():
             notes.append(f"It imports your {phrases.listed(users)}.")
-        if body.redactor.lookups:
+        if lookups := sorted(body.redactor.lookups):
+            notes.append(f"It reads {phrases.listed(lookups)} from the environment.")
+        if unwritten := self.unwritten():
             notes.append(
-                f"It reads {phrases.listed(sorted(body.redactor.lookups))} from the environment."
-            )
-        if self.unwritten:
-            notes.append(
-                f"The notebook had set {phrases.listed(self.unwritten)} in the environment. Do the "
+                f"The notebook had set {phrases.listed(unwritten)} in the environment. Do the "
                 "same before you run it."
             )
         if self._results:
             names = phrases.listed(f"`{name}`" for name in self._results)
-            notes.append(f"It saves {names} in {paths.results.name}.")
+            notes.append(f"It saves {names} in {self._path.with_suffix(RESULTS).name}.")
         return notes
 
-    def _docstring(self, run: str) -> str:
-        lines = [f"Run {run} as a script. Start it with: python {self._paths.script.name}", ""]
-        if any(cell.source for cell in self._cells):
-            lines.append(textwrap.fill(_ABOUT_CELLS, 88))
-        lines += (textwrap.fill(note, 88) for note in self.notes())
-        text = "\n".join(lines).replace("\\", "\\\\").replace('"', '\\"')
-        return f'"""{text}\n"""\n'
 
-    def _checked(self, text: str) -> str:
-        """Take what is left of a secret out of the comments. If it is anywhere else, refuse."""
-        hidden = self.body.redactor.secrets.long_ones() if self.body.redactor.secrets else {}
-        code = ast.dump(ast.parse(text))
-        for secret, name in hidden.items():
-            text = text.replace(secret, f"<{name}>")
-            if self.body.side_file.contains(secret) or code != ast.dump(ast.parse(text)):
-                raise UsageError(
-                    f"The secret {name} is inside bytes or compiled code, where it cannot be "
-                    "taken out, so nothing was written. Have the cell read it from os.environ, or "
-                    "add --with-secrets."
-                )
-        compile(text, str(self._paths.script), "exec", dont_inherit=True)
-        return text
+def _folder_of(name: str) -> Path:
+    """Give the entry of the import path in which a module was found."""
+    module = sys.modules[name]
+    depth = name.count(".") + hasattr(module, "__path__")
+    return Path(os.path.abspath(str(module.__file__))).parents[depth]
 
 
 def _axes(given: Mapping[str, Any], rows: Sequence[Sequence[object]]) -> dict[str, object]:

@@ -4,12 +4,13 @@ import ast
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+from xla_magic.export import source_text
 from xla_magic.export.imports import ScriptImports
 from xla_magic.export.literals import quoted
-from xla_magic.export.source_text import TextEdits
+from xla_magic.state.code import facts
 from xla_magic.state.edits import parts, walk
 
 _SURE_NAME = re.compile(
@@ -26,7 +27,7 @@ _SHAPES = re.compile(
 _STORES = ("get_secret", "getpass")
 _OF_THE_SHELL = ("PWD", "OLDPWD", "_")
 _SHORTEST = 4
-_SHORTEST_PART = 8
+SHORTEST_PART = 8
 """A text of this length is not within another by chance."""
 _SURELY_INHERITED = 16
 """A text of this length does not equal a value of the environment by chance."""
@@ -70,31 +71,33 @@ def store_read(node: ast.expr) -> str | None:
 
 
 class Secrets:
+    """The texts to hide. Each is known by the environment variable that a script reads it from."""
+
     def __init__(self) -> None:
         self.hidden: dict[str, str] = {}
-        """By its text, the variable that a script is to read each secret from."""
+        """The variable of each secret, by its text."""
         self._inherited: dict[str, str] = {}
+        """The same for the environment's other values."""
         self._read: set[str] = set()
-        self._patterns: dict[bool, re.Pattern[str]] = {}
+        """The variables that the user's code asks for."""
 
-    def learn_environment(self, trees: Iterable[ast.AST]) -> None:
+    def learn_environment(self, trees: Sequence[ast.AST]) -> None:
         """A value that the code never asks for may equal a text of the user's by chance."""
-        trees = list(trees)
-        read = self._read = {name for tree in trees for name in environment_reads(tree)}
-        typed = {node.value for tree in trees for node in _constants(tree)}
+        nodes = [node for tree in trees for node in ast.walk(tree)]
+        typed = {node.value for node in nodes if isinstance(node, ast.Constant)}
+        self._read.update(*map(environment_reads, trees))
         for name, text in os.environ.items():
             if name in _OF_THE_SHELL or len(text) < _SHORTEST:
                 continue
-            if looks_secret(name, text) and len(text) >= _SHORTEST_PART:
+            if looks_secret(name, text) and len(text) >= SHORTEST_PART:
                 self.hidden[text] = name
-            elif name in read or (len(text) >= _SURELY_INHERITED and text not in typed):
+            elif name in self._read or (len(text) >= _SURELY_INHERITED and text not in typed):
                 self._inherited[text] = name
-        for tree in trees:
-            self._learn(_named_constants(tree))
+        for node in nodes:
+            self._learn(_named_constants(node))
 
-    def learn_values(self, variables: Mapping[str, object]) -> None:
-        self._learn(variables.items())
-        for value in walk.objects(variables.values(), math.inf):
+    def learn_values(self, variables: object) -> None:
+        for value in walk.objects([variables], math.inf):
             held = parts.read(value)
             self._learn(held.attributes.items())
             if isinstance(held.items, dict):
@@ -109,39 +112,26 @@ class Secrets:
                 number += 1
                 name = f"{base}_{number}"
             self.hidden[text] = name
-            self._patterns = {}
 
-    def split(self, text: str, *, is_code: bool = False) -> list[str | Lookup] | None:
-        """Split a text around its secrets, or give None if it has none.
+    def split(self, text: str, *, is_code: bool = False) -> list[str | Lookup]:
+        """Split a text around its secrets.
 
         What the user typed into code cannot have come from the environment.
         """
-        names = self.hidden if is_code or text in self.hidden else self._inherited
-        if text in names:
-            return [Lookup(names[text])]
-        if len(text) < _SHORTEST_PART:
-            return None
         for secret in _SHAPES.findall(text):
             self.add("SECRET", secret)
-        first, *rest = self._pattern(is_code).split(text)
-        if not rest:
-            return None
-        names = self._inherited | self.hidden
-        pieces = [Lookup(names[text]) if n % 2 else text for n, text in enumerate([first, *rest])]
-        return [piece for piece in pieces if piece != ""]
-
-    def long_ones(self) -> dict[str, str]:
-        """Give the secrets that cannot be part of another text by chance."""
-        return {text: name for text, name in self.hidden.items() if len(text) >= _SHORTEST_PART}
-
-    def _pattern(self, is_code: bool) -> re.Pattern[str]:
-        if is_code not in self._patterns:
-            texts = list(self.hidden)
-            if not is_code:
-                texts += [text for text, name in self._inherited.items() if name in self._read]
-            long = sorted((text for text in texts if len(text) >= _SHORTEST_PART), key=len)[::-1]
-            self._patterns[is_code] = re.compile(f"({'|'.join(map(re.escape, long)) or '(?!)'})")
-        return self._patterns[is_code]
+        names = self.hidden if is_code else self._inherited | self.hidden
+        if text in names:
+            return [Lookup(names[text])]
+        within = []
+        for secret, name in names.items():
+            is_sought = secret in self.hidden or name in self._read
+            if is_sought and len(secret) >= SHORTEST_PART and secret in text:
+                within.append(re.escape(secret))
+        if not within:
+            return [text]
+        pieces = re.split(f"({'|'.join(sorted(within, key=len, reverse=True))})", text)
+        return [Lookup(names[piece]) if piece in names else piece for piece in pieces if piece]
 
     def _learn(self, named: Iterable[tuple[object, object]]) -> None:
         for name, text in named:
@@ -153,34 +143,30 @@ class Secrets:
                 self._inherited.setdefault(text, name)
 
 
-def _constants(tree: ast.AST) -> Iterator[ast.Constant]:
-    return (node for node in ast.walk(tree) if isinstance(node, ast.Constant))
-
-
-def _named_constants(tree: ast.AST) -> Iterator[tuple[object, object]]:
-    for node in ast.walk(tree):
-        pairs: Iterable[tuple[object, object]] = ()
-        match node:
-            case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, value):
-                pairs = [(getattr(target, "slice", target), value)]
-            case ast.keyword(_, value):
-                pairs = [(node, value)]
-            case ast.Dict(keys, values):
-                pairs = zip(keys, values, strict=True)
-            case ast.arguments(_, args, _, only, only_defaults, _, defaults):
-                pairs = zip([*only, *args[::-1]], [*only_defaults, *defaults[::-1]], strict=False)
-        for key, assigned in pairs:
-            names = (getattr(key, field, None) for field in ("id", "attr", "arg", "value"))
-            if isinstance(assigned, ast.Constant):
-                yield next(filter(None, names), None), assigned.value
+def _named_constants(node: ast.AST) -> Iterator[tuple[object, object]]:
+    """Give the name and the value of each constant that this node assigns, or passes by name."""
+    pairs: Iterable[tuple[object, object]] = ()
+    match node:
+        case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, value):
+            pairs = [(getattr(target, "slice", target), value)]
+        case ast.keyword(_, value):
+            pairs = [(node, value)]
+        case ast.Dict(keys, values):
+            pairs = zip(keys, values, strict=True)
+        case ast.arguments(_, args, _, only, only_defaults, _, defaults):
+            pairs = zip([*only, *args[::-1]], [*only_defaults, *defaults[::-1]], strict=False)
+    for key, assigned in pairs:
+        names = (getattr(key, field, None) for field in ("id", "attr", "arg", "value"))
+        if isinstance(assigned, ast.Constant):
+            yield next(filter(None, names), None), assigned.value
 
 
 class Redactor:
     """Has a script read secrets from the environment. It does nothing until given `secrets`."""
 
     def __init__(self, imports: ScriptImports) -> None:
-        self._imports = imports
         self.secrets: Secrets | None = None
+        self._imports = imports
         self.lookups: set[str] = set()
         """The environment variables that the script reads."""
 
@@ -188,7 +174,8 @@ class Redactor:
         """Write a text that has something to hide as an expression. For all else, give None."""
         if not (self.secrets and type(text) is str):
             return None
-        if not (pieces := self.secrets.split(text, is_code=is_code)):
+        pieces = self.secrets.split(text, is_code=is_code)
+        if pieces == [text]:
             return None
         self.lookups.update(part.name for part in pieces if isinstance(part, Lookup))
         environ = f"{self._imports.module('os')}.environ"
@@ -197,21 +184,17 @@ class Redactor:
             for part in pieces
         )
 
-    def edits(self, tree: ast.AST, left_out: Iterable[ast.AST] = ()) -> TextEdits:
-        edits: TextEdits = {}
-        skipped = {inner for node in left_out for inner in ast.walk(node)}
-        for node in ast.walk(tree):
-            if isinstance(node, ast.JoinedStr) and node not in skipped:
-                skipped.update(ast.walk(node))
-                edits |= self._edit(node, node.values)
-            elif isinstance(node, ast.Constant) and node not in skipped:
-                edits |= self._edit(node, [node])
-        return edits
-
-    def _edit(self, node: ast.expr, parts: list[ast.expr]) -> TextEdits:
-        texts = [self.expression(getattr(part, "value", None), is_code=True) for part in parts]
-        if not any(texts):
-            return {}
-        pairs = zip(texts, parts, strict=True)
-        whole = " + ".join(text or ast.unparse(ast.JoinedStr([part])) for text, part in pairs)
-        return {node: f"({whole})" if " + " in whole else whole}
+    def code(self, source: str) -> str:
+        """Do the same for each string in a piece of code."""
+        edits: source_text.TextEdits = {}
+        done: set[ast.AST] = set()
+        for node in ast.walk(facts.parsed(source)):
+            if isinstance(node, ast.JoinedStr | ast.Constant) and node not in done:
+                done.update(ast.walk(node))
+                pieces: list[Any] = getattr(node, "values", [node])
+                texts = [self.expression(piece.value, is_code=True) for piece in pieces]
+                if any(texts):
+                    pairs = zip(texts, pieces, strict=True)
+                    whole = " + ".join(new or ast.unparse(ast.JoinedStr([p])) for new, p in pairs)
+                    edits[node] = f"({whole})" if " + " in whole else whole
+        return source_text.edited(source, edits)

@@ -7,32 +7,33 @@ table of the objects of its earlier cells, by their ids in the notebook.
 """
 
 import importlib.util
-import mmap
+import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FunctionType
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from xla_magic import api, settings
 from xla_magic.backends import registry
 from xla_magic.backends.backend import Kernel
 from xla_magic.client import session
 from xla_magic.errors import UsageError
+from xla_magic.integrations.integration import Reduced
 from xla_magic.patches.patcher import Patcher
 from xla_magic.state import loading, process_state
-from xla_magic.state.edits import editing
+from xla_magic.state.edits import editing, kinds
 from xla_magic.state.edits.editing import Edit, RouteFollower
 from xla_magic.state.edits.parts import Route, Step
 from xla_magic.state.modules import importing
-from xla_magic.state.pickle import shared_data, unpickling
+from xla_magic.state.pickle import unpickling
 from xla_magic.state.pickle.buffers import PickleBuffers
-from xla_magic.state.pickle.pickler import Pickler, nan_names
+from xla_magic.state.pickle.pickler import Pickler
 from xla_magic.state.pickle.unpickling import UnpickleContext
 
 MARK = b"xla_magic inputs, format "
-_HEADER = (MARK + b"2\n").ljust(64)
+HEADER = (MARK + b"2\n").ljust(64)
 _FIRST_HEADER = (MARK + b"1\n").ljust(64)
 """Format 1 uses no stable names and no edits. Its scripts call `pass_on` and `replace`."""
 IMPORTS = "<imports>"
@@ -53,93 +54,61 @@ class SideFileWriter:
     def __init__(self, namespace: dict[str, Any], refer: Callable[[object], str | None]) -> None:
         self._namespace = namespace
         self._refer = refer
-        self._views: dict[int, Any] = {}
-        self._taken: set[int] = set()
-        self._counterparts: dict[int, tuple[object, int]] = {}
-        """The objects that the script's table has, each with its key there."""
-        self._pickler = self._new_pickler(self._taken)
+        self.views: dict[int, Reduced] = {}
+        """How to rebuild each array that is a view of another, by its id."""
         self.keys: set[int] = set()
-        """All the keys of that table."""
-        self.sizes: dict[str, int] = {}
-
-    def note_views(self, values: list[object]) -> None:
-        """Arrays among these that are views of one another stay so."""
-        self._views |= shared_data.views(values, lambda _: False)
+        """The keys of the script's table of counterparts."""
+        self.counterparts: dict[int, int] = {}
+        """By an object's id here, its key in that table."""
+        self._stored: set[int] = set()
+        self.pickler = self._new_pickler(self._stored)
 
     def has(self, value: object) -> bool:
         """Say whether it is in the file already, so that a literal for it would be a copy."""
-        return id(value) in self._taken or self.is_counterpart(value)
-
-    def is_counterpart(self, value: object) -> bool:
-        return id(value) in self._counterparts
+        return id(value) in self._stored or id(value) in self.counterparts
 
     def prepare(self, value: object) -> None:
         """Have the script define all that a value refers to. That may add other values first."""
         self._new_pickler(set()).dump(value)
 
-    def add(self, key: str, value: object) -> str:
-        """Store a value. Give its key, which has a number added if it was taken."""
+    def add(self, label: str, value: object) -> str:
+        """Store a value. Give its key, which is the label with a number if that was taken."""
         self.prepare(value)
-        wish = key
-        number = 1
-        while key in self.sizes:
-            number += 1
-            key = f"{wish} {number}"
-        before = sum(self._pickler.size)
-        self._pickler.dump(key.encode())
-        self._pickler.dump(value)
-        self.sizes[key] = sum(self._pickler.size) - before
+        key = next(key for key in numbered(label, " ") if key.encode() not in self.pickler.sizes)
+        self.pickler.add(key.encode(), value)  # A text might be taken for a secret.
         return key
 
-    def add_returned(self, returned: list[Edit], copies: Mapping[int, object]) -> None:
-        """Begin a later kept cell: the script enters into its table what the last one returned.
-
-        `copies` are this cell's objects. From now on, those that the table has are referred to.
-        """
-        if returned:
-            self.add(_COUNTERPARTS, (returned, {}))
-        self.keys.update(edit.key for edit in returned)
-        for key in self.keys & copies.keys():
-            self._counterparts[id(copies[key])] = copies[key], key
-
     def add_counterparts(
-        self, objects: Mapping[int, object], is_named: Callable[[object], bool]
+        self, objects: Mapping[int, object], returned: Sequence[Edit] = ()
     ) -> None:
-        """End a kept cell: the script enters into its table those of its objects that it has."""
-        stored = self._pickler.pickled_ids()
-        new = {
-            key: value
-            for key, value in objects.items()
-            if key not in self.keys and (id(value) in stored or is_named(value))
-        }
-        self.add(_COUNTERPARTS, ([], new))
-        self.keys.update(new)
-        self._counterparts.update((id(value), (value, key)) for key, value in new.items())
+        """Have the script enter objects into its table, and those that a kept cell has returned."""
+        self.add(_COUNTERPARTS, (returned, objects))
+        self.keys.update(objects, (edit.key for edit in returned))
 
-    def contains(self, text: str) -> bool:
-        return text.encode(errors="replace") in bytes(self._pickler.buffers().segments[0])
-
-    def write(self, file: IO[bytes]) -> None:
-        file.write(_HEADER)
-        file.writelines(self._pickler.buffers().pieces())
-
-    def _new_pickler(self, taken: set[int]) -> Pickler:
-        name_nan = nan_names()
+    def _new_pickler(self, stored: set[int]) -> Pickler:
+        pickler = Pickler(self._namespace)
+        pickler.shares_files = True
+        pickler.stand_in = lambda value: self.views.get(id(value))
+        pickler.refer()
+        name_nan = pickler.persistent_id
 
         def name(value: object) -> object:
             if expression := self._refer(value):
                 return evaluate, expression.encode()
-            if self.is_counterpart(value):
-                return hex(self._counterparts[id(value)][1])
-            if isinstance(value, list | dict | set) or type(value).__dictoffset__:
-                taken.add(id(value))
+            if id(value) in self.counterparts:
+                return hex(self.counterparts[id(value)])
+            if not kinds.is_plain_key(value):  # The pickler holds it, so its id stays its own.
+                stored.add(id(value))
             return name_nan(value)
 
-        pickler = Pickler(self._namespace)
         pickler.persistent_id = name
-        pickler.shares_files = True
-        pickler.stand_in = lambda value: self._views.get(id(value))
         return pickler
+
+
+def numbered(name: str, joint: str) -> Iterator[str]:
+    """Give a name, and then ever more others like it."""
+    yield name
+    yield from (f"{name}{joint}{number}" for number in itertools.count(2))
 
 
 def evaluate(expression: bytes) -> Any:
@@ -236,10 +205,9 @@ class SavedInputs:
 def _read(path: Path) -> PickleBuffers:
     try:
         with path.open("rb") as file:
-            header = file.read(len(_HEADER))
-            if header in (_HEADER, _FIRST_HEADER):
-                whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-                return PickleBuffers.within(memoryview(whole)[len(_HEADER) :])
+            header = file.read(len(HEADER))
+        if header in (HEADER, _FIRST_HEADER):
+            return PickleBuffers.mapped(str(path), len(HEADER))
     except OSError as error:
         raise UsageError(f"The script needs {path} beside it: {error.strerror}.") from None
     if header.startswith(MARK):

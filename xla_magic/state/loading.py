@@ -15,16 +15,16 @@ from xla_magic.state.edits import changes, editing, kinds, parts, walk
 from xla_magic.state.edits.changes import Change
 from xla_magic.state.edits.editing import Edit, RouteFollower
 from xla_magic.state.modules import importing
-from xla_magic.state.payload import Field, Global, Key, Payload, Sample
+from xla_magic.state.payload import Payload, Sample
 from xla_magic.state.pickle.buffers import PickleBuffers
 from xla_magic.state.pickle.unpickling import UnpickleContext
 from xla_magic.state.resets.writes import doubt_warnings
 
 _FIELDS = {
-    "function": "The function",
-    "args": "The function's arguments",
-    "items": "The items of --each",
-    "process_state": "The notebook's settings",
+    ":function": "The function",
+    ":args": "The function's arguments",
+    ":items": "The items of --each",
+    ":process_state": "The notebook's settings",
 }
 
 
@@ -68,13 +68,14 @@ class Loader:
                 value = next(values)
             except Exception as error:
                 raise RuntimeError(f"{_describe(key)} could not be loaded in the rank") from error
-            if isinstance(key, Global):
-                self._modules[key.module] = sys.modules[key.module]
-                vars(sys.modules[key.module])[key.name] = value
-            elif isinstance(key, Field):
-                self._take(key.name, value)
-            else:
+            module, colon, name = key.partition(":")
+            if not colon:
                 self.variables[key] = self._context.namespace[key] = value
+            elif module:
+                self._modules[module] = sys.modules[module]
+                vars(sys.modules[module])[name] = value
+            else:
+                self._take(name, value)
 
     def _take(self, name: str, value: Any) -> None:
         """Some fields must take effect at once, since what follows them depends on it."""
@@ -94,9 +95,7 @@ class Loader:
         """Make the edits, and have all that was loaded hold the rank's objects, not new copies."""
         context = self._context
         sent = self.payload
-        self.payload = replace(
-            sent, objects={}, edits=(), module_edits={}, library_objects=(), loaded_only=()
-        )
+        self.payload = replace(sent, objects={}, edits=(), module_edits={}, library_objects=())
         new = {key: copy for key, copy in sent.objects.items() if key not in context.objects}
         loaded = [self.variables, vars(self.payload), new, *self._modules.values()]
         self._edit_counterparts(sent, loaded)
@@ -230,10 +229,10 @@ def release_device_memory(context: UnpickleContext) -> list[int]:
     return keys
 
 
-def _describe(key: Key) -> str:
-    if isinstance(key, Field):
-        return _FIELDS.get(key.name, "Something that the notebook had imported or changed")
-    return f"`{key.module}.{key.name}`" if isinstance(key, Global) else f"The notebook's `{key}`"
+def _describe(key: str) -> str:
+    if key.startswith(":"):
+        return _FIELDS.get(key, "Something that the notebook had imported or changed")
+    return f"The notebook's `{key.replace(':', '.')}`"
 
 
 def _may_succeed(candidate: object, counterpart: object) -> bool:

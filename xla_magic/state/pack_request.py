@@ -48,6 +48,10 @@ class PackRequest:
             return not home.startswith(("IPython", "ipykernel"))
         return name not in self.withheld and not (name.startswith("__") and name.endswith("__"))
 
+    def is_current(self, name: str) -> bool:
+        """Say whether kept ranks have this variable already."""
+        return self.draft is not None and self.draft.is_current(name)
+
 
 @dataclass
 class PackedVariables:
@@ -72,10 +76,6 @@ class PackedVariables:
     """The notebook's open files that the ranks write to as well."""
     draft: Draft | None = None
 
-    def warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)
-
 
 def check_fit(packed: PackedVariables, ranks: int, available: int) -> None:
     """Refuse variables that one host's memory cannot hold for this many ranks."""
@@ -83,7 +83,7 @@ def check_fit(packed: PackedVariables, ranks: int, available: int) -> None:
     costs = {name: copied * (ranks + 1) + shared for name, (copied, shared) in sizes.items()}
     if sum(costs.values()) > available:
         largest = sorted(costs, key=costs.__getitem__, reverse=True)[:3]
-        named = [f"`{name}` ({phrases.size(costs[name])})" for name in largest]
+        named = [f"`{name.lstrip(':')}` ({phrases.size(costs[name])})" for name in largest]
         raise UsageError(
             f"The cell's variables need {phrases.size(sum(costs.values()))} for "
             f"{phrases.count(ranks, 'rank')}, but {phrases.size(available)} of memory is free. "

@@ -1,9 +1,11 @@
-"""What a job takes along besides the notebook's variables, and the files that ranks map."""
+"""What a job takes along besides the notebook's variables, and the files that ranks map.
 
-from __future__ import annotations
+A job's pickle has a key and a value in turn. The key `lr` stands for a variable, `config:LR` for a
+global of one of the user's modules, and `:args` for a field of the Payload.
+"""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import IO, Any, NamedTuple
@@ -13,7 +15,6 @@ from xla_magic.protocol.ranks import Source
 from xla_magic.state.edits.editing import Edit
 from xla_magic.state.edits.parts import Route
 from xla_magic.state.pickle.buffers import PickleBuffers
-from xla_magic.state.pickle.pickler import Pickler
 from xla_magic.state.resets.writes import Doubt
 
 Link = tuple[str, list[int]]
@@ -40,7 +41,7 @@ class Payload:
     Each field that is set is one entry of the stream, and a rank reads them in this order.
     """
 
-    process_state: Mapping[str, Any] = field(default_factory=dict)
+    process_state: dict[str, Any] = field(default_factory=dict)
     function: Callable[..., object] | None = None
     args: tuple[object, ...] = ()
     script: CallingScript | None = None
@@ -57,12 +58,14 @@ class Payload:
     """The generators and the directory before the import of each module that a rank may import."""
     imports: Sequence[str] = ()
     """The libraries that the modules which go by value have imported."""
-    loaded_only: Sequence[object] = ()
-    """Loading these is all that is needed: then a module is imported, or a subclass exists."""
+    modules: Sequence[ModuleType] = ()
+    """The user's modules that go by value. They arrive empty, and their globals follow."""
+    subclasses: Sequence[type] = ()
+    """These must exist because the cell asks a class for its subclasses."""
     submodules: Sequence[ModuleType] = ()
     needed_modules: Sequence[str] = ()
     """The user's modules that a rank imports afresh before the cell begins."""
-    module_edits: Mapping[str, list[Edit]] = field(default_factory=dict)
+    module_edits: dict[str, list[Edit]] = field(default_factory=dict)
     library_objects: Sequence[Edit] = ()
     """These join what the notebook has imported from libraries with the rank's own."""
     library_edits: Sequence[Edit] = ()
@@ -85,50 +88,18 @@ class Payload:
     """For each variable, some of the weights that this payload replaces."""
     doubts: Sequence[Doubt] = ()
 
-    def entries(self) -> list[tuple[Field, object]]:
-        fields = vars(self).items()
-        return [(Field(name), value) for name, value in fields if callable(value) or value]
+    def entries(self) -> dict[str, object]:
+        return {f":{name}": value for name, value in vars(self).items() if callable(value) or value}
 
 
-class Field(NamedTuple):
-    """Precedes a field of the Payload in the stream, as a name precedes a variable."""
-
-    name: str
-
-
-class Global(NamedTuple):
-    """Precedes a variable of one of the user's modules."""
-
-    module: str
-    name: str
-
-
-Key = str | Field | Global
-
-
-class Stream:
-    """A pickle of keys and values in turn, which knows the size and the place of each value."""
-
-    def __init__(self, pickler: Pickler) -> None:
-        self.pickler = pickler
-        self.sizes: dict[Key, tuple[int, int]] = {}
-        self.spans: dict[Key, range] = {}
-
-    def add(self, key: Key, value: object) -> None:
-        copied_before, shared_before = self.pickler.size
-        self.pickler.dump(key)
-        self.pickler.dump(value)
-        copied, shared = self.pickler.size
-        self.sizes[key] = copied - copied_before, shared - shared_before
-        self.spans[key] = range(copied_before, copied)
-
-
-def write_file(file: IO[bytes], segments: Sequence[memoryview], links: Sequence[Link] = ()) -> None:
-    """`segments` are the first ones, and `links` lead to the rest."""
-    file.writelines(PickleBuffers([memoryview(json.dumps(links).encode()), *segments]).pieces())
+def write_file(file: IO[bytes], header: object, segments: Iterable[bytes | memoryview]) -> None:
+    """Write buffers after a header in JSON, which says what they are."""
+    views = [memoryview(segment) for segment in (json.dumps(header).encode(), *segments)]
+    file.writelines(PickleBuffers(views).pieces())
 
 
 def read_file(path: str) -> PickleBuffers:
+    """Read a job's pickle. The file has its first segments, and links to the rest as its header."""
     if not path:
         return PickleBuffers([memoryview(b"")])
     links, *segments = PickleBuffers.mapped(path).segments
@@ -142,11 +113,7 @@ def joined(first: Sequence[memoryview], links: Sequence[Link]) -> PickleBuffers:
     return PickleBuffers([segments[place] for place in range(len(segments))])
 
 
-def write_sources(file: IO[bytes], sources: Mapping[str, bytes]) -> None:
-    segments = [json.dumps(list(sources)).encode(), *sources.values()]
-    file.writelines(PickleBuffers([memoryview(segment) for segment in segments]).pieces())
-
-
 def read_sources(path: str) -> dict[str, memoryview]:
+    """Read the texts of the user's modules. The file has their paths as its header."""
     paths, *sources = PickleBuffers.mapped(path).segments
     return dict(zip(json.loads(bytes(paths)), sources, strict=True))

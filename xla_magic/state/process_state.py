@@ -103,8 +103,6 @@ def _precision(torch: Any) -> Any:
 
 def comparable(value: Any) -> object:
     """Give one part of the state in a form that == compares."""
-    if isinstance(value, loggers.Setup):
-        return value
     if hasattr(value, "untyped_storage"):
         return ctypes.string_at(value.data_ptr(), value.nbytes)
     if type(value) is tuple and len(value) > 1 and hasattr(value[1], "tobytes"):
@@ -119,42 +117,33 @@ def seeds(state: State) -> dict[str, Any]:
 
 
 def restore(state: State) -> None:
+    """Set each part of the state that is given, and is not None."""
     import torch
-
-    def set_deterministic(modes: tuple[bool, bool]) -> None:
-        if modes[0] != torch.are_deterministic_algorithms_enabled():  # Setting it imports inductor.
-            torch.use_deterministic_algorithms(modes[0], warn_only=modes[1])
-
-    def set_precision(precision: str) -> None:
-        if precision != _precision(torch):
-            torch.set_float32_matmul_precision(precision)
-
-    def disable_logging(level: int) -> None:
-        if level != logging.root.manager.disable:  # Setting it visits every logger.
-            logging.disable(level)
-
-    def set_arguments(arguments: list[str]) -> None:
-        sys.argv[:] = arguments
 
     setters: dict[str, Callable[[Any], object]] = {
         "random": random.setstate,
         "warnings": _set_filters,
-        "logging off": disable_logging,
-        "arguments": set_arguments,
         "recursion": sys.setrecursionlimit,
         "directory": os.chdir,
         "environment": os.environ.update,
         "torch": torch.set_rng_state,
         "torch seed": torch.default_generator.manual_seed,
         "dtype": torch.set_default_dtype,
-        "deterministic": set_deterministic,
-        "precision": set_precision,
     }
     if numpy := sys.modules.get("numpy.random"):
         setters |= {"numpy": numpy.set_state, "numpy seed": numpy.seed}
     for name, value in state.items():
         if value is not None and name in setters:
             setters[name](value)
+    sys.argv[:] = state.get("arguments") or sys.argv
+    # These are slow to set. The first visits every logger, and the second imports inductor.
+    if state.get("logging off") not in (None, logging.root.manager.disable):
+        logging.disable(state["logging off"])
+    modes = state.get("deterministic")
+    if modes and modes[0] != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(modes[0], warn_only=modes[1])
+    if state.get("precision") and state["precision"] != _precision(torch):
+        torch.set_float32_matmul_precision(state["precision"])
     loggers.restore(state)
     for name, setting in registry.SETTINGS.items():
         if state.get(name) is not None:

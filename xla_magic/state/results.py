@@ -121,7 +121,7 @@ def pack(
         else:
             problems[name] = f"`{name}` was never set.{phrases.suggestion(name, rank.namespace)}"
     sends_gradients = _gradient_bytes(values.values()) <= _MOST_GRADIENT_BYTES
-    views = shared_data.views(values.values(), lambda whole: False)
+    views = shared_data.views(values.values())
     fills: Fills = {}
 
     def stand_in(value: object) -> Reduced | None:

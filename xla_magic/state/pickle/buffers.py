@@ -42,7 +42,7 @@ class PickleBuffers:
                 yield bytes(padding)
 
     @classmethod
-    def within(cls, whole: bytearray | mmap.mmap | memoryview) -> PickleBuffers:
+    def within(cls, whole: bytearray | memoryview) -> PickleBuffers:
         (count,) = struct.unpack_from("!Q", whole)
         view = memoryview(whole)
         end = 8 * (count + 1)
@@ -54,6 +54,7 @@ class PickleBuffers:
         return cls(segments)
 
     @classmethod
-    def mapped(cls, path: str) -> PickleBuffers:
+    def mapped(cls, path: str, start: int = 0) -> PickleBuffers:
         with open(path, "rb") as file:
-            return cls.within(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+            whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return cls.within(memoryview(whole)[start:])

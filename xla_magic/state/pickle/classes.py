@@ -1,11 +1,9 @@
 """Pickling for the user's classes, so that none of the code that made them runs again."""
 
 import abc
-import contextlib
 import enum
 import itertools
 import types
-from collections.abc import Iterator
 from typing import Any
 
 from cloudpickle import cloudpickle
@@ -61,13 +59,7 @@ def _slots(kind: type) -> list[str]:
 
 
 def _quietly(bases: tuple[type, ...], make: Any, arguments: tuple[Any, ...]) -> Any:
-    with _without_subclass_hooks(bases):
-        return make(*arguments)
-
-
-@contextlib.contextmanager
-def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
-    """Hide the user's `__init_subclass__`. What it did, such as filling a registry, is sent."""
+    """Make a class without the user's `__init_subclass__`. What that did is sent along."""
     known = unpickling.current().definitions
     hooks = {
         ancestor: vars(ancestor)["__init_subclass__"]
@@ -78,7 +70,7 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
     for ancestor in hooks:
         type.__delattr__(ancestor, "__init_subclass__")
     try:
-        yield
+        return make(*arguments)
     finally:
         for ancestor, hook in hooks.items():
             type.__setattr__(ancestor, "__init_subclass__", hook)

@@ -32,7 +32,6 @@ _ATTRIBUTES = (
     "__dict__",
 )
 CACHED_FUNCTION = type(functools.lru_cache(len))
-_Call = tuple[tuple[Any, ...], dict[str, Any], Any]
 
 
 def home_of(function: FunctionType) -> ModuleType | None:
@@ -177,10 +176,6 @@ def _cached(parameters: dict[str, Any]) -> Any:
     return cached
 
 
-def _fill_cache(cached: Any, state: tuple[dict[str, Any], list[_Call]]) -> None:
-    """Only the files of release 0.1 hold remembered calls."""
-    attributes, calls = state
-    for args, kwargs, result in calls:
-        cached.__wrapped__ = lambda *_, result=result, **__: result
-        cached(*args, **kwargs)
-    vars(cached).update(attributes)
+def _fill_cache(cached: Any, state: tuple[dict[str, Any], object]) -> None:
+    """Release 0.1 also stored the remembered calls. A cache starts without them."""
+    vars(cached).update(state[0])

@@ -56,8 +56,7 @@ def reduce_mapped_file(value: Any) -> Reduced | None:
     if whole.base is None or not _still_has_its_file(whole):
         return None
     if whole is not value:
-        start = value.ctypes.data - whole.ctypes.data
-        return shared_data.part_of, (whole, value.shape, value.dtype, start, value.strides)
+        return shared_data.reduce_view(value, whole)
     mode = "r" if value.mode == "r" else "r+"
     order = "C" if value.flags.c_contiguous else "F"
     return type(value), (value.filename, value.dtype, mode, value.offset, value.shape, order)

@@ -61,8 +61,22 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """The definitions that went by value, by token."""
         self.functions: list[FunctionType] = []
         self.modules: set[str] = set()
-        self.files: list[tuple[Any, bool]] = []
-        """The files that are open for writing, each with whether the other side opens it too."""
+        self.shared_files: list[Any] = []
+        """The files that are open for writing, and that the other side opens too."""
+        self.copied_files: list[Any] = []
+        self.sizes: dict[Any, tuple[int, int]] = {}
+        """What each entry has added to `size`, by its key."""
+        self.spans: dict[Any, tuple[int, int]] = {}
+        """Where each entry starts and ends in the stream."""
+
+    def add(self, key: str | bytes, value: object) -> None:
+        """Pickle an entry: its key, and then its value."""
+        start, shared_before = self.size
+        self.dump(key)
+        self.dump(value)
+        end, shared = self.size
+        self.sizes[key] = end - start, shared - shared_before
+        self.spans[key] = start, end
 
     @property
     def size(self) -> tuple[int, int]:
@@ -86,15 +100,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         `held` are the ids of objects that the other side has, and `others` says by id how it finds
         some more. Each NaN gets a name too, since as a key it equals only itself.
         """
-        name_nan = nan_names()
-        others = others or {}
         self.names_nans = True
+        others = others or {}
+        homes = {id(math.nan): "math"}
+        if numpy := sys.modules.get("numpy"):
+            homes[id(numpy.nan)] = "numpy"
+        nans = []
 
         def name(value: object) -> object:
             key = id(value)
             if key in held:
                 return hex(key)
-            return name_nan(value) if type(value) is float else others.get(key)
+            if type(value) is not float or value == value:
+                return others.get(key)
+            nans.append(value)  # Its id must stay its own.
+            return "nan", homes.get(key) or hex(key)
 
         self.persistent_id: Callable[[object], object] = name
 
@@ -189,27 +209,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_for_rank(self, value: Any) -> Reduced | None:
         if open_files.is_two_way(value) and value not in (sys.stdout, sys.stderr):
             reduced = open_files.reduce(value) if self.shares_files else None
-            self.files.append((value, reduced is not None))
+            files = self.shared_files if reduced else self.copied_files
+            files.append(value)
             return reduced
         reduced = process_state.reduce_singleton(value) or loggers.reduce(value)
         return reduced or rank_dependent_objects.reduce_for_rank(value)
-
-
-def nan_names() -> Callable[[object], object]:
-    """Make a function that gives a persistent id for each NaN, and None for anything else."""
-    numpy = sys.modules.get("numpy")
-    named = {id(math.nan): "math"}
-    if numpy:
-        named[id(numpy.nan)] = "numpy"
-    nans: list[float] = []
-
-    def name(value: object) -> object:
-        if type(value) is not float or value == value:
-            return None
-        nans.append(value)  # Its id must stay its own.
-        return "nan", named.get(id(value)) or hex(id(value))
-
-    return name
 
 
 def token_for(definition: object) -> str:

@@ -28,11 +28,6 @@ class BuiltInKernel(Exception):
     """The value cannot be made right for a rank."""
 
 
-def is_refused(value: object) -> bool:
-    kind: type = type(value)
-    return _lineage(kind)[0] != _SAMPLER and not _REFUSED.isdisjoint(_lineage(kind))
-
-
 def per_rank(value: object) -> tuple[str, ...]:
     """Name the attributes that each rank has for itself."""
     kind: type = type(value)
@@ -44,7 +39,7 @@ def reduce_for_rank(value: Any) -> Reduced | None:
     lineage = _lineage(kind)
     if lineage[0] == _SAMPLER:
         return _sampler, (value.dataset, value.shuffle, value.seed, value.drop_last, value.epoch)
-    if is_refused(value):
+    if not _REFUSED.isdisjoint(lineage):
         raise BuiltInKernel(kind.__name__)
     if "torch_xla.Mesh" in lineage:
         return _mesh, (kind, vars(value))

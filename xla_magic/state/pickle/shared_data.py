@@ -4,15 +4,18 @@ import collections
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from xla_magic.integrations.integration import Reduced
 
 
-def views(sent: Iterable[Any], is_held: Callable[[object], bool]) -> dict[int, Reduced]:
-    """Say how to rebuild each array or tensor that is a view of another's data, by its id."""
-    numpy = sys.modules.get("numpy")
+def views(sent: Iterable[Any], held: Collection[int] = ()) -> dict[int, Reduced]:
+    """Say how to rebuild each array or tensor that is a view of another's data, by its id.
+
+    `held` are the ids of the objects that the other side has already.
+    """
+    numpy: Any = sys.modules.get("numpy")
     values = list({id(value): value for value in sent}.values())
     arrays = [value for value in values if numpy and type(value) is numpy.ndarray and value.size]
     families = collections.defaultdict(list)
@@ -22,8 +25,9 @@ def views(sent: Iterable[Any], is_held: Callable[[object], bool]) -> dict[int, R
     for family in families.values():
         whole = _whole(family[0])
         is_plain = whole.flags.forc and not whole.dtype.hasobject
-        if is_plain and (is_held(whole) or _overlap(family)):
-            reduced |= {id(view): _reduce_view(view, whole) for view in family if view is not whole}
+        overlaps = itertools.starmap(numpy.may_share_memory, itertools.combinations(family, 2))
+        if is_plain and (id(whole) in held or any(overlaps)):
+            reduced |= {id(view): reduce_view(view, whole) for view in family if view is not whole}
     by_layout = {(a.ctypes.data, a.shape, a.strides, str(a.dtype)): a for a in arrays}
     for tensor in filter(_is_plain_data, values):
         strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
@@ -69,18 +73,7 @@ def _whole(array: Any) -> Any:
     return array
 
 
-def _overlap(arrays: Collection[Any]) -> bool:
-    spans = sorted(map(_span, arrays))
-    return any(start < end for (_, end), (start, _) in itertools.pairwise(spans))
-
-
-def _span(array: Any) -> tuple[int, int]:
-    reach = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    start = array.ctypes.data + sum(min(offset, 0) for offset in reach)
-    return start, start + sum(map(abs, reach)) + array.itemsize
-
-
-def _reduce_view(view: Any, whole: Any) -> Reduced:
+def reduce_view(view: Any, whole: Any) -> Reduced:
     start = view.ctypes.data - whole.ctypes.data
     return part_of, (whole, view.shape, view.dtype, start, view.strides)
 
