@@ -5,15 +5,14 @@ import pytest
 
 from tests.cells import IMPORTS
 from tests.kernel import ROOT
-from xla_magic.integrations.registry import PATCHES
-from xla_magic.patches import catalog
+from xla_magic.patches.patch import every_patch
 
 RESOLVE = """%%xla_spawn -n 1 --out lacking,found,failures
 import importlib, importlib.util, IPython
-from xla_magic.integrations.registry import PATCHES
+from xla_magic.patches.patch import every_patch
 from xla_magic.worker import context
 lacking, found = [], []
-for patch in PATCHES:
+for patch in every_patch():
     for name in patch.modules:
         is_absent = name.endswith('display_functions') and IPython.version_info < (8,)
         if importlib.util.find_spec(name.partition('.')[0]) and not is_absent:
@@ -23,16 +22,16 @@ for patch in PATCHES:
 failures = [failure.text for failure in context.current().runtime.patcher.failures]
 """
 APPLIED = """
-from xla_magic.integrations.registry import PATCHES
+from xla_magic.patches.patch import every_patch
 from xla_magic.worker import context
 applied = context.current().runtime.patcher.applied
-monitors = [patch.describe() for patch in PATCHES if patch.is_monitors and patch in applied]
+monitors = [patch.describe() for patch in every_patch() if patch.is_monitors and patch in applied]
 wrapped = [hasattr(function, '__wrapped__') for function in (torch.save, torch.Tensor.item, xm.save, DataLoader.__iter__)]
 """
 # A library whose next release has dropped a name that a patch needs.
 DROP = """
 from xla_magic.patches.catalog import READY_PROCESS_GROUP as patch
-object.__setattr__(patch, 'targets', (*patch.targets, 'dropped'))
+patch.targets.append('dropped')
 """
 
 
@@ -56,10 +55,9 @@ def test_every_patch_fits_the_libraries_beside_torch_tpu(four_chips):
 def test_no_monitor_leaves_out_exactly_the_patches_that_are_marked_as_the_monitors(kernel):
     kernel.run(IMPORTS)
     kernel.run(f"%%xla_spawn -n 1 --out monitors,wrapped{APPLIED}")
-    marked = {patch.describe() for patch in PATCHES if patch.is_monitors}
-    assert marked - set(kernel.value("monitors")) == {
-        catalog.XLA_GRAPH_LOG.describe()
-    }  # It only sets variables.
+    marked = {patch.describe() for patch in every_patch() if patch.is_monitors}
+    (only_sets_variables,) = marked - set(kernel.value("monitors"))
+    assert only_sets_variables.startswith("PT_XLA_DEBUG_LEVEL")
     assert kernel.value("wrapped") == [True] * 4
     kernel.run(f"%%xla_spawn -n 1 --out monitors,wrapped --no-monitor{APPLIED}")
     assert kernel.value("monitors, wrapped") == ([], [False] * 4)
@@ -68,7 +66,7 @@ def test_no_monitor_leaves_out_exactly_the_patches_that_are_marked_as_the_monito
 def test_the_oldest_stack_has_the_oldest_versions_that_the_catalog_claims():
     text = (ROOT / ".ci/stacks/oldest.txt").read_text().replace("torch-xla", "torch_xla")
     pinned = dict(re.findall(r"^(\w+)==(\d+\.\d+)", text, re.M))
-    claimed = {patch.library.name: patch.library.oldest for patch in PATCHES}
+    claimed = {patch.library.name: patch.library.oldest for patch in every_patch()}
     del claimed["Python"], claimed["torch_tpu"]  # They have a single stack each.
     assert {name: pinned.get(name) for name in claimed} == claimed
 
@@ -89,7 +87,7 @@ def test_a_library_that_lacks_a_target_still_imports_and_gives_one_notice(kernel
         "%xla_doctor\nxla_magic.client.session.current().resources.failed_patches.clear()"
     ).printed
     assert f"Failed: With this lightning, xla_magic {said}" in report
-    assert all(patch.purpose in report for patch in PATCHES)
+    assert all(patch.purpose in report for patch in every_patch())
 
 
 def test_a_required_patch_that_does_not_fit_refuses_the_run(new_kernel, tmp_path):

@@ -26,7 +26,7 @@ def patcher(tmp_path, monkeypatch):
 
 
 def patch(*targets, **more):
-    return Patch(Library("boxes", "1.0", "2.0"), "count boxes", ("boxes",), targets, **more)
+    return Patch(Library("boxes", "1.0", "2.0"), "count boxes", ["boxes"], [*targets], **more)
 
 
 def add_one(original, x):
@@ -70,8 +70,30 @@ def test_an_edit_that_fails_halfway_is_rolled_back_and_the_import_goes_on(patche
     assert "changing boxes raised" in patcher.failures[0].text
 
 
+def test_a_patch_with_its_own_code_is_installed_only_where_it_is_meant(patcher, monkeypatch):
+    declared = patch(when="torch_xla torch_tpu")
+    declared.wraps("double Box.size")(add_one)
+    monkeypatch.setattr("xla_magic.patches.patcher.DECLARED", [declared])
+    boxes = importlib.import_module("boxes")
+    patcher.install("always")
+    assert boxes.double(2) == 4
+    patcher.install("torch_tpu")
+    assert (boxes.double(2), boxes.Box().size(2)) == (5, 3)
+
+
+def test_an_observer_hears_only_of_a_cells_calls_and_its_error_is_not_the_cells(patcher):
+    heard = []
+    declared = patch()
+    declared.observes("double")(lambda rank, x: heard.append((rank, 1 / x)))
+    patcher.apply(declared, *declared.edits)
+    double = importlib.import_module("boxes").double
+    assert (double(2), heard) == (4, [])
+    patcher.observed_rank = lambda: "rank"
+    assert (double(2), double(0), heard) == (4, 0, [("rank", 0.5)])
+
+
 def test_only_a_declared_addition_is_created(patcher):
-    patcher.replace(patch(adds=("Box.label",)), "new")
+    patcher.replace(patch(adds=["Box.label"]), "new")
     boxes = importlib.import_module("boxes")
     assert boxes.Box.label == "new"
     patcher.close()
@@ -116,6 +138,6 @@ def test_a_version_outside_the_range_gets_one_notice(patcher, oldest, newest, no
     patcher.on_failure = told.append
     for target in ("double", "Box.size"):
         library = Library("boxes", oldest, newest)
-        patcher.wrap(Patch(library, "count boxes", ("boxes",), (target,)), add_one)
+        patcher.wrap(Patch(library, "count boxes", ["boxes"], [target]), add_one)
     assert importlib.import_module("boxes").double(2) == 5
     assert ["This is boxes 3.0" in notice.text for notice in told] == [True] * notices

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from xla_magic.protocol import events
-from xla_magic.protocol.profiles import Cost, Profiled
+from xla_magic.protocol.profiles import Cost, Kind, Profiled
 from xla_magic.store.run import Run
 from xla_magic.views import profiles
-from xla_magic.worker.timing import steps
+from xla_magic.worker.timing import account
 
 PARTS = {"python": "python", "host": "python", "peers": "peers", "input": "input"}
 
@@ -81,12 +81,12 @@ def test_a_python_line_that_takes_most_of_the_time_is_pointed_out(tmp_path):
 )
 def test_a_steps_time_includes_what_recurs(monkeypatch, pattern, expected):
     clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(steps, "time", clock)
-    times = steps.StepTimes()
+    monkeypatch.setattr(account, "time", clock)
+    times = account.StepTimes()
     times.end_step(compilations=2)
     for waited, other in pattern:
-        times.note_input(("evaluation", 9), other / 2)
-        times.note_input(("training", 3), waited)
+        times.note_section(("evaluation", 9), Kind.INPUT, other / 2)
+        times.note_section(("training", 3), Kind.INPUT, waited)
         clock.now += waited + other
         times.end_step(compilations=2)
     assert times.seconds() == pytest.approx(expected)

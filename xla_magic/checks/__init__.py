@@ -3,10 +3,8 @@
 `mistakes` lists the warnings. Each check runs in the process that can see its mistake:
 
     The kernel, before a launch   launch_checks, precheck
-    Each rank                     batches, curves, habits, lost_writes, models, observations,
-                                  overwrites, shares
+    Each rank                     the hooks that `rank_checks` lists, and curves
     The controller                comparisons, of what the ranks have observed
 
-`rank_checks` lists the hooks that a rank runs. Checks that need a library's private calls
-are in that library's backend or integration.
+Checks that need a library's private calls are in that library's backend or integration.
 """

@@ -7,11 +7,12 @@ for one step are a *round*.
 import collections
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from xla_magic import phrases
 from xla_magic.checks import mistakes
 from xla_magic.protocol.events import Notice
-from xla_magic.protocol.ranks import Digest, Observed, Suspicion
+from xla_magic.protocol.ranks import Observed, Suspicion
 
 Round = dict[int, Observed]
 """The keys are the ranks."""
@@ -20,31 +21,30 @@ Round = dict[int, Observed]
 class Comparisons:
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._batches: dict[str, dict[int, Digest]] = {}
         self._incomplete: dict[int | None, Round] = {}
         self._before: Round = {}
         self._suspicions: dict[str, dict[int, str]] = {}
         self._remedy_for_rates = ""
         """It is set once the ranks' learning rates have been seen to differ."""
 
-    def add_batch(self, rank: int, digest: Digest) -> Iterator[Notice]:
-        by_rank = self._batches.setdefault(digest.place, {})
-        by_rank.setdefault(rank, digest)
-        batches = {other.batch for other in by_rank.values()}
-        samples = {other.samples for other in by_rank.values()}
-        is_same = any(len(digests) == 1 and all(digests) for digests in (batches, samples))
-        if len(by_rank) == self._ranks and is_same:
-            entry = mistakes.SAME_STREAM if digest.is_stream else mistakes.SAME_BATCHES
-            yield entry.warning(place=digest.place)
+    def add(self, rank: int, message: Observed | Suspicion | Any) -> Iterator[Notice]:
+        """Give the warnings that this rank's message has made certain."""
+        if isinstance(message, Observed):
+            yield from self._add_to_round(rank, message)
+            return
+        digests = self._suspicions.setdefault(message.warning.text + message.group, {})
+        digests[rank] = message.digest
+        have_all_sent = len(digests) == self._ranks
+        differ = len(set(digests.values())) > 1
+        if message.warning.name == mistakes.SAME_BATCHES.name:
+            if have_all_sent and message.digest and not differ:
+                yield message.warning
+        elif differ and (message.group or have_all_sent):
+            yield message.warning
 
-    def add_suspicion(self, rank: int, suspicion: Suspicion) -> Iterator[Notice]:
-        digests = self._suspicions.setdefault(suspicion.warning.text + suspicion.group, {})
-        digests[rank] = suspicion.digest
-        if (suspicion.group or len(digests) == self._ranks) and len(set(digests.values())) > 1:
-            yield suspicion.warning
+    add_batch = add_suspicion = add
 
-    def add(self, rank: int, observed: Observed) -> Iterator[Notice]:
-        """Give the warnings of a round, once this rank's message has completed it."""
+    def _add_to_round(self, rank: int, observed: Observed) -> Iterator[Notice]:
         self._incomplete.setdefault(observed.step, {})[rank] = observed
         if len(self._incomplete[observed.step]) < self._ranks:
             return
@@ -55,7 +55,10 @@ class Comparisons:
         yield from _lone_reads(now)
         yield from _lost_saves(settled, now)
         yield from self._divergence(settled, now)
-        yield from _different_results(now)
+        first = min(now)
+        for name in now[first].results:
+            if _differ([other.results.get(name) for other in now.values()]):
+                yield mistakes.OUT_DIFFERS.warning(name=name, rank=first)
         self._before = now
 
     def _divergence(self, settled: Round, now: Round) -> Iterator[Notice]:
@@ -151,10 +154,3 @@ def _is_named_by_rank(path: str, rank: int, other_path: str, other_rank: int) ->
     pairs = [(a, b) for a, b in zip(parts, other_parts, strict=True) if a != b]
     gap = rank - other_rank
     return all(a.isdecimal() and b.isdecimal() and int(a) - int(b) == gap for a, b in pairs)
-
-
-def _different_results(now: Round) -> Iterator[Notice]:
-    first = min(now)
-    for name in now[first].results:
-        if _differ([observed.results.get(name) for observed in now.values()]):
-            yield mistakes.OUT_DIFFERS.warning(name=name, rank=first)

@@ -19,27 +19,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_magic import origins, phrases
-from xla_magic.checks import mistakes, samples
-from xla_magic.integrations import data_libraries, safetensors
-from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Editor, Original, Patcher
+from xla_magic.checks import mistakes, observations, samples
+from xla_magic.integrations.data_libraries import PANDAS
+from xla_magic.patches.catalog import NUMPY, PYTHON
+from xla_magic.patches.patcher import Editor, Original
+from xla_magic.protocol.events import Notice
 from xla_magic.protocol.ranks import Suspicion
 from xla_magic.state.edits import kinds
 from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
-from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.inspection import containers
+from xla_magic.worker.timing.clock import monitored_rank
 
+_PURPOSE = "see what ranks write to one file"
 _MOST_WRITES = 200
 _MOST_ARRAYS = 8
 
 
 @dataclass
 class _Write:
-    path: str
-    place: str
+    warning: Notice
+    group: str
     digest: str
     checksum: int = 0
     file: io.FileIO | None = None
@@ -48,44 +50,24 @@ class _Write:
 class Overwrites(Hook):
     def __init__(self, rank: RankContext) -> None:
         self._rank = rank
+
+    def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         self._unsent: list[_Write] = []
         self._counts: collections.Counter[str] = collections.Counter()
 
-    @staticmethod
-    def install(patcher: Patcher) -> None:
-        def watch_text(editor: Editor) -> None:
-            # Like the built-in, and unlike a function, a partial can be an attribute of a class.
-            watched = functools.partial(_open, editor.module.open)
-            editor.replace("open", functools.update_wrapper(watched, editor.module.open))
-
-        patcher.apply(catalog.WRITTEN_TEXT, watch_text)
-        patcher.wrap(catalog.WRITTEN_PATHS, _open)
-        for patch in (catalog.WRITTEN_PICKLES, catalog.WRITTEN_ARRAYS, catalog.SAVED_FILES):
-            patcher.wrap(patch, _save)
-        patcher.wrap(data_libraries.WRITTEN_FRAMES, _save)
-        patcher.wrap(safetensors.SAVED_FILES, _save)
-
-    def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
-        self._unsent.clear()
-        self._counts.clear()
-
     def stepped(self) -> None:
-        """Report the finished writes. A host's ranks compare their nth write to each path."""
         for write in self._unsent.copy():
             if write.file is None or write.file.closed:
                 self._unsent.remove(write)
-                self._counts[write.path] += 1
-                warning = mistakes.SAME_PATH.warning(path=write.path, place=write.place)
-                group = f"host {self._rank.plan.host}, write {self._counts[write.path]}"
                 digest = str(write.checksum or write.digest)
-                self._rank.channel.send(Suspicion(warning, digest, group))
+                self._rank.channel.send(Suspicion(write.warning, digest, write.group))
 
     def job_ended(self, error: BaseException | None) -> None:
         self.stepped()
 
     def begin_write(self, path: Any, values: list[Any] | None) -> _Write | None:
         """Without `values`, take those that the user has given to the library that is writing."""
-        is_full = self._counts.total() + len(self._unsent) >= _MOST_WRITES
+        is_full = self._counts.total() >= _MOST_WRITES
         if is_full or not samples.are_compared(self._rank) or not _is_path(path):
             return None
         path = os.fspath(path)
@@ -97,9 +79,12 @@ class Overwrites(Hook):
         arrays = [leaf for leaf in leaves if hasattr(leaf, "shape")]
         plain = [leaf for leaf in leaves if not hasattr(leaf, "shape")]
         digest = samples.digest(plain + arrays[:_MOST_ARRAYS])
-        write = _Write(phrases.nearby(os.path.abspath(path)), self._rank.place(), digest)
-        self._unsent.append(write)
-        return write
+        path = phrases.nearby(os.path.abspath(path))
+        self._counts[path] += 1  # A host's ranks compare their nth write to each path.
+        group = f"host {self._rank.plan.host}, write {self._counts[path]}"
+        warning = mistakes.SAME_PATH.warning(path=path, place=self._rank.place())
+        self._unsent.append(_Write(warning, group, digest))
+        return self._unsent[-1]
 
 
 def _is_path(value: object) -> bool:
@@ -129,13 +114,21 @@ def _on_host(value: Any) -> Any:
     return None if is_on_device or containers.entries(value, 1) else value
 
 
+@PYTHON.monitor(_PURPOSE, "builtins", "open").edit
+def _watch_open(editor: Editor) -> None:
+    # Like the built-in, and unlike a function, a partial can be an attribute of a class.
+    watched = functools.partial(_open, editor.module.open)
+    editor.replace("open", functools.update_wrapper(watched, editor.module.open))
+
+
+@PYTHON.monitor(_PURPOSE, "pathlib").wraps("Path.open")
 def _open(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     file = original(*args, **kwargs)
     mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
-    if "w" in mode and (rank := context.find_unforked()):
+    if "w" in mode and (rank := monitored_rank()):
         with harmlessly:
             write = rank.hooks.find(Overwrites).begin_write(file.name, None)
-            if write and ("b" not in mode or write.path.endswith(".png")):
+            if write and ("b" not in mode or str(file.name).endswith(".png")):
                 write.file = raw = (file if "b" in mode else file.buffer).raw
                 raw.write = functools.partial(_write_bytes, raw.write, write)
     return file
@@ -147,14 +140,16 @@ def _write_bytes(original: Original, write: _Write, data: memoryview) -> Any:
     return count
 
 
-def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
-    result = original(*args, **kwargs)
-    with harmlessly:
-        arguments = [*args, *kwargs.values()]
-        files = [value for value in arguments if type(value) is io.BufferedWriter]
-        paths = [file.name for file in files if "a" not in file.mode]
-        names = filter(_is_path, arguments)
-        paths += [name for name in names if any(map(os.path.isfile, (name, f"{name}.npz")))]
-        if paths and (rank := context.find_unforked()):
-            rank.hooks.find(Overwrites).begin_write(paths[0], arguments)
-    return result
+@observations.TORCH_SAVE.observes()
+@observations.SAFETENSORS_SAVE.observes()
+@PYTHON.monitor(_PURPOSE, "pickle").observes("dump")
+@NUMPY.monitor(_PURPOSE, "numpy").observes("savez savez_compressed")
+@PANDAS.monitor(_PURPOSE, "pandas").observes("DataFrame.to_parquet")
+def _note_save(rank: RankContext, /, *args: Any, **kwargs: Any) -> None:
+    arguments = [*args, *kwargs.values()]
+    files = [value for value in arguments if type(value) is io.BufferedWriter]
+    paths = [file.name for file in files if "a" not in file.mode]
+    names = filter(_is_path, arguments)
+    paths += [name for name in names if any(map(os.path.isfile, (name, f"{name}.npz")))]
+    if paths:
+        rank.hooks.find(Overwrites).begin_write(paths[0], arguments)

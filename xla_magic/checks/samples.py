@@ -8,7 +8,6 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from xla_magic.state.edits import kinds
 from xla_magic.watching import move
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.inspection import containers
@@ -29,7 +28,7 @@ def weights(value: Any) -> dict[str, Any]:
     """Give the tensors of a model or of its state_dict that all ranks should agree on."""
     import torch
 
-    if issubclass(type(value), torch.nn.Module):
+    if containers.is_model(value):
         named = dict(torch.nn.Module.named_parameters(value))
         return {name: weight for name, weight in named.items() if weight.requires_grad} or named
     state = {key: part for key, part in containers.entries(value, _MOST_KEYS) if type(key) is str}
@@ -39,9 +38,9 @@ def weights(value: Any) -> dict[str, Any]:
     return {key: weight for key, weight in tensors.items() if not key.endswith(_STATISTICS)}
 
 
-def smallest(weights: Mapping[str, Any]) -> dict[str, Any]:
+def smallest(weights: Mapping[Any, Any]) -> dict[Any, Any]:
     """Give CPU copies of the smallest few. Slicing a large one would cost a compilation."""
-    sample: dict[str, Any] = {}
+    sample: dict[Any, Any] = {}
     size = 0
     readable = [name for name in weights if _has_data(weights[name])]
     for name in sorted(readable, key=lambda name: weights[name].numel()):
@@ -60,11 +59,9 @@ def _has_data(tensor: Any) -> bool:
 
 
 def digest(values: Iterable[Any]) -> str:
-    import torch
-
     hasher = hashlib.blake2b(digest_size=16)
     for value in values:
-        if torch.is_tensor(value):
+        if containers.is_tensor(value):
             hasher.update(repr(value.shape).encode() + _first_bytes(value))
         elif not hasattr(value, "flat"):
             hasher.update(repr(value).encode())
@@ -85,11 +82,11 @@ def _first_bytes(tensor: Any) -> bytes:
 def leaves(value: Any, depth: int = 4) -> list[Any]:
     """Give the first numbers, texts, tensors and arrays within plain containers and frames."""
     kind = type(value)
-    if kinds.is_a(kind, "pandas", "DataFrame") or kinds.is_a(kind, "pandas", "Series"):
+    if containers.is_table(value):
         return [value.index.to_numpy(), value.head(_MOST_LEAVES).to_numpy()] if len(value) else []
     if kind in (str, bytes, int, float, bool):
         return [value]
-    if containers.is_tensor(value) or containers.is_array(value):
+    if containers.is_data(value):
         return [] if 0 in value.shape else [value]
     if not depth:
         return []

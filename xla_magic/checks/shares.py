@@ -56,12 +56,12 @@ def _parts(value: Any, depth: int) -> Iterator[Any]:
     kind = type(value)
     if kind in kinds.ATOMS or issubclass(kind, pathlib.PurePath):
         yield value
-    elif containers.is_array(value) or (containers.is_tensor(value) and value.is_cpu):
-        yield value[:_MOST_ROWS] if value.ndim else value
-    elif kinds.is_a(kind, "pandas", "DataFrame") or kinds.is_a(kind, "pandas", "Series"):
-        yield from samples.leaves(value.head(_MOST_ROWS))
-    elif value is _UNSURE or containers.is_tensor(value):
+    elif value is _UNSURE or (containers.is_tensor(value) and not value.is_cpu):
         yield _UNSURE
+    elif containers.is_data(value):
+        yield value[:_MOST_ROWS] if value.ndim else value
+    elif containers.is_table(value):
+        yield from samples.leaves(value.head(_MOST_ROWS))
     elif depth and not issubclass(kind, type | ModuleType):
         yield kind.__name__
         for part in _within(value):

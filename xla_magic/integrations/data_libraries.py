@@ -4,12 +4,13 @@ import functools
 import sys
 from typing import Any
 
-from xla_magic.integrations.integration import Integration, LibrarySetting, Reduced, is_a
+from xla_magic.integrations.integration import LibrarySetting, Reduced, is_a
 from xla_magic.patches.patch import Library
 
-WRITTEN_FRAMES = Library("pandas", "2.2", "3.1").patch(
-    "see what ranks write to one Parquet file", "pandas", "DataFrame.to_parquet", monitor=True
-)
+PACKAGES_WITH_ALL_SETTINGS = ["numpy", "sklearn", "matplotlib", "pandas"]
+PRELOADS = [*PACKAGES_WITH_ALL_SETTINGS, "IPython", "PIL", "einops", "scipy", "timm"]
+OPAQUE_PACKAGES = ["pandas"]
+PANDAS = Library("pandas", "2.2", "3.1")
 
 
 def _changed_rc_params(matplotlib: Any) -> dict[str, object]:
@@ -48,36 +49,19 @@ def _reduce_text_dtype(value: Any) -> Reduced | None:
     return None
 
 
-_NUMPY_SETTINGS = {
+REDUCERS = [_reduce_text_dtype]
+SETTINGS = {
     "numpy errors": LibrarySetting(
         "numpy", lambda np: np.geterr(), lambda np, modes: np.seterr(**modes)
     ),
     "numpy printing": LibrarySetting(
         "numpy", lambda np: np.get_printoptions(), lambda np, new: np.set_printoptions(**new)
     ),
+    "sklearn": LibrarySetting(
+        "sklearn", lambda sk: sk.get_config(), lambda sk, config: sk.set_config(**config)
+    ),
+    "matplotlib": LibrarySetting(
+        "matplotlib", _changed_rc_params, lambda mpl, changed: mpl.rcParams.update(changed)
+    ),
+    "pandas": LibrarySetting("pandas", _changed_pandas_options, _set_pandas_options),
 }
-_SKLEARN_SETTING = LibrarySetting(
-    "sklearn", lambda sk: sk.get_config(), lambda sk, c: sk.set_config(**c)
-)
-_RC_PARAMS = LibrarySetting(
-    "matplotlib", _changed_rc_params, lambda mpl, rc: mpl.rcParams.update(rc)
-)
-INTEGRATIONS = (
-    Integration(preloads=("numpy",), settings=_NUMPY_SETTINGS, has_all_settings=("numpy",)),
-    Integration(
-        preloads=("sklearn",), settings={"sklearn": _SKLEARN_SETTING}, has_all_settings=("sklearn",)
-    ),
-    Integration(
-        preloads=("matplotlib",),
-        settings={"matplotlib": _RC_PARAMS},
-        has_all_settings=("matplotlib",),
-    ),
-    Integration(
-        preloads=("pandas",),
-        settings={"pandas": LibrarySetting("pandas", _changed_pandas_options, _set_pandas_options)},
-        has_all_settings=("pandas",),
-        opaque_packages=("pandas",),
-        reduce=_reduce_text_dtype,
-    ),
-    Integration(preloads=("IPython", "PIL", "einops", "scipy", "timm")),
-)

@@ -1,13 +1,10 @@
-"""What a library's file can say about it. Everything is optional."""
+"""What the libraries' files share. `registry` says what such a file may define."""
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from xla_magic.integrations.bars import CurrentBars
-from xla_magic.patches.patcher import Patcher
-from xla_magic.protocol.services import BeginTraining, CurrentRank, Exchange, Log
+from xla_magic.protocol.services import CurrentRank, TrainerServices
 
 Reduced = tuple[Any, ...]
 """How to rebuild an object, in the form that `__reduce__` gives."""
@@ -24,37 +21,20 @@ class LibrarySetting(NamedTuple):
     write: Callable[[Any, Any], object]
 
 
-def _do_nothing(*_: object) -> None:
-    pass
+class _Services:
+    """What a rank does for the patches here, which import no worker code. The worker sets these."""
+
+    rank: CurrentRank
+    bars: Callable[[], Any]
+    """Gives the calling rank's `Bars`, or None outside a rank."""
+    log: Callable[[Mapping[str, Any]], None]
+    exchange: Callable[[Any], dict[int, Any]]
+    """Takes a value on the host, waits for the cell's other ranks, and gives all values by rank."""
+    begin_training: Callable[[int], TrainerServices]
+    """Takes the trainer's own count of ranks."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Integration:
-    preloads: tuple[str, ...] = ()
-    """A fork server may import these ahead. They are slow, and open no device and no thread."""
-    settings: Mapping[str, LibrarySetting] = field(default_factory=dict)
-    """Side files store these under their names, so a name never changes."""
-    has_all_settings: tuple[str, ...] = ()
-    """A call into one of these packages changes nothing that `settings` does not carry."""
-    opaque_packages: tuple[str, ...] = ()
-    """Only a pickle shows the state of their objects. The attributes include caches."""
-    one_rank_classes: tuple[str, ...] = ()
-    """These record the number of ranks when they are made, so the notebook's are refused."""
-    advice: tuple[tuple[str, str], ...] = ()
-    """Each is a pattern for an error's text, and what to do about that error."""
-    reduce: Callable[[Any], Reduced | None] = _do_nothing
-    """It pickles the objects whose own pickle would lose something."""
-
-    adapt: Callable[[Patcher, CurrentRank], None] = _do_nothing
-    """This and the following apply the library's patches, once, in the fork server."""
-    adapt_to_xla: Callable[[Patcher, CurrentRank], None] = _do_nothing
-    adapt_to_torch_tpu: Callable[[Patcher, CurrentRank], None] = _do_nothing
-    watch: Callable[[Patcher, CurrentRank], None] = _do_nothing
-    """It serves a warning, so --no-monitor leaves it out."""
-    show_bars: Callable[[Patcher, CurrentBars], None] = _do_nothing
-    follow_trainer: Callable[[Patcher, BeginTraining, Log], None] = _do_nothing
-    join_ranks: Callable[[Patcher, CurrentRank, Exchange], None] = _do_nothing
-    """It makes the library combine what the ranks have computed."""
+services = _Services()
 
 
 def is_a(kind: type, module: str, name: str) -> bool:

@@ -1,55 +1,93 @@
-"""The list of the libraries that xla_magic knows, and what they say together."""
+"""The libraries that xla_magic knows, and what they say together.
 
+Importing a library's file declares its patches. The file may also define any of the names below.
+"""
+
+import importlib
 from collections.abc import Iterable
 from typing import Any
 
 from xla_magic.integrations import (
     accelerate,
+    bars,
     data_libraries,
     hub,
     lightning,
     optuna,
-    rich,
-    safetensors,
     torch,
     torchmetrics,
-    tqdm,
     transformers,
 )
-from xla_magic.integrations.integration import Reduced
-from xla_magic.patches import catalog, patch  # noqa: F401  # It declares its patches.
-from xla_magic.verify import patches  # noqa: F401  # So does this.
+from xla_magic.integrations.integration import Reduced, services
+from xla_magic.patches.patch import every_patch
 
-ALL = (
-    torch.INTEGRATION,
-    *data_libraries.INTEGRATIONS,
-    accelerate.INTEGRATION,
-    hub.INTEGRATION,
-    lightning.INTEGRATION,
-    optuna.INTEGRATION,
-    rich.INTEGRATION,
-    safetensors.INTEGRATION,
-    torchmetrics.INTEGRATION,
-    tqdm.INTEGRATION,
-    transformers.INTEGRATION,
-)
-PATCHES = tuple(patch.DECLARED)
-SETTINGS = {name: setting for library in ALL for name, setting in library.settings.items()}
-PACKAGES_WITH_ALL_SETTINGS = {name for library in ALL for name in library.has_all_settings}
-OPAQUE_PACKAGES = {name for library in ALL for name in library.opaque_packages}
-ONE_RANK_CLASSES = {name for library in ALL for name in library.one_rank_classes}
-ADVICE = tuple(row for library in ALL for row in library.advice)
-_PRELOADS = tuple(f"{name}." for library in ALL for name in library.preloads)
-_REDUCERS = tuple(dict.fromkeys(library.reduce for library in ALL))
+FILES = torch, data_libraries, accelerate, hub, lightning, optuna, torchmetrics, bars, transformers
+
+
+def _collect(name: str) -> list[Any]:
+    return [entry for file in FILES for entry in getattr(file, name, ())]
+
+
+PRELOADS = _collect("PRELOADS")
+"""A fork server may import these modules ahead. They are slow, and open no device and no thread."""
+SETTINGS = {name: entry for file in FILES for name, entry in vars(file).get("SETTINGS", {}).items()}
+"""Each is a `LibrarySetting`. Side files store these under their names, so a name never changes."""
+PACKAGES_WITH_ALL_SETTINGS = _collect("PACKAGES_WITH_ALL_SETTINGS")
+"""A call into one of these packages changes nothing that SETTINGS does not carry."""
+OPAQUE_PACKAGES = _collect("OPAQUE_PACKAGES")
+"""Only a pickle shows the state of their objects. The attributes include caches."""
+ONE_RANK_CLASSES = _collect("ONE_RANK_CLASSES")
+"""These record the number of ranks when they are made, so the notebook's are refused."""
+ADVICE = _collect("ADVICE")
+"""Each is a pattern for an error's text, and what to do about that error."""
+REDUCERS = _collect("REDUCERS")
+"""These pickle the objects whose own pickle would lose something, and give None for others."""
 
 
 def preloadable(modules: Iterable[str]) -> list[str]:
     """Choose the modules that a fork server may import ahead of the ranks."""
-    return sorted({name for name in modules if f"{name}.".startswith(_PRELOADS)})
+    prefixes = tuple(f"{name}." for name in PRELOADS)
+    return sorted({name for name in modules if f"{name}.".startswith(prefixes)})
 
 
 def reduce(value: Any) -> Reduced | None:
-    for reducer in _REDUCERS:
+    for reducer in REDUCERS:
         if reduced := reducer(value):
-            return reduced
+            return tuple(reduced)
     return None
+
+
+class _AllLibraries:
+    """For the callers that have yet to use `Patcher.install` and `services`."""
+
+    def adapt(self, patcher: Any, rank: Any) -> None:
+        services.rank = rank
+        patcher.install("always")
+
+    def adapt_to_xla(self, patcher: Any, rank: Any) -> None:
+        patcher.install("torch_xla")
+
+    def adapt_to_torch_tpu(self, patcher: Any, rank: Any) -> None:
+        patcher.install("torch_tpu")
+
+    def watch(self, patcher: Any, rank: Any) -> None:
+        importlib.import_module("xla_magic.checks.rank_checks").install(patcher)
+
+    def show_bars(self, patcher: Any, bars: Any) -> None:
+        services.bars = bars
+
+    def follow_trainer(self, patcher: Any, begin: Any, log: Any) -> None:
+        services.begin_training = begin
+        services.log = log
+
+    def join_ranks(self, patcher: Any, rank: Any, exchange: Any) -> None:
+        services.exchange = exchange
+
+
+ALL = (_AllLibraries(),)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "PATCHES":
+        return every_patch()
+    raise AttributeError(name)

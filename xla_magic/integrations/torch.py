@@ -12,48 +12,76 @@ from typing import Any
 
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations.integration import (
-    Integration,
     LibrarySetting,
     Reduced,
     is_a,
+    services,
     set_attributes,
 )
-from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.services import CurrentRank
+from xla_magic.patches.catalog import TORCH, XLA
+from xla_magic.patches.patcher import Editor, Original
 
-_patch = catalog.KEEP_PARAMETERS.library.patch
-INFERENCE_MODE = _patch("run torch.inference_mode() on XLA", "torch", "_C._InferenceMode")
-ATTENTION = _patch(
-    "cast attention's inputs under XLA's autocast",
-    "torch",
-    effect="an AutocastXLA kernel for scaled_dot_product_attention",
+PRELOADS = [
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch_xla.amp",
+    "torch_xla.distributed.fsdp",
+    "torch_xla.distributed.zero_redundancy_optimizer",
+    "torchvision",
+]
+PACKAGES_WITH_ALL_SETTINGS = ["torch"]
+_CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
+SETTINGS = {
+    "grad": LibrarySetting(
+        "torch", lambda t: t.is_grad_enabled(), lambda t, on: t.set_grad_enabled(on)
+    ),
+    "anomalies": LibrarySetting(
+        "torch", lambda t: t.is_anomaly_enabled(), lambda t, on: t.set_anomaly_enabled(on)
+    ),
+    "cudnn": LibrarySetting(
+        "torch.backends.cudnn",
+        lambda cudnn: {name: getattr(cudnn, name) for name in _CUDNN_FLAGS},
+        set_attributes,
+    ),
+    "torch printing": LibrarySetting(
+        "torch._tensor_str",
+        lambda module: dict(vars(module.PRINT_OPTS)),
+        lambda module, options: set_attributes(module.PRINT_OPTS, options),
+    ),
+    "sharing": LibrarySetting(
+        "torch.multiprocessing",
+        lambda module: module.get_sharing_strategy(),
+        lambda module, strategy: module.set_sharing_strategy(strategy),
+    ),
+    "mesh": LibrarySetting(
+        "torch_xla.distributed.spmd",
+        lambda spmd: spmd.get_global_mesh(),
+        lambda spmd, mesh: spmd.set_global_mesh(mesh),
+    ),
+}
+
+_LAZY = "torch_xla torch_tpu"
+_on_xla = functools.partial(TORCH.patch, modules="torch", when="torch_xla")
+_BARRIER = XLA.patch(
+    "make dist.barrier() wait", "torch_xla.distributed.xla_backend", when="torch_xla"
 )
-LOAD = _patch("load a file with map_location=device", "torch", "load")
-BARRIER = catalog.XLA_STEPS.library.patch(
-    "make dist.barrier() wait", "torch_xla.distributed.xla_backend", "ProcessGroupXla.barrier"
+_KEEP_PARAMETERS = TORCH.required(
+    "keep parameters the same objects as they move", "torch", when=_LAZY
 )
+_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+_moving = threading.local()
 
 
-def adapt_to_xla(patcher: Patcher, services: CurrentRank) -> None:
-    _adapt_to_device(patcher, services)
-    patcher.apply(INFERENCE_MODE, _infer_with_no_grad)
-    patcher.apply(ATTENTION, _autocast_attention)
-    patcher.wrap(BARRIER, functools.partial(_wait_for_group, services))
-
-
-def _infer_with_no_grad(editor: Editor) -> None:
+@_on_xla("run torch.inference_mode() on XLA").wraps("_C._InferenceMode")
+def _infer_with_no_grad(original: Original, is_inference: bool) -> Any:
     """XLA cannot take a view of a tensor in inference mode. no_grad computes the same values."""
-    torch = editor.module
-    original = torch._C._InferenceMode
+    import torch
 
-    def choose_context(is_inference: bool) -> Any:
-        # torch.compile enters the original and never leaves it. It ends when it is freed.
-        return torch.no_grad() if is_inference else original(False)
-
-    editor.replace("_C._InferenceMode", choose_context)
+    # torch.compile enters the original and never leaves it. It ends when it is freed.
+    return torch.no_grad() if is_inference else original(False)
 
 
+@_on_xla("cast attention's inputs under XLA's autocast", effect="an AutocastXLA kernel").edit
 def _autocast_attention(editor: Editor) -> None:
     """Cast attention's inputs to one type, as autocast does on CUDA and on the CPU.
 
@@ -75,100 +103,92 @@ def _autocast_attention(editor: Editor) -> None:
     editor.on_undo(library._destroy)  # This also keeps the library, and so its kernel, alive.
 
 
-def _wait_for_group(services: CurrentRank, original: Original, group: Any, opts: Any) -> Any:
+@_BARRIER.wraps("ProcessGroupXla.barrier")
+def _wait_for_group(original: Original, group: Any, opts: Any) -> Any:
     """Wait for the group's other ranks. torch_xla's barrier returns at once."""
     import torch
     import torch_xla
 
+    rank = services.rank()
     members = torch.distributed.get_process_group_ranks(group)
-    if len(members) == services().plan.world_size:
+    if len(members) == rank.plan.world_size:
         torch_xla.core.xla_model.rendezvous("barrier")
         return original(group, opts)
     # A rendezvous takes all ranks, so a smaller group meets through the controller.
     torch_xla.sync()  # Another member may be waiting in a collective that is pending here.
-    rank = torch.distributed.get_rank()
-    with services().collective(members, "barrier") as number:
-        name = f"{services().generation()}/barrier/{members}/{number}"
+    own_number = torch.distributed.get_rank()
+    with rank.collective(members, "barrier") as count:
+        name = f"{rank.generation()}/barrier/{members}/{count}"
         for member in members:
-            services().put(f"{name}/{rank}/{member}", b"")
+            rank.put(f"{name}/{own_number}/{member}", b"")
         for member in members:
-            services().get(f"{name}/{member}/{rank}", removes=True)
+            rank.get(f"{name}/{member}/{own_number}", removes=True)
     return original(group, opts)
 
 
-def _adapt_to_device(patcher: Patcher, _: object) -> None:
-    patcher.apply(catalog.KEEP_PARAMETERS, _ParameterKeeper().adapt)
-    patcher.wrap(LOAD, _load)
-
-
+@TORCH.patch("load a file with map_location=device", "torch", when=_LAZY).wraps("load")
 def _load(original: Original, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     """torch restores storages, which XLA has none of. So load on the host, and then move."""
     if not str(map_location).startswith(("xla", "tpu")):
         return original(f, map_location, *args, **kwargs)
-    return _loaded_on(map_location, original(f, "cpu", *args, **kwargs))
+    return _loaded_on(map_location, original(f, "cpu", *args, **kwargs), {})
 
 
-def _loaded_on(device: Any, value: Any) -> Any:
-    """Move models, and the tensors in containers. An optimizer's `step` must stay on the host."""
+def _loaded_on(device: Any, value: Any, copies: dict[Any, Any]) -> Any:
+    """Move models, and the tensors in containers. A tensor that is held twice gets one copy."""
     import torch
 
+    is_parameter = isinstance(value, torch.nn.Parameter)
     if isinstance(value, torch.nn.Module):
         return value.to(device)
-    if isinstance(value, torch.nn.Parameter):
-        return torch.nn.Parameter(value.detach().to(device), value.requires_grad)
-    if isinstance(value, torch.Tensor) and value.dim():
-        return value.detach().to(device).requires_grad_(value.requires_grad)
+    # An optimizer's `step`, which has no dimensions, must stay on the host.
+    if isinstance(value, torch.Tensor) and value.is_cpu and (value.dim() or is_parameter):
+        if value not in copies:
+            copy = value.detach().to(device).requires_grad_(value.requires_grad)
+            copies[value] = torch.nn.Parameter(copy, copy.requires_grad) if is_parameter else copy
+        return copies[value]
     if isinstance(value, tuple):
         make = getattr(type(value), "_make", type(value))
-        return make([_loaded_on(device, part) for part in value])
+        return make([_loaded_on(device, part, copies) for part in value])
     if isinstance(value, dict | list):
         for key in list(value) if isinstance(value, dict) else range(len(value)):
-            value[key] = _loaded_on(device, value[key])
+            value[key] = _loaded_on(device, value[key], copies)
     return value
 
 
-class _ParameterKeeper:
-    def __init__(self) -> None:
-        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._moving = threading.local()
+@_KEEP_PARAMETERS.wraps("optim.Optimizer.__init__ optim.Optimizer.__setstate__")
+def _note_optimizer(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    _optimizers.add(optimizer)
 
-    def adapt(self, editor: Editor) -> None:
-        editor.wrap("optim.Optimizer.__init__", self._note_optimizer)
-        editor.wrap("optim.Optimizer.__setstate__", self._note_optimizer)
-        editor.wrap("nn.Module._apply", self._move)
 
-    def _note_optimizer(
-        self, original: Original, optimizer: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        original(optimizer, *args, **kwargs)
-        self._optimizers.add(optimizer)
-
-    def _move(self, original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self._moving, "now", False):
-            return original(model, *args, **kwargs)
-        before = [
-            (module._parameters, name, parameter)
-            for module in model.modules()
-            for name, parameter in module._parameters.items()
-            if parameter is not None
-        ]
-        self._moving.now = True
-        try:
-            moved = original(model, *args, **kwargs)
-        finally:
-            self._moving.now = False
-        successors: dict[int, Any] = {}
-        for owner, name, old in before:
-            new = owner[name] if name in owner else None  # noqa: SIM401
-            if new is not None and new is not old:
-                if id(old) not in successors:
-                    # In TorchScript the owner is no dict, and holds the tensor from native code.
-                    successors[id(old)] = _become(old, new) if isinstance(owner, dict) else new
-                owner[name] = successors[id(old)]
-        if successors:
-            for optimizer in list(self._optimizers):
-                _repoint(optimizer, successors)
-        return moved
+@_KEEP_PARAMETERS.wraps("nn.Module._apply")
+def _move_model(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(_moving, "now", False):
+        return original(model, *args, **kwargs)
+    before = [
+        (module._parameters, name, parameter)
+        for module in model.modules()
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    ]
+    _moving.now = True
+    try:
+        moved = original(model, *args, **kwargs)
+    finally:
+        _moving.now = False
+    successors: dict[int, Any] = {}
+    for owner, name, old in before:
+        new = owner[name] if name in owner else None  # noqa: SIM401
+        if new is not None and new is not old:
+            if id(old) not in successors:
+                # In TorchScript the owner is no dict, and holds the tensor from native code.
+                successors[id(old)] = _become(old, new) if isinstance(owner, dict) else new
+            owner[name] = successors[id(old)]
+    if successors:
+        for optimizer in list(_optimizers):
+            _repoint(optimizer, successors)
+    return moved
 
 
 def _repoint(optimizer: Any, successors: dict[int, Any]) -> None:
@@ -214,46 +234,4 @@ def _reduce_hook_handle(value: Any) -> Reduced | None:
     return None
 
 
-_CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
-INTEGRATION = Integration(
-    preloads=(
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "torch_xla.amp",
-        "torch_xla.distributed.fsdp",
-        "torch_xla.distributed.zero_redundancy_optimizer",
-        "torchvision",
-    ),
-    settings={
-        "grad": LibrarySetting(
-            "torch", lambda t: t.is_grad_enabled(), lambda t, on: t.set_grad_enabled(on)
-        ),
-        "anomalies": LibrarySetting(
-            "torch", lambda t: t.is_anomaly_enabled(), lambda t, on: t.set_anomaly_enabled(on)
-        ),
-        "cudnn": LibrarySetting(
-            "torch.backends.cudnn",
-            lambda cudnn: {name: getattr(cudnn, name) for name in _CUDNN_FLAGS},
-            set_attributes,
-        ),
-        "torch printing": LibrarySetting(
-            "torch._tensor_str",
-            lambda module: dict(vars(module.PRINT_OPTS)),
-            lambda module, options: set_attributes(module.PRINT_OPTS, options),
-        ),
-        "sharing": LibrarySetting(
-            "torch.multiprocessing",
-            lambda module: module.get_sharing_strategy(),
-            lambda module, strategy: module.set_sharing_strategy(strategy),
-        ),
-        "mesh": LibrarySetting(
-            "torch_xla.distributed.spmd",
-            lambda spmd: spmd.get_global_mesh(),
-            lambda spmd, mesh: spmd.set_global_mesh(mesh),
-        ),
-    },
-    has_all_settings=("torch",),
-    reduce=_reduce_hook_handle,
-    adapt_to_xla=adapt_to_xla,
-    adapt_to_torch_tpu=_adapt_to_device,
-)
+REDUCERS = [_reduce_hook_handle]

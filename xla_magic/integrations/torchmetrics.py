@@ -19,22 +19,20 @@ import threading
 from typing import Any, NamedTuple
 
 from xla_magic.checks import mistakes
-from xla_magic.integrations.integration import Integration, is_a
+from xla_magic.integrations import lightning
+from xla_magic.integrations.integration import is_a, services
 from xla_magic.patches.patch import Library
-from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.services import CurrentRank, Exchange
+from xla_magic.patches.patcher import Original
+from xla_magic.protocol.services import RankServices
 from xla_magic.watching import harmlessly, move
 
-_patch = Library("torchmetrics", "1.8", "1.9").patch
-SYNC = _patch("join the ranks' metrics", "torchmetrics.metric", "Metric.sync Metric.reset")
-LOCAL_SCORE = _patch(
-    "notice a metric of one rank's batches", "torchmetrics.metric", "Metric.sync", monitor=True
-)
-EPOCH_END = Library("lightning", "2.6", "2.6").patch(
+PRELOADS = ["torchmetrics"]
+_METRIC = "torchmetrics.metric"
+_TORCHMETRICS = Library("torchmetrics", "1.8", "1.9")
+_SYNC = _TORCHMETRICS.patch("join the ranks' metrics", _METRIC)
+_EPOCH_END = lightning.LIGHTNING.patch(
     "join the ranks' metrics at the end of Lightning's epoch",
-    "lightning.pytorch.trainer.connectors.logger_connector.logger_connector "
-    "pytorch_lightning.trainer.connectors.logger_connector.logger_connector",
-    "_LoggerConnector.epoch_end_reached _LoggerConnector.on_epoch_end",
+    lightning.IN_TRAINER.format("trainer.connectors.logger_connector.logger_connector"),
 )
 
 States = dict[str, Any]
@@ -49,54 +47,58 @@ class _Exchanged(NamedTuple):
     """They are those of each rank that has updated the metric."""
 
 
-class _Joiner(threading.local):
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
-        self._exchanged: dict[int, _Exchanged] = {}
+class _Rank(threading.local):
+    def __init__(self) -> None:
+        self.exchanged: dict[int, _Exchanged] = {}
+        self.checked_places: set[str] = set()
 
-    def adapt(self, editor: Editor) -> None:
-        editor.wrap("Metric.sync", self._sync)
-        editor.wrap("Metric.reset", self._reset)
 
-    def end_epoch(self, original: Original, connector: Any) -> None:
-        """Lightning comes here before the hooks of an epoch's end, and again after them."""
-        trainer = connector.trainer
-        if trainer.world_size > 1 and not _group_backend():
-            self._share(_metrics_of(trainer))
-        original(connector)
+_rank = _Rank()
 
-    def _share(self, metrics: dict[str, Any]) -> None:
-        ours = {name: _states(metric) for name, metric in metrics.items() if metric.update_called}
-        by_rank = self._exchange(ours)
-        self._exchanged = {}
-        for name, metric in metrics.items():
-            if states := [sent[name] for sent in by_rank.values() if name in sent]:
-                self._exchanged[id(metric)] = _Exchanged(metric, metric.update_count, states)
-                metric._computed = None
 
-    def _sync(
-        self,
-        original: Original,
-        metric: Any,
-        dist_sync_fn: Any = None,
-        process_group: Any = None,
-        should_sync: bool = True,
-        distributed_available: Any = None,
-    ) -> None:
-        is_custom = dist_sync_fn or process_group or metric.process_group or distributed_available
-        # forward() enables gradients, and these would not survive the exchange.
-        if should_sync and not (is_custom or metric._is_synced or metric._enable_grad):
-            if _group_backend() == "xla":
-                self._share({"": metric})
-            exchanged = self._exchanged.get(id(metric))
-            if exchanged and exchanged.update_count == metric.update_count:
-                _join(metric, exchanged.states)
-                return
-        original(metric, dist_sync_fn, process_group, should_sync, distributed_available)
+@_EPOCH_END.wraps("_LoggerConnector.epoch_end_reached _LoggerConnector.on_epoch_end")
+def _end_epoch(original: Original, connector: Any) -> None:
+    """Lightning comes here before the hooks of an epoch's end, and again after them."""
+    if connector.trainer.world_size > 1 and not _group_backend():
+        _share(_metrics_of(connector.trainer))
+    original(connector)
 
-    def _reset(self, original: Original, metric: Any) -> None:
-        self._exchanged.pop(id(metric), None)
-        original(metric)
+
+def _share(metrics: dict[str, Any]) -> None:
+    ours = {name: metric.metric_state for name, metric in metrics.items() if metric.update_called}
+    by_rank = services.exchange(_map_tensors(lambda tensor: tensor.detach().cpu(), ours))
+    _rank.exchanged = {}
+    for name, metric in metrics.items():
+        if states := [sent[name] for sent in by_rank.values() if name in sent]:
+            _rank.exchanged[id(metric)] = _Exchanged(metric, metric.update_count, states)
+            metric._computed = None
+
+
+@_SYNC.wraps("Metric.sync")
+def _sync(
+    original: Original,
+    metric: Any,
+    dist_sync_fn: Any = None,
+    process_group: Any = None,
+    should_sync: bool = True,
+    distributed_available: Any = None,
+) -> None:
+    is_custom = dist_sync_fn or process_group or metric.process_group or distributed_available
+    # forward() enables gradients, and these would not survive the exchange.
+    if should_sync and not (is_custom or metric._is_synced or metric._enable_grad):
+        if _group_backend() == "xla":
+            _share({"": metric})
+        exchanged = _rank.exchanged.get(id(metric))
+        if exchanged and exchanged.update_count == metric.update_count:
+            _join(metric, exchanged.states)
+            return
+    original(metric, dist_sync_fn, process_group, should_sync, distributed_available)
+
+
+@_SYNC.wraps("Metric.reset")
+def _reset(original: Original, metric: Any) -> None:
+    _rank.exchanged.pop(id(metric), None)
+    original(metric)
 
 
 def _group_backend() -> str | None:
@@ -114,12 +116,8 @@ def _metrics_of(trainer: Any) -> dict[str, Any]:
     return {
         name: module
         for name, module in modules.items()
-        if is_a(type(module), "torchmetrics.metric", "Metric") and module.sync_on_compute
+        if is_a(type(module), _METRIC, "Metric") and module.sync_on_compute
     }
-
-
-def _states(metric: Any) -> States:
-    return dict(_map_tensors(lambda tensor: tensor.detach().cpu(), metric.metric_state))
 
 
 def _map_tensors(function: Any, value: Any) -> Any:
@@ -145,38 +143,21 @@ def _join(metric: Any, by_rank: list[States]) -> None:
     metric._is_synced = True
 
 
-def join_ranks(patcher: Patcher, _: CurrentRank, exchange: Exchange) -> None:
-    joiner = _Joiner(exchange)
-    patcher.apply(SYNC, joiner.adapt)
-    patcher.wrap(EPOCH_END, joiner.end_epoch)
-
-
-def warn_of_local_scores(patcher: Patcher, services: CurrentRank) -> None:
+@_TORCHMETRICS.monitor("notice a metric of one rank's batches", _METRIC).observes("Metric.sync")
+def _warn_of_local_score(rank: RankServices, metric: Any, *_: Any, **kwargs: Any) -> None:
     """Warn only if every rank computes at one line, and their states differ."""
-    seen: set[tuple[int, str]] = set()
 
-    def sync(original: Original, metric: Any, *args: Any, **kwargs: Any) -> None:
-        original(metric, *args, **kwargs)
-        with harmlessly:
-            is_local = kwargs.get("should_sync", True) and not metric._is_synced
-            xm = sys.modules.get("torch_xla.core.xla_model")
-            if not (is_local and xm and len(services().active) > 1):
-                return
-            place = services().place()
-            if (threading.get_ident(), place) not in seen:
-                seen.add((threading.get_ident(), place))
-                # Reading now could wait for a collective, so it is left until the next sync.
-                xm.add_step_closure(report, (place, metric._copy_state_dict()))
-
-    def report(place: str, states: States) -> None:
+    def report(states: States) -> None:
         with harmlessly:
             samples = _map_tensors(lambda part: move(part, "cpu").flatten()[:1000].tolist(), states)
             digest = hashlib.blake2b(repr(samples).encode()).hexdigest()
-            services().warn_if_ranks_differ(mistakes.LOCAL_METRIC.warning(place=place), digest)
+            rank.warn_if_ranks_differ(mistakes.LOCAL_METRIC.warning(place=place), digest)
 
-    patcher.wrap(LOCAL_SCORE, sync)
-
-
-INTEGRATION = Integration(
-    preloads=("torchmetrics",), join_ranks=join_ranks, watch=warn_of_local_scores
-)
+    is_local = kwargs.get("should_sync", True) and not metric._is_synced
+    xm = sys.modules.get("torch_xla.core.xla_model")
+    if is_local and xm and len(rank.active) > 1:
+        place = rank.place()
+        if place not in _rank.checked_places:
+            _rank.checked_places.add(place)
+            # Reading now could wait for a collective, so it is left until the next sync.
+            xm.add_step_closure(report, (metric._copy_state_dict(),))

@@ -4,65 +4,82 @@ import contextlib
 import functools
 import importlib.metadata
 import inspect
+import itertools
 import sys
 from collections.abc import Callable
+from inspect import Parameter
+from operator import methodcaller
 from typing import Any
 
 from xla_magic import diagnostics, phrases
 from xla_magic.patches.import_hook import Surrounding, around_import, when_imported
-from xla_magic.patches.patch import Library, Patch, SignatureError, check_signature, resolve
+from xla_magic.patches.patch import DECLARED, Library, Patch, resolve
 from xla_magic.protocol.ranks import PatchFailed
+from xla_magic.watching import harmlessly
 
 Original = Callable[..., Any]
-Replacement = Callable[..., Any]
-"""A replacement takes the original function, and then the call's arguments."""
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class _MisfitError(Exception):
+    """A target is missing, or its parameters are not those that its patch was written for."""
 
 
 class Editor:
     """Changes one module, within what its patch has declared."""
 
-    def __init__(self, patch: Patch, module: Any, undo: contextlib.ExitStack) -> None:
+    def __init__(self, patcher: "Patcher", patch: Patch, module: Any) -> None:
+        self.patch = patch
         self.module = module
-        self._patch = patch
-        self._undo = undo
+        self.undo = contextlib.ExitStack()
+        self._patcher = patcher
 
-    def wrap(self, path: str, replacement: Replacement) -> None:
+    def wrap(self, path: str, replacement: Callable[..., Any]) -> None:
         """Route calls of the target to `replacement(original, ...)`."""
         original = resolve(self.module, path)
-        check_signature(path, original, replacement, skipped=1)
+        _check_signature(path, original, replacement, skipped=1)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
 
-        within, _, name = path.rpartition(".")
-        stored = inspect.getattr_static(resolve(self.module, within), name, None)
-        self._set(path, staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper)
+        self.replace(path, wrapper)
 
-    def wrap_all(self, replacement: Replacement) -> None:
-        for path in self._patch.targets:
-            self.wrap(path, replacement)
+    def observe(self, path: str, observer: Callable[..., None]) -> None:
+        """After each call of the target in a rank's cell, call `observer(rank, ...)` harmlessly."""
+        _check_signature(path, resolve(self.module, path), observer, skipped=1)
+
+        def call_and_tell(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            with harmlessly:
+                if rank := self._patcher.observed_rank():
+                    observer(rank, *args, **kwargs)
+            return result
+
+        self.wrap(path, call_and_tell)
 
     def replace(self, path: str, value: object) -> None:
-        function = value.__func__ if isinstance(value, staticmethod) else value
-        check_signature(path, resolve(self.module, path), function)
-        self._set(path, value)
-
-    def on_undo(self, undo: Callable[[], object]) -> None:
-        """Register how to undo a change that was not made with `wrap` or `replace`."""
-        self._undo.callback(undo)
-
-    def _set(self, path: str, value: object) -> None:
-        if not self._patch.covers(self.module, path):
+        """Set the target. A static method stays one."""
+        if not self.patch.covers(self.module, path):
             raise LookupError(f"The patch does not declare {path}.")
+        _check_signature(path, resolve(self.module, path), value)
         within, _, name = path.rpartition(".")
         owner = resolve(self.module, within)
         try:
-            undo = functools.partial(setattr, owner, name, inspect.getattr_static(owner, name))
+            stored = inspect.getattr_static(owner, name)
         except AttributeError:
-            undo = functools.partial(delattr, owner, name)
+            setattr(owner, name, value)
+            self.undo.callback(delattr, owner, name)
+            return
+        if isinstance(stored, staticmethod) and inspect.isfunction(value):
+            value = staticmethod(value)
         setattr(owner, name, value)
-        self._undo.callback(undo)
+        self.undo.callback(setattr, owner, name, stored)
+
+    def on_undo(self, undo: Callable[[], object]) -> None:
+        """Register how to undo a change that was not made with `wrap` or `replace`."""
+        self.undo.callback(undo)
 
 
 class Patcher:
@@ -71,26 +88,31 @@ class Patcher:
         self.untested: list[PatchFailed] = []
         """A notice for each library whose version is outside its range."""
         self.on_failure: Callable[[PatchFailed], object] = lambda failure: None
+        self.observed_rank: Callable[[], object] = lambda: None
+        """Gives the rank whose cell is making a call, if any."""
         self.applied: set[Patch] = set()
         """The patches that are in place, or wait for their library to be imported."""
         self._checked_libraries: set[Library] = set()
         self._undo = contextlib.ExitStack()
 
-    def apply(self, patch: Patch, edit: Callable[[Editor], object]) -> None:
-        """Call `edit` for each of the patch's modules, once that is imported and found to fit."""
+    def install(self, when: str) -> None:
+        """Apply the patches that have their code with them, and that are declared for this case."""
+        for patch in DECLARED:
+            if patch.edits and when in patch.when.split():
+                self.apply(patch, *patch.edits)
+
+    def apply(self, patch: Patch, *edits: Callable[[Editor], object]) -> None:
+        """Make these edits in each of the patch's modules, once it is imported and found to fit."""
         self.applied.add(patch)
         for name in patch.modules:
-            self._undo.callback(when_imported(name, functools.partial(self._edit, patch, edit)))
+            self._undo.callback(when_imported(name, functools.partial(self._edit, patch, edits)))
 
-    def wrap(self, patch: Patch, replacement: Replacement) -> None:
-        self.apply(patch, lambda editor: editor.wrap_all(replacement))
+    def wrap(self, patch: Patch, replacement: Callable[..., Any]) -> None:
+        self.apply(patch, *(methodcaller("wrap", path, replacement) for path in patch.targets))
 
     def replace(self, patch: Patch, value: object) -> None:
-        def replace_each(editor: Editor) -> None:
-            for path in (*patch.targets, *patch.adds):
-                editor.replace(path, value)
-
-        self.apply(patch, replace_each)
+        paths = patch.targets + patch.adds
+        self.apply(patch, *(methodcaller("replace", path, value) for path in paths))
 
     def around_import(self, name: str, context: Surrounding) -> None:
         self._undo.callback(around_import(name, context))
@@ -99,18 +121,19 @@ class Patcher:
         """Put everything back."""
         self._undo.close()
 
-    def _edit(self, patch: Patch, edit: Callable[[Editor], object], module: Any) -> None:
+    def _edit(self, patch: Patch, edits: tuple[Callable[..., object], ...], module: Any) -> None:
+        editor = Editor(self, patch, module)
         try:
             if not patch.only_if(module):
                 return
             if missing := patch.missing(module):
-                self._fail(patch, f"{module.__name__} has no {phrases.listed(missing[:3], 'or')}")
-                return
-            with contextlib.ExitStack() as undo:
-                edit(Editor(patch, module, undo))
-                self._undo.enter_context(undo.pop_all())
+                raise _MisfitError(f"{module.__name__} has no {phrases.listed(missing[:3], 'or')}")
+            with editor.undo:
+                for edit in edits:
+                    edit(editor)
+                self._undo.enter_context(editor.undo.pop_all())
             self._check_version(patch.library, module.__name__.partition(".")[0])
-        except SignatureError as error:
+        except _MisfitError as error:
             self._fail(patch, str(error))
         except Exception as error:  # This runs inside the user's `import`.
             diagnostics.note_error(error)
@@ -133,13 +156,12 @@ class Patcher:
         library = patch.library
         package = sys.modules.get(patch.modules[0].partition(".")[0])
         installed = f"{library.name} {getattr(package, '__version__', '')}".strip()
-        failure = PatchFailed(
+        text = (
             f"With this {installed}, xla_magic cannot {patch.purpose}: {reason}. That works with "
-            f"{library.name} {library.versions()}. Install such a version, or upgrade xla_magic.",
-            patch.is_required,
+            f"{library.name} {library.versions()}. Install such a version, or upgrade xla_magic."
         )
-        self.failures.append(failure)
-        self.on_failure(failure)
+        self.failures.append(PatchFailed(text, patch.is_required))
+        self.on_failure(self.failures[-1])
 
 
 def _version(package: str) -> str:
@@ -150,3 +172,32 @@ def _version(package: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return ""
+
+
+def _check_signature(path: str, target: Any, replacement: Any, *, skipped: int = 0) -> None:
+    """`skipped` counts the replacement's first parameters, which the caller does not fill."""
+    for function in (target, replacement):
+        is_routine = inspect.isfunction(function) or inspect.ismethod(function)
+        if not is_routine or inspect.isbuiltin(inspect.unwrap(function)):
+            return  # Native functions have no signature to check.
+    theirs = list(inspect.signature(target).parameters.values())
+    if not _fits(list(inspect.signature(replacement).parameters.values())[skipped:], theirs):
+        names = ", ".join(parameter.name for parameter in theirs)
+        raise _MisfitError(f"{path} now takes ({names})")
+
+
+def _fits(ours: list[Parameter], theirs: list[Parameter]) -> bool:
+    """Say whether we have room for their parameters, and each of ours is where we expect it."""
+    named = [parameter for parameter in theirs if parameter.kind not in _VARIADIC]
+    if len(named) > len(ours) and not any(parameter.kind in _VARIADIC for parameter in ours):
+        return False
+    positional = [parameter for parameter in ours if parameter.kind in _POSITIONAL]
+    for parameter, other in itertools.zip_longest(positional, theirs[: len(positional)]):
+        if other is None:
+            return parameter.default is not Parameter.empty
+        if other.kind is Parameter.VAR_POSITIONAL:
+            break
+        is_unnamed = Parameter.POSITIONAL_ONLY in (parameter.kind, other.kind)
+        if not is_unnamed and other.name not in (parameter.name, "self", "cls"):
+            return False
+    return True

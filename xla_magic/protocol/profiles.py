@@ -100,6 +100,7 @@ class TraceFile(Message):
 
 Line = tuple[str, int]
 """A file's path, and a line's number."""
+NOWHERE: Line = ("", 0)
 
 
 class GraphChange(NamedTuple):

@@ -1,6 +1,6 @@
 """What a rank does for its backend's runtime and for integrations, which import no worker code."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -80,10 +80,3 @@ class TrainerServices(Protocol):
         """End the cell. `text` says what was saved, and how to go on."""
 
     def close(self) -> None: ...
-
-
-Log = Callable[[Mapping[str, Any]], None]
-Exchange = Callable[[Any], dict[int, Any]]
-"""Takes a value on the host, waits for the cell's other ranks, and gives all values by rank."""
-BeginTraining = Callable[[int], TrainerServices]
-"""Takes the trainer's own count of ranks."""

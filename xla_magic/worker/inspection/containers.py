@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from xla_magic.state.edits import kinds
+from xla_magic.integrations.integration import is_a
 
 
 def entries(value: Any, most: int | None = None) -> list[tuple[Any, Any]]:
@@ -45,7 +45,16 @@ def is_tensor(value: Any) -> bool:
     return value.layout is torch.strided and not (value.is_nested or value.is_meta)
 
 
-def is_array(value: object) -> bool:
+def is_data(value: object) -> bool:
+    """Say whether it is such a tensor, or an array or a number of NumPy's own classes."""
     kind = type(value)
-    is_numpys = kinds.is_a(kind, "numpy", "ndarray") or kinds.is_a(kind, "numpy", "generic")
-    return is_numpys and kind.__module__ == "numpy"
+    is_numpys = is_a(kind, "numpy", "ndarray") or is_a(kind, "numpy", "generic")
+    return (is_numpys and kind.__module__ == "numpy") or is_tensor(value)
+
+
+def is_table(value: object) -> bool:
+    return is_a(type(value), "pandas", "DataFrame") or is_a(type(value), "pandas", "Series")
+
+
+def is_model(value: object) -> bool:
+    return is_a(type(value), "torch.nn", "Module")

@@ -13,11 +13,10 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, chain, repeat, starmap, takewhile
 from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
-from typing import Any
 
 CodeStack = list[tuple[CodeType, int]]
 """The code and line number of each frame, the innermost first."""
@@ -32,32 +31,25 @@ os.register_at_fork(
 
 def of(thread: int | None) -> CodeStack:
     """Give one thread's stack. It has none before it begins, or after it ends."""
-    callers = accumulate(chain(_innermost(thread), repeat("f_back")), getattr)
-    return _read(map(attrgetter("f_code", "f_lineno"), takewhile(bool, callers)))
+    innermost = map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
+    callers = accumulate(chain(innermost, repeat("f_back")), getattr)
+    with _pause:
+        is_paused = _NEEDS_PAUSE and gc.isenabled()
+        try:
+            if is_paused:
+                gc.disable()
+            return list(map(attrgetter("f_code", "f_lineno"), takewhile(bool, callers)))
+        finally:
+            if is_paused:
+                gc.enable()
 
 
 def of_all_threads() -> list[CodeStack]:
     return [of(thread.ident) for thread in threading.enumerate()]
 
 
-def of_blocked(thread: int) -> FrameType:
-    """Give the innermost frame of a thread that cannot go on until the caller has returned."""
-    frame: FrameType = _read(_innermost(thread))[0]
-    return frame
-
-
-def _innermost(thread: int | None) -> Iterator[Any]:
-    """Give an iterator of one item, the thread's frame or None, which it fetches when asked."""
-    return map(methodcaller("get", thread), starmap(sys._current_frames, [()]))
-
-
-def _read(items: Iterable[Any]) -> list[Any]:
-    with _pause:
-        is_paused = _NEEDS_PAUSE and gc.isenabled()
-        try:
-            if is_paused:
-                gc.disable()
-            return list(items)
-        finally:
-            if is_paused:
-                gc.enable()
+def up_from(frame: FrameType | None) -> Iterator[tuple[CodeType, int]]:
+    """Give the calling thread's own stack. That is quicker, if only its start is needed."""
+    while frame:
+        yield frame.f_code, frame.f_lineno
+        frame = frame.f_back

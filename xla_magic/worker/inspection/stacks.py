@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import os
 import traceback
 from collections.abc import Iterable
 from types import CodeType, FrameType, TracebackType
@@ -9,6 +10,7 @@ from types import CodeType, FrameType, TracebackType
 from xla_magic import diagnostics, origins, phrases
 from xla_magic.origins import OURS
 from xla_magic.protocol.places import THIS_CELL, Place, code_at, from_first_own, outside_cells
+from xla_magic.protocol.profiles import NOWHERE, Line
 from xla_magic.protocol.ranks import Raised, Source
 
 _MOST_FRAMES = 400
@@ -23,6 +25,7 @@ class Cells:
         self.running = ""
         self.folder = ""
         """The notebook's folder, which is left out of paths."""
+        self._is_users_file: dict[str, bool] = {}
 
     def add(self, path: str, source: Source) -> None:
         self.labels[path] = source.label
@@ -47,6 +50,35 @@ class Cells:
             return outside_cells(path, line, function, self.folder)
         label = THIS_CELL if path == self.running else self.labels[path]
         return Place(label, line, function, code_at(path, line), "cell")
+
+    def is_users(self, path: str) -> bool:
+        if path not in self._is_users_file:
+            is_other = origins.is_ours(path) or not os.path.isabs(path)
+            self._is_users_file[path] = not is_other and origins.is_users(path)
+        return self._is_users_file[path] or path in self.labels
+
+    def users_line(self, stack: Iterable[tuple[CodeType, int]]) -> Line:
+        """Give the innermost of the user's lines in a stack."""
+        for code, number in stack:
+            if self.is_users(code.co_filename):
+                return code.co_filename, number or 0
+        return NOWHERE
+
+    def first_users_line(self, lines: Iterable[Line]) -> Line | None:
+        """Give the first of these that is the user's. XLA may name a file by its base name."""
+        paths = [self.running, *self.labels, *filter(self.is_users, list(self._is_users_file))]
+        for name, number in lines:
+            path = next((path for path in paths if name in (path, os.path.basename(path))), name)
+            if self.is_users(path):
+                return path, number
+        return None
+
+    def describe(self, line: Line) -> tuple[str, str]:
+        """Say where the line is, and give its code."""
+        if line == NOWHERE:
+            return "the cell's end", ""
+        place = self.place(*line)
+        return place.where(), place.text
 
     def raised(self, chain: list[BaseException]) -> list[Raised]:
         return [

@@ -23,6 +23,6 @@ For example:
                                      compilation (line 4, COMPILE), the rest (line 2, SHAPE).
 
 Begin with `clock`, the hook that times sections and makes the report. It keeps its totals in an
-`account`, and is helped by `sampling` (with `fallbacks`), `recompiles`, `steps` and `lines`.
-`traces` is --trace. store/profile.py joins the ranks' reports into advice.
+`account`, and is helped by `sampling` and `recompiles`. `traces` is --trace.
+store/profile.py joins the ranks' reports into advice.
 """

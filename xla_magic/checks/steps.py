@@ -1,4 +1,4 @@
-"""Notices code that was written for a GPU, and that goes wrong here with no error."""
+"""Notices steps that go wrong with no error, mostly in code that was written for a GPU."""
 
 import linecache
 import re
@@ -6,45 +6,40 @@ from collections.abc import Mapping
 from typing import Any
 
 from xla_magic.checks import mistakes
-from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Original, Patcher
+from xla_magic.patches.catalog import TORCH
 from xla_magic.state.payload import Payload
-from xla_magic.watching import harmlessly
-from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.inspection import containers
 
 _CHOICE_OF_DEVICE = re.compile(r"""\s*([\w.]*dev\w*)\s*=[^=].*["']cpu["']""", re.I)
+_STEPS_OF_PATIENCE = 3
+"""Some scripts take an empty step first, to quiet a scheduler."""
 
 
-class GpuHabits(Hook):
+class StepChecks(Hook):
     def __init__(self, rank: RankContext) -> None:
         self._rank = rank
-        self._trains_on_device = False
-        self.scaler: Any = None
-        """The GradScaler that has scaled a loss since the last step."""
-
-    @staticmethod
-    def install(patcher: Patcher) -> None:
-        patcher.wrap(catalog.SCALED_LOSS, _scale)
-        patcher.wrap(catalog.CUDA_AUTOCAST, _make_autocast)
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         self._trains_on_device = self._rank.rank_device.device.type == "cpu"
-        self.scaler = None
+        self.scaler: Any = None
+        """The GradScaler that has scaled a loss since the last step."""
 
     def optimized(self, optimizer: Any, count: int) -> None:
+        rank = self._rank
         # A scaler has a state for each optimizer whose gradients it has unscaled.
         if self.scaler is not None and not self.scaler._per_optimizer_states:
-            self._rank.warn(mistakes.STILL_SCALED.warning(place=self._rank.place()))
+            rank.warn(mistakes.STILL_SCALED.warning(place=rank.place()))
         self.scaler = None
-        if count > 1 or self._trains_on_device:
+        if count > _STEPS_OF_PATIENCE:
             return
         weights = list(containers.parameters(optimizer))
-        self._trains_on_device = not all(weight.is_cpu for weight in weights)
-        if not self._trains_on_device and any(weight.grad is not None for weight in weights):
-            rank = self._rank
+        has_gradients = any(weight.grad is not None for weight in weights)
+        if count == _STEPS_OF_PATIENCE and not has_gradients:
+            rank.warn(mistakes.NO_GRADIENTS.warning(place=rank.place()))
+        self._trains_on_device |= not all(weight.is_cpu for weight in weights)
+        if count == 1 and has_gradients and not self._trains_on_device:
             may_split = rank.runtime.is_lazy and not rank.job.data_parallel
             entry = mistakes.ON_HOST_UNSPLIT if may_split else mistakes.ON_HOST
             rank.warn(entry.warning(place=rank.place(), remedy=self._remedy_for_host()))
@@ -66,20 +61,16 @@ class GpuHabits(Hook):
         return mistakes.REMEDY_FOR_MODEL
 
 
-def _scale(original: Original, scaler: Any, *args: Any, **kwargs: Any) -> Any:
-    habits = context.hook(GpuHabits)
-    if habits and scaler._enabled:
-        habits.scaler = scaler
-    return original(scaler, *args, **kwargs)
+@TORCH.monitor("see that a loss was scaled", "torch.amp.grad_scaler").observes("GradScaler.scale")
+def _note_scaling(rank: RankContext, scaler: Any, *_: Any, **__: Any) -> None:
+    if scaler._enabled:
+        rank.hooks.find(StepChecks).scaler = scaler
 
 
-def _make_autocast(original: Original, self: Any, device_type: str, *args: Any, **kw: Any) -> None:
-    original(self, device_type, *args, **kw)
+@TORCH.monitor("notice CUDA's autocast", "torch.amp.autocast_mode").observes("autocast.__init__")
+def _check_autocast(rank: RankContext, self: Any, device_type: str, *args: Any, **kw: Any) -> None:
     is_enabled = kw.get("enabled", args[1] if len(args) > 1 else True)
-    rank = context.find_unforked() if device_type == "cuda" and is_enabled else None
-    if rank is None or not rank.runtime.is_lazy:
-        return
-    with harmlessly:
-        # If the user's line does not name it, it is a library's, which the user cannot mend.
-        if not rank.job.data_parallel and "autocast" in rank.place():
-            rank.warn(mistakes.CUDA_AUTOCAST.warning(place=rank.place()))
+    does_nothing = device_type == "cuda" and rank.runtime.is_lazy and not rank.job.data_parallel
+    # If the user's line does not name it, it is a library's, which the user cannot mend.
+    if is_enabled and does_nothing and "autocast" in rank.place():
+        rank.warn(mistakes.CUDA_AUTOCAST.warning(place=rank.place()))

@@ -2,13 +2,15 @@
 
 After `scores.append(1)` in a rank, the notebook's `scores` is as it was. So we take a *mark* of
 each variable that was sent: a small summary that differs after a change. We compare the marks at
-a few optimizer steps, and at the cell's end.
+a few optimizer steps, and at the cell's end. A model's mark is a copy of its smallest weights.
 """
 
 import ast
 import collections
 import ctypes
+import gc
 import itertools
+import re
 import sys
 import types
 import zlib
@@ -16,12 +18,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from xla_magic import origins, system
-from xla_magic.checks import mistakes
+from xla_magic.checks import mistakes, samples
 from xla_magic.diagnostics import suppress
+from xla_magic.patches.catalog import TORCH
 from xla_magic.state.edits import kinds, walk
 from xla_magic.state.payload import Payload
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
+from xla_magic.worker.inspection import containers
 
 _WHOLE_BYTES = 1 << 20
 _END_BYTES = 8192
@@ -30,53 +34,77 @@ _DEPTH = 4
 _MOST_SEARCHED = 20_000
 _STEPS = (1, 16, 256, 4096)
 _CHANGES = {"append", "extend", "insert", "add", "update", "setdefault", "fill", "sort", "clear"}
+_AVERAGE = re.compile(r"(?<![a-zA-Z])ema(?![a-z])|Ema(?![a-z])|EMA|Averaged")
+"""The names of a model that follows another, with no optimizer of its own."""
 
 
-class LostWrites(Hook):
+class Unreturned(Hook):
     """What a cell changes before its first optimizer step is set-up, such as scaling the data."""
 
     def __init__(self, rank: RankContext) -> None:
         self._rank = rank
-        self._watched: dict[str, tuple[Any, object]] = {}
-        self._has_stepped = False
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
+        rank = self._rank
         self._has_stepped = False
-        self._watched = {}
-        if self._rank.job.keep:
+        self._watched: dict[str, tuple[Any, object]] = {}
+        self._models: dict[str, tuple[Any, dict[str, Any]]] = {}
+        self.exported: set[int] = set()
+        """The ids of the models whose state_dict was taken."""
+        if rank.job.keep:
             return
-        arguments = {f"args[{number}]": value for number, value in enumerate(payload.args)}
-        for name, value in {**arguments, **variables}.items():
-            if name in self._rank.job.results or name.startswith("_") or type(value) in kinds.ATOMS:
+        sent = dict(variables)
+        for number, argument in enumerate(payload.args):
+            if not any(argument is value for value in sent.values()):
+                sent[f"args[{number}]"] = argument
+        may_be_sharded = rank.plan.spmd and not rank.job.data_parallel
+        for name, value in sent.items():
+            if name in rank.job.results or type(value) in kinds.ATOMS:
                 continue
-            mark = self._mark(value)
-            if mark is not None:
+            if containers.is_model(value) and rank.number == rank.active[0] and not may_be_sharded:
+                self._models[name] = value, samples.smallest(samples.weights(value))
+            elif not name.startswith("_") and (mark := self._mark(value)) is not None:
                 self._watched[name] = value, mark
 
     def optimized(self, optimizer: Any, count: int) -> None:
+        rank = self._rank
         if not self._has_stepped:
             self._has_stepped = True
             for name, (value, _) in self._watched.items():
                 self._watched[name] = value, self._mark(value)
-            return
         # A result that the cell has yet to set may come to hold the variable.
-        rank = self._rank
-        if count in _STEPS and rank.job.cell and rank.namespace.keys() >= set(rank.job.results):
-            self._check()
+        elif count in _STEPS and rank.job.cell and rank.namespace.keys() >= set(rank.job.results):
+            self._check_variables()
 
     def job_ended(self, error: BaseException | None) -> None:
         if not error:
-            self._check()
+            self._check_models()
+            self._check_variables()
         self._watched = {}
 
-    def _check(self) -> None:
+    def _results(self) -> list[Any]:
+        return [self._rank.namespace.get(name) for name in self._rank.job.results]
+
+    def _check_models(self) -> None:
+        is_cell = self._rank.job.cell
+        entry = mistakes.MODEL_NOT_RETURNED if is_cell else mistakes.ARGUMENT_NOT_RETURNED
+        results = self._results()
+        for name, (model, before) in self._models.items():
+            # A function may save its weights, and a result may be a part of them, like an adapter.
+            if id(model) in self.exported and (not is_cell or any(map(samples.weights, results))):
+                continue
+            parts = containers.walk(results, most=100, depth=4)
+            is_returned = any(_stands_for(part, model) for _, part in parts)
+            if not is_returned and _was_trained(name, model, before):
+                self._rank.warn(entry.warning(name=name))
+
+    def _check_variables(self) -> None:
         watched = self._watched
         changed = [name for name, (value, mark) in watched.items() if self._mark(value) != mark]
         if not changed:
             return
         job = self._rank.job
-        results = [self._rank.namespace.get(name) for name in job.results]
-        search = walk.objects(results, _MOST_SEARCHED)
+        search = walk.objects(self._results(), _MOST_SEARCHED)
         returned = set(map(id, search))
         entry = mistakes.LOST_WRITE if job.cell else mistakes.LOST_WRITE_IN_FUNCTION
         if search.is_cut_short:
@@ -98,14 +126,18 @@ class LostWrites(Hook):
             return _mark_array(value)
         if kind is getattr(sys.modules.get("torch"), "Tensor", None):
             return None if value.requires_grad or value.is_inference() else value._version
-        if kinds.is_a(kind, "pandas", "DataFrame") or kinds.is_a(kind, "pandas", "Series"):
+        if containers.is_table(value):
             blocks = [
                 getattr(block.values, "_ndarray", block.values) for block in value._mgr.blocks
             ]
             return value.shape, self._mark(blocks, depth + 1)
         items = _stored_items(value)
         if items is not None:
-            return self._mark_items(items, depth)
+            first_items = list(itertools.islice(items, _MOST_PARTS >> depth))
+            marks = [self._mark(item, depth + 1) for item in first_items]
+            if len(items) > len(marks) and depth < 2:  # Of the rest, notice when one is replaced.
+                marks.append(hash(tuple(map(id, items))))
+            return len(items), marks
         if not _is_record(kind):
             return None
         fields = list(getattr(value, "__dict__", {}).values())
@@ -113,13 +145,34 @@ class LostWrites(Hook):
             fields = [part for part in fields if type(part) not in kinds.ATOMS]
         return [self._mark(part, depth + 1) for part in fields[:_MOST_PARTS]]
 
-    def _mark_items(self, items: Any, depth: int) -> object:
-        """Mark the first few items. Of the rest, notice only when one is replaced."""
-        first_items = list(itertools.islice(items, _MOST_PARTS >> depth))
-        marks = [self._mark(item, depth + 1) for item in first_items]
-        if len(items) > len(marks) and depth < 2:
-            marks.append(hash(tuple(map(id, items))))
-        return len(items), marks
+
+@TORCH.monitor("see that a model was saved", "torch").observes("nn.Module.state_dict")
+def _note_export(rank: RankContext, model: Any, *_: Any, **__: Any) -> None:
+    rank.hooks.find(Unreturned).exported.add(id(model))
+
+
+def _was_trained(name: str, model: Any, before: dict[str, Any]) -> bool:
+    """Say whether its weights have changed by training, and not by loading or a cast."""
+    weights = samples.weights(model)
+    after = samples.smallest({key: weights[key] for key in before.keys() & weights.keys()})
+    if all(weight.equal(before[key].to(weight.dtype)) for key, weight in after.items()):
+        return False
+    if _AVERAGE.search(f"{name} {type(model).__name__}"):
+        return True
+    optimizer_class = sys.modules["torch"].optim.Optimizer
+    optimized: set[int] = set()
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), optimizer_class) and "param_groups" in vars(candidate):
+            optimized.update(map(id, containers.parameters(candidate)))
+    return any(weight.grad is not None or id(weight) in optimized for weight in weights.values())
+
+
+def _stands_for(result: Any, model: Any) -> bool:
+    if containers.is_model(result):
+        shared = set(map(id, model.parameters())) & set(map(id, result.parameters()))
+        return type(result) is type(model) or bool(shared)
+    names = samples.weights(result).keys()
+    return bool(names and names & samples.weights(model).keys())
 
 
 def _stored_items(value: Any) -> Any:
@@ -156,22 +209,22 @@ def _checksum(address: int, size: int) -> int:
 
 
 def _line_that_changes(name: str, source: str) -> str:
-    lines = []
+    nodes = []
     with suppress(SyntaxError, RecursionError):
-        for node in ast.walk(ast.parse(source)):
-            match node:
-                case ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
-                    root: Any = node
-                case ast.AugAssign(target=root):
-                    pass
-                case ast.Attribute(attr=method) if method in _CHANGES or method.endswith("_"):
-                    root = node
-                case _:
-                    continue
-            while isinstance(root, ast.Subscript | ast.Attribute):
-                root = root.value
-            if getattr(root, "id", None) == name:
-                lines.append(root.lineno)
-    if not lines:
-        return ""
-    return f" (line {max(lines)}: {source.splitlines()[max(lines) - 1].strip()})"
+        nodes = list(ast.walk(ast.parse(source)))
+    last = 0
+    for node in nodes:
+        match node:
+            case ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
+                root: Any = node
+            case ast.AugAssign(target=root):
+                pass
+            case ast.Attribute(attr=method) if method in _CHANGES or method.endswith("_"):
+                root = node
+            case _:
+                continue
+        while isinstance(root, ast.Subscript | ast.Attribute):
+            root = root.value
+        if getattr(root, "id", None) == name:
+            last = max(last, root.lineno)
+    return f" (line {last}: {source.splitlines()[last - 1].strip()})" if last else ""
