@@ -7,7 +7,6 @@ folder, which is its owner's alone: it writes the record there, and looks for re
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -15,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from xla_magic import system
-from xla_magic.agent.requests import RequestHandler
+from xla_magic.agent.requests import RequestServer
 from xla_magic.controller import placement
 from xla_magic.controller.hosts import discovery
 from xla_magic.controller.outcome import Outcome, with_problems
@@ -27,9 +26,9 @@ from xla_magic.errors import UsageError
 from xla_magic.machine import facts
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.events import Cause, Shown
-from xla_magic.protocol.hosts import Environment, Forget, Ping, Reply
+from xla_magic.protocol.hosts import Environment, Reply
+from xla_magic.protocol.messages import Message
 from xla_magic.protocol.ranks import LITERAL
-from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import Frame
 from xla_magic.store import folders, history
 from xla_magic.store.recorder import Recorder
@@ -37,100 +36,77 @@ from xla_magic.store.recorder import Recorder
 _LOOK_SECONDS = 0.1
 
 
-def main(carried: str = "") -> None:
-    """`carried` is the folder that this copy was unpacked into, on another host."""
+def main(is_remote: bool = False) -> None:
     waiting, release = os.pipe()
     if os.fork():
         os.close(release)
-        if carried:  # The transport would close when its command ends.
+        if is_remote:  # The transport would close when its command ends.
             os.read(waiting, 1)
         os._exit(0)
     os.setsid()
-    reading = os.dup(0)
-    writing = os.dup(1)
-    for standard in (0, 1, 2):
-        os.dup2(os.open(os.devnull, os.O_RDWR), standard)
-    try:
-        asyncio.run(_Server(bool(carried)).serve(reading, writing, release))
-    finally:
-        if carried:
-            shutil.rmtree(carried, ignore_errors=True)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    asyncio.run(_serve(is_remote, release))
 
 
-class _Server:
+async def _serve(is_remote: bool, release: int) -> None:
+    server = _Server(is_remote)
+    await server.ended.wait()
+    os.close(release)
+    await asyncio.gather(*server.answers.values(), return_exceptions=True)
+    server.close()
+    server.resources.connections.close()
+    for _ in range(100):  # The agents are on their way out.
+        if not any(map(system.is_running, system.children(os.getpid()))):
+            break
+        await asyncio.sleep(0.05)
+
+
+class _Server(RequestServer):
     """Takes a run's files and then its spec from the kernel, and runs it."""
 
-    def __init__(self, is_on_other_host: bool) -> None:
-        self._is_on_other_host = is_on_other_host
-        self._resources = Resources()
-        self._pinging: asyncio.Task[None] | None = None
+    def __init__(self, is_remote: bool) -> None:
+        super().__init__()
+        self._is_remote = is_remote
+        self.resources = Resources()
 
-    async def serve(self, reading: int, writing: int, release: int) -> None:
-        self._order: asyncio.Future[tuple[int, Detach] | None] = asyncio.Future()
+    def forget(self, topic: int) -> None:
+        """The files and the run outlast the requests that brought them."""
 
-        def ended() -> None:
-            os.close(release)
-            if not self._order.done():
-                self._order.set_result(None)
-
-        self._uplink = FrameStream(reading, writing, self._on_frame, ended)
-        self._files = RequestHandler(self._uplink, set())
+    async def carry_out(self, topic: int, request: Message) -> Reply:
+        if not isinstance(request, Detach):
+            return await super().carry_out(topic, request)
         try:
-            if order := await self._order:
-                await self._begin(*order)
-                await self._uplink.drained()
+            controller = await self._begin(request)
+            run = controller.recorder.run
+            self.uplink.send(Frame.of(Reply(str(run.directory)), topic))
+            with system.marked(facts.DETACHED + run.id):
+                await _run(controller)
+            await in_thread(lambda: history.prune(controller.spec.placement.notebook))
+        except UsageError as error:
+            return Reply(str(error), ok=False)
         finally:
-            self._files.close()
-            self._resources.connections.close()
-            for _ in range(100):  # The agents are on their way out.
-                if not any(map(system.is_running, system.children(os.getpid()))):
-                    break
-                await asyncio.sleep(0.05)
+            self.ended.set()
+        return Reply()
 
-    def _on_frame(self, frame: Frame) -> None:
-        match message := frame.message():
-            case Detach():
-                self._order.set_result((frame.topic, message))
-            case Ping(patience) if not self._pinging:
-                self._pinging = asyncio.create_task(self._uplink.until_silent(patience))
-            case Ping() | Forget():
-                pass
-            case _:
-                self._files.take(frame.topic, message)
-
-    async def _begin(self, topic: int, order: Detach) -> None:
+    async def _begin(self, order: Detach) -> RunController:
         spec = order.spec
-        resources = self._resources
-        try:
-            if self._is_on_other_host:
-                spec = await self._move_here(order)
-            place = await placement.place(resources.connections, resources.devices, spec.placement)
-            recorder = begin_record(spec, place)
-            (recorder.run.directory / folders.STOP).touch()
-            (recorder.run.directory / folders.DETACHED).write_text("{}")
-        except (UsageError, OSError) as error:
-            self._uplink.send(Frame.of(Reply(str(error), ok=False), topic))
-            return
+        resources = self.resources
+        if self._is_remote:  # This host takes the place of the notebook's machine.
+            request = spec.placement
+            cwd = request.notebook.cwd if os.path.isdir(request.notebook.cwd) else os.getcwd()
+            here = Environment({**os.environ, **request.forwarded}, cwd, [*filter(None, sys.path)])
+            hosts = await in_thread(lambda: discovery.from_within(request.hosts, order.hosts, here))
+            resources.connections.fixed = hosts
+            spec = replace(spec, placement=replace(request, notebook=here))
+        place = await placement.place(resources.connections, resources.devices, spec.placement)
+        recorder = begin_record(spec, place)
+        (recorder.run.directory / folders.STOP).touch()
+        (recorder.run.directory / folders.DETACHED).write_text("{}")
+        await in_thread(recorder.run.catch_up)
         prompts = PromptQueue(threading.Event(), "a detached run has no input box")
         names = [*spec.outs, *spec.gathers] if spec.earlier_results else []
         receiver = _ResultNames(spec, recorder, names)
-        controller = RunController(spec, place, resources, recorder, prompts, receiver)
-        await in_thread(recorder.run.catch_up)
-        self._uplink.send(Frame.of(Reply(str(recorder.run.directory)), topic))
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, _stop, controller)
-        with system.marked(facts.DETACHED + recorder.run.id):
-            await _run(controller)
-        await in_thread(lambda: history.prune(spec.placement.notebook))
-
-    async def _move_here(self, order: Detach) -> RunSpec:
-        """Let this host take the place of the notebook's machine."""
-        request = order.spec.placement
-        cwd = request.notebook.cwd if os.path.isdir(request.notebook.cwd) else os.getcwd()
-        here = Environment({**os.environ, **request.forwarded}, cwd, [*filter(None, sys.path)])
-        hosts = await in_thread(lambda: discovery.from_within(request.hosts, order.hosts, here))
-        self._resources.connections.fixed = hosts
-        return replace(order.spec, placement=replace(request, notebook=here))
+        return RunController(spec, place, resources, recorder, prompts, receiver)
 
 
 @dataclass
@@ -160,24 +136,25 @@ class _ResultNames:
         return outcome
 
 
-def _stop(controller: RunController) -> None:
-    controller.stop_request.add()
-    controller.wake()
-
-
 async def _run(controller: RunController) -> None:
     """Run the controller, and pass on requests to stop. Each adds to the size of a file."""
+
+    def stop() -> None:
+        controller.stop_request.add()
+        controller.wake()
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
     stop_file = controller.recorder.run.directory / folders.STOP
     record = stop_file.with_name(folders.EVENTS)
     task = asyncio.create_task(controller.run())
     seen = 0
     while not task.done():
         size = await in_thread(lambda: _size_if_trusted(stop_file))
-        if size > seen:
-            _stop(controller)
+        # Without its record, nobody could stop the run any more, or take its results.
+        if size > seen or not (controller.stop_request.is_set or await in_thread(record.exists)):
+            stop()
         seen = size
-        if not (controller.stop_request.is_set or await in_thread(record.exists)):
-            _stop(controller)  # Nobody could stop the run any more, or take its results.
         await asyncio.wait([task], timeout=_LOOK_SECONDS)
     with contextlib.suppress(OSError):
         stop_file.unlink()

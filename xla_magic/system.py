@@ -11,6 +11,7 @@ import glob
 import mmap
 import os
 import re
+import shutil
 import signal
 import socket
 import struct
@@ -255,13 +256,13 @@ def out_of_memory_kills() -> int:
     return _field(text, "oom_kill")
 
 
-def shared_memory_space() -> tuple[int, int] | None:
-    """Return the free and the total bytes of /dev/shm, or None if there is none."""
+def shared_memory_space() -> tuple[int, int]:
+    """Return the free and the total bytes of /dev/shm, which are 0 if there is none."""
     try:
-        space = os.statvfs("/dev/shm")
+        space = shutil.disk_usage("/dev/shm")
     except OSError:
-        return None
-    return space.f_bavail * space.f_frsize, space.f_blocks * space.f_frsize
+        return 0, 0
+    return space.free, space.total
 
 
 def holders(paths: Collection[str]) -> list[tuple[str, int]]:

@@ -15,6 +15,7 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Callable
+from typing import Any
 
 from xla_magic import diagnostics, system
 from xla_magic.agent import freshness
@@ -26,6 +27,7 @@ from xla_magic.protocol.messages import Message
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import Frame
 
+_MODULE = "xla_magic.worker.fork_server"
 _MOST_SERVERS = 2
 """Enough to alternate between two backends, or between runs with and without an --env."""
 _ALIKE_ON_ALL_HOSTS = {"PYTHONHASHSEED": "0"}  # Else `list(set(labels))` would differ between them.
@@ -38,36 +40,35 @@ OnExit = Callable[[int | None], None]
 """Takes a rank's exit code, or None if its server died and took the code with it."""
 
 
-class CannotStart(Exception):
+class CannotStart(OSError):
     pass
 
 
 class ForkServer:
-    """The agent's handle on one server. `unsafe` names the packages that no server may import."""
+    """The agent's handle on one server."""
 
-    def __init__(self, warm: Warm, unsafe: set[str], on_end: Callable[[ForkServer], None]) -> None:
-        self._first_request = warm
-        self._unsafe = unsafe
-        self._on_end = on_end
-        self._path = _import_path(warm)
-        self._installs = freshness.installs(self._path)
-        self._imported = Imported([], {}, [])
-        self._preloaded: set[str] | None = None
-        self._asking = asyncio.Lock()
-        self._answers: asyncio.Queue[Message] = asyncio.Queue()
-        self._on_next_exit: OnExit = lambda code: None
-        self._failure = ""
+    def __init__(self, warm: Warm, on_end: Callable[[ForkServer], None]) -> None:
+        self.backend = warm.backend
+        self.imported = Imported([], {}, [])
         self.ranks: dict[int, OnExit] = {}
         """What to call when each running rank process ends, by pid."""
         self.is_retired = False
+        self._package = warm.package
+        self._env = warm.environment.env
+        self._on_end = on_end
+        self._path = _import_path(warm)
+        self._installs = freshness.installs(self._path)
+        self._preloaded: set[str] = set()
+        self._asking = asyncio.Lock()
+        self._answers: asyncio.Queue[Message] = asyncio.Queue()
+        self._on_next_exit: OnExit = lambda code: None
+        self._death: StartFailed | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115  Closed when the server ends.
         self._socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                boot.command(
-                    "xla_magic.worker.fork_server", self._path, warm.backend, str(theirs.fileno())
-                ),
-                env={**_ALIKE_ON_ALL_HOSTS, **warm.environment.env, **_FOR_FORKING},
+                boot.command(_MODULE, self._path, warm.backend, str(theirs.fileno())),
+                env={**_ALIKE_ON_ALL_HOSTS, **self._env, **_FOR_FORKING},
                 cwd=warm.environment.cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -78,79 +79,61 @@ class ForkServer:
         self._stream = FrameStream(descriptor, descriptor, self._on_frame, self._ended)
 
     def is_stale(self) -> bool:
-        """Say whether the server has died, or packages were installed or removed since it began."""
-        return bool(self._failure) or freshness.installs(self._path) != self._installs
-
-    def has_backend(self, warm: Warm) -> bool:
-        return warm.backend == self._first_request.backend
+        """Say whether packages were installed or removed since the server began."""
+        return freshness.installs(self._path) != self._installs
 
     def suits(self, warm: Warm) -> bool:
-        began = self._first_request.environment.env
-        return (
-            self.has_backend(warm)
-            and freshness.same_environment(began, self._imported, warm.environment.env)
-            and freshness.same_sources(self._path, _import_path(warm), self._imported.packages)
-        )
+        if not freshness.same_environment(self._env, self.imported, warm.environment.env):
+            return False
+        return freshness.same_sources(self._path, _import_path(warm), self.imported.packages)
 
-    @property
-    def has_started_cuda(self) -> bool:
-        return bool(self._imported.started_cuda)
+    async def preload(self, warm: Warm, unsafe: set[str]) -> None:
+        """Import the run's libraries, but for the `unsafe` packages.
 
-    async def preload(self, warm: Warm) -> None:
-        """Import the run's libraries. If one starts CUDA, no fork can use it, so retire."""
+        One that starts CUDA becomes unsafe, and retires the server, as no fork can then use CUDA.
+        """
         async with self._asking:
-            modules = [name for name in warm.modules if name.partition(".")[0] not in self._unsafe]
-            has_all = self._preloaded is not None and self._preloaded.issuperset(modules)
-            if not has_all and not self.has_started_cuda:
-                await self._import(modules, warm)
-        if self.has_started_cuda:
+            modules = [name for name in warm.modules if name.partition(".")[0] not in unsafe]
+            has_all = self.imported.packages and self._preloaded.issuperset(modules)
+            if has_all or self.imported.started_cuda:
+                return
+            # A library looks for its optional parts once, so it needs the folders added since.
+            added = [folder for folder in _import_path(warm) if folder not in self._path]
+            self._path += added
+            self._installs |= freshness.installs(added)
+            self._stream.send(Frame.of(Preload(modules, added, warm.environment.cwd)))
+            self.imported = await self._answer()
+            self._preloaded.update(modules)
+        if module := self.imported.started_cuda:
+            unsafe.add(module.partition(".")[0])
+            diagnostics.note(f"{module} starts CUDA, and is not preloaded")
             self.retire()
-
-    async def _import(self, modules: list[str], warm: Warm) -> None:
-        # A library looks for its optional parts once, so it needs the folders added since.
-        added = [folder for folder in _import_path(warm) if folder not in self._path]
-        self._path += added
-        self._installs |= freshness.installs(added)
-        self._stream.send(Frame.of(Preload(modules, added, warm.environment.cwd)))
-        imported = await self._answer()
-        assert isinstance(imported, Imported)
-        self._imported = imported
-        self._preloaded = set(modules).union(self._preloaded or [])
-        if imported.started_cuda:
-            self._unsafe.add(imported.started_cuda.partition(".")[0])
-            diagnostics.note(f"{imported.started_cuda} starts CUDA, and is not preloaded")
 
     async def fork(self, plan: ProcessPlan, warm: Warm, ends: list[int], on_exit: OnExit) -> int:
         """Start a rank process that inherits the descriptors `ends`, and return its pid."""
-        began = self._first_request.environment.env
-        writes = freshness.writes_for(began, self._imported, warm.environment.env)
+        writes = freshness.writes_for(self._env, self.imported, warm.environment.env)
         request = Frame.of(Fork(plan, warm.environment, writes)).encode()
         async with self._asking:
             self._on_next_exit = on_exit
             with suppress(OSError):  # If it has died, the answer says so.
                 socket.send_fds(self._socket, [request[:1]], ends)
                 self._stream.send_bytes(request[1:])
-            answer = await self._answer()
-        assert isinstance(answer, Started)
-        return answer.pid
+            started: Started = await self._answer()
+        return started.pid
 
     def retire(self) -> None:
         self.is_retired = True
-        if not self.ranks and not self._asking.locked() and not self._failure:
-            system.send_signal(self.process.pid, signal.SIGTERM)
+        if not self.ranks and not self._asking.locked():
+            self.process.terminate()
 
-    async def _answer(self) -> Message:
-        if not self._failure:
-            answer = await self._answers.get()
-        if self._failure:  # It may have died while we waited.
-            raise CannotStart(self._failure)
+    async def _answer(self) -> Any:
+        answer = self._death or await self._answers.get()
         if isinstance(answer, StartFailed):
             raise CannotStart(answer.text)
         return answer
 
     def _on_frame(self, frame: Frame) -> None:
-        message = frame.message()
-        match message:
+        match message := frame.message():
             case Reaped(pid, code):
                 self.ranks.pop(pid)(code)
             case Diagnostics(lines):
@@ -165,27 +148,24 @@ class ForkServer:
             asyncio.get_running_loop().call_later(0.1, self.retire)
 
     def _ended(self) -> None:
+        self.is_retired = True
         self._socket.close()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(0.5)
         self.process.kill()
-        self._failure = self._describe_death(self.process.wait())
-        self._answers.put_nowait(StartFailed(self._failure))
-        for pid, on_exit in self.ranks.items():
+        code = self.process.wait()
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "failed"
+        lines = [f"The process that imports {self._package} for the ranks {how}."]
+        said = boot.last_words(self._log)
+        if code != -signal.SIGKILL:
+            lines += said.splitlines()[-3:]
+        self._death = StartFailed("\n".join(lines))
+        self._answers.put_nowait(self._death)
+        while self.ranks:
+            pid, on_exit = self.ranks.popitem()
             system.kill_tree(pid)
             on_exit(None)
-        self.ranks.clear()
         self._on_end(self)
-
-    def _describe_death(self, code: int) -> str:
-        with self._log:
-            self._log.seek(0)
-            lines = self._log.read().decode(errors="replace").strip().splitlines()
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "failed"
-        summary = f"The process that imports {self._first_request.package} for the ranks {how}."
-        if code == -signal.SIGKILL:
-            return summary
-        return "\n".join([summary, *lines[-3:]])
 
 
 def _import_path(warm: Warm) -> list[str]:
@@ -193,66 +173,65 @@ def _import_path(warm: Warm) -> list[str]:
 
 
 class ForkServers:
-    def __init__(self) -> None:
-        self.living: list[ForkServer] = []
-        """The most recently used server is last."""
-        self.commands: set[int] = set()
-        """The pids of the agent's other children, which are not orphans."""
+    """`commands` has the pids of the agent's other children, which are not orphans."""
+
+    def __init__(self, commands: set[int]) -> None:
+        self._commands = commands
+        self._living: list[ForkServer] = []
+        """The most recently used server is first."""
         self._unsafe: set[str] = set()
 
     async def ready(self, warm: Warm) -> ForkServer:
         """Return a server that suits the run and has imported its libraries."""
         # What a server depends on, and what it writes itself, is known only once it has imported.
-        # So a verdict on the latest one waits for that, and is checked again afterwards.
-        candidates = [server for server in self._active() if server.has_backend(warm)]
-        if candidates and not any(server.suits(warm) for server in candidates):
-            with suppress(CannotStart):
-                await candidates[-1].preload(warm)
+        # So the latest one gets a try even if it seems not to suit, and the verdict comes after.
+        is_first_try = True
         while True:
-            server = self._reuse(warm)
-            if server is None:
-                server = self._start(warm)
-                await server.preload(warm)
-                if not server.has_started_cuda:
+            for server in self._living:
+                if server.is_stale():
+                    server.retire()
+            active = [server for server in self._living if not server.is_retired]
+            alike = [server for server in active if server.backend == warm.backend]
+            candidates = [server for server in alike if server.suits(warm)]
+            if is_first_try:
+                candidates += alike
+                is_first_try = False
+            if not candidates:
+                server = self._start(warm, active)
+                await server.preload(warm, self._unsafe)
+                if not server.imported.started_cuda:
                     return server
                 continue
+            server = candidates[0]
             with suppress(CannotStart):  # It has died, so try another.
-                await server.preload(warm)
+                await server.preload(warm, self._unsafe)
                 if server.suits(warm) and not server.is_retired:
+                    self._living.remove(server)
+                    self._living.insert(0, server)
                     return server
 
-    def _active(self) -> list[ForkServer]:
-        """Retire the stale servers, and return those that are left."""
-        for server in self.living:
-            if server.is_stale():
-                server.retire()
-        return [server for server in self.living if not server.is_retired]
+    def close(self) -> None:
+        for server in self._living:
+            server.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                server.process.wait(0.5)
 
-    def _reuse(self, warm: Warm) -> ForkServer | None:
-        for server in reversed(self._active()):
-            if server.suits(warm):
-                self.living.remove(server)
-                self.living.append(server)
-                return server
-        return None
-
-    def _start(self, warm: Warm) -> ForkServer:
-        active = self._active()
+    def _start(self, warm: Warm, active: list[ForkServer]) -> ForkServer:
         if len(active) >= _MOST_SERVERS:
-            active[0].retire()
+            active[-1].retire()
         try:
-            self.living.append(ForkServer(warm, self._unsafe, self._ended))
+            self._living.insert(0, ForkServer(warm, self._ended))
         except OSError as error:
             raise CannotStart(f"The fork server could not be started: {error}") from None
-        return self.living[-1]
+        return self._living[0]
 
     def _ended(self, server: ForkServer) -> None:
-        self.living.remove(server)
+        self._living.remove(server)
         asyncio.get_running_loop().call_soon(self._kill_orphans)
 
     def _kill_orphans(self) -> None:
         """Kill a dead server's ranks and their children, which the agent has adopted."""
-        expected = {server.process.pid for server in self.living} | self.commands
+        expected = {server.process.pid for server in self._living} | self._commands
         orphans = set(system.children(os.getpid())) - expected
         for orphan in orphans:
             system.kill_tree(orphan)

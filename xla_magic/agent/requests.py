@@ -1,73 +1,78 @@
-"""What an agent does besides ranks: facts, files, a detached run's folder, and shell commands."""
+"""What an agent does besides ranks: facts, files, a detached run's folder, and shell commands.
+
+A detached run's controller takes its files and its spec in the same way.
+"""
 
 import asyncio
 import collections
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 from xla_magic import system
 from xla_magic.machine import archives, facts
 from xla_magic.machine.blocking import in_thread
-from xla_magic.protocol.hosts import (
-    Archive,
-    Chunk,
-    Extract,
-    FolderPiece,
-    Hold,
-    Probe,
-    ReadFolder,
-    Reply,
-    Shell,
-)
+from xla_magic.protocol import hosts
+from xla_magic.protocol.hosts import Chunk, FolderPiece, ReadFolder, Reply
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import CHUNK_BYTES, Frame
 from xla_magic.store import folders
 
-_MOST_BYTES_A_REPLY = 16 << 20
 
+class RequestServer:
+    """Answers the requests on stdin, each on its topic. A request's file comes first, in chunks."""
 
-class RequestHandler:
-    """Answers requests, each on its own topic. A request's file comes before it, in chunks."""
-
-    def __init__(self, uplink: FrameStream, commands: set[int]) -> None:
-        self._uplink = uplink
-        self._commands = commands
-        """The pids of the running shell commands, for whoever kills this process's orphans."""
-        self._command_of: dict[int, int] = {}
+    def __init__(self) -> None:
+        self.ended = asyncio.Event()
+        """This is set when the other side has gone, or fallen silent."""
+        # The frames move off descriptors 0 and 1, so that no child can read or write among them.
+        self.uplink = FrameStream(os.dup(0), os.dup(1), self.on_frame, self.ended.set)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        self.commands: set[int] = set()
+        """The pids of the running shell commands, which are no orphans."""
+        self.answers: dict[int, asyncio.Task[None]] = {}
         self._files: dict[int, system.SharedFile] = collections.defaultdict(system.SharedFile)
         self._write_errors: dict[int, OSError] = {}
         self._temporary_folders: list[str] = []
-        self._answering: dict[int, asyncio.Task[None]] = {}
+        self._pinging: asyncio.Task[None] | None = None
+
+    def on_frame(self, frame: Frame) -> None:
+        self.take(frame.topic, frame.message())
 
     def take(self, topic: int, message: Message) -> None:
-        """Store a chunk, or begin to answer a request."""
-        if not isinstance(message, Chunk):
-            self._answering[topic] = asyncio.create_task(self._answer(topic, message))
-            return
-        try:
-            self._files[topic].file.write(message.data)
-        except OSError as error:
-            self._write_errors[topic] = error
+        match message:
+            case Chunk(data):
+                try:
+                    self._files[topic].file.write(data)
+                except OSError as error:
+                    self._write_errors[topic] = error
+            case hosts.Forget():
+                self.forget(topic)
+            case hosts.Ping(patience):
+                if not self._pinging:
+                    self._pinging = asyncio.create_task(self.uplink.until_silent(patience))
+                    self._pinging.add_done_callback(lambda _: self.ended.set())
+            case _:
+                self.answers[topic] = asyncio.create_task(self._answer(topic, message))
 
     def forget(self, topic: int) -> None:
-        answering = self._answering.pop(topic, None)
-        if topic in self._command_of:
-            system.kill_tree(self._command_of[topic])  # Its task then ends by itself.
-        elif answering:
-            answering.cancel()
+        if topic in self.answers:
+            self.answers.pop(topic).cancel()
         if topic in self._files:
             self._files.pop(topic).close()
 
     def close(self) -> None:
-        for topic in {*self._files, *self._command_of, *self._answering}:
-            self.forget(topic)
+        for shared in self._files.values():
+            shared.close()
         for folder in self._temporary_folders:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -75,44 +80,45 @@ class RequestHandler:
         try:
             if topic in self._write_errors:
                 raise self._write_errors.pop(topic)
-            reply = await self._carry_out(topic, request)
+            reply = await self.carry_out(topic, request)
         except (OSError, ValueError, tarfile.TarError) as error:
             reply = Reply(str(error), ok=False)
-        self._uplink.send(Frame.of(reply, topic))
+        self.uplink.send(Frame.of(reply, topic))
 
-    async def _carry_out(self, topic: int, request: Message) -> Reply:
+    async def carry_out(self, topic: int, request: Message) -> Reply:
         match request:
-            case Probe():
+            case hosts.Probe():
                 host = await in_thread(lambda: facts.of_agent(request))
-                self._uplink.send(Frame.of(host, topic))
-            case Hold():
+                self.uplink.send(Frame.of(host, topic))
+            case hosts.Hold():
                 self._files[topic].file.flush()
                 return Reply(self._files[topic].path)
-            case Extract(folder):
+            case hosts.Extract(folder):
                 if not folder:
                     folder = tempfile.mkdtemp(prefix="xla-magic-")
                     self._temporary_folders.append(folder)
                 received = self._files[topic].file
                 await in_thread(lambda: archives.extract(received, folder))
                 return Reply(folder)
-            case Archive(folder, patterns):
+            case hosts.Archive(folder, patterns):
                 with tempfile.TemporaryFile() as file:
                     await in_thread(lambda: archives.write(file, archives.match(folder, patterns)))
-                    await self._send_chunks(topic, lambda: file.read(CHUNK_BYTES))
-            case ReadFolder():
-                pieces, reply = await in_thread(lambda: _serve_folder(request))
-                for piece in pieces:
-                    self._uplink.send(Frame.of(piece, topic))
-                return reply
-            case Shell():
+                    await self._send_all(topic, _chunks(file))
+            case ReadFolder(folder, sizes):
+                is_live = await in_thread(lambda: _tend_folder(request))
+                if sizes is not None:
+                    await self._send_all(topic, _new_pieces(Path(folder), sizes))
+                return Reply("live" if is_live else "")
+            case hosts.Shell():
                 return await self._run(topic, request)
         return Reply()
 
-    async def _run(self, topic: int, request: Shell) -> Reply:
+    async def _run(self, topic: int, request: hosts.Shell) -> Reply:
         # So that `pip` is the one that belongs to the ranks' Python.
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
         with subprocess.Popen(
             request.command,
+            bufsize=0,
             shell=True,
             cwd=request.folder,
             env={**os.environ, "PATH": path},
@@ -121,64 +127,56 @@ class RequestHandler:
             start_new_session=True,
         ) as process:
             assert process.stdout is not None
-            self._command_of[topic] = process.pid
-            self._commands.add(process.pid)
-            output = process.stdout.fileno()
-            await self._send_chunks(topic, lambda: os.read(output, CHUNK_BYTES))
-            code = await in_thread(process.wait)
-        self._commands.discard(self._command_of.pop(topic))
+            self.commands.add(process.pid)
+            try:
+                await self._send_all(topic, _chunks(process.stdout))
+                code = await in_thread(process.wait)
+            except asyncio.CancelledError:
+                system.kill_tree(process.pid)
+                raise
+            finally:
+                self.commands.remove(process.pid)
         return Reply(f"exit code {code}", ok=code == 0)
 
-    async def _send_chunks(self, topic: int, read: Callable[[], bytes]) -> None:
-        while data := await in_thread(read):
-            self._uplink.send(Frame.of(Chunk(data), topic))
-            await self._uplink.drained()
+    async def _send_all(self, topic: int, messages: Iterator[Message]) -> None:
+        while message := await in_thread(lambda: next(messages, None)):
+            self.uplink.send(Frame.of(message, topic))
+            await self.uplink.drained()
 
 
-def _serve_folder(request: ReadFolder) -> tuple[list[FolderPiece], Reply]:
+def _chunks(file: IO[bytes]) -> Iterator[Chunk]:
+    while data := file.read(CHUNK_BYTES):
+        yield Chunk(data)
+
+
+def _tend_folder(request: ReadFolder) -> bool:
+    """Stop the run or remove its folder, if that is asked for. Say whether the run lives."""
     directory = Path(request.folder)
     is_live = folders.is_live(directory)
     if request.stops and is_live:
         folders.request_stop(directory)
     if request.removes and not is_live:
         folders.remove(directory)
-    if request.sizes is None:
-        return [], Reply()
-    pieces = []
-    room = _MOST_BYTES_A_REPLY
-    for name, size in _measure_files(directory):
-        piece = _read_new_part(directory, name, size, request.sizes.get(name, 0), room)
-        if piece and (piece.data or name not in request.sizes):
-            pieces.append(piece)
-            room -= len(piece.data)
-        if not room:
-            return pieces, Reply(ReadFolder.MORE)
-    return pieces, Reply(ReadFolder.LIVE if is_live else "")
+    return is_live
 
 
-def _measure_files(directory: Path) -> list[tuple[str, int | None]]:
-    """List the files to copy, each with the size to stop at, or None for all of it."""
-    # The record is measured first and sent last, so that it never names a file that is not there.
-    events = directory / folders.EVENTS
-    record = [(folders.EVENTS, events.stat().st_size)] if events.exists() else []
-    others = []
+def _new_pieces(directory: Path, sizes: Mapping[str, int]) -> Iterator[FolderPiece]:
+    # The record is read first and sent last, so that it never names a file that is not there.
+    record = list(_new_part(directory, folders.EVENTS, sizes))
     for path in folders.our_files(directory):
         is_private = path.suffix == ".partial" or path.name in (folders.STOP, folders.DETACHED)
-        if not is_private and path != events:
-            others.append((str(path.relative_to(directory)), None))
-    return [*reversed(others), *record]
+        if not is_private and path.name != folders.EVENTS:
+            yield from _new_part(directory, str(path.relative_to(directory)), sizes)
+    yield from record
 
 
-def _read_new_part(
-    directory: Path, name: str, size: int | None, copied: int, room: int
-) -> FolderPiece | None:
-    """Read up to `room` bytes after the `copied` ones. Return None if the file is gone."""
-    try:
-        with open(directory / name, "rb") as file:
-            if size is None:
-                size = file.seek(0, os.SEEK_END)
-            is_rewritten = name == folders.PULSES or copied > size
-            start = file.seek(0 if is_rewritten else copied)
-            return FolderPiece(name, start, file.read(min(size - start, room)))
-    except FileNotFoundError:
-        return None
+def _new_part(directory: Path, name: str, sizes: Mapping[str, int]) -> Iterator[FolderPiece]:
+    """Read what follows the part of a file that has been copied, or all if it was rewritten."""
+    with contextlib.suppress(FileNotFoundError), open(directory / name, "rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        copied = sizes.get(name, 0)
+        start = file.seek(0 if name == folders.PULSES or copied > size else copied)
+        if not size and name not in sizes:
+            yield FolderPiece(name, 0)
+        for offset in range(start, size, CHUNK_BYTES):
+            yield FolderPiece(name, offset, file.read(min(size - offset, CHUNK_BYTES)))

@@ -1,7 +1,12 @@
-"""The controller's one thread, whose event loop serves every host and every run."""
+"""The controller's one thread, whose event loop serves every host and every run.
+
+Its coroutines wait `until` a condition over plain attributes holds. Whatever changes such an
+attribute calls `wake`, and they all look again.
+"""
 
 import asyncio
 import concurrent.futures
+import functools
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -45,33 +50,34 @@ class EventLoop:
         self._loop.call_soon_threadsafe(function)
 
 
-class Waiter:
-    """Lets a coroutine wait for a condition over plain attributes."""
+@functools.cache
+def _change(loop: asyncio.AbstractEventLoop) -> asyncio.Event:
+    return asyncio.Event()
 
-    def __init__(self) -> None:
-        self._changed = asyncio.Event()
 
-    def wake(self) -> None:
-        self._changed.set()
+def wake() -> None:
+    _change(asyncio.get_running_loop()).set()
 
-    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
-        """Wait until `condition` holds, looking again at each wake(). Say whether it does."""
-        is_late = False
 
-        def expire() -> None:
-            nonlocal is_late
-            is_late = True
-            self.wake()
+async def until(condition: Callable[[], object], seconds: float | None = None) -> bool:
+    """Wait until `condition` holds, or for `seconds`. Say whether it holds."""
+    loop = asyncio.get_running_loop()
+    is_late = False
 
-        timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, expire)
-        try:
-            while not condition() and not is_late:
-                self._changed.clear()
-                await self._changed.wait()
-        finally:
-            if timer:
-                timer.cancel()
-        return bool(condition())
+    def expire() -> None:
+        nonlocal is_late
+        is_late = True
+        wake()
+
+    timer = None if seconds is None else loop.call_later(seconds, expire)
+    try:
+        while not condition() and not is_late:
+            _change(loop).clear()
+            await _change(loop).wait()
+    finally:
+        if timer:
+            timer.cancel()
+    return bool(condition())
 
 
 def now() -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from xla_magic import phrases
-from xla_magic.controller.event_loop import Waiter, now
+from xla_magic.controller.event_loop import now, until, wake
 from xla_magic.controller.rank_status import RankStatus
 from xla_magic.protocol.events import Cause, RunState
 
@@ -20,19 +20,18 @@ class Abandoned(Exception):
     """The user did not want to wait for a step."""
 
 
-class StopRequest(Waiter):
+@dataclass
+class StopRequest:
     """Counts the user's requests. Any thread may add one, and must then wake the controller."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.count = 0
-        self.is_doubled = False
-        """Whether a request followed the first at once."""
-        self.deadline: float | None = None
-        """When the ranks must begin to stop for --time-limit, by the event loop's clock."""
-        self.is_late = False
-        """Whether that deadline has come."""
-        self._first_time = 0.0
+    count: int = 0
+    is_doubled: bool = False
+    """Whether a request followed the first at once."""
+    deadline: float | None = None
+    """When the ranks must begin to stop for --time-limit, by the event loop's clock."""
+    is_late: bool = False
+    """Whether that deadline has come."""
+    _first_time: float = 0
 
     def add(self) -> None:
         """A request that follows the first at once is a double click, and does not count."""
@@ -43,6 +42,10 @@ class StopRequest(Waiter):
             self.count += 1
         else:
             self.is_doubled = True
+
+    def expire(self) -> None:
+        self.is_late = True
+        wake()
 
     @property
     def seconds_left(self) -> float | None:
@@ -64,9 +67,9 @@ class StopRequest(Waiter):
         """
         ignored = min(self.count, 1) if saves_work else 0
         task = asyncio.ensure_future(work)
-        task.add_done_callback(lambda _: self.wake())
-        await self.until(lambda: task.done() or self.count > ignored)
-        if not await self.until(task.done, _LAST_CALL_SECONDS if saves_work else 0):
+        task.add_done_callback(lambda _: wake())
+        await until(lambda: task.done() or self.count > ignored)
+        if not await until(task.done, _LAST_CALL_SECONDS if saves_work else 0):
             task.cancel()
             await asyncio.wait([task])
             raise Abandoned

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xla_magic.backends import layout, registry
 from xla_magic.backends.backend import Backend
 from xla_magic.backends.layout import Layout, Slot
-from xla_magic.controller.event_loop import Waiter
+from xla_magic.controller.event_loop import wake
 from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Connections, Host, ReadyHost
 from xla_magic.controller.spec import PlacementRequest
@@ -18,7 +18,7 @@ from xla_magic.errors import UsageError
 from xla_magic.integrations import registry as libraries
 from xla_magic.machine import facts
 from xla_magic.machine.blocking import in_thread
-from xla_magic.protocol.hosts import Environment, HostFacts, Start, Warm
+from xla_magic.protocol.hosts import HostFacts, Warm
 
 _DYING_CHECKS = 5
 """A process that was just killed holds its chip a moment longer, so look more than once."""
@@ -26,29 +26,24 @@ Device = tuple[str, str]
 """A host's name, and one of its devices."""
 
 
-class DevicePool(Waiter):
-    """Knows which of this process's runs use which devices. It wakes when devices come free."""
+class DevicePool:
+    """Knows which of this process's runs use which devices."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._users: list[tuple[str, frozenset[Device]]] = []
-        self.changes = 0
+        self._users: list[tuple[str, set[Device]]] = []
 
-    def users(self, devices: Collection[Device]) -> list[str]:
+    def users(self, devices: set[Device]) -> list[str]:
         """Give the ids of the runs that have any of these devices."""
-        return [run for run, held in self._users if not held.isdisjoint(devices)]
+        return [run for run, held in self._users if held & devices]
 
     @contextlib.contextmanager
-    def hold(self, run: str, devices: Collection[Device]) -> Iterator[None]:
-        entry = (run, frozenset(devices))
-        self._users.append(entry)
-        self.changes += 1
+    def hold(self, run: str, devices: set[Device]) -> Iterator[None]:
+        self._users.append((run, devices))
         try:
             yield
         finally:
-            self._users.remove(entry)
-            self.changes += 1
-            self.wake()
+            self._users.remove((run, devices))
+            wake()
 
 
 @dataclass(frozen=True)
@@ -68,20 +63,6 @@ class Placement:
     def devices(self, slot: Slot) -> set[Device]:
         names = [self.hosts[index].name for index in slot.hosts]
         return set(itertools.product(names, slot.devices))
-
-    def starts(
-        self, slot: Slot, modules: Iterable[str], module_folders: Sequence[str], is_turned: bool
-    ) -> list[Start]:
-        """Make the order with which each of the slot's hosts starts its ranks."""
-        layout = slot.layout.turned() if is_turned else slot.layout
-        starts = []
-        for index, plans in zip(slot.hosts, layout.processes, strict=True):
-            host = self.hosts[index].facts
-            environment = host.environment
-            if folder := module_folders[index]:
-                environment = dataclasses.replace(environment, path=[folder, *environment.path])
-            starts.append(Start(_warm(layout.backend, host, environment, modules), plans))
-        return starts
 
 
 async def reach(connections: Connections, request: PlacementRequest) -> list[ReadyHost]:
@@ -103,7 +84,6 @@ async def place(
     """
     checks_left = _DYING_CHECKS
     while True:
-        changes = pool.changes
         hosts = await connections.survey(request)
         problems = await _problems(hosts, request)
         if problems and not tpu_refusal and request.devices.device != "cpu":
@@ -115,7 +95,7 @@ async def place(
         refusal = tpu_refusal or (refusal_if_full if all(users) else "")
         if refusal and placement.layout.first.device == "tpu":
             raise UsageError(refusal)
-        if any(users) or changes != pool.changes:  # The chips' holders may be our ranks.
+        if any(users):  # The chips' holders may be our ranks.
             return placement
         held = _held(hosts, slots if request.devices.parallel else slots[:1])
         if not all(problem.is_passing for problem in held):
@@ -144,12 +124,16 @@ async def warm_up(
     backend, device = registry.choose(request.devices, host)
     if not backend.obstacle(host.versions, device):
         link = await connections.connect_locally(request.notebook)
-        link.send(_warm(backend, host, request.environment, modules))
+        link.send(warm_order(backend, host, modules))
 
 
-def _warm(
-    backend: Backend, host: HostFacts, environment: Environment, modules: Iterable[str]
+def warm_order(
+    backend: Backend, host: HostFacts, modules: Iterable[str], module_folder: str = ""
 ) -> Warm:
+    """Describe the fork server that ranks need. `module_folder` has the user's carried modules."""
+    environment = host.environment
+    if module_folder:
+        environment = dataclasses.replace(environment, path=[module_folder, *environment.path])
     for other in registry.others(backend.name):
         if other.package in host.versions:
             environment = environment.with_variables(other.environment_when_unused())

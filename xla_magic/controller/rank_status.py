@@ -5,34 +5,35 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from xla_magic import origins
+from xla_magic.controller.worker_group import Worker
 from xla_magic.protocol import places, ranks
-from xla_magic.protocol.hosts import Exited
+from xla_magic.protocol.events import Pulse
+from xla_magic.protocol.hosts import Exited, Traced
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.places import THIS_CELL, Place
-from xla_magic.protocol.ranks import Failed, Finished, Idle, Source, Stage, Waiting
 
 _THREAD = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_TRACE_BYTES = 1 << 18
 
 
 @dataclass(eq=False)
 class RankStatus:
+    worker: Worker
     rank: int = -1
-    is_numbered: bool = False
-    """False if its device never opened, so that `rank` only names its log."""
     host: str = ""
     is_active: bool = True
-    stage: Stage = Stage.OPENING
-    finished: Finished | None = None
-    failed: Failed | None = None
-    exit: Exited | None = None
-    idle: Idle | None = None
-    waiting: Waiting | None = None
+    stage: ranks.Stage = ranks.Stage.OPENING
+    finished: ranks.Finished | None = None
+    failed: ranks.Failed | None = None
+    idle: ranks.Idle | None = None
+    waiting: ranks.Waiting | None = None
+    pulse: Pulse = field(default_factory=Pulse)
     stack: list[Place] | None = None
+    trace: bytes = b""
+    """The text of faulthandler. Only the first rank of a process has it."""
     fault_time: float | None = None
     """When we heard that it had failed by itself."""
-    refusal: str = ""
-    """Why it must not run the cell: a required patch has failed."""
     stop_reason: ranks.StopReason | None = None
     """Why the ranks have agreed to save and stop."""
     how_to_go_on: str = ""
@@ -51,15 +52,19 @@ class RankStatus:
     """It is None until the rank has answered RescueAside."""
     is_compiling: bool = False
     can_save: bool = False
-    doing: str = ""
+
+    @property
+    def exit(self) -> Exited | None:
+        return self.worker.exit
+
+    @property
+    def is_numbered(self) -> bool:
+        """False if its device never opened, so that `rank` only names its log."""
+        return self.rank == self.worker.rank
 
     @property
     def is_idle(self) -> bool:
         return self.idle is not None or self.exit is not None
-
-    @property
-    def is_at_work(self) -> bool:
-        return not (self.is_idle or self.failed)
 
     @property
     def collective(self) -> str:
@@ -73,26 +78,46 @@ class RankStatus:
         return bool(is_announced and not is_over)
 
     @property
-    def is_coming_to_rest(self) -> bool:
-        """Whether it has failed and rescued its results, and now waits for its device."""
-        return self.has_rescued and not self.is_idle
-
-    @property
     def is_faulty(self) -> bool:
         if self.failed:
             return not self.failed.interrupted
         return bool(self.exit and not self.finished and not self.is_blameless)
 
-    def take_results(self, names: list[str]) -> None:
+    def update(self, message: Message) -> None:
+        """Take in what a message says about the rank."""
+        match message:
+            case ranks.Reached(stage):
+                self.stage = stage
+            case ranks.Waiting(group):
+                self.waiting = message if group else None
+            case ranks.Finished(names=names):
+                self.finished = message
+                self._take_results(names)
+            case ranks.Rescued(names):
+                self._take_results(names)
+            case ranks.Failed():
+                self.failed = message
+                self.incoming = bytearray()
+            case ranks.Idle():
+                self.idle = message
+            case ranks.Compiled(seconds):
+                self.compiled = seconds
+            case ranks.Leaving():
+                self.has_left = True
+            case ranks.Stack(stack):
+                self.stack = stack
+            case Traced(data):
+                self.trace = self.trace[-_TRACE_BYTES:] + data
+            case _:
+                self._update_shutdown(message)
+
+    def _take_results(self, names: list[str]) -> None:
         self.results = self.incoming
         self.result_names = names
         self.incoming = bytearray()
 
-    def update(self, message: Message) -> None:
-        """Take a message that only states a fact about the rank."""
+    def _update_shutdown(self, message: Message) -> None:
         match message:
-            case ranks.Rescued(names):
-                self.take_results(names)
             case ranks.RescuingAside(is_true):
                 self.is_rescuing_aside = is_true
             case ranks.RescueEnded():
@@ -106,18 +131,10 @@ class RankStatus:
             case ranks.Stopped(text):
                 self.can_save = False
                 self.how_to_go_on = self.how_to_go_on or text
-            case ranks.Idle():
-                self.idle = message
-            case ranks.Compiled(seconds):
-                self.compiled = seconds
-            case ranks.Leaving():
-                self.has_left = True
-            case ranks.Stack(stack):
-                self.stack = stack
 
 
 def traced_threads(
-    trace: bytes, sources: Mapping[str, Source], this_cell: str
+    trace: bytes, sources: Mapping[str, ranks.Source], this_cell: str
 ) -> tuple[dict[int | None, list[Place]], int | None]:
     """Read faulthandler's text. Return each thread's stack, and the thread that was running."""
     cells = {path.encode("ascii", "backslashreplace").decode(): path for path in sources}

@@ -1,13 +1,17 @@
-"""What the runs of one process share. Apart from `disown`, it is used on the event loop."""
+"""What the parts of the controller share: among all runs of a process, and within one run."""
 
 import asyncio
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
-from xla_magic import phrases
 from xla_magic.controller.hosts.connections import Connections
-from xla_magic.controller.placement import DevicePool
+from xla_magic.controller.outcome import Outcome, StopRequest
+from xla_magic.controller.placement import DevicePool, Placement
+from xla_magic.controller.prompt_queue import PromptQueue
+from xla_magic.controller.spec import RunSpec
 from xla_magic.controller.worker_group import KeptGroup
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.ranks import PatchFailed
@@ -16,27 +20,12 @@ from xla_magic.store.recorder import Recorder
 
 _PRUNE_AFTER_SECONDS = 0.5
 WORTH_SECONDS = 10.0
-
-
-class RepeatedCompilation:
-    def __init__(self) -> None:
-        self._last: set[str] = set()
-        self._has_told = False
-
-    def note_run(self, graphs: Mapping[str, float], *, could_keep: bool) -> str | None:
-        """Suggest --keep, at most once in a session. `graphs` has compile times by hash."""
-        seconds = sum(graphs[name] for name in graphs.keys() & self._last)
-        self._last = set(graphs) or self._last
-        if seconds <= WORTH_SECONDS or self._has_told or not could_keep:
-            return None
-        self._has_told = True
-        return (
-            f"This run spent {phrases.duration(seconds)} compiling graphs that the last run had "
-            "compiled, since fresh ranks start with none. --keep avoids that."
-        )
+"""--keep is suggested once it would have saved this much compiling."""
 
 
 class Resources:
+    """Apart from `disown`, this is used on the event loop."""
+
     def __init__(self) -> None:
         self.connections = Connections()
         self.devices = DevicePool()
@@ -48,7 +37,9 @@ class Resources:
         """Whether libtpu last accepted two chips in their other orientation."""
         self.last_kept: KeptGroup | None = None
         """The ranks of the latest --keep cell, also if they have been freed since."""
-        self.recompiles = RepeatedCompilation()
+        self.last_graphs: set[str] = set()
+        """The hashes of the graphs of the latest run that compiled any."""
+        self.has_suggested_keep = False
         self._to_prune: dict[str, Environment] = {}
 
     def prune_soon(self, environment: Environment) -> None:
@@ -67,3 +58,28 @@ class Resources:
     def _prune(self, cwd: str) -> None:
         arguments = self._to_prune.pop(cwd), self.recorders
         threading.Thread(None, history.prune, "xla_magic pruning", arguments, daemon=True).start()
+
+
+class Receiver(Protocol):
+    """Unpickles what the ranks sent, which the controller never does."""
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the results that have come back."""
+
+    def receive(self, outcome: Outcome, item: int) -> Outcome:
+        """Load the results, off the event loop. A success becomes a failure if any is missing."""
+
+
+@dataclass
+class RunContext:
+    spec: RunSpec
+    placement: Placement
+    resources: Resources
+    recorder: Recorder
+    prompts: PromptQueue
+    receiver: Receiver
+    kept: KeptGroup | None = None
+    on_loaded: Callable[[], None] = lambda: None
+    """This is called whenever all ranks of an attempt have loaded the spec's files."""
+    stop_request: StopRequest = field(default_factory=StopRequest)

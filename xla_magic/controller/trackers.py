@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import os
 import subprocess
 import sys
 import tempfile
 
-from xla_magic import origins, phrases
+from xla_magic import phrases
 from xla_magic.controller.spec import RunSpec
+from xla_magic.machine import boot
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.events import Notice
 from xla_magic.protocol.messages import from_json
@@ -26,9 +26,8 @@ class Trackers:
         environment = spec.placement.environment
         self._recorder = recorder
         self._said = tempfile.TemporaryFile()  # noqa: SIM115
-        home = os.path.dirname(origins.OURS.rstrip(os.sep))
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _CODE, home, str(recorder.run.directory), *spec.trackers],
+            [sys.executable, "-c", _CODE, boot.ROOT, str(recorder.run.directory), *spec.trackers],
             cwd=environment.cwd,
             env={**environment.env, **spec.secrets},
             stdin=subprocess.PIPE,
@@ -55,9 +54,7 @@ class Trackers:
                 await asyncio.shield(self._listening)
         finally:
             process.kill()
-            with self._said:
-                self._said.seek(0)
-                last = self._said.read().decode(errors="replace").strip().rpartition("\n")[2]
+            last = boot.last_words(self._said).rpartition("\n")[2]
             if process.wait():
                 why = phrases.shortened(last, 300) if process.returncode > 0 else "it took too long"
                 text = f"--track did not forward every point: {why}. Run.history() has them all."

@@ -1,22 +1,23 @@
 """A set of rank processes over all hosts. It may serve one cell or many."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from xla_magic import system
-from xla_magic.controller.event_loop import Waiter
+from xla_magic.controller.event_loop import until, wake
 from xla_magic.controller.hosts.connections import ReadyHost
 from xla_magic.controller.hosts.link import Link
-from xla_magic.controller.outcome import Outcome
 from xla_magic.protocol.events import Output
-from xla_magic.protocol.hosts import Exited, ProcessPlan, Signal, Start, Started, StartFailed
+from xla_magic.protocol.hosts import Exited, ProcessPlan, Reply, Signal, Start, Started
 from xla_magic.protocol.messages import Message
-from xla_magic.protocol.ranks import Answer, Get, Job, Opened, Put, Release, Source
-from xla_magic.protocol.wire import AGENT, EVERY_SLOT
+from xla_magic.protocol.ranks import Answer, Get, Opened, Put, Release, Source
+from xla_magic.protocol.wire import EVERY_SLOT
 
 _MOST_UNHEARD_OUTPUTS = 200
 KEPT_STATE_GONE = "The kept ranks' state is gone. The next --keep cell starts fresh ranks."
 _LEAVE_SECONDS = 4.0
+_KILL_SECONDS = 5.0
 
 
 @dataclass(eq=False)
@@ -30,11 +31,8 @@ class Worker:
     rank: int | None
     pid: int | None = None
     thread: int | None = None
+    """This is set once its device is open."""
     exit: Exited | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return self.thread is not None
 
     @property
     def is_alive(self) -> bool:
@@ -49,11 +47,12 @@ class Worker:
         self.link.send(message, self.topic, self.slot)
 
 
-class WorkerGroup(Waiter):
-    def __init__(self, links: Sequence[Link], starts: Sequence[Start]) -> None:
-        super().__init__()
-        self.links = list(links)
+class WorkerGroup:
+    """Making one starts the ranks, with an order for each host."""
+
+    def __init__(self, starts: Mapping[Link, Start]) -> None:
         self.workers: list[Worker] = []
+        self.topics: dict[Link, int] = {}
         self.host_failure = ""
         """What went wrong with a whole host."""
         self.sources: dict[str, Source] = {}
@@ -61,15 +60,19 @@ class WorkerGroup(Waiter):
         self.generation = 0
         self.master = ""
         """HOST:PORT of torch.distributed's store. It is empty until the ranks get a job."""
-        self._topics: list[int] = []
         self._listener: Callable[[Worker, Message], None] | None = None
         self._unheard: list[tuple[Worker, Message]] = []
         """What kept ranks have said since their last cell."""
         self._store: dict[str, bytes] = {}
         self._getting: dict[str, list[tuple[Worker, Get]]] = {}
-        for link, start in zip(links, starts, strict=True):
-            self._start(link, start)
-        self.device = self.workers[0].plan.device
+        for link, start in starts.items():
+            workers: list[Worker] = []
+            self.topics[link] = link.open_topic(functools.partial(self._hear, workers))
+            for plan in start.processes:
+                for _ in range(plan.threads):
+                    workers.append(Worker(link, self.topics[link], len(workers), plan, plan.rank))
+            self.workers += workers
+            link.send(start, self.topics[link])
 
     @property
     def is_whole(self) -> bool:
@@ -80,52 +83,36 @@ class WorkerGroup(Waiter):
         while listener and self._unheard:
             listener(*self._unheard.pop(0))
 
-    def send_jobs(self, jobs: Sequence[Job], ports: Sequence[int], seconds: float | None) -> None:
-        """Each host has a job and a free port. `seconds` are left until the time limit."""
-        if not self.master:
-            first = next(worker for worker in self.workers if worker.rank == 0)
-            self.master = f"{first.plan.address}:{ports[self.links.index(first.link)]}"
-        for link, topic, job in zip(self.links, self._topics, jobs, strict=True):
-            job = replace(job, master=self.master, generation=self.generation, seconds_left=seconds)
-            link.send(job, topic, EVERY_SLOT)
+    def send(self, message: Message) -> None:
+        for link, topic in self.topics.items():
+            link.send(message, topic, EVERY_SLOT)
 
     def signal(self, workers: Iterable[Worker], name: str) -> None:
         processes = {worker.process for worker in workers if not worker.exit}
         for link, topic, process in processes:
             link.send(Signal(name, process), topic)
 
-    async def kill(self, seconds: float) -> None:
+    async def kill(self) -> None:
         """Kill every process, and wait until they are gone and their chips are free."""
         self.signal(self.workers, "SIGKILL")
-        await self.until(lambda: not any(worker.is_alive for worker in self.workers), seconds)
+        await until(lambda: not any(worker.is_alive for worker in self.workers), _KILL_SECONDS)
         self.close()
 
     def close(self) -> None:
         """Have the agents kill whatever is left, without waiting."""
-        for link, topic in zip(self.links, self._topics, strict=True):
+        for link, topic in self.topics.items():
             link.forget(topic)
 
-    def _start(self, link: Link, start: Start) -> None:
-        workers: list[Worker] = []
-
-        def listen(slot: int, message: Message | None) -> None:
-            if message is None or slot == AGENT:
-                self._lose_host(link, workers, message)
-            elif isinstance(message, Put | Get):
-                self._use_store(workers[slot], message)
-            else:
-                self._hear(workers[slot], message)
-
-        topic = link.open_topic(listen)
-        for plan in start.processes:
-            for _ in range(plan.threads):
-                workers.append(Worker(link, topic, len(workers), plan, plan.rank))
-        self.workers += workers
-        self._topics.append(topic)
-        link.send(start, topic)
-
-    def _hear(self, worker: Worker, message: Message) -> None:
+    def _hear(self, workers: list[Worker], slot: int, message: Message) -> None:
+        """Take a message from the host that has these workers."""
+        worker = workers[slot]
         match message:
+            case Reply(text):
+                self._lose_host(workers, text)
+                return
+            case Put() | Get():
+                self._use_store(worker, message)
+                return
             case Started(pid):
                 worker.pid = pid
             case Opened(rank, thread):
@@ -133,12 +120,11 @@ class WorkerGroup(Waiter):
                 worker.thread = thread
             case Exited():
                 worker.exit = message
+                wake()  # Kept ranks have no listener while they are dismissed.
         if self._listener:
             self._listener(worker, message)
         elif not isinstance(message, Output) or len(self._unheard) < _MOST_UNHEARD_OUTPUTS:
             self._unheard.append((worker, message))
-        if isinstance(message, Started | Opened | Exited):
-            self.wake()
 
     def _use_store(self, worker: Worker, message: Put | Get) -> None:
         """Serve the ranks' small store, in which a Get waits until its key is set."""
@@ -156,24 +142,23 @@ class WorkerGroup(Waiter):
         if askers:
             self._getting[key] = askers
 
-    def _lose_host(self, link: Link, workers: list[Worker], message: Message | None) -> None:
-        """`message` is the agent's StartFailed, or None if the link is lost."""
+    def _lose_host(self, workers: list[Worker], why: str) -> None:
+        """The link to these workers is lost, or its agent could not start them."""
+        link = workers[0].link
         is_local = link.transport.is_local
-        if isinstance(message, StartFailed):
-            text = message.text if is_local else f"Host {link.transport.name}: {message.text}"
-        elif is_local:
-            text = f"The ranks were lost: {link.lost}."
-        else:
-            text = f"Host {link.transport.name} was lost: {link.lost}."
-        if is_local and link.said:
-            text += f"\n{link.said.splitlines()[-1]}"
-        self.host_failure = self.host_failure or text
-        if message is None:
-            for worker in workers:
-                if is_local and worker.pid and not worker.exit:
+        if is_local and link.lost:
+            why = "\n".join([f"The ranks were lost: {why}.", *link.said.splitlines()[-1:]])
+        elif link.lost:
+            why = f"Host {link.transport.name} was lost: {why}."
+        elif not is_local:
+            why = f"Host {link.transport.name}: {why}"
+        self.host_failure = self.host_failure or why
+        for worker in workers:
+            if link.lost and not worker.exit:
+                if is_local and worker.pid:
                     system.kill_group(worker.pid)  # In case the fork server went with the agent.
-                worker.exit = worker.exit or Exited(None)
-        self.wake()
+                worker.exit = Exited(None)
+        wake()
 
 
 @dataclass
@@ -185,18 +170,9 @@ class KeptGroup:
     """The hosts as they were at the latest run."""
     is_gone: bool = False
 
-    async def settle(self, outcome: Outcome, *, was_used: bool) -> str:
-        """After a run, end the ranks if they are of no more use. Return what to tell the user."""
-        if outcome.is_kept or (not was_used and self.group and self.group.is_whole):
-            return "The kept ranks still have their variables." if outcome.cause else ""
-        self.is_gone = True
-        await self.dismiss()
-        return KEPT_STATE_GONE if self.group and self.group.master else ""
-
     async def dismiss(self) -> None:
         """Let the idle ranks exit in good order, and kill those that take too long."""
         if group := self.group:
-            for worker in group.workers:
-                worker.send(Release())
-            await group.until(lambda: all(worker.exit for worker in group.workers), _LEAVE_SECONDS)
-            await group.kill(_LEAVE_SECONDS)
+            group.send(Release())
+            await until(lambda: all(worker.exit for worker in group.workers), _LEAVE_SECONDS)
+            await group.kill()

@@ -1,11 +1,10 @@
-"""Command lines that start one of our processes with this very copy of xla_magic."""
-
-from __future__ import annotations
+"""Starts our processes with this very copy of xla_magic, and reads why one has ended."""
 
 import json
 import os
 import sys
 from collections.abc import Iterable
+from typing import IO
 
 ROOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _SCRIPT = (
@@ -24,3 +23,10 @@ def command(module: str, path: Iterable[str], *arguments: str) -> list[str]:
 def without_folder(path: Iterable[str], folder: str) -> list[str]:
     """Take the user's folder off an import path, so that their modules cannot shadow ours."""
     return [entry for entry in path if os.path.isabs(entry) and entry != folder]
+
+
+def last_words(log: IO[bytes]) -> str:
+    """Read the end of the file that took a process's errors, and close it."""
+    with log:
+        log.seek(0)
+        return log.read()[-4000:].decode(errors="replace").strip()

@@ -45,7 +45,6 @@ _INFO_FOLDER = re.compile(r"(\w+)-([^-]+).*\.(?:dist|egg)-info")
 def gather(environment: Environment, peer: str = "") -> HostFacts:
     host_tpu = tpu.find(environment.env)
     nodes = host_tpu.nodes if host_tpu else []
-    space = system.shared_memory_space()
     return HostFacts(
         name=socket.gethostname(),
         address=_address_facing(peer) if peer else "127.0.0.1",
@@ -57,7 +56,7 @@ def gather(environment: Environment, peer: str = "") -> HostFacts:
         holders=[_holder(node, pid) for node, pid in system.holders(nodes)],
         ports=system.free_ports(STORE_PORTS + len(nodes)),
         memory=system.available_memory(),
-        shared_memory=space[1] if space else None,
+        shared_memory=system.shared_memory_space()[1],
         environment=environment,
     )
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import field
-from typing import ClassVar, Literal
+from typing import Literal
 
 from xla_magic.protocol.messages import Message
 
@@ -98,7 +98,7 @@ class Chunk(Message):
 
 
 class Reply(Message):
-    """Ends a request."""
+    """Ends a request. A link that is lost ends each of its topics with one that is not `ok`."""
 
     text: str = ""
     ok: bool = True
@@ -126,14 +126,11 @@ class Archive(Message):
 
 
 class ReadFolder(Message):
-    """Asks for what is new in a detached run's folder, as FolderPieces."""
+    """Asks for what is new in a detached run's folder. The reply has a text while the run lives."""
 
-    LIVE: ClassVar[str] = "live"
-    MORE: ClassVar[str] = "more"
-    """The reply's text is LIVE while the run goes on, MORE if not all fitted, and else empty."""
     folder: str
     sizes: dict[str, int] | None
-    """The size of each file that the asker has already. With None, no file is sent."""
+    """The size of each file that the asker has already. With None, no FolderPiece is sent."""
     stops: bool = False
     removes: bool = False
 

@@ -220,6 +220,8 @@ class Suspicion(Message):
     digest: str
     group: str = ""
     """With this, any two ranks that name the same group are enough."""
+    if_equal: bool = False
+    """With this, it holds if the digests are all equal instead."""
 
 
 class Digest(Message):

@@ -1,9 +1,11 @@
-"""Frames over a pair of descriptors, on an asyncio loop, never blocking it."""
+"""Pipes and sockets on an asyncio loop, which they never block."""
 
 from __future__ import annotations
 
 import asyncio
 import collections
+import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable
@@ -13,40 +15,96 @@ from xla_magic.protocol.wire import CHUNK_BYTES, Frame, FrameSplitter
 
 _BEATS = 5
 """How many pings are sent within the time that a peer may be silent."""
+_MOST_BACKLOG = 4 << 20
+_FLOOD_BYTES = 1 << 16
 
 
-class FrameStream:
+class Reader:
+    """Passes on the bytes that arrive at a descriptor, which it owns."""
+
+    read_bytes = CHUNK_BYTES
+    outlet: FrameStream | None = None
+    """Where the bytes go next. While that is backed up, the writer has to wait too."""
+    gather_seconds = 0.0
+    """How long to pause after a small read, so that a chatty writer costs few calls."""
+
+    def __init__(self, reading: int, on_data: Callable[[bytes], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._reading = reading
+        self._on_data = on_data
+        self.closed = False
+        os.set_blocking(reading, False)
+        self._listen()
+
+    def read(self) -> int:
+        """Pass on what has arrived, and return its size."""
+        try:
+            data = b"" if self.closed else os.read(self._reading, self.read_bytes)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            data = b""
+        if data:
+            self._on_data(data)
+        elif not self.closed:
+            self._end()
+        return len(data)
+
+    def finish(self) -> None:
+        """Pass on what is waiting, and close."""
+        while self.read() == self.read_bytes:
+            pass
+        self.close()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._loop.remove_reader(self._reading)
+            os.close(self._reading)
+
+    def _end(self) -> None:
+        self.close()
+
+    def _listen(self, *_: object) -> None:
+        if not self.closed:
+            self._loop.add_reader(self._reading, self._on_readable)
+
+    def _on_readable(self) -> None:
+        if self.outlet and self.outlet.backlog > _MOST_BACKLOG:
+            self._loop.remove_reader(self._reading)
+            self.outlet.drained().add_done_callback(self._listen)
+        elif 0 < self.read() < _FLOOD_BYTES and self.gather_seconds:
+            self._loop.remove_reader(self._reading)
+            self._loop.call_later(self.gather_seconds, self._listen)
+
+
+class FrameStream(Reader):
     """Reads and writes frames. It owns its two descriptors, which may be the same socket.
 
     `on_end` is called when the peer closes the stream, but not when this side does.
     """
 
+    read_bytes = CHUNK_BYTES // 4
+
     def __init__(
         self,
         reading: int,
         writing: int,
-        on_frame: Callable[[Frame], None],
-        on_end: Callable[[], None],
+        on_frame: Callable[[Frame], object],
+        on_end: Callable[[], None] = lambda: None,
     ) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._reading = reading
+        super().__init__(reading, self._split)
+        os.set_blocking(writing, False)
         self._writing = writing
         self._on_frame = on_frame
         self._on_end = on_end
         self._splitter = FrameSplitter()
-        self._queue: collections.deque[memoryview] = collections.deque()
-        self._gathered: list[bytes] = []
-        self._queue_lock = threading.RLock()  # The thread of the heartbeats writes too.
-        self._empty = asyncio.Event()
-        self._empty.set()
-        self._when_drained: set[Callable[[], None]] = set()
+        self._silent_beats = 0
+        self._lock = threading.RLock()  # The thread of the heartbeats writes too.
+        self._unsent: collections.deque[memoryview] = collections.deque()
+        self._when_drained: list[asyncio.Future[None]] = []
         self.backlog = 0
         """How many bytes wait to be written."""
-        self._received = 0
-        self.closed = False
-        for descriptor in self.descriptors:
-            os.set_blocking(descriptor, False)
-        self._listen()
 
     @property
     def descriptors(self) -> set[int]:
@@ -55,23 +113,31 @@ class FrameStream:
     def send(self, frame: Frame) -> None:
         self.send_bytes(frame.encode())
 
+    def send_bytes(self, data: bytes) -> None:
+        self._enqueue(data)
+        self._flush()
+
     def send_soon(self, frame: Frame) -> None:
         """Send the frame in one write with the others of this turn of the loop."""
-        if not self._gathered:
-            self._loop.call_soon(self.send_bytes, b"")
-        self._gathered.append(frame.encode())
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._enqueue(frame.encode())
 
-    def send_bytes(self, data: bytes) -> None:
-        data = b"".join([*self._gathered, data])
-        self._gathered.clear()
-        with self._queue_lock:
-            if data and not self.closed:
-                self._enqueue(data)
-                if len(self._queue) == 1:
-                    self._write()
+    def drained(self) -> asyncio.Future[None]:
+        """Give a future that is done once all has been written, or the stream is closed."""
+        future = self._loop.create_future()
+        self._when_drained.append(future)
+        self._flush()
+        return future
 
-    async def drained(self) -> None:
-        await self._empty.wait()
+    async def skip_past(self, greeting: bytes) -> None:
+        """Drop whatever a login prints. Nothing follows the greeting until we answer it."""
+        seen = b""
+        pieces: asyncio.Queue[bytes] = asyncio.Queue()
+        self._on_data = pieces.put_nowait
+        while greeting not in seen:
+            seen = seen[-len(greeting) :] + await pieces.get()
+        self._on_data = self._split
 
     async def until_silent(self, patience: float) -> None:
         """Ping the peer until it has sent nothing for `patience` seconds.
@@ -80,99 +146,72 @@ class FrameStream:
         Pings come from a thread, so that the peer does not take such a stall for our death.
         """
         done = threading.Event()
-        threading.Thread(
-            target=self._beat, args=(patience, done), name="xla_magic heartbeat", daemon=True
-        ).start()
+        beating = functools.partial(self._beat, patience, done)
+        threading.Thread(target=beating, name="xla_magic heartbeat", daemon=True).start()
         try:
-            silent_beats = 0
-            while silent_beats < _BEATS and not self.closed:
-                before = self._received
+            while self._silent_beats < _BEATS and not self.closed:
+                self._silent_beats += 1
                 await asyncio.sleep(patience / _BEATS)
-                silent_beats = silent_beats + 1 if self._received == before else 0
         finally:
             done.set()
 
-    def _beat(self, patience: float, done: threading.Event) -> None:
-        ping = Frame.of(Ping(patience)).encode()
-        while not done.is_set():
-            with self._queue_lock:
-                if self.closed or self._loop.is_closed():
-                    return
-                if not self._queue:
-                    self._enqueue(ping)
-                if not self._write_what_fits():
-                    self._loop.call_soon_threadsafe(self._write)
-            done.wait(patience / _BEATS)
+    def close(self) -> None:
+        with self._lock:
+            if not self.closed:
+                self._loop.remove_writer(self._writing)
+                super().close()
+                if self._writing != self._reading:
+                    os.close(self._writing)
+                self._flush()
 
-    def pause_until_drained(self, other: FrameStream) -> None:
-        """Read no more until the other stream has written all that it holds."""
-        if not self.closed:
-            self._loop.remove_reader(self._reading)
-            other._when_drained.add(self._listen)
+    def _end(self) -> None:
+        self.close()
+        self._on_end()
 
-    def _listen(self) -> None:
-        if not self.closed:
-            self._loop.add_reader(self._reading, self.read)
-
-    def read(self) -> bool:
-        """Handle what has arrived, and say whether there was anything."""
-        if self.closed:
-            return False
-        try:
-            data = os.read(self._reading, CHUNK_BYTES // 4)
-        except BlockingIOError:
-            return False
-        except OSError:
-            data = b""
-        self._received += len(data)
+    def _split(self, data: bytes) -> None:
+        self._silent_beats = 0
         for frame in self._splitter.feed(data):
             if not self.closed:
                 self._on_frame(frame)
-        if not data and not self.closed:
-            self.close()
-            self._on_end()
-        return bool(data)
 
-    def close(self) -> None:
-        with self._queue_lock:
-            if not self.closed:
-                self._loop.remove_reader(self._reading)
-                self._mark_drained()
-                for descriptor in self.descriptors:
-                    os.close(descriptor)
-                self.closed = True
+    def _beat(self, patience: float, done: threading.Event) -> None:
+        while not (done.is_set() or self._loop.is_closed()):
+            self._enqueue(Frame.of(Ping(patience)).encode())
+            if not self._write_what_fits():
+                self._loop.call_soon_threadsafe(self._flush)
+            done.wait(patience / _BEATS)
 
     def _enqueue(self, data: bytes) -> None:
-        self._queue.append(memoryview(data))
-        self.backlog += len(self._queue[-1])
+        with self._lock:
+            self._unsent.append(memoryview(data))
+            self.backlog += len(data)
 
-    def _write(self) -> None:
-        with self._queue_lock:
-            if self._write_what_fits():
-                self._mark_drained()
-            else:
-                self._empty.clear()
-                self._loop.add_writer(self._writing, self._write)
+    def _flush(self) -> None:
+        if not self._write_what_fits():
+            self._loop.add_writer(self._writing, self._flush)
+            return
+        if not self.closed:
+            self._loop.remove_writer(self._writing)
+        while self._when_drained:
+            future = self._when_drained.pop()
+            if not future.cancelled():
+                future.set_result(None)
 
     def _write_what_fits(self) -> bool:
-        """Write until the descriptor would block, and say whether the queue is empty now."""
-        while self._queue:
-            try:
-                sent = os.write(self._writing, self._queue[0])
-            except BlockingIOError:
-                return False
-            except OSError:  # The peer is gone. Its last frames may still be there to read.
-                sent = len(self._queue[0])
-            self.backlog -= sent
-            if rest := self._queue.popleft()[sent:]:
-                self._queue.appendleft(rest)
+        """Write until the descriptor would block, and say whether that was all."""
+        with self._lock:
+            while self._unsent and not self.closed:
+                try:
+                    sent = os.writev(self._writing, list(itertools.islice(self._unsent, 256)))
+                except BlockingIOError:
+                    return False
+                except OSError:  # The peer is gone. Its last frames may still be there to read.
+                    break
+                self.backlog -= sent
+                while self._unsent and sent >= len(self._unsent[0]):
+                    sent -= len(self._unsent.popleft())
+                if sent:
+                    self._unsent[0] = self._unsent[0][sent:]
+            self._unsent.clear()
+            self.backlog = 0
         return True
-
-    def _mark_drained(self) -> None:
-        self._queue.clear()
-        self.backlog = 0
-        if not self._empty.is_set():
-            self._loop.remove_writer(self._writing)
-            self._empty.set()
-        while self._when_drained:
-            self._when_drained.pop()()

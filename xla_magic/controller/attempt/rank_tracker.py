@@ -1,124 +1,125 @@
 """Turns the ranks' messages into statuses, for the supervisor, and into events, for the Run."""
 
 import asyncio
+import collections
 import re
-from collections.abc import Callable
 
+from xla_magic import phrases
 from xla_magic.backends import registry
 from xla_magic.checks import mistakes
 from xla_magic.checks.comparisons import Comparisons
-from xla_magic.controller.event_loop import now
-from xla_magic.controller.outcome import StopRequest
-from xla_magic.controller.prompt_queue import PromptQueue, Question
+from xla_magic.controller.event_loop import now, until, wake
+from xla_magic.controller.prompt_queue import Question
 from xla_magic.controller.rank_status import RankStatus, traced_threads
 from xla_magic.controller.reports import hangs, report
+from xla_magic.controller.resources import RunContext
 from xla_magic.controller.worker_group import Worker, WorkerGroup
 from xla_magic.protocol import ranks as said
 from xla_magic.protocol.events import Logged, Notice, Output, Pulse, RankChanged, RankState, Shown
-from xla_magic.protocol.hosts import Chunk, Diagnostics, Exited, Traced
+from xla_magic.protocol.hosts import Chunk, Diagnostics, Exited
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.places import innermost_own
 from xla_magic.protocol.profiles import Profiled, TraceFile
-from xla_magic.protocol.ranks import Job, Stage
-from xla_magic.store import profile
+from xla_magic.protocol.ranks import Stage
+from xla_magic.store import folders, profile
 from xla_magic.store.recorder import AttemptRecorder
 
+ANSWER_SECONDS = 0.3
 _TAIL_BYTES = 4096
-_TRACE_BYTES = 1 << 18
-_ANSWER_SECONDS = 0.3
 _SECONDS_BEFORE_ADVICE = 10.0
 
 
 class RankTracker:
+    """Listens to a group for one attempt, in which the `active` ranks run the cell."""
+
     def __init__(
-        self,
-        group: WorkerGroup,
-        job: Job,
-        recorder: AttemptRecorder,
-        prompts: PromptQueue,
-        failed_patches: list[said.PatchFailed],
-        on_loaded: Callable[[], None],
+        self, context: RunContext, group: WorkerGroup, active: list[int], recorder: AttemptRecorder
     ) -> None:
-        """`failed_patches` are the notices that the user has had. New ones are added."""
-        self.recorder = recorder
-        self.prompts = prompts
-        self.of = {worker: RankStatus() for worker in group.workers}
+        self.context = context
+        self.group = group
+        self.emit = recorder.emit
+        self.statuses = [RankStatus(worker) for worker in group.workers]
+        """After `finish_numbering`, these are in the order of the ranks."""
         self.last_activity = now()
-        self.on_loading: Callable[[Worker], None] = lambda worker: None
-        self._on_loaded = on_loaded
-        self._group = group
-        self._job = job
-        self._emit = recorder.emit
-        self._failed_patches = failed_patches
+        self.refusal = ""
+        """Why the cell must not run: a required patch has failed."""
+        self.is_interrupting = False
+        self._status_of = {status.worker: status for status in self.statuses}
+        self._unused_ranks = set(range(len(group.workers)))
+        self._active = active
+        self._index = recorder.index
         self._shows_silence = False
         self._speed_due = _SECONDS_BEFORE_ADVICE
         pattern = registry.named(group.workers[0].plan.backend).startup_lines
         self._startup_lines = re.compile(rb"(?m)^(?:%s).*\n?" % pattern) if pattern else None
-        self._within_line: set[Worker] = set()
-        self._early: dict[Worker, list[Message]] = {}
+        self._within_line: set[RankStatus] = set()
+        self._early: dict[RankStatus, list[Message]] = collections.defaultdict(list)
         """What each worker said before it knew its rank."""
-        self._traces: dict[Worker, bytes] = {}
-        self._progress: dict[Worker, object] = {}
-        self._comparisons = Comparisons(len(job.active))
-        prompts.admit(newcomers=True)
-        for worker, status in self.of.items():
-            if len(group.links) > 1 or not worker.link.transport.is_local:
+        self._comparisons = Comparisons(len(active))
+        context.prompts.admit(newcomers=True)
+        for worker, status in self._status_of.items():
+            if len(group.topics) > 1 or not worker.link.transport.is_local:
                 status.host = worker.link.transport.name
             if worker.rank is not None:
-                self._number(worker, worker.rank)
+                self._number(status, worker.rank)
         group.listen(self._hear)
 
-    @property
-    def statuses(self) -> list[RankStatus]:
-        return sorted(self.of.values(), key=lambda status: status.rank)
-
-    def number_the_rest(self) -> None:
+    def finish_numbering(self) -> None:
         """Give a log to each worker whose device never told it its rank."""
-        unused = sorted(set(range(len(self.of))) - {status.rank for status in self.of.values()})
-        for worker, status in self.of.items():
+        for status in self.statuses:
             if status.rank < 0:
-                self._number(worker, unused.pop(0))
-                status.is_numbered = False
+                self._number(status, min(self._unused_ranks))
+        self.statuses.sort(key=lambda status: status.rank)
 
     def show(self, status: RankStatus, state: RankState) -> None:
         if status.is_active and status.rank >= 0:
             error = report.in_a_line(status) if state is RankState.FAILED else ""
-            self._emit(RankChanged(state, status.host, error), status.rank)
+            self.emit(RankChanged(state, status.host, error), status.rank)
 
-    async def show_silence(self, stop: StopRequest) -> None:
+    def signal(self, statuses: list[RankStatus], name: str) -> None:
+        """Send a signal that is meant to end the cell, so that dying of it is no fault."""
+        for status in statuses:
+            status.is_signalled = True
+        if statuses:
+            who = phrases.ranks(status.rank for status in statuses)
+            self.context.recorder.debug([f"{name} to {who}"])
+        self.group.signal([status.worker for status in statuses], name)
+
+    async def show_silence(self) -> None:
         """Show where the ranks are, until their next output or progress."""
         text = f"No output or progress for {now() - self.last_activity:.0f} s."
-        places = await self.locate_ranks(stop)
+        self.emit(Notice(f"{text}\n{await self.locate_ranks()}", "status"))
         self._shows_silence = True
-        self._emit(Notice(f"{text}\n{places}", "status"))
 
-    async def locate_ranks(self, stop: StopRequest) -> str:
+    async def locate_ranks(self) -> str:
         """Ask each rank for its stack. A rank whose native code holds the GIL needs a signal."""
-        self._traces.clear()
-        for status in self.of.values():
+        stop = self.context.stop_request
+        for status in self.statuses:
             if not status.exit:
+                status.trace = b""
                 status.stack = None
 
-        def silent() -> list[Worker]:
-            busy = [worker for worker, status in self.of.items() if not status.is_idle]
-            return [worker for worker in busy if worker.pid and self.of[worker].stack is None]
+        def silent() -> list[RankStatus]:
+            busy = [status for status in self.statuses if not status.is_idle]
+            return [status for status in busy if status.worker.pid and status.stack is None]
 
-        for worker in silent():
-            worker.send(said.Where())
-        if not await self._group.until(lambda: not silent() or stop.is_urgent, _ANSWER_SECONDS):
+        for status in silent():
+            status.worker.send(said.Where())
+        if not await until(lambda: not silent() or stop.is_urgent, ANSWER_SECONDS):
             signalled = silent()
-            self._group.signal(signalled, "SIGUSR2")
-            await self._group.until(lambda: stop.is_urgent, _ANSWER_SECONDS)
-            for worker in signalled:
-                self._read_traces(worker)
+            self.group.signal([status.worker for status in signalled], "SIGUSR2")
+            await until(lambda: stop.is_urgent, ANSWER_SECONDS)
+            for status in signalled:
+                self._read_trace(status)
         return hangs.picture(self.statuses)
 
-    def _read_traces(self, worker: Worker) -> None:
+    def _read_trace(self, status: RankStatus) -> None:
         """Take a stack from faulthandler's text, which the first rank of a process receives."""
-        status = self.of[worker]
-        family = [other for other in self.of if other.process == worker.process]
-        trace = self._traces.get(family[0], b"")
-        stacks, current_thread = traced_threads(trace, self._group.sources, self._job.path)
+        worker = status.worker
+        family = [other for other in self.group.workers if other.process == worker.process]
+        this_cell = str(self.context.recorder.run.directory / folders.MODULE)
+        trace = self._status_of[family[0]].trace
+        stacks, current_thread = traced_threads(trace, self.group.sources, this_cell)
         current = stacks.get(current_thread)
         if worker.exit and len(family) == 1 and innermost_own(current or []):
             status.stack = current  # It crashed in a thread that ran the user's code.
@@ -128,181 +129,154 @@ class RankTracker:
         if worker.exit and current_thread in siblings:
             status.is_blameless = True
 
-    def _number(self, worker: Worker, rank: int) -> None:
-        status = self.of[worker]
-        is_from_device = worker.plan.rank is None
-        is_taken = is_from_device and any(other.rank == rank for other in self.of.values())
-        if is_taken or not 0 <= rank < len(self.of):
-            self._group.host_failure = (
-                f"The TPU runtime gave ordinal {rank} to a rank of {len(self.of)}, twice or out of "
-                "range. Please report this, with the output of %xla_doctor."
+    def _number(self, status: RankStatus, rank: int) -> None:
+        if rank not in self._unused_ranks:
+            self.group.host_failure = (
+                f"The TPU runtime gave ordinal {rank} to a rank of {len(self.statuses)}, twice or "
+                "out of range. Please report this, with the output of %xla_doctor."
             )
             return
+        self._unused_ranks.remove(rank)
         status.rank = rank
-        status.is_numbered = True
-        status.is_active = rank in self._job.active
-        for message in self._early.pop(worker, ()):
-            self._emit(message, rank)
+        status.is_active = rank in self._active
+        for message in self._early.pop(status, ()):
+            self.emit(message, rank)
 
     def _hear(self, worker: Worker, message: Message) -> None:
-        status = self.of[worker]
+        status = self._status_of[worker]
         match message:
             case Output(data):
-                self._take_output(worker, data)
-            case Pulse(bars, health):
-                progress = [bar.done for bar in bars], health.steps
-                has_moved = progress != self._progress.get(worker, ([], 0))
-                self._progress[worker] = progress
-                status.doing = message.doing
-                self._pass_on(worker, message, is_activity=has_moved)
+                self._take_output(status, data)
+            case Pulse():
+                has_moved = _progress(message) != _progress(status.pulse)
+                status.pulse = message
+                self._pass_on(status, message, is_activity=has_moved)
             case Logged() | Shown():
-                self._pass_on(worker, message, is_activity=True)
+                self._pass_on(status, message, is_activity=True)
             case Profiled():
-                self._pass_on(worker, message, is_activity=False)
+                self._pass_on(status, message, is_activity=False)
                 self._check_speed(message)
             case TraceFile():
-                self.recorder.whole.write_trace(message, self.recorder.index)
+                self.context.recorder.write_trace(message, self._index)
             case Notice():
-                self._emit(message)
+                self.emit(message)
             case Chunk(data):
                 status.incoming += data
                 self.last_activity = now()
-            case said.Digest() | said.Observed():
+            case said.Digest() | said.Observed() | said.Suspicion():
                 self._compare(status.rank, message)
-            case said.Suspicion():
-                for warning in self._comparisons.add_suspicion(status.rank, message):
-                    self._emit(warning)
             case Diagnostics(lines):
-                self.recorder.debug(lines, f"rank {status.rank}" if status.rank >= 0 else "a rank")
+                source = f"rank {status.rank}" if status.rank >= 0 else "a rank"
+                self.context.recorder.debug(lines, source)
             case _:
-                self._change(worker, status, message)
-                self._group.wake()
+                self._change(status, message)
+                wake()
 
-    def _compare(self, rank: int, message: said.Digest | said.Observed) -> None:
+    def _compare(self, rank: int, message: said.Digest | said.Observed | said.Suspicion) -> None:
         if isinstance(message, said.Digest):
             warnings = self._comparisons.add_batch(rank, message)
+        elif isinstance(message, said.Suspicion):
+            warnings = self._comparisons.add_suspicion(rank, message)
         else:
             warnings = self._comparisons.add(rank, message)
         for warning in warnings:
-            self._emit(warning)
+            self.emit(warning)
 
     def _check_speed(self, latest: Profiled) -> None:
-        run = self.recorder.whole.run
-        if latest.seconds < self._speed_due:
+        run = self.context.recorder.run
+        told = (mistakes.SLOW.name, mistakes.RECOMPILES.name)
+        if latest.seconds < self._speed_due or any(notice.name in told for notice in run.notices):
             return
         self._speed_due = latest.seconds + 1
-        if any(
-            notice.name in (mistakes.SLOW.name, mistakes.RECOMPILES.name) for notice in run.notices
-        ):
-            return
-        main = profile.main_avoidable(profile.findings([run.attempts[self.recorder.index].reports]))
+        main = profile.main_avoidable(profile.findings([run.attempts[self._index].reports]))
         if main and main[1] > 1 / 3:
             finding, share = main
-            self._emit(mistakes.SLOW.warning(**vars(finding) | {"share": share, "run": run.id}))
+            self.emit(mistakes.SLOW.warning(**vars(finding) | {"share": share, "run": run.id}))
 
-    def _take_output(self, worker: Worker, data: bytes) -> None:
+    def _take_output(self, status: RankStatus, data: bytes) -> None:
         """Drop the backend's startup lines. The newline of such a line may arrive on its own."""
         if self._startup_lines:
-            if worker in self._within_line:
+            if status in self._within_line:
                 _, newline, data = data.partition(b"\n")
                 if newline:
-                    self._within_line.remove(worker)
+                    self._within_line.remove(status)
             if self._startup_lines.match(data.rpartition(b"\n")[2]):
-                self._within_line.add(worker)
+                self._within_line.add(status)
             data = self._startup_lines.sub(b"", data)
         if data:
-            status = self.of[worker]
             status.tail = (status.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-            self._pass_on(worker, Output(data), is_activity=True)
+            self._pass_on(status, Output(data), is_activity=True)
 
-    def _pass_on(self, worker: Worker, message: Message, *, is_activity: bool) -> None:
+    def _pass_on(self, status: RankStatus, message: Message, *, is_activity: bool) -> None:
         if is_activity:
             self.last_activity = now()
             if self._shows_silence:
                 self._shows_silence = False
-                self._emit(Notice("", "status"))
-        if self.of[worker].rank < 0:
-            self._early.setdefault(worker, []).append(message)
+                self.emit(Notice("", "status"))
+        if status.rank < 0:
+            self._early[status].append(message)
         else:
-            self._emit(message, self.of[worker].rank)
+            self.emit(message, status.rank)
 
-    def _change(self, worker: Worker, status: RankStatus, message: Message) -> None:
+    def _change(self, status: RankStatus, message: Message) -> None:
         """Take a message that the supervisor may be waiting for."""
+        prompts = self.context.prompts
+        status.update(message)
         match message:
             case said.Opened(rank) if status.rank < 0:
-                self._number(worker, rank)
-            case said.Reached(stage):
-                self._note_stage(worker, stage)
-            case said.Waiting():
-                self._note_wait(status, message)
+                self._number(status, rank)
+            case said.Reached(Stage.LOADING) if self.is_interrupting:
+                self.signal([status], "SIGINT")  # It would have missed an earlier one.
+            case said.Reached(Stage.RUNNING):
+                self.show(status, RankState.RUNNING)
+                if all(other.stage in (Stage.RUNNING, Stage.RETURNING) for other in self.statuses):
+                    self.context.on_loaded()
+            case said.Waiting() if status.collective or not status.waiting:
+                self._show_live(status, RankState.WAITING if status.waiting else RankState.RUNNING)
             case said.Finished():
-                status.finished = message
-                status.take_results(message.names)
                 self.show(status, RankState.DONE)
-            case said.Failed():
-                status.failed = message
-                status.incoming = bytearray()
-                self._note_fault(status)
             case said.PatchFailed():
-                self._note_failed_patch(status, message)
-            case Traced(data):
-                self._traces[worker] = self._traces.get(worker, b"")[-_TRACE_BYTES:] + data
+                self._note_failed_patch(message)
             case Exited():
-                status.exit = message
                 status.is_blameless = status.is_signalled
                 if not status.has_left:
-                    self._read_traces(worker)
-                    self._note_fault(status)
-                self.prompts.release(status.rank)
+                    self._read_trace(status)
+                prompts.release(status.rank)
             case said.Prompt():
-                self._ask_user(worker, message)
+                self._ask_user(status, message)
             case said.YieldInput(text):
-                self.prompts.release(status.rank, text)
-                self._show_unless_ended(status, RankState.RUNNING)
+                prompts.release(status.rank, text)
+                self._show_live(status, RankState.RUNNING)
                 self.last_activity = now()
-            case _:
-                status.update(message)
+        if status.is_faulty and status.fault_time is None and not status.has_left:
+            status.fault_time = now()
+            prompts.admit(newcomers=False)
 
-    def _note_stage(self, worker: Worker, stage: Stage) -> None:
-        self.of[worker].stage = stage
-        if stage is Stage.LOADING:
-            self.on_loading(worker)
-        elif stage is Stage.RUNNING:
-            self.show(self.of[worker], RankState.RUNNING)
-            if all(status.stage in (Stage.RUNNING, Stage.RETURNING) for status in self.of.values()):
-                self._on_loaded()
-
-    def _note_wait(self, status: RankStatus, wait: said.Waiting) -> None:
-        status.waiting = wait if wait.group else None
-        if not status.waiting:
-            self._show_unless_ended(status, RankState.RUNNING)
-        elif status.collective:
-            self._show_unless_ended(status, RankState.WAITING)
-
-    def _note_failed_patch(self, status: RankStatus, failure: said.PatchFailed) -> None:
+    def _note_failed_patch(self, failure: said.PatchFailed) -> None:
+        """Each notice is given once in a session."""
+        told = self.context.resources.failed_patches
         if failure.is_required:
-            status.refusal = status.refusal or failure.text
-        if failure not in self._failed_patches:
-            self._failed_patches.append(failure)
-            if not failure.is_required:
-                self._emit(Notice(failure.text, "note" if failure.is_untested else "warning"))
+            self.refusal = self.refusal or failure.text
+        elif failure not in told:
+            self.emit(Notice(failure.text, "note" if failure.is_untested else "warning"))
+        if failure not in told:
+            told.append(failure)
 
-    def _ask_user(self, worker: Worker, prompt: said.Prompt) -> None:
-        status = self.of[worker]
+    def _ask_user(self, status: RankStatus, prompt: said.Prompt) -> None:
         loop = asyncio.get_running_loop()
 
         def answer(line: str, refusal: str) -> None:
             reply = said.Answer(prompt.ticket, refusal, line.encode(errors="replace"))
-            loop.call_soon_threadsafe(worker.send, reply)
+            loop.call_soon_threadsafe(status.worker.send, reply)
 
-        self._show_unless_ended(status, RankState.PAUSED)
-        self.prompts.ask(Question(status.rank, prompt.text, prompt.prompt, prompt.secret, answer))
+        self._show_live(status, RankState.PAUSED)
+        question = Question(status.rank, prompt.text, prompt.prompt, prompt.secret, answer)
+        self.context.prompts.ask(question)
 
-    def _show_unless_ended(self, status: RankStatus, state: RankState) -> None:
+    def _show_live(self, status: RankStatus, state: RankState) -> None:
         if not (status.finished or status.failed):
             self.show(status, state)
 
-    def _note_fault(self, status: RankStatus) -> None:
-        if status.is_faulty and status.fault_time is None:
-            status.fault_time = now()
-            self.prompts.admit(newcomers=False)
+
+def _progress(pulse: Pulse) -> object:
+    return [bar.done for bar in pulse.bars], pulse.health.steps

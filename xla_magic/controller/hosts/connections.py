@@ -1,6 +1,7 @@
 """The links to hosts: connected once, kept between cells, and looked at afresh before each."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass
 
 from xla_magic import settings
@@ -9,11 +10,9 @@ from xla_magic.controller.hosts import discovery, transports
 from xla_magic.controller.hosts.link import Link, LinkLost
 from xla_magic.controller.hosts.transports import Transport
 from xla_magic.controller.spec import PlacementRequest
-from xla_magic.errors import UsageError
 from xla_magic.machine import facts, tpu
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.hosts import Environment, HostFacts, Probe
-from xla_magic.protocol.messages import Message
 
 _REUSED_SECONDS = 5
 
@@ -51,36 +50,34 @@ class Connections:
         self._discovered: dict[str, list[Transport]] = {}
         """What gcloud and Ray last said, since they are slow to ask."""
 
-    async def survey(self, request: PlacementRequest) -> list[Host]:
-        """Reach every host at once, and bring back its facts or its complaint."""
-        deadline = _deadline(request)
+    async def survey(self, request: PlacementRequest, most: int | None = None) -> list[Host]:
+        """Reach every host at once, or the first `most`. Bring back its facts or its complaint."""
+        notebook = request.notebook
+        deadline = event_loop.now() + settings.REACH_SECONDS.get(notebook.env)
         wanted = await self._discover(request)
-        env = {**request.forwarded, **request.overrides}
 
         async def visit(transport: Transport) -> Host:
             peer = _peer_of(transport, wanted)
             if transport.is_local:
-                link = await self.connect_locally(request.notebook)
+                link = await self.connect_locally(notebook)
                 host_facts = await in_thread(lambda: facts.gather(request.environment, peer))
                 return Host(link.transport, link, host_facts)
-            probe = Probe(request.notebook.cwd, env, peer)
-            host = await self._probe(transport, request.notebook, probe, deadline)
-            if host.facts is None and transport.fallback:
+            probe = Probe(notebook.cwd, request.forwarded | request.overrides, peer)
+            probing = self._probe(transport, notebook, probe)
+            try:
+                return await asyncio.wait_for(probing, max(deadline - event_loop.now(), 1))
+            except (LinkLost, asyncio.TimeoutError) as error:
+                link = self._links[transport]
+                link.close("it did not answer")
+                late = "" if isinstance(error, LinkLost) else f"\n{discovery.no_answer(notebook)}"
+                complaint = f"{link.said}{late}".strip() or str(error)
+            if transport.fallback:
                 return await visit(transport.fallback)
-            return host
+            return Host(transport, None, None, complaint)
 
-        hosts = await asyncio.gather(*map(visit, wanted))
+        hosts = await asyncio.gather(*map(visit, wanted[:most]))
         self._discovered[request.hosts] = wanted if all(host.facts for host in hosts) else []
         return hosts
-
-    async def reach_first(self, request: PlacementRequest) -> ReadyHost:
-        """Reach the first host alone. Raise UsageError if it does not answer."""
-        transport = (await self._discover(request))[0]
-        probe = Probe(request.notebook.cwd, {})
-        host = await self._probe(transport, request.notebook, probe, _deadline(request))
-        if not (host.link and host.facts):
-            raise UsageError(f"Host {transport.name} does not answer: {host.complaint[-200:]}")
-        return ReadyHost(host.link, host.facts)
 
     async def connect(self, transport: Transport, notebook: Environment) -> Link:
         """Every caller gets the link only once it is up."""
@@ -117,36 +114,18 @@ class Connections:
             local_tpu = await in_thread(lambda: tpu.find(request.environment.env))
         return await in_thread(lambda: discovery.find(spec, local_tpu, request.notebook))
 
-    async def _probe(
-        self, transport: Transport, notebook: Environment, probe: Probe, deadline: float
-    ) -> Host:
-        answers: list[Message] = []
-
-        async def ask() -> Link:
-            known = self._links.get(transport)
-            is_reused = bool(known and known.has_answered and not known.lost)
-            link = await self.connect(transport, notebook)
-            try:
-                patience = _REUSED_SECONDS if is_reused else None
-                await asyncio.wait_for(link.request(probe, on_message=answers.append), patience)
-            except (LinkLost, asyncio.TimeoutError):
-                if not is_reused:
-                    raise
-                link.close("it stopped answering")  # It may have dropped while the notebook idled.
-                return await ask()
-            return link
-
-        try:
-            link = await asyncio.wait_for(ask(), max(deadline - event_loop.now(), 1))
-        except (LinkLost, asyncio.TimeoutError) as error:
-            link = self._links[transport]
-            link.close("it did not answer")
-            late = "" if isinstance(error, LinkLost) else f"\n{discovery.no_answer(notebook)}"
-            return Host(transport, None, None, f"{link.said}{late}".strip() or str(error))
-        for answer in answers:
-            if isinstance(answer, HostFacts):
-                return Host(transport, link, answer)
-        return Host(transport, link, None, "it could not be examined")
+    async def _probe(self, transport: Transport, notebook: Environment, probe: Probe) -> Host:
+        link = await self.connect(transport, notebook)
+        answers: list[HostFacts] = []
+        patience = _REUSED_SECONDS if link.has_answered else None
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(link.request(probe, answers.append), patience)
+        if answers:
+            return Host(transport, link, answers[0])
+        if patience:  # It may have dropped while the notebook idled.
+            link.close("it stopped answering")
+            return await self._probe(transport, notebook, probe)
+        raise LinkLost(link.lost or "it could not be examined")
 
 
 def _peer_of(transport: Transport, everyone: list[Transport]) -> str:
@@ -155,7 +134,3 @@ def _peer_of(transport: Transport, everyone: list[Transport]) -> str:
         return ""
     others = [other.peer for other in everyone if other.peer and other.peer != transport.peer]
     return others[0] if others else transport.peer
-
-
-def _deadline(request: PlacementRequest) -> float:
-    return event_loop.now() + settings.REACH_SECONDS.get(request.notebook.env)

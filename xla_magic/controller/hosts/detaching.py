@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,13 +12,13 @@ from typing import Any
 from xla_magic.controller.event_loop import EventLoop
 from xla_magic.controller.hosts import transfers, transports
 from xla_magic.controller.hosts.connections import Connections, ReadyHost
-from xla_magic.controller.hosts.link import Link, LinkLost, ignore
+from xla_magic.controller.hosts.link import Link, LinkLost
 from xla_magic.controller.spec import Detach, HostName, PlacementRequest, RunSpec
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import RunEnded, RunState
-from xla_magic.protocol.hosts import FolderPiece, Hold, ReadFolder, Reply
-from xla_magic.protocol.messages import Message, to_json
+from xla_magic.protocol.hosts import FolderPiece, Hold, ReadFolder
+from xla_magic.protocol.messages import to_json
 from xla_magic.store import folders
 from xla_magic.store.folders import Remote
 
@@ -38,12 +37,11 @@ def is_remote(hosts: list[ReadyHost]) -> bool:
 
 async def start(spec: RunSpec, hosts: list[ReadyHost]) -> str:
     """Hand the run to a new process. Return the run's folder on that process's host."""
-    first = hosts[0]
     notebook = spec.placement.notebook
     env = {name: value for name, value in notebook.env.items() if name != _ENDS_WITH_KERNEL}
     transport = transports.local(notebook, _ENTRY)
     if is_remote(hosts):
-        transport = replace(first.link.transport, entry=_ENTRY)
+        transport = replace(hosts[0].link.transport, entry=_ENTRY)
     link = Link(transport, replace(notebook, env=env))
     try:
         await link.connected()
@@ -53,26 +51,27 @@ async def start(spec: RunSpec, hosts: list[ReadyHost]) -> str:
             env = {}  # That host gets no more of the notebook's environment than the others do.
         changes: dict[str, Any] = {}
         changes["placement"] = replace(spec.placement, notebook=replace(notebook, env=env))
-        with contextlib.ExitStack() as held:
-            for field in ("payload", "pinned_modules", "carried_modules"):
-                if path := getattr(spec, field):
-                    changes[field] = await transfers.send_file(link, path, Hold(), held)
-            names = [HostName(host.name, host.link.transport.peer) for host in hosts]
-            reply = await link.request(Detach(replace(spec, **changes), names))
-    except (LinkLost, transfers.TransferFailed, OSError) as error:
+        for field in ("payload", "pinned_modules", "carried_modules"):
+            if path := getattr(spec, field):  # The process keeps it for as long as it lives.
+                changes[field] = await transfers.send_file(link, path, Hold())
+        names = [HostName(host.name, host.link.transport.peer) for host in hosts]
+        reply = await link.request(Detach(replace(spec, **changes), names))
+        if link.lost and not reply.ok:
+            raise LinkLost(link.lost)
+    except (LinkLost, OSError) as error:
         link.close("it failed")
         raise UsageError(f"The run could not be detached: {error}\n{link.said}".strip()) from None
     finally:
         link.close("the run is detached")
         await asyncio.sleep(0)
-    if not reply.ok and is_remote(hosts):
+    if reply.ok:
+        return reply.text
+    if is_remote(hosts):
         raise UsageError(
-            f"A detached run is controlled from its first host, {first.name}, which must reach the "
-            f"others by itself. From there:\n{reply.text}"
+            f"A detached run is controlled from its first host, {hosts[0].name}, which must reach "
+            f"the others by itself. From there:\n{reply.text}"
         )
-    if not reply.ok:
-        raise UsageError(reply.text)
-    return reply.text
+    raise UsageError(reply.text)
 
 
 @dataclass
@@ -88,15 +87,13 @@ class Mirror:
     def __post_init__(self) -> None:
         self.problem = ""
         self._host: ReadyHost | None = None
-        self._lock = threading.Lock()
         self._due = 0.0
 
     def update_if_due(self) -> None:
         if time.monotonic() < self._due:
             return
         try:
-            with self._lock:
-                self._update()
+            self._update()
             self.problem = ""
         except UsageError as error:
             self.problem = f"{error} This is as it was last seen."
@@ -107,7 +104,7 @@ class Mirror:
 
     def finish(self) -> None:
         """Once the run has ended, bring its files, and remove its folder on the host."""
-        with suppress(UsageError, transfers.TransferFailed, OSError):
+        with suppress(UsageError, OSError):
             self._ask(ReadFolder(self.remote.folder, None, removes=True))
             if self.remote.fetch and self._host:
                 self.loop.wait(transfers.fetch([self._host], self.remote.cwd, self.remote.fetch))
@@ -115,16 +112,8 @@ class Mirror:
     def _update(self) -> None:
         files = filter(Path.is_file, self.directory.rglob("*"))
         sizes = {str(path.relative_to(self.directory)): path.stat().st_size for path in files}
-        while True:
-            pieces: list[Message] = []
-            reply = self._ask(ReadFolder(self.remote.folder, sizes), pieces.append)
-            for piece in pieces:
-                if reply.ok and isinstance(piece, FolderPiece):
-                    self._write(piece)
-                    sizes[piece.name] = piece.offset + len(piece.data)
-            if reply.text != ReadFolder.MORE:
-                break
-        if reply.text != ReadFolder.LIVE and not folders.has_ended(self.directory):
+        is_live = self._ask(ReadFolder(self.remote.folder, sizes))
+        if not is_live and not folders.has_ended(self.directory):
             end = RunEnded(RunState.STOPPED, _CUT_SHORT)
             line = to_json({"time": time.time(), "rank": None, "event": end})
             with open(self.directory / folders.EVENTS, "a") as events:
@@ -144,13 +133,14 @@ class Mirror:
         except OSError as error:
             raise UsageError(f"The run's folder cannot be copied here: {error.strerror}.") from None
 
-    def _ask(self, request: ReadFolder, on_message: Callable[[Message], object] = ignore) -> Reply:
-        async def ask(placement: PlacementRequest) -> Reply:
-            for _ in range(2):
-                if not self._host or self._host.link.lost:
-                    self._host = await self.connections.reach_first(placement)
-                with contextlib.suppress(LinkLost):
-                    return await self._host.link.request(request, on_message=on_message)
-            raise UsageError("The host of the run's controller does not answer.")
-
-        return self.loop.wait(ask(self.make_request()))
+    def _ask(self, request: ReadFolder) -> str:
+        for _ in range(2):  # A link may have dropped unnoticed.
+            if not self._host or self._host.link.lost:
+                (first,) = self.loop.wait(self.connections.survey(self.make_request(), most=1))
+                if not (first.link and first.facts):
+                    name = first.transport.name
+                    raise UsageError(f"Host {name} does not answer: {first.complaint[-200:]}")
+                self._host = ReadyHost(first.link, first.facts)
+            with contextlib.suppress(transfers.TransferFailed):
+                return self.loop.wait(transfers.receive(self._host.link, request, self._write))
+        raise UsageError("The host of the run's controller does not answer.")

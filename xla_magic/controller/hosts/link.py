@@ -13,27 +13,23 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Callable
-from typing import IO
+from typing import IO, Any
 
 from xla_magic import diagnostics, settings, system
 from xla_magic.controller.hosts.transports import Transport
-from xla_magic.diagnostics import suppress
+from xla_magic.machine import boot
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.hosts import Chunk, Diagnostics, Environment, Forget, Reply
 from xla_magic.protocol.messages import Message, from_json, openings
-from xla_magic.protocol.ranks import Finished, Idle, NeedsGrace, Observed, Reached
+from xla_magic.protocol.ranks import Finished, Idle, Observed, Reached
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import AGENT, CHUNK_BYTES, Frame
 
-Listener = Callable[[int, Message | None], None]
-"""A listener takes a slot and its message. The message is None when the link is lost."""
-_REPEATED = openings(NeedsGrace, Reached, Observed, Finished, Idle)
+Listener = Callable[[int, Message], None]
+"""A listener takes a slot and its message."""
+_REPEATED = openings(Reached, Observed, Finished, Idle)
 """Most ranks say these in the same words. They have no bytes beside them, and nobody edits one."""
 _decode_once = functools.lru_cache(maxsize=8)(from_json)
-
-
-def ignore(message: object) -> None:
-    pass
 
 
 class LinkLost(Exception):
@@ -68,7 +64,7 @@ class Link:
         topic = next(self._topics)
         self._listeners[topic] = listener
         if self.lost:
-            asyncio.get_running_loop().call_soon(listener, AGENT, None)
+            asyncio.get_running_loop().call_soon(listener, AGENT, Reply(self.lost, ok=False))
         return topic
 
     def forget(self, topic: int) -> None:
@@ -82,18 +78,18 @@ class Link:
     async def request(
         self,
         message: Message,
+        on_answer: Callable[[Any], object] = lambda answer: None,
         file: IO[bytes] | None = None,
-        on_message: Callable[[Message], object] = ignore,
         held: contextlib.ExitStack | None = None,
     ) -> Reply:
         """Send the file and then the message. With `held`, the topic lives until that closes."""
-        ended: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
+        replies: asyncio.Queue[Reply] = asyncio.Queue()
 
-        def listen(_: int, answer: Message | None) -> None:
-            if answer is not None and not isinstance(answer, Reply):
-                on_message(answer)
-            elif not ended.done():
-                ended.set_result(answer)
+        def listen(_: int, answer: Message) -> None:
+            if isinstance(answer, Reply):
+                replies.put_nowait(answer)
+            else:
+                on_answer(answer)
 
         with contextlib.ExitStack() as stack:
             topic = self.open_topic(listen)
@@ -105,10 +101,7 @@ class Link:
                 self.send(Chunk(piece), topic)
                 await self._stream.drained()
             self.send(message, topic)
-            reply = await ended
-        if reply is None:
-            raise LinkLost(self.lost)
-        return reply
+            return await replies.get()
 
     def close(self, reason: str) -> None:
         if self.lost:
@@ -118,16 +111,13 @@ class Link:
             self._stream.close()
         self._task.cancel()
         self._is_settled.set()
-        with self._errors:
-            self._errors.seek(0)
-            self.said = self._errors.read()[-4000:].decode(errors="replace").strip()
+        self.said = boot.last_words(self._errors)
         if self._process:
-            with suppress(ProcessLookupError, PermissionError):
-                if self._process.poll() is None and not self.transport.is_local:
-                    os.killpg(self._process.pid, signal.SIGTERM)
+            if self._process.poll() is None and not self.transport.is_local:
+                system.send_signal(-self._process.pid, signal.SIGTERM)
             self._reap(self._process, 40)
         for listener in list(self._listeners.values()):
-            listener(AGENT, None)
+            listener(AGENT, Reply(reason, ok=False))
 
     def disown(self) -> None:
         """In a fork of the kernel: let go, so that the agent still sees the kernel's end."""
@@ -140,6 +130,7 @@ class Link:
         reading, their_output = os.pipe()
         their_input, writing = os.pipe()
         system.widen_pipe(reading)
+        self._stream = FrameStream(reading, writing, self._on_frame, self._on_end)
         try:
             # Its own session keeps the notebook's interrupts, and any password prompt, away.
             self._process = subprocess.Popen(
@@ -153,20 +144,12 @@ class Link:
             )
         except OSError as error:
             self._errors.write(f"{transport.command[0]}: {error.strerror}".encode())
+            self._on_end()
+            return
         finally:
             os.close(their_input)
             os.close(their_output)
-        is_there = False
-        try:
-            is_there = not transport.greeting or await _read_until(reading, transport.greeting)
-        finally:
-            if not (is_there and self._process):
-                os.close(reading)
-                os.close(writing)
-                self.close("it could not be reached")
-        if self.lost:
-            return
-        self._stream = FrameStream(reading, writing, self._on_frame, self._on_end)
+        await self._stream.skip_past(transport.greeting)
         self._is_settled.set()
         if not transport.is_local:
             self._stream.send_bytes(transport.bootstrap())
@@ -182,9 +165,6 @@ class Link:
 
     def _on_frame(self, frame: Frame) -> None:
         self.has_answered = True
-        listener = self._listeners.get(frame.topic)
-        if frame.topic and not listener:
-            return
         try:
             is_repeated = frame.body.startswith(_REPEATED)
             message = _decode_once(frame.body) if is_repeated else frame.message()
@@ -192,32 +172,13 @@ class Link:
             diagnostics.note_error(error)
             self.close("its connection was garbled")
             return
-        if listener:
-            listener(frame.slot, message)
-        elif isinstance(message, Diagnostics):
+        if frame.topic in self._listeners:
+            self._listeners[frame.topic](frame.slot, message)
+        elif isinstance(message, Diagnostics) and not frame.topic:
             for line in message.lines:
                 diagnostics.note(f"an agent: {line}")
 
     def _on_end(self) -> None:
+        if not self._is_settled.is_set():
+            self.close("it could not be reached")
         self.close("the agent was killed" if self.transport.is_local else "its connection closed")
-
-
-async def _read_until(descriptor: int, greeting: bytes) -> bool:
-    """Skip whatever a login prints. Nothing follows the greeting until we answer it."""
-    loop = asyncio.get_running_loop()
-    readable = asyncio.Event()
-    seen = b""
-    os.set_blocking(descriptor, False)
-    loop.add_reader(descriptor, readable.set)
-    try:
-        while greeting not in seen:
-            await readable.wait()
-            readable.clear()
-            with contextlib.suppress(BlockingIOError):
-                data = os.read(descriptor, 1 << 16)
-                if not data:
-                    return False
-                seen = seen[-len(greeting) :] + data
-    finally:
-        loop.remove_reader(descriptor)
-    return True

@@ -4,64 +4,54 @@ The disk is used only from threads, and cancelling closes the file that such a t
 """
 
 import asyncio
-import concurrent.futures
 import contextlib
 import functools
 import hashlib
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from xla_magic.controller.hosts.connections import ReadyHost
-from xla_magic.controller.hosts.link import Link, LinkLost, ignore
+from xla_magic.controller.hosts.link import Link
+from xla_magic.controller.spec import RunSpec
 from xla_magic.machine import archives
 from xla_magic.machine.blocking import in_thread
-from xla_magic.protocol.hosts import Archive, Chunk, Extract, Hold, Reply, Shell
+from xla_magic.protocol.hosts import Archive, Extract, Hold, Reply, Shell
 from xla_magic.protocol.messages import Message
 
 
-class TransferFailed(Exception):
+class TransferFailed(OSError):
     pass
 
 
-async def carry_modules(hosts: Sequence[ReadyHost], archive: str) -> list[str]:
-    """Unpack this tar file on each host. Return the folders, with "" where none is needed."""
-    if not archive:
-        return [""] * len(hosts)
-    digest = await in_thread(lambda: hashlib.sha256(Path(archive).read_bytes()).hexdigest())
+async def send_inputs(
+    host: ReadyHost, spec: RunSpec, held: contextlib.ExitStack
+) -> tuple[str, str]:
+    """Give a host the file of variables until `held` closes, and unpack the user's modules there.
 
-    async def carry(host: ReadyHost) -> str:
-        if host.is_local:
-            return ""
+    Return the paths of both on that host. Either is empty if there is nothing to send.
+    """
+    payload = spec.payload
+    folder = ""
+    if spec.carried_modules and not host.is_local:
+        archive = Path(spec.carried_modules)
+        digest = await in_thread(lambda: hashlib.sha256(archive.read_bytes()).hexdigest())
         if digest not in host.link.carried:
-            host.link.carried[digest] = await send_file(host.link, archive, Extract())
-        return host.link.carried[digest]
-
-    return await asyncio.gather(*map(carry, hosts))
-
-
-async def hold(hosts: Sequence[ReadyHost], path: str, held: contextlib.ExitStack) -> list[str]:
-    """Give each host a copy of this file until `held` is closed. Return its path on each."""
-    if not path:
-        return [""] * len(hosts)
-
-    async def send(host: ReadyHost) -> str:
-        return path if host.is_local else await send_file(host.link, path, Hold(), held)
-
-    return await asyncio.gather(*map(send, hosts))
+            host.link.carried[digest] = await send_file(host.link, spec.carried_modules, Extract())
+        folder = host.link.carried[digest]
+    if payload and not host.is_local:
+        payload = await send_file(host.link, payload, Hold(), held)
+    return payload, folder
 
 
 async def put(hosts: Sequence[ReadyHost], folder: str, patterns: Sequence[str]) -> list[str]:
     files = await in_thread(lambda: archives.match(folder, patterns))
-    remote = [host for host in hosts if not host.is_local]
-    if files and remote:
+    orders = {host.link: Extract(host.facts.environment.cwd) for host in hosts if not host.is_local}
+    if files and orders:
         with tempfile.NamedTemporaryFile() as packed:
             await in_thread(lambda: archives.write(packed, files))
-            requests = {host.link: Extract(host.facts.environment.cwd) for host in remote}
-            await asyncio.gather(
-                *(send_file(link, packed.name, requests[link]) for link in requests)
-            )
+            await asyncio.gather(*(send_file(link, packed.name, orders[link]) for link in orders))
     return sorted(files)
 
 
@@ -69,56 +59,43 @@ async def fetch(hosts: Sequence[ReadyHost], folder: str, patterns: Sequence[str]
     """Bring the files here, under their own names. Of two with one name, the newer wins."""
     names = set(await in_thread(lambda: archives.match(folder, patterns)))
     for host in hosts:
-        if host.is_local:
-            continue
-        with tempfile.TemporaryFile() as packed:
-            await _receive(host.link, Archive(host.facts.environment.cwd, list(patterns)), packed)
-            extract = functools.partial(archives.extract, packed, folder, keep_newer=True)
-            names.update(await in_thread(extract))
+        if not host.is_local:
+            with tempfile.TemporaryFile() as packed:
+                request = Archive(host.facts.environment.cwd, list(patterns))
+                await receive(host.link, request, lambda chunk: packed.write(chunk.data))
+                extract = functools.partial(archives.extract, packed, folder, keep_newer=True)
+                names.update(await in_thread(extract))
     return sorted(names)
 
 
 async def shell(host: ReadyHost, command: str, on_data: Callable[[bytes], object]) -> Reply:
     request = Shell(command, host.facts.environment.cwd)
-    try:
-        return await host.link.request(request, on_message=functools.partial(_take, on_data))
-    except LinkLost as error:
-        return Reply(str(error), ok=False)
+    return await host.link.request(request, lambda chunk: on_data(chunk.data))
 
 
 async def send_file(
     link: Link, path: str, request: Message, held: contextlib.ExitStack | None = None
 ) -> str:
     with open(path, "rb", buffering=0) as file:
-        return await _ask(link, request, file, held=held)
+        return _text_of(await link.request(request, file=file, held=held), link)
 
 
-async def _receive(link: Link, request: Message, file: IO[bytes]) -> None:
-    writer = concurrent.futures.ThreadPoolExecutor(1)
-    writes: list[concurrent.futures.Future[int]] = []
+async def receive(link: Link, request: Message, write: Callable[[Any], object]) -> str:
+    """Have a thread `write` each answer to the request, in order. Return the reply's text."""
+    pieces: asyncio.Queue[Message | None] = asyncio.Queue()
+    asking = asyncio.create_task(link.request(request, pieces.put_nowait))
+    asking.add_done_callback(lambda _: pieces.put_nowait(None))
     try:
-        await _ask(link, request, None, lambda data: writes.append(writer.submit(file.write, data)))
-        await in_thread(lambda: [write.result() for write in writes])
+        while piece := await pieces.get():
+            await in_thread(functools.partial(write, piece))
     finally:
-        writer.shutdown(wait=False, cancel_futures=True)
+        asking.cancel()
+    return _text_of(asking.result(), link)
 
 
-async def _ask(
-    link: Link,
-    request: Message,
-    file: IO[bytes] | None = None,
-    on_data: Callable[[bytes], object] = ignore,
-    held: contextlib.ExitStack | None = None,
-) -> str:
-    try:
-        reply = await link.request(request, file, functools.partial(_take, on_data), held)
-    except LinkLost as error:
-        raise TransferFailed(f"Host {link.transport.name} was lost: {error}.") from None
-    if not reply.ok:
-        raise TransferFailed(f"Copying to or from host {link.transport.name} failed: {reply.text}")
-    return reply.text
-
-
-def _take(on_data: Callable[[bytes], object], message: Message) -> None:
-    if isinstance(message, Chunk):
-        on_data(message.data)
+def _text_of(reply: Reply, link: Link) -> str:
+    if reply.ok:
+        return reply.text
+    if link.lost:
+        raise TransferFailed(f"Host {link.transport.name} was lost: {link.lost}.")
+    raise TransferFailed(f"Copying to or from host {link.transport.name} failed: {reply.text}")

@@ -30,11 +30,11 @@ if sys.version_info[:2] != {version}:
 data = b""
 while len(data) < {size}:
     data += f.read({size} - len(data)) or sys.exit(3)
-folder = tempfile.mkdtemp(prefix="xla-magic-")
-zipfile.ZipFile(io.BytesIO(data)).extractall(folder)
-sys.path[0] = folder
-from {entry} import main
-main(folder)
+with tempfile.TemporaryDirectory(prefix="xla-magic-", ignore_cleanup_errors=True) as folder:
+    zipfile.ZipFile(io.BytesIO(data)).extractall(folder)
+    sys.path[0] = folder
+    from {entry} import main
+    main(is_remote=True)
 """
 
 

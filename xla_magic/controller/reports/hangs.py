@@ -94,7 +94,7 @@ def _whereabouts(status: RankStatus) -> str:
     doing = ""
     if status.collective:
         doing = f", waiting in {status.collective}"
-    elif status.doing:
+    elif status.pulse.doing:
         doing = ", compiling"
     elif status.stage is not Stage.RUNNING:
         doing = f", {STAGES[status.stage]}"
