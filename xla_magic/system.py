@@ -17,8 +17,9 @@ import socket
 import struct
 import sys
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from xla_magic.diagnostics import suppress
 
@@ -31,7 +32,6 @@ _SIOCGIFADDR = 0x8915
 _IS_PRIVATE_PAGE = bytes(bool(flags & 0xC0) and not flags & 0x20 for flags in range(256))
 """Maps the top byte of a pagemap entry to 1 if the page is present or swapped, and no file's."""
 _MARK = "xla-magic: "
-_VMSTAT = Path("/proc/vmstat")
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -54,12 +54,15 @@ def children(pid: int) -> list[int]:
     if LINUX and os.path.exists("/proc/thread-self/children"):
         lists = glob.glob(f"/proc/{pid}/task/*/children")
         return [int(child) for path in lists for child in read(path).split()]
+    return [child.pid for child in _ask_psutil(pid, lambda process: process.children()) or ()]
+
+
+def _ask_psutil(pid: int, question: Callable[[Any], Any]) -> Any:
+    """Give None if the process is gone, or closed to us."""
     import psutil
 
-    try:
-        return [child.pid for child in psutil.Process(pid).children()]
-    except psutil.Error:
-        return []
+    with contextlib.suppress(psutil.Error):
+        return question(psutil.Process(pid))
 
 
 def kill_tree(pid: int) -> None:
@@ -72,11 +75,11 @@ def kill_tree(pid: int) -> None:
 
 
 def kill_group(leader: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
+    send_signal(-leader, signal.SIGKILL)
 
 
 def send_signal(pid: int, number: int) -> None:
+    """Signal a process that may be gone. A negative `pid` stands for the group that it leads."""
     with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
 
@@ -85,12 +88,7 @@ def is_running(pid: int) -> bool:
     """Say whether the process exists and is no zombie."""
     if LINUX:
         return _state(f"/proc/{pid}") not in ("", "Z", "X")
-    import psutil
-
-    try:
-        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return False
+    return _ask_psutil(pid, lambda process: process.status()) not in (None, "zombie")
 
 
 def is_sleeping(thread: int) -> bool:
@@ -183,9 +181,7 @@ def own_memory() -> int:
     if LINUX:
         _, resident, mapped, *_ = map(int, read("/proc/self/statm").split())
         return (resident - mapped) * os.sysconf("SC_PAGE_SIZE")
-    import psutil
-
-    return int(psutil.Process().memory_info().rss)
+    return int(_ask_psutil(os.getpid(), lambda process: process.memory_info().rss))
 
 
 def written_pages(start: int, size: int) -> int | None:
@@ -251,7 +247,7 @@ def out_of_memory_kills() -> int:
     """Count the processes that the system has killed for memory, or 0 where it does not say."""
     if not LINUX:
         return 0
-    files = (_CGROUP / "memory.events", _CGROUP / "memory/memory.oom_control", _VMSTAT)
+    files = (_CGROUP / "memory.events", _CGROUP / "memory/memory.oom_control", Path("/proc/vmstat"))
     text = next((text for text in map(read, files) if "oom_kill " in text), "")
     return _field(text, "oom_kill")
 
@@ -286,12 +282,7 @@ def _is_same_node(first: os.stat_result, second: os.stat_result) -> bool:
 def command_line(pid: int) -> str:
     if LINUX:
         return " ".join(read(f"/proc/{pid}/cmdline").replace("\0", " ").split())
-    import psutil
-
-    try:
-        return " ".join(psutil.Process(pid).cmdline())
-    except psutil.Error:
-        return ""
+    return " ".join(_ask_psutil(pid, lambda process: process.cmdline()) or ())
 
 
 def environment_at_start() -> dict[str, str]:

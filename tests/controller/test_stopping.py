@@ -7,7 +7,7 @@ import pytest
 
 from tests.cells import IMPORTS, RANKS
 from tests.kernel import eventually, is_alive
-from xla_magic.controller.outcome import DOUBLE_CLICK_SECONDS
+from xla_magic.controller.event_loop import DOUBLE_CLICK_SECONDS
 
 STUBBORN = """%%xla_spawn -n 2 --background
 import os, signal, subprocess, time

@@ -1,17 +1,21 @@
 """The controller's one thread, whose event loop serves every host and every run.
 
 Its coroutines wait `until` a condition over plain attributes holds. Whatever changes such an
-attribute calls `wake`, and they all look again.
+attribute calls `wake`, and they all look again. The user's `StopRequest` cuts waits short.
 """
 
 import asyncio
 import concurrent.futures
 import functools
 import threading
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+DOUBLE_CLICK_SECONDS = 1.5
+_LAST_CALL_SECONDS = 1.0
 
 
 class EventLoop:
@@ -83,3 +87,63 @@ async def until(condition: Callable[[], object], seconds: float | None = None) -
 def now() -> float:
     """The controller's only clock, so that tests can replace it with the loop."""
     return asyncio.get_running_loop().time()
+
+
+class Abandoned(Exception):
+    """The user did not want to wait for a step."""
+
+
+@dataclass
+class StopRequest:
+    """Counts the user's requests. Any thread may add one, and must then wake the controller."""
+
+    count: int = 0
+    is_doubled: bool = False
+    """Whether a request followed the first at once."""
+    deadline: float | None = None
+    """When the ranks must begin to stop for --time-limit, by the event loop's clock."""
+    is_late: bool = False
+    """Whether that deadline has come."""
+    _first_time: float = 0
+
+    def add(self) -> None:
+        """A request that follows the first at once is a double click, and does not count."""
+        if not self.count:
+            self._first_time = time.monotonic()
+            self.count = 1
+        elif time.monotonic() - self._first_time > DOUBLE_CLICK_SECONDS:
+            self.count += 1
+        else:
+            self.is_doubled = True
+
+    def expire(self) -> None:
+        self.is_late = True
+        wake()
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self.deadline is None else self.deadline - now()
+
+    @property
+    def is_set(self) -> bool:
+        return self.count > 0 or self.is_late
+
+    @property
+    def is_urgent(self) -> bool:
+        """A second request skips the ranks' grace."""
+        return self.count > 1
+
+    async def wait_for(self, work: Awaitable[T], *, saves_work: bool = False) -> T:
+        """Wait for `work`, or cancel it and raise Abandoned if the user asks to stop.
+
+        A step that saves work ignores the request that stopped the ranks, and gets a last moment.
+        """
+        ignored = min(self.count, 1) if saves_work else 0
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(lambda _: wake())
+        await until(lambda: task.done() or self.count > ignored)
+        if not await until(task.done, _LAST_CALL_SECONDS if saves_work else 0):
+            task.cancel()
+            await asyncio.wait([task])
+            raise Abandoned
+        return task.result()

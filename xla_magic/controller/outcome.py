@@ -1,79 +1,105 @@
-"""How an attempt ended, the request to stop it, and the waits that such a request cuts short."""
+"""What is known of an attempt: each rank's status, and how the whole has ended."""
 
-import asyncio
-import time
-from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any
 
 from xla_magic import phrases
-from xla_magic.controller.event_loop import now, until, wake
-from xla_magic.controller.rank_status import RankStatus
-from xla_magic.protocol.events import Cause, RunState
+from xla_magic.controller.worker_group import Worker
+from xla_magic.protocol import ranks
+from xla_magic.protocol.events import Cause, Pulse, RunState
+from xla_magic.protocol.hosts import Exited, Traced
+from xla_magic.protocol.messages import Message
+from xla_magic.protocol.places import Place
 
-DOUBLE_CLICK_SECONDS = 1.5
-T = TypeVar("T")
-_LAST_CALL_SECONDS = 1.0
-
-
-class Abandoned(Exception):
-    """The user did not want to wait for a step."""
+_TRACE_BYTES = 1 << 18
 
 
-@dataclass
-class StopRequest:
-    """Counts the user's requests. Any thread may add one, and must then wake the controller."""
-
-    count: int = 0
-    is_doubled: bool = False
-    """Whether a request followed the first at once."""
-    deadline: float | None = None
-    """When the ranks must begin to stop for --time-limit, by the event loop's clock."""
-    is_late: bool = False
-    """Whether that deadline has come."""
-    _first_time: float = 0
-
-    def add(self) -> None:
-        """A request that follows the first at once is a double click, and does not count."""
-        if not self.count:
-            self._first_time = time.monotonic()
-            self.count = 1
-        elif time.monotonic() - self._first_time > DOUBLE_CLICK_SECONDS:
-            self.count += 1
-        else:
-            self.is_doubled = True
-
-    def expire(self) -> None:
-        self.is_late = True
-        wake()
+@dataclass(eq=False)
+class RankStatus:
+    worker: Worker
+    rank: int = -1
+    host: str = ""
+    is_active: bool = True
+    stage: ranks.Stage = ranks.Stage.OPENING
+    finished: ranks.Finished | None = None
+    failed: ranks.Failed | None = None
+    idle: ranks.Idle | None = None
+    waiting: ranks.Waiting | None = None
+    pulse: Pulse = field(default_factory=Pulse)
+    stack: list[Place] | None = None
+    trace: bytes = b""
+    """The text of faulthandler. Only the first rank of a process has it."""
+    fault_time: float | None = None
+    """When we heard that it had failed by itself."""
+    is_signalled: bool = False
+    is_blameless: bool = False
+    """It died because we stopped it, or with the other rank of its process."""
+    tail: bytes = b""
+    incoming: bytearray = field(default_factory=bytearray)
+    results: bytearray = field(default_factory=bytearray)
+    """The latest pickle that has arrived whole. `incoming` holds the start of the next."""
+    result_names: list[str] = field(default_factory=list)
+    said: dict[type[Message], Any] = field(default_factory=dict)
+    """Its latest message of each other kind."""
 
     @property
-    def seconds_left(self) -> float | None:
-        return None if self.deadline is None else self.deadline - now()
+    def exit(self) -> Exited | None:
+        return self.worker.exit
 
     @property
-    def is_set(self) -> bool:
-        return self.count > 0 or self.is_late
+    def is_numbered(self) -> bool:
+        """False if its device never opened, so that `rank` only names its log."""
+        return self.rank == self.worker.rank
 
     @property
-    def is_urgent(self) -> bool:
-        """A second request skips the ranks' grace."""
-        return self.count > 1
+    def is_idle(self) -> bool:
+        return self.idle is not None or self.exit is not None
 
-    async def wait_for(self, work: Awaitable[T], *, saves_work: bool = False) -> T:
-        """Wait for `work`, or cancel it and raise Abandoned if the user asks to stop.
+    @property
+    def collective(self) -> str:
+        """The name of the collective in which it is known to wait, if any."""
+        return self.waiting.operation if self.waiting else ""
 
-        A step that saves work ignores the request that stopped the ranks, and gets a last moment.
-        """
-        ignored = min(self.count, 1) if saves_work else 0
-        task = asyncio.ensure_future(work)
-        task.add_done_callback(lambda _: wake())
-        await until(lambda: task.done() or self.count > ignored)
-        if not await until(task.done, _LAST_CALL_SECONDS if saves_work else 0):
-            task.cancel()
-            await asyncio.wait([task])
-            raise Abandoned
-        return task.result()
+    @property
+    def is_rescuing(self) -> bool:
+        is_over = self.is_idle or ranks.RescueEnded in self.said
+        is_announced = self.failed and self.failed.is_rescuing
+        return bool(is_announced or self.says(ranks.RescuingAside(True))) and not is_over
+
+    @property
+    def is_faulty(self) -> bool:
+        if self.failed:
+            return not self.failed.interrupted
+        return bool(self.exit and not (self.finished or self.is_blameless))
+
+    def says(self, message: Message) -> bool:
+        """Whether this is its latest message of that kind."""
+        return self.said.get(type(message)) == message
+
+    def update(self, message: Message) -> None:
+        """Take in what a message says about the rank."""
+        match message:
+            case ranks.Reached(stage):
+                self.stage = stage
+            case ranks.Waiting(group):
+                self.waiting = message if group else None
+            case ranks.Finished():
+                self.finished = message
+            case ranks.Failed():
+                self.failed = message
+                self.incoming = bytearray()
+            case ranks.Idle():
+                self.idle = message
+            case ranks.Stack(stack):
+                self.stack = stack
+            case Traced(data):
+                self.trace = self.trace[-_TRACE_BYTES:] + data
+            case _:
+                self.said[type(message)] = message
+        if isinstance(message, ranks.Finished | ranks.Rescued):
+            self.results = self.incoming
+            self.result_names = message.names
+            self.incoming = bytearray()
 
 
 @dataclass(frozen=True)
@@ -135,7 +161,7 @@ def with_problems(outcome: Outcome, problems: dict[str, list[int]]) -> Outcome:
                 problems.setdefault(text, []).append(status.rank)
     if not problems or outcome.cause:
         return outcome
-    lines = [f"  {phrases.ranks(ranks)}: {text}" for text, ranks in problems.items()]
+    lines = [f"  {phrases.ranks(numbers)}: {text}" for text, numbers in problems.items()]
     heading = "the cell ran, but not every result came back, so no variable was changed."
     report = "\n".join([heading, *lines[:10]])
     rank = next(iter(problems.values()))[0]

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from xla_magic.controller.event_loop import StopRequest
 from xla_magic.controller.hosts.connections import Connections
-from xla_magic.controller.outcome import Outcome, StopRequest
+from xla_magic.controller.outcome import Outcome
 from xla_magic.controller.placement import DevicePool, Placement
 from xla_magic.controller.prompt_queue import PromptQueue
 from xla_magic.controller.spec import RunSpec

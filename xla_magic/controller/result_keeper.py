@@ -6,9 +6,9 @@ import math
 from dataclasses import replace
 
 from xla_magic import phrases, settings
-from xla_magic.controller.event_loop import now
+from xla_magic.controller.event_loop import Abandoned, now
 from xla_magic.controller.hosts import transfers
-from xla_magic.controller.outcome import Abandoned, Outcome, with_problems
+from xla_magic.controller.outcome import Outcome, with_problems
 from xla_magic.controller.resources import RunContext
 from xla_magic.machine.blocking import in_thread
 from xla_magic.protocol.events import Cause, Notice, ResultsStored, Returned

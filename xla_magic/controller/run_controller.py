@@ -8,11 +8,10 @@ from dataclasses import replace
 
 from xla_magic import diagnostics, phrases
 from xla_magic.controller import placement, resources
-from xla_magic.controller.event_loop import now, until, wake
+from xla_magic.controller.event_loop import Abandoned, now, until, wake
 from xla_magic.controller.hosts import transfers
-from xla_magic.controller.items import run_items
 from xla_magic.controller.launcher import Launcher
-from xla_magic.controller.outcome import Abandoned, Outcome
+from xla_magic.controller.outcome import Outcome
 from xla_magic.controller.reports import report
 from xla_magic.controller.result_keeper import ResultKeeper
 from xla_magic.controller.spec import EarlierAttempt, RunSpec
@@ -21,10 +20,12 @@ from xla_magic.controller.worker_group import KEPT_STATE_GONE
 from xla_magic.errors import UsageError
 from xla_magic.protocol import events
 from xla_magic.protocol.events import Cause, Notice, RankState, RunState
+from xla_magic.protocol.ranks import Compiled
 from xla_magic.store import folders, history
 from xla_magic.store.recorder import AttemptRecorder, Recorder
 
 _MOST_LEAD_SECONDS = 30
+_HIT_ALL_ITEMS = (Cause.HOST, Cause.PATCH)
 
 
 def begin_record(spec: RunSpec, place: placement.Placement) -> Recorder:
@@ -105,7 +106,34 @@ class RunController(resources.RunContext):
         if self.spec.placement.devices.parallel:
             at_once = len(self.placement.slots)
             await self._put()
-        return await run_items(self.spec, stop, self._run_in_a_slot, at_once)
+        # A run without --each has the single item -1.
+        waiting = sorted({*range(len(self.spec.items))} - {*self.spec.earlier_items}) or [-1]
+        outcomes: dict[int, Outcome] = {}
+        lanes = (self._take_items(waiting, outcomes) for _ in range(at_once))
+        errors = list(filter(None, await asyncio.gather(*lanes, return_exceptions=True)))
+        if errors and not any(outcome.state is RunState.FAILED for outcome in outcomes.values()):
+            raise errors[0]
+        return report.sum_up(outcomes, self.spec.items)
+
+    async def _take_items(self, waiting: list[int], outcomes: dict[int, Outcome]) -> None:
+        """Run one waiting item after another. One that ends the run stops those beside it."""
+        stop = self.stop_request
+        while waiting:
+            item = waiting.pop(0)
+            if stop.is_late and item > 0:
+                outcomes[item] = Outcome(Cause.TIME_LIMIT)
+                return
+            may_go_on = False
+            try:
+                outcome = outcomes[item] = await self._run_in_a_slot(item)
+                is_alone = outcome.state is RunState.FAILED and outcome.cause not in _HIT_ALL_ITEMS
+                may_go_on = not outcome.cause or (self.spec.keep_going and is_alone)
+            finally:
+                if not may_go_on:
+                    waiting.clear()
+                    if self.spec.placement.devices.parallel and not stop.is_set:
+                        stop.add()
+                        wake()
 
     async def _put(self) -> None:
         if self.spec.put:
@@ -226,7 +254,7 @@ class RunController(resources.RunContext):
         shared = self.resources
         graphs: dict[str, float] = {}
         for status in outcome.statuses:
-            graphs |= status.compiled
+            graphs |= status.said.get(Compiled, Compiled({})).seconds
         seconds = sum(graphs[name] for name in graphs.keys() & shared.last_graphs)
         shared.last_graphs = set(graphs) or shared.last_graphs
         could_keep = not (self.spec.keep or self.spec.items or self.spec.retries)

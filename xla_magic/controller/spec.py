@@ -95,14 +95,9 @@ class RunSpec(Message):
         return self.hints.get(name, hint if name in self.unsent else "")
 
 
-class HostName(Message):
-    name: str
-    peer: str
-    """The name by which other hosts know it."""
-
-
 class Detach(Message):
     """Has a process of its own take on the run. The reply is the run's folder."""
 
     spec: RunSpec
-    hosts: list[HostName]
+    hosts: dict[str, str]
+    """For each host's name, the name by which other hosts know it."""

@@ -9,12 +9,12 @@ from xla_magic.backends import registry
 from xla_magic.checks import mistakes
 from xla_magic.checks.comparisons import Comparisons
 from xla_magic.controller.event_loop import now, until, wake
+from xla_magic.controller.outcome import RankStatus
 from xla_magic.controller.prompt_queue import Question
-from xla_magic.controller.rank_status import RankStatus, traced_threads
 from xla_magic.controller.reports import hangs, report
 from xla_magic.controller.resources import RunContext
 from xla_magic.controller.worker_group import Worker, WorkerGroup
-from xla_magic.protocol import ranks as said
+from xla_magic.protocol import ranks
 from xla_magic.protocol.events import Logged, Notice, Output, Pulse, RankChanged, RankState, Shown
 from xla_magic.protocol.hosts import Chunk, Diagnostics, Exited
 from xla_magic.protocol.messages import Message
@@ -104,7 +104,7 @@ class RankTracker:
             return [status for status in busy if status.worker.pid and status.stack is None]
 
         for status in silent():
-            status.worker.send(said.Where())
+            status.worker.send(ranks.Where())
         if not await until(lambda: not silent() or stop.is_urgent, ANSWER_SECONDS):
             signalled = silent()
             self.group.signal([status.worker for status in signalled], "SIGUSR2")
@@ -119,7 +119,7 @@ class RankTracker:
         family = [other for other in self.group.workers if other.process == worker.process]
         this_cell = str(self.context.recorder.run.directory / folders.MODULE)
         trace = self._status_of[family[0]].trace
-        stacks, current_thread = traced_threads(trace, self.group.sources, this_cell)
+        stacks, current_thread = hangs.traced_threads(trace, self.group.sources, this_cell)
         current = stacks.get(current_thread)
         if worker.exit and len(family) == 1 and innermost_own(current or []):
             status.stack = current  # It crashed in a thread that ran the user's code.
@@ -163,7 +163,7 @@ class RankTracker:
             case Chunk(data):
                 status.incoming += data
                 self.last_activity = now()
-            case said.Digest() | said.Observed() | said.Suspicion():
+            case ranks.Digest() | ranks.Observed() | ranks.Suspicion():
                 self._compare(status.rank, message)
             case Diagnostics(lines):
                 source = f"rank {status.rank}" if status.rank >= 0 else "a rank"
@@ -172,10 +172,10 @@ class RankTracker:
                 self._change(status, message)
                 wake()
 
-    def _compare(self, rank: int, message: said.Digest | said.Observed | said.Suspicion) -> None:
-        if isinstance(message, said.Digest):
+    def _compare(self, rank: int, message: ranks.Digest | ranks.Observed | ranks.Suspicion) -> None:
+        if isinstance(message, ranks.Digest):
             warnings = self._comparisons.add_batch(rank, message)
-        elif isinstance(message, said.Suspicion):
+        elif isinstance(message, ranks.Suspicion):
             warnings = self._comparisons.add_suspicion(rank, message)
         else:
             warnings = self._comparisons.add(rank, message)
@@ -223,36 +223,36 @@ class RankTracker:
         prompts = self.context.prompts
         status.update(message)
         match message:
-            case said.Opened(rank) if status.rank < 0:
+            case ranks.Opened(rank) if status.rank < 0:
                 self._number(status, rank)
-            case said.Reached(Stage.LOADING) if self.is_interrupting:
+            case ranks.Reached(Stage.LOADING) if self.is_interrupting:
                 self.signal([status], "SIGINT")  # It would have missed an earlier one.
-            case said.Reached(Stage.RUNNING):
+            case ranks.Reached(Stage.RUNNING):
                 self.show(status, RankState.RUNNING)
                 if all(other.stage in (Stage.RUNNING, Stage.RETURNING) for other in self.statuses):
                     self.context.on_loaded()
-            case said.Waiting() if status.collective or not status.waiting:
+            case ranks.Waiting() if status.collective or not status.waiting:
                 self._show_live(status, RankState.WAITING if status.waiting else RankState.RUNNING)
-            case said.Finished():
+            case ranks.Finished():
                 self.show(status, RankState.DONE)
-            case said.PatchFailed():
+            case ranks.PatchFailed():
                 self._note_failed_patch(message)
             case Exited():
-                status.is_blameless = status.is_signalled
-                if not status.has_left:
+                status.is_blameless = status.is_signalled or ranks.Leaving in status.said
+                if ranks.Leaving not in status.said:
                     self._read_trace(status)
                 prompts.release(status.rank)
-            case said.Prompt():
+            case ranks.Prompt():
                 self._ask_user(status, message)
-            case said.YieldInput(text):
+            case ranks.YieldInput(text):
                 prompts.release(status.rank, text)
                 self._show_live(status, RankState.RUNNING)
                 self.last_activity = now()
-        if status.is_faulty and status.fault_time is None and not status.has_left:
+        if status.is_faulty and status.fault_time is None:
             status.fault_time = now()
             prompts.admit(newcomers=False)
 
-    def _note_failed_patch(self, failure: said.PatchFailed) -> None:
+    def _note_failed_patch(self, failure: ranks.PatchFailed) -> None:
         """Each notice is given once in a session."""
         told = self.context.resources.failed_patches
         if failure.is_required:
@@ -262,11 +262,11 @@ class RankTracker:
         if failure not in told:
             told.append(failure)
 
-    def _ask_user(self, status: RankStatus, prompt: said.Prompt) -> None:
+    def _ask_user(self, status: RankStatus, prompt: ranks.Prompt) -> None:
         loop = asyncio.get_running_loop()
 
         def answer(line: str, refusal: str) -> None:
-            reply = said.Answer(prompt.ticket, refusal, line.encode(errors="replace"))
+            reply = ranks.Answer(prompt.ticket, refusal, line.encode(errors="replace"))
             loop.call_soon_threadsafe(status.worker.send, reply)
 
         self._show_live(status, RankState.PAUSED)

@@ -21,13 +21,12 @@ from dataclasses import replace
 from xla_magic import settings
 from xla_magic.controller.attempt.rank_tracker import ANSWER_SECONDS, RankTracker
 from xla_magic.controller.event_loop import now, until
-from xla_magic.controller.outcome import Outcome
+from xla_magic.controller.outcome import Outcome, RankStatus
 from xla_magic.controller.prompt_queue import Question
-from xla_magic.controller.rank_status import RankStatus
 from xla_magic.controller.reports import advice, hangs, report
 from xla_magic.protocol import ranks
 from xla_magic.protocol.events import Cause, Notice, RankState
-from xla_magic.protocol.ranks import GRACE_SECONDS, Stage, StopReason
+from xla_magic.protocol.ranks import GRACE_SECONDS, Stage, Stopping, StopReason
 
 State = Callable[[], Awaitable["State | None"]]
 
@@ -103,19 +102,20 @@ class Supervisor:
     async def _saving(self) -> State:
         """At a stop, the ranks that are in a loop which can save do so, at its next item."""
 
-        def is_over() -> object:
-            can_save = any(rank.can_save and not rank.is_idle for rank in self._ranks)
-            return self._has_fault() or self._group.host_failure or not can_save
+        def can_save(rank: RankStatus) -> bool:
+            is_done = rank.is_idle or ranks.Stopped in rank.said
+            return rank.says(ranks.CanSave(True)) and not is_done
 
-        def are_saving() -> bool:
-            return any(rank.stop_reason for rank in self._ranks)
+        def is_over() -> object:
+            has_failed = self._has_fault() or self._group.host_failure
+            return has_failed or not any(map(can_save, self._ranks))
 
         if self._outcome.cause in _STOP_REASONS and not (is_over() or self._stop.is_urgent):
             self._group.send(ranks.SaveAndStop(_STOP_REASONS[self._outcome.cause]))
             self._say("Stopping: the ranks save at the next item.")
             patience = self._grace(settings.SAVE_SECONDS.get(self._env))
-            await self._wait(lambda: is_over() or are_saving(), patience)
-            if are_saving():
+            await self._wait(lambda: is_over() or self._agreed_stops(), patience)
+            if self._agreed_stops():
                 await self._wait(is_over, ranks.WRITING_SECONDS)
         return self._interrupting
 
@@ -123,7 +123,8 @@ class Supervisor:
         """The ranks that are still at work get KeyboardInterrupt, and their grace."""
 
         def have_stopped() -> bool:
-            return all(rank.is_idle or rank.is_rescuing or rank.has_rescued for rank in self._ranks)
+            stopping = [rank for rank in self._ranks if ranks.RescueEnded not in rank.said]
+            return all(rank.is_idle or rank.is_rescuing for rank in stopping)
 
         is_patient = self._spec.keep or self._outcome.cause in _STOP_REASONS
         grace = self._grace(GRACE_SECONDS if is_patient else _GRACE_AFTER_FAILURE)
@@ -155,7 +156,7 @@ class Supervisor:
             for rank in stuck:
                 rank.worker.send(ranks.RescueAside())
             await self._wait(
-                lambda: all(rank.is_rescuing_aside is not None for rank in stuck), ANSWER_SECONDS
+                lambda: all(ranks.RescuingAside in rank.said for rank in stuck), ANSWER_SECONDS
             )
         if not await self._wait(is_over, min(patience, 1)):
             self._say("Rescuing the results that the cell has set.")
@@ -186,7 +187,7 @@ class Supervisor:
         """
 
         def are_at_rest() -> bool:
-            return all(rank.is_idle for rank in self._ranks if rank.has_rescued)
+            return all(rank.is_idle for rank in self._ranks if ranks.RescueEnded in rank.said)
 
         def is_over() -> bool:
             if self._stop.is_urgent or any(rank.exit for rank in self._ranks):
@@ -197,7 +198,7 @@ class Supervisor:
             return are_at_rest()
 
         def is_compiling() -> bool:
-            return any(rank.is_compiling for rank in self._ranks)
+            return any(rank.says(ranks.Compiling(True)) for rank in self._ranks)
 
         if not self._spec.keep:
             await self._wait(are_at_rest, _LAST_NUMBERS_SECONDS)
@@ -263,7 +264,7 @@ class Supervisor:
 
         def remaining() -> list[RankStatus]:
             alive = [rank for rank in self._ranks if rank.worker.is_alive]
-            return [rank for rank in alive if holds_chips or not rank.has_left]
+            return [rank for rank in alive if holds_chips or ranks.Leaving not in rank.said]
 
         busy = {rank.worker.process for rank in self._ranks if not rank.idle}
         doomed = [rank for rank in self._ranks if rank.worker.process in busy]
@@ -324,7 +325,7 @@ class Supervisor:
     def _reason_to_stop(self) -> Cause | None:
         if self._stop.count:
             return Cause.STOP
-        agreed = {rank.stop_reason for rank in self._ranks if rank.stop_reason}
+        agreed = self._agreed_stops()
         if StopReason.TERMINATED in agreed:
             return Cause.TERMINATED
         stages = {rank.stage for rank in self._ranks if rank.is_active}
@@ -369,6 +370,10 @@ class Supervisor:
 
     def _is_settled(self) -> bool:
         return all(rank.is_idle or rank.collective for rank in self._ranks) or self._stop.is_set
+
+    def _agreed_stops(self) -> set[StopReason]:
+        """Give the reasons for which ranks have agreed to save and stop."""
+        return {rank.said[Stopping].reason for rank in self._ranks if Stopping in rank.said}
 
     def _has_fault(self) -> bool:
         return any(rank.fault_time is not None for rank in self._ranks)

@@ -13,7 +13,7 @@ from xla_magic.controller.event_loop import EventLoop
 from xla_magic.controller.hosts import transfers, transports
 from xla_magic.controller.hosts.connections import Connections, ReadyHost
 from xla_magic.controller.hosts.link import Link, LinkLost
-from xla_magic.controller.spec import Detach, HostName, PlacementRequest, RunSpec
+from xla_magic.controller.spec import Detach, PlacementRequest, RunSpec
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.protocol.events import RunEnded, RunState
@@ -54,7 +54,7 @@ async def start(spec: RunSpec, hosts: list[ReadyHost]) -> str:
         for field in ("payload", "pinned_modules", "carried_modules"):
             if path := getattr(spec, field):  # The process keeps it for as long as it lives.
                 changes[field] = await transfers.send_file(link, path, Hold())
-        names = [HostName(host.name, host.link.transport.peer) for host in hosts]
+        names = {host.name: host.link.transport.peer for host in hosts}
         reply = await link.request(Detach(replace(spec, **changes), names))
         if link.lost and not reply.ok:
             raise LinkLost(link.lost)

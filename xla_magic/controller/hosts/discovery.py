@@ -5,14 +5,13 @@ import json
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from xla_magic import phrases, settings
 from xla_magic.controller.hosts import transports
 from xla_magic.controller.hosts.transports import Transport
-from xla_magic.controller.spec import HostName
 from xla_magic.errors import UsageError
 from xla_magic.protocol.hosts import Environment, Tpu
 
@@ -38,21 +37,21 @@ def find(spec: str, tpu: Tpu | None, notebook: Environment) -> list[Transport]:
     ]
 
 
-def from_within(spec: str, hosts: Sequence[HostName], here: Environment) -> list[Transport]:
-    """Find the hosts for a detached run's controller, which is on the first of them."""
-    first, *others = hosts
-    ways = [transports.this_host(first.name, first.peer, here)]
+def from_within(spec: str, peers: Mapping[str, str], here: Environment) -> list[Transport]:
+    """Find the hosts for a detached run's controller, which is on the first of the `peers`."""
+    first, *others = peers
+    ways = [transports.this_host(first, peers[first], here)]
     if others and (spec == "ray" or (spec == "auto" and importlib.util.find_spec("ray"))):
         by_name = {transport.name: transport for transport in _ray_nodes(here)}
-        if missing := [host.name for host in hosts if host.name not in by_name]:
+        if missing := [name for name in peers if name not in by_name]:
             raise UsageError(f"Ray does not show {phrases.listed(missing)} there.")
-        return ways + [by_name[host.name] for host in others]
-    for worker, host in enumerate(others, 1):
+        return ways + [by_name[name] for name in others]
+    for worker, name in enumerate(others, 1):
         if spec.startswith("gcloud:"):
-            fallback = _internal_gcloud(spec.removeprefix("gcloud:"), worker, host.peer, here)
-            ways.append(replace(transports.ssh(host.peer, here, fallback), name=host.name))
+            fallback = _internal_gcloud(spec.removeprefix("gcloud:"), worker, peers[name], here)
+            ways.append(replace(transports.ssh(peers[name], here, fallback), name=name))
         else:
-            ways.append(transports.ssh(host.name, here))
+            ways.append(transports.ssh(name, here))
     return ways
 
 

@@ -1,14 +1,17 @@
 """Where the ranks are, and whether their waiting can ever end."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
-from xla_magic import phrases
-from xla_magic.controller.outcome import Outcome
-from xla_magic.controller.rank_status import RankStatus
+from xla_magic import origins, phrases
+from xla_magic.controller.outcome import Outcome, RankStatus
+from xla_magic.protocol import places
 from xla_magic.protocol.events import Cause
-from xla_magic.protocol.places import innermost_own
-from xla_magic.protocol.ranks import Stage
+from xla_magic.protocol.places import THIS_CELL, Place, innermost_own
+from xla_magic.protocol.ranks import Source, Stage
 
+T = TypeVar("T")
 STAGES = {
     Stage.OPENING: "opening the device",
     Stage.LOADING: "loading the notebook's variables",
@@ -16,27 +19,33 @@ STAGES = {
     Stage.RETURNING: "returning results",
 }
 _MOST_GROUPS = 10
+_THREAD = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+def grouped(things: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
+    groups: dict[object, list[T]] = {}
+    for thing in things:
+        groups.setdefault(key(thing), []).append(thing)
+    return list(groups.values())
 
 
 def picture(statuses: Sequence[RankStatus]) -> str:
     """Write a line for each place where ranks are, the most crowded first."""
-    groups: dict[str, list[RankStatus]] = {}
-    for status in statuses:
-        if status.is_active or not status.is_idle:
-            groups.setdefault(_whereabouts(status), []).append(status)
-    ordered = sorted(groups.items(), key=lambda group: (-len(group[1]), group[1][0].rank))
-    lines = [f"  {_who(group)} {place}" for place, group in ordered]
+    shown = [status for status in statuses if status.is_active or not status.is_idle]
+    groups = sorted(grouped(shown, _whereabouts), key=lambda group: (-len(group), group[0].rank))
+    lines = [f"  {_who(group)} {_whereabouts(group[0])}" for group in groups]
     if len(lines) > _MOST_GROUPS:
         lines[_MOST_GROUPS - 1 :] = [f"  and {len(lines) - _MOST_GROUPS + 1} more places"]
     return "\n".join(lines)
 
 
-def stranded(statuses: Collection[RankStatus]) -> Outcome | None:
+def stranded(statuses: Sequence[RankStatus]) -> Outcome | None:
     """Return the failure, if some ranks wait for what cannot come."""
     waiters = [status for status in statuses if status.waiting and not status.is_idle]
-    leavers = [status for status in statuses if status.finished and _holds_up([status], waiters)]
+    leavers = [status for status in statuses if status.finished and _held_up(waiters, [status])]
     if leavers:
-        stuck = [waiter for waiter in waiters if _holds_up(leavers, [waiter])]
+        stuck = _held_up(waiters, by=leavers)
         ranks = [status.rank for status in leavers]
         operation = stuck[0].collective or "a collective"
         text = (
@@ -50,7 +59,7 @@ def stranded(statuses: Collection[RankStatus]) -> Outcome | None:
     if len({status.waiting.group for status in blocked if status.waiting}) < 2:
         return None
     while blocked:  # Drop the ranks that no blocked rank holds up. What remains is a cycle.
-        held_up = [waiter for waiter in blocked if _holds_up(blocked, [waiter])]
+        held_up = _held_up(blocked, by=blocked)
         if len(held_up) == len(blocked):
             text = f"the ranks wait for each other in different collectives.\n{picture(blocked)}"
             return Outcome(Cause.HANG, text)
@@ -58,8 +67,8 @@ def stranded(statuses: Collection[RankStatus]) -> Outcome | None:
     return None
 
 
-def _holds_up(statuses: list[RankStatus], waiters: list[RankStatus]) -> bool:
-    return any(_is_behind(status, waiter) for status in statuses for waiter in waiters)
+def _held_up(waiters: list[RankStatus], by: list[RankStatus]) -> list[RankStatus]:
+    return [waiter for waiter in waiters if any(_is_behind(status, waiter) for status in by)]
 
 
 def _is_behind(status: RankStatus, waiter: RankStatus) -> bool:
@@ -99,3 +108,26 @@ def _whereabouts(status: RankStatus) -> str:
     elif status.stage is not Stage.RUNNING:
         doing = f", {STAGES[status.stage]}"
     return f"at {place.where()}{doing}: {phrases.shortened(place.text, 100)}"
+
+
+def traced_threads(
+    trace: bytes, sources: Mapping[str, Source], this_cell: str
+) -> tuple[dict[int | None, list[Place]], int | None]:
+    """Read faulthandler's text. Return each thread's stack, and the thread that was running."""
+    cells = {path.encode("ascii", "backslashreplace").decode(): path for path in sources}
+    stacks: dict[int | None, list[Place]] = {}
+    current = None
+    for kind, thread, frames in _THREAD.findall(trace.decode(errors="replace")):
+        stack = []
+        for path, line, function in reversed(_FRAME.findall(frames)):
+            if path in cells:
+                source = sources[cells[path]]
+                code = "".join(source.text.split("\n")[int(line) - 1 : int(line)]).strip()
+                label = THIS_CELL if cells[path] == this_cell else source.label
+                stack.append(Place(label, int(line), function, code, "cell"))
+            elif not origins.is_ours(path) and not path.startswith("<"):
+                stack.append(places.outside_cells(path, int(line), function, ""))
+        stacks[int(thread, 16)] = places.from_first_own(stack)
+        if kind == "Current thread":
+            current = int(thread, 16)
+    return stacks, current

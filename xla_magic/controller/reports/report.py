@@ -5,23 +5,24 @@ import os
 import re
 import signal
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from xla_magic import origins, phrases, settings
-from xla_magic.controller.outcome import Outcome
-from xla_magic.controller.rank_status import RankStatus
+from xla_magic.controller.outcome import Outcome, RankStatus
 from xla_magic.controller.reports import advice
-from xla_magic.controller.reports.hangs import STAGES
+from xla_magic.controller.reports.hangs import STAGES, grouped
 from xla_magic.controller.spec import RunSpec
 from xla_magic.protocol.events import Cause, RunState
 from xla_magic.protocol.hosts import Exited
 from xla_magic.protocol.places import THIS_CELL, Place, innermost_own
-from xla_magic.protocol.ranks import RETURN_VALUE, Raised, Stage
+from xla_magic.protocol.ranks import RETURN_VALUE, Leaving, Raised, Stage, Stopped
 from xla_magic.store.run import Run
 from xla_magic.store.screen import plain_lines
 
 _ROOM = 24
 """Lines for the errors. With advice and the footer, a report stays within 30."""
 _MOST_GROUPS = 7
+_MOST_ITEM_REPORTS = 5
 _WORKERS_TRACEBACK = "Original Traceback (most recent call last):"
 _WITHOUT_MONITOR = "To rule out xla_magic's own profiler and checks, run it with --no-monitor."
 
@@ -58,11 +59,12 @@ def _culprits(statuses: Sequence[RankStatus]) -> list[RankStatus]:
 
 def _groups_of(culprits: Sequence[RankStatus]) -> list[list[RankStatus]]:
     """Group the ranks that failed in the same way at the same place."""
-    groups: dict[object, list[RankStatus]] = {}
-    for status in culprits:
+
+    def failure(status: RankStatus) -> object:
         how = status.failed.chain[-1].type if status.failed else status.exit
-        groups.setdefault((status.stage, how, *_stack_of(status)), []).append(status)
-    return [sorted(group, key=lambda status: status.rank) for group in groups.values()]
+        return status.stage, how, *_stack_of(status)
+
+    return [sorted(group, key=lambda status: status.rank) for group in grouped(culprits, failure)]
 
 
 def _explain(culprits: Sequence[RankStatus], spec: RunSpec) -> str:
@@ -97,11 +99,8 @@ def in_full(culprits: Sequence[RankStatus]) -> str:
 
 def shutdown_problems(statuses: Iterable[RankStatus]) -> Iterable[str]:
     """Name the ranks that finished the cell, and then did not exit in good order."""
-    groups: dict[object, list[RankStatus]] = {}
-    for status in statuses:
-        if not status.has_left:
-            groups.setdefault(status.is_signalled or status.exit, []).append(status)
-    for group in groups.values():
+    unruly = [status for status in statuses if Leaving not in status.said]
+    for group in grouped(unruly, lambda status: status.is_signalled or status.exit):
         how = death(group[0].exit, len(group))
         if group[0].is_signalled:
             how = "hung and was killed" if len(group) == 1 else "hung and were killed"
@@ -201,14 +200,11 @@ def _who(group: Sequence[RankStatus]) -> str:
 
 def _messages(group: Sequence[RankStatus], room: int, whole: bool) -> list[str]:
     """Give each distinct message, since one line of code can fail differently on each rank."""
-    by_text: dict[str, list[RankStatus]] = {}
-    for status in group:
-        assert status.failed
-        by_text.setdefault(status.failed.chain[-1].text, []).append(status)
+    errors = {status: status.failed.chain[-1] for status in group if status.failed}
+    by_text = grouped(group, lambda status: errors[status].text)
     lines = []
-    for same in by_text.values():
-        assert same[0].failed
-        text = _text(same[0].failed.chain[-1], max(room // len(by_text), 1), whole)
+    for same in by_text:
+        text = _text(errors[same[0]], max(room // len(by_text), 1), whole)
         if len(by_text) > 1 and same[0].is_numbered:
             text[0] = f"[{phrases.spans(status.rank for status in same)}] {text[0]}"
         lines += text
@@ -267,6 +263,23 @@ def _frames(stack: Sequence[Place], room: int, whole: bool) -> list[str]:
     return [*lines[:head], "  … (more in report.txt)", *lines[head + 1 - room :]]
 
 
+def sum_up(outcomes: dict[int, Outcome], labels: Sequence[str]) -> Outcome:
+    """Give the run's outcome from those of its items, which are in the order of their ends."""
+    unfinished = [item for item, outcome in outcomes.items() if outcome.cause]
+    failed = sorted(item for item in unfinished if outcomes[item].state is RunState.FAILED)
+    if len(failed) < 2:
+        item = [*failed, *unfinished, *reversed(outcomes)][0]
+        label = f"{labels[item]}: " if labels and outcomes[item].report else ""
+        return replace(outcomes[item], report=label + outcomes[item].report)
+    lines = [f"{len(failed)} of {len(labels)} items failed."]
+    for number, items in enumerate(grouped(failed, lambda item: outcomes[item].report)):
+        text = outcomes[items[0]].report
+        if number >= _MOST_ITEM_REPORTS:
+            text = text.rpartition("\n")[2]
+        lines.append(f"{phrases.shortened('; '.join(labels[item] for item in items), 200)}: {text}")
+    return replace(outcomes[failed[0]], report="\n".join(lines[: 10 * _MOST_ITEM_REPORTS]))
+
+
 def at_time_limit(outcome: Outcome, spec: RunSpec, run: Run) -> str:
     ways = " ".join(_ways_to_go_on(outcome, spec, run))
     hint = "To go on from here another time, save the training with xla_magic.Checkpoint."
@@ -313,7 +326,7 @@ def _gaps(outcome: Outcome, spec: RunSpec, names: Sequence[str]) -> list[str]:
 
 
 def _ways_to_go_on(outcome: Outcome, spec: RunSpec, run: Run) -> list[str]:
-    ways = [status.how_to_go_on for status in outcome.statuses if status.how_to_go_on][:1]
+    ways = [status.said[Stopped].text for status in outcome.statuses if Stopped in status.said][:1]
     unfinished = {*range(len(spec.items))} - run.finished_items
     if unfinished and run.finished_items:
         ways.append(f"To go on from {spec.items[min(unfinished)]}, add --resume {run.id}.")
