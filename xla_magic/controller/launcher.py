@@ -21,7 +21,6 @@ from xla_magic.protocol.messages import shared_fields
 from xla_magic.protocol.ranks import Job
 from xla_magic.protocol.wire import EVERY_SLOT
 from xla_magic.store import folders
-from xla_magic.store.recorder import AttemptRecorder
 
 _BUSY_PAUSE_SECONDS = 1.5
 
@@ -45,10 +44,11 @@ class Launcher:
             *(transfers.send_inputs(host, spec, held) for host in hosts)
         )
 
-    async def run(self, attempt: AttemptBegan, slot: Slot, recorder: AttemptRecorder) -> Outcome:
+    async def run(self, attempt: AttemptBegan, slot: Slot, index: int) -> Outcome:
         """Run the attempt, and again while its chips are busy, as they can be after a kill.
 
         If libtpu rejects the chips' mesh, try it turned, and start with that from then on.
+        `index` is the attempt's place among all of the run's.
         """
         context = self._context
         stop = context.stop_request
@@ -56,7 +56,7 @@ class Launcher:
         deadline = now() + patience
         was_turned = is_turned = context.resources.turns_chips
         while True:
-            outcome = await self._run_once(attempt, slot, recorder, is_turned)
+            outcome = await self._run_once(attempt, slot, index, is_turned)
             if outcome.cause is not Cause.MESH and is_turned != was_turned:
                 context.resources.turns_chips = is_turned
             may_turn = slot.layout.alternative and is_turned == was_turned
@@ -69,22 +69,22 @@ class Launcher:
             else:
                 return outcome
             for rank in attempt.ranks:
-                recorder.emit(RankChanged(RankState.STARTING), rank)
+                context.recorder.emit(RankChanged(RankState.STARTING), rank, index)
             context.recorder.emit(Notice(why, "note"))
             if outcome.cause is Cause.CHIPS_BUSY:
                 await until(lambda: stop.is_set, _BUSY_PAUSE_SECONDS)
 
     async def _run_once(
-        self, attempt: AttemptBegan, slot: Slot, recorder: AttemptRecorder, is_turned: bool
+        self, attempt: AttemptBegan, slot: Slot, index: int, is_turned: bool
     ) -> Outcome:
         context = self._context
         spec = context.spec
         layout = slot.layout.turned() if is_turned else slot.layout
         starts: dict[Link, Start] = {}
         payloads: dict[Link, str] = {}
-        for index, plans in zip(slot.hosts, layout.processes, strict=True):
-            host = context.placement.hosts[index]
-            payloads[host.link], module_folder = self._inputs[index]
+        for number, plans in zip(slot.hosts, layout.processes, strict=True):
+            host = context.placement.hosts[number]
+            payloads[host.link], module_folder = self._inputs[number]
             warm = warm_order(layout.backend, host.facts, spec.preloads, module_folder)
             starts[host.link] = Start(warm, plans)
         group = self._group(starts)
@@ -116,7 +116,7 @@ class Launcher:
 
         try:
             with contextlib.ExitStack() as borrowed:
-                tracker = RankTracker(context, group, attempt.ranks, recorder)
+                tracker = RankTracker(context, group, attempt.ranks, index)
                 return await Supervisor(tracker, send_jobs).run()
         except Exception:  # Our own fault must leave no rank behind.
             group.close()

@@ -22,7 +22,7 @@ from xla_magic.protocol import events
 from xla_magic.protocol.events import Cause, Notice, RankState, RunState
 from xla_magic.protocol.ranks import Compiled
 from xla_magic.store import folders, history
-from xla_magic.store.recorder import AttemptRecorder, Recorder
+from xla_magic.store.recorder import Recorder
 
 _MOST_LEAD_SECONDS = 30
 _HIT_ALL_ITEMS = (Cause.HOST, Cause.PATCH)
@@ -168,14 +168,14 @@ class RunController(resources.RunContext):
         spec = self.spec
         ranks = list(spec.ranks or range(self.placement.layout.first.world_size))
         for number in range(1, spec.retries + 2):
-            recorder = AttemptRecorder(self.recorder, len(self.recorder.run.attempts))
+            index = len(self.recorder.run.attempts)
             attempt = events.AttemptBegan(item, number, folders.attempt_folder(item, number), ranks)
             self.recorder.emit(attempt)
             if not spec.placement.devices.parallel:  # Else the others may be reading the files.
                 await self._put()
-            outcome = await self._launcher.run(attempt, self.placement.slots[slot], recorder)
+            outcome = await self._launcher.run(attempt, self.placement.slots[slot], index)
             outcome = await self._keeper.secure(outcome, item, number)
-            recorder.emit(events.AttemptEnded(outcome.state))
+            self.recorder.emit(events.AttemptEnded(outcome.state), attempt=index)
             ending = f"attempt {number} ended: {outcome.cause or outcome.state}"
             self.recorder.debug([*diagnostics.take(), ending])
             is_last = not outcome.is_worth_a_retry or number > spec.retries

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import re
 
 from xla_magic import phrases
@@ -22,7 +23,6 @@ from xla_magic.protocol.places import innermost_own
 from xla_magic.protocol.profiles import Profiled, TraceFile
 from xla_magic.protocol.ranks import Stage
 from xla_magic.store import folders, profile
-from xla_magic.store.recorder import AttemptRecorder
 
 ANSWER_SECONDS = 0.3
 _TAIL_BYTES = 4096
@@ -30,14 +30,14 @@ _SECONDS_BEFORE_ADVICE = 10.0
 
 
 class RankTracker:
-    """Listens to a group for one attempt, in which the `active` ranks run the cell."""
+    """Listens to a group for the attempt at `index`, in which the `active` ranks take part."""
 
     def __init__(
-        self, context: RunContext, group: WorkerGroup, active: list[int], recorder: AttemptRecorder
+        self, context: RunContext, group: WorkerGroup, active: list[int], index: int
     ) -> None:
         self.context = context
         self.group = group
-        self.emit = recorder.emit
+        self.emit = functools.partial(context.recorder.emit, attempt=index)
         self.statuses = [RankStatus(worker) for worker in group.workers]
         """After `finish_numbering`, these are in the order of the ranks."""
         self.last_activity = now()
@@ -47,7 +47,7 @@ class RankTracker:
         self._status_of = {status.worker: status for status in self.statuses}
         self._unused_ranks = set(range(len(group.workers)))
         self._active = active
-        self._index = recorder.index
+        self._index = index
         self._shows_silence = False
         self._speed_due = _SECONDS_BEFORE_ADVICE
         pattern = registry.named(group.workers[0].plan.backend).startup_lines
