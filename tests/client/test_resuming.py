@@ -6,8 +6,9 @@ import pytest
 
 from tests.in_process import Notebook
 from xla_magic import SpawnError, UsageError
-from xla_magic.client import description, digests
+from xla_magic.client import description
 from xla_magic.ipython import run_commands
+from xla_magic.state import digests
 from xla_magic.store import history
 from xla_magic.views import dashboard, run_lists, scores
 

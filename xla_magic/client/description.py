@@ -12,15 +12,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xla_magic import origins, phrases
-from xla_magic.client import digests
-from xla_magic.client.digests import Digests, is_number
 from xla_magic.diagnostics import suppress
 from xla_magic.options.flags import Options
 from xla_magic.options.value_types import Each
 from xla_magic.protocol.events import About
+from xla_magic.state import digests
 from xla_magic.state.code.program import Program
+from xla_magic.state.digests import UNREAD, Digests, is_number
 from xla_magic.state.edits import kinds
-from xla_magic.store.provenance import UNREAD, Fields
+from xla_magic.store.provenance import Fields
 
 _MOST_READ = 25_000
 _MOST_READ_FOR_ITEMS = 4_000_000

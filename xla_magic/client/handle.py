@@ -11,8 +11,9 @@ from xla_magic.errors import SpawnError, interruption
 from xla_magic.options.flags import DisplayName
 from xla_magic.protocol.events import Cause, RunState
 from xla_magic.protocol.ranks import RETURN_VALUE
+from xla_magic.state.digests import are_alike
 from xla_magic.state.edits import walk
-from xla_magic.state.edits.graph import Graph, are_alike
+from xla_magic.state.edits.graph import Graph
 from xla_magic.store.run import Run
 from xla_magic.views.live import LiveViewer
 from xla_magic.views.viewers import Viewer

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
@@ -14,21 +15,11 @@ from xla_magic.controller.worker_group import KeptGroup
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
 from xla_magic.protocol.ranks import Stage
-from xla_magic.state import process_state
 from xla_magic.state.code.program import Program
 from xla_magic.state.kept import SyncState
 from xla_magic.state.pack_request import PackedVariables
 from xla_magic.state.resets import reader
 from xla_magic.state.resets.effects import Reading
-
-
-@dataclass
-class _Snapshot:
-    """The notebook at the launch of a cell whose end has yet to be noted."""
-
-    identities: dict[str, int]
-    sure: set[str]
-    """The names that the cell sets if it succeeds, perhaps to the objects that they had."""
 
 
 @dataclass
@@ -42,7 +33,6 @@ class KeptRanks:
     holder: KeptGroup = field(default_factory=KeptGroup)
     runs: list[str] = field(default_factory=list)
     """The ids of the runs that have used them."""
-    _launch: _Snapshot | None = None
 
     @property
     def pids(self) -> set[int | None]:
@@ -86,44 +76,21 @@ class KeptRanks:
         return f"Kept rank {dead.rank} {report.death(dead.exit)} while idle."
 
     def note_launch(self, program: Program, options: Options, packed: PackedVariables) -> None:
-        sync = self.sync_state
         assert packed.draft
-        sync.commit(packed.draft, packed.definitions)
-        sync.watched |= packed.helper_reads | program.names.deferred
-        identities = {name: id(value) for name, value in list(program.namespace.items())}
-        self._launch = _Snapshot(identities, program.names.sure)
+        self.sync_state.commit(packed.draft, packed.definitions, program.names.sure)
+        self.sync_state.watched |= packed.helper_reads | program.names.deferred
         self.env |= options.overrides
 
     def note_end(self, outcome: Outcome, *, was_followed: bool) -> None:
-        """Note what the ranks have after a cell.
-
-        What the notebook changed during the cell counts as newer than what the ranks set in it.
-        `was_followed` says that the notebook has run nothing since the launch.
-        """
-        sync = self.sync_state
-        launch = self._launch
-        self._launch = None
-        if launch is None or self.holder.is_gone:
-            return
+        """`was_followed` says that the notebook has run nothing since the launch."""
         statuses = outcome.statuses
-        failed_stages = {status.stage for status in statuses if status.failed}
-        if not statuses or Stage.LOADING in failed_stages:
-            sync.roll_back()
-            return
-        sync.confirm()
-        if was_followed:  # Loading results may have imported a library that has settings.
-            sync.note_process_state(process_state.capture())
-        reports = [status.idle for status in statuses if status.idle]
-        rebound = {name for idle in reports for name in idle.rebound}
-        if not outcome.cause:
-            rebound |= launch.sure
-        sync.in_ranks |= rebound
-        unchanged = {
-            name for name in rebound if launch.identities.get(name) == id(sync.namespace.get(name))
-        }
-        sync.set_by_ranks(unchanged - sync.writes.names)
-        sync.released(key for idle in reports for key in idle.released)
-        sync.imported_by_ranks(name for idle in reports for name in idle.modules)
+        if not statuses or any(rank.failed and rank.stage == Stage.LOADING for rank in statuses):
+            self.sync_state.roll_back()
+        elif not self.holder.is_gone:
+            reports = [status.idle for status in statuses if status.idle]
+            self.sync_state.confirm(
+                reports, has_succeeded=not outcome.cause, was_followed=was_followed
+            )
 
 
 @dataclass(eq=False)
@@ -134,6 +101,9 @@ class RunningStatement:
     launches: int = 0
     """How many runs it has started so far."""
     has_failed: bool = False
+
+    def read(self, state: SyncState) -> Reading:
+        return reader.read(self.source, self.code, state.namespace, state.is_tracked)
 
 
 class Statements:
@@ -155,7 +125,7 @@ class Statements:
     ) -> Iterator[RunningStatement]:
         statement = RunningStatement(source, code)
         if state := self.kept():
-            statement.reading = reader.read(source, code, state.namespace, state.is_tracked)
+            statement.reading = statement.read(state)
         self._running.append(statement)
         try:
             yield statement
@@ -165,36 +135,27 @@ class Statements:
         finally:
             self._running.remove(statement)
             if statement.reading:
-                is_in_step = statement.launches == len(statement.reading.stretches) - 1
-                self._record(statement, is_in_step=is_in_step)
+                self._record(statement, has_ended=True)
 
     def launching(self) -> None:
         """Call this before a run takes its look at the notebook."""
         for statement in self._running:
-            state = self.kept()
-            if state and not statement.reading:
-                # The statement has started the kept ranks itself, and is now halfway through.
-                statement.reading = reader.read(
-                    statement.source, statement.code, state.namespace, state.is_tracked
-                )
-                statement.reading.has_unsure_launch = True
-            if statement.reading:
-                is_in_step = statement.launches < len(statement.reading.stretches) - 1
-                self._record(statement, is_in_step=is_in_step)
+            self._record(statement, has_ended=False)
             statement.launches += 1
 
-    def _record(self, statement: RunningStatement, *, is_in_step: bool) -> None:
+    def _record(self, statement: RunningStatement, *, has_ended: bool) -> None:
         """Note the latest writes. If we cannot tell how far the statement is, all are doubts."""
-        state = self.kept()
-        reading = statement.reading
-        if not (state and reading):
+        if not (state := self.kept()):
             return
+        if not statement.reading:  # It has started the kept ranks itself, and is halfway through.
+            statement.reading = statement.read(state)
+            statement.reading.has_unsure_launch = True
+        reading = statement.reading
         state.writes.mentioned |= reading.mentioned
+        ahead = reading.stretches[statement.launches :]
+        is_in_step = len(ahead) == 1 if has_ended else len(ahead) > 1
         is_placed = is_in_step and not reading.has_unsure_launch
-        stretches = [reading.stretches[statement.launches]] if is_placed else reading.stretches
-        for stretch in stretches:
-            for write in stretch:
-                if write.owner and write.owner not in state.record.graph.nodes:
-                    continue
+        for write in ahead[0] if is_placed else itertools.chain(*reading.stretches):
+            if not write.owner or write.owner in state.record.graph.nodes:
                 is_sure = write.is_sure and is_placed and not statement.has_failed
                 state.writes.note(write._replace(is_sure=is_sure))

@@ -19,8 +19,9 @@ from xla_magic.errors import UsageError
 from xla_magic.protocol.events import Cause
 from xla_magic.protocol.ranks import RETURN_VALUE
 from xla_magic.state import results
+from xla_magic.state.digests import are_alike
 from xla_magic.state.edits import editing
-from xla_magic.state.edits.graph import Graph, are_alike
+from xla_magic.state.edits.graph import Graph
 from xla_magic.state.pickle.unpickling import UnpickleContext
 from xla_magic.store import folders
 from xla_magic.store.run import Run

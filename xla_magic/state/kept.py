@@ -11,14 +11,14 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from xla_magic.protocol.ranks import Idle
 from xla_magic.state import process_state
-from xla_magic.state.edits import kinds, walk
-from xla_magic.state.edits.changes import Change
+from xla_magic.state.edits import walk
 from xla_magic.state.edits.editing import Edit
 from xla_magic.state.edits.graph import Graph, Node, Routes
 from xla_magic.state.edits.parts import Route, Step
@@ -61,6 +61,16 @@ class Record:
         return Record(**{name: part.copy() for name, part in vars(self).items()})
 
 
+class _Launch(NamedTuple):
+    """The notebook as it was before a cell whose end has yet to be noted."""
+
+    record: Record
+    writes: Writes
+    identities: dict[str, int]
+    sure: set[str]
+    """The names that the cell sets if it succeeds, perhaps to the objects that they had."""
+
+
 class SyncState:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
@@ -71,45 +81,54 @@ class SyncState:
         self.watched: set[str] = set()
         """Globals read by functions that live in the ranks. Any cell may call those."""
         self.in_ranks: set[str] = set()
-        self._before: tuple[Record, Writes] | None = None
+        self._launch: _Launch | None = None
 
     def is_tracked(self, value: object) -> bool:
         return id(value) in self.record.graph.nodes
 
-    def commit(self, draft: Draft, definitions: Mapping[str, Any]) -> None:
-        """Note that the cell is on its way."""
-        self._before = self.record, self.writes
+    def commit(self, draft: Draft, definitions: Mapping[str, Any], sure: set[str]) -> None:
+        """Note that a cell is on its way, which is `sure` to set these names."""
+        identities = {name: id(value) for name, value in list(self.namespace.items())}
+        self._launch = _Launch(self.record, self.writes, identities, sure)
         self.record = draft.record
         self.writes = Writes(is_complete=self.writes.is_complete)
         self.record.known |= definitions
         self.in_ranks |= self.record.bound.keys()
 
-    def confirm(self) -> None:
-        """Note that the ranks have loaded the cell."""
-        self._before = None
-
     def roll_back(self) -> None:
         """Note that the ranks could not load the cell, so that its changes are sent again."""
-        if self._before:
-            record, writes = self._before
-            record.stale += self.record.graph.nodes.keys() - record.graph.nodes.keys()
-            writes.add(self.writes)
-            self.record = record
-            self.writes = writes
-            self._before = None
+        if launch := self._launch:
+            launch.record.stale += self.record.graph.nodes.keys() - launch.record.graph.nodes.keys()
+            launch.writes.add(self.writes)
+            self.record = launch.record
+            self.writes = launch.writes
+        self._launch = None
 
-    def set_by_ranks(self, names: Iterable[str]) -> None:
-        """Note that the ranks have set these, so the notebook's values are the older ones."""
-        values = {name: self.namespace[name] for name in names if name in self.namespace}
-        self._bind(values)
-        self.record.graph.add_roots(_variables(values))
+    def confirm(self, reports: list[Idle], *, has_succeeded: bool, was_followed: bool) -> None:
+        """Note what the ranks have after the cell.
 
-    def released(self, keys: Iterable[int]) -> None:
-        self.record.held.difference_update(keys)
-
-    def imported_by_ranks(self, modules: Iterable[str]) -> None:
-        for name in modules:
-            self.record.packages.setdefault(name.partition(".")[0], ImportMode.OVERLAID)
+        What the notebook changed during the cell counts as newer than what the ranks set in it.
+        `was_followed` says that the notebook has run nothing since the launch.
+        """
+        if not (launch := self._launch):
+            return
+        self._launch = None
+        if was_followed:  # Loading results may have imported a library that has settings.
+            self.record.process_state = _comparable(process_state.capture())
+        rebound = set(launch.sure if has_succeeded else ())
+        for idle in reports:
+            rebound.update(idle.rebound)
+            self.record.held.difference_update(idle.released)
+            for module in idle.modules:
+                self.record.packages.setdefault(module.partition(".")[0], ImportMode.OVERLAID)
+        self.in_ranks |= rebound
+        older = {
+            name: self.namespace[name]
+            for name in (rebound - self.writes.names) & self.namespace.keys()
+            if launch.identities.get(name) == id(self.namespace[name])
+        }
+        self._bind(older)
+        self.record.graph.add_roots(_variables(older))
 
     def returned(
         self, outs: Collection[str], gathers: Collection[str], merged: Iterable[int]
@@ -126,9 +145,6 @@ class SyncState:
             graph.roots.pop(Step("variable", name), None)
             record.gathered[name] = Graph()
             record.gathered[name].add([[self.namespace[name]]])
-
-    def note_process_state(self, state: Mapping[str, Any]) -> None:
-        self.record.process_state = {k: process_state.comparable(v) for k, v in state.items()}
 
     def _bind(self, values: Mapping[str, object]) -> None:
         self.record.bound |= values
@@ -148,6 +164,7 @@ class Draft:
         self._namespace = state.namespace
         self._writes = state.writes
         self._old = state.record.graph
+        self._library = state.record.library
         self.watched = state.watched
         self.record = record = state.record.copy()
         self.graph = record.graph
@@ -155,7 +172,6 @@ class Draft:
         self.returned = record.returned
         record.stale = []
         record.returned = []
-        self._library = record.library
         self.known = Definitions()
         for token, definition in record.known.items():
             self.known.add(token, definition)
@@ -164,11 +180,11 @@ class Draft:
             record.bound.pop(name, None)
         changed = self.graph.changes(self._writes.places)
         self._overwritten = [id(node.value) for node, change in changed if change.has_content]
-        changed += self._whole(self._namespace[name] for name in forced)
-        self._fresh = list({id(node.value): node for node, _ in changed}.values())
+        changed += self.graph.as_whole(self._namespace[name] for name in forced)
+        latest = {id(node.value): (node, change) for node, change in changed}.values()
+        self._fresh = [node for node, _ in latest]
         """The objects that have changed, as they are now."""
-        self._changes = {id(node.value): change for node, change in changed}
-        self.edits = [self._routes.edit(n.value, self._changes[id(n.value)]) for n in self._fresh]
+        self.edits = [self._routes.edit(node.value, change) for node, change in latest]
         self.held = record.held - {edit.key for edit in self.edits if edit.change.has_content}
         self.tensors = shared_data.HeldTensors(self._old.nodes, self.held)
 
@@ -179,8 +195,7 @@ class Draft:
     def newer_process_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Give the settings that have changed or were set again. One that is gone is None."""
         before = self.record.process_state
-        now = {key: process_state.comparable(value) for key, value in state.items()}
-        self.record.process_state = now
+        now = self.record.process_state = _comparable(state)
         newer = {
             key: value
             for key, value in state.items()
@@ -190,8 +205,8 @@ class Draft:
 
     def newer_in_libraries(self, findings: Findings) -> tuple[Findings, list[Route]]:
         """Give the findings that are new, and the parts that are the library's own again."""
-        self._library = findings
-        before = self.record.library
+        before = self._library
+        self.record.library = findings
         newer = {r: value for r, value in findings.items() if before.get(r, _ABSENT) is not value}
         return newer, list(before.keys() - findings.keys())
 
@@ -210,9 +225,8 @@ class Draft:
         if self._writes.doubts:
             names = filter(self.is_current, record.bound.keys() & self._namespace.keys())
             current = {name: self._namespace[name] for name in names}
-            payload.doubts = find_doubts(self._writes, self._old, self._changes, current)
+            payload.doubts = find_doubts(self._writes, self._old, self.edits, current)
         record.bound |= sent
-        record.library = self._library
         record.packages |= modes
         record.modules |= {module.__name__: module for module in modules}
         for name in sent:
@@ -234,15 +248,6 @@ class Draft:
         if self._writes.is_complete:
             roots = {step: root for step, root in roots.items() if self._writes.may_have_used(step)}
         return Routes(Graph(nodes=self._old.nodes, roots=roots))
-
-    def _whole(self, values: Iterable[object]) -> Iterator[tuple[Node, Change]]:
-        """Give all of the data within these values as changes."""
-        roots = {id(value): value for value in values}
-        nodes = self.graph.reachable(
-            roots.values(), lambda v: id(v) in roots or not kinds.is_code(v)
-        )
-        keys = (key for key, node in nodes.items() if node.kind is not kinds.Kind.HOLDER)
-        return ((node, node.whole()) for node in self.graph.reread(keys))
 
     def _samples(self) -> dict[str, list[Sample]]:
         """Sample the weights that each variable's change overwrites in the ranks.
@@ -289,6 +294,10 @@ class Draft:
         graph.roots = {step: value for step, value in graph.roots.items() if id(value) not in gone}
         record.bound = {name: v for name, v in record.bound.items() if id(v) not in gone}
         return list(gone)
+
+
+def _comparable(state: Mapping[str, Any]) -> dict[str, object]:
+    return {key: process_state.comparable(value) for key, value in state.items()}
 
 
 def _variables(values: Mapping[str, object]) -> dict[Step, Any]:

@@ -1,8 +1,6 @@
 """Packs a rank's results and exceptions, and loads them in the notebook."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
-from types import ModuleType
 from typing import Any
 
 from xla_magic import diagnostics, phrases
@@ -10,7 +8,7 @@ from xla_magic.diagnostics import suppress
 from xla_magic.integrations import model_wrappers, registry
 from xla_magic.integrations.integration import Reduced
 from xla_magic.protocol.ranks import RETURN_VALUE
-from xla_magic.state import find_unpicklable
+from xla_magic.state import digests, find_unpicklable
 from xla_magic.state.edits import changes, editing, fingerprints, kinds, parts, walk
 from xla_magic.state.edits.editing import Edit
 from xla_magic.state.edits.graph import Graph
@@ -46,14 +44,16 @@ class _ResultPickler(Pickler):
                 del held[name]  # The notebook has it, and a run's folder is no place for inputs.
             # cloudpickle takes `options.store` for a use of xla_magic.options, which may move.
             submodules = reduced[2][1]["_cloudpickle_submodules"]
-            submodules[:] = [module for module in submodules if not _is_ours(module)]
+            submodules[:] = [m for m in submodules if not m.__name__.startswith("xla_magic.")]
         return reduced
 
     def new_token(self, definition: Any) -> str:
         """A class from the cell is one class in the notebook, if all ranks made it alike."""
         name = definition.__qualname__
         if self._rank.namespace.get(name) is definition:
-            return f"{self._run}:{name}:{_digest_of_values(definition)}"
+            # This tells `class Settings: seed = rank` on one rank from the same on another.
+            values = digests.RankDigests().of(digests.members_of(definition))
+            return f"{self._run}:{name}:{values}"
         return f"{self._run}:{self._rank.rank}:{id(definition)}"
 
 
@@ -68,24 +68,6 @@ class _CodePickler(Pickler):
         return super().reduce_definition(value)
 
 
-def _digest_of_values(definition: object) -> str:
-    """Tell `class Settings: seed = rank` on one rank from the same on another."""
-    digest = hashlib.sha256()
-    for name, part in vars(definition).items():
-        if kinds.of(part) is Kind.DATA and not is_on_device(part):
-            digest.update(fingerprints.memory(part))
-        elif name[:2] != "__" and _is_literal(part):
-            digest.update(ascii((name, part)).encode())
-    return digest.hexdigest()[:12]
-
-
-def _is_literal(value: object) -> bool:
-    containers = (*kinds.CONTAINERS, tuple)
-    if type(value) not in containers:
-        return type(value) in kinds.ATOMS
-    return all(type(part) in containers for part in walk.objects([value]))
-
-
 def _code_of(definition: object, namespace: dict[str, Any]) -> bytes:
     """Pickle a definition for a kernel that lacks it. If it is more than code, give nothing."""
     pickler = _CodePickler(namespace)
@@ -94,10 +76,6 @@ def _code_of(definition: object, namespace: dict[str, Any]) -> bytes:
         if pickler.size[0] < _MOST_CODE_BYTES and not pickler.size[1]:
             return bytes(pickler.buffers().segments[0])
     return b""
-
-
-def _is_ours(module: ModuleType) -> bool:
-    return module.__name__.startswith("xla_magic.")
 
 
 def is_on_device(value: object) -> bool:
@@ -128,44 +106,32 @@ def pack(
         reduced = views.get(id(value)) or model_wrappers.reduce(value, registry.reduce)
         return reduced or tensors.reduce_unread(value, fills)
 
-    def new_pickler() -> Pickler:
+    def pickle_all(*, names_nans: bool) -> Pickler:
+        """Nothing can be taken back out of a pickle. So after a surprise, this starts again."""
         fills.clear()
         pickler = _ResultPickler(rank, run)
         pickler.sends_gradients = sends_gradients
         pickler.stand_in = stand_in
-        return pickler
-
-    # As in packing, the first pickle is a trial, which is the finished one if all goes well.
-    pickler = new_pickler()
-    is_as_tried = True
-    has_nan = False
-    for name, value in list(values.items()):
-        try:
-            _dump(pickler, {name: value})
-        except Exception as error:  # A __reduce__ may raise anything.
-            label = "result" if name == RETURN_VALUE else name
-            path, part = find_unpicklable.find(label, value, lambda: _ResultPickler(rank, run))
-            problems[name] = find_unpicklable.describe(path, part, error)
-            del values[name]
-            has_nan |= pickler.has_nan()
-            pickler = new_pickler()
-            is_as_tried = False
-    has_nan |= pickler.has_nan()
-    if has_nan or not is_as_tried:
-        pickler = new_pickler()
-        if has_nan:
+        if names_nans:
             pickler.refer()
-        _dump(pickler, values)
+        for name, value in values.items():
+            try:
+                pickler.dump(name)
+                pickler.dump(value)
+            except Exception as error:  # A __reduce__ may raise anything.
+                label = "result" if name == RETURN_VALUE else name
+                path, part = find_unpicklable.find(label, value, lambda: _ResultPickler(rank, run))
+                problems[name] = find_unpicklable.describe(path, part, error)
+                del values[name]
+                return pickle_all(names_nans=names_nans)
+        return pickle_all(names_nans=True) if not names_nans and pickler.has_nan() else pickler
+
+    pickler = pickle_all(names_nans=False)
     if with_identities and rank.objects:
         pickled = pickler.pickled_ids()
-        _dump(pickler, {IDENTITIES: {k: v for k, v in rank.objects.items() if id(v) in pickled}})
+        pickler.dump(IDENTITIES)
+        pickler.dump({key: value for key, value in rank.objects.items() if id(value) in pickled})
     return PickleBuffers(pickler.buffers().segments, fills), problems
-
-
-def _dump(pickler: Pickler, values: Mapping[str, object]) -> None:
-    for name, value in values.items():
-        pickler.dump(name)
-        pickler.dump(value)
 
 
 def _gradient_bytes(values: Iterable[object]) -> int:

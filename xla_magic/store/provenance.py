@@ -9,14 +9,9 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 
 from xla_magic import phrases
+from xla_magic.state.digests import PARTLY_READ, UNREAD, WEIGHTS
 
 Fields = dict[str, str]
-UNREAD = "<?>"
-"""This stands for a value that was too large to read, or must not be stored."""
-PARTLY_READ = "?>"
-"""This ends a digest that leaves out a part of its value, such as an open file."""
-WEIGHTS = "<weights "
-"""This begins a model's digest."""
 _MOST_NAMED = 20
 
 

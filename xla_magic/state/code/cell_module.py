@@ -1,6 +1,7 @@
 """Turns a cell into a module's source with the same line numbers, and finds earlier cells' text."""
 
 import ast
+import contextlib
 import linecache
 import os
 import re
@@ -9,12 +10,12 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
 
 from xla_magic.errors import UsageError
 from xla_magic.protocol.ranks import CELL_HEADER, Source
 
 _HEADER = f"{CELL_HEADER}: generated from a notebook cell. This line stands for the magic's.\n"
+_MAGICS_FLAGS = re.compile(r"^(\s*(-[nrp]\s*\d+|-\w+)\s)+")
 
 
 @dataclass(frozen=True)
@@ -81,15 +82,22 @@ def leading_environment(tree: ast.Module) -> dict[str, str]:
 
 def to_python(text: str) -> str:
     """Rewrite IPython's own syntax as calls, leaving every statement on its line."""
-    try:
+    with contextlib.suppress(SyntaxError):
         ast.parse(text)
-    except SyntaxError:
-        pass
-    else:
         return text
     from xla_magic.state.code import ipython_syntax
 
     return ipython_syntax.rewrite(text)
+
+
+def code_in_magic(method: str, texts: list[str]) -> list[str]:
+    """Give the Python that a call such as `get_ipython().run_line_magic("time", "f()")` runs."""
+    sources = []
+    if method.endswith("_magic") and texts and texts[0] in ("time", "timeit", "prun", "capture"):
+        for text in texts[1:]:
+            with contextlib.suppress(SyntaxError, ValueError):
+                sources.append(to_python(_MAGICS_FLAGS.sub("", text).strip()))
+    return sources
 
 
 def _describe(error: SyntaxError, source: str) -> str:
@@ -128,16 +136,11 @@ def _text(name: str) -> str:
 def _label(name: str) -> str:
     ipython = sys.modules.get("IPython")
     shell = ipython.get_ipython() if ipython else None
-    number = _number(shell, name) if shell else None
+    number = None
+    if shell and hasattr(shell.compile, "_filename_map"):
+        number = shell.compile._filename_map.get(name)
+    elif shell:  # IPython 7 has only its history, which ends with the running cell.
+        cells = [cell.strip() for cell in reversed(shell.history_manager.input_hist_parsed)]
+        if _text(name).strip() in cells:
+            number = shell.execution_count - cells.index(_text(name).strip())
     return f"cell In[{number}]" if number else "an earlier cell"
-
-
-def _number(shell: Any, name: str) -> object:
-    if hasattr(shell.compile, "_filename_map"):
-        return shell.compile._filename_map.get(name)
-    # IPython 7 has only its history, which ends with the running cell.
-    text = _text(name).strip()
-    for back, cell in enumerate(reversed(shell.history_manager.input_hist_parsed)):
-        if cell.strip() == text:
-            return shell.execution_count - back
-    return None

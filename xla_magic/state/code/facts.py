@@ -21,8 +21,6 @@ from typing import Any
 from xla_magic.diagnostics import suppress
 from xla_magic.state.code.cell_module import to_python
 
-SHELL_EXPANSION = re.compile(r"\$(\w+)|\{([^{}]+)\}")
-"""In a shell command or a magic, IPython fills in `$name` and `{expression}`."""
 _READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL")
 
 
@@ -54,16 +52,17 @@ def of_code(outermost: CodeType) -> Facts:
     facts = Facts()
     for code in all_code(outermost):
         strings = set(_strings(code.co_consts))
-        reads = {name for operation in _READS for name in _named_by(operation, code)}
+        reads = set(named_by(code, *_READS))
         facts.reads.update(reads, named_in_strings(code.co_consts, reads, code.co_names))
         if "get_ipython" in reads:
-            facts.reads |= _in_shell_escapes(code)
-        facts.writes.update(_named_by("STORE_GLOBAL", code))
+            local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+            facts.reads |= set(named_in_commands(strings)) - local
+        facts.writes.update(named_by(code, "STORE_GLOBAL"))
         facts.names.update(code.co_names)
         facts.strings |= strings
-        facts.imports.update(_named_by("IMPORT_NAME", code))
+        facts.imports.update(named_by(code, "IMPORT_NAME"))
         if code.co_varnames[:1] not in (("self",), ("ctx",)):
-            facts.stored.update(_named_by("STORE_ATTR", code))
+            facts.stored.update(named_by(code, "STORE_ATTR"))
             if "setattr" in code.co_names:
                 facts.stored |= strings
         is_comprehension = code.co_name.endswith(("comp>", "expr>"))
@@ -130,13 +129,11 @@ def named_in_strings(
             yield from re.findall(r"(?<!\w)@([^\W\d]\w*)", text)
 
 
-def _in_shell_escapes(code: CodeType) -> set[str]:
-    """IPython expands `$name` and `{expression}` only if it finds every name in the command."""
-    names = set()
-    for text in _strings(code.co_consts):
-        for plain, braced in SHELL_EXPANSION.findall(text):
-            names.update(re.findall(r"(?<![\w.])[^\W\d]\w*", plain or braced))
-    return names - {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+def named_in_commands(texts: Iterable[str]) -> Iterator[str]:
+    """Find the variables in a magic's or a shell command's `$name` and `{expression}`."""
+    for text in texts:
+        for plain, braced in re.findall(r"\$(\w+)|\{([^{}]+)\}", text):
+            yield from re.findall(r"(?<![\w.])[^\W\d]\w*", plain or braced)
 
 
 def _strings(constants: Iterable[object]) -> Iterator[str]:
@@ -147,18 +144,16 @@ def _strings(constants: Iterable[object]) -> Iterator[str]:
             yield from _strings(constant)
 
 
-def _named_by(operation: str, code: CodeType) -> Iterator[str]:
-    """Give the names that one kind of instruction uses. `dis` takes a hundred times as long."""
-    if operation not in dis.opmap:
-        return
+def named_by(code: CodeType, *kinds: str) -> Iterator[str]:
+    """Give the names that these kinds of instruction use. `dis` takes a hundred times as long."""
     operations = code.co_code[::2]
     arguments = code.co_code[1::2]
-    place = operations.find(dis.opmap[operation])
-    while place >= 0:
-        index = arguments[place]
-        if place and operations[place - 1] == dis.EXTENDED_ARG:
-            index += arguments[place - 1] << 8
-        if operation == "LOAD_GLOBAL" and sys.version_info >= (3, 11):
-            index >>= 1  # The lowest bit is a flag.
-        yield code.co_names[index]
-        place = operations.find(dis.opmap[operation], place + 1)
+    for kind in filter(dis.opmap.__contains__, kinds):
+        place = -1
+        while (place := operations.find(dis.opmap[kind], place + 1)) >= 0:
+            index = arguments[place]
+            if place and operations[place - 1] == dis.EXTENDED_ARG:
+                index += arguments[place - 1] << 8
+            if kind == "LOAD_GLOBAL" and sys.version_info >= (3, 11):
+                index >>= 1  # The lowest bit is a flag.
+            yield code.co_names[index]

@@ -3,42 +3,24 @@
 `model = Net()` needs no `model`, but `model = model.to(device)` does, so the analysis follows the
 order of execution. Where it is unsure, it asks for the name.
 
-It must take whatever Python compiles, in time near its length. So the tree is walked without
-recursion, sets of names are bits of an integer, and the source is compiled as text: compiling a
-tree has a lower limit of depth.
+It must take whatever Python compiles, however deeply that is nested. So the tree is walked without
+recursion, and the source is compiled as text: compiling a tree has a lower limit of depth.
 """
 
 import ast
 import contextlib
 import inspect
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from xla_magic.state.code import facts
-from xla_magic.state.code.cell_module import to_python
+from xla_magic.state.code import cell_module, facts
 
+NameSet = frozenset[str]
 _DYNAMIC = {"exec", "eval", "globals", "locals", "vars", "get_ipython"}
-_MAGICS_THAT_RUN_CODE = {"time", "timeit", "prun", "capture"}
-_MAGICS_FLAGS = re.compile(r"^(\s*(-[nrp]\s*\d+|-\w+)\s)+")
 _Steps = Iterator[ast.AST | None]
 """A visit gives the nodes within it, and goes on once each has been visited."""
-
-
-@dataclass(frozen=True)
-class NameSet:
-    """A set of names as the bits of an integer. `places` has the position of each name's bit."""
-
-    bits: int = 0
-    places: Mapping[str, int] = field(default_factory=dict)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.places and bool(self.bits >> self.places[name] & 1)
-
-    def __len__(self) -> int:
-        return self.bits.bit_count()
 
 
 @dataclass
@@ -64,11 +46,10 @@ def analyse(source: str | bytes) -> Names:
     """Find the names of a cell. Raise SyntaxError or ValueError if it is not Python."""
     flow = _Flow()
     tree = flow.parse(source)
-    flow.walk(tree.body)
-    names = flow.names
-    names.sure = {name for name in flow.places if name in NameSet(flow.sure, flow.places)}
+    flow.walk(tree)
     flow.mention(list(flow.functions))  # They may be called through a result, or by a later cell.
-    names.reads = {name: NameSet(bits, flow.places) for name, bits in flow.reads.items()}
+    names = flow.names
+    names.sure = set(flow.sure)
     constants = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Constant):
@@ -81,12 +62,11 @@ def analyse(source: str | bytes) -> Names:
             names.imports.update(f"{node.module}.{alias.name}" for alias in node.names)
             names.imports.add(node.module)
     used = {*names.reads, *names.deferred}
-    names.reads |= dict.fromkeys(
-        facts.named_in_strings(constants, used, names.attributes), NameSet()
-    )
+    for name in facts.named_in_strings(constants, used, names.attributes):
+        names.reads[name] = NameSet()
     if used & {"locals", "vars", "dir"}:
         names.asked_for = set(facts.named_in_strings(constants, ["globals"], ()))
-    names.dynamic |= bool(_DYNAMIC & (names.reads.keys() | names.deferred))
+    names.dynamic |= bool(_DYNAMIC & used)
     return names
 
 
@@ -95,229 +75,183 @@ class _Flow:
 
     def __init__(self) -> None:
         self.names = Names()
-        self.places: dict[str, int] = {}
-        """Each name's bit."""
-        self.sure = 0
-        self.reads: dict[str, int] = {}
+        self.sure = NameSet()
+        """The names that are set on every way to this point."""
         self.functions: dict[str, set[str]] = {}
         """What each function or class reads when it is called."""
-        self._called: dict[str, int] = {}
+        self._called: dict[str, NameSet] = {}
         """What was sure at every mention of each. A mention with more that is sure adds nothing."""
-        self._read_by_functions: set[str] = set()
         self._code: dict[tuple[str, int], list[CodeType]] = {}
-        self._local = 0
+        self._local = NameSet()
         """The names that the class bodies and comprehensions around this point have set."""
         self._class: set[str] | None = None
         """Within such a scope, what the functions that it defines read."""
 
     def parse(self, source: str | bytes) -> ast.Module:
         """Parse it, and compile it too, so that the compiler works out the functions' scopes."""
-        tree = facts.parsed(source)
         waiting = facts.inner_code(facts.compiled(source))
-        self._code = {}
-        while waiting:
-            code = waiting.pop()
+        for code in waiting:
             is_named = code.co_name.isidentifier() or code.co_name == "<lambda>"
             if is_named and code.co_flags & inspect.CO_OPTIMIZED:
                 self._code.setdefault((code.co_name, code.co_firstlineno), []).append(code)
             else:  # A class body, a comprehension, or the scope of type parameters.
                 waiting += facts.inner_code(code)
-        return tree
+        return facts.parsed(source)
 
-    def walk(self, nodes: Iterable[ast.AST]) -> None:
-        stack: list[_Steps] = [iter(nodes)]
+    def walk(self, tree: ast.AST) -> None:
+        stack: list[_Steps] = [iter([tree])]
         while stack:
-            for node in filter(None, stack[-1]):
-                visit = getattr(self, f"visit_{type(node).__name__}", ast.iter_child_nodes)
-                stack.append(iter(visit(node) or ()))
-                break
-            else:
+            node = next(filter(None, stack[-1]), None)
+            if node is None:
                 stack.pop()
-
-    def read(self, name: str, *, now: bool = True) -> None:
-        if self._note_read(name, self.sure) and now and name not in self.names.binds:
-            self.names.certain.add(name)
-        self.mention([name])
+            elif isinstance(node, ast.expr):
+                stack.append(self._expression(node))
+            else:
+                stack.append(self._statement(node))
 
     def mention(self, names: list[str]) -> None:
         """A function reads its globals no sooner than it is first mentioned."""
-        while names:
-            name = names.pop()
+        for name in names:
             before = self._called.get(name)
-            if name in self.functions and (before is None or before & ~self.sure):
-                self._called[name] = sure = self.sure if before is None else before & self.sure
+            if name in self.functions and (before is None or not before <= self.sure):
+                self._called[name] = self.sure if before is None else before & self.sure
                 for inner in self.functions[name]:
-                    self._note_read(inner, sure)
-                self._read_by_functions |= self.functions[name]
-                names += self.functions[name]
+                    self._note_read(inner, self._called[name])
+                    names.append(inner)
+            self._called.setdefault(name, self.sure)
 
-    def bind(self, name: str | None) -> None:
-        if name and self._class is not None:
-            self._local |= self._bit(name)
-        elif name:
-            self.sure |= self._bit(name)
+    def _read(self, name: str, *, is_now: bool = True) -> None:
+        if is_now and name not in self.names.binds:
+            self.names.certain.add(name)
+        self._note_read(name, self.sure)
+        self.mention([name])
+
+    def _note_read(self, name: str, sure: NameSet) -> None:
+        if name not in sure:
+            before = self.names.reads.get(name)
+            self.names.reads[name] = sure if before is None else before & sure
+
+    def _bind(self, name: str) -> None:
+        if self._class is not None:
+            self._local |= {name}
+        else:
+            self.sure |= {name}
             self.names.binds.add(name)
 
-    def branches(self, *paths: Iterable[ast.AST | None]) -> _Steps:
+    def _expression(self, node: ast.expr) -> _Steps:
+        match node:
+            case ast.Name(name, ast.Store()):
+                self._bind(name)
+            case ast.Name(name) if name not in self._local:
+                self._read(name)
+            case ast.NamedExpr(target, value):
+                yield value
+                self.names.binds.add(target.id)  # Possibly skipped, as in `a or (b := c)`.
+            case ast.Lambda(arguments):
+                yield arguments
+                for name in self._body_reads("<lambda>", node.lineno):  # All those of its line.
+                    self._read(name, is_now=False)
+            case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+                with self._inner_scope():
+                    for clause in node.generators:
+                        yield from [clause.iter, clause.target, *clause.ifs]
+                    yield from (
+                        [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+                    )
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments):
+                yield from ast.iter_child_nodes(node)
+                texts = [str(part.value) for part in arguments if isinstance(part, ast.Constant)]
+                yield from self._magic(method, texts)
+            case _:
+                yield from ast.iter_child_nodes(node)
+
+    def _magic(self, method: str, texts: list[str]) -> _Steps:
+        for name in set(facts.named_in_commands(texts)) - self._local:
+            self._read(name, is_now=False)
+        for source in cell_module.code_in_magic(method, texts):
+            outer = self._code
+            self._code = {}
+            with contextlib.suppress(SyntaxError, ValueError):  # It may be the magic's own options.
+                yield self.parse(source)
+            self._code = outer
+
+    def _statement(self, node: ast.AST) -> _Steps:
+        match node:
+            case ast.Assign(targets, value):
+                yield from [value, *targets]
+            case ast.AugAssign(ast.Name(name) as target, _, value):
+                yield from [ast.Name(name, ast.Load()), value, target]
+            case ast.AnnAssign(target, annotation, value):
+                yield from [value, annotation, target if value else None]
+            case ast.alias("*"):
+                self.names.dynamic = True
+            case ast.alias(name, alias):
+                root, dot, _ = name.partition(".")
+                if dot and not alias:
+                    self._read(root, is_now=False)  # The notebook may have imported more of it.
+                self._bind(alias or root)
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                yield from self._definition(node)
+            case _:
+                # An `except` clause or a pattern may set a name.
+                bound = getattr(node, "name", getattr(node, "rest", None))
+                if isinstance(bound, str):
+                    self._bind(bound)
+                yield from self._control_flow(node)
+
+    def _control_flow(self, node: Any) -> _Steps:
+        match node:
+            case ast.If(test, body, orelse):
+                yield test
+                yield from self._branches(body, orelse)
+            case ast.While(test, body, orelse):
+                yield test
+                yield from self._branches(body, orelse, [])
+            case ast.For(target, over, body, orelse) | ast.AsyncFor(target, over, body, orelse):
+                yield over
+                yield from self._branches([target, *body], orelse, [])
+            case ast.Match(subject, cases):
+                yield subject
+                yield from self._branches(*([case] for case in cases), [])
+            case _ if hasattr(node, "finalbody"):
+                start = self.sure
+                handlers = ([handler] for handler in node.handlers)
+                yield from self._branches([*node.body, *node.orelse], *handlers)
+                after = self.sure
+                self.sure = start
+                yield from node.finalbody
+                self.sure |= after
+            case _:
+                yield from ast.iter_child_nodes(node)
+
+    def _branches(self, *paths: Iterable[ast.AST]) -> _Steps:
         """Exactly one of these runs, so only what all of them set is sure afterwards."""
         start = self.sure
-        common = -1  # All bits are set.
+        ends = []
         for path in paths:
             self.sure = start
             yield from path
-            common &= self.sure
-        self.sure = common
+            ends.append(self.sure)
+        self.sure = frozenset.intersection(*ends)
 
-    def visit_Name(self, node: ast.Name) -> None:
-        if isinstance(node.ctx, ast.Store):
-            self.bind(node.id)
-        elif not self._local & self._bit(node.id):
-            self.read(node.id)
-
-    def visit_Assign(self, node: ast.Assign) -> _Steps:
-        yield from [node.value, *node.targets]
-
-    def visit_AugAssign(self, node: ast.AugAssign) -> _Steps:
-        if isinstance(node.target, ast.Name):
-            yield ast.Name(node.target.id, ast.Load())
-        yield from [node.value, node.target]
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> _Steps:
-        yield from [node.value, node.annotation, node.target if node.value else None]
-
-    def visit_NamedExpr(self, node: ast.NamedExpr) -> _Steps:
-        yield node.value
-        self.names.binds.add(node.target.id)  # Possibly skipped, as in `a or (b := c)`.
-
-    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
-        for alias in node.names:
-            if alias.name == "*":
-                self.names.dynamic = True
-                continue
-            root, dot, _ = alias.name.partition(".")
-            if dot and not alias.asname:
-                self.read(root, now=False)  # The notebook may have imported other parts of it.
-            self.bind(alias.asname or root)
-
-    visit_ImportFrom = visit_Import
-
-    def visit_If(self, node: ast.If) -> _Steps:
-        yield node.test
-        yield from self.branches(node.body, node.orelse)
-
-    def visit_For(self, node: ast.For | ast.AsyncFor) -> _Steps:
-        yield node.iter
-        yield from self.branches([node.target, *node.body], node.orelse, [])
-
-    visit_AsyncFor = visit_For
-
-    def visit_While(self, node: ast.While) -> _Steps:
-        yield node.test
-        yield from self.branches(node.body, node.orelse, [])
-
-    def visit_Try(self, node: Any) -> _Steps:
-        start = self.sure
-        handlers = ([handler] for handler in node.handlers)
-        yield from self.branches([*node.body, *node.orelse], *handlers)
-        after = self.sure
-        self.sure = start
-        yield from node.finalbody
-        self.sure |= after
-
-    visit_TryStar = visit_Try
-
-    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> _Steps:
-        yield node.type
-        self.bind(node.name)
-        yield from node.body
-
-    def visit_Match(self, node: ast.Match) -> _Steps:
-        yield node.subject
-        yield from self.branches(*([case] for case in node.cases), [])
-
-    def visit_MatchAs(self, node: ast.MatchAs | ast.MatchStar | ast.MatchMapping) -> _Steps:
-        yield from ast.iter_child_nodes(node)
-        self.bind(node.rest if isinstance(node, ast.MatchMapping) else node.name)
-
-    visit_MatchStar = visit_MatchMapping = visit_MatchAs
-
-    def visit_ListComp(
-        self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
-    ) -> _Steps:
-        first, *rest = node.generators
-        yield first.iter
-        with self._inner_scope():
-            yield from [first.target, *first.ifs]
-            for generator in rest:
-                yield from [generator.iter, generator.target, *generator.ifs]
-            yield from [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
-
-    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
-
-    def visit_Lambda(self, node: ast.Lambda) -> _Steps:
-        yield node.args
-        for name in self._body_reads("<lambda>", node.lineno):  # The first takes its whole line's.
-            self.read(name, now=False)
-
-    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> _Steps:
-        yield from [*node.decorator_list, node.args, node.returns]
-        first_line = min(part.lineno for part in (node, *node.decorator_list))
-        # A decorator in brackets may begin below its `@`, where the code is said to begin.
-        lines = range(first_line, 0, -1) if node.decorator_list else [first_line]
-        line = next((line for line in lines if (node.name, line) in self._code), 0)
-        self._define(node, self._body_reads(node.name, line))
-
-    visit_AsyncFunctionDef = visit_FunctionDef
-
-    def visit_ClassDef(self, node: ast.ClassDef) -> _Steps:
-        yield from [*node.decorator_list, *node.bases, *node.keywords]
-        with self._inner_scope() as method_reads:
-            yield from node.body
-        self._define(node, method_reads)
-
-    def visit_Call(self, node: ast.Call) -> _Steps:
-        yield from ast.iter_child_nodes(node)
-        match node:
-            case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments):
-                texts = [str(part.value) for part in arguments if isinstance(part, ast.Constant)]
-                runs_code = method.endswith("_magic") and _MAGICS_THAT_RUN_CODE & set(texts[:1])
-                for text in texts:
-                    for plain, braced in facts.SHELL_EXPANSION.findall(text):
-                        yield from self._embedded(plain or braced)
-                if runs_code:
-                    for text in texts[1:]:
-                        yield from self._embedded(_MAGICS_FLAGS.sub("", text).strip())
-
-    def _embedded(self, text: str) -> _Steps:
-        outer = self._code
-        try:
-            tree = self.parse(to_python(text))
-        except (SyntaxError, ValueError):  # Braces in a shell command need not hold Python.
-            return
-        yield from tree.body
-        self._code = outer
-
-    def _bit(self, name: str) -> int:
-        return 1 << self.places.setdefault(name, len(self.places))
-
-    def _note_read(self, name: str, sure: int) -> bool:
-        """Note a read, and say whether the notebook's value may be needed for it."""
-        if sure & self._bit(name):
-            return False
-        self.reads[name] = self.reads.get(name, sure) & sure
-        return True
-
-    def _define(
-        self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, reads: set[str]
-    ) -> None:
-        self.bind(node.name)
+    def _definition(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> _Steps:
+        yield from node.decorator_list
+        if isinstance(node, ast.ClassDef):
+            yield from [*node.bases, *node.keywords]
+            with self._inner_scope() as reads:
+                yield from node.body
+        else:
+            yield from [node.args, node.returns]
+            # The code is said to begin at the first `@`, which may be above its decorator.
+            lines = (line for line in range(node.lineno, 0, -1) if (node.name, line) in self._code)
+            reads = self._body_reads(node.name, next(lines, 0))
+        self._bind(node.name)
         if self._class is not None:
             self._class |= reads
             return
         self.functions.setdefault(node.name, set()).update(reads)
-        self._called.pop(node.name, None)
         # A function that was mentioned earlier may call this one from now on.
-        if node.decorator_list or node.name in self._read_by_functions:
+        if self._called.pop(node.name, None) is not None or node.decorator_list:
             self.mention([node.name])
 
     def _body_reads(self, name: str, line: int) -> set[str]:

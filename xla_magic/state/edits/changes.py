@@ -53,18 +53,11 @@ class Change:
 
     def without(self, is_unfit: Callable[[object], bool]) -> tuple[Change, list[Step]]:
         """Give the change without the new parts that are unfit, and the steps to those."""
-        rest = replace(self, attributes={}, entries={})
-        left_out = []
-        for name, part in self.attributes.items():
-            if is_unfit(part):
-                left_out.append(Step("attribute", name))
-            else:
-                rest.attributes[name] = part
-        for key, part in self.entries.items():
-            if is_unfit((key, part)):
-                left_out.append(Step("item", key))
-            else:
-                rest.entries[key] = part
+        attributes = {name: part for name, part in self.attributes.items() if not is_unfit(part)}
+        entries = {key: part for key, part in self.entries.items() if not is_unfit((key, part))}
+        left_out = [Step("attribute", name) for name in self.attributes if name not in attributes]
+        left_out += [Step("item", key) for key in self.entries if key not in entries]
+        rest = replace(self, attributes=attributes, entries=entries)
         if left_out:
             rest.is_whole = False
         if is_unfit([self.items, self.appended, self.members, self.order, self.removed]):
@@ -125,16 +118,20 @@ def fits(change: Change, target: Any) -> bool:
 def apply(change: Change, target: Any) -> None:
     """Make the change, all but its content. That is left to `fill`."""
     _apply_to_attributes(change, target)
+    base = parts.base_of(type(target))  # A subclass's own methods do not run.
     if change.items is not None:
         parts.set_items(target, change.items)
     for key in change.removed:
-        parts.delete_item(target, key)
+        if base.__contains__(target, key):
+            remove = base.__delitem__ if issubclass(base, dict) else base.remove
+            remove(target, key)
     for key, value in change.entries.items():
         parts.set_item(target, key, value)
     for member in change.members:
-        parts.add_member(target, member)
+        if member not in target:
+            parts.set_item(target, member if base is set else len(target), member)
     if change.appended:
-        parts.extend(target, change.appended)
+        base.extend(target, change.appended)
     if change.order and isinstance(items := parts.read(target).items, dict):
         parts.set_items(target, {key: items[key] for key in change.order if key in items} | items)
 

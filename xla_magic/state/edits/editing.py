@@ -104,7 +104,10 @@ def apply(
     for edit, target in targets:
         if edit.copy is None or edit.copy is target:
             continue
-        if _try_to_fill(edit, target):
+        can_stay = not edit.replaces
+        if can_stay and edit.change.has_content:
+            can_stay = changes.fill(target, edit.copy, is_recast=edit.change.is_recast)
+        if can_stay:
             targets_by_copy[id(edit.copy)] = target
         else:
             replacements[id(target)] = edit.copy
@@ -116,15 +119,6 @@ def apply(
     for change, target in pending:
         changes.apply(change, target)
     return replacements
-
-
-def _try_to_fill(edit: Edit, target: object) -> bool:
-    """Give the target the content of the edit's copy, and say whether it can stay in use."""
-    if edit.replaces:
-        return False
-    if not edit.change.has_content:
-        return True
-    return changes.fill(target, edit.copy, is_recast=edit.change.is_recast)
 
 
 def replace_everywhere(replacements: Mapping[int, Any], roots: Iterable[object]) -> list[str]:
@@ -213,11 +207,6 @@ class _Substitution:
         return self._holders[key][1]
 
     def _replace_in(self, old: Parts) -> Parts:
-        successor_of = self._successor_of
-        attributes = {name: successor_of(part) for name, part in old.attributes.items()}
-        if old.items is None or old.has_only_atoms():
-            return Parts(attributes, old.items)
-        if isinstance(old.items, list):
-            return Parts(attributes, list(map(successor_of, old.items)))
-        items = {successor_of(key): successor_of(part) for key, part in old.items.items()}
-        return Parts(attributes, items)
+        if old.has_only_atoms():  # Millions of numbers need not be visited one by one.
+            return Parts(Parts(old.attributes).map(self._successor_of).attributes, old.items)
+        return old.map(self._successor_of)

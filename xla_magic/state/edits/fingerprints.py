@@ -1,11 +1,10 @@
 """Short values that differ once a tensor, an array or an opaque object has changed."""
 
 import ctypes
-import pickle
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
@@ -24,29 +23,21 @@ class Fingerprint:
     """The shape and the type of the elements."""
     version: int = 0
     """torch's count of writes. Loading the same weights again changes only this."""
-    digests: tuple[bytes, ...] = ()
+    digest: bytes = b""
     sample: bytes = field(default=b"", compare=False)
     """The first bytes of a trainable tensor."""
 
 
 def of_data(values: Sequence[Any], *, reads: bool = True) -> list[Fingerprint]:
-    """Take the fingerprints of tensors and arrays.
-
-    Without `reads`, the data's address stands for the data. With it, all values are hashed
-    together, so that the threads have work even if one value is much the largest.
-    """
+    """Take the fingerprints of tensors and arrays. Without `reads`, an address stands for data."""
     if not reads:
-        return [replace(_head(value), digests=(b"%d" % _address(value),)) for value in values]
-    pieces_by_value = [
-        [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
-        for data in map(memory, values)
-    ]
-    digests = iter(_digests([piece for pieces in pieces_by_value for piece in pieces]))
+        return [Fingerprint(*_head(value), b"%d" % _address(value)) for value in values]
+    memories = list(map(memory, values))
     prints = []
-    for value, pieces in zip(values, pieces_by_value, strict=True):
-        sample = bytes(pieces[0][:_SAMPLE_BYTES]) if pieces and _is_trainable(value) else b""
-        its_digests = tuple(next(digests) for _ in pieces)
-        prints.append(replace(_head(value), digests=its_digests, sample=sample))
+    for value, data, digest in zip(values, memories, hashes(memories), strict=True):
+        is_trainable = data and kinds.is_tensor(value) and value.requires_grad
+        sample = bytes(data[:_SAMPLE_BYTES]) if is_trainable and value.is_contiguous() else b""
+        prints.append(Fingerprint(*_head(value), digest, sample))
     return prints
 
 
@@ -63,39 +54,33 @@ def of_pickle(value: object, *, is_passive: bool = False) -> tuple[Fingerprint, 
         # The print differs from that of any state which could be sent. So an object that was sent
         # counts as changed, and the launch warns that the change cannot be pickled.
         diagnostics.note_error(error)
-        return Fingerprint(digests=(b"unpicklable",)), []
-    return Fingerprint(digests=tuple(_digests(pickler.buffers().segments))), pickler.within
+        return Fingerprint(digest=b"unpicklable"), []
+    return Fingerprint(digest=b"".join(hashes(pickler.buffers().segments))), pickler.within
 
 
-def pickled(value: object) -> bytes:
-    """Give bytes that are the same for a copy in another process. They are empty if it has none."""
-    with suppress(Exception):  # A __reduce__ may raise anything.
-        return pickle.dumps(value)
-    return b""
-
-
-def _digests(pieces: Sequence[memoryview]) -> list[bytes]:
-    if not pieces:
+def hashes(memories: Sequence[memoryview]) -> list[bytes]:
+    """Hash each of these in pieces, so that all threads have work even if one is much larger."""
+    if not memories:
         return []
     from xxhash import xxh3_128_digest  # Only the notebook's machine needs to have it.
 
-    if sum(map(len, pieces)) <= _PIECE_BYTES:
-        return list(map(xxh3_128_digest, pieces))
+    if sum(map(len, memories)) <= _PIECE_BYTES:
+        return [xxh3_128_digest(data) if data else b"" for data in memories]
     with ThreadPoolExecutor(min(system.cores(), 16)) as pool:
-        return list(pool.map(xxh3_128_digest, pieces))
+        begun = [pool.map(xxh3_128_digest, _pieces(data)) for data in memories]
+        return list(map(b"".join, begun))
 
 
-def _is_trainable(value: Any) -> bool:
-    return kinds.is_tensor(value) and bool(value.requires_grad and value.is_contiguous())
+def _pieces(data: memoryview) -> list[memoryview]:
+    return [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
 
 
-def _head(value: Any) -> Fingerprint:
-    if not kinds.is_tensor(value):
-        return Fingerprint((value.shape, value.dtype))
+def _head(value: Any) -> tuple[tuple[Any, ...], int]:
+    """Give the layout and the version."""
     with suppress(RuntimeError, ValueError):  # A lazy parameter has no shape.
-        version = 0 if value.is_inference() else value._version
-        return Fingerprint((value.shape, value.dtype), version)
-    return Fingerprint()
+        has_version = kinds.is_tensor(value) and not value.is_inference()
+        return (value.shape, value.dtype), value._version if has_version else 0
+    return (), 0
 
 
 def _address(value: Any) -> int:
@@ -114,7 +99,9 @@ def _is_readable(tensor: Any) -> bool:
 
 
 def memory(value: Any) -> memoryview:
-    """Give the bytes of an array, or of a tensor that is on the host."""
+    """Give the bytes of a buffer, an array, or a tensor that is on the host."""
+    if type(value) is memoryview:
+        return value
     if not kinds.is_tensor(value):
         if not (value.flags.c_contiguous or value.flags.f_contiguous):
             value = value.copy()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -34,10 +34,6 @@ class Node:
     def held(self) -> list[Any]:
         return [child for _, child in self.children]
 
-    def whole(self) -> Change:
-        """Give the change that brings any counterpart to this state."""
-        return changes.whole(self.parts, has_content=self.fingerprint is not None)
-
 
 @dataclass
 class Graph:
@@ -52,7 +48,7 @@ class Graph:
     """Whether some objects were left out because of a limit."""
 
     def copy(self) -> Graph:
-        return Graph(self.reads_data, dict(self.nodes), dict(self.roots), self.is_passive)
+        return replace(self, nodes=dict(self.nodes), roots=dict(self.roots))
 
     def add(self, values: Iterable[object], limit: float = math.inf) -> list[int]:
         """Record these and all that they lead to. Give the ids that are new, nearest first."""
@@ -63,8 +59,7 @@ class Graph:
             new_nodes.append(node)
             search.add(node.held())
         self.is_cut_short |= search.is_cut_short
-        self._add_fingerprints(new_nodes)
-        return [id(node.value) for node in new_nodes]
+        return [id(node.value) for node in self._with_fingerprints(new_nodes)]
 
     def add_roots(self, roots: Mapping[Step, Any], limit: float = math.inf) -> list[int]:
         """Record variables or modules. A variable that is a module may be a library, so not it."""
@@ -94,9 +89,7 @@ class Graph:
 
     def reread(self, ids: Iterable[int]) -> list[Node]:
         """Give these objects as they are now. The graph stays as it was."""
-        fresh = [self.read(self.nodes[key].value) for key in ids]
-        self._add_fingerprints(fresh)
-        return fresh
+        return self._with_fingerprints([self.read(self.nodes[key].value) for key in ids])
 
     def update(self, fresh: Collection[Node]) -> list[int]:
         """Record what was reread. Give the ids that are new to the graph."""
@@ -133,6 +126,16 @@ class Graph:
                 changed.append((new, change))
         return changed
 
+    def as_whole(self, values: Iterable[object]) -> list[tuple[Node, Change]]:
+        """Give the changes that bring any counterparts of these, and their data, to their state.
+
+        The classes and functions that they only hold are left out.
+        """
+        roots = {id(value): value for value in values}
+        nodes = self.reachable(roots.values(), lambda v: id(v) in roots or not kinds.is_code(v))
+        fresh = self.reread(key for key, node in nodes.items() if node.kind is not Kind.HOLDER)
+        return [(n, changes.whole(n.parts, has_content=bool(n.fingerprint))) for n in fresh]
+
     def reachable(
         self, values: Iterable[object], enters: Callable[[object], bool] = lambda value: True
     ) -> dict[int, Node]:
@@ -162,11 +165,12 @@ class Graph:
             return False
         return node.parts.is_same(parts.read(value, is_passive=self.is_passive))
 
-    def _add_fingerprints(self, nodes: Iterable[Node]) -> None:
+    def _with_fingerprints(self, nodes: list[Node]) -> list[Node]:
         data = [node for node in nodes if node.kind is Kind.DATA]
         prints = fingerprints.of_data([node.value for node in data], reads=self.reads_data)
         for node, fingerprint in zip(data, prints, strict=True):
             node.fingerprint = fingerprint
+        return nodes
 
 
 class Routes:
@@ -201,36 +205,3 @@ class Routes:
             key, step = self._holders[key][0]
             steps.append(step)
         return tuple(reversed(steps))
-
-
-def are_alike(first: Any, second: Any) -> bool:
-    """Say whether one could be a copy of the other. If they are too large to tell, say no."""
-    pairs = Walk([(first, second)], key=lambda pair: (id(pair[0]), id(pair[1])))
-    for ours, theirs in pairs:
-        if ours is theirs:
-            continue
-        if type(ours) is not type(theirs) or not _have_same_content(ours, theirs):
-            return False
-        if kinds.of(ours) not in (Kind.VALUE, Kind.OPAQUE):
-            our_parts = _flat(parts.read(ours))
-            their_parts = _flat(parts.read(theirs))
-            if len(our_parts) != len(their_parts):
-                return False
-            pairs.add(zip(our_parts, their_parts, strict=True))
-    return not pairs.is_cut_short
-
-
-def _have_same_content(ours: Any, theirs: Any) -> bool:
-    if type(ours) in kinds.ATOMS:
-        return bool(ours == theirs)
-    if kinds.of(ours) is Kind.DATA:
-        first, second = fingerprints.of_data([ours, theirs])
-        return (first.layout, first.digests) == (second.layout, second.digests)
-    if kinds.of(ours) in (Kind.VALUE, Kind.OPAQUE):
-        return fingerprints.of_pickle(ours)[0] == fingerprints.of_pickle(theirs)[0]
-    return True
-
-
-def _flat(held: Parts) -> list[Any]:
-    names = sorted(held.attributes)
-    return [*names, *(held.attributes[name] for name in names), *held.flat_items()]

@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -39,7 +39,7 @@ _BOOKKEEPING = frozenset(
     ]
 )
 """Python keeps these in classes and modules for itself."""
-_LAYER_TABLES = ("_modules", "_parameters", "_buffers")
+LAYER_TABLES = ("_modules", "_parameters", "_buffers")
 """A torch model holds `model.head` as `model._modules["head"]`."""
 
 _NO_DICTIONARY: Mapping[str, Any] = types.MappingProxyType({})
@@ -48,12 +48,13 @@ _NO_DICTIONARY: Mapping[str, Any] = types.MappingProxyType({})
 class Step(NamedTuple):
     """Leads from an object to one of its parts.
 
-    The first three kinds begin a route. A key that is no atom is named by its position.
+    The first four kinds begin a route. A key that is no atom is named by its position.
     """
 
-    how: Literal[
-        "variable", "module", "counterpart", "attribute", "item", "member", "nth key", "nth value"
-    ]
+    how: (
+        Literal["variable", "module", "counterpart", "setting"]
+        | Literal["attribute", "item", "member", "nth key", "nth value"]
+    )
     key: Any
 
 
@@ -74,6 +75,9 @@ class Parts:
         if isinstance(self.items, dict):
             return list(itertools.chain.from_iterable(self.items.items()))
         return self.items or []
+
+    def flat(self) -> list[Any]:
+        return [*self.attributes.values(), *self.flat_items()]
 
     def has_only_atoms(self) -> bool:
         """Say whether all items are numbers or texts. This is quick even for millions."""
@@ -110,6 +114,13 @@ class Parts:
             raise LookupError(step)
         return list(items if step.how == "nth key" else items.values())[step.key]
 
+    def map(self, convert: Callable[[Any], Any]) -> Parts:
+        """Give these parts with each one converted, and each key too."""
+        attributes = {name: convert(part) for name, part in self.attributes.items()}
+        if isinstance(self.items, dict):
+            return Parts(attributes, {convert(key): convert(v) for key, v in self.items.items()})
+        return Parts(attributes, self.items and [convert(part) for part in self.items])
+
     def is_same(self, other: Parts) -> bool:
         return are_same(self.attributes, other.attributes) and are_same(self.items, other.items)
 
@@ -134,9 +145,9 @@ def describe(route: Route) -> str:
             text += "[...]"
         elif how == "item" and key is not ...:
             text += f".{key}" if is_layer else f"[{key!r}]"
-        elif how == "attribute" and key not in _LAYER_TABLES:
+        elif how == "attribute" and key not in LAYER_TABLES:
             text += f".{key}"
-        is_layer = how == "attribute" and key in _LAYER_TABLES
+        is_layer = how == "attribute" and key in LAYER_TABLES
     return text
 
 
@@ -158,7 +169,7 @@ def read(value: Any, *, is_passive: bool = False) -> Parts:
     kind = kinds.of(value)
     if kind is Kind.HOLDER:
         if issubclass(cls, tuple | frozenset):
-            return Parts({"__class__": cls}, list(_base(cls).__iter__(value)))
+            return Parts({"__class__": cls}, list(base_of(cls).__iter__(value)))
         return Parts({n: getattr(value, n) for n in _HOLDER_FIELDS if hasattr(value, n)})
     if kind is not Kind.PLAIN and not kinds.is_tensor(value):
         return Parts()
@@ -172,28 +183,22 @@ def read(value: Any, *, is_passive: bool = False) -> Parts:
 
 def read_plainly(value: Any) -> Parts:
     """Give an instance's attributes and items as they are stored."""
-    return Parts(_attributes(value), _items(value))
-
-
-def _attributes(value: Any) -> dict[str, Any]:
     stored = dictionary_of(value)
-    attributes = {} if stored is value else dict(stored)
+    parts = Parts({} if stored is value else dict(stored))
     for name in _fields(type(value)):
         try:
             if name != "grad" or value.is_leaf:
-                attributes[name] = object.__getattribute__(value, name)
+                parts.attributes[name] = object.__getattribute__(value, name)
         except (AttributeError, ValueError):  # An empty slot or cell.
             continue
-    return attributes
-
-
-def _items(value: Any) -> dict[Any, Any] | list[Any] | None:
-    base = _base(type(value))
-    if base is object:
-        return None
+    base = base_of(type(value))
     if issubclass(base, dict):
-        return dict(base.items(value))
-    return dict.fromkeys(set.__iter__(value)) if base is set else list(base.__iter__(value))
+        parts.items = dict(base.items(value))
+    elif base is set:
+        parts.items = dict.fromkeys(set.__iter__(value))
+    elif base is not object:
+        parts.items = list(base.__iter__(value))
+    return parts
 
 
 def _hide_what_stays_behind(value: Any, parts: Parts) -> None:
@@ -248,7 +253,7 @@ def _fields(kind: type) -> tuple[str, ...]:
 
 
 @kinds.per_class
-def _base(kind: type) -> Any:
+def base_of(kind: type) -> Any:
     """Give the built-in container that a class derives from, or else `object`."""
     known = (collections.OrderedDict, *kinds.CONTAINERS, tuple, frozenset)
     return next((base for base in known if issubclass(kind, base)), object)
@@ -286,7 +291,7 @@ def delete_attribute(owner: Any, name: str) -> None:
 
 
 def set_item(owner: Any, key: Any, value: object) -> None:
-    base = _base(type(owner))
+    base = base_of(type(owner))
     if base is set:
         set.add(owner, key)
     elif issubclass(base, dict) or key < base.__len__(owner):
@@ -295,30 +300,8 @@ def set_item(owner: Any, key: Any, value: object) -> None:
         base.append(owner, value)
 
 
-def delete_item(owner: Any, key: Any) -> None:
-    """Delete a dictionary's key, or a member of a list or a set."""
-    base = _base(type(owner))
-    if not base.__contains__(owner, key):
-        return
-    if issubclass(base, dict):
-        base.__delitem__(owner, key)
-    else:
-        base.remove(owner, key)
-
-
-def add_member(owner: Any, member: object) -> None:
-    if isinstance(owner, set):
-        set.add(owner, member)
-    elif member not in owner:
-        extend(owner, [member])
-
-
-def extend(owner: Any, items: list[Any]) -> None:
-    _base(type(owner)).extend(owner, items)
-
-
 def set_items(owner: Any, items: dict[Any, Any] | list[Any]) -> None:
-    base = _base(type(owner))
+    base = base_of(type(owner))
     base.clear(owner)
     if isinstance(items, list):
         base.extend(owner, items)
@@ -335,7 +318,7 @@ def rebuild(holder: Any, parts: Parts) -> Any:
     fields = parts.attributes
     if isinstance(holder, tuple | frozenset):
         with suppress(TypeError):  # One of torch's named results.
-            return _base(kind).__new__(fields["__class__"], parts.items)
+            return base_of(kind).__new__(fields["__class__"], parts.items)
         return kind(parts.items)
     if kind is types.MethodType:
         return kind(fields["__func__"], fields["__self__"])

@@ -7,7 +7,6 @@ leads to. For the others it puts a placeholder, which is the same as nothing els
 """
 
 import sys
-from collections.abc import Collection
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -31,24 +30,17 @@ class _Mark(NamedTuple):
     """A hash of what it holds, for an object that has no record because it cannot change."""
 
 
-class _Gone:
-    """Stands for an object that the module no longer leads to."""
-
-
 class _Record(NamedTuple):
     mark: _Mark
     kind: Kind
-    attributes: dict[str, Any]
-    items: list[Any] | int | None
-    """Their marks, with keys and values in turn for a dict. Many numbers or texts have one hash."""
     fingerprint: Fingerprint | None
-    hidden: list[int]
-    """The ids of the objects that only its pickle leads to."""
+    parts: Parts
+    """It has their marks. If `items_hash` stands for the items, it has none of those."""
+    items_hash: int | None
+    children: list[tuple[Step | None, int]]
+    """As in a Node, but with their ids."""
     ids: list[int]
-    """The ids of the objects that `marks` stand for."""
-
-    def marks(self) -> list[Any]:
-        return [*self.attributes.values(), *(self.items if isinstance(self.items, list) else ())]
+    """The ids of all the parts that have marks."""
 
 
 class Baseline:
@@ -58,12 +50,8 @@ class Baseline:
         graph.add_roots({self._root: module}, OBJECT_LIMIT)
         self.is_cut_short = graph.is_cut_short
         self._records = {key: _record(node) for key, node in graph.nodes.items()}
-        self._unrecorded = {
-            mark
-            for record in self._records.values()
-            for mark in record.marks()
-            if type(mark) is _Mark and mark.key not in self._records
-        }
+        marks = (mark for record in self._records.values() for mark in record.parts.flat())
+        self._unrecorded = {m for m in marks if type(m) is _Mark and m.key not in self._records}
         """The marks of the objects that cannot change, but that may have been replaced."""
 
     def is_current(self, module: ModuleType) -> bool:
@@ -71,80 +59,64 @@ class Baseline:
         found: dict[int, Any] = {id(module): module}
         for key, record in self._records.items():  # Each comes after the one that led to it.
             value = found.get(key)
-            is_hashed = record.fingerprint or isinstance(record.items, int)
-            if is_hashed or record.mark.class_key != id(type(value)):
+            if record.fingerprint or record.items_hash or record.mark.class_key != id(type(value)):
                 return False
             now = parts.read(value, is_passive=True)
-            held = [*now.attributes.values(), *now.flat_items()]
-            if [*now.attributes] != [*record.attributes] or [*map(id, held)] != record.ids:
+            held = now.flat()
+            if [*now.attributes] != [*record.parts.attributes] or [*map(id, held)] != record.ids:
                 return False
             found.update(zip(record.ids, held, strict=True))
-        return all(_mark_of(found[mark.key]) == mark for mark in self._unrecorded)
+        return all(_mark(found[mark.key]) == mark for mark in self._unrecorded)
 
     def graph(self, module: ModuleType) -> Graph:
         """Give the record of those objects that the module had then, and still leads to."""
         graph = Graph(roots={self._root: module}, is_passive=True)
         present: dict[int, tuple[Any, Parts]] = {}
+        by_mark: dict[_Mark, object] = {}
+        unrecorded = {mark.key for mark in self._unrecorded}
         search = Walk[Any]([module], enters=self._is_recorded)
         for value in search:
+            record = self._records[id(value)]
             now = parts.read(value, is_passive=True)
             present[id(value)] = value, now
+            by_mark[record.mark] = value
+            held = list(now.attributes.values()) if record.items_hash else now.flat()
+            by_mark.update((_mark(part), part) for part in held if id(part) in unrecorded)
             search.add(part for _, part in now.edges())
-            if self._records[id(value)].hidden:
-                search.add(part for step, part in graph.read(value).children if not step)
-        for key in present:
-            graph.nodes[key] = self._node(self._records[key], present)
+            if any(step is None for step, _ in record.children):
+                search.add(graph.read(value).held())
+
+        def find(mark: Any) -> Any:
+            return by_mark.get(mark, object()) if type(mark) is _Mark else mark
+
+        for key, (value, now) in present.items():
+            record = self._records[key]
+            then = record.parts.map(find)
+            # Nothing tells which of many items changed, so a change replaces them all.
+            if record.items_hash and record.items_hash == _hash_of_items(now):
+                then.items = now.items
+            children = [(step, present[k][0]) for step, k in record.children if k in present]
+            graph.nodes[key] = Node(value, record.kind, then, children, record.fingerprint)
         return graph
 
     def _is_recorded(self, value: object) -> bool:
-        return id(value) in self._records and self._records[id(value)].mark == _mark_of(value)
-
-    def _node(self, record: _Record, present: dict[int, tuple[Any, Parts]]) -> Node:
-        value, now = present[record.mark.key]
-        flat = now.flat_items()
-        held = {id(part): part for part in now.attributes.values()}
-        if not isinstance(record.items, int):
-            held.update((id(part), part) for part in flat)
-
-        def find(mark: Any) -> Any:
-            if type(mark) is not _Mark:
-                return mark
-            if mark.key in present:
-                return present[mark.key][0]
-            is_there = mark.key in held and mark.key not in self._records
-            return held[mark.key] if is_there and _mark_of(held[mark.key]) == mark else _Gone()
-
-        then = Parts({name: find(mark) for name, mark in record.attributes.items()})
-        if isinstance(record.items, list):
-            members = list(map(find, record.items))
-            then.items = members
-            if isinstance(now.items, dict):
-                then.items = dict(zip(members[::2], members[1::2], strict=True))
-        elif record.items is not None:
-            # Nothing tells which of many items changed, so a change replaces them all.
-            then.items = now.items if _hash_of_atoms(flat) == record.items else None
-        children: list[tuple[Step | None, Any]] = [
-            (step, part) for step, part in then.edges() if id(part) in present
-        ]
-        children += [(None, present[key][0]) for key in record.hidden if key in present]
-        return Node(value, record.kind, then, children, record.fingerprint)
+        return id(value) in self._records and self._records[id(value)].mark == _mark(value)
 
 
 def _record(node: Node) -> _Record:
-    attributes = {name: _mark(part) for name, part in node.parts.attributes.items()}
-    flat = node.parts.flat_items()
-    items: list[Any] | int | None = _hash_of_atoms(flat) if len(flat) > _MANY_ITEMS else None
-    if items is None and node.parts.items is not None:
-        items = list(map(_mark, flat))
-    hidden = [id(part) for step, part in node.children if step is None]
-    ids = list(map(id, (*node.parts.attributes.values(), *(flat if type(items) is list else ()))))
-    mark = _mark_of(node.value)
-    return _Record(mark, node.kind, attributes, items, node.fingerprint, hidden, ids)
+    items_hash = _hash_of_items(node.parts)
+    held = Parts(node.parts.attributes) if items_hash else node.parts
+    children = [(step, id(child)) for step, child in node.children]
+    ids = list(map(id, held.flat()))
+    return _Record(
+        _mark(node.value), node.kind, node.fingerprint, held.map(_mark), items_hash, children, ids
+    )
 
 
-def _hash_of_atoms(members: Collection[Any]) -> int | None:
-    """Equal hashes do not make equal numbers, as -1 and -2 show. So their ids count too."""
-    if not ATOMS.issuperset(map(type, members)):
+def _hash_of_items(held: Parts) -> int | None:
+    """Give one hash for many numbers or texts. Their ids count too, since -1 hashes like -2."""
+    members = held.flat_items()
+    if len(members) <= _MANY_ITEMS or not held.has_only_atoms():
         return None
     return hash((tuple(members), tuple(map(id, members))))
 
@@ -153,10 +125,6 @@ def _mark(value: Any) -> Any:
     """A small number or text is its own mark, and so is code."""
     if type(value) is CodeType or (type(value) in ATOMS and sys.getsizeof(value) < _SMALL_BYTES):
         return value
-    return _mark_of(value)
-
-
-def _mark_of(value: Any) -> _Mark:
     content = 0
     kind = kinds.of(value)
     if type(value) in ATOMS:
@@ -164,8 +132,7 @@ def _mark_of(value: Any) -> _Mark:
     elif type(value) is tuple and kind is Kind.VALUE:
         content = hash(repr(value))
     elif kind is Kind.HOLDER:
-        held = parts.read(value)
-        members = [*held.attributes.values(), *(held.items or ())]
+        members = parts.read(value).flat()
         content = hash(tuple(repr(part) if type(part) in ATOMS else id(part) for part in members))
     elif kind is Kind.VALUE and _has_native_hash(type(value)):
         content = hash(value)

@@ -16,9 +16,9 @@ from xla_magic import diagnostics, origins
 from xla_magic.diagnostics import suppress
 from xla_magic.state import process_state
 from xla_magic.state.code import facts
-from xla_magic.state.code.top_level import TopLevel
 from xla_magic.state.edits.graph import Graph
 from xla_magic.state.modules.baseline import Baseline
+from xla_magic.state.modules.top_level import TopLevel
 
 MOST_MODULES = 100
 """A package with more imported modules than this is a library, wherever its files are."""

@@ -13,7 +13,7 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import ItemsView, Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -227,15 +227,17 @@ def _has_settings(value: object) -> bool:
 def _scan(name: str, module: ModuleType) -> _Scan:
     """Search one module, its classes and its registries for the user's definitions."""
     scan = _Scan([], [], {})
-    containers: list[tuple[Route, Any]] = []
+    containers: list[tuple[Route, Any, Any]] = []
     search = _walk([((Step("module", name),), module)])
     for route, owner in search:
         for how, table in _tables(owner):
-            copy = table.copy()
+            # The items of a subclass of dict are a view, so that none of its own methods run.
+            is_view = isinstance(table, ItemsView)
+            copy = dict(table) if is_view else table.copy()
             scan.tables.append(table)
-            scan.copies.append(copy)
+            scan.copies.append(copy.items() if is_view else copy)
             if how != "attribute":
-                containers.append((route, copy))
+                containers.append((route, how, copy))
             for key, value in _entries(copy):
                 if (type(value) in ATOMS and type(key) in ATOMS) or _is_cache(how, key):
                     continue
@@ -282,30 +284,13 @@ def _tables(owner: Any) -> Iterator[tuple[Any, Any]]:
         if len(owner) < _DATA_SIZE:
             yield "item" if isinstance(owner, dict) else "member", owner
     elif issubclass(kind, dict) and dict.__len__(owner) < _DATA_SIZE:
-        yield "item", _Items(owner)
+        yield "item", dict.items(owner)
 
 
-class _Items:
-    """The entries of a subclass of dict, as they are stored."""
-
-    def __init__(self, owner: dict[Any, Any]) -> None:
-        self._owner = owner
-
-    def copy(self) -> dict[Any, Any]:
-        return dict(dict.items(self._owner))
-
-    def __eq__(self, other: object) -> bool:
-        return self.copy() == other
-
-
-def _add_siblings(findings: Findings, containers: list[tuple[Route, Any]]) -> None:
+def _add_siblings(findings: Findings, containers: list[tuple[Route, Any, Any]]) -> None:
     """A registry often keeps more about an entry, under the same name in other tables."""
-    names = {key for *_, (how, key) in findings if how == "item" and type(key) is str}
-    if not names:
-        return
-    for route, table in containers:
-        for key, value in _entries(table):
-            if type(key) is str and key in names:
-                findings[(*route, Step("item" if isinstance(table, dict) else "member", key))] = (
-                    value
-                )
+    if names := {key for *_, (how, key) in findings if how == "item" and type(key) is str}:
+        for route, how, table in containers:
+            for key, value in _entries(table):
+                if type(key) is str and key in names:
+                    findings[(*route, Step(how, key))] = value

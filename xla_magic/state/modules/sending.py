@@ -239,24 +239,18 @@ def modules_of(values: Iterable[object]) -> Iterator[str]:
             yield str(vars(value if isinstance(value, type) else type(value)).get("__module__"))
 
 
-def _refills(baseline: Graph, module: ModuleType) -> Iterator[tuple[Node, Change]]:
+def _refills(baseline: Graph, module: ModuleType) -> list[tuple[Node, Change]]:
     """Give all of a module's data as changes. Its definitions stay those of the fresh import."""
-    data = baseline.reachable([module], lambda value: value is module or not _is_code(value))
-    keys = [key for key, node in data.items() if node.kind is not Kind.HOLDER]
-    for node in Graph(nodes=baseline.nodes).reread(keys):  # As they are pickled, not passively.
-        change = node.whole()
-        if node.value is module:
-            first = baseline.nodes[id(module)].parts.attributes
-            change.is_whole = False
-            change.deleted = list(first.keys() - node.parts.attributes.keys())
-            for name, value in node.parts.attributes.items():
-                if first.get(name) is value and _is_code(value):
-                    del change.attributes[name]
-        yield node, change
-
-
-def _is_code(value: object) -> bool:
-    return kinds.is_code(value) or type(value) is definitions.CACHED_FUNCTION
+    refills = replace(baseline, is_passive=False).as_whole([module])  # As they are pickled.
+    now, change = refills[0]
+    first = baseline.nodes[id(module)].parts.attributes
+    change.is_whole = False
+    change.deleted = list(first.keys() - now.parts.attributes.keys())
+    for name, value in now.parts.attributes.items():
+        is_code = kinds.is_code(value) or type(value) is definitions.CACHED_FUNCTION
+        if is_code and first.get(name) is value:
+            del change.attributes[name]
+    return refills
 
 
 def _is_costly(node: Node) -> bool:

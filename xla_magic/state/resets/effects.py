@@ -1,19 +1,53 @@
-"""Collects the writes of a statement that is being read, and knows how they change later reads."""
+"""What a statement will find and write, as far as that can be told without running it.
 
-import dis
+The statement has not run yet, so what it will have written is laid over the real objects. Looking
+up a value runs none of the user's code: what a property would compute, for example, is `Unknown`.
+"""
+
+import collections
+import inspect
 import os
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import CellType, CodeType
+from types import FunctionType, MemberDescriptorType
 from typing import Any
 
-from xla_magic.state.code import facts
-from xla_magic.state.edits import kinds
+from xla_magic.diagnostics import suppress
+from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.changes import EVERYTHING
 from xla_magic.state.edits.parts import Step
-from xla_magic.state.resets import calls, values
-from xla_magic.state.resets.values import Unknown
 from xla_magic.state.resets.writes import ANY_VALUE, EMPTY, Write
+
+SHORT = 16
+"""A container of up to this many items may be one that the statement itself makes."""
+
+
+class Listing(list[Any]):
+    """What a call such as `model.parameters()` will give. The statement makes it, however long."""
+
+
+SEQUENCES = (list, tuple, range, collections.deque, Listing)
+
+
+class Unknown:
+    """A value that only running the code would give. It may be any part of its `sources`."""
+
+    def __init__(self, computed_from: Iterable[object] = ()) -> None:
+        self.sources: dict[int, Any] = {}
+        self._add(computed_from, depth=2)
+
+    def _add(self, values: Iterable[Any], depth: int) -> None:
+        """The ranks know nothing of a container that the statement makes, so its members count."""
+        for value in values:
+            if type(value) is Unknown:
+                self.sources.update(value.sources)
+            elif type(value) is Listing:
+                self._add(value, depth)
+            elif type(value) not in kinds.ATOMS:
+                self.sources[id(value)] = value
+                if depth and type(value) in (list, tuple, dict) and len(value) <= SHORT:
+                    self._add(value.values() if type(value) is dict else value, depth - 1)
 
 
 @dataclass
@@ -27,112 +61,100 @@ class Reading:
 
 
 class Effects:
-    """The statement has not run yet, so what it will have written is laid over the real objects."""
+    """A global variable counts here as an item of its namespace."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
-        self.namespace = namespace
+        self._namespace = namespace
+        self._written: dict[tuple[int, Step], Any] = {}
         self.reading = Reading()
+        self.refilled: dict[int, object] = {}
+        """The containers whose items will have changed, by their ids."""
         self.has_run_unknown = False
         """Whether a library's code will have run by this point, and may have changed anything."""
-        self._written: dict[tuple[int, Step], Any] = {}
-        self._refilled: dict[int, object] = {}
-        """The containers whose items will have changed, by their ids."""
 
     def get(self, owner: Any, step: Step) -> Any:
         """Give an attribute or an item as it will be at this point."""
-        if type(step.key) in kinds.ATOMS and (id(owner), step) in self._written:
-            return self._written[id(owner), step]
-        if step.how == "attribute":
-            value = values.attribute(owner, step.key)
-        elif self.is_refilled(owner):
+        if type(owner) is Unknown or type(step.key) not in kinds.ATOMS:
             return Unknown([owner])
-        else:
-            value = values.item(owner, step.key)
+        if (id(owner), step) in self._written:
+            return self._written[id(owner), step]
+        if step.how == "item" and id(owner) in self.refilled:
+            return Unknown([owner])
+        value = _item(owner, step.key) if step.how == "item" else attribute(owner, step.key)
         return Unknown() if self.has_run_unknown and type(value) in kinds.ATOMS else value
 
     def get_global(self, space: dict[str, Any], name: str, default: object) -> Any:
+        self.reading.mentioned.add(name)
         return self._written.get((id(space), Step("item", name)), space.get(name, default))
 
-    def get_cell(self, cell: CellType) -> Any:
-        return self.get(cell, Step("attribute", "cell_contents"))
-
-    def is_refilled(self, container: object) -> bool:
-        return id(container) in self._refilled
-
-    def refill(self, container: object) -> None:
-        self._refilled[id(container)] = container
-
-    def forget(self, owner: object, step: Step) -> None:
-        """Note a change that is no reset, as `n += 1` is."""
+    def blur(self, owner: object, step: Step, value: object = None) -> None:
+        """Note that a part may have this value, or one that is computed from its old one."""
         if type(step.key) in kinds.ATOMS:
-            self._written[id(owner), step] = Unknown([self.get(owner, step)])
+            self._written[id(owner), step] = Unknown([value, self.get(owner, step)])
 
     def set(self, owner: Any, step: Step, value: Any, *, is_sure: bool) -> None:
-        """Note a write to an attribute or an item. A global is an item of its namespace."""
-        is_named = type(step.key) in kinds.ATOMS or _is_plain_tuple(step.key)
+        """Note a write to an attribute or an item."""
+        is_named = kinds.is_plain_key(step.key)
         if step is EVERYTHING or not is_named:
-            self.refill(owner)
+            self.refilled[id(owner)] = owner
         elif is_sure:
             self._written[id(owner), step] = Unknown() if value is ANY_VALUE else value
         else:
-            self._written[id(owner), step] = Unknown([value, self.get(owner, step)])
+            self.blur(owner, step, value)
         if step.how == "item" and kinds.of(owner) is kinds.Kind.DATA:
-            step = EVERYTHING
-            value = ANY_VALUE
+            write = Write(EVERYTHING, is_sure)
         elif not is_named:  # Any of its parts may be meant.
-            step = EVERYTHING
-            value = ANY_VALUE
-            is_sure = False
-        if type(value) not in kinds.ATOMS and value is not EMPTY:
-            value = ANY_VALUE
-        self._record(owner, step, value, is_sure)
-
-    def set_setting(self, name: str, *, is_sure: bool) -> None:
-        self.reading.stretches[-1].append(Write("setting", name, is_sure=is_sure))
-
-    def launch(self, *, is_sure: bool) -> None:
-        self.reading.stretches.append([])
-        self.reading.has_unsure_launch |= not is_sure
-
-    def doubt_code(self, code: CodeType, space: dict[str, Any], arguments: list[Any]) -> None:
-        """Note all that this code may write, where its source cannot be read."""
-        for inner in facts.all_code(code):
-            self.reading.mentioned.update(inner.co_names)
-            named = [space[name] for name in inner.co_names if name in space]
-            anything = Unknown([*arguments, *named])
-            for instruction in dis.get_instructions(inner):
-                operation = instruction.opname
-                name = instruction.argval
-                if operation in ("STORE_GLOBAL", "STORE_NAME"):
-                    self.set(space, Step("item", name), ANY_VALUE, is_sure=False)
-                elif operation == "STORE_ATTR":
-                    self.set(anything, Step("attribute", name), ANY_VALUE, is_sure=False)
-                elif operation in ("STORE_SUBSCR", "STORE_SLICE") or (
-                    type(name) is str and name in calls.WHOLESALE
-                ):
-                    self.set(anything, EVERYTHING, ANY_VALUE, is_sure=False)
-
-    def _record(self, owner: Any, step: Step, value: object, is_sure: bool) -> None:
-        writes = self.reading.stretches[-1]
-        is_named_item = step.how == "item" and type(step.key) is str
-        if type(owner) is Unknown:
-            writes += (Write("some part", step, source, value) for source in owner.sources)
-        elif owner is self.namespace and is_named_item:
-            writes.append(Write("variable", step.key, 0, value, is_sure))
-        elif owner is os.environ and is_named_item:
-            writes.append(Write("environment", step.key, 0, value, is_sure))
-        elif is_named_item and (module := _module_with(owner)):
-            writes.append(Write("part", Step("attribute", step.key), id(module), value, is_sure))
+            write = Write(EVERYTHING, is_sure=False)
+        elif type(value) in kinds.ATOMS or value is EMPTY:
+            write = Write(step, is_sure, value)
         else:
-            writes.append(Write("part", step, id(owner), value, is_sure))
+            write = Write(step, is_sure)
+        self.reading.stretches[-1] += self._addressed(write, owner)
+
+    def _addressed(self, write: Write, owner: Any) -> list[Write]:
+        """Say whose part it is. An item may really be a variable, or belong to the environment."""
+        how, key = write.step
+        if type(owner) is Unknown:
+            return [write._replace(owner=k, is_sure=False, is_deep=True) for k in owner.sources]
+        if how == "item" and type(key) is str:
+            if owner is self._namespace:
+                return [write._replace(step=Step("variable", key))]
+            if owner is os.environ:
+                return [write._replace(step=Step("setting", f"${key}"))]
+            name = owner.get("__name__") if type(owner) is dict else None
+            if type(name) is str and parts.dictionary_of(sys.modules.get(name)) is owner:
+                return [write._replace(step=Step("attribute", key), owner=id(sys.modules[name]))]
+        return [write._replace(owner=id(owner))]
 
 
-def _is_plain_tuple(key: object) -> bool:
-    return type(key) is tuple and kinds.of(key) is kinds.Kind.VALUE
+def attribute(owner: Any, name: str) -> Any:
+    """Give an attribute, or a method that is bound to its owner."""
+    if name in ("data", "grad") and kinds.is_tensor(owner):
+        return owner if name == "data" else parts.read(owner).attributes.get(name, Unknown())
+    if kinds.is_model(owner):
+        for table in parts.LAYER_TABLES:
+            if name in vars(owner).get(table, ()):
+                return vars(owner)[table][name]
+    stored = inspect.getattr_static(owner, name, Unknown([owner]))
+    inner = stored.__func__ if type(stored) in (staticmethod, classmethod) else stored
+    if type(inner) in (FunctionType, MemberDescriptorType):  # Only Python's own code binds these.
+        base: Any = type if issubclass(type(owner), type) else object
+        with suppress(AttributeError):
+            return base.__getattribute__(owner, name)
+    if hasattr(type(stored), "__get__") and stored is kinds.vars_of_class(type(owner), name):
+        return Unknown([owner])
+    return stored
 
 
-def _module_with(space: object) -> object:
-    """Give the module whose globals these are, if any."""
-    name = space.get("__name__") if type(space) is dict else None
-    module = sys.modules.get(name) if type(name) is str else None
-    return module if getattr(module, "__dict__", None) is space else None
+def _item(owner: Any, key: Any) -> Any:
+    try:
+        if type(owner) in SEQUENCES:
+            return owner[key]
+        if issubclass(type(owner), dict):
+            return dict.__getitem__(owner, key)
+        if kinds.is_model(owner):
+            layers = vars(owner)["_modules"]
+            return list(layers.values())[key] if type(key) is int else layers[key]
+        return parts.read(owner, is_passive=True).take(Step("item", key))
+    except (LookupError, TypeError):
+        return Unknown([owner])

@@ -1,31 +1,49 @@
-"""Reads one statement, and the user's functions that it calls, for what they write."""
+"""Reads one statement, and the user's functions that it calls, for what they write.
+
+The reader goes through the code as Python would, with the notebook's real values. It follows a
+condition that it can tell, and a short loop turn by turn. All else is read once as code that *may*
+run. No condition is told there, since that one reading stands for any number of runs.
+"""
+
+from __future__ import annotations
 
 import ast
 import builtins
+import collections
+import contextlib
 import functools
 import inspect
+import itertools
+import operator
 import re
-from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
 
 from xla_magic import diagnostics, origins
 from xla_magic.state.code import facts
 from xla_magic.state.edits import kinds
 from xla_magic.state.edits.changes import EVERYTHING
 from xla_magic.state.edits.parts import Step
-from xla_magic.state.resets import calls, values
-from xla_magic.state.resets.calls import CallSite
-from xla_magic.state.resets.effects import Effects, Reading
-from xla_magic.state.resets.flow import Flow, Scope
-from xla_magic.state.resets.values import Definition, Unknown
+from xla_magic.state.resets import calls
+from xla_magic.state.resets.calls import MOST_STEPS, Call, Definition
+from xla_magic.state.resets.effects import SEQUENCES, SHORT, Effects, Reading, Unknown, attribute
 from xla_magic.state.resets.writes import ANY_VALUE, Write
 
 _RESETTING_METHOD = re.compile("reset|^set_|^zero_grad$")
 """A library's method is read if it has such a name, and the ranks have its object."""
 _INERT_BUILTINS = vars(builtins).keys() - {"exec", "eval", "setattr", "delattr", "getattr"}
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR | inspect.CO_COROUTINE
-_ABSENT = object()
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
 
 
 def read(
@@ -40,16 +58,18 @@ def read(
     """
     match statement:
         case ast.Assign([ast.Name(name)]) if _uses_only_builtins(code, name, namespace):
-            return Reading([[Write("variable", name, is_sure=True)]], mentioned={name})
-    reader = _Reader(Effects(namespace), is_tracked)
+            return Reading([[Write(Step("variable", name), is_sure=True)]], mentioned={name})
+    reader = _Reader(
+        Effects(namespace), is_tracked, functools.cache(calls.definition_of), namespace
+    )
     try:
         if isinstance(statement, FunctionType):
-            reader.call(CallSite(statement, None, "", [], {}), Scope(namespace))
+            reader.call(Call(statement, None, "", (), {}))
         else:
-            reader.block([statement], Scope(namespace))
+            reader.read(statement)
     except Exception as error:  # The statement is about to raise, or is nested too deeply.
         diagnostics.note_error(error)
-        reader.effects.doubt_code(code, namespace, [])
+        reader.doubt(code, namespace, Unknown())
     return reader.effects.reading
 
 
@@ -60,291 +80,405 @@ def _uses_only_builtins(code: CodeType, target: str, namespace: dict[str, Any]) 
     return names <= _INERT_BUILTINS and not is_shadowed and not callable(namespace.get(target))
 
 
-class _Reader(Flow):
-    def __init__(self, effects: Effects, is_tracked: Callable[[object], bool]) -> None:
-        super().__init__(effects)
-        self._is_tracked = is_tracked
-        self._open: list[object] = []
-        """The functions that are being read."""
-        self._read_for_all: set[object] = set()
-        self._definition_of = functools.cache(values.definition_of)
+class _Jump(Exception):
+    """A `return`, `break` or `continue` is sure to be taken. The argument is its node's class."""
+
+
+class _Inner(NamedTuple):
+    """A function that the statement itself defines."""
+
+    definition: Definition
+    scope: _Reader
+
+
+@dataclass
+class _Reader:
+    """Reads the code of one scope: the cell itself, a comprehension, or one call of a function."""
+
+    effects: Effects
+    is_tracked: Callable[[object], bool]
+    definition_of: Callable[[CodeType], Definition | None]
+    globals: dict[str, Any]
+    locals: dict[str, Any] | None = None
+    cells: dict[str, CellType] = field(default_factory=dict)
+    declared_global: frozenset[str] = frozenset()
+    unsure: frozenset[type] = frozenset()
+    """Why this point may not be reached: an `If` around it, or a jump that may have been taken."""
+    results: tuple[Any, ...] = ()
+    """All that the scope may return."""
+    is_users: bool = True
+    callers: tuple[object, ...] = ()
+    """The functions that are being read."""
+    counts: collections.Counter[object] = field(default_factory=collections.Counter)
+    """All scopes count here their "steps", and each function that is read past the limit."""
+
+    def read(self, *nodes: Any) -> None:
+        for node in nodes:
+            self.counts["steps"] += 1
+            if isinstance(node, ast.expr):
+                self._evaluate(node)
+            elif hasattr(node, "body") or isinstance(node, ast.Match):
+                self._compound_statement(node)
+            else:
+                self._simple_statement(node)
+
+    def doubt(self, code: CodeType, space: dict[str, Any], given: Unknown) -> None:
+        self.effects.reading.mentioned |= facts.of_code(code).names
+        for store in calls.possible_stores(code, space, given):
+            self.effects.set(*store, is_sure=False)
+
+    @contextlib.contextmanager
+    def _until(self, jump: type, *, is_unsure: bool = False) -> Iterator[None]:
+        """Read code that this kind of jump leaves. Whether it did so is no matter afterwards."""
+        before = self.unsure & {jump}
+        if is_unsure:
+            self.unsure |= {jump}
+        try:
+            yield
+        except _Jump as taken:
+            if taken.args[0] is not jump:
+                raise
+        finally:
+            self.unsure = (self.unsure - {jump}) | before
+
+    def _maybe(self, *, is_unsure: bool = True) -> contextlib.AbstractContextManager[None]:
+        return self._until(ast.If, is_unsure=is_unsure)
 
     # Statements
 
-    def simple_statement(self, node: ast.stmt, scope: Scope) -> None:
+    def _compound_statement(self, node: ast.AST) -> None:
+        match node:
+            case ast.If(test, body, orelse):
+                verdict = self._truth(self._evaluate(test))
+                with self._maybe(is_unsure=verdict is None):
+                    self.read(*{True: body, False: orelse, None: body + orelse}[verdict])
+            case ast.For() | ast.AsyncFor():
+                self._loop(node)
+            case ast.With(items, body) | ast.AsyncWith(items, body):
+                for item in items:
+                    self._assign(item.optional_vars, Unknown([self._evaluate(item.context_expr)]))
+                with self._maybe(is_unsure=any("suppress" in ast.unparse(item) for item in items)):
+                    self.read(*body)
+            case ast.Try(body, handlers, orelse, finalbody):
+                try:  # An error that is caught may have cut the body short anywhere.
+                    with self._maybe(is_unsure=bool(handlers)):
+                        self.read(*body, *handlers, *orelse)
+                finally:
+                    self.read(*finalbody)
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
+                self._assign(ast.Name(name), _Inner(node, self))
+            case ast.While():
+                with self._maybe(), self._until(ast.Break), self._until(ast.Continue):
+                    self.read(*ast.iter_child_nodes(node))
+            case _ if not isinstance(node, ast.ClassDef):
+                with self._maybe():
+                    self.read(*ast.iter_child_nodes(node))
+
+    def _loop(self, node: ast.For | ast.AsyncFor) -> None:
+        """Read the turns one by one while they are sure, and then once for all the rest."""
+        over = self._evaluate(node.iter)
+        is_known = type(over) in (*SEQUENCES, dict) and id(over) not in self.effects.refilled
+        is_short = is_known and len(over) <= (SHORT if type(over) is range else MOST_STEPS)
+        with self._until(ast.Break):
+            turns = 0
+            if is_known:
+                for member in itertools.islice(over, None if is_short else 1):
+                    if self.unsure or self.counts["steps"] > MOST_STEPS:
+                        break
+                    self._turn(node, member)
+                    turns += 1
+            if not is_known or turns < len(over):
+                with self._maybe():
+                    self._turn(node, Unknown([over]))
+        with self._maybe():
+            self.read(*node.orelse)
+
+    def _turn(self, loop: ast.For | ast.AsyncFor, member: object) -> None:
+        self._assign(loop.target, member)
+        with self._until(ast.Continue):
+            self.read(*loop.body)
+
+    def _simple_statement(self, node: ast.AST) -> None:
         match node:
             case ast.Assign(targets, expression):
-                self._assignment(targets, expression, scope)
+                self._assignment(targets, expression)
             case ast.AnnAssign(target, _, ast.expr() as expression):
-                self._assignment([target], expression, scope)
+                self._assignment([target], expression)
             case ast.AugAssign(target, _, expression):
-                self.evaluate(expression, scope)
-                self._change(target, scope)
+                self._evaluate(expression)
+                self._change(target)
             case ast.Delete(targets):
                 for deleted in targets:
                     if not isinstance(deleted, ast.Name):
-                        self.assign(deleted, ANY_VALUE, scope)
+                        self._assign(deleted, ANY_VALUE)
             case ast.Global(names):
-                scope.declared_global.update(names)
-            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) if scope.locals is not None:
-                scope.locals[name] = Unknown()
-                self._inner_function(node, scope, Unknown(scope.locals.values()))
+                self.declared_global |= {*names}
             case ast.Import(aliases) | ast.ImportFrom(_, aliases):
                 for alias in aliases:
                     name = alias.asname or alias.name.partition(".")[0]
-                    self.assign(ast.Name(name), values.imported(node, alias), scope)
+                    self._assign(ast.Name(name), _imported(node, alias))
+            case ast.Return() | ast.Break() | ast.Continue():
+                self._jump(node)
             case ast.Expr(expression) | ast.Assert(expression):
-                self.evaluate(expression, scope)
+                self._evaluate(expression)
 
-    def _assignment(self, targets: list[ast.expr], expression: ast.expr, scope: Scope) -> None:
-        value = self.evaluate(expression, scope)
+    def _jump(self, node: ast.Return | ast.Break | ast.Continue) -> None:
+        if isinstance(node, ast.Return) and node.value:
+            self.results += (self._evaluate(node.value),)
+        if not self.unsure:
+            raise _Jump(type(node))
+        self.unsure |= {type(node)}
+
+    def _assignment(self, targets: list[ast.expr], expression: ast.expr) -> None:
+        value = self._evaluate(expression)
         for target in targets:
             is_from_call = isinstance(target, ast.Name) and isinstance(expression, ast.Call)
-            if is_from_call and self._is_tracked(self.evaluate(target, scope)):
-                self._change(target, scope)  # As in `model = model.eval()`, which is no new start.
+            if is_from_call and self.is_tracked(self._evaluate(target)):
+                self._change(target)  # As in `model = model.eval()`, which is no new start.
             else:
-                self.assign(target, value, scope)
+                self._assign(target, value)
 
-    def assign(self, target: ast.expr, value: Any, scope: Scope) -> None:
+    def _assign(self, target: ast.expr | None, value: Any) -> None:
         if isinstance(target, ast.Tuple | ast.List):
-            fits = type(value) in (list, tuple) and len(value) == len(target.elts)
+            fits = type(value) in SEQUENCES and len(value) == len(target.elts)
             for number, part in enumerate(target.elts):
-                self.assign(part, value[number] if fits else Unknown([value]), scope)
+                self._assign(part, value[number] if fits else Unknown([value]))
         elif isinstance(target, ast.Starred):
-            self.assign(target.value, Unknown([value]), scope)
-        elif place := self._place(target, scope):
+            self._assign(target.value, Unknown([value]))
+        elif place := self._place(target):
             # A library also stores objects where they already are, as `model.cpu()` does.
-            if scope.is_users or type(value) in kinds.ATOMS:
-                self.effects.set(*place, value, is_sure=scope.is_sure)
-        elif isinstance(target, ast.Name) and scope.locals is not None:
-            if not scope.is_sure or scope.is_repeated:
-                value = Unknown([value, scope.locals.get(target.id)])
-            scope.locals[target.id] = value
+            if self.is_users or type(value) in kinds.ATOMS:
+                self.effects.set(*place, value, is_sure=not self.unsure)
+        elif isinstance(target, ast.Name) and self.locals is not None:
+            if self.unsure:
+                value = Unknown([value, self.locals.get(target.id)])
+            self.locals[target.id] = value
 
-    def _change(self, target: ast.expr, scope: Scope) -> None:
+    def _change(self, target: ast.expr) -> None:
         """What builds on the old value is no reset. If it changes the value, that is seen."""
-        if place := self._place(target, scope):
-            self.effects.forget(*place)
+        if place := self._place(target):
+            self.effects.blur(*place)
         else:
-            self.assign(target, Unknown([self.evaluate(target, scope)]), scope)
+            self._assign(target, Unknown([self._evaluate(target)]))
 
-    def _place(self, target: ast.expr, scope: Scope) -> tuple[Any, Step] | None:
+    def _place(self, target: ast.expr | None) -> tuple[Any, Step] | None:
         """Give the object and the part that a target names, or None for a local variable."""
         match target:
             case ast.Attribute(owner, name):
-                return self.evaluate(owner, scope), Step("attribute", name)
+                return self._evaluate(owner), Step("attribute", name)
             case ast.Subscript(owner, ast.Slice(None, None, None)):
-                return self.evaluate(owner, scope), EVERYTHING
+                return self._evaluate(owner), EVERYTHING
             case ast.Subscript(owner, key):
-                return self.evaluate(owner, scope), Step("item", self.evaluate(key, scope))
-            case ast.Name(name) if name in scope.cells:
-                return scope.cells[name], Step("attribute", "cell_contents")
-            case ast.Name(name) if scope.locals is None or name in scope.declared_global:
-                return scope.globals, Step("item", name)
+                return self._evaluate(owner), Step("item", self._evaluate(key))
+            case ast.Name(name) if name in self.cells:
+                return self.cells[name], Step("attribute", "cell_contents")
+            case ast.Name(name) if self.locals is None or name in self.declared_global:
+                return self.globals, Step("item", name)
         return None
 
     # Expressions
 
-    def evaluate(self, node: ast.expr, scope: Scope) -> Any:
+    def _evaluate(self, node: ast.expr) -> Any:
         match node:
             case ast.Constant(value):
                 return value
-            case ast.Name(name):
-                return self._name(name, scope)
-            case ast.Attribute() | ast.Subscript():
-                return self.effects.get(*self._place(node, scope) or ())
+            case ast.Name(name) if self.locals and name in self.locals:
+                return self.locals[name]
+            case ast.Name(name) if name not in self.cells:
+                builtin = vars(builtins).get(name, Unknown())
+                return self.effects.get_global(self.globals, name, builtin)
+            case ast.Name() | ast.Attribute() | ast.Subscript():
+                return self.effects.get(*self._place(node) or ())
             case ast.Call():
-                return self.call(self._arguments(node, scope), scope)
-            case ast.Tuple() | ast.List() | ast.Dict():
-                return self._display(node, scope)
+                return self.call(self._arguments(node))
+            case ast.Tuple(members) | ast.List(members):
+                return self._sequence(members)
+            case ast.Dict(keys, values):
+                return self._dictionary(keys, values)
             case ast.NamedExpr(target, expression):
-                self.assign(target, value := self.evaluate(expression, scope), scope)
+                value = self._evaluate(expression)
+                self._assign(target, value)
                 return value
             case ast.Lambda():
-                self._inner_function(node, scope, Unknown((scope.locals or {}).values()))
-                return Unknown()
+                return _Inner(node, self)
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
-                return self._comprehension(node, scope)
+                return self._comprehension(node)
+        return self._operation(node)
+
+    def _operation(self, node: ast.expr) -> Any:
         children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
-        with scope.maybe(is_unsure=isinstance(node, ast.BoolOp | ast.IfExp)):
-            operands = [self.evaluate(child, scope) for child in children]
-        # Arithmetic makes new objects. These others may give one of their operands.
-        is_choice = isinstance(node, ast.BoolOp | ast.IfExp | ast.Starred | ast.Await)
-        return Unknown(operands if is_choice else ())
-
-    def truth(self, node: ast.expr, scope: Scope) -> bool | None:
+        with self._maybe(is_unsure=isinstance(node, ast.BoolOp | ast.IfExp)):
+            operands = [self._evaluate(child) for child in children]
+        kinds_given = set(map(type, operands))
         match node:
-            case ast.UnaryOp(ast.Not(), operand):
-                verdict = self.truth(operand, scope)
-                return None if verdict is None else not verdict
-            case ast.Compare(left, [operation], [right]):
-                value = values.compare(
-                    self.evaluate(left, scope), operation, self.evaluate(right, scope)
-                )
-            case _:
-                value = self.evaluate(node, scope)
-        is_settled = not (self.effects.has_run_unknown or self.effects.is_refilled(value))
+            case ast.UnaryOp(ast.Not()) if self._truth(operands[0]) is not None:
+                return not operands[0]
+            case ast.Compare(_, [ast.Is() | ast.IsNot() as how]) if Unknown not in kinds_given:
+                return (operands[0] is operands[1]) == isinstance(how, ast.Is)
+            case ast.Compare(_, [how]) if type(how) in _COMPARISONS and kinds_given <= kinds.ATOMS:
+                return _COMPARISONS[type(how)](*operands)
+            case ast.Yield() | ast.YieldFrom():
+                self.results += tuple(operands)
+            case ast.BoolOp() | ast.IfExp() | ast.Starred() | ast.Await():
+                return Unknown(operands)
+        return Unknown()  # Arithmetic makes new objects.
+
+    def _truth(self, value: Any) -> bool | None:
+        """Give None if a condition with this value cannot be told."""
+        is_settled = not (self.effects.has_run_unknown or id(value) in self.effects.refilled)
         is_plain = type(value) in kinds.ATOMS or (type(value) in kinds.CONTAINERS and is_settled)
-        return bool(value) if is_plain and not scope.is_repeated else None
+        return bool(value) if is_plain and not self.unsure else None
 
-    def _name(self, name: str, scope: Scope) -> Any:
-        if scope.locals and name in scope.locals:
-            return scope.locals[name]
-        if name in scope.cells:
-            return self.effects.get_cell(scope.cells[name])
-        self.effects.reading.mentioned.add(name)
-        value = self.effects.get_global(scope.globals, name, vars(builtins).get(name, _ABSENT))
-        return Unknown() if value is _ABSENT else value
+    def _sequence(self, nodes: list[ast.expr]) -> list[Any] | Unknown:
+        members = list(map(self._evaluate, nodes))
+        return Unknown(members) if ast.Starred in map(type, nodes) else members
 
-    def _display(self, node: ast.Tuple | ast.List | ast.Dict, scope: Scope) -> Any:
-        if isinstance(node, ast.Dict):
-            keys = [self.evaluate(key, scope) if key else Unknown() for key in node.keys]
-            keys = [key if type(key) in kinds.ATOMS else Unknown() for key in keys]
-            return dict(
-                zip(keys, [self.evaluate(part, scope) for part in node.values], strict=True)
-            )
-        members = [self.evaluate(part, scope) for part in node.elts]
-        if any(isinstance(part, ast.Starred) for part in node.elts):
-            return Unknown(members)
-        return tuple(members) if isinstance(node, ast.Tuple) else members
+    def _dictionary(self, keys: list[ast.expr | None], values: list[ast.expr]) -> dict[Any, Any]:
+        entries = {}
+        for key_node, value_node in zip(keys, values, strict=True):
+            key = self._evaluate(key_node) if key_node else Unknown()
+            value = self._evaluate(value_node)
+            if key_node is None and type(value) is dict and id(value) not in self.effects.refilled:
+                entries.update(value)
+            else:
+                entries[key if type(key) in kinds.ATOMS else Unknown()] = value
+        return entries
 
-    def _comprehension(self, node: Any, outer: Scope) -> Unknown:
-        scope = outer.within(is_unsure=isinstance(node, ast.GeneratorExp))
-        results: list[Any] = []
-
-        def read_from(depth: int) -> None:
-            if depth == len(node.generators):
-                parts = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
-                results.extend(self.evaluate(part, scope) for part in parts)
-                return
-            clause = node.generators[depth]
-
-            def body() -> None:
-                self.steps += 1
-                with scope.maybe(is_unsure=bool(clause.ifs)):
-                    for condition in clause.ifs:
-                        self.evaluate(condition, scope)
-                    read_from(depth + 1)
-
-            over = self.evaluate(clause.iter, scope)
-            is_for_values = not any(isinstance(part, ast.Call) for part in ast.walk(node))
-            self.loop(clause.target, Unknown([over]) if is_for_values else over, body, scope)
-
-        read_from(0)
-        return Unknown(results)
+    def _comprehension(self, node: Any) -> Unknown:
+        """Read it as the loops that it stands for."""
+        members = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+        body: list[ast.stmt] = [ast.Expr(ast.Yield(member)) for member in members]
+        for clause in reversed(node.generators):
+            for condition in reversed(clause.ifs):
+                body = [ast.If(condition, body, [])]
+            body = [ast.For(clause.target, clause.iter, body, [])]
+        scope = replace(self, locals=dict(self.locals or {}), results=())
+        # Without a call it writes nothing, so it is not worth reading turn by turn.
+        has_no_call = ast.Call not in map(type, ast.walk(node))
+        with scope._maybe(is_unsure=has_no_call or isinstance(node, ast.GeneratorExp)):
+            scope.read(*body)
+        return Unknown(scope.results)
 
     # Calls
 
-    def _arguments(self, node: ast.Call, scope: Scope) -> CallSite:
+    def _arguments(self, node: ast.Call) -> Call:
         if isinstance(node.func, ast.Attribute):
-            owner = self.evaluate(node.func.value, scope)
+            owner = self._evaluate(node.func.value)
             name = node.func.attr
             function = self.effects.get(owner, Step("attribute", name))
         else:
             owner = None
             name = getattr(node.func, "id", "")
-            function = self.evaluate(node.func, scope)
-        nodes = [*node.args, *(keyword.value for keyword in node.keywords)]
-        given = [
-            Unknown() if isinstance(part, ast.Lambda) else self.evaluate(part, scope)
-            for part in nodes
-        ]
-        for part in nodes:
-            if isinstance(part, ast.Lambda):  # It may be called with any of the others.
-                self._inner_function(part, scope, Unknown([owner, *given]))
-        arguments = given[: len(node.args)]
-        keywords: dict[str, Any] = {}
-        if any(isinstance(argument, ast.Starred) for argument in node.args):
-            arguments = [Unknown(arguments)]
-            keywords["*"] = arguments[0]
-        for keyword, value in zip(node.keywords, given[len(node.args) :], strict=True):
-            if keyword.arg:
-                keywords[keyword.arg] = value
-            else:
-                keywords.update(value if type(value) is dict else {"**": value})
-        return CallSite(function, owner, name, arguments, keywords)
+            function = self._evaluate(node.func)
+        arguments = self._sequence(node.args)
+        keys: list[Any] = [keyword.arg and ast.Constant(keyword.arg) for keyword in node.keywords]
+        keywords = self._dictionary(keys, [keyword.value for keyword in node.keywords])
+        if isinstance(arguments, Unknown):
+            return Call(function, owner, name, (), keywords | {Unknown(): arguments})
+        return Call(function, owner, name, tuple(arguments), keywords)
 
-    def call(self, call: CallSite, scope: Scope) -> Any:
-        function, arguments = values.unwrapped(call.function, list(call.arguments))
+    def call(self, call: Call) -> Any:
         if call.function is globals:
-            return scope.globals
+            return self.globals
         if id(call.function) in calls.HARMLESS:
             return Unknown()
-        if calls.is_launch(function, call):
-            self.effects.launch(is_sure=scope.is_sure and not scope.is_repeated)
-        elif self._is_to_be_read(function, call):
-            return self._function(function, arguments, call, scope)
-        elif (source := calls.code_within(call)) is not None:
-            self.block(ast.parse(source).body, scope)
+        plain = call.unwrapped()
+        is_resetting = _RESETTING_METHOD.search(call.name) and self.is_tracked(call.owner)
+        if call.is_launch():
+            self.effects.reading.stretches.append([])
+            self.effects.reading.has_unsure_launch |= bool(self.unsure)
+        elif _is_users(plain.function) or (is_resetting and type(plain.function) is FunctionType):
+            return self._function(plain)
+        elif sources := call.code_within():
+            self.read(*facts.parsed(sources[-1]).body)
         elif (value := calls.result(call)) is not None:
-            return Unknown([call.owner]) if self.effects.is_refilled(call.owner) else value
+            return Unknown([call.owner]) if id(call.owner) in self.effects.refilled else value
         else:
-            self._library_call(call, scope)
+            self._library_call(call)
         self.effects.has_run_unknown = True
-        return Unknown([call.owner, *call.arguments, *call.keywords.values()])
+        return Unknown([call.owner, *call.given()])
 
-    def _is_to_be_read(self, function: object, call: CallSite) -> bool:
-        if not isinstance(function, FunctionType):
-            return False
-        if origins.is_users_definition(function):
-            return True
-        return bool(_RESETTING_METHOD.search(call.name)) and self._is_tracked(call.owner)
-
-    def _library_call(self, call: CallSite, scope: Scope) -> None:
+    def _library_call(self, call: Call) -> None:
+        is_sure = not self.unsure
         for setting in calls.settings(call):
-            self.effects.set_setting(setting, is_sure=scope.is_sure)
-        for owner, step, value in calls.stores(call):
-            self.effects.set(owner, step, value, is_sure=scope.is_sure)
-        if type(call.owner) in kinds.CONTAINERS:
-            self.effects.refill(call.owner)
-        for argument in (*call.arguments, *call.keywords.values()):
-            if type(argument) in (FunctionType, MethodType, functools.partial):
-                with scope.maybe(is_repeated=True):  # The library may call it, as `apply` does.
-                    given = [Unknown([call.owner, *call.arguments])]
-                    function, given = values.unwrapped(argument, given)
-                    if isinstance(function, FunctionType) and origins.is_users_definition(function):
-                        self._function(function, given, call._replace(keywords={}), scope)
+            self.effects.reading.stretches[-1].append(Write(Step("setting", setting), is_sure))
+        for store in calls.stores(call):
+            self.effects.set(*store, is_sure=is_sure)
+        if issubclass(type(call.owner), kinds.CONTAINERS):
+            self.effects.refilled[id(call.owner)] = call.owner
+        # It may call any function that it gets, as `apply` does, with any of the other values.
+        anything = Unknown([call.owner, *call.given()])
+        callbacks = Unknown(call.given())
+        if call.owner is None or type(call.function) is _Inner:
+            callbacks = Unknown([call.function, callbacks])
+        with self._maybe():
+            for callback in callbacks.sources.values():
+                if type(callback) is _Inner:
+                    self._inner_function(callback, anything)
+                elif type(callback) in (FunctionType, MethodType, functools.partial):
+                    plain = Call(callback, None, "", (), {Unknown(): anything}).unwrapped()
+                    if _is_users(plain.function):
+                        self._function(plain)
 
-    def _function(
-        self, function: FunctionType, given: list[Any], call: CallSite, outer: Scope
-    ) -> Any:
+    def _function(self, call: Call) -> Any:
+        function = call.function
         code = function.__code__
-        is_for_all = code in self._open or self.is_tired
-        anything = Unknown([*given, *call.keywords.values()])
-        if is_for_all and code in self._read_for_all:
-            self.effects.doubt_code(code, function.__globals__, [anything])
+        anything = Unknown(call.given())
+        definition = None if self._count(code) > 1 else self.definition_of(code)
+        if definition is None:
+            self.doubt(code, function.__globals__, anything)
             return anything
-        if is_for_all:
-            self._read_for_all.add(code)
-        if (definition := self._definition_of(code)) is None:
-            self.effects.doubt_code(code, function.__globals__, [anything])
-            return anything
-        scope = Scope(
-            function.__globals__,
-            dict.fromkeys([*code.co_varnames, *code.co_cellvars], anything),
-            dict(zip(code.co_freevars, function.__closure__ or (), strict=True)),
+        scope = replace(
+            self,
+            globals=function.__globals__,
+            locals=dict.fromkeys([*code.co_varnames, *code.co_cellvars], anything),
+            cells=dict(zip(code.co_freevars, function.__closure__ or (), strict=True)),
             is_users=origins.is_users_definition(function),
-            is_conditional=not outer.is_sure or bool(code.co_flags & _RUNS_LATER),
-            is_repeated=outer.is_repeated or is_for_all,
         )
-        if scope.locals and not is_for_all:
-            scope.locals.update(values.parameters(function, given, call.keywords))
-        self._open.append(code)
-        self._body(definition, scope)
-        self._open.pop()
-        is_told = len(scope.returned) == 1 and scope.has_jumped and not code.co_flags & _RUNS_LATER
-        return scope.returned[0] if is_told else Unknown(scope.returned)
+        if scope.locals and not self.counts[code]:
+            scope.locals.update(call.parameters())
+        is_unsure = self.unsure or self.counts[code] or code.co_flags & _RUNS_LATER
+        return scope._body(code, definition, is_unsure=bool(is_unsure))
 
-    def _inner_function(self, definition: Definition, outer: Scope, given: Unknown) -> None:
-        """A function that the statement itself defines may be called at any time within it."""
-        scope = outer.within(is_unsure=True, is_repeated=True)
-        for node in ast.walk(definition.args):
-            if isinstance(node, ast.arg) and scope.locals is not None:
-                scope.locals[node.arg] = given
-        self._body(definition, scope)
+    def _inner_function(self, inner: _Inner, given: Unknown) -> None:
+        if self._count(inner.definition) <= 1:
+            parameters = ast.walk(inner.definition.args)
+            values = {node.arg: given for node in parameters if isinstance(node, ast.arg)}
+            scope = replace(inner.scope, locals=(inner.scope.locals or {}) | values)
+            scope.callers = self.callers
+            scope._body(inner.definition, inner.definition, is_unsure=True)
 
-    def _body(self, definition: Definition, scope: Scope) -> None:
-        if isinstance(definition, ast.Lambda):
-            self.block([ast.Return(definition.body)], scope)
-        else:
-            self.block(definition.body, scope)
+    def _count(self, function: object) -> int:
+        """Count a call that is recursive, or past the limit. The first one stands for them all."""
+        if function in self.callers or self.counts["steps"] > MOST_STEPS:
+            self.counts[function] += 1
+        return self.counts[function]
+
+    def _body(self, function: object, definition: Definition, *, is_unsure: bool) -> Any:
+        """Read a function in this new scope, and give what it returns."""
+        self.callers += (function,)
+        self.declared_global = frozenset()
+        self.unsure = frozenset([ast.If] if is_unsure else [])
+        self.results = ()
+        try:
+            if isinstance(definition, ast.Lambda):
+                self.read(ast.Return(definition.body))
+            else:
+                self.read(*definition.body)
+        except _Jump:
+            return self.results[0] if self.results else None
+        return Unknown(self.results)
+
+
+def _is_users(function: object) -> bool:
+    return type(function) is FunctionType and origins.is_users_definition(function)
+
+
+def _imported(statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Any:
+    """Give what an import statement binds, if its module is loaded already."""
+    if isinstance(statement, ast.Import):
+        name = alias.name if alias.asname else alias.name.partition(".")[0]
+        return sys.modules.get(name, Unknown())
+    if statement.level or statement.module not in sys.modules:
+        return Unknown()
+    return attribute(sys.modules[statement.module], alias.name)

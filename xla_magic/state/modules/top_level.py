@@ -6,7 +6,9 @@ A module usually travels as its values, and its code does not run in the ranks. 
 
 import ast
 import importlib.util
-from collections.abc import Iterator, Mapping
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -14,38 +16,15 @@ from xla_magic import origins
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations import registry
 from xla_magic.state.code import facts
+from xla_magic.state.edits.walk import Walk
 
-_ASKS_FOR_RANK = frozenset(
-    [
-        "RANK",
-        "LOCAL_RANK",
-        "WORLD_SIZE",
-        "LOCAL_WORLD_SIZE",
-        "XLA_MAGIC_ATTEMPT",
-        "get_rank()",
-        "get_world_size()",
-        "world_size()",
-        "xrt_world_size()",
-        "global_ordinal()",
-        "local_ordinal()",
-        "get_ordinal()",
-        "get_local_ordinal()",
-        "is_master_ordinal()",
-        "global_runtime_device_count()",
-        "process_index()",
-        "getpid()",
-        "gethostname()",
-    ]
+_ASKS_FOR_RANK = re.compile(
+    r"(LOCAL_)?(RANK|WORLD_SIZE)|XLA_MAGIC_ATTEMPT"
+    r"|(get_rank|\w*world_size|\w+_ordinal|global_runtime_device_count|process_index)\(\)"
+    r"|(getpid|gethostname)\(\)"
 )
-_DEFINES_OPERATORS = frozenset(
-    [
-        "custom_op()",
-        "Library()",
-        "load_library()",
-        "load_inline()",
-        "register_fake()",
-        "register_autograd()",
-    ]
+_DEFINES_OPERATORS = re.compile(
+    r"(custom_op|Library|load_(library|inline)|register_(fake|autograd))\(\)"
 )
 _SETTINGS_ARE_CARRIED = frozenset(
     [
@@ -69,37 +48,28 @@ _SETTINGS_ARE_CARRIED = frozenset(
     ]
 )
 """A call into one of these changes only files, or state that ranks get anyway."""
-_FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 class TopLevel:
     def __init__(self, source: bytes, package: str) -> None:
-        tree = ast.Module([], [])
+        nodes = []
         with suppress(SyntaxError, ValueError, RecursionError):
-            tree = facts.parsed(source)
-        nodes = list(_outside_functions(tree))
-        functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+            nodes = list(Walk[ast.AST]([facts.parsed(source)], _run_at_once, limit=math.inf))
+        functions = {node for node in nodes if isinstance(node, ast.FunctionDef)}
         self.words = _words(nodes)
         """Its strings and names, and its calls as `name()`. The functions that it calls count."""
-        entered: set[str] = set()
-        while called := {name for name in functions if f"{name}()" in self.words} - entered:
-            entered |= called
-            self.words |= _words([node for name in called for node in ast.walk(functions[name])])
+        while called := {node for node in functions if f"{node.name}()" in self.words}:
+            functions -= called
+            self.words |= _words(node for function in called for node in ast.walk(function))
+        self.asks_for_rank = any(map(_ASKS_FOR_RANK.fullmatch, self.words))
+        self.defines_operators = any(map(_DEFINES_OPERATORS.fullmatch, self.words))
         self.imports = set(_imports(nodes, package))
         """Absolute names, some of which are no modules."""
         self._statements = [
-            (_root(node.value.func), _words(list(ast.walk(node.value))))
+            (re.split("[.(]", ast.unparse(node.value.func))[0], _words(ast.walk(node.value)))
             for node in nodes
             if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
         ]
-
-    @property
-    def asks_for_rank(self) -> bool:
-        return bool(self.words & _ASKS_FOR_RANK)
-
-    @property
-    def defines_operators(self) -> bool:
-        return bool(self.words & _DEFINES_OPERATORS)
 
     def configured_libraries(self, module: Mapping[str, Any]) -> set[str]:
         """Name the libraries that it calls only for an effect, as in `cv2.setNumThreads(0)`.
@@ -126,36 +96,26 @@ def _imports(nodes: list[ast.AST], package: str) -> Iterator[str]:
                 yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-def _outside_functions(tree: ast.AST) -> Iterator[ast.AST]:
-    waiting = [tree]
-    while waiting:
-        node = waiting.pop()
-        yield node
-        if isinstance(node, _FUNCTIONS):
-            waiting += [*getattr(node, "decorator_list", ()), node.args]
-        elif isinstance(node, ast.If) and "__name__" in _words(list(ast.walk(node.test))):
-            waiting += node.orelse
-        else:
-            waiting += ast.iter_child_nodes(node)
+def _run_at_once(node: ast.AST) -> Iterable[ast.AST]:
+    """Give the children of a node that run when the module is imported."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        return [*getattr(node, "decorator_list", ()), node.args]
+    if isinstance(node, ast.If) and "__name__" in _words(ast.walk(node.test)):
+        return node.orelse
+    return ast.iter_child_nodes(node)
 
 
-def _words(nodes: list[ast.AST]) -> set[str]:
+def _words(nodes: Iterable[ast.AST]) -> set[str]:
     words = set()
     for node in nodes:
         match node:
-            case ast.Constant(str(word)) | ast.Name("__file__" | "__name__" as word):
+            case ast.Constant(str(word)):
                 words.add(word)
-            case ast.Name(word, ast.Load()) if word not in _ASKS_FOR_RANK:
+            case ast.Name(word, ast.Load()) if not _ASKS_FOR_RANK.fullmatch(word):
                 words.add(word)
             case ast.Call(ast.Name(word) | ast.Attribute(_, word)):
                 words.add(f"{word}()")
     return words
-
-
-def _root(called: ast.expr) -> str:
-    while isinstance(called, ast.Attribute | ast.Call):
-        called = called.func if isinstance(called, ast.Call) else called.value
-    return called.id if isinstance(called, ast.Name) else ""
 
 
 def _is_users(value: Any) -> bool:

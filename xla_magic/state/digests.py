@@ -1,4 +1,4 @@
-"""Digests of values, code and the user's files, which are the same in every kernel.
+"""Digests of values, code and the user's files, which are the same in every process.
 
 A pickle would not do: it varies with the order of sets, with which equal parts are one object, and
 with the number of the cell that defined a function. So a value is taken apart here, and its digest
@@ -8,6 +8,7 @@ is that of its parts' digests.
 import collections
 import copyreg
 import functools
+import hashlib
 import importlib.util
 import marshal
 import os
@@ -18,21 +19,25 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from xxhash import xxh3_64_hexdigest
-
 from xla_magic import diagnostics, origins
 from xla_magic.diagnostics import suppress
 from xla_magic.state.code import facts
-from xla_magic.state.edits import fingerprints, kinds, parts
+from xla_magic.state.edits import fingerprints, kinds, parts, walk
 from xla_magic.state.edits.kinds import Kind
-from xla_magic.store.provenance import PARTLY_READ, UNREAD, WEIGHTS
 
+UNREAD = "<?>"
+"""This stands for a value that was too large to read, or must not be stored."""
+PARTLY_READ = "?>"
+"""This ends a digest that leaves out a part of its value, such as an open file."""
+WEIGHTS = "<weights "
+"""This begins a model's digest."""
 _BYTES_AN_OBJECT = 32 << 10
 _ATOMS_AN_OBJECT = 50
 """Reading this many bytes, or numbers in a list, takes about as long as reading one object."""
 _ATOMS = kinds.ATOMS - {range}
 _SEQUENCES = (list, tuple, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, MappingProxyType)
+_HOOKS = collections.OrderedDict
 _IMPORT = re.compile(r"^[ \t]*(?:from +(\w+)[\w.]* +import|import +([\w., ]+))", re.MULTILINE)
 
 
@@ -75,8 +80,6 @@ class Digests:
         self._left -= objects
 
     def _digest(self, value: Any) -> str:
-        if type(value) in _MAPPINGS and not value:  # Each layer of a model has a dozen.
-            return ""
         if type(value) is CodeType:
             return _of_code(value)
         if id(value) not in self._seen:
@@ -89,12 +92,12 @@ class Digests:
         if not _ATOMS.issuperset(map(type, members)):
             self._spend(len(members))
             members = [part if type(part) in _ATOMS else self._digest(part) for part in members]
-        return xxh3_64_hexdigest(marshal.dumps(members, 2))  # Later versions show what is shared.
+        return _hash(marshal.dumps(members, 2))  # Later versions show what is shared.
 
     def _parts(self, value: Any) -> list[Any]:
         kind = type(value)
         if kind in _SEQUENCES:
-            return list(value)
+            return [kind.__name__, *value]
         if kind in _MAPPINGS:
             return [*value, *value.values()]
         if kind in (set, frozenset):
@@ -133,7 +136,7 @@ class Digests:
             return []
         if kind in (pickle.PickleBuffer, bytearray):
             self._spend(memoryview(value).nbytes // _BYTES_AN_OBJECT)
-            return [xxh3_64_hexdigest(pickle.PickleBuffer(value).raw())]
+            return [self._of_data(pickle.PickleBuffer(value).raw())]
         is_array = isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
         if kinds.is_tensor(value) or (is_array and not value.dtype.hasobject):
             return [tuple(value.shape), str(value.dtype), self._contents(value)]
@@ -142,7 +145,11 @@ class Digests:
         is_plain = kinds.of(value) in (Kind.PLAIN, Kind.HOLDER)
         if is_plain or kinds.has_users_pickling(kind):
             read = parts.read(value, is_passive=True) if is_plain else parts.read_plainly(value)
-            return [kind, read.attributes, read.items]
+            # Each layer of a model has a dozen empty tables, for its hooks.
+            held = {
+                n: part for n, part in read.attributes.items() if type(part) is not _HOOKS or part
+            }
+            return [kind, held, read.items]
         reduce = copyreg.dispatch_table.get(kind)
         reduced = reduce(value) if reduce else value.__reduce_ex__(5)
         if isinstance(reduced, str):
@@ -152,10 +159,43 @@ class Digests:
     def _contents(self, value: Any) -> object:
         if id(value) not in self._data:  # A model and its optimizer hold the same weights.
             self._spend(value.nbytes // _BYTES_AN_OBJECT)
-            self._data[id(value)] = value, fingerprints.of_data([value])[0].digests
-        digests = self._data[id(value)][1]
-        self._is_partial |= bool(value.nbytes and not digests)
-        return digests
+            self._data[id(value)] = value, self._of_data(value)
+        digest = self._data[id(value)][1]
+        self._is_partial |= bool(value.nbytes and not digest)
+        return digest
+
+    def _of_data(self, value: Any) -> object:
+        return fingerprints.hashes([fingerprints.memory(value)])[0]
+
+
+class RankDigests(Digests):
+    """These are the same for a rank's copy of a value, even if it is on a device.
+
+    Code counts by its name alone, since the globals that it reads may be each rank's own.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(sys.maxsize)
+
+    def _code(self, value: Any) -> list[Any]:
+        return [value.__name__]
+
+    def _of_data(self, value: Any) -> object:
+        """The quicker xxhash may be missing on another host."""
+        on_host = value.detach().cpu() if kinds.is_on_device(value) else value
+        return _hash(fingerprints.memory(on_host))
+
+
+def are_alike(first: object, second: object) -> bool:
+    """Say whether one could be a copy of the other. If they are too large to tell, say no."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    digest = Digests(walk.LIMIT).of(first)
+    return not digest.endswith(PARTLY_READ) and digest == Digests(walk.LIMIT).of(second)
+
+
+def _hash(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 @functools.lru_cache(maxsize=8192)
@@ -169,7 +209,7 @@ def is_number(value: Any) -> bool:
     return value is None or (type(value) in (bool, int, float) and abs(value) < 1 << 64)
 
 
-def members_of(definition: type | ModuleType) -> dict[str, Any]:
+def members_of(definition: object) -> dict[str, Any]:
     """Give what a class or a module holds, apart from what Python has put there."""
     members = parts.read(definition).attributes
     return {
@@ -220,4 +260,4 @@ def _read(path: str, _modified: int, _size: int) -> tuple[str, set[str]]:
         data = file.read()
     lines = _IMPORT.findall(data.decode(errors="replace"))
     names = (name for line in lines for name in ",".join(line).split(","))
-    return f"<{xxh3_64_hexdigest(data)}>", {re.split("[. ]", name.strip())[0] for name in names}
+    return f"<{_hash(data)}>", {re.split("[. ]", name.strip())[0] for name in names}
