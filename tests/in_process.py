@@ -31,13 +31,13 @@ from xla_magic.state import process_state
 from xla_magic.state.code import cell_module
 from xla_magic.state.code.program import Program
 from xla_magic.state.modules.library_changes import LibraryScanner
-from xla_magic.worker import cell, context
+from xla_magic.worker import context
 from xla_magic.worker.coordination import orderly_stop
 from xla_magic.worker.frontend import prompts
 from xla_magic.worker.isolation.process_environment import ProcessEnvironment
 from xla_magic.worker.jobs import JobRunner
 
-HOOKS = (prompts.Prompts, orderly_stop.OrderlyStop, cell.RankShell)
+HOOKS = (prompts.Prompts, orderly_stop.OrderlyStop)
 _LOOP = EventLoop()
 _turns = queue.SimpleQueue()
 
@@ -84,16 +84,11 @@ class Process:
 
 
 def _belongs_to_a_process(finder):
-    return type(finder).__name__ in ("ImportLog", "_Watcher", "_CacheRefresher")
-
-
-class _NoDevice(Runtime):
-    open = enter = begin = sync = close = lambda self, *_: None
+    return type(finder).__name__ in ("ImportLog", "_Watcher", "ProcessEnvironment")
 
 
 class _Channel:
     is_open = True
-    holding_reports = contextlib.nullcontext
 
     def __init__(self, send):
         self.send, self.orders = send, queue.SimpleQueue()
@@ -107,7 +102,7 @@ class Rank(simulation.ScriptedRank):
         loop = asyncio.get_running_loop()
         channel = _Channel(lambda message: loop.call_soon_threadsafe(self.send, message))
         with mock.patch.object(context, "Channel", return_value=channel):
-            self.context = context.RankContext(_NoDevice(None, None), self.plan, 1, None, HOOKS)
+            self.context = context.RankContext(Runtime(None, None), self.plan, 1, None, HOOKS)
         self.context.take_device(RankDevice(self.number, self.number, torch.device("cpu")))
         self.namespace = self.context.namespace
         self._process = self._runner = self._state = None

@@ -1,12 +1,12 @@
 import torch
 
-from xla_magic.backends.runtime import Scalars
+from xla_magic.backends.runtime import Runtime
 
 
 def test_a_kept_scalar_is_read_as_it_was():
-    scalars, total = Scalars(), torch.tensor(2)
-    kept = scalars.keep(total)
+    runtime, total = Runtime(None, None), torch.tensor(2)
+    kept = runtime.keep(total)
     total += 1
-    assert scalars.is_computed(kept)
-    scalars.read([kept])
-    assert (kept.is_read, kept.value) == (True, 2.0)
+    assert runtime.is_computed([kept.value])
+    runtime.read([kept])
+    assert (type(kept.value), kept.value) == (float, 2.0)

@@ -2,14 +2,14 @@ import pytest
 
 from xla_magic.worker.hooks import Hook, Hooks
 
-CALLS = ("job_started", "cell_started", "stepped", "stop_requested", "cell_ended", "job_ended")
+CALLS = ("job_started", "cell_started", "stepped", "cell_ended", "job_ended")
 RECORD = f"""
 from xla_magic.worker import context, hooks
 class Record(hooks.Hook): pass
 calls = []
 for name in {CALLS}:
     setattr(Record, name, lambda self, *given, name=name: calls.append(name))
-context.current().hooks._by_class[Record] = Record()
+context.current().hooks._by_class[Record] = Record(None)
 """
 
 
@@ -29,12 +29,12 @@ class Counter(Hook):
 
 
 def test_steps_count_only_within_a_cell_and_a_job_ends_once():
-    hooks = Hooks([Counter()], pytest.fail)
-    hooks.stepped()
+    hooks = Hooks([Counter(None)], pytest.fail)
+    hooks.call_in_cell("stepped")
     hooks.cell_started({}, None)
-    hooks.stepped()
+    hooks.call_in_cell("stepped")
     hooks.cell_ended()
-    hooks.stepped()
+    hooks.call_in_cell("stepped")
     hooks.job_ended(None)
     hooks.job_ended(ValueError())
     assert (hooks.find(Counter).steps, hooks.find(Counter).ends) == (1, 1)
@@ -42,7 +42,7 @@ def test_steps_count_only_within_a_cell_and_a_job_ends_once():
 
 def test_a_hook_that_fails_after_the_cell_is_named_and_the_others_still_run():
     warnings = []
-    hooks = Hooks([Broken(), Counter()], warnings.append)
+    hooks = Hooks([Broken(None), Counter(None)], warnings.append)
     hooks.cell_started({}, None)
     hooks.job_ended(None)
     assert warnings == ["xla_magic's Broken raised KeyError. The cell's results are not affected."]
@@ -57,5 +57,5 @@ def test_a_real_rank_calls_its_hooks_in_order(kernel):
     kernel.wait_for("in")
     kernel.interrupt()
     kernel.finish(cell)
-    kernel.run("%%xla_spawn --keep --out seen\nseen = calls[2:8]")
+    kernel.run("%%xla_spawn --keep --out seen\nseen = calls[2:7]")
     assert kernel.value("seen") == list(CALLS)

@@ -3,16 +3,15 @@
 import abc
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from xla_magic import system
-from xla_magic.backends.request import DeviceRequest
-from xla_magic.backends.topology import Topology
+from xla_magic.backends.topology import Topology, counts
 from xla_magic.machine import tpu
 from xla_magic.patches.patcher import Patcher
-from xla_magic.protocol.hosts import DeviceName, HostFacts, ProcessPlan
+from xla_magic.protocol.hosts import DeviceName, HostFacts, ProcessPlan, Tpu
 
 
 class Obstacle(NamedTuple):
@@ -71,8 +70,8 @@ class Backend(abc.ABC):
     shares_a_host = False
     """Whether several worlds can run on one host's TPU, each on chips of its own."""
     supports_spmd = supports_trace = False
-    startup_lines = b""
-    """A pattern for the lines with which its runtime announces itself. Logs leave them out."""
+    startup_lines = rb"\[Gloo\] Rank "
+    """A pattern for the lines with which its libraries announce themselves. Logs leave them out."""
 
     def is_available(self, versions: Mapping[str, str]) -> bool:
         """Say whether to choose it when the user has named none."""
@@ -86,19 +85,16 @@ class Backend(abc.ABC):
         """List what may go wrong on this host, for %xla_doctor."""
         return []
 
-    def warnings(self, request: DeviceRequest, host: HostFacts, device: DeviceName) -> list[str]:
+    def warnings_as_default(self, host: HostFacts) -> list[str]:
+        """List what to tell a user who gets this backend without having named it."""
         return []
 
-    def rank_counts(self, generation: str, usual: Sequence[int]) -> list[int]:
-        """Choose those of the usual numbers of ranks on a TPU host that it supports."""
-        return list(usual)
+    def rank_counts(self, tpu: Tpu) -> list[int]:
+        """List the numbers of ranks that it can run on one host."""
+        return counts(tpu)
 
     def on_tpu(self, plan: ProcessPlan, topology: Topology) -> ProcessPlan:
         """Add to the plan what the TPU's runtime must be told."""
-        return plan
-
-    def on_cpu_or_gpu(self, plan: ProcessPlan, devices: int) -> ProcessPlan:
-        """Add to the plan what a process with this many other devices must be told."""
         return plan
 
     def import_environment(self) -> dict[str, str]:

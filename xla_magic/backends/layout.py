@@ -6,15 +6,15 @@ A *layout* is the processes of one run. A *slot* is a place where a run fits, wi
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from xla_magic import phrases
 from xla_magic.backends import registry, topology
 from xla_magic.backends.backend import Backend
 from xla_magic.backends.request import DeviceRequest
+from xla_magic.backends.topology import Hosts, Topology
 from xla_magic.errors import UsageError
-from xla_magic.protocol.hosts import STORE_PORTS, DeviceName, HostFacts, ProcessPlan, Tpu
+from xla_magic.protocol.hosts import STORE_PORTS, DeviceName, HostFacts, ProcessPlan
 
 _MOST_CPU_RANKS = 64
 """The limit for each host."""
@@ -30,8 +30,8 @@ class Layout:
     processes: Processes
     devices: int
     """What --nprocs counts. Under SPMD that is more than the ranks."""
-    warnings: list[str] = field(default_factory=list)
-    alternative: Processes | None = None
+    warnings: list[str]
+    alternative: Processes | None
     """The same processes with the chips turned, for when libtpu rejects their mesh."""
 
     def turned(self) -> Layout:
@@ -48,138 +48,122 @@ class Layout:
         return registry.named(self.first.backend)
 
 
-def plan(
-    request: DeviceRequest, hosts: Sequence[HostFacts], first_node: int | None = None
-) -> Layout:
+def plan(request: DeviceRequest, hosts: Hosts, first_node: int | None = None) -> Layout:
     """Plan a run. On a TPU host that it shares, `first_node` says where its chips begin."""
     first = hosts[0]
     backend, device = registry.choose(request, first)
-    if device == "tpu" and not all(host.tpu for host in hosts):
-        raise UsageError(
-            "--device tpu: no TPU chips were found. On Kaggle or Colab, choose a TPU in the "
-            "session's settings. To rehearse here, use --device cpu."
-        )
-    if obstacle := backend.obstacle(first.versions, device):
-        raise UsageError(f"{obstacle.why}. Fix it with:\n    {obstacle.fix}")
+    _check_backend(backend, device, hosts)
     if request.data_parallel and backend.supports_spmd:
         request = replace(request, spmd=True)
     elif request.data_parallel and device == "cpu":
         request = replace(request, nprocs=request.nprocs or len(hosts))
     if device == "tpu" and first.tpu:
-        layout = _plan_on_tpu(request, hosts, backend, first.tpu, first_node)
+        chips = Topology(request, hosts, backend.rank_counts(first.tpu), first_node)
+        devices = chips.devices
+        hardware = f"TPU {first.tpu.generation}"
     else:
-        layout = _plan_evenly(request, hosts, backend, device)
-    devices = layout.devices
-    if request.data_parallel and not request.spmd and devices > 1:
+        chips = None
+        devices = _count_devices(request, hosts, device)
+        hardware = device.upper()
+    if devices > 1 and not request.spmd:
+        _check_separate_ranks(request, first, backend, devices)
+    details = [backend.label]
+    if request.spmd or request.data_parallel:
+        mode = "data parallel on" if request.data_parallel else "SPMD over"
+        details.append(f"{mode} {phrases.count(devices, 'device')}")
+    if len(hosts) > 1:
+        details.append(phrases.count(len(hosts), "host"))
+    share = devices // len(hosts)
+    processes = _processes(request, hosts, share, chips)
+    turned = chips.turned() if chips else None
+    alternative = _processes(request, hosts, share, turned) if turned else None
+    warnings = _warnings(request, hosts, backend, device)
+    return Layout(f"{hardware} ({', '.join(details)})", processes, devices, warnings, alternative)
+
+
+def _check_backend(backend: Backend, device: DeviceName, hosts: Hosts) -> None:
+    tpu = hosts[0].tpu
+    if device == "tpu" and not all(host.tpu for host in hosts):
+        raise UsageError(
+            "--device tpu: no TPU chips were found. On Kaggle or Colab, choose a TPU in the "
+            "session's settings. To rehearse here, use --device cpu."
+        )
+    if obstacle := backend.obstacle(hosts[0].versions, device):
+        raise UsageError(f"{obstacle.why}. Fix it with:\n    {obstacle.fix}")
+    if device == "tpu" and tpu and not backend.rank_counts(tpu):
+        raise UsageError(
+            f"{backend.label} does not support TPU {tpu.generation}. Use --device cpu, or an "
+            "environment with torch_xla."
+        )
+
+
+def _check_separate_ranks(
+    request: DeviceRequest, host: HostFacts, backend: Backend, devices: int
+) -> None:
+    if request.data_parallel:
         raise UsageError(
             f"--data-parallel needs torch_xla to split batches over {devices} devices, and this "
             f"run uses {backend.label}. Add --nprocs 1 to use one device. For all of them, drop "
             "the flag and use DistributedDataParallel (DDP) or Accelerate in the cell."
         )
-    if first.environment.env.get("XLA_USE_SPMD") == "1" and not request.spmd and devices > 1:
+    if host.environment.env.get("XLA_USE_SPMD") == "1":
         raise UsageError(
             "SPMD is on in the notebook (XLA_USE_SPMD=1), and needs one process for each host. "
             "Add --spmd, or --env XLA_USE_SPMD=0 for separate ranks."
         )
-    details = [backend.label]
-    if request.data_parallel:
-        details.append(f"data parallel on {phrases.count(devices, 'device')}")
-    elif request.spmd:
-        details.append(f"SPMD over {phrases.count(devices, 'device')}")
-    if len(hosts) > 1:
-        details.append(phrases.count(len(hosts), "host"))
-    hardware = f"{layout.hardware} ({', '.join(details)})"
-    return replace(layout, hardware=hardware, warnings=_warnings(request, hosts, backend, device))
 
 
-def rank_counts(backend: Backend, tpu: Tpu) -> list[int]:
-    return backend.rank_counts(tpu.generation, topology.counts(tpu))
-
-
-def _plan_on_tpu(
-    request: DeviceRequest,
-    hosts: Sequence[HostFacts],
-    backend: Backend,
-    tpu: Tpu,
-    first_node: int | None,
-) -> Layout:
-    fits = rank_counts(backend, tpu)
-    if not fits:
-        able = next(other for other in registry.BACKENDS if "tpu" in other.devices)
-        raise UsageError(
-            f"{backend.label} does not support TPU {tpu.generation}. Use --device cpu, or an "
-            f"environment with {able.label}."
-        )
-    chosen = topology.choose(request, hosts, fits, first_node)
-    threads = 1 if request.spmd else min(topology.devices_per_node(tpu), chosen.devices)
-
-    def processes_in(shape: topology.Topology) -> Processes:
-        processes = _processes(request, hosts, shape.nodes, threads)
-        for host, row in zip(hosts, processes, strict=True):
-            for index, process in enumerate(row):
-                placed = replace(process, chips=shape.nodes_of(host, process))
-                row[index] = backend.on_tpu(placed, shape)
-        return processes
-
-    turned = chosen.turned()
-    alternative = processes_in(turned) if turned else None
-    return Layout(f"TPU {tpu.generation}", processes_in(chosen), chosen.devices, [], alternative)
-
-
-def _plan_evenly(
-    request: DeviceRequest, hosts: Sequence[HostFacts], backend: Backend, device: DeviceName
-) -> Layout:
+def _count_devices(request: DeviceRequest, hosts: Hosts, device: DeviceName) -> int:
+    """Say how many GPUs or CPU devices the run gets. Each host gives the same number."""
     if device == "cuda":
-        usual = hosts[0].gpus
+        total = request.nprocs or hosts[0].gpus * len(hosts)
         most = min(host.gpus for host in hosts)
+        if not 0 < total <= most * len(hosts):
+            way_out = f"--nprocs {most * len(hosts)} or " if most else ""
+            raise UsageError(f"Found {phrases.count(most, 'GPU')} here. Use {way_out}--device cpu.")
     else:
-        usual = request.nprocs or _cpu_devices(hosts[0], default=2)
-        most = _MOST_CPU_RANKS
-    total = request.nprocs or usual * len(hosts)
-    if device == "cuda" and not 0 < total <= most * len(hosts):
-        way_out = f"--nprocs {most * len(hosts)} or " if most else ""
-        raise UsageError(f"Found {phrases.count(most, 'GPU')} here. Use {way_out}--device cpu.")
-    if total > most * len(hosts):
-        raise UsageError(
-            f"--nprocs {total} is too many: a host runs at most {most} ranks on CPU, each of them "
-            "a process. Ask for fewer."
-        )
+        total = request.nprocs or _cpu_devices(hosts[0], default=2) * len(hosts)
+        if total > _MOST_CPU_RANKS * len(hosts):
+            raise UsageError(
+                f"--nprocs {total} is too many: a host runs at most {_MOST_CPU_RANKS} ranks on "
+                "CPU, each of them a process. Ask for fewer."
+            )
     if total % len(hosts):
         fits = (total // len(hosts) + 1) * len(hosts)
         raise UsageError(
             f"--nprocs {total} does not divide evenly over {len(hosts)} hosts. Try --nprocs {fits}."
         )
-    share = total // len(hosts)
-    devices_per_process = share if request.spmd else 1
-    processes = []
-    for row in _processes(request, hosts, share):
-        processes.append([backend.on_cpu_or_gpu(process, devices_per_process) for process in row])
-    return Layout(device.upper(), processes, total)
+    return total
 
 
 def _processes(
-    request: DeviceRequest, hosts: Sequence[HostFacts], per_host: int, threads: int = 1
+    request: DeviceRequest, hosts: Hosts, share: int, chips: Topology | None
 ) -> Processes:
-    """Number this many processes on each host. Under SPMD, one takes the place of them all."""
+    """Plan the processes for `share` devices on each host. Under SPMD, one process has them all."""
     backend, device = registry.choose(request, hosts[0])
-    siblings = 1 if request.spmd else per_host
+    ranks = 1 if request.spmd else share
+    threads = min(topology.devices_per_node(chips.tpu), ranks) if chips else 1
+    siblings = ranks // threads
     processes: Processes = [[] for _ in hosts]
     for position, host in enumerate(hosts):
-        number = topology.worker(host, hosts) if device == "tpu" else position
+        number = chips.worker(position) if chips else position
         for index in range(siblings):
             process = ProcessPlan(
                 backend.name,
                 device,
-                world_size=siblings * threads * len(hosts),
+                world_size=ranks * len(hosts),
                 host=number,
                 index=index,
                 siblings=siblings,
-                env={},
+                env={"CPU_NUM_DEVICES": str(share // ranks)} if device == "cpu" else {},
                 rank=number * siblings + index,
                 threads=threads,
                 spmd=request.spmd,
                 address=host.address if len(hosts) > 1 else "127.0.0.1",
             )
+            if chips:
+                process = replace(process, chips=chips.nodes_of(position, process))
+                process = backend.on_tpu(process, chips)
             processes[position].append(process)
     return processes
 
@@ -192,10 +176,10 @@ def _cpu_devices(host: HostFacts, default: int) -> int:
 
 
 def _warnings(
-    request: DeviceRequest, hosts: Sequence[HostFacts], backend: Backend, device: DeviceName
+    request: DeviceRequest, hosts: Hosts, backend: Backend, device: DeviceName
 ) -> list[str]:
     first = hosts[0]
-    texts = backend.warnings(request, first, device)
+    texts = [] if request.backend else backend.warnings_as_default(first)
     if device == "cpu" and not request.device:
         if first.tpu:
             texts.append(
@@ -219,7 +203,7 @@ class Slot:
     """The devices that it takes on each of those hosts."""
 
 
-def plan_slots(request: DeviceRequest, hosts: Sequence[HostFacts]) -> list[Slot]:
+def plan_slots(request: DeviceRequest, hosts: Hosts) -> list[Slot]:
     """List the slots in the order to try them. Hosts take turns, so that all are used."""
     if request.parallel:
         request = replace(request, nprocs=request.nprocs or 1)

@@ -1,31 +1,32 @@
 """What all backends need of torch.distributed: stores, gloo groups, and a count of collectives."""
 
+import collections
 import contextlib
 import os
-import re
 import socket
-import tempfile
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import IO, Any
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from xla_magic import system
+from xla_magic import phrases, system
 from xla_magic.diagnostics import suppress
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
+from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.services import CurrentRank, RankServices
 
 FOREVER = timedelta(days=20)
 """A rank in a debugger, or in a long compilation, must not time the others out."""
 _TURN = timedelta(milliseconds=50)
+_ENVELOPE_BYTES = 2048
+_SIZE_BYTES = 8
+_groups: dict[tuple[RankServices, str], "PrivateGroup"] = {}
+"""None is ever dropped, since destroying a group waits for an exchange that was abandoned."""
 _served: dict[int, dist.Store] = {}
 """The first store on each port. It keeps the server alive, which later stores share."""
-_diverting = threading.Lock()
-_diverters: list[tuple[int, IO[bytes]]] = []
-"""For each thread that is connecting: the true descriptor 1, and the file in its place."""
 
 
 class RelayedStore(dist.Store):
@@ -58,26 +59,27 @@ def listen_on(address: str) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
-def tcp_store(services: RankServices, rank: int) -> dist.Store:
+def tcp_store(rank: RankServices) -> dist.Store:
     """Connect to torch's own store at MASTER_ADDR and MASTER_PORT, served by rank 0."""
     address = os.environ["MASTER_ADDR"]
     port = int(os.environ["MASTER_PORT"])
-    if rank:
-        services.get(f"store/{port}")  # A client that knocks too early backs off for a second.
+    is_server = rank.number == 0
+    if not is_server:
+        rank.get(f"store/{port}")  # A client that knocks too early backs off for a second.
     listening = None
-    if rank == 0 and port not in _served:  # By itself, the store would listen on every address.
+    if is_server and port not in _served:  # By itself, the store would listen on every address.
         listening = socket.create_server((address, port), backlog=socket.SOMAXCONN).detach()
     store = dist.TCPStore(
         address,
         port,
-        is_master=rank == 0,
+        is_master=is_server,
         timeout=FOREVER,
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listening,
     )
     _served.setdefault(port, store)
-    services.put(f"store/{port}", b"")
+    rank.put(f"store/{port}", b"")
     return store
 
 
@@ -90,8 +92,53 @@ def gloo_group(store: RelayedStore, rank: int, members: Sequence[int], address: 
     options._devices = [gloo.create_device(hostname=address)]
     options._timeout = FOREVER
     options._threads = 1
-    with without_gloo_banner():
-        return gloo(store, sorted(members).index(rank), len(members), options)
+    return gloo(store, sorted(members).index(rank), len(members), options)
+
+
+class PrivateGroup:
+    """A gloo group that torch.distributed does not know of."""
+
+    def __init__(self, rank: RankServices, members: Sequence[int], name: str) -> None:
+        self._rank = rank
+        self._members = sorted(members)
+        self._latest: collections.deque[object] = collections.deque(maxlen=2)
+        """torch prints a warning if gloo's thread is the last to let go of a tensor."""
+        self.store = RelayedStore(lambda: rank, name)
+        if len(members) > 1:
+            self.gloo = gloo_group(self.store, rank.number, members, rank.plan.address)
+
+    def exchange(self, data: bytes, transfer: Kind = Kind.PEERS) -> dict[int, memoryview]:
+        """Give every member's data, by rank.
+
+        The first round has a fixed size, since gloo aborts when sizes differ. Small data fit into
+        its envelopes. Larger ones take a second round, whose time counts as `transfer`.
+        """
+        if len(self._members) == 1:
+            return {self._rank.number: memoryview(bytearray(data))}
+        envelope = len(data).to_bytes(_SIZE_BYTES, "big") + data[:_ENVELOPE_BYTES]
+        envelopes = self._gather(envelope, _SIZE_BYTES + _ENVELOPE_BYTES, Kind.PEERS)
+        sizes = [int.from_bytes(row[:_SIZE_BYTES], "big") for row in envelopes]
+        rows = [row[_SIZE_BYTES:] for row in envelopes]
+        if max(sizes) > _ENVELOPE_BYTES:
+            rows = self._gather(data, max(sizes), transfer)
+        return {rank: rows[at][: sizes[at]] for at, rank in enumerate(self._members)}
+
+    def _gather(self, data: bytes, size: int, kind: Kind) -> list[memoryview]:
+        """Send straight to each member, since gloo's allgather goes round a ring."""
+        outgoing = bytearray(data.ljust(size)) * len(self._members)
+        incoming = bytearray(len(outgoing))
+        tensors = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (incoming, outgoing)]
+        self._latest.append(tensors)
+        self._rank.timed(kind, lambda: finish(self.gloo.alltoall_base(*tensors, [], [])), [])
+        return [memoryview(incoming)[at : at + size] for at in range(0, len(incoming), size)]
+
+
+def private_group(rank: RankServices, members: Sequence[int], purpose: str = "") -> PrivateGroup:
+    """Give the rank's group with these members. The first call waits for all of them."""
+    name = f"{rank.generation()}/{phrases.spans(members)}/{purpose}"
+    if (rank, name) not in _groups:
+        _groups[rank, name] = PrivateGroup(rank, members, name)
+    return _groups[rank, name]
 
 
 def finish(work: Any) -> None:
@@ -100,31 +147,6 @@ def finish(work: Any) -> None:
         with contextlib.suppress(RuntimeError):
             work.wait(_TURN)
     work.wait()
-
-
-@contextlib.contextmanager
-def without_gloo_banner() -> Iterator[None]:
-    """Hide gloo's announcement of each connection on descriptor 1, and pass on all else."""
-    with _diverting:
-        _diverters.append(_diverters[0] if _diverters else _divert())
-    try:
-        yield
-    finally:
-        with _diverting:  # Two ranks in one process connect at the same time.
-            saved, held = _diverters.pop()
-            if not _diverters:
-                os.dup2(saved, 1)
-                os.close(saved)
-                with held:
-                    held.seek(0)
-                    os.write(1, re.sub(rb"\[Gloo\] Rank .*\n", b"", held.read()))
-
-
-def _divert() -> tuple[int, IO[bytes]]:
-    saved = os.dup(1)
-    held = tempfile.TemporaryFile()  # noqa: SIM115
-    os.dup2(held.fileno(), 1)
-    return saved, held
 
 
 class GroupWatch:

@@ -13,11 +13,10 @@ from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.services import CurrentRank, OutsideRank
 from xla_magic.watching import harmlessly
 
-OnRead = Callable[[Any], bool]
-"""Takes a tensor, and says whether reading it runs a graph."""
 
+def install(patcher: Patcher, services: CurrentRank, on_read: Callable[[Any], bool]) -> None:
+    """`on_read` takes a tensor, and says whether reading it runs a graph."""
 
-def install(patcher: Patcher, services: CurrentRank, on_read: OnRead) -> None:
     def watched(name: str) -> Callable[..., Any]:
         original = getattr(torch.Tensor, name)
         is_to = name == "to"  # It moves tensors both ways, and printing one goes through it.

@@ -1,48 +1,20 @@
 """The small interface between a rank and its device. Each backend has a Runtime."""
 
-import abc
-import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from xla_magic.diagnostics import suppress
 from xla_magic.patches.patcher import Patcher
-from xla_magic.protocol.events import Health
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.profiles import GraphChange
 from xla_magic.protocol.services import CurrentRank
 
 
+@dataclass(eq=False, slots=True)
 class Scalar:
     """A logged value: at first a tensor that nothing else changes, and once read, its float."""
 
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    @property
-    def is_read(self) -> bool:
-        return type(self.value) is float
-
-
-class Scalars:
-    """Keeps the tensors that a cell logs, until reading them costs the device nothing."""
-
-    def keep(self, tensor: Any) -> Scalar:
-        return Scalar(tensor.clone())  # A running total may change in place later.
-
-    def is_computed(self, scalar: Scalar) -> bool:
-        return scalar.is_read or self.are_computed([scalar.value])
-
-    def are_computed(self, tensors: list[Any]) -> bool:
-        """Say whether reading these would run nothing."""
-        return True
-
-    def read(self, scalars: Sequence[Scalar]) -> None:
-        for scalar in scalars:
-            scalar.value = float(scalar.value)
+    value: Any
 
 
 class Splitter:
@@ -71,72 +43,65 @@ class Splitter:
         """End a step. Later random numbers are the same as without this call."""
 
 
-@dataclass(frozen=True)
-class RankDevice:
+class RankDevice(NamedTuple):
     rank: int
     local_rank: int
     device: Any
 
 
-class Runtime(abc.ABC):
-    """A runtime is made in the fork server, which must not open a device. A rank then opens it."""
+class Runtime:
+    """A runtime is made in the fork server, which must not open a device. A rank then opens it.
+
+    Apart from `enter`, each method does by default what suits an eager device.
+    """
 
     plan: ProcessPlan
     is_lazy = False
     """Whether operations are recorded, and run later as compiled graphs."""
+    splitter = Splitter
 
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         self.services = services
         self.patcher = patcher
-        self.scalars = Scalars()
-        self._reports_memory = True
-        self._ended_count = 0
-        self._ended_seconds = 0.0
+        self._ended = 0, 0.0
 
-    def install_monitor(self) -> None:  # noqa: B027
+    def install_monitor(self) -> None:
         """Apply the patches of the profiler and the checks. It is not called if they are off."""
 
     def leftovers(self, plan: ProcessPlan) -> list[str]:
         """List the files and folders in /dev/shm for the agent to remove after the process."""
         return []
 
-    @abc.abstractmethod
     def open(self, plan: ProcessPlan) -> None:
         """Open this process's devices."""
 
-    @abc.abstractmethod
     def enter(self, thread: int) -> RankDevice:
         """Give the calling thread one of the process's devices."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def begin(self) -> None:
         """Get ready for a cell. Every rank does, also those that will not run it."""
 
-    @abc.abstractmethod
     def sync(self) -> None:
         """Finish all pending work, so that a lazy error is raised now."""
 
-    @abc.abstractmethod
     def close(self) -> None:
         """Release the devices, just before the process exits."""
 
-    def flush(self, *, is_users: bool = False) -> None:  # noqa: B027  For lazy devices.
+    def flush(self, *, is_users: bool = False) -> None:
         """Start what is pending, counting no step. With `is_users`, it acts as the cell's sync."""
 
-    def splitter(self) -> Splitter:
-        return Splitter()
-
-    def optimized(self, optimizer: Any) -> None:  # noqa: B027
+    def optimized(self, optimizer: Any) -> None:
         """Note that the optimizer has taken a step."""
 
-    def batch_read(self) -> None:  # noqa: B027
+    def batch_read(self) -> None:
         """Note that the cell has taken a batch straight from a DataLoader."""
 
     def waiting_reads(self) -> dict[str, int]:
         """Count by line how often this cell has read a value that waited on a collective."""
         return {}
 
-    def seed(self) -> None:  # noqa: B027  Nothing to do on CPU.
+    def seed(self) -> None:
         """Start the device's generator from the CPU generator's seed."""
 
     def come_to_rest(self, compiling: Callable[[bool], None]) -> None:
@@ -146,17 +111,17 @@ class Runtime(abc.ABC):
         """
         self.sync()
 
-    def is_computed(self, tensors: list[Any]) -> bool:
-        return self.scalars.are_computed(tensors)
+    def keep(self, tensor: Any) -> Scalar:
+        """Keep a logged tensor's present value, until reading it costs the device nothing."""
+        return Scalar(tensor.clone())  # A running total may change in place later.
 
-    def health(self, rank_device: RankDevice) -> Health:
-        """Describe the device for the dashboard. Any thread may call this."""
-        used = limit = None
-        if self._reports_memory:  # A device that cannot tell logs an error each time it is asked.
-            with suppress(RuntimeError):
-                used, limit = self.memory(rank_device.device)
-            self._reports_memory = limit is not None
-        return Health(0, *self.ended_compilations(), sorted(self.fallbacks()), used, limit)
+    def is_computed(self, tensors: list[Any]) -> bool:
+        """Say whether reading these would run nothing."""
+        return True
+
+    def read(self, scalars: list[Scalar]) -> None:
+        for scalar in scalars:
+            scalar.value = float(scalar.value)
 
     def memory(self, device: Any) -> tuple[int | None, int | None]:
         """Return the bytes of the device's memory that are in use, and its limit."""
@@ -171,9 +136,9 @@ class Runtime(abc.ABC):
         return 0, 0
 
     def compile_seconds(self) -> float:
-        if self._ended_count != self.compilations():
-            self._ended_count, self._ended_seconds = self.ended_compilations()
-        return self._ended_seconds
+        if self._ended[0] != self.compilations():
+            self._ended = self.ended_compilations()
+        return self._ended[1]
 
     def is_compiling(self) -> bool:
         return False
@@ -182,7 +147,7 @@ class Runtime(abc.ABC):
         """Count how often each operation has run on the CPU instead."""
         return {}
 
-    def record_lines(self, is_on: bool) -> None:  # noqa: B027
+    def record_lines(self, is_on: bool) -> None:
         """Have graphs note the line of each operation, which is slow."""
 
     def read_graph(self, tensors: list[Any] | None) -> Any:
@@ -199,9 +164,3 @@ class Runtime(abc.ABC):
     def take_compiled(self) -> dict[str, float]:
         """Give the seconds, by graph hash, of the new compilations that no cache keeps."""
         return {}
-
-
-def load(backend: str, services: CurrentRank, patcher: Patcher) -> Runtime:
-    module = importlib.import_module(f"xla_magic.backends.{backend}.runtime")
-    runtime: Runtime = module.create(services, patcher)
-    return runtime

@@ -6,11 +6,9 @@ v3 node has two devices, and a 7x chip has two nodes. *Bounds* are the sides of 
 has them: the eight chips of a v5e host are (2, 4, 1).
 """
 
-from __future__ import annotations
-
+import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 from xla_magic import phrases
 from xla_magic.backends.request import DeviceRequest
@@ -18,41 +16,44 @@ from xla_magic.errors import UsageError
 from xla_magic.protocol.hosts import HostFacts, ProcessPlan, Tpu
 
 Bounds = tuple[int, ...]
-_SHAPES: dict[int, Bounds] = {1: (1, 1, 1), 2: (1, 2, 1), 4: (2, 2, 1), 8: (2, 4, 1)}
-_POD_SHAPES: dict[int, Bounds] = {
-    1: (1, 1, 1),
-    4: (2, 2, 1),
-    8: (2, 4, 1),
-    16: (4, 4, 1),
-    32: (4, 8, 1),
-    64: (8, 8, 1),
-    128: (8, 16, 1),
-    256: (16, 16, 1),
-}
-"""Host bounds by host count for v2 and v3, whose metadata gives none."""
+Hosts = Sequence[HostFacts]
 
 
-@dataclass(frozen=True)
 class Topology:
-    """The part of a slice that a run uses."""
+    """The part of a slice that a run uses. Making one refuses a request that does not fit.
 
-    tpu: Tpu
-    hosts: int
-    devices: int
-    """How many devices it uses on all hosts together."""
-    nodes: int
-    """How many nodes it uses on each host."""
-    chip_bounds: Bounds
-    host_bounds: Bounds
-    addresses: list[str]
-    """HOST:PORT of each process, host by host."""
-    first_node: int | None
-    """Where its nodes begin on a host that it shares with other runs, or else None."""
+    `fits` is those of `counts` that the backend supports. On a host that the run shares with
+    others, its nodes begin at `first_node`.
+    """
 
-    def nodes_of(self, host: HostFacts, process: ProcessPlan) -> list[str]:
-        """Name the nodes that a process opens on its host."""
-        assert host.tpu
-        nodes = host.tpu.nodes[self.first_node :]
+    def __init__(
+        self, request: DeviceRequest, hosts: Hosts, fits: list[int], first_node: int | None
+    ) -> None:
+        self._tpus = [host.tpu for host in hosts if host.tpu]
+        self.tpu = tpu = self._tpus[0]
+        self.first_node = first_node
+        self.devices = _count_devices(request, self._tpus, fits)
+        self.nodes = math.ceil(self.devices / len(hosts) / devices_per_node(tpu))
+        """How many nodes it uses on each host."""
+        self._cores = (2,) if tpu.generation == "7x" and self.nodes > 1 else ()
+        """The fourth axis of a 7x, whose chips have a node for each of their two cores."""
+        self.chip_bounds = _bounds(tpu.chip_bounds, self.nodes // math.prod(self._cores))
+        # Two hosts may lie along any axis.
+        self.host_bounds = _bounds(tpu.host_bounds, len(hosts), may_guess=len(hosts) != 2)
+        names = tpu.workers if len(hosts) > 1 else ["localhost"]
+        self.addresses: list[str] = []
+        """HOST:PORT of each process, host by host."""
+        for number, position in enumerate(sorted(range(len(hosts)), key=self.worker)):
+            ports = hosts[position].ports[first_node:][: 1 if request.spmd else self.nodes]
+            self.addresses += [f"{names[number]}:{port}" for port in ports]
+
+    def worker(self, position: int) -> int:
+        """Give a host's number in its slice. One host of a pod that works alone is number 0."""
+        return self._tpus[position].worker if len(self._tpus) > 1 else 0
+
+    def nodes_of(self, position: int, process: ProcessPlan) -> list[str]:
+        """Name the nodes that a process opens on the host at this position."""
+        nodes = self._tpus[position].nodes[self.first_node :]
         if process.siblings > 1:
             return [nodes[process.index]]
         least = 2 if self.tpu.generation == "7x" else 1  # It opens the whole chip.
@@ -60,7 +61,7 @@ class Topology:
 
     def without_other_hosts(self) -> dict[str, str]:
         """Give the variables that make one host of a pod a slice of its own."""
-        if self.hosts > 1 or len(self.tpu.workers) <= 1:
+        if len(self._tpus) > 1 or len(self.tpu.workers) <= 1:
             return {}
         return {
             "TPU_SKIP_MDS_QUERY": "1",
@@ -71,60 +72,26 @@ class Topology:
             "TPU_WORKER_ID": "0",
         }
 
-    def turned(self) -> Topology | None:
+    def turned(self) -> "Topology | None":
         """Swap the axes of two v5e or v6e chips, as only libtpu can tell along which they lie."""
-        if self.tpu.generation not in ("v5e", "v6e") or self.nodes != 2 or self.hosts != 1:
+        if self.tpu.generation not in ("v5e", "v6e") or self.nodes != 2 or len(self._tpus) > 1:
             return None
         across, along, depth = self.chip_bounds
-        return replace(self, chip_bounds=(along, across, depth))
+        turned = copy.copy(self)
+        turned.chip_bounds = (along, across, depth)
+        return turned
 
     @property
     def bounds(self) -> Bounds:
         """The grid of all its devices, over all hosts."""
         chips = (a * b for a, b in zip(self.chip_bounds, self.host_bounds, strict=True))
-        return (*chips, *_core_axis(self.tpu, self.nodes))
+        return (*chips, *self._cores)
 
 
 def counts(tpu: Tpu) -> list[int]:
     """List the numbers of ranks that one host can be split into."""
-    per_node = devices_per_node(tpu)
-    fits = {1, len(tpu.nodes) * per_node}
-    return sorted(fits | {nodes * per_node for nodes in _SHAPES if nodes <= len(tpu.nodes)})
-
-
-def choose(
-    request: DeviceRequest, hosts: Sequence[HostFacts], fits: Sequence[int], first_node: int | None
-) -> Topology:
-    """Choose the chips for a request. `fits` is those of `counts` that the backend supports."""
-    tpus = [host.tpu for host in hosts if host.tpu]
-    tpu = tpus[0]
-    devices = request.nprocs or len(tpu.nodes) * devices_per_node(tpu) * len(hosts)
-    if request.spmd and tpu.generation == "7x":  # A process cannot own half a chip.
-        fits = [count for count in fits if count > 1]
-    if len(hosts) > 1:
-        _check_slice(request, tpus, fits)
-    elif devices not in fits:
-        raise UsageError(
-            f"--nprocs {devices} does not fit this host's TPU {tpu.generation}, which has "
-            f"{phrases.count(max(fits), 'device')}. Use --nprocs {phrases.listed(fits, 'or')}, "
-            f"or --device cpu to rehearse with {devices} ranks."
-        )
-    nodes = math.ceil(devices / len(hosts) / devices_per_node(tpu))
-    processes_per_host = 1 if request.spmd else nodes
-    ports = {worker(host, hosts): host.ports[first_node:][:processes_per_host] for host in hosts}
-    names = tpu.workers if len(hosts) > 1 else ["localhost"]
-    addresses = [f"{name}:{port}" for number, name in enumerate(names) for port in ports[number]]
-    chips = nodes // math.prod(_core_axis(tpu, nodes))
-    chip_bounds = _bounds(tpu.chip_bounds, chips, _SHAPES)
-    host_bounds = _bounds(tpu.host_bounds, len(hosts), _POD_SHAPES)
-    return Topology(
-        tpu, len(hosts), devices, nodes, chip_bounds, host_bounds, addresses, first_node
-    )
-
-
-def worker(host: HostFacts, hosts: Sequence[HostFacts]) -> int:
-    """Give the host's number in its slice. One host of a pod that works alone is number 0."""
-    return host.tpu.worker if host.tpu and len(hosts) > 1 else 0
+    parts = [nodes for nodes in (1, 2, 4, 8) if nodes < len(tpu.nodes)]
+    return sorted({1, *(nodes * devices_per_node(tpu) for nodes in (*parts, len(tpu.nodes)))})
 
 
 def as_text(bounds: Bounds) -> str:
@@ -135,38 +102,47 @@ def devices_per_node(tpu: Tpu) -> int:
     return 2 if tpu.generation in ("v2", "v3") else 1
 
 
-def _core_axis(tpu: Tpu, nodes: int) -> Bounds:
-    """Give the fourth axis of a 7x, whose chips have a node for each of their two cores."""
-    return (2,) if tpu.generation == "7x" and nodes > 1 else ()
-
-
-def _check_slice(request: DeviceRequest, tpus: Sequence[Tpu], fits: Sequence[int]) -> None:
-    workers = tpus[0].workers
-    if sorted(tpu.worker for tpu in tpus) != list(range(len(workers))):
+def _count_devices(request: DeviceRequest, tpus: Sequence[Tpu], fits: list[int]) -> int:
+    """Say how many devices the run gets: a part of one host, or the whole of a slice."""
+    tpu = tpus[0]
+    total = sum(len(other.nodes) * devices_per_node(other) for other in tpus)
+    devices = request.nprocs or total
+    if request.spmd and tpu.generation == "7x":  # A process cannot own half a chip.
+        fits = [count for count in fits if count > 1]
+    if len(tpus) == 1:
+        if devices not in fits:
+            raise UsageError(
+                f"--nprocs {devices} does not fit this host's TPU {tpu.generation}, which has "
+                f"{phrases.count(max(fits), 'device')}. Use --nprocs {phrases.listed(fits, 'or')}, "
+                f"or --device cpu to rehearse with {devices} ranks."
+            )
+    elif sorted(other.worker for other in tpus) != list(range(len(tpu.workers))):
         raise UsageError(
-            f"These hosts are workers {', '.join(str(tpu.worker) for tpu in tpus)} of a slice of "
-            f"{phrases.count(max(len(workers), 1), 'host')}. A TPU run needs every host of one "
-            "slice exactly once (--hosts auto), or one alone (--hosts local)."
+            f"These hosts are workers {', '.join(str(other.worker) for other in tpus)} of a slice "
+            f"of {phrases.count(max(len(tpu.workers), 1), 'host')}. A TPU run needs every host of "
+            "one slice exactly once (--hosts auto), or one alone (--hosts local)."
         )
-    total = sum(len(tpu.nodes) * devices_per_node(tpu) for tpu in tpus)
-    if request.nprocs not in (None, total):
+    elif devices != total:
         raise UsageError(
-            f"--nprocs {request.nprocs} does not fit this slice, whose {len(tpus)} hosts have "
-            f"{total} devices and start together. Use --nprocs {total}, or --hosts local with "
+            f"--nprocs {devices} does not fit this slice, whose {len(tpus)} hosts have {total} "
+            f"devices and start together. Use --nprocs {total}, or --hosts local with "
             f"--nprocs {phrases.listed(fits, 'or')}."
         )
+    return devices
 
 
-def _bounds(announced: str, count: int, usual: dict[int, Bounds]) -> Bounds:
-    """Trust what the host announces only if it adds up: Colab announces four chips for one."""
-    parts = announced.split(",")
-    if len(parts) == 3 and all(part.strip().isdecimal() for part in parts):
-        bounds = tuple(map(int, parts))
-        if math.prod(bounds) == count:
-            return bounds
-    if count not in usual:
+def _bounds(announced: str, count: int, *, may_guess: bool = True) -> Bounds:
+    """Trust what the host announces only if it adds up: Colab announces four chips for one.
+
+    The usual grid is flat and as square as can be. For v2 and v3, the metadata gives no other.
+    """
+    sides = [int(part) for part in announced.split(",") if part.strip().isdecimal()]
+    if len(sides) == 3 and math.prod(sides) == count:
+        return tuple(sides)
+    if count.bit_count() != 1 or not may_guess:
         raise UsageError(
             f"The TPU's shape is unknown: {announced!r} does not describe {count} parts. Set "
             "TPU_HOST_BOUNDS and TPU_CHIPS_PER_HOST_BOUNDS, or use --hosts local --nprocs 1."
         )
-    return usual[count]
+    across = 2 ** (int(math.log2(count)) // 2)
+    return across, count // across, 1

@@ -18,7 +18,7 @@ from typing import Any
 
 import xla_magic
 from xla_magic import phrases, system
-from xla_magic.backends import layout, registry
+from xla_magic.backends import registry
 from xla_magic.backends.request import DeviceRequest
 from xla_magic.client import session
 from xla_magic.controller.hosts import preflight
@@ -171,7 +171,7 @@ def _describe(facts: HostFacts) -> Iterator[str]:
     hardware = f"{phrases.count(facts.gpus, 'GPU')}, no TPU" if facts.gpus else "CPU only, no TPU"
     if tpu := facts.tpu:
         backend, _ = registry.choose(DeviceRequest(), facts)
-        fits = phrases.listed(layout.rank_counts(backend, tpu) or ["none"], "or")
+        fits = phrases.listed(backend.rank_counts(tpu) or ["none"], "or")
         pod = f", one of {len(tpu.workers)} hosts" if len(tpu.workers) > 1 else ""
         kind = f" ({tpu.accelerator_type})" if tpu.accelerator_type else ""
         chips = phrases.count(len(tpu.nodes), "core" if tpu.generation == "7x" else "chip")

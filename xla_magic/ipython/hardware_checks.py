@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xla_magic import api, phrases, settings, system
-from xla_magic.backends import layout, self_test
+from xla_magic.backends import self_test
 from xla_magic.backends.backend import Backend
 from xla_magic.client import session
 from xla_magic.errors import SpawnError, UsageError
@@ -69,7 +69,7 @@ class Machine:
     def rank_counts(self) -> list[int]:
         if not self.tpu:
             raise Skipped("there is no TPU")
-        return layout.rank_counts(self.backend, self.tpu)
+        return self.backend.rank_counts(self.tpu)
 
     def one_host(self) -> str:
         if len(self.programs) > 1 and all(self.programs):

@@ -114,8 +114,6 @@ class Raised(Message):
 class Failed(Message):
     chain: list[Raised]
     """The exception and those that led to it, oldest first."""
-    moment: float = 0
-    """When it was caught, by the host's clock."""
     interrupted: bool = False
     missing_name: str = ""
     is_rescuing: bool = False

@@ -21,6 +21,9 @@ class RankServices(Protocol):
     def plan(self) -> ProcessPlan: ...
 
     @property
+    def number(self) -> int: ...
+
+    @property
     def active(self) -> Sequence[int]:
         """The ranks that run this cell."""
 

@@ -4,13 +4,11 @@ import builtins
 import functools
 import inspect
 import subprocess
-from types import CodeType
 from typing import Any
 
 from xla_magic.protocol.ranks import Source
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
-from xla_magic.worker.hooks import Hook
 
 _LAST_VALUE = "_xla_magic_last_value"
 
@@ -18,52 +16,35 @@ _LAST_VALUE = "_xla_magic_last_value"
 def execute(rank: RankContext, path: str, source: Source) -> object:
     """Run the cell, and give the value of its last expression."""
     rank.cells.add(path, source)
+    text = source.text
+    start = source.last_expression
+    if start is not None:  # Edit the text and not the tree: Python compiles deeper nesting so.
+        text = f"{text[:start]}{_LAST_VALUE} = {text[start:]}"
+    code = compile(text, path, "exec", source.flags, dont_inherit=True)
     try:
-        rank.hooks.find(RankShell).run(_compile(path, source))
+        result = eval(code, rank.namespace)
+        if code.co_flags & inspect.CO_COROUTINE:
+            _event_loop(rank).run_until_complete(result)
         return rank.namespace.get(_LAST_VALUE)
     finally:
         rank.namespace.pop(_LAST_VALUE, None)
 
 
-def _compile(path: str, source: Source) -> CodeType:
-    """Edit the text and not the tree, since Python compiles deeper nesting from text."""
-    text = source.text
-    start = source.last_expression
-    if start is not None:
-        text = f"{text[:start]}{_LAST_VALUE} = {text[start:]}"
-    code: CodeType = compile(text, path, "exec", source.flags, dont_inherit=True)
-    return code
-
-
 def get_ipython() -> Any:
-    return context.current().hooks.find(RankShell).ipython
+    return _shell(context.current())
 
 
-class RankShell(Hook):
-    """What a notebook has around its cells. Each part is made only when a cell needs it."""
+@functools.cache
+def _event_loop(rank: RankContext) -> Any:
+    """Make the rank's own loop, when a cell first has `await`."""
+    import asyncio
 
-    def __init__(self, rank: RankContext) -> None:
-        self._rank = rank
-
-    def run(self, code: CodeType) -> None:
-        result = eval(code, self._rank.namespace)
-        if code.co_flags & inspect.CO_COROUTINE:
-            self._loop.run_until_complete(result)
-
-    @functools.cached_property
-    def ipython(self) -> Any:
-        """The shell that runs `%time` and `!ls`."""
-        return _make_shell(self._rank)
-
-    @functools.cached_property
-    def _loop(self) -> Any:
-        """The event loop that runs a cell's `await`."""
-        import asyncio
-
-        return asyncio.new_event_loop()
+    return asyncio.new_event_loop()
 
 
-def _make_shell(rank: RankContext) -> Any:
+@functools.cache
+def _shell(rank: RankContext) -> Any:
+    """Make the rank's own shell, when a cell first has `%time` or `!ls`."""
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
@@ -92,9 +73,8 @@ def _make_shell(rank: RankContext) -> Any:
             status = subprocess.call(command, shell=True, stdout=rank.output, stderr=rank.output)
             self.user_ns["_exit_code"] = status
 
-    namespace = rank.namespace
-    before = dict(namespace)
+    before = dict(rank.namespace)
     config = Config({"HistoryManager": {"enabled": False}})
     shell = RankShell(config=config, user_module=rank.module)
-    namespace.update(before)
+    rank.namespace.update(before)
     return shell

@@ -7,7 +7,7 @@ import queue
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from xla_magic import system
 from xla_magic.diagnostics import suppress
@@ -27,7 +27,8 @@ class Channel:
         self._socket = socket.socket(fileno=descriptor)
         self._on_where = on_where
         self._lock = threading.RLock()
-        self._is_holding = False
+        self.holds_reports = False
+        """Whether reports wait to go with the next message, as each write wakes the agent."""
         self._held: list[bytes] = []
         self._tickets = itertools.count()
         self._asking: dict[int, queue.SimpleQueue[Answer]] = {}
@@ -50,7 +51,7 @@ class Channel:
             self.main_is_sending = is_main
             try:
                 self._held.append(encoded)
-                if not (self._is_holding and isinstance(message, _REPORTS)):
+                if not (self.holds_reports and isinstance(message, _REPORTS)):
                     frames = b"".join(self._held)
                     self._held.clear()
                     self._socket.sendall(frames)
@@ -60,15 +61,6 @@ class Channel:
             deferred = self.after_sending
             self.after_sending = None
             deferred()
-
-    @contextlib.contextmanager
-    def holding_reports(self, is_brief: bool) -> Iterator[None]:
-        """Let a brief block's reports go with the next message, as each write wakes the agent."""
-        try:
-            self._is_holding = is_brief
-            yield
-        finally:
-            self._is_holding = False
 
     def ask(self, question: Callable[[int], Message]) -> Answer:
         """Send the question made from a new ticket, and wait for its answer."""

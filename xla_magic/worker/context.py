@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import types
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -87,7 +87,8 @@ class RankContext:
         self.thread = threading.main_thread()
         self.channel = Channel(channel, lambda: self.channel.send(Stack(self.stack())))
         self.is_interruptible = self.is_interrupted = False
-        self._warned: set[object] = set()
+        self.warned: set[object] = set()
+        """The warnings that this cell has had."""
         self.count_collectives(lambda: 0)
         self.hooks = Hooks([make(self) for make in hooks], self.warn)
 
@@ -109,16 +110,14 @@ class RankContext:
         self.unpickle_context.device = rank_device.device
         self.unpickle_context.rank = rank_device.rank
 
-    def begin(self, job: Job) -> None:
-        self.job = job
-        self.cells.running = job.path
-        self.cells.folder = job.environment.cwd
-        self._warned.clear()
-        self.allow_interrupt()
-
-    def allow_interrupt(self) -> None:
-        self.is_interrupted = False
-        self.is_interruptible = True
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        try:
+            self.is_interrupted = False
+            self.is_interruptible = True
+            yield
+        finally:
+            self.is_interruptible = False
 
     def count_collectives(self, in_default_group: Callable[[], int]) -> None:
         """Start counting afresh."""
@@ -131,7 +130,6 @@ class RankContext:
         if not self.is_interruptible or self.is_interrupted:
             return False
         self.is_interrupted = True
-        self.hooks.stop_requested()
         return True
 
     def stack(self) -> list[Place]:
@@ -141,8 +139,8 @@ class RankContext:
         if isinstance(warning, str):
             warning = Notice(warning)
         key = (warning.name, warning.about or warning.text)
-        if key not in self._warned:
-            self._warned.add(key)
+        if key not in self.warned:
+            self.warned.add(key)
             self.channel.send(warning)
 
     def warn_if_ranks_differ(self, warning: Notice, digest: str) -> None:
@@ -172,7 +170,7 @@ class RankContext:
 
     def collective(
         self, members: Sequence[int], operation: str, *, holds_gil: bool = False
-    ) -> AbstractContextManager[int]:
+    ) -> contextlib.AbstractContextManager[int]:
         self.require(members, operation)
         if self.is_child:
             raise RuntimeError(f"{operation} cannot run in a rank's child process.")
@@ -193,7 +191,7 @@ class RankContext:
             self.clock.note_upload(caller, tensor)
 
     def device_read(self) -> None:
-        self.hooks.device_read()
+        self.hooks.call_in_cell("device_read")
 
     def stepped(self) -> None:
-        self.hooks.stepped()
+        self.hooks.call_in_cell("stepped")

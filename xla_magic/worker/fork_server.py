@@ -5,8 +5,8 @@ It has one thread, so that forking is safe, and it adopts and kills whatever a r
 
 import contextlib
 import gc
-import importlib
 import os
+import pkgutil
 import select
 import signal
 import socket
@@ -47,13 +47,6 @@ def _quit(*_: object) -> NoReturn:
     # Imports made temporary folders.
     vars(weakref.finalize)["_exitfunc"].__func__(weakref.finalize)
     os._exit(0)
-
-
-def _import(name: str) -> None:
-    first, *rest = name.split(".")
-    owner = importlib.import_module(first)
-    for part in rest:  # The last may be a class that a lazy package imports.
-        owner = getattr(owner, part, None) or importlib.import_module(f"{owner.__name__}.{part}")
 
 
 def _has_started_cuda() -> bool:
@@ -151,7 +144,7 @@ class _Server:
             for name in request.modules:
                 count = len(sys.modules)
                 with suppress(Exception):  # A rank that needs it will show the error.
-                    _import(name)
+                    pkgutil.resolve_name(name)  # It may be a class that a lazy package imports.
                 if count != len(sys.modules) and self._can_fork_cuda and _has_started_cuda():
                     started_cuda = name
                     self._can_fork_cuda = False

@@ -6,16 +6,22 @@ After a failure, job_ended comes before the report, and failure_reported after t
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from xla_magic import diagnostics, watching
 from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.ranks import Job
 from xla_magic.state.payload import Payload
 
+if TYPE_CHECKING:
+    from xla_magic.worker.context import RankContext
+
 
 class Hook:
     """Each rank has an instance of its own, which lasts as long as the rank."""
+
+    def __init__(self, rank: "RankContext") -> None:
+        self._rank = rank
 
     @staticmethod
     def install(patcher: Patcher) -> None:
@@ -35,9 +41,6 @@ class Hook:
 
     def device_read(self) -> None:
         """The cell has just waited for a value, so one more read costs no wait. Be quick."""
-
-    def stop_requested(self) -> None:
-        """KeyboardInterrupt is about to be raised in the cell. It runs in a signal handler."""
 
     def cell_ended(self) -> None:
         """The user's code has returned or raised. Its work on the device may still be pending."""
@@ -80,26 +83,15 @@ class Hooks:
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         self._is_in_cell = self._has_run_cell = True
-        self._call("cell_started", variables, payload)
+        self.call("cell_started", variables, payload)
 
-    def stepped(self) -> None:
+    def call_in_cell(self, name: str, *arguments: object) -> None:
         if self._is_in_cell:
-            self._call("stepped")
-
-    def optimized(self, optimizer: Any, count: int) -> None:
-        if self._is_in_cell:
-            self._call("optimized", optimizer, count)
-
-    def device_read(self) -> None:
-        if self._is_in_cell:
-            self._call("device_read")
-
-    def stop_requested(self) -> None:
-        self._call("stop_requested")
+            self.call(name, *arguments)
 
     def cell_ended(self) -> None:
         self._is_in_cell = False
-        self._call("cell_ended")
+        self.call("cell_ended")
         while self.at_cell_end:
             self.at_cell_end.pop()()
 
@@ -107,12 +99,10 @@ class Hooks:
         self._is_in_cell = False
         if self._has_run_cell:
             self._has_run_cell = False
-            self._call("job_ended", error)
+            self.call("job_ended", error)
 
-    def failure_reported(self) -> None:
-        self._call("failure_reported")
-
-    def _call(self, name: str, *arguments: object) -> None:
+    def call(self, name: str, *arguments: object) -> None:
+        """Call the method of this name on every hook."""
         if name not in self._listeners:  # Most hooks have nothing to do at most moments.
             self._listeners[name] = [
                 getattr(hook, name)

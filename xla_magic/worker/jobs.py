@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -56,19 +55,13 @@ class JobRunner:
         before: dict[str, Any] = {}
         self._failure = None
         rank.channel.on_rescue = self._rescue_aside
+        rank.job = job
         try:
-            try:
-                rank.begin(job)
-                with rank.channel.holding_reports(not job.payload):
-                    rank.channel.send(Reached(Stage.LOADING))
-                    arrived, payload = self._load(job)
+            with rank.interruptible():
+                arrived, payload = self._load(job)
                 before = dict(rank.namespace)
                 if rank.number in job.active:
-                    value = self._run_cell(job, arrived, payload)
-                    with rank.channel.holding_reports(not self._has_much_to_return(job)):
-                        self._return(job, value)
-            finally:
-                rank.is_interruptible = False
+                    self._return(job, self._run_cell(job, arrived, payload))
         except BaseException as error:
             self._fail(job, error, has_run=bool(before) and rank.number in job.active)
         rebound = _rebound(before, rank.namespace) if job.keep and before else []
@@ -80,6 +73,7 @@ class JobRunner:
         """Report the failure, and only then do what may hang: rescue results, and rest."""
         rank = self.rank
         self._failure = error
+        rank.channel.holds_reports = False
         rank.hooks.job_ended(error)
         stop = rank.hooks.find(OrderlyStop)
         is_awaited = has_run and rank.channel.orders.empty()
@@ -92,7 +86,7 @@ class JobRunner:
         try:
             if job.keep:
                 rank.runtime.come_to_rest(lambda is_on: rank.channel.send(Compiling(is_on)))
-            rank.hooks.failure_reported()
+            rank.hooks.call("failure_reported")
         except (RuntimeError, ValueError) as problem:
             diagnostics.note_error(problem)
             if job.keep:  # A kept rank whose device has failed is of no more use.
@@ -104,12 +98,9 @@ class JobRunner:
             returning.rescue_aside(self.rank)
 
     def debug(self) -> None:
-        with suppress(Exception, KeyboardInterrupt):  # The failure is what gets reported.
-            try:
-                self.rank.allow_interrupt()
-                prompts.post_mortem(self._failure.__traceback__ if self._failure else None)
-            finally:
-                self.rank.is_interruptible = False
+        # The failure is what gets reported.
+        with suppress(Exception, KeyboardInterrupt), self.rank.interruptible():
+            prompts.post_mortem(self._failure.__traceback__ if self._failure else None)
         self._rest(Idle([]))
 
     def _modules(self) -> list[str]:
@@ -122,11 +113,17 @@ class JobRunner:
         self.rank.hooks.find(prompts.Prompts).yield_input()
         send_diagnostics(self.rank)
         self.rank.channel.send(idle)
+        self.rank.channel.holds_reports = False
 
     def _load(self, job: Job) -> tuple[dict[str, Any], Payload]:
         rank = self.rank
         namespace = rank.namespace
         place = rank.rank_device
+        rank.cells.running = job.path
+        rank.cells.folder = job.environment.cwd
+        rank.warned.clear()
+        rank.channel.holds_reports = not job.payload
+        rank.channel.send(Reached(Stage.LOADING))
         with self.own_process():
             self.environment.update(job)
         rank.hooks.job_started(job)
@@ -164,6 +161,7 @@ class JobRunner:
         """Run the cell or the function, and give the value of the cell's last expression."""
         rank = self.rank
         value = None
+        rank.channel.holds_reports = False
         rank.count_collectives(self.in_default_group)
         rank.hooks.cell_started(arrived, payload)
         rank.channel.send(Reached(Stage.RUNNING))
@@ -186,16 +184,14 @@ class JobRunner:
         rank.runtime.sync()
         return value
 
-    def _has_much_to_return(self, job: Job) -> bool:
-        is_writing = self.rank.hooks.find(OrderlyStop).is_writing
-        return bool(job.results or job.trace or job.verify or is_writing)
-
     def _return(self, job: Job, value: object) -> None:
         rank = self.rank
+        stop = rank.hooks.find(OrderlyStop)
+        rank.channel.holds_reports = not (job.results or job.trace or job.verify or stop.is_writing)
         counts = rank.collectives.counts()
         rank.channel.send(Reached(Stage.RETURNING))
         rank.hooks.job_ended(None)
-        rank.hooks.find(OrderlyStop).finish_writing()
+        stop.finish_writing()
         names = returning.asked(rank)
         problems = returning.send_results(rank, names) if names else {}
         is_shown = returning.sends_outs(rank) and value is not None
@@ -234,13 +230,11 @@ def send_diagnostics(rank: RankContext) -> None:
 
 
 def report_failure(rank: RankContext, error: BaseException, *, is_rescuing: bool = False) -> None:
-    moment = time.time()
     chain = stacks.chain_of(error)
     exits.flush_files()
     rank.channel.send(
         Failed(
             rank.cells.raised(chain),
-            moment,
             interrupted=rank.is_interrupted,
             missing_name=_missing_name(error),
             is_rescuing=is_rescuing,

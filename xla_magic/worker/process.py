@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import importlib
 import itertools
 import os
 import re
@@ -12,17 +13,20 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import torch
 
 from xla_magic import diagnostics, settings, system
-from xla_magic.backends import registry, runtime
+from xla_magic.backends import registry
+from xla_magic.backends.process_groups import GroupWatch
+from xla_magic.backends.runtime import Runtime
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations import lightning
 from xla_magic.machine import facts
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
-from xla_magic.protocol.forks import Fork
+from xla_magic.protocol.forks import Fork, Leftover
 from xla_magic.protocol.ranks import Job, Leaving, Opened, PostMortem
 from xla_magic.worker import context, features, jobs
 from xla_magic.worker.context import RankContext
@@ -38,18 +42,16 @@ class RankProcess:
 
     def __init__(self, backend: str, patcher: Patcher) -> None:
         self._patcher = patcher
-        self._runtime = runtime.load(backend, context.current, patcher)
-        from xla_magic.backends.process_groups import GroupWatch
-
+        module = importlib.import_module(f"xla_magic.backends.{backend}.runtime")
+        self._runtime: Runtime = module.create(context.current, patcher)
         with suppress(ImportError):  # Its generator must be there to be seeded.
             import numpy.random  # noqa: F401
         self._groups = GroupWatch(context.current, patcher)
-        self._own_process: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext
+        self._own_process: Callable[[], Any] = contextlib.nullcontext
         self._reports = SharedMemoryReports(patcher)
-        features.install(patcher)
-        self._has_monitor = settings.has_monitor(os.environ)
-        if self._has_monitor:
-            features.install_monitor(patcher)
+        has_monitor = settings.has_monitor(os.environ)
+        self._hooks = features.install(patcher, has_monitor=has_monitor)
+        if has_monitor:
             self._runtime.install_monitor()
         patcher.wrap(catalog.NO_GPU, _explain_missing_gpu)
         for other in registry.others(backend):
@@ -75,9 +77,8 @@ class RankProcess:
         self._inherited = exits.forget_inherited_hooks()
         diagnostics.take()  # Those are the fork server's to report.
         ranks = context.everyone
-        hooks = features.hooks(has_monitor=self._has_monitor)
         ranks += [
-            RankContext(self._runtime, fork.plan, output, channel, hooks)
+            RankContext(self._runtime, fork.plan, output, channel, self._hooks)
             for output, channel in zip(pairs[::2], pairs[1::2], strict=True)
         ]
         signal.signal(signal.SIGINT, _interrupt)
@@ -86,7 +87,7 @@ class RankProcess:
             ranks[0].channel.send(failure)
         self._reports.pipe = cleanup
         for path in self._runtime.leftovers(fork.plan):
-            self._reports.add(path)
+            self._reports.send(Leftover(path))
         try:
             self._environment = ProcessEnvironment(fork)
             self._runtime.open(fork.plan)
@@ -137,7 +138,7 @@ class RankProcess:
 
 def _explain_missing_gpu(original: Original) -> None:
     """In a fork, torch blames the fork before it looks for a GPU."""
-    if sys.modules["torch"].cuda._is_in_bad_fork() and not facts.count_gpus(os.environ):
+    if torch.cuda._is_in_bad_fork() and not facts.count_gpus(os.environ):
         raise RuntimeError("The cell asks for CUDA, but this machine has no GPU.")
     original()
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from xla_magic.backends.backend import Backend, Obstacle
-from xla_magic.backends.request import DeviceRequest
 from xla_magic.backends.torch_xla.backend import install_line
 from xla_magic.protocol.hosts import DeviceName, HostFacts
 
@@ -22,8 +21,8 @@ class TorchDistBackend(Backend):
             return None
         return Obstacle("torch is not installed", "pip install torch")
 
-    def warnings(self, request: DeviceRequest, host: HostFacts, device: DeviceName) -> list[str]:
-        if request.backend or {"torch_xla", "torch_tpu"} & host.versions.keys():
+    def warnings_as_default(self, host: HostFacts) -> list[str]:
+        if {"torch_xla", "torch_tpu"} & host.versions.keys():
             return []
         return [
             "torch_xla is not installed, so this runs on plain PyTorch. --backend torch says so "

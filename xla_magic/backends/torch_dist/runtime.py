@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from xla_magic.backends import process_groups
-from xla_magic.backends.process_groups import FOREVER, without_gloo_banner
 from xla_magic.backends.runtime import RankDevice, Runtime
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
@@ -17,11 +16,11 @@ from xla_magic.protocol.services import CurrentRank
 
 class TorchDistRuntime(Runtime):
     group_backend = "gloo"
+    _store: dist.Store | None = None
+    _groups_made = 0
 
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         super().__init__(services, patcher)
-        self._store: dist.Store | None = None
-        self._groups_made = 0
         patcher.wrap(catalog.READY_PROCESS_GROUP, self._init_unless_ready)
 
     def open(self, plan: ProcessPlan) -> None:
@@ -78,18 +77,17 @@ class TorchDistRuntime(Runtime):
         if dist.is_initialized():
             return
         plan = self.plan
-        self._store = self._store or process_groups.tcp_store(self.services(), plan.rank or 0)
+        self._store = self._store or process_groups.tcp_store(self.services())
         self._groups_made += 1
         store = dist.PrefixStore(f"xla_magic/{self._groups_made}", self._store)
-        with without_gloo_banner():
-            original(
-                self.group_backend,
-                store=store,
-                rank=plan.rank,
-                world_size=plan.world_size,
-                timeout=FOREVER,
-                device_id=self._device if plan.device == "cuda" else None,
-            )
+        original(
+            self.group_backend,
+            store=store,
+            rank=plan.rank,
+            world_size=plan.world_size,
+            timeout=process_groups.FOREVER,
+            device_id=self._device if plan.device == "cuda" else None,
+        )
 
 
 create = TorchDistRuntime

@@ -1,7 +1,5 @@
 """TorchTPU in a rank: plain PyTorch, with a device that starts when the rank opens."""
 
-from __future__ import annotations
-
 import atexit
 import importlib
 import os
@@ -14,9 +12,9 @@ import torch._dynamo.backends.common  # TorchTPU needs these, and they take seco
 import torch._inductor.compile_fx
 
 from xla_magic.backends import compilation_cache, reads
-from xla_magic.backends.runtime import Scalar, Scalars
+from xla_magic.backends.runtime import Scalar
 from xla_magic.backends.torch_dist.runtime import TorchDistRuntime
-from xla_magic.backends.torch_tpu.kernel_guard import AUTOLOAD
+from xla_magic.backends.torch_tpu.backend import AUTOLOAD
 from xla_magic.integrations import registry
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Patcher
@@ -27,35 +25,13 @@ from xla_magic.protocol.services import CurrentRank
 _OUR_DOING = r"<TorchTpu/(Performance/TcMalloc/|ApiStage/ExperimentalApi/> the TORCH_TPU_)"
 
 
-class TpuScalars(Scalars):
-    sync: Any
-    """TorchTPU's module of that name, once it is loaded."""
-
-    def __init__(self) -> None:
-        self._kept: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    def keep(self, tensor: Any) -> Scalar:
-        scalar = super().keep(tensor)
-        self._kept[id(scalar.value)] = scalar.value
-        return scalar
-
-    def are_computed(self, tensors: list[Any]) -> bool:
-        return all(tensor.is_cpu or self.sync.is_materialized(tensor) for tensor in tensors)
-
-    def finish(self) -> None:
-        """Compute the kept values, since TorchTPU may put off one that nothing has asked for."""
-        if unread := list(self._kept.values()):
-            self.sync.synchronize(unread, wait=True)
-
-
 class TorchTpuRuntime(TorchDistRuntime):
-    scalars: TpuScalars
     is_lazy = True
     group_backend = "cpu:gloo,tpu:tpu_dist"
 
     def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
         super().__init__(services, patcher)
-        self.scalars = TpuScalars()
+        self._kept: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         for integration in registry.ALL:
             integration.adapt_to_torch_tpu(patcher, services)
         patcher.apply(catalog.TPU_RUNTIME, self._take_internals)
@@ -89,7 +65,8 @@ class TorchTpuRuntime(TorchDistRuntime):
         self._device = torch.device("tpu", torch.accelerator.current_device_index())
 
     def sync(self) -> None:
-        self.scalars.finish()
+        if unread := list(self._kept.values()):  # It may put off what nothing has asked for.
+            self._sync.synchronize(unread, wait=True)
         self.services().timed(Kind.DEVICE, torch.accelerator.synchronize, [])
 
     def close(self) -> None:
@@ -98,6 +75,14 @@ class TorchTpuRuntime(TorchDistRuntime):
 
     def seed(self) -> None:
         self._native.manual_seed(torch.initial_seed())
+
+    def keep(self, tensor: Any) -> Scalar:
+        scalar = super().keep(tensor)
+        self._kept[id(scalar.value)] = scalar.value
+        return scalar
+
+    def is_computed(self, tensors: list[Any]) -> bool:
+        return all(tensor.is_cpu or self._sync.is_materialized(tensor) for tensor in tensors)
 
     def memory(self, device: Any) -> tuple[int | None, int | None]:
         accelerator: Any = torch.accelerator
@@ -115,7 +100,7 @@ class TorchTpuRuntime(TorchDistRuntime):
     def _take_internals(self, editor: Editor) -> None:
         internal: Any = editor.module._internal
         self._native = internal.device._device_ops_backend
-        self.scalars.sync = internal.sync
+        self._sync = internal.sync
         # Its own exit hook enters a barrier, which never ends after another rank has failed.
         atexit.unregister(internal.device._device_module.TpuDeviceModule._shutdown_runtime)
 

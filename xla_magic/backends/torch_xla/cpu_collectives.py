@@ -1,56 +1,47 @@
 """Gives XLA:CPU the collectives that it lacks, so that N processes are a world of N.
 
 The replacements sit under xla_model, at the native bindings and at the functional collectives, so
-torch_xla's own argument handling, autograd, DDP and FSDP run as they do on a TPU. Each one
-fetches its tensors to the host, exchanges them over gloo, and places the results on the device.
-A method named `_xla_...` takes the arguments of the native binding of that name.
+torch_xla's own argument handling, autograd, DDP and FSDP run as they do on a TPU. Each takes the
+same three steps: it gathers the members' tensors on the host, computes its result from them, and
+places that on the device.
+
+A method named `_xla_...` takes the arguments of the native binding of that name. Most of those end
+with the count of shards and the groups, which are passed on as `who`. Tokens are only handed back.
 """
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from xla_magic.backends.torch_xla.gloo_world import Call, GlooWorld
-from xla_magic.backends.torch_xla.laziness import Laziness
+from xla_magic.backends.runtime import Runtime
+from xla_magic.backends.torch_xla import gloo_world
+from xla_magic.backends.torch_xla.gloo_world import Call
 from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Editor, Original, Patcher
+from xla_magic.patches.patcher import Editor, Original
+from xla_magic.protocol.profiles import Kind
 from xla_magic.watching import move
 
 Groups = Sequence[Sequence[int]]
-_XLAC = torch_xla._XLAC
-_KINDS = {"product": "mul", "band": "and", "bor": "or"}
-_libraries: list[Any] = []
-"""A library's registrations end when it is collected."""
-
-
-def install(
-    world: GlooWorld, laziness: Laziness, flush: Callable[[], None], patcher: Patcher
-) -> None:
-    collectives = _Collectives(world, laziness, flush)
-
-    def describe_world(editor: Editor) -> None:
-        editor.replace("_WORLD_SIZE", world.size)
-        editor.replace("_ORDINAL", world.rank)
-        editor.replace("process_index", lambda: world.rank)
-        for name in ("global_device_count", "global_runtime_device_count", "process_count"):
-            editor.replace(name, lambda: world.size)
-
-    def replace_bindings(editor: Editor) -> None:
-        for path in catalog.XLA_CPU_COLLECTIVES.targets:
-            method = getattr(collectives, path.removeprefix("_XLAC."))
-            editor.replace(path, torch.compiler.disable(method))  # Nor is native code traced.
-
-    patcher.apply(catalog.XLA_CPU_WORLD, describe_world)
-    patcher.apply(catalog.XLA_CPU_COLLECTIVES, replace_bindings)
-    patcher.replace(catalog.XLA_CPU_RENDEZVOUS, collectives.rendezvous)
-    patcher.apply(catalog.XLA_CPU_COMPILE, collectives.keep_out_of_graphs)
-    patcher.apply(catalog.XLA_CPU_FUNCTIONAL, lambda _: collectives.take_over_functional())
+Tensors = Tensor | list[Tensor]
+_REDUCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "mul": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+}
+_KINDS = {"avg": "sum", "product": "mul", "band": "and", "bor": "or"}
+"""What XLA calls the reductions of the functional collectives."""
 
 
 class _Rehearsal(threading.local):
@@ -58,165 +49,155 @@ class _Rehearsal(threading.local):
     """The collectives met so far, while torch.compile runs a graph only to study it."""
 
 
-class _Collectives:
-    def __init__(self, world: GlooWorld, laziness: Laziness, flush: Callable[[], None]) -> None:
-        self._world = world
-        self._laziness = laziness
-        self._flush = flush
-        self._is_everyones = False
-        """Whether the latest collective took all ranks."""
+class CpuCollectives:
+    """Making one installs it. `on_results` is given the results of each collective of all ranks."""
+
+    def __init__(self, runtime: Runtime, on_results: Callable[[list[Tensor]], None]) -> None:
+        self._runtime = runtime
+        self._on_results = on_results
+        self._rank = runtime.services()  # On CPU, a process has only one.
+        self._number = runtime.plan.rank or 0
+        self._size = runtime.plan.world_size
         self._rehearsal = _Rehearsal()
+        runtime.patcher.apply(catalog.XLA_CPU_WORLD, self._describe_world)
+        runtime.patcher.apply(catalog.XLA_CPU_COLLECTIVES, self._replace_bindings)
+        runtime.patcher.replace(catalog.XLA_CPU_RENDEZVOUS, self._rendezvous)
+        runtime.patcher.apply(catalog.XLA_CPU_COMPILE, self._keep_out_of_graphs)
+        runtime.patcher.apply(catalog.XLA_CPU_FUNCTIONAL, self._take_over_functional)
 
-    def _xla_all_reduce(
-        self, kind: str, value: Tensor, scale: float, groups: Groups, *_: object
-    ) -> Tensor:
-        return self._placed(self._reduced("all_reduce", kind, [value], scale, groups)[0])
+    def _describe_world(self, editor: Editor) -> None:
+        editor.replace("_WORLD_SIZE", self._size)
+        editor.replace("_ORDINAL", self._number)
+        editor.replace("process_index", lambda: self._number)
+        for name in ("global_device_count", "global_runtime_device_count", "process_count"):
+            editor.replace(name, lambda: self._size)
 
-    def _xla_all_reduce_inplace(
-        self, kind: str, values: list[Tensor], scale: float, groups: Groups, *_: object
-    ) -> None:
+    def _replace_bindings(self, editor: Editor) -> None:
+        for path in catalog.XLA_CPU_COLLECTIVES.targets:
+            method = getattr(self, path.removeprefix("_XLAC."))
+            editor.replace(path, torch.compiler.disable(method))  # Nor is native code traced.
+
+    def _xla_all_reduce(self, *args: Any) -> Any:
+        return self._all_reduce(*args)[0]
+
+    def _xla_all_reduce_inplace(self, kind: str, values: list[Tensor], *args: Any) -> None:
         if not values:
             raise ValueError(
                 "all_reduce of an empty list would crash on a TPU. In xm.optimizer_step, it means "
                 "that the optimizer has no gradients: create it in the cell, for the cell's model."
             )
-        reduced = self._reduced("all_reduce", kind, values, scale, groups)
-        _assign(values, self._all_placed(reduced))
+        _assign(values, self._all_reduce(kind, values, *args))
 
-    def _xla_all_gather(
-        self, value: Tensor, dim: int, count: int, groups: Groups, *_: object
-    ) -> Any:
-        return self._xla_all_gather_coalesced([value], None, dim, count, groups)[0]
+    def _all_reduce(self, kind: str, values: Tensors, scale: float, groups: Groups, *_: Any) -> Any:
+        call = Call("all_reduce", self._members(None, groups), kind)
+        return self._run(call, values, _reducer(kind, scale))
 
-    def _xla_all_gather_out(self, output: Tensor, value: Tensor, *args: Any) -> Any:
-        return self._xla_all_gather_coalesced_out([output], [value], *args)
+    def _xla_all_gather(self, value: Tensor, *args: Any) -> Any:
+        return self._xla_all_gather_coalesced(value, None, *args)[0]
 
-    def _xla_all_gather_coalesced(
-        self, values: list[Tensor], token: Any, dim: int, count: int, groups: Groups, *_: object
-    ) -> list[Any]:
-        call = Call("all_gather", self._members(groups, count), f"dim={dim}")
-        gathered = self._gathered(call, values)
-        return [*(self._placed(torch.cat(same, dim)) for same in gathered), token]
+    def _xla_all_gather_coalesced(self, values: Any, token: Any, dim: int, *who: Any) -> list[Any]:
+        call = Call("all_gather", self._members(*who), f"dim={dim}")
+        return [*self._run(call, values, functools.partial(torch.cat, dim=dim)), token]
 
-    def _xla_all_gather_coalesced_out(self, outputs: list[Tensor], *args: Any) -> Any:
+    def _xla_all_gather_out(self, outputs: Tensors, *args: Any) -> Any:
         *results, token = self._xla_all_gather_coalesced(*args)
         _assign(outputs, results)
         return token
 
-    def _xla_reduce_scatter(self, kind: str, value: Tensor, *args: Any) -> list[Any]:
-        return self._xla_reduce_scatter_coalesced(kind, [value], *args)
-
-    def _xla_reduce_scatter_out(self, kind: str, output: Tensor, value: Tensor, *args: Any) -> Any:
-        return self._xla_reduce_scatter_coalesced_out(kind, [output], [value], *args)
-
-    def _xla_reduce_scatter_coalesced(
-        self,
-        kind: str,
-        values: list[Tensor],
-        token: Any,
-        scale: float,
-        dim: int,
-        count: int,
-        groups: Groups,
-        *_: object,
+    def _xla_reduce_scatter(
+        self, kind: str, values: Tensors, token: Any, scale: float, dim: int, *who: Any
     ) -> list[Any]:
-        index = self._members(groups, count).index(self._world.rank)
-        reduced = self._reduced(f"reduce_scatter[dim={dim}]", kind, values, scale, groups)
-        return [*(self._placed(_shard(part, dim, count, index)) for part in reduced), token]
+        call = Call(f"reduce_scatter[dim={dim}]", self._members(*who), kind)
+        reduce = _reducer(kind, scale)
+        return [*self._run(call, values, lambda same: self._shard(reduce(same), dim, call)), token]
 
-    def _xla_reduce_scatter_coalesced_out(
-        self, kind: str, outputs: list[Tensor], *args: Any
-    ) -> Any:
-        *results, token = self._xla_reduce_scatter_coalesced(kind, *args)
+    def _xla_reduce_scatter_out(self, kind: str, outputs: Tensors, *args: Any) -> Any:
+        *results, token = self._xla_reduce_scatter(kind, *args)
         _assign(outputs, results)
         return token
 
-    def _xla_all_to_all(
-        self,
-        value: Tensor,
-        token: Any,
-        split: int,
-        concat: int,
-        count: int,
-        groups: Groups,
-        *_: Any,
-    ) -> tuple[Tensor, Any]:
-        call = Call("all_to_all", self._members(groups, count), f"split={split}, concat={concat}")
-        index = call.members.index(self._world.rank)
-        parts = [_shard(part, split, count, index) for part in self._gathered(call, [value])[0]]
-        return self._placed(torch.cat(parts, concat)), token
+    _xla_all_gather_coalesced_out = _xla_all_gather_out
+    _xla_reduce_scatter_coalesced = _xla_reduce_scatter
+    _xla_reduce_scatter_coalesced_out = _xla_reduce_scatter_out
 
-    def _xla_collective_permute(
-        self, value: Tensor, token: Any, pairs: Groups
-    ) -> tuple[Tensor, Any]:
+    def _xla_all_to_all(self, value: Tensor, token: Any, split: int, concat: int, *who: Any) -> Any:
+        def join_shards(same: Sequence[Tensor]) -> Tensor:
+            return torch.cat([self._shard(part, split, call) for part in same], concat)
+
+        call = Call("all_to_all", self._members(*who), f"split={split}, concat={concat}")
+        return self._run(call, value, join_shards)[0], token
+
+    def _xla_collective_permute(self, value: Tensor, token: Any, pairs: Groups) -> Any:
+        def receive(same: Sequence[Tensor]) -> Tensor:
+            source = sources.get(self._number)
+            return torch.zeros_like(same[0]) if source is None else same[members.index(source)]
+
         sources = {target: source for source, target in pairs}
         if not len(pairs) == len(sources) == len(set(sources.values())):
             raise ValueError(f"In pairs={pairs}, a rank is a source or a target twice.")
-        members = tuple(sorted({*sources, *sources.values()}))
-        self._check_ranks(members)
-        result = torch.zeros_like(value)
-        if self._world.rank in members:
-            call = Call("collective_permute", members, f"pairs={sorted(map(list, pairs))}")
-            (gathered,) = self._gathered(call, [value])
-            if self._world.rank in sources:
-                result = self._placed(gathered[members.index(sources[self._world.rank])])
-        return result, token
+        members = sorted({*sources, *sources.values()})
+        if self._number not in members:
+            return torch.zeros_like(value), token
+        details = f"pairs={sorted(map(list, pairs))}"
+        call = Call("collective_permute", self._members(None, [members]), details)
+        return self._run(call, value, receive)[0], token
 
     def _xla_send(self, value: Tensor, token: Any, channel: int) -> tuple[Tensor, Any]:
-        self._world.send(channel, self._fetched([value])[0])
+        gloo_world.send(self._rank, channel, self._fetch([value])[0])
         return value.clone(), token
 
     def _xla_recv(self, output: Tensor, token: Any, channel: int) -> tuple[Tensor, Any]:
-        _assign([output], [self._world.receive(channel, output).to(output.device)])
+        _assign(output, [gloo_world.receive(self._rank, channel, output).to(output.device)])
         return output, token
 
-    def rendezvous(
+    def _rendezvous(
         self, payload: bytes = b"", ordinals: list[int] | None = None, tag: str | None = None
     ) -> list[bytes]:
-        if ordinals and len(ordinals) != self._world.size:
+        if ordinals and len(ordinals) != self._size:
             raise ValueError("A rendezvous takes all ranks: leave `replicas` out.")
         if not isinstance(payload, bytes):
             raise TypeError(f"A rendezvous's payload is bytes, not {type(payload).__name__}.")
-        self._flush()
-        self._laziness.synced()
+        self._runtime.flush(is_users=True)
         xm._run_step_closures()
-        return self._world.gather_bytes(Call("rendezvous", self._members(())), payload)
+        call = Call("rendezvous", range(self._size))
+        with self._rank.collective(call.members, call.operation):
+            rows = gloo_world.exchange(self._rank, call, payload, [])
+        return [row.numpy().tobytes() for row in rows]
 
-    def take_over_functional(self) -> None:
+    def _take_over_functional(self, _: Editor) -> None:
         """Replace the collectives that torch.compile turns torch.distributed's calls into."""
 
-        def all_reduce(value: Tensor, kind: str, name: str) -> Tensor:
+        def all_reduce(value: Tensor, kind: str, name: str) -> Any:
             groups = self._named(name)
             scale = 1 / len(groups[0]) if kind == "avg" else 1
-            return self._xla_all_reduce(_kind(kind), value, scale, groups)
+            return self._xla_all_reduce(_KINDS.get(kind, kind), value, scale, groups)
 
         def all_gather_into_tensor(value: Tensor, count: int, name: str) -> Any:
             return self._xla_all_gather(value, 0, count, self._named(name))
 
         def reduce_scatter_tensor(value: Tensor, kind: str, count: int, name: str) -> Any:
             scale = 1 / count if kind == "avg" else 1
-            groups = self._named(name)
-            return self._xla_reduce_scatter(_kind(kind), value, None, scale, 0, count, groups)[0]
+            who = count, self._named(name)
+            return self._xla_reduce_scatter(_KINDS.get(kind, kind), value, None, scale, 0, *who)[0]
 
-        def all_to_all_single(value: Tensor, out: list[int], sent: list[int], name: str) -> Tensor:
+        def all_to_all_single(value: Tensor, out: list[int], sent: list[int], name: str) -> Any:
             if len({*out, *sent}) > 1:
                 raise NotImplementedError("XLA's all_to_all takes equal splits only.")
-            groups = self._named(name)
-            return self._xla_all_to_all(value, None, 0, 0, len(groups[0]), groups)[0]
+            return self._xla_all_to_all(value, None, 0, 0, None, self._named(name))[0]
 
         def broadcast(value: Tensor, source: int, name: str) -> Tensor:
-            call = Call("broadcast", self._members(self._named(name)), f"src={source}")
-            return self._placed(self._gathered(call, [value])[0][source])
+            call = Call("broadcast", self._members(None, self._named(name)), f"src={source}")
+            return self._run(call, value, lambda same: same[source])[0]
 
-        library = torch.library.Library("_c10d_functional", "IMPL")
-        _libraries.append(library)
+        # The kernels stay for as long as the library is held.
+        self._library = torch.library.Library("_c10d_functional", "IMPL")
         functions: list[Callable[..., Any]] = [all_reduce, all_gather_into_tensor, broadcast]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of a kernel that is overridden.
             for function in (*functions, reduce_scatter_tensor, all_to_all_single):
-                library.impl(function.__name__, function, "XLA", allow_override=True)
+                self._library.impl(function.__name__, function, "XLA", allow_override=True)
 
-    def keep_out_of_graphs(self, editor: Editor) -> None:
+    def _keep_out_of_graphs(self, editor: Editor) -> None:
         """Leave collectives outside the compiled parts, where their results would be frozen.
 
         torch.compile runs a graph twice to study it. Those rehearsals talk to no other rank.
@@ -248,69 +229,75 @@ class _Collectives:
         editor.wrap("extract_internal", extract)
         editor.wrap("get_fallback_ops", fallbacks)
 
-    def _reduced(
-        self, operation: str, kind: str, values: list[Tensor], scale: float, groups: Groups
-    ) -> list[Tensor]:
-        call = Call(operation, self._members(groups), kind)
-        if self._is_rehearsal(call) or not values:
-            return [torch.zeros_like(value, device="cpu") for value in values]
-        results = self._world.reduce(call, kind, self._fetched(values))
-        if scale == 1:
-            return results
-        # XLA gives the scale the tensor's own type.
-        return [part * torch.tensor(scale, device="cpu").to(part.dtype) for part in results]
-
-    def _gathered(self, call: Call, values: list[Tensor]) -> list[list[Tensor]]:
-        if self._is_rehearsal(call):
-            return [[torch.zeros_like(part, device="cpu")] * len(call.members) for part in values]
-        return self._world.gather(call, self._fetched(values))
-
-    def _is_rehearsal(self, call: Call) -> bool:
-        self._is_everyones = len(call.members) == self._world.size > 1
-        if self._rehearsal.operations is None:
-            return False
-        self._rehearsal.operations.append(call.operation)
-        return True
-
-    def _fetched(self, values: list[Tensor]) -> list[Tensor]:
-        if not all(value.device.type == "xla" for value in values):
-            raise RuntimeError("Input tensor is not an XLA tensor: move it with .to(device) first.")
-        self._flush()  # Else what the values depend on would be computed again at the next step.
-        return self._laziness.fetch(values)
-
-    def _placed(self, result: Tensor) -> Tensor:
-        return self._all_placed([result])[0]
-
-    def _all_placed(self, results: list[Tensor]) -> list[Tensor]:
-        device = torch_xla.device()
+    def _run(self, call: Call, inputs: Tensors, combine: Callable[..., Any]) -> list[Tensor]:
+        """Run a collective. For each value, `combine` makes the result from all the members'."""
+        values = tree_leaves(inputs)
+        rehearsed = self._rehearsal.operations
+        if rehearsed is None and values:
+            gathered = gloo_world.gather(self._rank, call, self._fetch(values))
+        else:
+            zeros = (torch.zeros_like(value, device="cpu") for value in values)
+            gathered = [[zero] * len(call.members) for zero in zeros]
+        results = list(map(combine, gathered))
         # A scalar goes up as an array, which keeps it from becoming a constant of the graph.
-        placed = [move(part.reshape(part.shape or 1), device) for part in results]
-        if self._is_everyones and self._rehearsal.operations is None:
-            self._laziness.note_results(placed)
+        placed = [move(part.reshape(part.shape or 1), torch_xla.device()) for part in results]
+        if rehearsed is not None:
+            rehearsed.append(call.operation)
+        elif len(call.members) == self._size > 1:
+            self._on_results(placed)
         pairs = zip(placed, results, strict=True)
         return [part if result.dim() else part.view(()) for part, result in pairs]
 
-    def _members(self, groups: Groups, count: int | None = None) -> tuple[int, ...]:
+    def _fetch(self, values: list[Tensor]) -> list[Tensor]:
+        """Read a collective's inputs, as one wait that is not among the cell's own reads."""
+        if not all(value.device.type == "xla" for value in values):
+            raise RuntimeError("Input tensor is not an XLA tensor: move it with .to(device) first.")
+        self._runtime.flush()  # Else the next step would compute again what they depend on.
+        reading = (move(value.detach(), "cpu") for value in values)
+        on_host = self._rank.timed(Kind.DEVICE, lambda: list(reading), values)
+        self._rank.device_read()
+        return on_host
+
+    def _members(self, count: int | None, groups: Groups, *_: object) -> Sequence[int]:
         """Find this rank's group. With no groups given, it is the whole world."""
-        ours = [group for group in groups or [range(self._world.size)] if self._world.rank in group]
+        everyone = range(self._size)
+        ours = [group for group in groups or [everyone] if self._number in group]
         if len(ours) != 1:
-            raise ValueError(f"Rank {self._world.rank} must be in exactly one of groups={groups}.")
+            raise ValueError(f"Rank {self._number} must be in exactly one of groups={groups}.")
         members = tuple(ours[0])
-        self._check_ranks(members)
+        if not all(member in everyone for member in members):
+            raise ValueError(f"Not all of {list(members)} are among the {len(everyone)} ranks.")
         if count not in (None, len(members)):
             raise ValueError(f"The count of shards is {count}, but {len(members)} ranks take part.")
         return members
 
-    def _check_ranks(self, ranks: Sequence[int]) -> None:
-        if not all(0 <= rank < self._world.size for rank in ranks):
-            raise ValueError(f"Not all of {list(ranks)} are among the {self._world.size} ranks.")
-
     def _named(self, name: str) -> Groups:
         if not name:
-            return [range(self._world.size)]
-        groups = torch.distributed.distributed_c10d._world.pg_names
+            return [range(self._size)]
+        groups = dist.distributed_c10d._world.pg_names
         group = next(group for group, known in groups.items() if known == name)
-        return [torch.distributed.get_process_group_ranks(group)]
+        return [dist.get_process_group_ranks(group)]
+
+    def _shard(self, tensor: Tensor, dim: int, call: Call) -> Tensor:
+        """Split a tensor among the members, and give this rank's part."""
+        count = len(call.members)
+        if dim < 0:
+            raise ValueError(f"XLA takes no negative dimension here. Write {tensor.dim() + dim}.")
+        if tensor.size(dim) % count:
+            shape = list(tensor.shape)
+            raise ValueError(f"Dimension {dim} of {shape} does not split into {count}.")
+        return tensor.chunk(count, dim)[call.members.index(self._number)].contiguous()
+
+
+def _reducer(kind: str, scale: float) -> Callable[[Sequence[Tensor]], Tensor]:
+    def reduce(same: Sequence[Tensor]) -> Tensor:
+        total = functools.reduce(_REDUCTIONS[kind], same)
+        # XLA gives the scale the tensor's own type.
+        return total if scale == 1 else total * torch.tensor(scale, device="cpu").to(total.dtype)
+
+    if kind not in _REDUCTIONS:
+        raise ValueError(f"The reduce type is one of {', '.join(_REDUCTIONS)}, not {kind!r}.")
+    return reduce
 
 
 def _has_collective(module: Any) -> bool:
@@ -328,20 +315,8 @@ def _protect_copies(module: Any) -> None:
     module.recompile()
 
 
-def _kind(name: str) -> str:
-    return "sum" if name == "avg" else _KINDS.get(name, name)
-
-
-def _shard(tensor: Tensor, dim: int, count: int, index: int) -> Tensor:
-    if dim < 0:
-        raise ValueError(f"XLA takes no negative dimension here. Write {tensor.dim() + dim}.")
-    if tensor.size(dim) % count:
-        raise ValueError(f"Dimension {dim} of {list(tensor.shape)} does not split into {count}.")
-    return tensor.chunk(count, dim)[index].contiguous()
-
-
-def _assign(targets: list[Tensor], results: list[Tensor]) -> None:
-    for target, result in zip(targets, results, strict=True):
+def _assign(targets: Tensors, results: list[Tensor]) -> None:
+    for target, result in zip(tree_leaves(targets), results, strict=True):
         if target.shape == result.shape:
             target.data.copy_(result)  # Unseen by autograd, as the native call is.
         else:

@@ -4,6 +4,7 @@ Reading a lazy XLA scalar would run its graph early, so it waits for the step th
 """
 
 import collections
+import itertools
 import numbers
 import sys
 import time
@@ -11,7 +12,7 @@ from array import array
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from xla_magic.backends.runtime import Scalar, Scalars
+from xla_magic.backends.runtime import Runtime, Scalar
 from xla_magic.protocol.events import Logged
 from xla_magic.watching import asking_device
 
@@ -27,15 +28,15 @@ History = dict[str, tuple["array[float]", "array[int]", "array[int]"]]
 
 
 class Metrics:
-    def __init__(self, scalars: Scalars) -> None:
-        self._scalars = scalars
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._ready: collections.deque[Call] = collections.deque()
         self._waiting: list[Call] = []
         """The calls with a value that is still on the device, and all that came after one."""
         self._old = 0
         """How many of those waiting were logged before the last step but one."""
         self._read_at = 0.0
-        self.calls = 0
+        self._calls = itertools.count(1)
         self.history: History | None = None
         """All that has been taken, while a Checkpoint wants it."""
         self.is_muted = False
@@ -46,18 +47,15 @@ class Metrics:
         for name, value in values.items():
             number = value if type(value) is float else as_number(name, value)
             if number is None:
-                kept[str(name)] = self._scalars.keep(value.detach())
+                kept[str(name)] = self._runtime.keep(value.detach())
                 waits = True
             else:
                 kept[str(name)] = number
         if self.is_muted:
             return
-        self.calls += 1
-        if not waits:
-            self._ready.append((self.calls, step, kept))
-            return
-        self._waiting.append((self.calls, step, kept))
-        if len(self._waiting) % _MOST_WAITING == 0:  # A loop with no step, as on CUDA.
+        queue = self._waiting if waits else self._ready
+        queue.append((next(self._calls), step, kept))
+        if waits and len(self._waiting) % _MOST_WAITING == 0:  # A loop with no step, as on CUDA.
             self.collect()
 
     def replay(self, history: History) -> None:
@@ -81,16 +79,17 @@ class Metrics:
         done = []
         scalars = []
         for call in self._waiting[:count]:
-            on_device = [value for value in call[2].values() if type(value) is Scalar]
-            if all(map(self._scalars.is_computed, on_device)):
+            unread = list(filter(_is_unread, call[2].values()))
+            if self._runtime.is_computed([scalar.value for scalar in unread]):
                 done.append(call)
-                scalars += on_device
+                scalars += unread
             elif not at_end:
                 break
         del self._waiting[: len(done)]
         self._old = 0
-        with asking_device:
-            self._scalars.read(scalars)
+        if scalars:
+            with asking_device:
+                self._runtime.read(scalars)
         self._ready.extend(done)
 
     def take(self) -> Iterator[Logged]:
@@ -106,6 +105,10 @@ class Metrics:
             if self.history is not None:
                 _extend(self.history, logged)
             yield logged
+
+
+def _is_unread(value: object) -> bool:
+    return type(value) is Scalar and type(value.value) is not float
 
 
 def _extend(history: History, logged: Logged) -> None:

@@ -4,7 +4,6 @@ The training loop only counts and appends. All formatting and sending happens he
 """
 
 import copy
-import dataclasses
 import itertools
 import threading
 import time
@@ -15,17 +14,17 @@ from typing import Any
 
 from xla_magic import system
 from xla_magic.checks import curves
+from xla_magic.diagnostics import suppress
 from xla_magic.integrations.bars import Bars
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Patcher
-from xla_magic.protocol.events import Pulse, Restored
+from xla_magic.protocol.events import Health, Pulse, Restored
 from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.frontend.metrics import History, Metrics
 from xla_magic.worker.hooks import Hook
-from xla_magic.worker.timing.clock import Clock
 
 _BEAT_SECONDS = 0.25
 _BEATS_A_REPORT = 2
@@ -34,19 +33,28 @@ _MEBIBYTE = 1 << 20
 
 
 class Progress(Hook):
-    _places: dict[str, str]
-    _profile_due: float
-    restored: Restored
-
     def __init__(self, rank: RankContext) -> None:
-        self._rank = rank
+        super().__init__(rank)
+        self._reports_memory = True
         self._inherited = system.own_memory()  # The fork server's, which all ranks share.
         self._lock = threading.RLock()
         self._running = threading.Event()
-        self.updates = 0
-        """The most steps that any one optimizer has taken in this cell."""
         self._reset()
         threading.Thread(target=self._beat, name="xla_magic pulse", daemon=True).start()
+
+    def _reset(self) -> None:
+        self.updates = 0
+        """The most steps that any one optimizer has taken in this cell."""
+        self.bars = Bars(lambda: self.updates)
+        self.metrics = Metrics(self._rank.runtime)
+        self.restored: Restored = ""
+        self._syncs = self._earlier_updates = 0
+        self._updates_by: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._places: dict[str, str] = {}
+        """Where each name was first logged."""
+        self._beats = itertools.count()
+        self._sent = Pulse()
+        self._profile_due = _PROFILE_SECONDS / 2
 
     @staticmethod
     def install(patcher: Patcher) -> None:
@@ -57,7 +65,8 @@ class Progress(Hook):
             if torch.compiler.is_compiling():
                 return
             if rank := context.find():
-                rank.hooks.optimized(optimizer, rank.hooks.find(Progress).count_update(optimizer))
+                count = rank.hooks.find(Progress).count_update(optimizer)
+                rank.hooks.call_in_cell("optimized", optimizer, count)
                 rank.runtime.optimized(optimizer)
 
         patcher.apply(
@@ -70,11 +79,11 @@ class Progress(Hook):
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         with self._lock:
             self._reset()
-            self._before = self._rank.runtime.health(self._rank.rank_device)
+            self._compiled_before = self._rank.runtime.ended_compilations()
         self._running.set()
 
     def stepped(self) -> None:
-        self._steps += 1
+        self._syncs += 1
         self.metrics.stepped()
 
     def job_ended(self, error: BaseException | None) -> None:
@@ -101,7 +110,7 @@ class Progress(Hook):
     @property
     def step(self) -> int:
         """The optimizer's step, counting on from a checkpoint's."""
-        return self.earlier_updates + self.updates
+        return self._earlier_updates + self.updates
 
     def log(self, values: Mapping[str, Any]) -> None:
         if not self._places.keys() >= values.keys():
@@ -127,19 +136,7 @@ class Progress(Hook):
         if saved:
             history, step = saved
             self.metrics.replay(history)
-            self.earlier_updates = step - self.updates
-
-    def _reset(self) -> None:
-        self.bars = Bars(lambda: self.updates)
-        self.metrics = Metrics(self._rank.runtime.scalars)
-        self._steps = self.updates = self.earlier_updates = 0
-        self._updates_by: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self.restored = ""
-        self._places = {}
-        """Where each name was first logged."""
-        self._beats = itertools.count()
-        self._sent = Pulse()
-        self._profile_due = _PROFILE_SECONDS / 2
+            self._earlier_updates = step - self.updates
 
     def _beat(self) -> None:
         while self._running.wait():
@@ -152,39 +149,43 @@ class Progress(Hook):
 
     def _send_numbers(self) -> None:
         rank = self._rank
+        has_steps = self.step > 0
         for logged in self.metrics.take():
             rank.channel.send(logged)
-            has_steps = self.step > 0
-            for warning in curves.not_finite(
-                logged, rank.number, self._places, has_steps=has_steps
-            ):
-                rank.warn(warning)
+            for notice in curves.not_finite(logged, rank.number, self._places, has_steps=has_steps):
+                rank.warn(notice)
 
     def _send(self) -> None:
-        rank = self._rank
         self._send_numbers()
-        now = rank.runtime.health(rank.rank_device)
-        health = dataclasses.replace(
-            now,
-            steps=self.updates or self._steps,  # A loader syncs more often than it gives batches.
-            compilations=max(now.compilations - self._before.compilations, 0),
-            compile_seconds=max(now.compile_seconds - self._before.compile_seconds, 0),
-        )
         grown = max(system.own_memory() - self._inherited, 0)
-        pulse = Pulse(self.bars.read(), health, grown - grown % _MEBIBYTE, restored=self.restored)
-        if rank.clock:
-            with harmlessly:
-                pulse = self._with_times(pulse, rank.clock)
+        memory = grown - grown % _MEBIBYTE
+        times = self._times()
+        pulse = Pulse(self.bars.read(), self._health(), memory, *times, restored=self.restored)
         if pulse != self._sent:
             self._sent = pulse
-            rank.channel.send(pulse)
+            self._rank.channel.send(pulse)
 
-    def _with_times(self, pulse: Pulse, clock: Clock) -> Pulse:
-        times, profile = clock.report()
-        elapsed = profile.seconds + profile.prompt_seconds
-        if elapsed >= self._profile_due or not self._running.is_set():
-            self._profile_due = elapsed + _PROFILE_SECONDS
-            self._rank.channel.send(profile)
-        return dataclasses.replace(
-            pulse, times=times, step_seconds=clock.step_seconds, doing=clock.doing()
-        )
+    def _health(self) -> Health:
+        runtime = self._rank.runtime
+        used = limit = None
+        if self._reports_memory:  # A device that cannot tell logs an error each time it is asked.
+            with suppress(RuntimeError):
+                used, limit = runtime.memory(self._rank.rank_device.device)
+            self._reports_memory = limit is not None
+        count, seconds = runtime.ended_compilations()
+        count = max(count - self._compiled_before[0], 0)
+        seconds = max(seconds - self._compiled_before[1], 0)
+        steps = self.updates or self._syncs  # A loader syncs more often than it gives batches.
+        return Health(steps, count, seconds, sorted(runtime.fallbacks()), used, limit)
+
+    def _times(self) -> tuple[dict[str, float], float, str]:
+        """Give the clock's part of a pulse. Now and then, also send its profile."""
+        if clock := self._rank.clock:
+            with harmlessly:
+                times, profile = clock.report()
+                elapsed = profile.seconds + profile.prompt_seconds
+                if elapsed >= self._profile_due or not self._running.is_set():
+                    self._profile_due = elapsed + _PROFILE_SECONDS
+                    self._rank.channel.send(profile)
+                return times, clock.step_seconds, clock.doing()
+        return {}, 0, ""

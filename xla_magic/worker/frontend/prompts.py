@@ -5,7 +5,6 @@ import os
 import pdb
 import sys
 from types import FrameType, TracebackType
-from typing import Any
 
 from xla_magic import origins
 from xla_magic.patches import catalog
@@ -13,7 +12,6 @@ from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.ranks import Prompt, YieldInput
 from xla_magic.worker import context
-from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.inspection import stacks
 
@@ -22,15 +20,13 @@ def post_mortem(traceback: TracebackType | None) -> None:
     """Open the debugger on the deepest frame of the user's own code."""
     traceback = stacks.after_ours(traceback)
     if traceback:
-        debugger = _Debugger(context.current())
+        debugger = _Debugger()
         debugger.reset()
         debugger.interaction(None, traceback)
 
 
 class Prompts(Hook):
-    def __init__(self, rank: RankContext) -> None:
-        self._channel = rank.channel
-        self._has_input = False
+    _has_input = False
 
     @staticmethod
     def install(patcher: Patcher) -> None:
@@ -46,7 +42,7 @@ class Prompts(Hook):
 
     def ask(self, text: str, prompt: str, secret: bool = False) -> str:
         self._has_input = True
-        answer = self._channel.ask(lambda ticket: Prompt(ticket, text, prompt, secret))
+        answer = self._rank.channel.ask(lambda ticket: Prompt(ticket, text, prompt, secret))
         if answer.refusal:
             raise RuntimeError(
                 f"The cell asked for input (input() or breakpoint()), but {answer.refusal}. "
@@ -57,7 +53,7 @@ class Prompts(Hook):
     def yield_input(self, text: str = "") -> None:
         if self._has_input:
             self._has_input = False
-            self._channel.send(YieldInput(text))
+            self._rank.channel.send(YieldInput(text))
 
 
 def _input(prompt: object = "", secret: bool = False) -> str:
@@ -75,15 +71,11 @@ def _getpass(prompt: str = "Password: ", stream: object = None) -> str:
 
 def _breakpoint(*_: object, **__: object) -> None:
     if os.environ.get("PYTHONBREAKPOINT") != "0":
-        _Debugger(context.current()).set_trace(sys._getframe(1))
+        _Debugger().set_trace(sys._getframe(1))
 
 
 class _Console(io.StringIO):
     """What pdb has written goes along with its next prompt."""
-
-    def __init__(self, rank: RankContext) -> None:
-        super().__init__()
-        self._rank = rank
 
     def take(self) -> str:
         text = self.getvalue()
@@ -93,16 +85,16 @@ class _Console(io.StringIO):
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
         text, newline, prompt = self.take().rpartition("\n")
-        return self._rank.hooks.find(Prompts).ask(text + newline, prompt) + "\n"
+        return context.current().hooks.find(Prompts).ask(text + newline, prompt) + "\n"
 
 
 class _Debugger(pdb.Pdb):
-    def __init__(self, rank: RankContext) -> None:
-        self._rank = rank
-        self._console = _Console(rank)
-        console: Any = self._console
+    stdout: _Console
+
+    def __init__(self) -> None:
+        console = _Console()
         super().__init__(stdin=console, stdout=console, skip=["xla_magic.*"], nosigint=True)
-        self.use_rawinput = False
+        self._rank = context.current()
         self._listed: object = None
 
     def setup(self, f: FrameType | None, tb: TracebackType | None) -> None:
@@ -139,4 +131,4 @@ class _Debugger(pdb.Pdb):
 
     def set_continue(self) -> None:
         super().set_continue()
-        self._rank.hooks.find(Prompts).yield_input(self._console.take())
+        self._rank.hooks.find(Prompts).yield_input(self.stdout.take())

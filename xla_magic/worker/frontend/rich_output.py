@@ -33,14 +33,10 @@ _MOST_RICH = 8 << 20
 
 
 class RichOutput(Hook):
-    def __init__(self, rank: RankContext) -> None:
-        self._rank = rank
-
     @staticmethod
     def install(patcher: Patcher) -> None:
-        patcher.replace(catalog.BUILTIN_DISPLAY, display)
-        patcher.replace(catalog.IPYTHON_DISPLAY, display)
-        patcher.replace(catalog.IPYTHON_OLD_DISPLAY, display)
+        for patch in catalog.BUILTIN_DISPLAY, catalog.IPYTHON_DISPLAY, catalog.IPYTHON_OLD_DISPLAY:
+            patcher.replace(patch, display)
 
     def cell_ended(self) -> None:
         with _only_warn(self._rank, "A figure"):

@@ -1,6 +1,7 @@
 """Ends a process as the interpreter would, short of freeing its memory, which is slow."""
 
 import atexit
+import contextlib
 import ctypes
 import gc
 import io
@@ -22,17 +23,10 @@ _flush_c_streams = ctypes.CDLL(None).fflush
 def flush_files() -> None:
     """A file that the cell wrote and left open should be whole when the cell returns."""
     for candidate in gc.get_objects():  # Only the rank's own: the fork server's are frozen.
-        if type(candidate) in _WRITERS and not _is_closed(candidate):
-            with suppress(OSError, ValueError, RuntimeError):
+        if type(candidate) in _WRITERS:
+            with suppress(OSError, RuntimeError), contextlib.suppress(ValueError):  # If closed.
                 candidate.flush()
     _flush_c_streams(None)
-
-
-def _is_closed(file: io.IOBase) -> bool:
-    try:
-        return file.closed
-    except ValueError:  # It was detached.
-        return True
 
 
 def forget_inherited_hooks() -> object:

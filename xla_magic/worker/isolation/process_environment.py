@@ -5,6 +5,8 @@ import os
 import sys
 import time
 
+import torch
+
 from xla_magic import system
 from xla_magic.backends.runtime import RankDevice
 from xla_magic.protocol.forks import Fork
@@ -15,12 +17,10 @@ class ProcessEnvironment:
     """Making one applies the fork's environment to this process."""
 
     def __init__(self, fork: Fork) -> None:
-        import torch
-
         self._plan = fork.plan
         self._applied = fork.environment
-        self._refresher = _CacheRefresher()
-        sys.meta_path.insert(0, self._refresher)
+        self._may_have_new_files = False
+        sys.meta_path.insert(0, self)
         wanted = {**self._applied.env, **fork.writes, **fork.plan.env}
         for name in {*os.environ, *wanted}:
             _set(name, wanted.get(name))
@@ -47,11 +47,12 @@ class ProcessEnvironment:
         now = self._applied = job.environment
         for name, _ in before.env.items() ^ now.env.items():
             _set(name, now.env.get(name))
-        if before.cwd != now.cwd or self._has_lost_directory():
+        # The notebook's directory may have been deleted or renamed, and then made again.
+        if before.cwd != now.cwd or (self._has_stayed() and os.path.isdir(now.cwd)):
             self._enter(now.cwd)
         if before.path != now.path:
             sys.path[:] = [*now.path, *(entry for entry in sys.path if entry not in before.path)]
-        self._refresher.is_due = True
+        self._may_have_new_files = True
         address, _, port = job.master.rpartition(":")
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=port, XLA_MAGIC_ATTEMPT=str(job.attempt))
         sys.argv[:] = [job.path]
@@ -60,26 +61,18 @@ class ProcessEnvironment:
         os.chdir(cwd)
         self._directory = os.stat(".")
 
-    def _has_lost_directory(self) -> bool:
-        """Say whether the notebook's directory was deleted or renamed, and then made again."""
+    def _has_stayed(self) -> bool:
+        """Say no if a kept rank has gone to a directory of its own, which is still there."""
         try:
-            here = os.stat(".")
-            os.getcwd()
-            is_replaced = not os.path.samestat(here, os.stat(self._applied.cwd))
+            return os.path.samestat(os.stat(os.getcwd()), self._directory)
         except OSError:
-            return os.path.isdir(self._applied.cwd)
-        return is_replaced and os.path.samestat(here, self._directory)
-
-
-class _CacheRefresher:
-    """Lets a cell's first import see the files that are new. Most cells never pay for that."""
-
-    is_due = False
+            return True
 
     def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if self.is_due:
+        """Let a cell's first import see the files that are new. Most cells never pay for that."""
+        if self._may_have_new_files:
             importlib.invalidate_caches()
-            self.is_due = False
+            self._may_have_new_files = False
 
 
 def _set(name: str, value: str | None) -> None:

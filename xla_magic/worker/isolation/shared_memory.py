@@ -17,16 +17,13 @@ class SharedMemoryReports:
         self._sent: set[UsesSharedMemory | Leftover] = set()
         patcher.apply(catalog.SHARED_MEMORY, self._watch)
 
-    def add(self, path: str) -> None:
-        self._send(Leftover(path))
-
     def _watch(self, editor: Editor) -> None:
         editor.wrap("UntypedStorage._share_filename_cpu_", self._share)
         editor.wrap("UntypedStorage._new_using_filename_cpu", self._create)
         editor.wrap("multiprocessing.reductions.rebuild_storage_filename", self._receive)
 
     def _create(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        self._send(UsesSharedMemory(os.getpid()))
+        self.send(UsesSharedMemory(os.getpid()))
         return original(*args, **kwargs)
 
     def _share(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -44,9 +41,9 @@ class SharedMemoryReports:
     def _note_file(self, manager: bytes, name: bytes) -> None:
         with suppress(ValueError, IndexError):
             creator = int(name.split(b"_")[1])
-            self._send(UsesSharedMemory(creator, os.fsdecode(os.path.dirname(manager))))
+            self.send(UsesSharedMemory(creator, os.fsdecode(os.path.dirname(manager))))
 
-    def _send(self, report: UsesSharedMemory | Leftover) -> None:
+    def send(self, report: UsesSharedMemory | Leftover) -> None:
         if self.pipe is not None and report not in self._sent:
             self._sent.add(report)
             with suppress(OSError):

@@ -6,12 +6,15 @@ Each has its own __main__, Python output and random generators. Native output go
 import contextlib
 import functools
 import os
+import random
 import re
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import torch
 
 from xla_magic.patches import catalog
 from xla_magic.patches.import_hook import when_imported
@@ -29,18 +32,19 @@ class RankThreads:
     def __init__(self, ranks: list[RankContext], patcher: Patcher) -> None:
         self._ranks = ranks
         self._torch_states: dict[RankContext, Any] = {}
-        self._lock = threading.RLock()
-        self._is_lent = False
+        self._renew_lock()
         # The other rank may hold the lock as a DataLoader worker is forked.
         os.register_at_fork(after_in_child=self._renew_lock)
         sys.modules["__main__"] = _OwnMain("__main__")
         patcher.replace(catalog.THREAD_OUTPUT, _write)
-        patcher.apply(
-            catalog.THREAD_RANDOM, lambda editor: self._split(editor, editor.module.Random)
-        )
+        patcher.apply(catalog.THREAD_RANDOM, lambda editor: self._split(editor, random.Random))
         patcher.apply(catalog.THREAD_NUMPY_RANDOM, self._split_numpy)
         patcher.wrap(catalog.THREAD_TORCH_RANDOM, self._with_own_generator)
         patcher.wrap(catalog.THREAD_RANK, self._start_in_rank)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+        self._is_lent = False
 
     def run(self, serve: Callable[[RankContext, int], None]) -> None:
         for number, rank in enumerate(self._ranks):
@@ -53,47 +57,31 @@ class RankThreads:
     @contextlib.contextmanager
     def own_process(self) -> Iterator[None]:
         """Keep the other rank out, and lend torch's one CPU generator to the caller's."""
-        generator = sys.modules["torch"].default_generator
         rank = context.current()
         with self._lock:
             if self._is_lent:
                 yield
                 return
             if rank in self._torch_states:
-                generator.set_state(self._torch_states[rank])
+                torch.default_generator.set_state(self._torch_states[rank])
             self._is_lent = True
             try:
                 yield
             finally:
                 self._is_lent = False
-                self._torch_states[rank] = generator.get_state()
-
-    def _renew_lock(self) -> None:
-        self._lock = threading.RLock()
-        self._is_lent = False
+                self._torch_states[rank] = torch.default_generator.get_state()
 
     def _with_own_generator(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         with self.own_process():
             return original(*args, **kwargs)
 
     def _start_in_rank(self, original: Original, thread: threading.Thread) -> None:
-        import torch
-
         rank = context.current()
         run = thread.run
-        with_own_generator = self._with_own_generator
-
-        class OwnDraws(torch.overrides.TorchFunctionMode):
-            def __torch_function__(
-                self, func: Any, _: Any, args: Any = (), kwargs: Any = None
-            ) -> Any:
-                if torch.compiler.is_compiling() or not _draws(getattr(func, "__name__", "")):
-                    return func(*args, **kwargs or {})
-                return with_own_generator(func, *args, **kwargs or {})
 
         def run_in_rank() -> None:
             context.local.rank = rank
-            with OwnDraws():
+            with _OwnDraws(self._with_own_generator):
                 run()
 
         vars(thread)["run"] = run_in_rank
@@ -129,6 +117,18 @@ class RankThreads:
             if not name.startswith("_") and callable(getattr(editor.module, name, None)):
                 editor.replace(name, method(name))
         return generators
+
+
+class _OwnDraws(torch.overrides.TorchFunctionMode):
+    """Passes each of a thread's operations that draws random numbers to `call`."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling() or not _draws(getattr(func, "__name__", "")):
+            return func(*args, **kwargs or {})
+        return self._call(func, *args, **kwargs or {})
 
 
 class _OwnMain(types.ModuleType):
