@@ -123,12 +123,12 @@ def test_every_flag_has_help_completion_an_option_of_spawn_and_a_line_in_the_ref
     event = SimpleNamespace(text_until_cursor="%%xla_spawn --", symbol="--", command="%%xla_spawn")
     offered = complete(SimpleNamespace(user_ns={}, user_ns_hidden={}), event)
     reference = (ROOT / "docs/reference/commands.md").read_text()
-    for name, flag in FLAGS.items():
+    for name, option in FLAGS.items():
         assert f"--{name}" in offered
         assert f"--{name} " in XlaMagics.xla_spawn.__doc__
         assert f"--{name} " in xla_magic.spawn.__doc__
         assert re.search(rf"`--{name}\b", reference)
-        assert from_arguments({flag.option: None}) == Options()
+        assert from_arguments({option: None}) == Options()
 
 
 def test_verify_takes_a_count_of_steps_or_none():

@@ -30,6 +30,7 @@ from xla_magic.ipython import hardware_checks, redaction
 from xla_magic.machine import boot
 from xla_magic.machine.facts import WATCHED, installed
 from xla_magic.protocol.hosts import HostFacts
+from xla_magic.views import rich
 
 _SHOWN = re.compile(
     r"TPU_(ACCELERATOR_TYPE|\w*BOUNDS|WORKER_\w+|PROCESS_\w+|VISIBLE_\w+|SKIP_MDS_QUERY|TOPOLOGY)"
@@ -40,25 +41,29 @@ _SHOWN = re.compile(
 """The variables that are known to be harmless. Any other may hold a secret."""
 _REPLACED = re.compile(r"TPU_(PROCESS_ADDRESSES|PROCESS_BOUNDS|VISIBLE_CHIPS)|CLOUD_TPU_TASK_ID")
 _WIDGETS = "widgets"
-_WIDGET_TEXT = "Widgets work"
 CHECKS = (*hardware_checks.CHECKS, _WIDGETS)
 
 
-def examine(spec: str, check: str | None = None) -> None:
-    """`check` is the value of --check: names with commas between them, or empty for all."""
+def examine(hosts: str = "auto", check: str | None = None) -> None:
+    """Report the hardware, the versions and who holds the chips, with a fix for each problem.
+
+    Usage: %xla_doctor [--check [a,b]] [--hosts WHICH]. --check also tries the hardware, with
+    all checks or those named, which takes a few minutes. Its report is meant for bug reports:
+    it holds no secrets, and hides the names of hosts and users.
+    """
     checks = check.split(",") if check else CHECKS
     if unknown := [name for name in checks if name not in CHECKS]:
         raise UsageError(f"There is no check {unknown[0]!r}. There are {phrases.listed(CHECKS)}.")
     kernel = session.current()
-    request = kernel.request(spec)
-    hosts = kernel.loop.wait(kernel.resources.connections.survey(request))
+    request = kernel.request(hosts)
+    surveyed = kernel.loop.wait(kernel.resources.connections.survey(request))
     lines = [f"xla_magic {xla_magic.__version__} on {platform.system()} {platform.machine()}"]
-    problems = preflight.unreachable(hosts) + preflight.uneven(hosts)
-    if len(hosts) > 1 or not hosts[0].transport.is_local:
-        problems += preflight.mismatched(hosts, installed(request.notebook.folders), spec)
+    problems = preflight.unreachable(surveyed) + preflight.uneven(surveyed)
+    if len(surveyed) > 1 or not surveyed[0].transport.is_local:
+        problems += preflight.mismatched(surveyed, installed(request.notebook.folders), hosts)
     kept_pids = kernel.kept.pids if kernel.kept else set()
     by_description: dict[tuple[str, ...], list[str]] = {}
-    for host in hosts:
+    for host in surveyed:
         if host.facts:
             by_description.setdefault(tuple(_describe(host.facts)), []).append(host.transport.name)
             problems += _problems(host, host.facts, kept_pids)
@@ -71,7 +76,7 @@ def examine(spec: str, check: str | None = None) -> None:
         lines.append(f"  {'Untested' if failure.is_untested else 'Failed'}: {failure.text}")
     if kernel.kept:
         lines += ["", f"{kernel.kept.describe()}. {kernel.kept.stop_command} frees them."]
-    names = {} if check is None else redaction.aliases(spec, hosts)
+    names = {} if check is None else redaction.aliases(hosts, surveyed)
     verdict = "No problems found."
     if problems:
         problems = [replace(row, host=names.get(row.host, row.host)) for row in problems]
@@ -83,7 +88,7 @@ def examine(spec: str, check: str | None = None) -> None:
     print(redaction.anonymous(report, names))
     if problems:
         print("Names and addresses are hidden here. %xla_doctor without --check shows them.")
-    _self_test(_machine(spec, hosts), checks, names)
+    _self_test(_machine(hosts, surveyed), checks, names)
 
 
 def _machine(spec: str, hosts: Sequence[Host]) -> hardware_checks.Machine:
@@ -114,8 +119,6 @@ def _self_test(
             lines = redaction.anonymous(text, names).splitlines()
             print(f"  {name:14} {result:8}", f"\n{'':26}".join(lines), flush=True)
     print(", ".join(f"{results[result]} {result}" for result in ("passed", "FAILED", "skipped")))
-    if _WIDGETS in checks:
-        _show_widget()
     if results["FAILED"]:
         raise SpawnError("A check has failed. Please paste the report above into a bug report.")
     if machine.obstacle:
@@ -149,22 +152,17 @@ def _rows(machine: hardware_checks.Machine, checks: Sequence[str]) -> Generator[
             said.seek(0)
             last_lines = said.read().decode(errors="replace").splitlines()[-5:]
             yield "the rest", "FAILED", "\n".join(["the checks' process died", *last_lines])
-    if _WIDGETS in checks and _has_widgets():
-        yield _WIDGETS, "look", f"please say whether “{_WIDGET_TEXT}” is shown below, in bold"
-    elif _WIDGETS in checks:
-        yield _WIDGETS, "skipped", "it needs a notebook with ipywidgets"
+    if _WIDGETS in checks:
+        yield _WIDGETS, *_show_widget()
 
 
-def _has_widgets() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel") and bool(importlib.util.find_spec("ipywidgets"))
-
-
-def _show_widget() -> None:
+def _show_widget() -> tuple[str, str]:
     """Only the user can tell whether a front end draws widgets."""
-    if _has_widgets():
-        widget = importlib.import_module("ipywidgets").HTML(f"<b>{_WIDGET_TEXT}</b>")
-        importlib.import_module("IPython.display").display(widget)
+    if not (hasattr(rich.shell(), "kernel") and importlib.util.find_spec("ipywidgets")):
+        return "skipped", "it needs a notebook with ipywidgets"
+    widget = importlib.import_module("ipywidgets").HTML("<b>Widgets work</b>")
+    importlib.import_module("IPython.display").display(widget)
+    return "look", "please say whether “Widgets work” is shown above, in bold"
 
 
 def _describe(facts: HostFacts) -> Iterator[str]:

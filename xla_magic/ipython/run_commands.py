@@ -1,4 +1,4 @@
-"""What the line magics about runs do, also in a terminal. An empty `name` picks the default."""
+"""The line magics about runs, which also serve a terminal. An empty `name` picks the default."""
 
 import functools
 import sys
@@ -8,7 +8,7 @@ from xla_magic import api, phrases
 from xla_magic.client import description, known_runs, session
 from xla_magic.client.handle import Handle
 from xla_magic.errors import SpawnError, UsageError
-from xla_magic.options.value_types import parse_ranks
+from xla_magic.options import value_types
 from xla_magic.protocol.events import Cause, RunState
 from xla_magic.store.run import Run
 from xla_magic.views import dashboard, profiles, rich, run_lists, viewers
@@ -32,12 +32,21 @@ def status(name: str) -> Run | None:
     return run
 
 
-def logs(name: str, ranks: str | None, item: str | None = None) -> None:
-    numbers = None if ranks is None else parse_ranks(ranks)
+def logs(name: str, rank: str | None = None, item: str | None = None) -> None:
+    """Print the logs of the latest run, or of another.
+
+    Usage: %xla_logs [RUN] [--rank N] [--item N]. RUN is as for %xla_status. --rank may have a
+    range, as in 0-3. An item of --each is given by its position from 0, or as in fold=2.
+    """
+    numbers = None if rank is None else value_types.ranks("--rank", rank)
     sys.stdout.write(stored_text(_required(name), numbers, item))
 
 
 def wait(name: str, namespace: dict[str, Any]) -> Any:
+    """Wait for the background and detached runs, deliver their results, and raise their errors.
+
+    Usage: %xla_wait [RUN]. Interrupting it leaves the runs going.
+    """
     handles = _joinable(name)
     if not handles:
         print("No background run is waiting to be joined. %xla_runs lists the earlier runs.")
@@ -62,6 +71,10 @@ def wait(name: str, namespace: dict[str, Any]) -> Any:
 
 
 def stop(name: str) -> None:
+    """Stop the background and detached runs, and free the kept ranks.
+
+    Usage: %xla_stop [RUN]. With RUN, stop that run alone, or free the ranks that it left kept.
+    """
     if not name:
         ended = api.stop()
         print(f"Stopped {phrases.listed(ended)}." if ended else "Nothing is running or kept here.")
@@ -75,6 +88,10 @@ def stop(name: str) -> None:
 
 
 def recover(name: str, namespace: dict[str, Any]) -> None:
+    """Put the results that a failed, stopped or earlier run has kept into the notebook.
+
+    Usage: %xla_recover [RUN]. Without RUN, the latest run that has any.
+    """
     run = _required(name) if name else _latest_to_recover()
     if run.ended is None:
         raise UsageError(_what_to_do_with(run))
@@ -116,6 +133,7 @@ def _called(run: Run) -> str:
 
 
 def runs() -> None:
+    """List this directory's runs, the newest first. Usage: %xla_runs"""
     paths = session.current().runs.directories()
     listed = list(filter(None, map(session.current().runs.open, paths[-_MOST_LISTED:])))
     if not listed:
@@ -127,23 +145,34 @@ def runs() -> None:
 
 
 def profile(name: str) -> None:
+    """List a run's costliest lines, each with its cause and the fix. Usage: %xla_profile [RUN]"""
     viewers.publish(profiles.bundle(_required(name)))
 
 
-def compare(names: list[str]) -> None:
-    names = names or ["-2", "-1"]
+def compare(words: list[str]) -> None:
+    """Overlay the curves of runs, and show how their cells and small parameters differ.
+
+    Usage: %xla_compare [RUN RUN ...]. Without any, the last two.
+    """
+    names = words or ["-2", "-1"]
     if not 2 <= len(names) <= _MOST_COMPARED:
-        raise UsageError(
-            f"%xla_compare takes 2 to {_MOST_COMPARED} runs, as in %xla_compare -2 -1."
-        )
+        raise UsageError(f"%xla_compare takes 2 to {_MOST_COMPARED} runs, as in -2 -1.")
     viewers.publish(run_lists.comparison([_required(name) for name in names], description.texts))
 
 
-def export(path: str, name: str, namespace: dict[str, Any], *, with_secrets: bool) -> None:
+def export(words: list[str], namespace: dict[str, Any], with_secrets: bool = False) -> None:
+    """Write the latest run's cell, or another's, as a script with all that it needs.
+
+    Usage: %xla_export FILE.py [RUN] [--with-secrets]. Large values go into FILE.inputs.
+    Secrets and values of the environment are written only with --with-secrets.
+    """
     from xla_magic.export import command  # Few sessions need it, and %load_ext should be quick.
 
-    run = _required(name)
-    lines = command.export(session.current(), run, path, namespace, with_secrets=with_secrets)
+    paths = [word for word in words if word.endswith(".py")] or words[:1]
+    if len(paths) != 1:
+        raise UsageError("%xla_export takes one file, as in %xla_export train.py [RUN].")
+    run = _required(" ".join(word for word in words if word != paths[0]))
+    lines = command.export(session.current(), run, paths[0], namespace, with_secrets=with_secrets)
     for line in lines:
         print(line, file=sys.stderr if line.startswith("Warning:") else sys.stdout)
 

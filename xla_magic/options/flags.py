@@ -1,28 +1,72 @@
-"""Every flag of %%xla_spawn. Its parsing, help, completion and spawn() option come from here."""
+"""Every flag of %%xla_spawn. Its parsing, completion and option of spawn() follow from here."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any
 
 from xla_magic import settings
 from xla_magic.backends import registry
 from xla_magic.backends.request import DeviceRequest
-from xla_magic.checks import mistakes
 from xla_magic.errors import UsageError
 from xla_magic.options import value_types as takes
-from xla_magic.options.value_types import Each, ValueType
+from xla_magic.options.value_types import DisplayName as DisplayName
 from xla_magic.protocol.hosts import DeviceName
 from xla_magic.protocol.messages import shared_fields
 from xla_magic.protocol.ranks import GIVEN_NAMES
 
-DisplayName = Literal["auto", "widget", "html", "text", "none"]
-_RANKS = "Ranks"
-_DATA = "Variables and files"
-_CELLS = "Across cells"
-_LONG = "Long runs"
-_WATCHING = "Watching runs"
-_TROUBLE = "When things go wrong"
+HELP = """\
+Ranks::
+
+    -n, --nprocs N      How many, over all hosts. Default: every device, or 2 on CPU.
+    --device NAME       tpu, cpu or cuda. Default: what the machine has.
+    --backend NAME      xla or torch. Default: xla where torch_xla is installed.
+    --spmd              One process for each host, with all its devices and SPMD on.
+    --data-parallel     The cell is written for one GPU. Split each batch over all cores.
+    --hosts WHICH       auto, local, a,b (ssh), gcloud:NAME or ray.
+
+Variables and files::
+
+    --out a,b           Bring rank 0's values into the notebook, tensors on CPU.
+    --gather a,b        Bring every rank's, as a list in rank order.
+    --in a,b            Send these, although the cell does not seem to use them.
+    --skip a,b          Do not send these.
+    --env KEY=VALUE     Set a variable in the ranks. Repeatable.
+    --put PATH          Copy files to every host first.
+    --fetch PATH        Copy files from the hosts afterwards.
+
+Across cells::
+
+    --keep              Leave the ranks alive. Later --keep cells continue in them.
+    --ranks 0,2-3       With --keep: run on these ranks only.
+    --each x=range(5)   One run for each item. Results become lists.
+    --parallel          With --each: run items side by side, on --nprocs devices each.
+    --keep-going        With --each: go on after an item has failed.
+    --background        Return at once. %xla_wait joins the run.
+
+Long runs::
+
+    --time-limit 8.5h   Save and end without an error by then.
+    --detach            As --background, and the run outlives the kernel.
+    --resume [RUN]      With --each: run only the items that have not finished.
+
+Watching runs::
+
+    --name NAME         Name the run, for %xla_runs and wherever its id works.
+    --track WHICH       Forward the logged numbers to tensorboard or wandb.
+    --trace             Record a few steps for XProf.
+
+When things go wrong::
+
+    --verify [STEPS]    Only compare the first steps (3) with those of one plain CPU process.
+    --debug             Open pdb on the rank that failed.
+    --timeout SECONDS   Stop the run, showing where each rank was.
+    --grace SECONDS     Time that ranks get to clean up before they are killed.
+    --retries N         Start fresh ranks after a failure, up to N times.
+    --ignore a,b        Leave out the warnings of these names.
+    --no-monitor        Turn off the profiler and the checks for mistakes.
+    --display MODE      auto, widget, html, text or none."""
 _EXCLUSIVE = (
     ("keep", "each", "every item gets fresh ranks"),
     ("keep", "retries", "a retry starts fresh ranks, which lack the kept variables"),
@@ -39,139 +83,57 @@ _EXCLUSIVE = (
 )
 
 
-@dataclass(frozen=True)
-class Flag:
-    option: str
-    """Its name in Options and in spawn()."""
-    type: ValueType
-    example: str
-    section: str
-    help: str
-    short: str = ""
-
-    @property
-    def name(self) -> str:
-        return self.option.rstrip("_").replace("_", "-")
+def _flag(default: object, check: Callable[[str, Any], object]) -> Any:
+    return dataclasses.field(default_factory=lambda: default, metadata={"check": check})
 
 
-def _flag(default: object, *declaration: Any, short: str = "") -> Any:
-    """Declare a field of Options. `declaration` is its Flag's type, example, section and help."""
-    metadata = {"flag": (*declaration, short)}
-    return dataclasses.field(default_factory=lambda: default, metadata=metadata)
-
-
-# fmt: off
 @dataclass(frozen=True)
 class Options:
-    nprocs: int | None = _flag(
-        None, takes.Count(1, ("None", "auto")), "N", _RANKS,
-        "How many, over all hosts. Default: every device, or 2 on CPU.", short="n")
-    device: DeviceName | None = _flag(
-        None, takes.Choice(get_args(DeviceName)), "NAME", _RANKS,
-        "tpu, cpu or cuda. Default: what the machine has.")
-    backend: str | None = _flag(
-        None, takes.Choice(registry.FLAG_VALUES), "NAME", _RANKS,
-        f"{' or '.join(registry.FLAG_VALUES)}. Default: xla where torch_xla is installed.")
-    spmd: bool = _flag(
-        False, takes.Switch(), "", _RANKS,
-        "One process for each host, with all its devices and SPMD on.")
-    data_parallel: bool = _flag(
-        False, takes.Switch(), "", _RANKS,
-        "The cell is written for one GPU. Split each batch over all cores.")
-    hosts: str = _flag(
-        "auto", takes.Hosts(), "WHICH", _RANKS,
-        "auto, local, a,b (ssh), gcloud:NAME or ray.")
-    out: tuple[str, ...] = _flag(
-        (), takes.VariableNames(), "a,b", _DATA,
-        "Bring rank 0's values into the notebook, tensors on CPU.")
-    gather: tuple[str, ...] = _flag(
-        (), takes.VariableNames(), "a,b", _DATA,
-        "Bring every rank's, as a list in rank order.")
-    in_: tuple[str, ...] = _flag(
-        (), takes.VariableNames(), "a,b", _DATA,
-        "Send these, although the cell does not seem to use them.")
-    skip: tuple[str, ...] = _flag(
-        (), takes.VariableNames(), "a,b", _DATA,
-        "Do not send these.")
-    env: Mapping[str, str] = _flag(
-        {}, takes.Assignments(), "KEY=VALUE", _DATA,
-        "Set a variable in the ranks. Repeatable.")
-    put: tuple[str, ...] = _flag(
-        (), takes.Paths(), "PATH", _DATA,
-        "Copy files to every host first.")
-    fetch: tuple[str, ...] = _flag(
-        (), takes.Paths(), "PATH", _DATA,
-        "Copy files from the hosts afterwards.")
-    keep: bool = _flag(
-        False, takes.Switch(), "", _CELLS,
-        "Leave the ranks alive. Later --keep cells continue in them.")
-    ranks: tuple[int, ...] | None = _flag(
-        None, takes.Ranks(), "0,2-3", _CELLS,
-        "With --keep: run on these ranks only.")
-    each: Each | None = _flag(
-        None, takes.Items(), "x=range(5)", _CELLS,
-        "One run for each item. Results become lists.")
-    parallel: bool = _flag(
-        False, takes.Switch(), "", _CELLS,
-        "With --each: run items side by side, on --nprocs devices each.")
-    keep_going: bool = _flag(
-        False, takes.Switch(), "", _CELLS,
-        "With --each: go on after an item has failed.")
-    background: bool = _flag(
-        False, takes.Switch(), "", _CELLS,
-        "Return at once. %xla_wait joins the run.")
-    time_limit: float | None = _flag(
-        None, takes.Seconds(0.001), "8.5h", _LONG,
-        "Save and end without an error by then.")
-    detach: bool = _flag(
-        False, takes.Switch(), "", _LONG,
-        "As --background, and the run outlives the kernel.")
-    resume: bool | str = _flag(
-        False, takes.OptionalRun(), "[RUN]", _LONG,
-        "With --each: run only the items that have not finished.")
-    name: str | None = _flag(
-        None, takes.RunName(), "NAME", _WATCHING,
-        "Name the run, for %xla_runs and wherever its id works.")
-    track: tuple[str, ...] = _flag(
-        (), takes.Choices(("tensorboard", "wandb")), "WHICH", _WATCHING,
-        "Forward the logged numbers to tensorboard or wandb.")
-    trace: bool = _flag(
-        False, takes.Switch(), "", _WATCHING,
-        "Record a few steps for XProf.")
-    verify: int = _flag(
-        0, takes.OptionalCount(3), "[STEPS]", _TROUBLE,
-        "Only compare the first steps (3) with those of one plain CPU process.")
-    debug: bool = _flag(
-        False, takes.Switch(), "", _TROUBLE,
-        "Open pdb on the rank that failed.")
-    timeout: float | None = _flag(
-        None, takes.Seconds(0.001), "SECONDS", _TROUBLE,
-        "Stop the run, showing where each rank was.")
-    grace: float | None = _flag(
-        None, takes.Seconds(0), "SECONDS", _TROUBLE,
-        "Time that ranks get to clean up before they are killed.")
-    retries: int = _flag(
-        0, takes.Count(0), "N", _TROUBLE,
-        "Start fresh ranks after a failure, up to N times.")
-    ignore: tuple[str, ...] = _flag(
-        (), takes.Choices(mistakes.NAMES), "a,b", _TROUBLE,
-        "Leave out the warnings of these names.")
-    no_monitor: bool = _flag(
-        False, takes.Switch(), "", _TROUBLE,
-        "Turn off the profiler and the checks for mistakes.")
-    display: DisplayName = _flag(
-        "auto", takes.Choice(get_args(DisplayName)), "MODE", _TROUBLE,
-        "auto, widget, html, text or none.")
+    """The checked values of a run's flags. HELP says what each means."""
+
+    nprocs: int | None = _flag(None, takes.rank_count)
+    device: DeviceName | None = _flag(None, takes.choice)
+    backend: str | None = _flag(None, takes.choice)
+    spmd: bool = _flag(False, takes.switch)
+    data_parallel: bool = _flag(False, takes.switch)
+    hosts: str = _flag("auto", takes.hosts)
+    out: tuple[str, ...] = _flag((), takes.names)
+    gather: tuple[str, ...] = _flag((), takes.names)
+    in_: tuple[str, ...] = _flag((), takes.names)
+    skip: tuple[str, ...] = _flag((), takes.names)
+    env: Mapping[str, str] = _flag({}, takes.assignments)
+    put: tuple[str, ...] = _flag((), takes.paths)
+    fetch: tuple[str, ...] = _flag((), takes.paths)
+    keep: bool = _flag(False, takes.switch)
+    ranks: tuple[int, ...] | None = _flag(None, takes.ranks)
+    each: takes.Each | None = _flag(None, takes.grid)
+    parallel: bool = _flag(False, takes.switch)
+    keep_going: bool = _flag(False, takes.switch)
+    background: bool = _flag(False, takes.switch)
+    time_limit: float | None = _flag(None, takes.seconds)
+    detach: bool = _flag(False, takes.switch)
+    resume: bool | str = _flag(False, takes.run)
+    name: str | None = _flag(None, takes.run_name)
+    track: tuple[str, ...] = _flag((), takes.choices)
+    trace: bool = _flag(False, takes.switch)
+    verify: int = _flag(0, takes.steps)
+    debug: bool = _flag(False, takes.switch)
+    timeout: float | None = _flag(None, takes.seconds)
+    grace: float | None = _flag(None, functools.partial(takes.seconds, least=0))
+    retries: int = _flag(0, takes.count)
+    ignore: tuple[str, ...] = _flag((), takes.choices)
+    no_monitor: bool = _flag(False, takes.switch)
+    display: DisplayName = _flag("auto", takes.choice)
 
     def __post_init__(self) -> None:
-        for flag in FLAGS.values():
-            value = getattr(self, flag.option)
+        for name, option in FLAGS.items():
+            value = getattr(self, option)
             if value is None:
                 continue
             try:
-                object.__setattr__(self, flag.option, flag.type.checked(f"--{flag.name}", value))
+                object.__setattr__(self, option, CHECKS[name](f"--{name}", value))
             except (TypeError, AttributeError):
-                given = f"{flag.option}={value!r}"
+                given = f"{option}={value!r}"
                 raise UsageError(f"spawn() cannot use {given}. See help(spawn).") from None
         self._check_combinations()
         object.__setattr__(self, "background", self.background or self.detach)
@@ -221,15 +183,11 @@ class Options:
         registry.candidates(self.devices)
 
 
-# fmt: on
-_DECLARED = (Flag(field.name, *field.metadata["flag"]) for field in dataclasses.fields(Options))
-FLAGS = {flag.name: flag for flag in _DECLARED}
+_FIELDS = {field.name: field for field in dataclasses.fields(Options)}
+FLAGS = {option.rstrip("_").replace("_", "-"): option for option in _FIELDS}
+"""For each flag, its name in Options and in spawn()."""
+CHECKS = {name: _FIELDS[option].metadata["check"] for name, option in FLAGS.items()}
 
 
 def help_page() -> str:
-    sections: dict[str, list[str]] = {}
-    for flag in FLAGS.values():
-        short = f"-{flag.short}, " if flag.short else ""
-        usage = f"{short}--{flag.name} {flag.example}"
-        sections.setdefault(flag.section, []).append(f"    {usage:19} {flag.help}")
-    return "\n\n".join("\n".join([f"{title}::", "", *rows]) for title, rows in sections.items())
+    return HELP
