@@ -18,7 +18,7 @@ def render(chunks):
     screen = Screen(5)
     for chunk in chunks:
         screen.feed(chunk)
-    return [markup.line(line, screen) for line in screen.lines], screen.is_whole
+    return [markup.line(line) for line in screen.lines], screen.is_whole
 
 
 @settings(max_examples=400)

@@ -88,7 +88,7 @@ def test_with_256_ranks_each_has_a_tile_and_only_those_in_trouble_a_row():
     run.apply(0, 200, RankChanged(RankState.FAILED))
     html = dashboard.saved(run)["text/html"]
     assert html.count("xm-tile") == 256
-    assert [rank.number for rank in readings.notable(run.ranks, 8)] == [0, 77, 200]
+    assert [rank.number for rank in readings.notable(run.ranks)] == [0, 77, 200]
     assert len(html) < 300_000
 
 

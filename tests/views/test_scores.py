@@ -13,7 +13,7 @@ from xla_magic.protocol import events
 from xla_magic.protocol.events import RankState, RunState
 from xla_magic.store import history
 from xla_magic.store.run import Run
-from xla_magic.views import charts, plots, readings, run_lists, scores
+from xla_magic.views import charts, plots, run_lists, scores
 
 
 class Script:
@@ -44,11 +44,11 @@ class Script:
 
     @property
     def text(self):
-        return "\n".join(charts.as_text(readings.charted(self.run)))
+        return "\n".join(charts.captions(charts.of_run(self.run)))
 
     @property
     def html(self):
-        return charts.section(readings.charted(self.run), is_live=True)
+        return charts.section(self.run, is_live=True)
 
 
 def sweep(name, accuracies):

@@ -119,7 +119,7 @@ def test_a_card_is_redrawn_while_a_prompt_blocks_the_cell(monkeypatch):
 
 def test_the_stop_button_is_on_only_between_cells_and_asks_once(monkeypatch):
     events = EventManager(None, available_events)
-    monkeypatch.setattr(live, "_shell", lambda: types.SimpleNamespace(events=events))
+    monkeypatch.setattr(live, "shell", lambda: types.SimpleNamespace(events=events))
     requests = []
     button = live.StopButton(lambda: requests.append("stop"))
     states = [button.widget.disabled]

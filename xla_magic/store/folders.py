@@ -64,14 +64,24 @@ def request_stop(directory: Path) -> None:
         file.truncate(file.tell() + 1)
 
 
+def read_end(path: Path | str, most: int, start: int = 0) -> tuple[int, bytes]:
+    """Read a file from `start`, or only its last bytes if it has more than `most`, or was cut.
+
+    Give the place at which the reading began, and the bytes.
+    """
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if not 0 <= size - start <= most:
+            start = max(size - most, 0)
+        file.seek(start)
+        return start, file.read(size - start)
+
+
 def has_ended(directory: Path) -> bool:
     """Tell whether the last stored event is the run's end."""
-    with (
-        contextlib.suppress(OSError, ValueError, LookupError),
-        open(directory / EVENTS, "rb") as file,
-    ):
-        file.seek(max(file.seek(0, os.SEEK_END) - (1 << 20), 0))
-        return bool(json.loads(file.read().splitlines()[-1])["event"][TAG] == RunEnded.tag)
+    with contextlib.suppress(OSError, ValueError, LookupError):
+        _, data = read_end(directory / EVENTS, 1 << 20)
+        return bool(json.loads(data.splitlines()[-1])["event"][TAG] == RunEnded.tag)
     return False
 
 
@@ -139,7 +149,7 @@ def remove(directory: Path) -> None:
             path.rmdir()
 
 
-def make_root(root: Path) -> None:
+def _make_root(root: Path) -> None:
     for folder in (root.parent, root):
         folder.mkdir(mode=0o700, exist_ok=True)
     ignore = root.parent / ".gitignore"
@@ -149,7 +159,7 @@ def make_root(root: Path) -> None:
 
 def create(root: Path, first_line: bytes) -> tuple[Path, int]:
     """Make a new run's folder. Give it, and the locked descriptor of its events file."""
-    make_root(root)
+    _make_root(root)
     while True:
         with contextlib.suppress(FileExistsError):  # Another kernel, in the same microsecond.
             directory = root / new_name()
@@ -167,7 +177,7 @@ def create_copy(remote: Remote) -> Path:
     """Make the local folder of a detached run whose original is on another host."""
     for root in roots(remote.cwd):
         with suppress(OSError):
-            make_root(root)
+            _make_root(root)
             directory = root / Path(remote.folder).name
             directory.mkdir(mode=0o700)
             (directory / DETACHED).write_text(to_json(remote))

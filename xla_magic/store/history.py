@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import json
-import os
 import re
 import time
 from collections.abc import Container, Sequence
@@ -115,16 +114,14 @@ class Reader:
 
     def _new_output(self, rank: Rank) -> bytes:
         """Read what a log has gained. If that is much, or the log was cut, read only its end."""
-        with suppress(OSError), open(rank.log, "rb") as file:
-            status = os.fstat(file.fileno())
-            start = self._log_positions.get(rank.log, 0)
-            if not 0 <= status.st_size - start <= _TAIL_BYTES:
-                start = max(status.st_size - _TAIL_BYTES, 0)
-                rank.screen.is_partial = self.run.has_gap = True
-            data = os.pread(file.fileno(), status.st_size - start, start)
+        with suppress(OSError):
+            reached = self._log_positions.get(rank.log, 0)
+            start, data = folders.read_end(rank.log, _TAIL_BYTES, reached)
             self._log_positions[rank.log] = start + len(data)
+            if start != reached:
+                rank.screen.is_partial = self.run.has_gap = True
             if not self._end:
-                self._moment = max(self._moment, status.st_mtime)
+                self._moment = max(self._moment, rank.log.stat().st_mtime)
             return data
         return b""
 
@@ -180,10 +177,10 @@ class Reader:
 
 
 def read_end_of_log(rank: Rank, path: str) -> None:
-    with suppress(OSError), open(path, "rb") as file:
-        start = file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+    with suppress(OSError):
+        start, data = folders.read_end(path, _TAIL_BYTES)
         rank.screen.is_partial = start > 0
-        rank.screen.feed(file.read())
+        rank.screen.feed(data)
 
 
 def format_of(directory: Path) -> int:

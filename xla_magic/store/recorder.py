@@ -30,8 +30,6 @@ class Recorder:
         self._events_size = len(first_line)
         self.ignored: Collection[str] = ()
         """The names of the warnings to leave out."""
-        self._pulses: dict[tuple[int, int, str], Message] = {}
-        """The latest progress and profiles, by attempt, rank and tag."""
         self._last_points: dict[int, dict[tuple[int | None, str], bytes]] = {}
         """By attempt, rank and name, the line of the last number that the bound has kept out."""
         self._stores_results = bool(settings.STORE_RESULTS.get(environment.env))
@@ -48,9 +46,9 @@ class Recorder:
                 problems.append(f"{root} is not writable ({error.strerror})")
         self.run = Run(directory, self._catch_up)
         self.run.apply(now, None, began)
-        self._writer = FolderWriter(
-            directory, descriptor, self._limit, self._latest_pulses, self._report_problem
-        )
+        self._writer = FolderWriter(self.run, descriptor, self._limit, self._report_problem)
+        self.flush = self._writer.flush
+        self.disown = self._writer.disown
         if descriptor is None:
             self._warn_once(f"{problems[0]}. The run goes on without logs.")
         elif problems:
@@ -92,12 +90,6 @@ class Recorder:
                 self._store(time.time(), None, end)
         return self._writer.flush(close=True)
 
-    def flush(self) -> concurrent.futures.Future[None]:
-        return self._writer.flush()
-
-    def disown(self) -> None:
-        self._writer.disown()
-
     def _is_news(self, notice: Notice) -> bool:
         said = [(earlier.name, earlier.about) for earlier in self.run.notices if earlier.about]
         is_repeat = notice in self.run.notices or (notice.name, notice.about) in said
@@ -122,9 +114,7 @@ class Recorder:
                 name = self.run.attempts[attempt].ranks[rank].log_name
                 self._writer.append(name, data, may_drop=True)
                 return
-            case Pulse() | Profiled() if rank is not None:
-                # They change too often to be recorded, so they have a file until the attempt ends.
-                self._pulses[attempt, rank, event.tag] = event
+            case Pulse() | Profiled():
                 self._writer.write_pulses_soon()
                 return
             case events.Returned() if not self._stores_results:
@@ -142,19 +132,13 @@ class Recorder:
                 last = Logged(*({name: table[name][-1:]} for table in tables))
                 lines[rank, name] = _line(now, rank, last, attempt)
 
-    def _latest_pulses(self) -> bytes:
-        with self.run.lock:
-            rows = [[attempt, rank, pulse] for (attempt, rank, _), pulse in self._pulses.items()]
-        return to_json(rows).encode()
-
     def _store_final_state(self, now: float, index: int) -> None:
         """Record an attempt's last pulses, and the times by which its logs can be merged."""
-        for key in list(self._pulses):
-            if key[0] == index:
-                self._record(now, key[1], self._pulses.pop(key), 1, index)
+        attempt = self.run.attempts[index]
+        for number, pulse in attempt.pulses:
+            self._record(now, number, pulse, 1, index)
         for line in self._last_points.pop(index, {}).values():  # They are the scores.
             self._writer.append(folders.EVENTS, line)
-        attempt = self.run.attempts[index]
         with_output = [rank for rank in attempt.ranks if rank.screen.size]
         if len(with_output) > 1 and not attempt.earlier_run:
             for rank in with_output:

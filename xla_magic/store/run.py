@@ -23,7 +23,8 @@ from xla_magic.store.screen import Screen
 _MOST_UNREAD = 2 << 20
 _MOST_SHOWN = 24 << 20
 _MOST_NOTICES = 30
-_AT_WORK = (RankState.STARTING, RankState.RUNNING, RankState.WAITING, RankState.PAUSED)
+_NO_PULSE = Pulse()
+AT_WORK = (RankState.STARTING, RankState.RUNNING, RankState.WAITING, RankState.PAUSED)
 
 
 class Owner(Protocol):
@@ -54,7 +55,7 @@ class Rank:
         self.log = run.directory / self.log_name
         self.screen = Screen(max(min(4000 // run.world_size, 500), 20))
         self._catch_up = run.catch_up
-        self.pulse = Pulse()
+        self.pulse = _NO_PULSE
         self.error = ""
         self.profiled: Profiled | None = None
         self.line_times: list[float] = []
@@ -88,9 +89,16 @@ class Attempt:
     started: float
     ended: float | None = None
     state: str = RunState.RUNNING.value
+    label: str = ""
+    """Its item's label, with --each."""
     curves: dict[str, Curve] = field(default_factory=dict)
     earlier_run: str = ""
     """The run that made it, if --resume has only copied it into this one."""
+
+    @property
+    def name(self) -> str:
+        """What tells it from the run's others, as in "fold=1, attempt 2". It may be empty."""
+        return phrases.joined(", ", self.label, f"attempt {self.number}" if self.number > 1 else "")
 
     @property
     def active(self) -> list[Rank]:
@@ -99,6 +107,12 @@ class Attempt:
     @property
     def reports(self) -> Reports:
         return {rank.number: rank.profiled for rank in self.ranks if rank.profiled}
+
+    @property
+    def pulses(self) -> list[tuple[int, Message]]:
+        """The latest progress and profile that each rank has sent, with its number."""
+        sent = [(rank.number, rank.pulse) for rank in self.ranks if rank.pulse is not _NO_PULSE]
+        return [*sent, *self.reports.items()]
 
     def settled(self, curve: Curve) -> int:
         """Count the curve's points that lack no rank which has failed, or is yet to come."""
@@ -112,7 +126,7 @@ class Attempt:
         self.ended = moment
         self.state = state.value
         for rank in self.ranks:
-            if rank.state in _AT_WORK:
+            if rank.state in AT_WORK:
                 rank.state = RankState.STOPPED.value
 
 
@@ -177,6 +191,10 @@ class Run:
         return self.current.ranks if self.attempts else []
 
     @property
+    def active_ranks(self) -> list[Rank]:
+        return self.current.active if self.attempts else []
+
+    @property
     def results(self) -> dict[str, Any]:
         """The values that came back, by name, also if the run failed."""
         return self.owner.results
@@ -216,12 +234,8 @@ class Run:
         """
         with self.lock:
             return [
-                {
-                    "item": self.items[attempt.item] if self.items else None,
-                    "attempt": attempt.number,
-                    "rank": rank.number,
-                    **values,
-                }
+                {"item": attempt.label or None, "attempt": attempt.number, "rank": rank.number}
+                | values
                 for attempt in self.attempts
                 for rank in attempt.ranks
                 for values in rank.points.calls()
@@ -265,7 +279,7 @@ class Run:
                 self.unstored.add(kind)
             case Notice(text, "status"):
                 self.status = text
-            case Notice() if event not in self.notices and len(self.notices) < _MOST_NOTICES:
+            case Notice() if len(self.notices) < _MOST_NOTICES and event not in self.notices:
                 self.notices.append(event)
 
     def _begin(self, moment: float, event: events.RunBegan) -> None:
@@ -279,7 +293,6 @@ class Run:
         self.gathers = event.gathers
         self.name = event.about.name
         self.notebook = event.about.notebook
-        self.function = event.about.function
         self.parameters = event.about.parameters
         self.flags = event.about.flags
         self.is_kept = event.about.keeps_ranks
@@ -305,6 +318,7 @@ class Run:
             raise ValueError("The attempt does not fit its run.")
         ranks = [Rank(number, self, event) for number in numbers]
         attempt = Attempt(event.item, event.number, ranks, moment, earlier_run=event.earlier_run)
+        attempt.label = self.items[event.item] if self.items else ""
         self.attempts.append(attempt)
 
     def _apply_to_rank(self, moment: float, attempt: Attempt, number: int, event: Message) -> None:

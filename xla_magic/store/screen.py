@@ -1,6 +1,7 @@
 """A small terminal: colours, carriage returns and cursor movement, in bounded memory.
 
-What it shows depends only on the bytes, not on how they were split.
+What it shows depends only on the bytes, not on how they were split. The style of a character is
+kept as CSS, such as "font-weight:700;color:#e5534b".
 """
 
 import codecs
@@ -19,20 +20,15 @@ _TOKEN = re.compile(
 )
 _ARGUMENT = re.compile(r"(\d*)(?:[;:]|$)")
 _UNFINISHED = re.compile(r"\x1b(\[[0-?]{0,40}|\][^\x07\x1b\n]{0,400}\x1b?)?\Z")
-_MOST_STYLES = 1000
-
-
-class Style(NamedTuple):
-    bold: bool = False
-    colour: int | str | None = None
-    """One of the 256 terminal colours, or #rrggbb."""
-    background: int | str | None = None
+# Mid tones, so that each reads on a light and on a dark page. Black and white follow the page.
+_BASIC = ("", "#e5534b", "#2da44e", "#b88217", "#3f86f0", "#b267e6", "#1b9aaa", "")
+_PLAIN = {"font-weight:{}": "", "color:{}": "", "background:{}55": ""}
 
 
 class Line(NamedTuple):
     text: str
-    styles: str = ""
-    """One character for each of the text's, which indexes the palette. May stop short."""
+    styles: tuple[str, ...] = ()
+    """The style of each character. It stops short where the rest is plain."""
     time: float = 0
     """When its first text came."""
     number: int = 0
@@ -45,10 +41,10 @@ class Screen:
         self._held = ""
         self._up = self._column = 0
         """The cursor's place. Its row is counted upwards from the last line."""
-        self._style = 0
+        self._rules = dict(_PLAIN)
+        self._style = ""
         self._count = 1
         self._moment = 0.0
-        self.palette = [Style()]
         self.size = 0
         """How many bytes it has been fed."""
         self.is_partial = False
@@ -88,7 +84,7 @@ class Screen:
             self._count += len(rest)
             last = rest[-(self._lines.maxlen or 0) :]
             numbered = enumerate(last, self._count - len(last))
-            self._lines.extend(Line(_cut(piece), "", moment, number) for number, piece in numbered)
+            self._lines.extend(Line(_cut(piece), (), moment, number) for number, piece in numbered)
             self._column = min(len(rest[-1]), WIDTH + 1)
 
     def _interpret(self, text: str) -> None:
@@ -102,7 +98,7 @@ class Screen:
                 if self._up:
                     self._up -= 1
                 else:
-                    self._lines.append(Line("", "", self._moment, self._count))
+                    self._lines.append(Line("", (), self._moment, self._count))
                     self._count += 1
             elif control == "\r":
                 self._column = 0
@@ -119,11 +115,12 @@ class Screen:
         self._column = end = start + len(text)
         old, styles, moment, number = self._lines[-1 - self._up]
         if styles or self._style:
-            styles = styles[:start].ljust(start, "\0") + chr(self._style) * len(text) + styles[end:]
+            before = (styles + ("",) * start)[:start]
+            styles = before + (self._style,) * len(text) + styles[end:]
         if not old:
             moment = self._moment
         text = old[:start].ljust(start) + text + old[end:]
-        self._lines[-1 - self._up] = Line(text, styles.rstrip("\0"), moment, number)
+        self._lines[-1 - self._up] = Line(text, styles, moment, number)
 
     def _obey(self, command: str, numbers: list[int]) -> None:
         """Carry out an ANSI command: m styles, K erases, and the others move the cursor."""
@@ -140,24 +137,20 @@ class Screen:
         elif command == "K":
             text, styles, moment, number = self._lines[-1 - self._up]
             keep = self._column if numbers[0] == 0 else 0
-            styles = styles[:keep].rstrip("\0")
-            self._lines[-1 - self._up] = Line(text[:keep], styles, moment, number)
+            self._lines[-1 - self._up] = Line(text[:keep], styles[:keep], moment, number)
 
     def _restyle(self, numbers: list[int]) -> None:
-        style = self.palette[self._style]
         codes = iter(numbers)
         for code in codes:
             if code == 0:
-                style = Style()
+                self._rules = dict(_PLAIN)
             elif code in (1, 22):
-                style = style._replace(bold=code == 1)
-            elif 30 <= code <= 39 or 90 <= code <= 99:
-                style = style._replace(colour=_colour(code, codes))
-            elif 40 <= code <= 49 or 100 <= code <= 107:
-                style = style._replace(background=_colour(code, codes))
-        if style not in self.palette and len(self.palette) < _MOST_STYLES:
-            self.palette.append(style)
-        self._style = self.palette.index(style) if style in self.palette else 0
+                self._rules["font-weight:{}"] = "700" if code == 1 else ""
+            elif code // 10 in (3, 9):
+                self._rules["color:{}"] = _colour(code, codes)
+            elif code // 10 in (4, 10):
+                self._rules["background:{}55"] = _colour(code, codes)
+        self._style = ";".join(rule.format(value) for rule, value in self._rules.items() if value)
 
 
 def plain_lines(data: bytes) -> list[str]:
@@ -170,12 +163,16 @@ def _cut(text: str, room: int = WIDTH) -> str:
     return text if len(text) <= room else f"{text[:room]}…"
 
 
-def _colour(code: int, following: Iterator[int]) -> int | str | None:
+def _colour(code: int, following: Iterator[int]) -> str:
     """Read the colour that a code sets. 38 and 48 take theirs from the numbers that follow."""
-    if code in (38, 48):
-        if next(following, 5) == 5:
-            return next(following, 0) % 256
+    if code not in (38, 48):
+        return _BASIC[code % 10] if code % 10 < 8 else ""
+    if next(following, 5) != 5:
         return "#" + "".join(f"{next(following, 0) % 256:02x}" for _ in range(3))
-    if code % 10 >= 8:
-        return None
-    return code % 10 + 8 if code >= 90 else code % 10
+    index = next(following, 0) % 256  # There are 16 basic colours, a cube of 216, and 24 greys.
+    if index < 16:
+        return _BASIC[index % 8]
+    if index >= 232:
+        return "#888888"
+    levels = ((index - 16) // 36, (index - 16) // 6 % 6, (index - 16) % 6)
+    return "#" + "".join(f"{(0, 95, 135, 175, 215, 255)[level]:02x}" for level in levels)

@@ -5,12 +5,13 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from xla_magic import phrases
 from xla_magic.diagnostics import suppress
+from xla_magic.protocol.messages import to_json
 from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.store import folders
+from xla_magic.store.run import Run
 
 MOST_BACKLOG = 64 << 20
 """Bytes that may wait for the disk. Beyond them, logs lose text."""
@@ -22,29 +23,23 @@ _GAP = b"\n[xla_magic: text is missing here, since the disk did not keep up]\n"
 class FolderWriter:
     """Queues what is to be written, and writes it in batches.
 
-    `events` is the descriptor of the events file, and `limit` the bound on a log's size. `pulses`
-    gives the content of the file of pulses. `on_problem` is told why a write was lost.
+    `events` is the descriptor of the events file, and `limit` the bound on a log's size.
+    `on_problem` is told why a write was lost.
     """
 
     def __init__(
-        self,
-        directory: Path,
-        events: int | None,
-        limit: int,
-        pulses: Callable[[], bytes],
-        on_problem: Callable[[str], None],
+        self, run: Run, events: int | None, limit: int, on_problem: Callable[[str], None]
     ) -> None:
-        self._directory = directory
+        self._run = run
         self._events = events
         self._limit = limit
-        self._pulses = pulses
         self._on_problem = on_problem
         self._changed = threading.Condition()
         self._pending: dict[str, list[bytes]] = {}
-        self._flushes: list[concurrent.futures.Future[None]] = []
-        self._is_closing = self._is_closed = False
+        self._written = _batch()
+        self._is_awaited = self._is_closing = False
         self._unwritten = bytearray()
-        self.backlog = 0
+        self._backlog = 0
         self._pulses_due: float | None = None
         threading.Thread(target=self._serve, name="xla_magic writer", daemon=True).start()
 
@@ -54,17 +49,18 @@ class FolderWriter:
             if not self._pending:
                 self._changed.notify()
             parts = self._pending.setdefault(name, [])
-            is_dropped = may_drop and self.backlog + len(self._unwritten) > MOST_BACKLOG
+            is_dropped = may_drop and self._backlog + len(self._unwritten) > MOST_BACKLOG
             if not is_dropped:
                 parts.append(data)
-                self.backlog += len(data)
+                self._backlog += len(data)
             elif name != folders.EVENTS and parts[-1:] != [_GAP]:
                 parts.append(_GAP)
-                self.backlog += len(_GAP)
+                self._backlog += len(_GAP)
         if is_dropped:
             self._on_problem("the disk did not keep up")
 
     def write_pulses_soon(self) -> None:
+        """Progress changes too often to be recorded, so it has a file until its attempt ends."""
         with self._changed:
             if self._pulses_due is None:
                 self._pulses_due = time.monotonic() + _PULSE_SECONDS
@@ -72,16 +68,11 @@ class FolderWriter:
 
     def flush(self, *, close: bool = False) -> concurrent.futures.Future[None]:
         """Give a future that is done once the queue is written. Closing also frees the lock."""
-        done: concurrent.futures.Future[None] = concurrent.futures.Future()
-        done.set_running_or_notify_cancel()  # So that a caller who gives up cannot cancel it.
         with self._changed:
             self._is_closing |= close
-            if self._is_closed:
-                done.set_result(None)
-            else:
-                self._flushes.append(done)
-                self._changed.notify()
-        return done
+            self._is_awaited = True
+            self._changed.notify()
+            return self._written
 
     def disown(self) -> None:
         """Close the locked file. A fork of the kernel does so too, or the run would seem live."""
@@ -90,35 +81,41 @@ class FolderWriter:
             os.close(events)
 
     def _serve(self) -> None:
-        while not self._is_closed:
+        is_last = False
+        while not is_last:
             with self._changed:
-                self._changed.wait_for(lambda: self._pending or self._flushes or self._pulses_due)
-                due = self._pulses_due - time.monotonic() if self._pulses_due else 0
-                self._changed.wait_for(lambda: self._pending or self._flushes, due)
-                self._changed.wait_for(lambda: self._flushes, _GATHER_SECONDS)
+                self._changed.wait_for(lambda: self._has_work() or self._pulses_due)
+                self._changed.wait_for(self._has_work, (self._pulses_due or 0) - time.monotonic())
+                self._changed.wait_for(lambda: self._is_awaited, _GATHER_SECONDS)
                 pending, self._pending = self._pending, {}
-                flushes, self._flushes = self._flushes, []
+                written = self._written
+                self._is_awaited = False
                 is_last = self._is_closing
+                if not is_last:
+                    self._written = _batch()
             for name, parts in pending.items():
                 self._write(name, parts)
-            self._update_pulses(is_last=is_last)
+            with suppress(OSError):
+                self._update_pulses(is_last=is_last)
             if is_last:
                 self.disown()
-                with self._changed:
-                    self._is_closed = True
-                    flushes += self._flushes
-            for done in flushes:
-                done.set_result(None)
+            written.set_result(None)
+
+    def _has_work(self) -> bool:
+        return bool(self._pending) or self._is_awaited
 
     def _update_pulses(self, *, is_last: bool) -> None:
-        path = self._directory / folders.PULSES
-        with suppress(OSError):
-            if is_last:
-                path.unlink(missing_ok=True)
-            elif self._pulses_due and self._pulses_due <= time.monotonic():
-                self._pulses_due = None
-                path.with_suffix(".partial").write_bytes(self._pulses())
-                path.with_suffix(".partial").replace(path)
+        path = self._run.directory / folders.PULSES
+        if is_last:
+            path.unlink(missing_ok=True)
+        elif self._pulses_due and self._pulses_due <= time.monotonic():
+            self._pulses_due = None
+            rows = []
+            for index, attempt in enumerate(self._run.attempts):
+                if attempt.ended is None:
+                    rows += [[index, *pulse] for pulse in attempt.pulses]
+            path.with_suffix(".partial").write_text(to_json(rows))
+            path.with_suffix(".partial").replace(path)
 
     def _write(self, name: str, parts: list[bytes]) -> None:
         data = b"".join(parts)
@@ -132,11 +129,11 @@ class FolderWriter:
         except OSError as error:
             self._on_problem(str(error.strerror))
         with self._changed:
-            self.backlog -= len(data)
+            self._backlog -= len(data)
 
     def _append_to_file(self, name: str, data: bytes) -> None:
         *inner_folders, file_name = name.split("/")
-        folder = self._directory
+        folder = self._run.directory
         for inner in inner_folders:
             folder /= inner
             folder.mkdir(mode=0o700, exist_ok=True)
@@ -158,6 +155,13 @@ class FolderWriter:
         for start in range(size - quarter, size, CHUNK_BYTES):
             _write_all(descriptor, os.pread(descriptor, min(CHUNK_BYTES, size - start), start))
         os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR))
+
+
+def _batch() -> concurrent.futures.Future[None]:
+    """Make the future that is done once a batch is written."""
+    written: concurrent.futures.Future[None] = concurrent.futures.Future()
+    written.set_running_or_notify_cancel()  # So that a caller who gives up cannot cancel it.
+    return written
 
 
 def _write_all(descriptor: int, data: bytes) -> None:

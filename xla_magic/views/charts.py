@@ -6,50 +6,52 @@ from dataclasses import replace
 
 from xla_magic import phrases
 from xla_magic.store.curves import COUNT, Curve
-from xla_magic.store.run import Attempt
-from xla_magic.views import markup, plots, scores
+from xla_magic.store.run import Attempt, Run
+from xla_magic.views import markup, plots, readings, scores
 from xla_magic.views.markup import div, escape, span
 from xla_magic.views.plots import Plot, Trace
-from xla_magic.views.readings import number
 from xla_magic.views.scores import HELD_OUT
 
 _SPARKS = 40
 _SPARK = "▁▂▃▄▅▆▇█"
 _MOST_CHARTS = 8
-_MOST_ATTEMPTS = 10
+_MOST_ITEMS = 10
 _MOST_TRACES = 32
 _MOST_CAPTIONS = 5
 _ONE_LINE = "white-space:nowrap;text-overflow:ellipsis"
 _TRAINING = re.compile(r"^train(ing)?[_/ .]|[_/ .](train|step)$")
 
-Labelled = Sequence[tuple[str, Attempt]]
-"""Attempts with their labels. One that is charted alone has an empty label."""
 Charts = dict[str, list[Trace]]
 
 
-def section(attempts: Labelled, *, is_live: bool) -> str:
-    """Chart a run, with a line for each item."""
+def section(run: Run, *, is_live: bool) -> str:
     note = ""
-    if len(attempts) > _MOST_ATTEMPTS:
-        note = div("faint across", f"The curves are those of the last {_MOST_ATTEMPTS}.")
-    return html(_of_items(attempts), note, is_live=is_live)
+    if len(readings.latest_attempts(run)) > _MOST_ITEMS:
+        note = div("faint across", f"The curves are those of the last {_MOST_ITEMS}.")
+    return html(of_run(run), note, is_live=is_live)
 
 
-def as_text(attempts: Labelled) -> Iterator[str]:
-    return captions(_of_items(attempts))
+def of_run(run: Run) -> Charts:
+    """Give each item a line. A run without --each has one, with a band that spans its ranks."""
+    attempts = list(readings.latest_attempts(run).values())[-_MOST_ITEMS:]
+    groups = [(attempt.label, [attempt]) for attempt in attempts]
+    return of_runs(groups, "" if run.items else "ranks")
 
 
-def of_runs(runs: Sequence[tuple[str, Sequence[Attempt]]]) -> Charts:
-    """Give each run one colour, one line and one band, which spans its items or else its ranks."""
+def of_runs(runs: Sequence[tuple[str, Sequence[Attempt]]], members: str = "ranks") -> Charts:
+    """Give each run one colour, one line and one band, which spans its items or else `members`."""
     charts: Charts = {}
     for (label, attempts), colour in zip(runs, markup.PALETTE, strict=False):
         for name in dict.fromkeys(name for attempt in attempts for name in attempt.curves):
-            with_curve = [attempt for attempt in attempts if name in attempt.curves]
-            trace = replace(_trace(label, with_curve[0], name, colour), members="ranks")
-            if len(with_curve) > 1:
-                curves = [attempt.curves[name] for attempt in with_curve]
+            first, *others = (attempt for attempt in attempts if name in attempt.curves)
+            curve = first.curves[name]
+            if others:
+                curves = [curve, *(attempt.curves[name] for attempt in others)]
                 mean = Curve.mean_of(curves, _shared_axis(curves))
-                trace = Trace(label, mean, len(mean.means), mean.axis, colour, "items")
+                trace = Trace(label, mean, len(mean.means), colour, "items")
+            else:
+                remark = _missing(first, curve)
+                trace = Trace(label, curve, first.settled(curve), colour, members, remark)
             charts.setdefault(name, []).append(trace)
     return {name: _on_one_axis(traces) for name, traces in charts.items()}
 
@@ -72,26 +74,14 @@ def captions(charts: Charts) -> Iterator[str]:
                 yield f"  {phrases.joined(', ', name[:80], trace.label)}: {_summary(trace)}"
 
 
-def _of_items(attempts: Labelled) -> Charts:
-    charts: Charts = {}
-    for (label, attempt), colour in zip(attempts[-_MOST_ATTEMPTS:], markup.PALETTE, strict=False):
-        for name in attempt.curves:
-            charts.setdefault(name, []).append(_trace(label, attempt, name, colour))
-    return {name: _on_one_axis(traces) for name, traces in charts.items()}
-
-
-def _trace(label: str, attempt: Attempt, name: str, colour: str) -> Trace:
-    curve = attempt.curves[name]
-    trace = Trace(label, curve, attempt.settled(curve), curve.axis, colour)
-    if not label:
-        trace.members = "ranks"
+def _missing(attempt: Attempt, curve: Curve) -> str:
+    """Say what the curve of an ended attempt lacks, since some ranks did not finish."""
     if attempt.ended is None:
-        return trace
-    if cut := len(curve.means) - trace.end:
-        trace.remark = f"{phrases.count(cut, 'later point')} left out for lack of some ranks"
-    elif any(rank.error and rank.number not in curve.ranks for rank in attempt.ranks):
-        trace.remark = f"only {phrases.ranks(curve.ranks)}"
-    return trace
+        return ""
+    if cut := len(curve.means) - attempt.settled(curve):
+        return f"{phrases.count(cut, 'later point')} left out for lack of some ranks"
+    is_partial = any(rank.error and rank.number not in curve.ranks for rank in attempt.ranks)
+    return f"only {phrases.ranks(curve.ranks)}" if is_partial else ""
 
 
 def _shared_axis(curves: Sequence[Curve]) -> str:
@@ -156,8 +146,10 @@ def _summary(trace: Trace) -> str:
         parts = [f"min {trace.reading(whole.lowest)}", f"max {trace.reading(whole.highest)}"]
         if trace.end == 1:
             parts = [trace.reading(0)]
-        of_means = [number(trace.curve.means[slot]) for slot in (whole.lowest, whole.highest)]
-        of_members = [number(whole.floor), number(whole.ceiling)]
+        of_means = [
+            readings.number(trace.curve.means[slot]) for slot in (whole.lowest, whole.highest)
+        ]
+        of_members = [readings.number(whole.floor), readings.number(whole.ceiling)]
         if trace.members and of_members != of_means:
             parts.append(f"single {trace.members} {' to '.join(of_members)}")
     if whole.not_finite:

@@ -2,15 +2,14 @@
 
 import itertools
 import os
-import re
 import time
 
 from xla_magic import phrases
 from xla_magic.protocol.events import RunState
-from xla_magic.store.run import Attempt, Run
+from xla_magic.store.run import Run
 from xla_magic.views import charts, logs, markup, profiles, readings, scores, tables
 from xla_magic.views.log_tabs import LogTabs
-from xla_magic.views.markup import div, escape, span, tag
+from xla_magic.views.markup import div, escape, span, tag, with_code
 
 _MOST_FAILURES = 3
 _MOST_SCORES = 6
@@ -42,27 +41,25 @@ def saved(run: Run, *, with_report: bool = False, key: str = "") -> dict[str, st
 
 
 def text(run: Run) -> str:
-    ranks = readings.active_ranks(run)
     lines = [f"{readings.title(run)}: {readings.state(run)}, {phrases.duration(run.elapsed)}"]
     lines += [f"{notice.level.capitalize()}: {notice.text}" for notice in run.notices]
     if len(run.attempts) > 1 or run.items:
-        attempts = readings.by_item(run.attempts[-readings.MOST_ITEMS :])
-        lines += [_attempt_line(run, attempt) for attempt in attempts]
+        for attempt in readings.recent_attempts(run):
+            lines.append(f"  {attempt.name or 'attempt 1'}: {attempt.state}")
+            if attempt.state == RunState.SUCCEEDED:
+                for name, value in run.returned.get(attempt.item, {}).items():
+                    lines[-1] += f", {name} {readings.number(value)}"
     lines += [f"  {line}" for line in score_lines(run)]
     rows: dict[str, list[int]] = {}
-    for rank in ranks:
+    for rank in run.active_ranks:
         if not run.items or run.current.state != RunState.SUCCEEDED:  # Its item's line says that.
             rows.setdefault(readings.row(rank), []).append(rank.number)
     if list(rows) != ["done"]:
         for row, numbers in list(rows.items())[:16]:
-            who = phrases.joined(
-                ", ", readings.item_label(run, run.current), phrases.ranks(numbers)
-            )
+            who = phrases.joined(", ", run.current.label, phrases.ranks(numbers))
             lines.append(f"  {who}: {row}")
-    lines += [*charts.as_text(readings.charted(run)), run.status, *logs.as_text(ranks), _about(run)]
-    if len(run.items) > 1:
-        lines[-1] += f". %xla_logs {run.id} prints each item's log"
-    return phrases.joined("\n", *lines).encode(errors="replace").decode()
+    lines += [*charts.captions(charts.of_run(run)), run.status, *logs.as_text(run.active_ranks)]
+    return phrases.joined("\n", *lines, _about(run)).encode(errors="replace").decode()
 
 
 def score_lines(run: Run) -> list[str]:
@@ -81,21 +78,16 @@ def _headline(run: Run) -> dict[str, scores.Score]:
     return dict(itertools.islice(scores.of(run).items(), _MOST_SCORES))
 
 
-def _attempt_line(run: Run, attempt: Attempt) -> str:
-    line = f"  {readings.attempt_name(run, attempt) or 'attempt 1'}: {attempt.state}"
-    if attempt.state == "succeeded":
-        for name, value in run.returned.get(attempt.item, {}).items():
-            line += f", {name} {readings.number(value)}"
-    return line
-
-
 def _about(run: Run) -> str:
-    about = f"Run {run.id} ({run.name})" if run.name else f"Run {run.id}"
+    sentences = [f"Run {run.id} ({run.name})" if run.name else f"Run {run.id}"]
     if run.ended is None:
-        return f"{about}. {_snapshot()}. %xla_status {run.id} shows it now"
-    if run.is_kept:
-        about += ". Its ranks were kept for later --keep cells"
-    return f"{about}. %xla_runs lists all runs"
+        sentences += [_snapshot(), f"%xla_status {run.id} shows it now"]
+    else:
+        sentences += ["Its ranks were kept for later --keep cells"] if run.is_kept else []
+        sentences.append("%xla_runs lists all runs")
+    if len(run.items) > 1:
+        sentences.append(f"%xla_logs {run.id} prints each item's log")
+    return ". ".join(sentences)
 
 
 def _snapshot() -> str:
@@ -110,7 +102,7 @@ def _body(run: Run, key: str, *, is_live: bool) -> list[str]:
         _notices(run),
         _scores(run),
         tables.items(run, key, is_live=is_live) if run.items else "",
-        charts.section(readings.charted(run), is_live=is_live),
+        charts.section(run, is_live=is_live),
         tables.ranks(run, key, is_live=is_live),
         profiles.time_bar(*(attempt.active for attempt in run.attempts if not attempt.earlier_run)),
     ]
@@ -118,21 +110,18 @@ def _body(run: Run, key: str, *, is_live: bool) -> list[str]:
 
 def _header(run: Run, is_live: bool) -> str:
     state = readings.state(run)
-    pill = span("pill", tables.state(state, state.capitalize()), _wash(markup.tone(state)))
+    wash = "background-color:{}29".format
+    pill = span("pill", markup.state(state, state.capitalize()), wash(markup.tone(state)))
     if run.ended is None:
-        was = span("pill", f"Was {state}", _wash(markup.GREY))
+        was = span("pill", f"Was {state}", wash(markup.GREY))
         pill = markup.timely(pill if is_live else "", was)
-    attempt = readings.attempt_name(run, run.current) if run.attempts and not run.items else ""
+    attempt = run.current.name if run.attempts and not run.items else ""
     hardware = readings.title(run) if run.name else ""
     remarks = phrases.joined(" · ", hardware, attempt, "ranks kept" if run.is_kept else "")
     title = span("name", f"<b>{escape(run.name or readings.title(run))}</b>")
     if remarks:
         title += " " + span("faint", escape(remarks))
     return div("head line", f"{pill} {title} {span('right', phrases.duration(run.elapsed))}")
-
-
-def _wash(colour: str) -> str:
-    return f"background-color:{colour}29"
 
 
 def _snapshot_notice(run: Run, is_live: bool) -> str:
@@ -150,13 +139,13 @@ def _failures(run: Run) -> str:
     for attempt in readings.latest_attempts(run).values():
         for rank in attempt.ranks:
             if rank.error:
-                item = readings.item_label(run, attempt)
-                failed.setdefault((item, rank.error), []).append(rank.number)
+                failed.setdefault((attempt.label, rank.error), []).append(rank.number)
     html = ""
     for (item, error), numbers in list(failed.items())[:_MOST_FAILURES]:
         who = phrases.ranks(numbers)
         title = f"{item} failed on {who}" if item else f"{who.capitalize()} failed"
-        html += div("notice is-failed", f"<b>{escape(title)}</b> {_code(escape(error))}")
+        code = tag("code", "code", escape(error))
+        html += div("notice is-failed", f"<b>{escape(title)}</b> {code}")
     if len(failed) > _MOST_FAILURES:
         more = phrases.count(len(failed) - _MOST_FAILURES, "more error")
         html += div("notice is-failed", f"And {more}")
@@ -165,7 +154,7 @@ def _failures(run: Run) -> str:
 
 def _notices(run: Run) -> str:
     notices = [(notice.level.capitalize(), notice.text) for notice in run.notices]
-    notices += [("Note", readings.fallbacks(readings.active_ranks(run))), ("Now", run.status)]
+    notices += [("Note", readings.fallbacks(run.active_ranks)), ("Now", run.status)]
     return "".join(
         _notice("note" if word == "Note" else "warning", word, notice)
         for word, notice in notices
@@ -174,7 +163,7 @@ def _notices(run: Run) -> str:
 
 
 def _notice(kinds: str, title: str, notice: str) -> str:
-    return div(f"notice {kinds}", f"<b>{title}</b> {_with_code(notice)}")
+    return div(f"notice {kinds}", f"<b>{title}</b> {with_code(notice)}")
 
 
 def _scores(run: Run) -> str:
@@ -193,13 +182,4 @@ def _scores(run: Run) -> str:
 
 def _foot(run: Run) -> str:
     commands = f"`%xla_logs {run.id}` prints the logs", "`%xla_runs` lists all runs"
-    return div("foot line", " ".join(span("", _with_code(command)) for command in commands))
-
-
-def _with_code(words: str) -> str:
-    """Escape a text, and set what it has between backticks as code."""
-    return re.sub(r"`([^`\n]+)`", lambda match: _code(match[1]), escape(words))
-
-
-def _code(html: str) -> str:
-    return tag("code", "code", html)
+    return div("foot line", " ".join(span("", with_code(command)) for command in commands))

@@ -1,19 +1,16 @@
-"""The end of each rank's log and of the merged one, within a budget, as HTML or as text.
+"""The end of some ranks' logs, merged and within a budget, as HTML or as text.
 
 Each line has its number in its log, by which keeper.js holds a reader's place.
 """
 
-import bisect
-import collections
 import functools
-import operator
-import os
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from xla_magic import phrases
 from xla_magic.errors import UsageError
+from xla_magic.store import folders
 from xla_magic.store.run import Attempt, Rank, Run
 from xla_magic.store.screen import Line, plain_lines
 from xla_magic.views import markup, readings
@@ -21,10 +18,8 @@ from xla_magic.views.markup import escape, span
 
 _MERGED_BYTES = 50_000
 _MERGED_LINES = 600
-_BYTES_A_LINE = 32
 _SECONDS_ALIKE = 2.0
 """Equal lines that lie further apart are two events."""
-_PLACE = operator.attrgetter("place")
 _MOST_BYTES = 300_000
 
 
@@ -32,36 +27,34 @@ _MOST_BYTES = 300_000
 class Merged:
     line: Line
     ranks: list[int]
-    place: float = 0
-    """Where it stands among the merged lines. Each rank's lines have rising places."""
+
+    def is_like(self, line: Line) -> bool:
+        return self.line.text == line.text and abs(self.line.time - line.time) <= _SECONDS_ALIKE
 
 
 def merge(logs: Iterable[tuple[int, Sequence[Line]]]) -> list[Merged]:
     """Merge the logs of ranks by time, with equal lines given once. Each rank keeps its order.
 
-    The ranks are taken one by one. A line that an earlier rank has too joins that rank's entry.
-    The lines since the last such one are spread out between the places of those two entries.
+    The ranks are taken one by one. A line that an earlier rank has too joins that rank's entry,
+    and the rank's own lines since the last such one go just before that entry.
     """
-    by_text: dict[str, list[Merged]] = collections.defaultdict(list)
-    end = 0.0
+    entries: list[Merged] = []
+    known: set[str] = set()
     for rank, lines in logs:
-        reached = 0.0
-        unplaced: list[Merged] = []
-        placed: list[Merged] = []
+        reached = 0
+        own: list[Merged] = []
         for line in lines:
-            twin = _twin(by_text[line.text], line, reached)
+            places = range(reached, len(entries)) if line.text in known else ()
+            twin = next((place for place in places if entries[place].is_like(line)), None)
             if twin is None:
-                unplaced.append(Merged(line, [rank]))
+                own.append(Merged(line, [rank]))
                 continue
-            twin.ranks.append(rank)
-            placed += _spread(unplaced, reached, twin.place)
-            reached = twin.place
-            unplaced = []
-        placed += _spread(unplaced, end, end + len(unplaced) + 1)
-        end += len(unplaced) + 1
-        for entry in placed:
-            bisect.insort(by_text[entry.line.text], entry, key=_PLACE)
-    entries = sorted((entry for same in by_text.values() for entry in same), key=_PLACE)
+            entries[twin].ranks.append(rank)
+            entries[twin:twin] = own
+            reached = twin + len(own) + 1
+            own = []
+        entries += own
+        known.update(line.text for line in lines)
     # No line may count as earlier than one that came before it in a rank's log.
     latest: dict[int, float] = {}
     moments = {}
@@ -71,90 +64,59 @@ def merge(logs: Iterable[tuple[int, Sequence[Line]]]) -> list[Merged]:
     return sorted(entries, key=moments.__getitem__)
 
 
-def _twin(same: list[Merged], line: Line, reached: float) -> Merged | None:
-    """Find the first entry after the place `reached` that was written at about the same time."""
-    start = bisect.bisect(same, reached, key=_PLACE)
-    for entry in same[start : start + 32]:
-        if abs(entry.line.time - line.time) <= _SECONDS_ALIKE:
-            return entry
-    return None
-
-
-def _spread(entries: list[Merged], after: float, before: float) -> list[Merged]:
-    for number, entry in enumerate(entries, 1):
-        entry.place = after + (before - after) * number / (len(entries) + 1)
-    return entries
-
-
 def as_text(ranks: Sequence[Rank]) -> list[str]:
-    entries, is_whole = _merge_ends(ranks, _MERGED_BYTES)
+    entries, note = _merge_ends(ranks, _MERGED_BYTES)
     lines = [f"[{phrases.spans(entry.ranks)}] {entry.line.text}" for entry in entries]
-    return lines if is_whole else [readings.left_out(ranks[0].log.parent), *lines]
+    return [note, *lines] if note else lines
 
 
-def single(rank: Rank, budget: int) -> str:
-    lines, is_whole = _end(rank, budget, _MERGED_LINES)
-    numbered = [(str(line.number), markup.line(line, rank.screen)) for line in lines]
-    return _pane(numbered, is_whole, rank.log)
-
-
-def merged(ranks: Sequence[Rank], budget: int) -> str:
-    entries, is_whole = _merge_ends(ranks, budget)
-    screens = {rank.number: rank.screen for rank in ranks}
-    numbered = []
+def html(ranks: Sequence[Rank], budget: int) -> str:
+    entries, note = _merge_ends(ranks, budget)
+    lines: list[str] = []
     for entry in entries:
-        html = markup.line(entry.line, screens[entry.ranks[0]])
-        if len(ranks) > 1:
-            html = f"<i>[{phrases.spans(entry.ranks)}]</i> {html}"
-        numbered.append((f"{entry.ranks[0]}.{entry.line.number}", html))
-    return _pane(numbered, is_whole, ranks[0].log.parent)
-
-
-def _pane(numbered: list[tuple[str, str]], is_whole: bool, path: Path) -> str:
-    lines = [f'<span data-l="{number}">{html}</span>' for number, html in numbered]
-    if not is_whole:
-        name = f"before-{numbered[0][0] if numbered else ''}"
-        lines.insert(0, span("faint left-out", escape(readings.left_out(path)), data_l=name))
+        name = f"{entry.ranks[0]}.{entry.line.number}"
+        if note and not lines:
+            lines.append(span("faint left-out", escape(note), data_l=f"before-{name}"))
+        who = f"<i>[{phrases.spans(entry.ranks)}]</i> " if len(ranks) > 1 else ""
+        lines.append(f'<span data-l="{name}">{who}{markup.line(entry.line)}</span>')
     return "\n".join(lines)
 
 
-def _merge_ends(ranks: Sequence[Rank], budget: int) -> tuple[list[Merged], bool]:
-    """Merge the ends of the logs, and say whether they are the whole logs.
+def _merge_ends(ranks: Sequence[Rank], budget: int) -> tuple[list[Merged], str]:
+    """Merge the ends of the logs. Unless they are the whole logs, also give a note that says so.
 
     Each rank has a share of the budget, so that none is left out. Quiet ranks pass on the rest.
     """
     with_output = [rank for rank in ranks if rank.screen.size]
     with_output.sort(key=lambda rank: rank.screen.size)
     ends = {}
-    is_whole = True
+    note = ""
     height = _MERGED_LINES
     for index, rank in enumerate(with_output):
         sharers = len(with_output) - index
-        ends[rank.number], has_all = _end(rank, budget // sharers, max(height // sharers, 1))
-        is_whole = is_whole and has_all
-        budget -= sum(map(_cost, ends[rank.number]))
-        height -= len(ends[rank.number])
-    return merge(sorted(ends.items())), is_whole
+        lines = rank.screen.lines
+        ends[rank.number] = end = _end(lines[-max(height // sharers, 1) :], budget // sharers)
+        if not note and (end != lines or not rank.screen.is_whole):
+            note = readings.left_out(rank.log.parent if len(ranks) > 1 else rank.log)
+        budget -= sum(map(_cost, end))
+        height -= len(end)
+    return merge(sorted(ends.items())), note
 
 
-def _end(rank: Rank, budget: int, height: int) -> tuple[list[Line], bool]:
-    """Give the last lines that fit, or a part of one, and say whether that is the whole log."""
-    lines = rank.screen.lines
-    kept: list[Line] = []
-    for line in reversed(lines[-height:]):
+def _end(lines: list[Line], budget: int) -> list[Line]:
+    """Give the last lines that fit, or else a part of the last."""
+    for count, line in enumerate(reversed(lines)):
         if _cost(line) > budget:
             cut = phrases.shortened(line.text, max(len(line.text) * budget // _cost(line), 16))
-            return kept[::-1] or [line._replace(text=cut, styles="")], False
+            return lines[len(lines) - count :] or [line._replace(text=cut, styles=())]
         budget -= _cost(line)
-        kept.append(line)
-    return kept[::-1], len(kept) == len(lines) and rank.screen.is_whole
+    return lines
 
 
 @functools.lru_cache(maxsize=8192)
 def _cost(line: Line) -> int:
-    """Estimate the bytes that a line takes as HTML within JSON."""
-    text = len(escape(line.text)) + (0 if line.text.isascii() else 5 * len(line.text))
-    return _BYTES_A_LINE + text + 40 * len(set(line.styles)) + len(line.styles)
+    """Give the bytes that a line takes in a notebook, with the tag around it."""
+    return len(json.dumps(markup.line(line))) + 30
 
 
 def stored_text(run: Run, numbers: Sequence[int] | None, item: str | None = None) -> str:
@@ -167,15 +129,14 @@ def stored_text(run: Run, numbers: Sequence[int] | None, item: str | None = None
     run.catch_up()
     if numbers and max(numbers) >= run.world_size:
         raise UsageError(f"Run {run.id} has ranks 0 to {run.world_size - 1}, not {max(numbers)}.")
-    chosen = []
-    for attempt in _attempts_at(run, item):
+    chosen = {}
+    for attempt in readings.by_item(run.attempts) if item is None else _attempts_at(run, item):
         for rank in attempt.active:
             if rank.screen.size and (numbers is None or rank.number in numbers):
-                chosen.append((readings.attempt_name(run, attempt), rank))
+                chosen[rank] = "--- " + phrases.joined(", ", attempt.name, f"rank {rank.number}")
     lines = [f"Run {run.id}: {readings.title(run)}, {run.state}"]
-    for name, rank in chosen:
-        lines.append("--- " + phrases.joined(", ", name, f"rank {rank.number}"))
-        lines += _end_of_file(rank, _MOST_BYTES // len(chosen))
+    for rank, heading in chosen.items():
+        lines += [heading, *_end_of_file(rank, _MOST_BYTES // len(chosen))]
     if not chosen:
         lines.append("Nothing was printed.")
     if run.report:
@@ -183,9 +144,7 @@ def stored_text(run: Run, numbers: Sequence[int] | None, item: str | None = None
     return "".join(f"{line}\n" for line in lines)
 
 
-def _attempts_at(run: Run, item: str | None) -> list[Attempt]:
-    if item is None:
-        return readings.by_item(run.attempts)
+def _attempts_at(run: Run, item: str) -> list[Attempt]:
     if not run.items:
         raise UsageError(f"Run {run.id} did not use --each, so it has no items. Leave out --item.")
     positions = {label: position for position, label in enumerate(run.items)}
@@ -203,9 +162,7 @@ def _attempts_at(run: Run, item: str | None) -> list[Attempt]:
 
 def _end_of_file(rank: Rank, budget: int) -> list[str]:
     try:
-        with open(rank.log, "rb") as file:
-            skipped = file.seek(max(os.fstat(file.fileno()).st_size - budget, 0))
-            data = file.read(budget)
+        skipped, data = folders.read_end(rank.log, budget)
     except OSError:
         return [line.text for line in rank.screen.lines]
     where = phrases.nearby(str(rank.log))

@@ -10,12 +10,13 @@ card is still being redrawn (feed.js).
 
 import functools
 import html
+import itertools
 import json
 import re
 from importlib import resources
 
 from xla_magic import phrases
-from xla_magic.store.screen import Line, Screen, Style
+from xla_magic.store.screen import Line
 
 BLUE = "#3f86f0"
 GREEN = "#2da44e"
@@ -23,10 +24,18 @@ RED = "#e5534b"
 AMBER = "#c48a12"
 GREY = "#8b949e"
 PALETTE = (BLUE, "#e8772e", GREEN, "#b267e6", RED, "#1b9aaa", AMBER, "#d6589f", GREY, "#7a8f2a")
-_TONES = {"running": BLUE, "done": GREEN, "succeeded": GREEN, "failed": RED}
-_TONES |= dict.fromkeys(("waiting", "paused", "stopping"), AMBER)
-# Mid tones, so that each reads on a light and on a dark page. Black and white follow the page.
-_BASIC = ("", "#e5534b", "#2da44e", "#b88217", "#3f86f0", "#b267e6", "#1b9aaa", "")
+STATES = {
+    "starting": ("◌", GREY),
+    "running": ("▶\N{VARIATION SELECTOR-15}", BLUE),
+    "waiting": ("‖", AMBER),
+    "paused": ("‖", AMBER),
+    "stopping": ("■", AMBER),
+    "done": ("✓", GREEN),
+    "succeeded": ("✓", GREEN),
+    "failed": ("✕", RED),
+    "stopped": ("■", GREY),
+}
+"""The glyph and the colour of each state."""
 _LINE = "1px solid rgba(128,128,128,.2)"
 _WASH = "rgba(128,128,128,.06)"
 _MONO = "font-family:ui-monospace,Menlo,Consolas,monospace;font-size:12px"
@@ -96,16 +105,23 @@ takeIn(document);
 return true;
 })();"""
 
-Columns = list[tuple[str, list[str]]]
-"""Each column's heading and cells, as HTML."""
-
 
 def escape(text: str) -> str:
     return html.escape(text.encode(errors="replace").decode())
 
 
+def with_code(words: str) -> str:
+    """Escape a text, and set what it has between backticks as code."""
+    return re.sub(r"`([^`\n]+)`", tag("code", "code", r"\1"), escape(words))
+
+
 def tone(state: str) -> str:
-    return _TONES.get(state, GREY)
+    return STATES[state][1]
+
+
+def state(name: str, word: str = "") -> str:
+    glyph, colour = STATES.get(name, ("·", GREY))
+    return f"{span('', glyph, f'color:{colour}')} {word or name}"
 
 
 def tag(name: str, kinds: str, content: str = "", style: str = "", **attributes: str) -> str:
@@ -163,47 +179,12 @@ def timely(now: str, then: str) -> str:
     return span("then", then) + span("now", now) if now else then
 
 
-def table(columns: Columns, states: list[str], key: str = "") -> str:
-    """Write a row for each state. Empty columns are left out, and the last takes up the slack."""
-    if not states:
-        return ""
-    kept = [(name, cells) for name, cells in columns if any(cells)]
-    rows = [tag("tr", "row", "".join(tag("td", "title", f"{name} ") for name, _ in kept))]
-    for state, *cells, last in zip(states, *(cells for _, cells in kept), strict=True):
-        row = "".join(tag("td", "cell", cell) for cell in cells) + tag("td", "cell last", last)
-        rows.append(tag("tr", f"row is-{state}", row))
-    return div("wide", tag("table", "table", "".join(rows)), data_keep=key)
-
-
-def line(screen_line: Line, screen: Screen) -> str:
+def line(screen_line: Line) -> str:
     """Write a line of a log as harmless HTML, with its terminal colours."""
-    if not screen_line.styles:
-        return escape(screen_line.text)
-    parts = []
-    for same in re.finditer(
-        r"(.)\1*", screen_line.styles.ljust(len(screen_line.text), "\0"), re.DOTALL
-    ):
-        text = escape(screen_line.text[same.start() : same.end()])
-        css = _css(screen.palette[ord(same[1])])
-        parts.append(f'<span style="{css}">{text}</span>' if css else text)
-    return "".join(parts)
-
-
-def _css(style: Style) -> str:
-    rules = ["font-weight:700"] if style.bold else []
-    if colour := _colour(style.colour):
-        rules.append(f"color:{colour}")
-    if background := _colour(style.background):
-        rules.append(f"background:{background}55")
-    return ";".join(rules)
-
-
-def _colour(colour: int | str | None) -> str:
-    if not isinstance(colour, int):
-        return colour or ""
-    if colour < 16:
-        return _BASIC[colour % 8]
-    if colour >= 232:
-        return "#888888"
-    levels = ((colour - 16) // 36, (colour - 16) // 6 % 6, (colour - 16) % 6)
-    return "#" + "".join(f"{(0, 95, 135, 175, 215, 255)[level]:02x}" for level in levels)
+    rest = screen_line.text
+    parts = ""
+    for style, same in itertools.groupby(screen_line.styles):
+        length = len(list(same))
+        parts += span("", escape(rest[:length]), style) if style else escape(rest[:length])
+        rest = rest[length:]
+    return parts + escape(rest)

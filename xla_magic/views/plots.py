@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from xla_magic.store.curves import AXES, OPTIMIZER, Curve, Span
+from xla_magic.store.curves import AXES, COUNT, OPTIMIZER, Curve, Span
 from xla_magic.views import markup
 from xla_magic.views.markup import div, escape
 from xla_magic.views.readings import number
@@ -34,11 +34,11 @@ class Trace:
     curve: Curve
     end: int
     """How many slots to draw."""
-    axis: str
     colour: str
     members: str = ""
     """What its band spans, such as "ranks". Without that, it has no band."""
     remark: str = ""
+    axis: str = COUNT
     most_spans: int = _SPANS
 
     @functools.cached_property

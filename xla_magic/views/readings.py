@@ -12,28 +12,13 @@ from xla_magic.store.run import Attempt, Rank, Run
 
 MOST_ITEMS = 40
 """How many items, or attempts, a card shows."""
-GLYPHS = {
-    "starting": "◌",
-    "running": "▶\N{VARIATION SELECTOR-15}",
-    "waiting": "‖",
-    "paused": "‖",
-    "stopping": "■",
-    "done": "✓",
-    "succeeded": "✓",
-    "failed": "✕",
-    "stopped": "■",
-    "queued": "·",
-}
-
-
-def active_ranks(run: Run) -> list[Rank]:
-    return run.current.active if run.attempts else []
+_MOST_ROWS = 8
 
 
 def title(run: Run) -> str:
     if not run.world_size:
         return f"Run {run.id}"
-    active = active_ranks(run)
+    active = run.active_ranks
     ranks = phrases.count(run.world_size, "rank")
     if 0 < len(active) < run.world_size:
         ranks = f"{phrases.ranks(rank.number for rank in active)} of {run.world_size}"
@@ -53,7 +38,7 @@ def state(run: Run) -> str:
 
 def row(rank: Rank) -> str:
     """Describe a rank in one line: its state, its progress, its metrics and its error."""
-    bars = [f"{bar.label} {bar_text(bar, rank)}" for bar in rank.pulse.bars]
+    bars = [f"{bar.label} {bar_text(bar, seconds_left(bar, rank))}" for bar in rank.pulse.bars]
     values = [
         f"{phrases.shortened(name, 60)} {number(value)}" for name, value in latest(rank).items()
     ]
@@ -70,37 +55,22 @@ def doing(rank: Rank) -> str:
     return rank.pulse.doing if rank.state == RankState.RUNNING else ""
 
 
-def latest_attempts(run: Run) -> dict[int, Attempt]:
-    return {attempt.item: attempt for attempt in run.attempts}
-
-
 def by_item(attempts: Iterable[Attempt]) -> list[Attempt]:
     """Put attempts in the order of their items, in which --resume does not run them."""
     return sorted(attempts, key=lambda attempt: attempt.item)
 
 
-def item_label(run: Run, attempt: Attempt) -> str:
-    return run.items[attempt.item] if run.items else ""
+def latest_attempts(run: Run) -> dict[int, Attempt]:
+    """Give the latest attempt at each item."""
+    return {attempt.item: attempt for attempt in by_item(run.attempts)}
 
 
-def charted(run: Run) -> list[tuple[str, Attempt]]:
-    """Give the latest attempt at each item, with the item's label."""
-    attempts = by_item(latest_attempts(run).values())
-    return [(item_label(run, attempt), attempt) for attempt in attempts]
-
-
-def memory_text(rank: Rank) -> str:
-    return phrases.size(rank.pulse.memory) if rank.pulse.memory else ""
-
-
-def device_text(rank: Rank) -> str:
-    sizes = rank.pulse.health.device_memory, rank.pulse.health.device_memory_limit
-    return " of ".join(phrases.size(size) for size in sizes if size is not None)
-
-
-def attempt_name(run: Run, attempt: Attempt) -> str:
-    retry = f"attempt {attempt.number}" if attempt.number > 1 else ""
-    return phrases.joined(", ", item_label(run, attempt), retry)
+def recent_attempts(run: Run) -> list[Attempt]:
+    """Give the attempts that a card names: the last ones, and the current one in any case."""
+    attempts = run.attempts[-MOST_ITEMS:]
+    if attempts and run.current not in attempts:
+        attempts[0] = run.current
+    return by_item(attempts)
 
 
 def left_out(path: Path) -> str:
@@ -112,23 +82,16 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if is_whole else f"{value:.4g}"
 
 
-def bar_text(bar: Bar, rank: Rank) -> str:
-    seconds = seconds_left(bar, rank)
-    left = f"{phrases.duration(seconds)} left" if seconds else ""
-    return phrases.joined(" · ", count_text(bar), rate_text(bar), left)
-
-
-def count_text(bar: Bar) -> str:
-    return f"{number(bar.done)}/{number(bar.total)}" if bar.total else number(bar.done)
-
-
-def rate_text(bar: Bar) -> str:
-    if not bar.rate:
-        return ""
-    is_slow = bar.rate < 1
-    rate = 1 / bar.rate if is_slow else bar.rate
-    unit = f"s/{bar.unit}" if is_slow else f"{bar.unit}/s"
-    return f"{rate:,.0f} {unit}" if rate >= 100 else f"{rate:.1f} {unit}"
+def bar_text(bar: Bar, seconds: float = 0, *, with_rate: bool = True) -> str:
+    """Write a bar's figures, as in "5/9 · 2.0 it/s · 2.0 s left". `seconds` are those left."""
+    parts = [f"{number(bar.done)}/{number(bar.total)}" if bar.total else number(bar.done)]
+    if bar.rate and with_rate:
+        rate = max(bar.rate, 1 / bar.rate)
+        unit = f"s/{bar.unit}" if bar.rate < 1 else f"{bar.unit}/s"
+        parts.append(f"{rate:,.0f} {unit}" if rate >= 100 else f"{rate:.1f} {unit}")
+    if seconds:
+        parts.append(f"{phrases.duration(seconds)} left")
+    return " · ".join(parts)
 
 
 def seconds_left(bar: Bar, rank: Rank) -> float:
@@ -145,13 +108,6 @@ def latest(rank: Rank) -> dict[str, float]:
     """Give the last value of each of a rank's metrics."""
     series = rank.points.series
     return {name: series[name][-1] for name in series if series[name] and name not in AXES}
-
-
-def health_text(rank: Rank) -> str:
-    health = rank.pulse.health
-    if not health.compilations:
-        return ""
-    return f"{health.compilations:,} in {phrases.duration(health.compile_seconds)}"
 
 
 def fallbacks(ranks: Sequence[Rank]) -> str:
@@ -174,11 +130,11 @@ def stragglers(ranks: Sequence[Rank]) -> set[int]:
     return {rank.number for rank in running if paces.get(rank.number, typical) < 0.7 * typical}
 
 
-def notable(ranks: Sequence[Rank], most: int) -> list[Rank]:
+def notable(ranks: Sequence[Rank]) -> list[Rank]:
     """Choose the ranks that get a row. Of many, those are the first and the ones in trouble."""
-    if len(ranks) <= 2 * most:
+    if len(ranks) <= 2 * _MOST_ROWS:
         return list(ranks)
     slow = stragglers(ranks)
     troubled = [rank for rank in ranks if rank.state == RankState.FAILED or rank.number in slow]
-    troubled.sort(key=lambda rank: (rank is not ranks[0], rank.state != RankState.FAILED))
-    return sorted({ranks[0], *troubled[: most - 1]}, key=lambda rank: rank.number)
+    troubled.sort(key=lambda rank: rank.state != RankState.FAILED)
+    return sorted({ranks[0], *troubled[: _MOST_ROWS - 1]}, key=lambda rank: rank.number)

@@ -37,7 +37,7 @@ class RichOutputs:
                 most -= 1
                 if self._run.world_size > 1:
                     print(f"[rank {rank}]", flush=True)
-                _show(bundle)
+                show(bundle)
 
     def close(self) -> None:
         self.publish(_MOST_OUTPUTS + 1)
@@ -66,9 +66,13 @@ def last_value(bundle: dict[str, str]) -> Any:
     return RankValue(bundle) if bundle else None
 
 
-def _show(bundle: dict[str, str]) -> None:
-    ipython = sys.modules.get("IPython")
-    if ipython and ipython.get_ipython():
-        ipython.get_ipython().display_pub.publish(bundle)
+def show(bundle: dict[str, str]) -> None:
+    if ipython := shell():
+        ipython.display_pub.publish(bundle)
     else:
         print(bundle["text/plain"])
+
+
+def shell() -> Any:
+    """Give the running IPython, or None. A script that lacks it is spared the import."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None

@@ -3,7 +3,6 @@
 import difflib
 import functools
 import itertools
-import re
 import time
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +12,7 @@ from xla_magic.state.code import cell_module
 from xla_magic.store import folders
 from xla_magic.store.provenance import Differences
 from xla_magic.store.run import Run
-from xla_magic.views import charts, markup, readings, scores, tables
+from xla_magic.views import charts, markup, readings, scores
 from xla_magic.views.markup import div, escape, span, tag
 
 _MOST_DIFF_LINES = 80
@@ -40,7 +39,7 @@ def listing(runs: Sequence[Run]) -> dict[str, str]:
 def _entry(*cells: str) -> str:
     """Write a run of the list in two blocks, which stand side by side if there is room."""
     run, start, name, notebook, state, duration, figures, first_line = map(escape, cells)
-    heading = f"{tables.state(state)} <b>{name}</b> {span('faint', duration)}"
+    heading = f"{markup.state(state)} <b>{name}</b> {span('faint', duration)}"
     origin = div("small faint", phrases.joined(" · ", run, start, notebook))
     code = div("small faint", first_line)
     left = div("", heading + origin, "flex:0 1 360px")
@@ -75,7 +74,7 @@ def comparison(runs: Sequence[Run], texts: Mapping[str, str]) -> dict[str, str]:
     coloured = (span("", escape(line), _DIFF_STYLES.get(line[:1], "")) for line in diffs)
     html = markup.card(
         _html_table(columns),
-        div("part", "".join(div("", _with_code(verdict)) for verdict in verdicts)),
+        div("part", "".join(div("", markup.with_code(verdict)) for verdict in verdicts)),
         charts.html(curves, is_live=False),
         div("part", tag("pre", "log", "\n".join(coloured), "padding:0")) if diffs else "",
     )
@@ -151,7 +150,7 @@ def _cell(run: Run) -> list[str]:
     with suppress(OSError):
         source = (run.directory / folders.MODULE).read_text(errors="replace")
         return cell_module.without_header(source).splitlines()
-    return run.function.splitlines()
+    return run.about.function.splitlines()
 
 
 def _first_line(run: Run) -> str:
@@ -185,7 +184,3 @@ def _mixture(run: Run, label: str) -> list[str]:
         differences.add(before, run.about.inputs, results={*run.outs, *run.gathers})
     text = f"{label} mixes experiments. Before a --resume, this changed: {differences.changes}."
     return [text] if differences.changed else []
-
-
-def _with_code(text: str) -> str:
-    return re.sub(r"`([^`\n]+)`", tag("code", "code", r"\1"), escape(text))

@@ -7,53 +7,42 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from xla_magic import phrases
-from xla_magic.protocol.events import Bar
-from xla_magic.store.run import Attempt, Rank, Run
+from xla_magic.protocol.events import Health
+from xla_magic.store.run import AT_WORK, Attempt, Rank, Run
 from xla_magic.views import markup, readings, scores
-from xla_magic.views.markup import Columns, div, escape, span
+from xla_magic.views.markup import div, escape, span, tag
 
-_PASSING = ("starting", "running", "waiting", "paused")
-_ROWS = 8
+Columns = list[tuple[str, list[str]]]
+"""Each column's heading and cells, as HTML."""
 _WEEK = 7 * 24 * 3600
 _MOST_METRICS = 4
 _BAR = re.compile(r"\[[\d:]+(<[\d:?]+)?, .*/.*\]$|━{5}")
 
 
-def state(name: str, word: str = "") -> str:
-    glyph = span("", readings.GLYPHS.get(name, "·"), f"color:{markup.tone(name)}")
-    return f"{glyph} {word or name}"
-
-
-def _state_cell(name: str, is_live: bool) -> str:
-    if name not in _PASSING:
-        return state(name)
-    return markup.timely(state(name) if is_live else "", span("faint", f"was {name}"))
-
-
 def ranks(run: Run, key: str, *, is_live: bool) -> str:
-    if run.items and run.world_size == 1:
-        return ""  # The item's own row says it all.
-    active = readings.active_ranks(run)
-    shown = readings.notable(active, _ROWS)
+    active = run.active_ranks
+    if not active or (run.items and run.world_size == 1):
+        return ""  # An item's own row says it all.
+    shown = readings.notable(active)
     slow = readings.stragglers(active)
     marks = dict.fromkeys(slow, " " + span("slow", "slow"))
-    item = readings.item_label(run, run.current) if active else ""
+    heading = phrases.joined(": ", escape(run.current.label), "Rank")
     columns = [
-        (phrases.joined(": ", escape(item), "Rank"), [f"<b>{rank.number}</b>" for rank in shown]),
+        (heading, [f"<b>{rank.number}</b>" for rank in shown]),
         ("Host", [escape(rank.host) for rank in shown]),
-        (
-            "State",
-            [_state_cell(rank.state, is_live) + marks.get(rank.number, "") for rank in shown],
-        ),
+        ("State", [_state(rank.state, is_live) + marks.get(rank.number, "") for rank in shown]),
         ("Progress", [_progress(rank, is_live) for rank in shown]),
         *(_numbers([readings.latest(rank) for rank in shown]) or _postfixes(shown)),
-        ("Compiles", [readings.health_text(rank) for rank in shown]),
-        ("Device memory", [readings.device_text(rank) for rank in shown]),
-        ("Memory", [readings.memory_text(rank) for rank in shown]),
+        ("Compiles", [_compiles(rank.pulse.health) for rank in shown]),
+        ("Device memory", [_device_memory(rank.pulse.health) for rank in shown]),
+        (
+            "Memory",
+            [phrases.size(rank.pulse.memory) if rank.pulse.memory else "" for rank in shown],
+        ),
         ("Last line", [_last_line(rank) for rank in shown]),
     ]
     tiles = _tiles(active, slow) if len(shown) < len(active) else ""
-    return tiles + markup.table(columns, [rank.state for rank in shown], f"{key}-ranks")
+    return tiles + _table(columns, [rank.state for rank in shown], f"{key}-ranks")
 
 
 def items(run: Run, key: str, *, is_live: bool) -> str:
@@ -64,16 +53,16 @@ def items(run: Run, key: str, *, is_live: bool) -> str:
     shown = range(len(run.items))[first : first + most]
     rows = [_item_row(run, item, latest.get(item)) for item in shown]
     labels, states, times, leaders = zip(*rows, strict=True)
+    numbers = [scores.of_item(run, latest[item]) if item in latest else {} for item in shown]
     columns = [
         ("Item", [f"<b>{escape(label)}</b>" for label in labels]),
-        ("State", [_state_cell(name, is_live) for name in states]),
+        ("State", [_state(name, is_live) for name in states]),
+        *(_numbers(numbers, scores.of(run)) or _postfixes(leaders)),
+        ("Time", list(times)),
+        ("Progress", [_progress(rank, is_live) if rank else "" for rank in leaders]),
+        ("Last line", [_last_line(rank) if rank else " " for rank in leaders]),
     ]
-    numbers = [scores.of_item(run, latest[item]) if item in latest else {} for item in shown]
-    columns += _numbers(numbers, scores.of(run)) or _postfixes(leaders)
-    columns.append(("Time", list(times)))
-    columns.append(("Progress", [_progress(rank, is_live) if rank else "" for rank in leaders]))
-    columns.append(("Last line", [_last_line(rank) if rank else " " for rank in leaders]))
-    return markup.table(columns, [name.split()[0] for name in states], f"{key}-items")
+    return _table(columns, [name.split()[0] for name in states], f"{key}-items")
 
 
 def _item_row(run: Run, item: int, attempt: Attempt | None) -> tuple[str, str, str, Rank | None]:
@@ -81,20 +70,46 @@ def _item_row(run: Run, item: int, attempt: Attempt | None) -> tuple[str, str, s
     if attempt:
         seconds = (attempt.ended or run.started + run.elapsed) - attempt.started
         leader = min(attempt.active, key=lambda rank: not rank.error, default=None)
-        return readings.attempt_name(run, attempt), attempt.state, phrases.duration(seconds), leader
+        return attempt.name, attempt.state, phrases.duration(seconds), leader
     if item in run.earlier_items:
         return run.items[item], "done earlier", "", None
     is_over = run.ended is not None or run.is_stopping
     return run.items[item], "not run" if is_over else "queued", "", None
 
 
+def _table(columns: Columns, states: list[str], key: str) -> str:
+    """Write a row for each state. Empty columns are left out, and the last takes up the slack."""
+    kept = [(name, cells) for name, cells in columns if any(cells)]
+    rows = tag("tr", "row", "".join(tag("td", "title", f"{name} ") for name, _ in kept))
+    for state, *cells, last in zip(states, *(cells for _, cells in kept), strict=True):
+        row = "".join(tag("td", "cell", cell) for cell in cells) + tag("td", "cell last", last)
+        rows += tag("tr", f"row is-{state}", row)
+    return div("wide", tag("table", "table", rows), data_keep=key)
+
+
+def _state(name: str, is_live: bool) -> str:
+    if name not in AT_WORK:
+        return markup.state(name)
+    return markup.timely(markup.state(name) if is_live else "", span("faint", f"was {name}"))
+
+
+def _compiles(health: Health) -> str:
+    text = f"{health.compilations:,} in {phrases.duration(health.compile_seconds)}"
+    return text if health.compilations else ""
+
+
+def _device_memory(health: Health) -> str:
+    sizes = health.device_memory, health.device_memory_limit
+    return " of ".join(phrases.size(size) for size in sizes if size is not None)
+
+
 def _tiles(active: Sequence[Rank], slow: set[int]) -> str:
     tiles = []
     for rank in active:
-        is_slow = rank.number in slow
-        style = f"background-color:{markup.AMBER if is_slow else markup.tone(rank.state)}33"
-        text = f"{'!' if is_slow else readings.GLYPHS[rank.state]}{rank.number}"
-        tiles.append(span("tile", text, style, title=escape(readings.row(rank)[:70])))
+        glyph, colour = ("!", markup.AMBER) if rank.number in slow else markup.STATES[rank.state]
+        style = f"background-color:{colour}33"
+        title = escape(readings.row(rank)[:70])
+        tiles.append(span("tile", f"{glyph}{rank.number}", style, title=title))
     counts = collections.Counter(rank.state for rank in active)
     counts["slow"] = len(slow)
     summary = " · ".join(f"{count} {name}" for name, count in counts.items() if count)
@@ -106,29 +121,23 @@ def _progress(rank: Rank, is_live: bool) -> str:
     doing = span("faint", escape(readings.doing(rank))) if readings.doing(rank) else ""
     if not rank.pulse.bars:
         return phrases.joined(" ", readings.steps_text(rank), doing)
-    outer, *inner = rank.pulse.bars
-    html = ""
+    bars = rank.pulse.bars
+    outer = bars[0]
+    figures = [escape(readings.bar_text(bar, with_rate=bar is bars[-1])) for bar in bars]
+    seconds = readings.seconds_left(outer, rank)
+    if seconds and is_live:
+        figures[0] = markup.timely(f"{figures[0]} · {phrases.duration(seconds)} left", figures[0])
+    elif 0 < seconds < _WEEK:  # Unlike the time left, the time of its end stays true.
+        figures[0] += time.strftime(" · due %a %H:%M", time.localtime(time.time() + seconds))
+    html = f" {span('faint', '&rsaquo;')} ".join(
+        f"{escape(phrases.shortened(bar.label, 24))} {span('faint', text)}"
+        for bar, text in zip(bars, figures, strict=True)
+    )
     if outer.total:
         done = min(max(outer.done / outer.total, 0), 1)
         style = f"width:{done:.1%};background-color:{markup.tone(rank.state)}"
-        html = span("track", span("fill", style=style))
-    rate = "" if inner else readings.rate_text(outer)
-    figures = escape(phrases.joined(" · ", readings.count_text(outer), rate))
-    seconds = readings.seconds_left(outer, rank)
-    if seconds and is_live:
-        figures = markup.timely(f"{figures} · {phrases.duration(seconds)} left", figures)
-    elif 0 < seconds < _WEEK:  # Unlike the time left, the time of its end stays true.
-        figures += time.strftime(" · due %a %H:%M", time.localtime(time.time() + seconds))
-    html += f"{_label(outer)} {span('faint', figures)}"
-    for bar in inner:
-        rate = readings.rate_text(bar) if bar is inner[-1] else ""
-        figures = escape(phrases.joined(" · ", readings.count_text(bar), rate))
-        html += f" {span('faint', '&rsaquo;')} {_label(bar)} {span('faint', figures)}"
+        html = span("track", span("fill", style=style)) + html
     return div("bar", phrases.joined(" ", html, doing))
-
-
-def _label(bar: Bar) -> str:
-    return escape(phrases.shortened(bar.label, 24))
 
 
 def _numbers(values: Sequence[Mapping[str, float]], leading: Iterable[str] = ()) -> Columns:

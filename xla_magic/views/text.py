@@ -73,7 +73,7 @@ class TextViewer(QuietViewer):
         run = self._run
         self.refresh(at_once=True)
         self._rich.close()
-        ranks = readings.active_ranks(run)
+        ranks = run.active_ranks
         lines = []
         has_gap = self._room < 0 or run.has_gap
         if has_gap:
@@ -103,8 +103,8 @@ class TextViewer(QuietViewer):
                 yield from self._flushed()
             if attempt is not self._speaker:
                 self._speaker = attempt
-                if name := readings.attempt_name(run, attempt):
-                    yield f"--- {name}"
+                if attempt.name:
+                    yield f"--- {attempt.name}"
             complete, newline, rest = (self._partial.get(rank, b"") + data).rpartition(b"\n")
             # A bar rewrites its line after each carriage return, so only its last state is held.
             self._partial[rank] = rest[max(rest.rfind(b"\r", 0, -2), 0) :][:_LONGEST_PARTIAL]

@@ -3,18 +3,15 @@
 import functools
 import os
 import re
-import sys
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 from xla_magic import system
 from xla_magic.options.flags import DisplayName
 from xla_magic.store.run import Run
 from xla_magic.store.screen import plain_lines
-from xla_magic.views import markup, readings
+from xla_magic.views import markup, readings, rich
 from xla_magic.views.live import LiveViewer, WidgetViewer, start_thread
-from xla_magic.views.rich import RichOutputs
 from xla_magic.views.text import QuietViewer, TextViewer
 
 _BLINK_SECONDS = 0.3
@@ -22,12 +19,6 @@ _BLINK_SECONDS = 0.3
 _QUICK_SECONDS = 3
 _QUICK_BYTES = 50_000
 _LIVE_VIEWERS = {"widget": WidgetViewer, "html": LiveViewer}
-
-
-class Viewer(Protocol):
-    def refresh(self, *, at_once: bool = False) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class BriefViewer:
@@ -47,15 +38,19 @@ class BriefViewer:
         if self._usual or run.has_gap or run.unread_size > _QUICK_BYTES:
             (self._usual or choose(run, "auto")).close()
             return
-        outputs = {rank.number: rank.output for rank in readings.active_ranks(run)}
+        outputs = {rank.number: rank.output for rank in run.active_ranks}
         are_alike = len(set(outputs.values())) == 1
         for number, output in outputs.items():
             for line in plain_lines(output.encode()):
                 print(line if are_alike else f"[{number}] {line}")
             if are_alike:
                 break
-        RichOutputs(run).close()
+        rich.RichOutputs(run).close()
         QuietViewer(run).close()
+
+
+Viewer = QuietViewer | LiveViewer | BriefViewer
+"""Each has `refresh`, which is called often while the run goes on, and `close`."""
 
 
 def choose(run: Run, display: DisplayName) -> Viewer:
@@ -75,11 +70,9 @@ def show_in_background(
 ) -> None:
     mode = _mode(display)
     if mode in _LIVE_VIEWERS:
-        viewer = _LIVE_VIEWERS[mode](run, shows_rich=False)
-        if isinstance(viewer, WidgetViewer):
-            viewer.on_stop = on_stop
+        viewer = _LIVE_VIEWERS[mode](run, on_stop=on_stop)
         viewer.refresh()
-        start_thread(functools.partial(_keep_fresh, viewer, run))
+        start_thread(_keep_fresh, viewer, run)
     if mode != "none":
         where = "detached" if is_detached else "in the background"
         hints = f"%xla_wait {run.id} joins it, %xla_stop {run.id} ends it"
@@ -91,7 +84,7 @@ def publish(bundle: dict[str, str]) -> None:
         print(bundle["text/plain"])
     else:
         for output in markup.with_script(bundle):
-            sys.modules["IPython"].get_ipython().display_pub.publish(output)
+            rich.show(output)
 
 
 def _keep_fresh(viewer: LiveViewer, run: Run) -> None:
@@ -102,9 +95,7 @@ def _keep_fresh(viewer: LiveViewer, run: Run) -> None:
 
 
 def _mode(display: DisplayName) -> str:
-    ipython = sys.modules.get("IPython")
-    has_kernel = hasattr(ipython.get_ipython() if ipython else None, "kernel")
-    if not has_kernel:
+    if not hasattr(rich.shell(), "kernel"):
         return "none" if display == "none" else "text"
     if display != "auto":
         return display
