@@ -118,8 +118,8 @@ def test_a_fault_of_our_own_ends_the_run_and_its_ranks(simulation):
 
 
 def test_a_stalled_disk_holds_up_no_rank(simulation, monkeypatch):
-    disk, write = threading.Event(), writer._write_all
-    monkeypatch.setattr(writer, "_write_all", lambda *args: (disk.wait(), write(*args)))
+    disk, write = threading.Event(), writer._append_to_file
+    monkeypatch.setattr(writer, "_append_to_file", lambda *args: (disk.wait(), write(*args)))
 
     async def script(rank):
         for step in range(100):

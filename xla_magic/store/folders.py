@@ -37,6 +37,7 @@ _OUR_FOLDERS = re.compile(r"item-\d+|attempt-\d+|trace|plugins|profile")
 _TRACE = re.compile(r"trace/plugins/profile/attempt-\d+/host-\d+-\d+\.xplane\.pb")
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-\d{6}")
 _TIME_FORMAT = "%Y%m%d-%H%M%S-%f"
+open_for_user = functools.partial(os.open, mode=0o600)
 
 
 class Remote(Message, tag="Remote"):
@@ -205,7 +206,7 @@ def write_results(directory: Path, event: ResultsStored, by_rank: Mapping[int, b
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
         try:
-            with open(partial, "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+            with open(partial, "wb", opener=open_for_user) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

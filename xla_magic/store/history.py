@@ -20,20 +20,18 @@ from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import UnknownMessage, decode
 from xla_magic.protocol.ranks import CELL_HEADER
 from xla_magic.store import folders
-from xla_magic.store.run import Rank, Run
+from xla_magic.store.run import Attempt, Rank, Run
 
 _TAIL_BYTES = 1 << 16
 _LAST_OUTPUT_SECONDS = 10
-_LEAST_DIGITS = 6
 _MOST_RANKS = 1 << 16
 _DAMAGE = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 """What reading a damaged line of JSON, or applying its event, can raise."""
 _CUT_SHORT = "The run was cut short: its kernel was restarted or killed."
 _KILLED = "The run was cut short: its controller was killed, or its folder is full or deleted."
 _PROMISE = re.compile(r"^%xla_recover \S+ will bring .*\n", re.MULTILINE)
-_DAMAGED = (
-    f"The run's {folders.EVENTS} is damaged, so how it ended is not known. Its logs are there."
-)
+_DAMAGED = "The run's events.jsonl is damaged, so how it ended is not known. Its logs are there."
+_LATER = "Run {} is stored in format {}, which this version cannot read. Upgrade xla_magic."
 
 
 def load(directory: Path) -> Run | None:
@@ -47,53 +45,40 @@ class Reader:
 
     def __init__(self, directory: Path) -> None:
         self.run = run = Run(directory)
-        self.has_run = True
         self._events_position = 0
         self._log_positions: dict[Path, int] = {}
-        self._drained: set[int] = set()
-        """The indexes of the attempts whose logs will not grow any more."""
+        self._drained: set[Attempt] = set()
+        """The attempts whose logs will not grow any more."""
         self._moment = 0.0
         """The time of the latest sign of life."""
         self._is_damaged = False
         self._end: RunEnded | None = None
         self._is_copy = folders.remote_of(directory) is not None
         self._is_detached = (directory / folders.DETACHED).exists()
-        is_live = self._is_live()
         version = format_of(directory)
         if version > FORMAT_VERSION:
-            report = (
-                f"Run {run.id} is stored in format {version}, and this xla_magic reads formats "
-                f"up to {FORMAT_VERSION}. Upgrade xla_magic to open it."
-            )
-            run.apply(run.started, None, RunEnded(RunState.STOPPED, report))
-            return
+            run.apply(run.started, None, RunEnded(RunState.STOPPED, _LATER.format(run.id, version)))
+        else:
+            self.read_on()
+            run.started = min(run.started, self._moment)
+        self.has_run = bool(run.world_size) or version > FORMAT_VERSION
+        for attempt in run.attempts:
+            for rank in attempt.ranks:
+                rank.screen.set_times(rank.line_times)
+        run.take_unread()  # Output from before now was never going to be streamed.
+        run.has_gap = False
+
+    def read_on(self) -> None:
+        """Apply the new events and output, the ranks' latest progress, and the run's end."""
+        run = self.run
+        directory = run.directory
+        is_live = not folders.has_ended(directory) if self._is_copy else folders.is_live(directory)
         self._read_events()
         if not is_live and (self._is_damaged or not run.attempts):
             self._add_unrecorded_attempts()
-        self.has_run = bool(run.world_size)
-        for attempt in run.attempts:
-            for rank in attempt.active:
-                rank.screen.feed(self._new_output(rank))
-                rank.screen.set_times(rank.line_times)
-        run.has_gap = False  # Output from before now was never going to be streamed.
-        run.started = min(run.started, self._moment)
-        self._read_state(is_live)
-
-    def read_on(self) -> None:
-        is_live = self._is_live()
-        self._read_events()
         self._read_logs()
-        self._read_state(is_live)
-
-    def _is_live(self) -> bool:
-        directory = self.run.directory
-        return not folders.has_ended(directory) if self._is_copy else folders.is_live(directory)
-
-    def _read_state(self, is_live: bool) -> None:
-        """Apply the ranks' latest progress, and the run's end if it has come."""
-        run = self.run
         with contextlib.suppress(OSError, *_DAMAGE):
-            for attempt, rank, pulse in json.loads((run.directory / folders.PULSES).read_bytes()):
+            for attempt, rank, pulse in json.loads((directory / folders.PULSES).read_bytes()):
                 if run.attempts[attempt].ended is None:
                     run.apply(self._moment, rank, decode(pulse), attempt)
         # A detached run's end waits for the lock to go, since its last logs are written until then.
@@ -103,14 +88,15 @@ class Reader:
             run.apply(self._moment, None, self._end or unknown)
 
     def _read_logs(self) -> None:
+        now = time.time()
         for index, attempt in enumerate(self.run.attempts):
-            if index in self._drained:
+            if attempt in self._drained:
                 continue
             for rank in attempt.active:
                 if data := self._new_output(rank):
-                    self.run.apply(time.time(), rank.number, events.Output(data), index)
-            if attempt.ended and attempt.ended < time.time() - _LAST_OUTPUT_SECONDS:
-                self._drained.add(index)
+                    self.run.apply(now, rank.number, events.Output(data), index)
+            if attempt.ended and attempt.ended < now - _LAST_OUTPUT_SECONDS:
+                self._drained.add(attempt)
 
     def _new_output(self, rank: Rank) -> bytes:
         """Read what a log has gained. If that is much, or the log was cut, read only its end."""
@@ -203,7 +189,7 @@ def find(known: Sequence[Path], name: str) -> Path:
     matches = []
     if re.fullmatch(r"-\d{1,4}", name) and 0 < -int(name) <= len(known):
         return known[int(name)]
-    if re.fullmatch(rf"[-\d]{{{_LEAST_DIGITS},}}", Path(name).name):
+    if re.fullmatch(r"[-\d]{6,}", Path(name).name):
         matches = [path for path in known if path.name.endswith(Path(name).name)]
     if len(matches) == 1:
         return matches[0]
@@ -213,8 +199,7 @@ def find(known: Sequence[Path], name: str) -> Path:
                 return path
     latest = f"The latest: {', '.join(path.name for path in known[:-4:-1])}." if known else ""
     some = "Several runs match" if matches else "No run in this directory matches"
-    ways = f"Give its name, or at least the last {_LEAST_DIGITS} digits of its id."
-    ways += " %xla_runs lists them."
+    ways = "Give its name, or at least the last 6 digits of its id. %xla_runs lists them."
     raise UsageError(f"{some} {name!r}. {ways} {latest}".strip())
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from xla_magic import phrases, settings
 from xla_magic.protocol import events
-from xla_magic.protocol.events import Logged, Notice, Pulse, RankState, Shown
+from xla_magic.protocol.events import Logged, Notice, Pulse, Shown
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message, to_json
 from xla_magic.protocol.profiles import Profiled, TraceFile
 from xla_magic.store import folders
-from xla_magic.store.run import Run
+from xla_magic.store.run import Attempt, Run
 from xla_magic.store.writer import FolderWriter
 
 _READER_WAITS_SECONDS = 1
@@ -30,7 +30,7 @@ class Recorder:
         self._events_size = len(first_line)
         self.ignored: Collection[str] = ()
         """The names of the warnings to leave out."""
-        self._last_points: dict[int, dict[tuple[int | None, str], bytes]] = {}
+        self._last_points: dict[Attempt, dict[tuple[int | None, str], bytes]] = {}
         """By attempt, rank and name, the line of the last number that the bound has kept out."""
         self._stores_results = bool(settings.STORE_RESULTS.get(environment.env))
         self._has_warned = False
@@ -63,7 +63,7 @@ class Recorder:
             if isinstance(event, Notice) and not self._is_news(event):
                 return
             self.run.apply(now, rank, event, attempt)
-            self._store(now, rank, event, attempt % max(len(self.run.attempts), 1))
+            self._store(now, rank, event, attempt)
 
     def write(self, name: str, text: str) -> None:
         self._writer.append(name, text.encode(errors="backslashreplace"))
@@ -114,8 +114,7 @@ class Recorder:
                 name = self.run.attempts[attempt].ranks[rank].log_name
                 self._writer.append(name, data, may_drop=True)
                 return
-            case Pulse() | Profiled():
-                self._writer.write_pulses_soon()
+            case Pulse() | Profiled():  # The writer has a file for these until the attempt ends.
                 return
             case events.Returned() if not self._stores_results:
                 return
@@ -124,9 +123,9 @@ class Recorder:
             case events.AttemptBegan(earlier_run=""):
                 for active in self.run.attempts[-1].active:
                     self._writer.append(active.log_name, b"")
-        self._record(now, rank, event, _share_of_bound(event), attempt)
+        self._record(now, rank, event, attempt)
         if isinstance(event, Logged) and event.tag in self.run.unstored:
-            lines = self._last_points.setdefault(attempt, {})
+            lines = self._last_points.setdefault(self.run.attempts[attempt], {})
             for name in event.values:
                 tables = (table for table in vars(event).values() if name in table)
                 last = Logged(*({name: table[name][-1:]} for table in tables))
@@ -136,23 +135,21 @@ class Recorder:
         """Record an attempt's last pulses, and the times by which its logs can be merged."""
         attempt = self.run.attempts[index]
         for number, pulse in attempt.pulses:
-            self._record(now, number, pulse, 1, index)
-        for line in self._last_points.pop(index, {}).values():  # They are the scores.
+            self._record(now, number, pulse, index)
+        for line in self._last_points.pop(attempt, {}).values():  # They are the scores.
             self._writer.append(folders.EVENTS, line)
         with_output = [rank for rank in attempt.ranks if rank.screen.size]
         if len(with_output) > 1 and not attempt.earlier_run:
             for rank in with_output:
                 times = [round(line.time - attempt.started, 3) for line in rank.screen.lines]
-                self._record(now, rank.number, events.LineTimes(times), 1, index)
+                self._record(now, rank.number, events.LineTimes(times), index)
 
-    def _record(
-        self, now: float, rank: int | None, event: Message, share: float | None, attempt: int
-    ) -> None:
-        """Store the event if the file then stays within this share of its bound."""
+    def _record(self, now: float, rank: int | None, event: Message, attempt: int) -> None:
+        """Store the event if the file then stays within the share of its bound that it may fill."""
+        share = _share_of_bound(event)
         if event.tag in self.run.unstored:
             return
-        is_earlier = 0 <= attempt < len(self.run.attempts) - 1
-        line = _line(now, rank, event, attempt if is_earlier else None)
+        line = _line(now, rank, event, attempt)
         is_over = share and 0 < self._limit * share < self._events_size + len(line)
         if not is_over:
             self._events_size += len(line)
@@ -180,10 +177,10 @@ class AttemptRecorder:
         self.whole.debug(lines, source)
 
 
-def _line(now: float, rank: int | None, event: Message, attempt: int | None = None) -> bytes:
+def _line(now: float, rank: int | None, event: Message, attempt: int = -1) -> bytes:
     """Give an event's line in the record. An event with no `attempt` belongs to the latest."""
     entry = {"time": round(now, 3), "rank": rank, "event": event}
-    if attempt is not None:
+    if attempt >= 0:
         entry["attempt"] = attempt
     return f"{to_json(entry)}\n".encode()
 
@@ -193,8 +190,8 @@ def _share_of_bound(event: Message) -> float | None:
     match event:
         case Shown():
             return 0.5
-        case Logged() | Pulse() | Notice(level="status"):
+        case Logged() | Notice(level="status") | events.RankChanged("running" | "waiting"):
             return 0.9
-        case events.RankChanged(RankState.RUNNING | RankState.WAITING):
-            return 0.9
+        case Pulse() | Profiled() | events.LineTimes():
+            return 1
     return None

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from xla_magic import phrases
 from xla_magic.diagnostics import suppress
@@ -20,22 +20,14 @@ from xla_magic.store.curves import Curve, Points
 from xla_magic.store.profile import Finding, Reports, findings
 from xla_magic.store.screen import Screen
 
+if TYPE_CHECKING:
+    from xla_magic.client.handle import Handle
+
 _MOST_UNREAD = 2 << 20
 _MOST_SHOWN = 24 << 20
 _MOST_NOTICES = 30
 _NO_PULSE = Pulse()
 AT_WORK = (RankState.STARTING, RankState.RUNNING, RankState.WAITING, RankState.PAUSED)
-
-
-class Owner(Protocol):
-    """The client's handle of a run, which can wait for it, stop it and load its results."""
-
-    @property
-    def results(self) -> dict[str, Any]: ...
-
-    def wait(self, timeout: float | None) -> Any: ...
-
-    def stop(self) -> None: ...
 
 
 class Rank:
@@ -142,7 +134,7 @@ class Run:
         report: Why it failed or stopped.
     """
 
-    owner: Owner
+    owner: Handle
 
     def __init__(self, directory: Path, catch_up: Callable[[], None] = lambda: None) -> None:
         self.directory = directory
@@ -226,6 +218,13 @@ class Run:
             attempt.item: max((rank.pulse.restored for rank in attempt.ranks), default="")
             for attempt in reversed(self.attempts)
         }
+
+    def take_unread(self) -> list[tuple[Attempt, Rank, bytes]]:
+        with self.lock:
+            unread = list(self.unread)
+            self.unread.clear()
+            self.unread_size = 0
+        return unread
 
     def history(self) -> list[dict[str, Any]]:
         """A row for each call of log() on each rank, over all items and attempts.

@@ -5,11 +5,11 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from xla_magic import phrases
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.messages import to_json
-from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.store import folders
 from xla_magic.store.run import Run
 
@@ -24,7 +24,8 @@ class FolderWriter:
     """Queues what is to be written, and writes it in batches.
 
     `events` is the descriptor of the events file, and `limit` the bound on a log's size.
-    `on_problem` is told why a write was lost.
+    `on_problem` is told why a write was lost. The ranks' progress changes too often to be queued,
+    so the writer looks at it twice a second, and keeps the latest in a file of its own.
     """
 
     def __init__(
@@ -40,7 +41,8 @@ class FolderWriter:
         self._is_awaited = self._is_closing = False
         self._unwritten = bytearray()
         self._backlog = 0
-        self._pulses_due: float | None = None
+        self._pulses: list[list[object]] = []
+        self._pulses_due = time.monotonic() + _PULSE_SECONDS
         threading.Thread(target=self._serve, name="xla_magic writer", daemon=True).start()
 
     def append(self, name: str, data: bytes, *, may_drop: bool = False) -> None:
@@ -58,13 +60,6 @@ class FolderWriter:
                 self._backlog += len(_GAP)
         if is_dropped:
             self._on_problem("the disk did not keep up")
-
-    def write_pulses_soon(self) -> None:
-        """Progress changes too often to be recorded, so it has a file until its attempt ends."""
-        with self._changed:
-            if self._pulses_due is None:
-                self._pulses_due = time.monotonic() + _PULSE_SECONDS
-                self._changed.notify()
 
     def flush(self, *, close: bool = False) -> concurrent.futures.Future[None]:
         """Give a future that is done once the queue is written. Closing also frees the lock."""
@@ -84,8 +79,7 @@ class FolderWriter:
         is_last = False
         while not is_last:
             with self._changed:
-                self._changed.wait_for(lambda: self._has_work() or self._pulses_due)
-                self._changed.wait_for(self._has_work, (self._pulses_due or 0) - time.monotonic())
+                self._changed.wait_for(lambda: self._pending or self._is_awaited, _PULSE_SECONDS)
                 self._changed.wait_for(lambda: self._is_awaited, _GATHER_SECONDS)
                 pending, self._pending = self._pending, {}
                 written = self._written
@@ -101,27 +95,26 @@ class FolderWriter:
                 self.disown()
             written.set_result(None)
 
-    def _has_work(self) -> bool:
-        return bool(self._pending) or self._is_awaited
-
     def _update_pulses(self, *, is_last: bool) -> None:
         path = self._run.directory / folders.PULSES
         if is_last:
             path.unlink(missing_ok=True)
-        elif self._pulses_due and self._pulses_due <= time.monotonic():
-            self._pulses_due = None
+        elif self._pulses_due <= time.monotonic():
+            self._pulses_due = time.monotonic() + _PULSE_SECONDS
             rows = []
             for index, attempt in enumerate(self._run.attempts):
                 if attempt.ended is None:
                     rows += [[index, *pulse] for pulse in attempt.pulses]
-            path.with_suffix(".partial").write_text(to_json(rows))
-            path.with_suffix(".partial").replace(path)
+            if rows != self._pulses:
+                path.with_suffix(".partial").write_text(to_json(rows))
+                path.with_suffix(".partial").replace(path)
+                self._pulses = rows
 
     def _write(self, name: str, parts: list[bytes]) -> None:
         data = b"".join(parts)
         try:
             if name != folders.EVENTS:
-                self._append_to_file(name, data)
+                _append_to_file(self._run.directory, name, data, self._limit)
             elif self._events is not None:
                 self._unwritten += data  # What a full disk refuses is tried again with the next.
                 while self._unwritten:
@@ -131,30 +124,19 @@ class FolderWriter:
         with self._changed:
             self._backlog -= len(data)
 
-    def _append_to_file(self, name: str, data: bytes) -> None:
-        *inner_folders, file_name = name.split("/")
-        folder = self._run.directory
-        for inner in inner_folders:
-            folder /= inner
-            folder.mkdir(mode=0o700, exist_ok=True)
-        descriptor = os.open(f"{folder}/{file_name}", os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            size = os.lseek(descriptor, 0, os.SEEK_END) + len(data)
-            _write_all(descriptor, data)
-            if 0 < self._limit < size and name.endswith(".log"):
-                self._cut_middle(descriptor, size)
-        finally:
-            os.close(descriptor)
 
-    def _cut_middle(self, descriptor: int, size: int) -> None:
-        """Keep the first and the last quarter of the bound."""
-        quarter = self._limit // 4
-        note = f"\n[xla_magic: cut here, to keep this log under {phrases.size(self._limit)}]\n"
-        os.lseek(descriptor, quarter, os.SEEK_SET)
-        _write_all(descriptor, note.encode())
-        for start in range(size - quarter, size, CHUNK_BYTES):
-            _write_all(descriptor, os.pread(descriptor, min(CHUNK_BYTES, size - start), start))
-        os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR))
+def _append_to_file(directory: Path, name: str, data: bytes, limit: int) -> None:
+    """A log that passes `limit` keeps only its first and its last quarter of that."""
+    for folder in reversed(Path(name).parents[:-1]):  # A run's folder that is deleted stays so.
+        (directory / folder).mkdir(mode=0o700, exist_ok=True)
+    with open(directory / name, "a+b", opener=folders.open_for_user) as file:
+        file.write(data)
+        if 0 < limit < file.tell() and name.endswith(".log"):
+            file.seek(-(limit // 4), os.SEEK_END)
+            end = file.read()
+            file.truncate(limit // 4)
+            note = f"\n[xla_magic: cut here, to keep this log under {phrases.size(limit)}]\n"
+            file.write(note.encode() + end)
 
 
 def _batch() -> concurrent.futures.Future[None]:
@@ -162,9 +144,3 @@ def _batch() -> concurrent.futures.Future[None]:
     written: concurrent.futures.Future[None] = concurrent.futures.Future()
     written.set_running_or_notify_cancel()  # So that a caller who gives up cannot cancel it.
     return written
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.write(descriptor, rest) :]
