@@ -1,9 +1,6 @@
 """%xla_doctor: what this set-up is, what is wrong with it, and a self-test."""
 
-import collections
-import contextlib
 import importlib.util
-import json
 import os
 import pickle
 import platform
@@ -11,10 +8,8 @@ import re
 import signal
 import subprocess
 import sys
-import tempfile
-from collections.abc import Container, Generator, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import xla_magic
 from xla_magic import phrases, system
@@ -109,51 +104,31 @@ def _self_test(
     machine: hardware_checks.Machine, checks: Sequence[str], names: dict[str, str]
 ) -> None:
     print("\nChecks. They leave no file, and change nothing in the notebook.")
-    results: collections.Counter[str] = collections.Counter()
-    seen: dict[str, str] = {}
-    with contextlib.closing(_rows(machine, checks)) as rows:
-        for name, result, text in rows:
-            results[result] += 1
-            if result == "FAILED" and seen.setdefault(text, name) != name:
-                text = f"the same error as in {seen[text]}"
-            lines = redaction.anonymous(text, names).splitlines()
-            print(f"  {name:14} {result:8}", f"\n{'':26}".join(lines), flush=True)
-    print(", ".join(f"{results[result]} {result}" for result in ("passed", "FAILED", "skipped")))
-    if results["FAILED"]:
-        raise SpawnError("A check has failed. Please paste the report above into a bug report.")
-    if machine.obstacle:
-        raise UsageError(f"No rank was started, since {machine.obstacle}.")
-
-
-def _rows(machine: hardware_checks.Machine, checks: Sequence[str]) -> Generator[Any, None, None]:
-    """Give each check's name, result and text, as the process of the checks reports them."""
-    names = [name for name in hardware_checks.CHECKS if name in checks]
+    chosen = [name for name in hardware_checks.CHECKS if name in checks]
     path = boot.without_folder(sys.path, os.getcwd())
-    with (
-        tempfile.TemporaryFile() as said,
-        subprocess.Popen(
-            boot.command(hardware_checks.__name__, path, *names),
-            env=system.environment_at_start(),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=said,
-            start_new_session=True,
-        ) as process,
-    ):
+    with subprocess.Popen(
+        boot.command(hardware_checks.__name__, path, *chosen),
+        env=system.environment_at_start(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+    ) as process:
         assert process.stdin and process.stdout
         with process.stdin:
             pickle.dump(machine, process.stdin)
         try:
-            yield from map(json.loads, process.stdout)
+            for line in process.stdout:
+                print(redaction.anonymous(line.decode(errors="replace"), names), end="", flush=True)
         except BaseException:
             process.send_signal(signal.SIGINT)  # It ends its ranks, and removes its folder.
             raise
-        if process.wait():
-            said.seek(0)
-            last_lines = said.read().decode(errors="replace").splitlines()[-5:]
-            yield "the rest", "FAILED", "\n".join(["the checks' process died", *last_lines])
     if _WIDGETS in checks:
-        yield _WIDGETS, *_show_widget()
+        print(hardware_checks.line(_WIDGETS, *_show_widget()))
+    if process.returncode:
+        raise SpawnError("A check has failed. Please paste the report above into a bug report.")
+    if machine.obstacle:
+        raise UsageError(f"No rank was started, since {machine.obstacle}.")
 
 
 def _show_widget() -> tuple[str, str]:

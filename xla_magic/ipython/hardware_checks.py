@@ -2,13 +2,12 @@
 
 They run in a process of their own, in a temporary folder. So the notebook's variables, kept ranks
 and runs stay as they are. A check gives a sentence on what it saw, or raises an error. The process
-reads a `Machine` from stdin, and writes one row of JSON to stdout for each check.
+reads a `Machine` from stdin, prints a row for each check, and exits with 1 if any has failed.
 """
 
 import contextlib
 import functools
 import io
-import json
 import os
 import pickle
 import shlex
@@ -18,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from xla_magic import api, phrases, settings, system
@@ -26,6 +25,7 @@ from xla_magic.backends import self_test
 from xla_magic.backends.backend import Backend
 from xla_magic.client import session
 from xla_magic.errors import SpawnError, UsageError
+from xla_magic.ipython import redaction
 from xla_magic.protocol.hosts import Tpu
 
 _RUN_SECONDS = 120
@@ -47,17 +47,12 @@ class Machine:
     obstacle: str
     """Why no rank may start now, if that is so."""
     env: dict[str, str]
-    notes: list[str] = field(default_factory=list)
-    """What the runs of the current check have warned of."""
 
     def spawn(self, function: Callable[..., Any], *args: object, **options: Any) -> list[Any]:
         if self.obstacle:
             raise Skipped(self.obstacle)
         options = {"hosts": self.hosts, "display": "none", "timeout": _RUN_SECONDS, **options}
-        results: list[Any] = api.spawn(function, args, **options)
-        if run := api.last_run():
-            self.notes += [notice.text for notice in run.notices]
-        return results
+        return list(api.spawn(function, args, **options))
 
     def train(
         self, folder: str = "", last_step: int = self_test.STEPS, **options: Any
@@ -80,11 +75,6 @@ class Machine:
 def _launch(machine: Machine, **options: Any) -> str:
     ranks = phrases.count(len(machine.spawn(self_test.compute, **options)), "rank")
     return f"an all-reduce is right with {ranks} on {api.runs()[-1].hardware}"
-
-
-def _after_exit(machine: Machine) -> str:
-    machine.spawn(self_test.compute)
-    return "new ranks start right after a clean exit"
 
 
 def _after_signal(number: signal.Signals, machine: Machine) -> str:
@@ -177,7 +167,7 @@ def _missing_host(machine: Machine) -> str:
 
 CHECKS: dict[str, Callable[[Machine], str]] = {
     "launch": _launch,
-    "relaunch": _after_exit,
+    "relaunch": _launch,  # It comes right after a clean exit.
     "4-ranks": functools.partial(_subset, 4),
     "2-ranks": functools.partial(_subset, 2),
     "side-by-side": _side_by_side,
@@ -194,7 +184,6 @@ CHECKS: dict[str, Callable[[Machine], str]] = {
 
 
 def _row(name: str, machine: Machine) -> tuple[str, str, str]:
-    machine.notes = []
     began = time.monotonic()
     try:
         seen = CHECKS[name](machine).strip()
@@ -203,14 +192,30 @@ def _row(name: str, machine: Machine) -> tuple[str, str, str]:
     except Exception as error:  # Whatever goes wrong, the other checks still run.
         lines = [line for line in str(error).splitlines() if "%xla_logs" not in line]
         return name, "FAILED", "\n".join(lines) or repr(error)
-    seen += f" ({phrases.duration(time.monotonic() - began)})"
-    return name, "passed", "\n".join([seen, *dict.fromkeys(machine.notes)])
+    return name, "passed", f"{seen} ({phrases.duration(time.monotonic() - began)})"
+
+
+def line(name: str, result: str, text: str) -> str:
+    lines = redaction.without_secrets(text).splitlines()
+    return f"  {name:14} {result:8} " + f"\n{'':26}".join(lines)
+
+
+def _report(machine: Machine) -> bool:
+    """Print the rows of the checks that the command line names, and say whether any failed."""
+    counts = dict.fromkeys(("passed", "FAILED", "skipped"), 0)
+    seen: dict[str, str] = {}
+    for name in sys.argv[1:]:
+        _, result, text = _row(name, machine)
+        counts[result] += 1
+        if result == "FAILED" and seen.setdefault(text, name) != name:
+            text = f"the same error as in {seen[text]}"
+        print(line(name, result, text), flush=True)
+    print(", ".join(f"{count} {result}" for result, count in counts.items()))
+    return counts["FAILED"] > 0
 
 
 def main() -> None:
     machine: Machine = pickle.load(sys.stdin.buffer)
-    rows = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
     # Other hosts get the variables that have changed since the start, as they do from the kernel.
     os.environ.clear()
     os.environ.update(machine.env)
@@ -218,8 +223,7 @@ def main() -> None:
         os.environ.update({"TMPDIR": folder, settings.CACHE_GB.name: "0"})
         os.chdir(folder)
         try:
-            for name in sys.argv[1:]:
-                print(json.dumps(_row(name, machine)), file=rows)
+            sys.exit(_report(machine))
         finally:
             if any(machine.programs) and not machine.obstacle:
                 with contextlib.suppress(SpawnError, UsageError):
