@@ -10,7 +10,7 @@ from benchmarks.measuring import Figures
 from xla_magic.protocol import events
 from xla_magic.store.run import Run
 from xla_magic.views import dashboard
-from xla_magic.views.log_tabs import LogTabs
+from xla_magic.views.logs import LogTabs
 
 
 def million_points() -> Figures:

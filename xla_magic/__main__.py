@@ -10,7 +10,7 @@ from xla_magic.client import known_runs, session
 from xla_magic.errors import SpawnError, UsageError
 from xla_magic.ipython import doctor, run_commands
 from xla_magic.protocol.events import Cause, RunState
-from xla_magic.views.text import TextViewer
+from xla_magic.views.viewers import TextViewer
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

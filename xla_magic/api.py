@@ -84,7 +84,7 @@ def spawn(
     return start(program, parsing.from_arguments({"nprocs": nprocs, **options}))[1]
 
 
-spawn.__doc__ = f"{spawn.__doc__}\n{textwrap.indent(flags.help_page(), '    ')}"
+spawn.__doc__ = f"{spawn.__doc__}\n{textwrap.indent(flags.HELP, '    ')}"
 
 
 def start(program: Program, options: Options) -> tuple[Handle, Any]:

@@ -10,7 +10,7 @@ from xla_magic.client.session import Session
 from xla_magic.controller.hosts import transfers
 from xla_magic.controller.hosts.connections import ReadyHost
 from xla_magic.errors import SpawnError, UsageError
-from xla_magic.options.value_types import Paths
+from xla_magic.options import value_types
 from xla_magic.store.screen import Screen
 
 
@@ -56,7 +56,7 @@ def _copy(
 ) -> list[str]:
     if not paths:
         raise UsageError("Name a file, a folder or a pattern to copy.")
-    Paths().checked("Copying", paths)
+    value_types.paths("Copying", paths)
     try:
         names = session.loop.wait(transfer(session.reach(hosts), os.getcwd(), paths))
     except (transfers.TransferFailed, OSError) as error:

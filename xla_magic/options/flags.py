@@ -187,7 +187,3 @@ _FIELDS = {field.name: field for field in dataclasses.fields(Options)}
 FLAGS = {option.rstrip("_").replace("_", "-"): option for option in _FIELDS}
 """For each flag, its name in Options and in spawn()."""
 CHECKS = {name: _FIELDS[option].metadata["check"] for name, option in FLAGS.items()}
-
-
-def help_page() -> str:
-    return HELP

@@ -232,7 +232,3 @@ def _identifier(flag: str, name: str) -> str:
             "Assign the value to a variable and name that."
         )
     return unicodedata.normalize("NFKC", name)
-
-
-class Paths:
-    checked = staticmethod(paths)

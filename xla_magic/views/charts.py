@@ -10,6 +10,7 @@ from xla_magic.store.run import Attempt, Run
 from xla_magic.views import markup, plots, readings, scores
 from xla_magic.views.markup import div, escape, span
 from xla_magic.views.plots import Plot, Trace
+from xla_magic.views.readings import number
 from xla_magic.views.scores import HELD_OUT
 
 _SPARKS = 40
@@ -146,10 +147,8 @@ def _summary(trace: Trace) -> str:
         parts = [f"min {trace.reading(whole.lowest)}", f"max {trace.reading(whole.highest)}"]
         if trace.end == 1:
             parts = [trace.reading(0)]
-        of_means = [
-            readings.number(trace.curve.means[slot]) for slot in (whole.lowest, whole.highest)
-        ]
-        of_members = [readings.number(whole.floor), readings.number(whole.ceiling)]
+        of_means = [number(trace.curve.means[slot]) for slot in (whole.lowest, whole.highest)]
+        of_members = [number(whole.floor), number(whole.ceiling)]
         if trace.members and of_members != of_means:
             parts.append(f"single {trace.members} {' to '.join(of_members)}")
     if whole.not_finite:

@@ -8,7 +8,7 @@ from xla_magic import phrases
 from xla_magic.protocol.events import RunState
 from xla_magic.store.run import Run
 from xla_magic.views import charts, logs, markup, profiles, readings, scores, tables
-from xla_magic.views.log_tabs import LogTabs
+from xla_magic.views.logs import LogTabs
 from xla_magic.views.markup import div, escape, span, tag, with_code
 
 _MOST_FAILURES = 3

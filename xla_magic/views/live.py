@@ -15,7 +15,7 @@ from typing import Any
 from xla_magic import system
 from xla_magic.store.run import Attempt, Run
 from xla_magic.views import dashboard, markup
-from xla_magic.views.log_tabs import LogTabs
+from xla_magic.views.logs import LogTabs
 from xla_magic.views.rich import RichOutputs, shell
 
 _SECONDS_A_FRAME = 0.5

@@ -1,12 +1,15 @@
-"""The end of some ranks' logs, merged and within a budget, as HTML or as text.
+"""The ends of the ranks' logs, merged and within a budget: as text, and as a card's tabs.
 
-Each line has its number in its log, by which keeper.js holds a reader's place.
+keeper.js works the tabs, and holds a reader's place by the number that each line has in its log.
+Where no script runs, the strip of tabs stays hidden, and the main logs are shown one after the
+other. Each log carries its own heading, so that no heading can stand over another log.
 """
 
 import functools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xla_magic import phrases
 from xla_magic.errors import UsageError
@@ -14,9 +17,10 @@ from xla_magic.store import folders
 from xla_magic.store.run import Attempt, Rank, Run
 from xla_magic.store.screen import Line, plain_lines
 from xla_magic.views import markup, readings
-from xla_magic.views.markup import escape, span
+from xla_magic.views.markup import div, escape, span, tag
 
-_MERGED_BYTES = 50_000
+_LIVE_BYTES = 160_000
+_SAVED_BYTES = 50_000
 _MERGED_LINES = 600
 _SECONDS_ALIKE = 2.0
 """Equal lines that lie further apart are two events."""
@@ -65,12 +69,12 @@ def merge(logs: Iterable[tuple[int, Sequence[Line]]]) -> list[Merged]:
 
 
 def as_text(ranks: Sequence[Rank]) -> list[str]:
-    entries, note = _merge_ends(ranks, _MERGED_BYTES)
+    entries, note = _merge_ends(ranks, _SAVED_BYTES)
     lines = [f"[{phrases.spans(entry.ranks)}] {entry.line.text}" for entry in entries]
     return [note, *lines] if note else lines
 
 
-def html(ranks: Sequence[Rank], budget: int) -> str:
+def _as_html(ranks: Sequence[Rank], budget: int) -> str:
     entries, note = _merge_ends(ranks, budget)
     lines: list[str] = []
     for entry in entries:
@@ -117,6 +121,108 @@ def _end(lines: list[Line], budget: int) -> list[Line]:
 def _cost(line: Line) -> int:
     """Give the bytes that a line takes in a notebook, with the tag around it."""
     return len(json.dumps(markup.line(line))) + 30
+
+
+class Tab(NamedTuple):
+    """The log of one rank in an attempt, or with no `rank`, the merged log of all its ranks."""
+
+    attempt: Attempt
+    rank: Rank | None = None
+
+    @property
+    def name(self) -> str:
+        """A rank's tab keeps its name from one attempt to the next, so a reader stays with it."""
+        if self.rank:
+            return f"rank{self.rank.number}"
+        return f"item{self.attempt.item}.{self.attempt.number}"
+
+
+class LogTabs:
+    """A run's tabs as they are now: one for each attempt, and one for each rank of the current."""
+
+    def __init__(self, run: Run, key: str, *, is_live: bool) -> None:
+        self._run = run
+        self._key = key
+        self._is_live = is_live
+        self._attempts = readings.recent_attempts(run)
+        self._ranks = run.active_ranks if len(run.active_ranks) > 1 else []
+        if not is_live:
+            self._ranks = readings.notable(self._ranks)
+
+    def strip(self) -> str:
+        if not self._attempts:
+            return ""
+        html = span("")
+        for attempt in self._attempts:
+            has_failed = attempt.state == "failed" and len(self._attempts) > 1
+            html += _button(Tab(attempt), self._name(attempt) or "Merged", has_failed)
+        if self._ranks:
+            html += span("faint", " Rank ")
+        for rank in self._ranks:
+            html += _button(Tab(self._run.current, rank), str(rank.number), bool(rank.error))
+        names = {"data_tabs": self._key, "data_keep": f"{self._key}-tabs"}
+        return div("tabs hidden", html, role="tablist", data_first=self._first().name, **names)
+
+    def live_logs(self, finished: dict[Attempt, str]) -> str:
+        """Write every log. `finished` keeps those of ended attempts from call to call."""
+        expected = min(len(self._run.items), readings.MOST_ITEMS)
+        return self._panes(_LIVE_BYTES, max(len(self._attempts), expected, 3), finished)
+
+    def saved(self) -> str:
+        """Write the strip and the logs as a part of a card. A silent run has neither."""
+        if not any(rank.screen.size for attempt in self._attempts for rank in attempt.ranks):
+            return ""
+        return self.strip() + self._panes(_SAVED_BYTES, len(self._attempts), {})
+
+    def _first(self) -> Tab:
+        """Give the tab that is open until the reader picks one."""
+        failed = [rank for rank in self._ranks if rank.error]
+        if 0 < len(failed) < len(self._ranks) and failed[0].screen.size:
+            return Tab(self._run.current, failed[0])
+        if self._is_live and self._ranks and not self._run.items:
+            return Tab(self._run.current, self._ranks[0])
+        return Tab(self._run.current)
+
+    def _name(self, attempt: Attempt) -> str:
+        return attempt.name or ("attempt 1" if len(self._attempts) > 1 else "")
+
+    def _panes(self, budget: int, sharers: int, finished: dict[Attempt, str]) -> str:
+        """The attempts share `budget` bytes in `sharers` parts, and the ranks have as many."""
+        html = ""
+        first = self._first() if self._attempts else None
+        for attempt in self._attempts:
+            text = finished.get(attempt) or _as_html(attempt.active, budget // sharers)
+            if attempt.ended:
+                finished[attempt] = text
+            html += self._pane(Tab(attempt), text, Tab(attempt) == first or not self._is_live)
+        for rank in self._ranks:
+            tab = Tab(self._run.current, rank)
+            share = budget * 3 // 4 // len(self._ranks)
+            if tab == first or rank is self._ranks[0]:  # These usually do the talking.
+                share += budget // 4
+            html += self._pane(tab, _as_html([rank], share), tab == first)
+        return div("logs", html, data_logs=self._key)
+
+    def _pane(self, tab: Tab, text: str, is_main: bool) -> str:
+        rank = f"rank {tab.rank.number}" if tab.rank else ""
+        who = phrases.joined(", ", self._name(tab.attempt), rank)
+        heading = escape(phrases.joined(" of ", "Log", who))
+        log = tag(
+            "pre",
+            "pane log" if is_main else "pane hidden",
+            text or "<i>No output.</i>",
+            data_tab=tab.name,
+            data_heading=heading,
+            data_keep=f"{self._key}-{Tab(tab.attempt).name}-{tab.name}",
+        )
+        if not self._is_live:  # Live logs share one box.
+            log = div("scroll end", log)
+        return div("heading" if is_main else "hidden", heading) + log
+
+
+def _button(tab: Tab, label: str, has_failed: bool) -> str:
+    style = f"color:{markup.RED}" if has_failed else ""
+    return span("", escape(label), style, role="tab", data_tab=tab.name) + " "
 
 
 def stored_text(run: Run, numbers: Sequence[int] | None, item: str | None = None) -> str:

@@ -150,18 +150,19 @@ class Plot:
     def _hovers(self) -> str:
         """Write upright strips, whose titles give the values of the points nearest to them."""
         drawn = [trace for trace in self.traces[:8] if trace.slots]
-        places = [[self._across(trace.x(slot)) for slot in trace.slots] for trace in drawn]
-        strips: list[tuple[int, str]] = []
+        borders = []
+        for trace in drawn:
+            xs = [self._across(trace.x(slot)) for slot in trace.slots]
+            borders.append([(left + right) / 2 for left, right in itertools.pairwise(xs)])
+        strips: dict[str, int] = {}
         for left in range(_LEFT, _RIGHT, _STRIP_WIDTH):
             texts = []
-            for trace, xs in zip(drawn, places, strict=True):
-                slot = trace.slots[_nearest(xs, left + _STRIP_WIDTH / 2)]
+            for trace, halfway in zip(drawn, borders, strict=True):
+                slot = trace.slots[bisect.bisect_left(halfway, left + _STRIP_WIDTH / 2)]
                 texts.append(f"{trace.label[:24]} {trace.reading(slot)}".strip())
-            title = escape("\n".join(texts))
-            if not strips or strips[-1][1] != title:
-                strips.append((left, title))
+            strips.setdefault(escape("\n".join(texts)), left)
         html = ""
-        for (left, title), (right, _) in itertools.pairwise([*strips, (_WIDTH, "")]):
+        for (title, left), (_, right) in itertools.pairwise([*strips.items(), ("", _WIDTH)]):
             place = f"left:{left / _WIDTH:.1%};width:{(right - left) / _WIDTH:.1%}"
             style = f"position:absolute;top:0;height:100%;{place}"
             html += f'<div class="xm-at" title="{title}" style="{style}"></div>'
@@ -210,9 +211,3 @@ class Plot:
             svg += _stroke("M" + "L".join(points.values()), trace.colour, 1.7)
             svg += _stroke(dots, trace.colour, 7)
         return svg
-
-
-def _nearest(ordered: list[float], value: float) -> int:
-    after = bisect.bisect(ordered, value)
-    neighbours = range(max(after - 1, 0), min(after + 1, len(ordered)))
-    return min(neighbours, key=lambda index: abs(ordered[index] - value))

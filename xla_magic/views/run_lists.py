@@ -30,7 +30,7 @@ def listing(runs: Sequence[Run]) -> dict[str, str]:
         "State": [readings.state(run) for run in runs],
         "Duration": [_duration(run) for run in runs],
         "Scores": [_scores(run) for run in runs],
-        "First line": [phrases.shortened(_first_line(run), 60) or " " for run in runs],
+        "First line": [_first_line(run) for run in runs],
     }
     entries = itertools.starmap(_entry, zip(*columns.values(), strict=True))
     return {"text/html": markup.card(*entries), "text/plain": _text_table(columns)}
@@ -59,18 +59,16 @@ def comparison(runs: Sequence[Run], texts: Mapping[str, str]) -> dict[str, str]:
             title = f"{name} (given)" if name in rows else name
             rows[title] = [texts.get(value, value) or "not used" for value in values]
     columns = {" ": list(rows)}
-    charted = []
     diffs = []
     verdicts = []
     for index, (label, run) in enumerate(zip(labels, runs, strict=True)):
         columns[label] = [row[index] for row in rows.values()]
-        charted.append((label, scores.counted_attempts(run)))
         if index:
             diffs += _diff(runs[0], run, labels[0], label)
             verdicts.append(_verdict(runs[0], run, labels[0], label))
         verdicts += _mixture(run, label)
         verdicts += [f"{label}, {line}" for line in scores.of_grid(run)]
-    curves = charts.of_runs(charted)
+    curves = charts.of_runs(list(zip(labels, map(scores.counted_attempts, runs), strict=True)))
     coloured = (span("", escape(line), _DIFF_STYLES.get(line[:1], "")) for line in diffs)
     html = markup.card(
         _html_table(columns),
@@ -112,8 +110,7 @@ def _duration(run: Run) -> str:
 
 def _scores(run: Run) -> str:
     """Write the first scores in a line. If all count the same items, that is said once."""
-    with run.lock:
-        by_name = scores.of(run)
+    by_name = scores.of(run)
     counts = {score.counted for score in by_name.values()}
     texts = []
     for name, score in by_name.items():
@@ -129,10 +126,7 @@ def _result_rows(runs: Sequence[Run]) -> dict[str, list[str]]:
         "state": [readings.state(run) for run in runs],
         "duration": [_duration(run) for run in runs],
     }
-    by_run = []
-    for run in runs:
-        with run.lock:
-            by_run.append(scores.of(run))
+    by_run = [scores.of(run) for run in runs]
     if any(remarks := [scores.remark(run) for run in runs]):
         rows["checkpoint"] = remarks
     in_turn = itertools.chain(*itertools.zip_longest(*by_run))
@@ -154,7 +148,7 @@ def _cell(run: Run) -> list[str]:
 
 
 def _first_line(run: Run) -> str:
-    return next((line.strip() for line in _cell(run) if line.strip()), "")
+    return phrases.shortened(next(filter(None, map(str.strip, _cell(run))), " "), 60)
 
 
 def _diff(first: Run, other: Run, old: str, new: str) -> list[str]:

@@ -56,11 +56,12 @@ def of(run: Run) -> dict[str, Score]:
     """Give the run's scores by name, the most telling first."""
     by_name: dict[str, dict[int, float]] = {}
     lengths: dict[str, int] = {}
-    for attempt in counted_attempts(run):
-        lengths |= {name: len(curve.means) for name, curve in attempt.curves.items()}
-        for name, value in of_item(run, attempt).items():
-            by_name.setdefault(name, {})[attempt.item] = value
-    returned = [name for numbers in run.returned.values() for name in numbers]
+    with run.lock:
+        for attempt in counted_attempts(run):
+            lengths |= {name: len(curve.means) for name, curve in attempt.curves.items()}
+            for name, value in of_item(run, attempt).items():
+                by_name.setdefault(name, {})[attempt.item] = value
+        returned = [name for numbers in run.returned.values() for name in numbers]
     return {
         name: Score(by_name[name], len(run.items), name in returned)
         for name in dict.fromkeys([*returned, *ranked(lengths)])

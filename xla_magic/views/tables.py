@@ -7,13 +7,12 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from xla_magic import phrases
-from xla_magic.protocol.events import Health
-from xla_magic.store.run import AT_WORK, Attempt, Rank, Run
+from xla_magic.store.run import AT_WORK, Rank, Run
 from xla_magic.views import markup, readings, scores
 from xla_magic.views.markup import div, escape, span, tag
 
-Columns = list[tuple[str, list[str]]]
-"""Each column's heading and cells, as HTML."""
+Cells = dict[str, str]
+"""A row's cells by their headings, both as HTML."""
 _WEEK = 7 * 24 * 3600
 _MOST_METRICS = 4
 _BAR = re.compile(r"\[[\d:]+(<[\d:?]+)?, .*/.*\]$|━{5}")
@@ -25,24 +24,27 @@ def ranks(run: Run, key: str, *, is_live: bool) -> str:
         return ""  # An item's own row says it all.
     shown = readings.notable(active)
     slow = readings.stragglers(active)
-    marks = dict.fromkeys(slow, " " + span("slow", "slow"))
-    heading = phrases.joined(": ", escape(run.current.label), "Rank")
-    columns = [
-        (heading, [f"<b>{rank.number}</b>" for rank in shown]),
-        ("Host", [escape(rank.host) for rank in shown]),
-        ("State", [_state(rank.state, is_live) + marks.get(rank.number, "") for rank in shown]),
-        ("Progress", [_progress(rank, is_live) for rank in shown]),
-        *(_numbers([readings.latest(rank) for rank in shown]) or _postfixes(shown)),
-        ("Compiles", [_compiles(rank.pulse.health) for rank in shown]),
-        ("Device memory", [_device_memory(rank.pulse.health) for rank in shown]),
-        (
-            "Memory",
-            [phrases.size(rank.pulse.memory) if rank.pulse.memory else "" for rank in shown],
-        ),
-        ("Last line", [_last_line(rank) for rank in shown]),
-    ]
+    numbers = _numbers([readings.latest(rank) for rank in shown])
+    rows = []
+    for rank, own_numbers in zip(shown, numbers, strict=True):
+        health = rank.pulse.health
+        compiles = f"{health.compilations:,} in {phrases.duration(health.compile_seconds)}"
+        on_device = health.device_memory, health.device_memory_limit
+        mark = " " + span("slow", "slow") if rank.number in slow else ""
+        cells = {
+            phrases.joined(": ", escape(run.current.label), "Rank"): f"<b>{rank.number}</b>",
+            "Host": escape(rank.host),
+            "State": _state(rank.state, is_live) + mark,
+            "Progress": _progress(rank, is_live),
+            **(own_numbers or _postfix(rank)),
+            "Compiles": compiles if health.compilations else "",
+            "Device memory": " of ".join(phrases.size(n) for n in on_device if n is not None),
+            "Memory": phrases.size(rank.pulse.memory) if rank.pulse.memory else "",
+            "Last line": _last_line(rank),
+        }
+        rows.append((rank.state, cells))
     tiles = _tiles(active, slow) if len(shown) < len(active) else ""
-    return tiles + _table(columns, [rank.state for rank in shown], f"{key}-ranks")
+    return tiles + _table(rows, f"{key}-ranks")
 
 
 def items(run: Run, key: str, *, is_live: bool) -> str:
@@ -51,56 +53,45 @@ def items(run: Run, key: str, *, is_live: bool) -> str:
     most = readings.MOST_ITEMS
     first = max(min(len(latest) - most // 2, len(run.items) - most), 0)
     shown = range(len(run.items))[first : first + most]
-    rows = [_item_row(run, item, latest.get(item)) for item in shown]
-    labels, states, times, leaders = zip(*rows, strict=True)
-    numbers = [scores.of_item(run, latest[item]) if item in latest else {} for item in shown]
-    columns = [
-        ("Item", [f"<b>{escape(label)}</b>" for label in labels]),
-        ("State", [_state(name, is_live) for name in states]),
-        *(_numbers(numbers, scores.of(run)) or _postfixes(leaders)),
-        ("Time", list(times)),
-        ("Progress", [_progress(rank, is_live) if rank else "" for rank in leaders]),
-        ("Last line", [_last_line(rank) if rank else " " for rank in leaders]),
-    ]
-    return _table(columns, [name.split()[0] for name in states], f"{key}-items")
+    scored = [scores.of_item(run, latest[item]) if item in latest else {} for item in shown]
+    rows = []
+    for item, numbers in zip(shown, _numbers(scored, scores.of(run)), strict=True):
+        state = "not run" if run.ended is not None or run.is_stopping else "queued"
+        if item in run.earlier_items:
+            state = "done earlier"
+        label = run.items[item]
+        details = {**numbers, "Last line": " "}
+        if attempt := latest.get(item):
+            state = attempt.state
+            label = attempt.name
+            leader = min(attempt.active or attempt.ranks, key=lambda rank: not rank.error)
+            seconds = (attempt.ended or run.started + run.elapsed) - attempt.started
+            details = {
+                **(numbers or _postfix(leader)),
+                "Time": phrases.duration(seconds),
+                "Progress": _progress(leader, is_live),
+                "Last line": _last_line(leader),
+            }
+        cells = {"Item": f"<b>{escape(label)}</b>", "State": _state(state, is_live), **details}
+        rows.append((state.split()[0], cells))
+    return _table(rows, f"{key}-items")
 
 
-def _item_row(run: Run, item: int, attempt: Attempt | None) -> tuple[str, str, str, Rank | None]:
-    """Give an item's label, state and time, and the rank to show: one that failed, or the first."""
-    if attempt:
-        seconds = (attempt.ended or run.started + run.elapsed) - attempt.started
-        leader = min(attempt.active, key=lambda rank: not rank.error, default=None)
-        return attempt.name, attempt.state, phrases.duration(seconds), leader
-    if item in run.earlier_items:
-        return run.items[item], "done earlier", "", None
-    is_over = run.ended is not None or run.is_stopping
-    return run.items[item], "not run" if is_over else "queued", "", None
-
-
-def _table(columns: Columns, states: list[str], key: str) -> str:
-    """Write a row for each state. Empty columns are left out, and the last takes up the slack."""
-    kept = [(name, cells) for name, cells in columns if any(cells)]
-    rows = tag("tr", "row", "".join(tag("td", "title", f"{name} ") for name, _ in kept))
-    for state, *cells, last in zip(states, *(cells for _, cells in kept), strict=True):
-        row = "".join(tag("td", "cell", cell) for cell in cells) + tag("td", "cell last", last)
-        rows += tag("tr", f"row is-{state}", row)
-    return div("wide", tag("table", "table", rows), data_keep=key)
+def _table(rows: list[tuple[str, Cells]], key: str) -> str:
+    """Each row has a state. Empty columns are left out, and the last takes up the slack."""
+    fullest = max((cells for _, cells in rows), key=len)
+    *names, last = (name for name in fullest if any(cells.get(name) for _, cells in rows))
+    html = tag("tr", "row", "".join(tag("td", "title", f"{name} ") for name in [*names, last]))
+    for state, cells in rows:
+        row = "".join(tag("td", "cell", cells.get(name, "")) for name in names)
+        html += tag("tr", f"row is-{state}", row + tag("td", "cell last", cells[last]))
+    return div("wide", tag("table", "table", html), data_keep=key)
 
 
 def _state(name: str, is_live: bool) -> str:
     if name not in AT_WORK:
         return markup.state(name)
     return markup.timely(markup.state(name) if is_live else "", span("faint", f"was {name}"))
-
-
-def _compiles(health: Health) -> str:
-    text = f"{health.compilations:,} in {phrases.duration(health.compile_seconds)}"
-    return text if health.compilations else ""
-
-
-def _device_memory(health: Health) -> str:
-    sizes = health.device_memory, health.device_memory_limit
-    return " of ".join(phrases.size(size) for size in sizes if size is not None)
 
 
 def _tiles(active: Sequence[Rank], slow: set[int]) -> str:
@@ -140,31 +131,27 @@ def _progress(rank: Rank, is_live: bool) -> str:
     return div("bar", phrases.joined(" ", html, doing))
 
 
-def _numbers(values: Sequence[Mapping[str, float]], leading: Iterable[str] = ()) -> Columns:
-    """Give a column for each of the first names, beginning with those in `leading`."""
-    rows = [{name: readings.number(value) for name, value in row.items()} for row in values]
-    names = list(dict.fromkeys(itertools.chain(leading, *rows)))
+def _numbers(values: Sequence[Mapping[str, float]], leading: Iterable[str] = ()) -> list[Cells]:
+    """Give each row a cell for each of the first names, beginning with those in `leading`."""
+    names = list(dict.fromkeys(itertools.chain(leading, *values)))
     first = names[:_MOST_METRICS]
-    columns = []
+    headings = {}
     for name, short in zip(first, phrases.told_apart(first, 24), strict=True):
-        heading = span("", escape(short), title=escape(name[:200]))
-        columns.append((heading, [row.get(name, "") for row in rows]))
-    if rest := names[_MOST_METRICS:]:
-        cells = []
-        for row in rows:
-            others = ", ".join(f"{name[:60]} {row[name]}" for name in rest[:12] if name in row)
-            cells.append(span("faint", "…", title=escape(others)))
-        columns.append((f"{len(rest):,} more", cells))
-    return columns
+        headings[name] = span("", escape(short), title=escape(name[:200]))
+    rows = []
+    for numbers in values:
+        texts = {name: readings.number(value) for name, value in numbers.items()}
+        cells = {heading: texts.get(name, "") for name, heading in headings.items()}
+        if rest := names[_MOST_METRICS:]:
+            others = ", ".join(f"{name[:60]} {texts[name]}" for name in rest[:12] if name in texts)
+            cells[f"{len(rest):,} more"] = span("faint", "…", title=escape(others))
+        rows.append(cells)
+    return rows
 
 
-def _postfixes(shown: Sequence[Rank | None]) -> Columns:
-    return [("Metrics", [_postfix(rank) if rank else "" for rank in shown])]
-
-
-def _postfix(rank: Rank) -> str:
+def _postfix(rank: Rank) -> Cells:
     innermost = next((bar.postfix for bar in reversed(rank.pulse.bars) if bar.postfix), "")
-    return escape(phrases.shortened(innermost, 48))
+    return {"Metrics": escape(phrases.shortened(innermost, 48))}
 
 
 def _last_line(rank: Rank) -> str:
