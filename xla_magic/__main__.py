@@ -40,8 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _status(name: str, *, follows: bool) -> int:
-    run = run_commands.status(name)
-    if not (run and follows):
+    run = run_commands.find(name) if follows else None
+    run_commands.status(name)
+    if not run:
         return 0
     if run.ended is None:
         known_runs.follow(run).show(TextViewer(run))

@@ -24,14 +24,6 @@ from xla_magic.state.code.program import Program
 from xla_magic.views import rich
 
 
-def status(name: str) -> None:
-    """Show the dashboard of the latest run, or of another, and any ranks that are kept.
-
-    Usage: %xla_status [RUN]. RUN is a run's name, its id, or -2 for the last but one.
-    """
-    run_commands.status(name)
-
-
 def put(words: list[str], hosts: str = "auto") -> None:
     """Copy files to every host. Usage: %xla_put PATH... [--hosts WHICH]"""
     print(_copied(api.put(*words, hosts=hosts), "now on every host"))
@@ -48,7 +40,7 @@ def _copied(names: list[str], where: str) -> str:
 
 
 LINE_MAGICS: dict[str, Callable[..., Any]] = {
-    "xla_status": status,
+    "xla_status": run_commands.status,
     "xla_runs": run_commands.runs,
     "xla_compare": run_commands.compare,
     "xla_profile": run_commands.profile,

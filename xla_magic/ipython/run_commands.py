@@ -19,9 +19,12 @@ _MOST_COMPARED = 10
 _NO_RUN = "No run has been made in this directory."
 
 
-def status(name: str) -> Run | None:
-    run = _find(name)
-    if run:
+def status(name: str) -> None:
+    """Show the dashboard of the latest run, or of another, and any ranks that are kept.
+
+    Usage: %xla_status [RUN]. RUN is a run's name, its id, or -2 for the last but one.
+    """
+    if run := find(name):
         known_runs.handle_of(run).drop_outdated_claims()
         viewers.publish(dashboard.saved(run, with_report=True))
     else:
@@ -29,7 +32,6 @@ def status(name: str) -> Run | None:
     _list_joinable()
     if kept := session.current().kept:
         print(kept.loss() or f"{kept.describe()}. {kept.stop_command} frees them.")
-    return run
 
 
 def logs(name: str, rank: str | None = None, item: str | None = None) -> None:
@@ -185,12 +187,12 @@ def _list_joinable() -> None:
 
 
 def _required(name: str) -> Run:
-    if run := _find(name):
+    if run := find(name):
         return run
     raise UsageError(f"Run {name} cannot be read." if name else _NO_RUN)
 
 
-def _find(name: str) -> Run | None:
+def find(name: str) -> Run | None:
     known = session.current().runs
     return known.open(known.find(name)) if name else api.last_run()
 

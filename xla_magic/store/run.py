@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from xla_magic.client.handle import Handle
 
 _MOST_UNREAD = 2 << 20
-_MOST_SHOWN = 24 << 20
+_MOST_SHOWN = 100
+_MOST_SHOWN_BYTES = 24 << 20
 _MOST_NOTICES = 30
 _NO_PULSE = Pulse()
 AT_WORK = (RankState.STARTING, RankState.RUNNING, RankState.WAITING, RankState.PAUSED)
@@ -154,7 +155,8 @@ class Run:
         self.status = ""
         self.report = ""
         self.ended: float | None = None
-        self.shown: list[tuple[int, dict[str, str]]] = []
+        self.shown: list[tuple[list[int], dict[str, str]]] = []
+        """The rich outputs. What several ranks display alike is there once, with their numbers."""
         self.unshown = 0
         """How many rich outputs were too many to hold."""
         self.unread: collections.deque[tuple[Attempt, Rank, bytes]] = collections.deque()
@@ -345,11 +347,18 @@ class Run:
             case events.LineTimes(seconds):
                 rank.line_times = [attempt.started + offset for offset in seconds]
             case events.Shown(bundle):
-                self._shown_size += 1000 + sum(map(len, bundle.values()))
-                if self._shown_size <= _MOST_SHOWN:
-                    self.shown.append((rank.number, bundle))
-                else:
-                    self.unshown += 1
+                self._add_shown(number, bundle)
+
+    def _add_shown(self, number: int, bundle: dict[str, str]) -> None:
+        for numbers, earlier in self.shown:
+            if number not in numbers and earlier == bundle:
+                numbers.append(number)
+                return
+        self._shown_size += sum(map(len, bundle.values()))
+        if len(self.shown) < _MOST_SHOWN and self._shown_size <= _MOST_SHOWN_BYTES:
+            self.shown.append(([number], bundle))
+        else:
+            self.unshown += 1
 
     def __repr__(self) -> str:
         ranks = phrases.count(self.world_size, "rank")

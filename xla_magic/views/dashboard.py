@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from collections.abc import Iterator
 
 from xla_magic import phrases
 from xla_magic.protocol.events import RunState
@@ -83,7 +84,8 @@ def _about(run: Run) -> str:
     if run.ended is None:
         sentences += [_snapshot(), f"%xla_status {run.id} shows it now"]
     else:
-        sentences += ["Its ranks were kept for later --keep cells"] if run.is_kept else []
+        if run.is_kept:
+            sentences.append("Its ranks were kept for later --keep cells")
         sentences.append("%xla_runs lists all runs")
     if len(run.items) > 1:
         sentences.append(f"%xla_logs {run.id} prints each item's log")
@@ -97,9 +99,7 @@ def _snapshot() -> str:
 def _body(run: Run, key: str, *, is_live: bool) -> list[str]:
     return [
         _header(run, is_live),
-        _snapshot_notice(run, is_live) if run.ended is None else "",
-        _failures(run),
-        _notices(run),
+        *(div(f"notice {kinds}", html) for kinds, html in _notices(run, is_live)),
         _scores(run),
         tables.items(run, key, is_live=is_live) if run.items else "",
         charts.section(run, is_live=is_live),
@@ -124,46 +124,30 @@ def _header(run: Run, is_live: bool) -> str:
     return div("head line", f"{pill} {title} {span('right', phrases.duration(run.elapsed))}")
 
 
-def _snapshot_notice(run: Run, is_live: bool) -> str:
-    """Say how to see the run as it is now. A magic would wait behind a cell that is running."""
-    advice = f"If no cell is running, `%xla_status {run.id}` shows the run as it is now."
-    if is_live:
-        advice += " If one is, use a terminal in the notebook's folder: "
-        advice += f"`python -m xla_magic status {run.id}`"
-    return _notice("note then", f"{_snapshot()}.", advice)
-
-
-def _failures(run: Run) -> str:
-    """Give each error in full, with the ranks that raised it. A retry takes its attempt's away."""
+def _notices(run: Run, is_live: bool) -> Iterator[tuple[str, str]]:
+    """Give the style and the HTML of each band below the heading."""
+    if run.ended is None:
+        advice = f"If no cell is running, `%xla_status {run.id}` shows the run as it is now."
+        if is_live:  # A magic would wait behind the running cell.
+            advice += " If one is, use a terminal in the notebook's folder: "
+            advice += f"`python -m xla_magic status {run.id}`"
+        yield "note then", f"<b>{_snapshot()}.</b> {with_code(advice)}"
     failed: dict[tuple[str, str], list[int]] = {}
-    for attempt in readings.latest_attempts(run).values():
+    for attempt in readings.latest_attempts(run).values():  # A retry takes its errors away.
         for rank in attempt.ranks:
             if rank.error:
                 failed.setdefault((attempt.label, rank.error), []).append(rank.number)
-    html = ""
     for (item, error), numbers in list(failed.items())[:_MOST_FAILURES]:
         who = phrases.ranks(numbers)
         title = f"{item} failed on {who}" if item else f"{who.capitalize()} failed"
-        code = tag("code", "code", escape(error))
-        html += div("notice is-failed", f"<b>{escape(title)}</b> {code}")
+        yield "is-failed", f"<b>{escape(title)}</b> {tag('code', 'code', escape(error))}"
     if len(failed) > _MOST_FAILURES:
-        more = phrases.count(len(failed) - _MOST_FAILURES, "more error")
-        html += div("notice is-failed", f"And {more}")
-    return html
-
-
-def _notices(run: Run) -> str:
+        yield "is-failed", f"And {phrases.count(len(failed) - _MOST_FAILURES, 'more error')}"
     notices = [(notice.level.capitalize(), notice.text) for notice in run.notices]
     notices += [("Note", readings.fallbacks(run.active_ranks)), ("Now", run.status)]
-    return "".join(
-        _notice("note" if word == "Note" else "warning", word, notice)
-        for word, notice in notices
-        if notice
-    )
-
-
-def _notice(kinds: str, title: str, notice: str) -> str:
-    return div(f"notice {kinds}", f"<b>{title}</b> {with_code(notice)}")
+    for word, notice in notices:
+        if notice:
+            yield "note" if word == "Note" else "warning", f"<b>{word}</b> {with_code(notice)}"
 
 
 def _scores(run: Run) -> str:

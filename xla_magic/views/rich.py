@@ -10,41 +10,25 @@ from xla_magic.protocol.ranks import LITERAL
 from xla_magic.store import folders
 from xla_magic.store.run import Run
 
-_MOST_OUTPUTS = 100
-
 
 class RichOutputs:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._taken = 0
-        self._left_out = 0
-        self._published: list[tuple[dict[str, str], set[int]]] = []
 
-    def publish(self, most: int) -> None:
-        """Publish up to `most` new outputs. What several ranks display alike is shown once."""
-        while most and self._taken < len(self._run.shown):
-            rank, bundle = self._run.shown[self._taken]
+    def publish(self, most: int | None = None) -> None:
+        for ranks, bundle in self._run.shown[self._taken :][:most]:
             self._taken += 1
-            twins = [
-                ranks for same, ranks in self._published if rank not in ranks and same == bundle
-            ]
-            if twins:
-                twins[0].add(rank)
-            elif len(self._published) >= _MOST_OUTPUTS:
-                self._left_out += 1
-            else:
-                self._published.append((bundle, {rank}))
-                most -= 1
-                if self._run.world_size > 1:
-                    print(f"[rank {rank}]", flush=True)
-                show(bundle)
+            if self._run.world_size > 1:
+                print(f"[rank {ranks[0]}]", flush=True)
+            show(bundle)
 
     def close(self) -> None:
-        self.publish(_MOST_OUTPUTS + 1)
-        if left_out := self._left_out + self._run.unshown:
+        self.publish()
+        if self._run.unshown:
             where = phrases.nearby(str(self._run.directory / folders.EVENTS))
             whereabouts = "are not shown" if Shown.tag in self._run.unstored else f"are in {where}"
-            print(f"{phrases.count(left_out, 'more output')} from display() {whereabouts}")
+            print(f"{phrases.count(self._run.unshown, 'more output')} from display() {whereabouts}")
 
 
 class RankValue:
