@@ -127,11 +127,12 @@ def choice(flag: str, value: Any) -> str:
 
 
 def choices(flag: str, value: Any) -> tuple[str, ...]:
-    for word in _listed(value):
+    chosen = tuple(dict.fromkeys(_listed(value)))
+    for word in chosen:
         if word not in KNOWN[flag]:
             hint = phrases.suggestion(word, KNOWN[flag]) or f" It takes {', '.join(KNOWN[flag])}."
             raise UsageError(f"{flag} does not know {word!r}.{hint}")
-    return tuple(dict.fromkeys(_listed(value)))
+    return chosen
 
 
 def hosts(flag: str, value: Any) -> str:
@@ -215,7 +216,7 @@ def _single(flag: str, value: Any) -> Any:
     if not isinstance(value, Words):
         return value
     if len(set(value)) > 1:
-        raise UsageError(f"{flag} takes one value, which is given twice: {phrases.listed(value)}.")
+        raise UsageError(f"{flag} takes one value, not {phrases.listed(value)}. Is it given twice?")
     return value[0]
 
 
