@@ -5,8 +5,11 @@ Where no script runs, the strip of tabs stays hidden, and the main logs are show
 other. Each log carries its own heading, so that no heading can stand over another log.
 """
 
+import bisect
+import collections
 import functools
 import json
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,6 +27,7 @@ _SAVED_BYTES = 50_000
 _MERGED_LINES = 600
 _SECONDS_ALIKE = 2.0
 """Equal lines that lie further apart are two events."""
+_PLACE = operator.attrgetter("place")
 _MOST_BYTES = 300_000
 
 
@@ -31,34 +35,36 @@ _MOST_BYTES = 300_000
 class Merged:
     line: Line
     ranks: list[int]
-
-    def is_like(self, line: Line) -> bool:
-        return self.line.text == line.text and abs(self.line.time - line.time) <= _SECONDS_ALIKE
+    place: float = 0
+    """Where it stands among the merged lines. Each rank's lines have rising places."""
 
 
 def merge(logs: Iterable[tuple[int, Sequence[Line]]]) -> list[Merged]:
     """Merge the logs of ranks by time, with equal lines given once. Each rank keeps its order.
 
-    The ranks are taken one by one. A line that an earlier rank has too joins that rank's entry,
-    and the rank's own lines since the last such one go just before that entry.
+    The ranks are taken one by one. A line that an earlier rank has too joins that rank's entry.
+    The lines since the last such one are spread out between the places of those two entries.
     """
-    entries: list[Merged] = []
-    known: set[str] = set()
+    by_text: dict[str, list[Merged]] = collections.defaultdict(list)
+    end = 0.0
     for rank, lines in logs:
-        reached = 0
-        own: list[Merged] = []
+        reached = 0.0
+        unplaced: list[Merged] = []
+        placed: list[Merged] = []
         for line in lines:
-            places = range(reached, len(entries)) if line.text in known else ()
-            twin = next((place for place in places if entries[place].is_like(line)), None)
+            twin = _twin(by_text[line.text], line, reached)
             if twin is None:
-                own.append(Merged(line, [rank]))
+                unplaced.append(Merged(line, [rank]))
                 continue
-            entries[twin].ranks.append(rank)
-            entries[twin:twin] = own
-            reached = twin + len(own) + 1
-            own = []
-        entries += own
-        known.update(line.text for line in lines)
+            twin.ranks.append(rank)
+            placed += _spread(unplaced, reached, twin.place)
+            reached = twin.place
+            unplaced = []
+        placed += _spread(unplaced, end, end + len(unplaced) + 1)
+        end += len(unplaced) + 1
+        for entry in placed:
+            bisect.insort(by_text[entry.line.text], entry, key=_PLACE)
+    entries = sorted((entry for same in by_text.values() for entry in same), key=_PLACE)
     # No line may count as earlier than one that came before it in a rank's log.
     latest: dict[int, float] = {}
     moments = {}
@@ -66,6 +72,21 @@ def merge(logs: Iterable[tuple[int, Sequence[Line]]]) -> list[Merged]:
         moments[entry] = max(entry.line.time, *(latest.get(rank, 0) for rank in entry.ranks))
         latest.update(dict.fromkeys(entry.ranks, moments[entry]))
     return sorted(entries, key=moments.__getitem__)
+
+
+def _twin(same: list[Merged], line: Line, reached: float) -> Merged | None:
+    """Find the first entry after the place `reached` that was written at about the same time."""
+    start = bisect.bisect(same, reached, key=_PLACE)
+    for entry in same[start : start + 32]:
+        if abs(entry.line.time - line.time) <= _SECONDS_ALIKE:
+            return entry
+    return None
+
+
+def _spread(entries: list[Merged], after: float, before: float) -> list[Merged]:
+    for number, entry in enumerate(entries, 1):
+        entry.place = after + (before - after) * number / (len(entries) + 1)
+    return entries
 
 
 def as_text(ranks: Sequence[Rank]) -> list[str]:
@@ -104,6 +125,8 @@ def _merge_ends(ranks: Sequence[Rank], budget: int) -> tuple[list[Merged], str]:
             note = readings.left_out(rank.log.parent if len(ranks) > 1 else rank.log)
         budget -= sum(map(_cost, end))
         height -= len(end)
+    if len(ranks) == 1 and ends:
+        return [Merged(line, [rank.number]) for line in end], note
     return merge(sorted(ends.items())), note
 
 
