@@ -48,15 +48,13 @@ class Machine:
     """Why no rank may start now, if that is so."""
     env: dict[str, str]
 
-    def spawn(self, function: Callable[..., Any], *args: object, **options: Any) -> list[Any]:
+    def spawn(self, function: Callable[..., Any], *args: object, **options: Any) -> Any:
         if self.obstacle:
             raise Skipped(self.obstacle)
         options = {"hosts": self.hosts, "display": "none", "timeout": _RUN_SECONDS, **options}
-        return list(api.spawn(function, args, **options))
+        return api.spawn(function, args, **options)
 
-    def train(
-        self, folder: str = "", last_step: int = self_test.STEPS, **options: Any
-    ) -> list[Any]:
+    def train(self, folder: str = "", last_step: int = self_test.STEPS, **options: Any) -> Any:
         if not self.obstacle:  # An optimizer imports this, which would take each rank seconds.
             session.current().warm_up(["torch._dynamo"])
         return self.spawn(self_test.train, folder, last_step, "data_parallel" in options, **options)
