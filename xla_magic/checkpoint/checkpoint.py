@@ -2,21 +2,25 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
+import itertools
+import linecache
 import os
 import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
-from xla_magic.checkpoint import frames, generators, notices
+from xla_magic import origins
+from xla_magic.checkpoint import frames, notices
 from xla_magic.checkpoint.contents.objects import Objects
-from xla_magic.checkpoint.loops import Loop, OnSkip
-from xla_magic.checkpoint.nest import Nest
-from xla_magic.checkpoint.saver import Every, Interval
-from xla_magic.checkpoint.storage.directory import Directory, StoreFailed
+from xla_magic.checkpoint.nest import Nest, Skipped
+from xla_magic.checkpoint.saver import Every
+from xla_magic.checkpoint.storage.directory import Directory
+from xla_magic.checkpoint.storage.store import StoreFailed
 from xla_magic.errors import UsageError
 from xla_magic.worker import context
 from xla_magic.worker.coordination.orderly_stop import OrderlyStop
@@ -58,42 +62,43 @@ class Checkpoint:
         resume: bool | str | os.PathLike[str] = True,
         **named: Any,
     ) -> None:
-        interval = Interval.of(every)
-        if type(keep) is not int or keep < 1:
-            raise UsageError(f"keep={keep!r}: give a count of saves, 1 or more.")
         self._folders = _folders(directory)
         self._resume_from = resume
-        self._nest = Nest(Objects(named), self._folders[0], interval, keep)
+        self._nest = Nest(Objects(named), self._folders[0], every, keep)
         self._saver = self._nest.saver
-        self._cell = self._claimed_in = _current_cell()
-        self._loops_before_cell = 0
-        self._nest.sources = generators.find(frames.variables(sys._getframe(1)))
+        self._cell = self._loops_cell = _current_cell()
+        """The latest cell that has used it, and the latest that has run its loops."""
+        self._nest.generators.find(frames.variables(sys._getframe(1)))
         if _is_verifying():
             return
-        with contextlib.ExitStack() as claim:
-            try:
-                self._claim(claim)
-            except StoreFailed as error:
-                raise UsageError(
-                    f"Checkpoints cannot be written to {self._folders[0].name}: {error}. Choose "
-                    "another directory. To go on from a read-only one, give it as resume=PATH."
-                ) from None
+        try:
+            claim = self._claim()
+        except StoreFailed as error:
+            raise UsageError(
+                f"Checkpoints cannot be written to {self._folders[0].name}: {error}. Choose "
+                "another directory. To go on from a read-only one, give it as resume=PATH."
+            ) from None
+        with claim:
             self._resume()
 
-    def loop(self, iterable: Iterable[T]) -> Loop[T]:
+    def loop(self, iterable: Iterable[T]) -> Iterable[T]:
         """The same items, without those that are done. It saves between items. Loops nest."""
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             kind = type(iterable).__name__
             raise TypeError(f"loop() takes what a `for` takes, such as range(10), not a {kind}.")
-        return Loop(iterable, functools.partial(self._run, iterable, sys._getframe(1)))
+        if _is_verifying():
+            return iterable
+        return _Loop(iterable, functools.partial(self._run, iterable, sys._getframe(1)))
 
     def save(self) -> None:
         """Save now. Within a loop, save when the current item has ended."""
-        if self._is_in_loop() or _is_verifying():
-            self._saver.is_requested = True
+        if _is_verifying():
             return
-        self._nest.sources |= generators.find(frames.variables(sys._getframe(1)))
-        with self._writing():
+        with self._in_use():
+            if self._nest.running:
+                self._saver.is_requested = True
+                return
+            self._nest.generators.find(frames.variables(sys._getframe(1)))
             self._nest.save_between_loops()
             self._saver.wait()
 
@@ -103,51 +108,17 @@ class Checkpoint:
     def __repr__(self) -> str:
         return f"<Checkpoint in {self._folders[0].name}: {self._saver.last or 'nothing saved'}>"
 
-    def _run(self, iterable: Iterable[T], caller: FrameType, on_skip: OnSkip) -> Iterator[T]:
-        if _is_verifying():
-            yield from iterable
-            return
+    def _run(self, iterable: Iterable[T], caller: FrameType) -> Iterator[T]:
         nest = self._nest
-        is_inner = self._is_in_loop()
-        near = frames.variables(caller) | {f"<{len(nest.running)}>": iterable}
-        nest.sources = nest.sources | generators.find(near)
-        del near  # It would keep the variables' old values alive.
-        if is_inner:
-            yield from nest.run(iterable, on_skip, keeps_spare=False)
-            return
-        with self._writing():
-            self._go_back_if_rerun()
-            is_first = len(nest.outer_loops) == self._loops_before_cell
-            yield from nest.run(iterable, on_skip, keeps_spare=is_first)
-
-    def _is_in_loop(self) -> bool:
-        if _current_cell()[0] != self._claimed_in[0]:  # An earlier cell's may never have closed.
-            self._nest.running.clear()
-        return bool(self._nest.running)
-
-    def _go_back_if_rerun(self) -> None:
-        """If the cell or the loop is being run again, resume as a new Checkpoint would."""
-        nest = self._nest
-        cell = _current_cell()
-        counters = frames.counters(nest.made_at)
-        loops = nest.outer_loops
-        start = None
-        if cell[0] != self._cell[0]:
-            has_same_text = cell[1] == self._cell[1] and len(loops) > self._loops_before_cell
-            if nest.is_cut_short or has_same_text:
-                start = self._loops_before_cell
-            else:
-                self._loops_before_cell = len(loops)
-        elif nest.is_cut_short:  # The cell has caught an error, and tries again.
-            start = max(
-                (n for n, loop in enumerate(loops) if loop["counters"] == counters), default=None
-            )
-        self._cell = cell
-        if start is not None:
-            del loops[start:]
-            nest.is_cut_short = False
-            self._saver.write_spare(self._saver.peers)
-            self._resume()
+        with self._in_use():
+            nest.generators.find(frames.variables(caller) | {f"<{len(nest.running)}>": iterable})
+            if not nest.running:
+                before = self._loops_cell
+                self._loops_cell = now = self._cell
+                if nest.goes_back(is_new_cell=now != before, has_same_text=now[1] == before[1]):
+                    self._saver.write_spare(self._saver.peers)
+                    self._resume()  # As a new Checkpoint would.
+            yield from nest.run(iterable)
 
     def _resume(self) -> None:
         """Go on from the newest save of the first folder that has one."""
@@ -182,30 +153,83 @@ class Checkpoint:
         if progress := context.hook(Progress):
             progress.keep_history()
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        """Hold the directory for an outermost loop or a save. A rank has it for its whole cell."""
+    def _in_use(self) -> contextlib.ExitStack:
+        """Surround a loop or a save, which may be in a later cell, and hold the directory."""
         rank = context.find()
-        cell = _current_cell()
-        is_new_cell = cell[0] != self._claimed_in[0]
-        self._claimed_in = cell
+        is_new_cell = _current_cell() != self._cell
+        if is_new_cell:
+            self._cell = _current_cell()
+            self._nest.running.clear()  # An earlier cell's loop may never have closed.
         if rank and is_new_cell:  # Kept ranks may have fallen out of step.
             self._saver.connect()
             rank.hooks.find(Progress).keep_history()
-        with contextlib.ExitStack() as claim:
-            if is_new_cell or not rank:
-                with contextlib.suppress(StoreFailed):  # The next save warns of it.
-                    self._claim(claim)
-            yield
+        if is_new_cell or not (rank or self._nest.running):
+            with contextlib.suppress(StoreFailed):  # The next save warns of it.
+                return self._claim()
+        return contextlib.ExitStack()
 
-    def _claim(self, claim: contextlib.ExitStack) -> None:
-        """Have `claim` hold the directory until the last save is written."""
+    def _claim(self) -> contextlib.ExitStack:
+        """Hold the directory until the stack is closed, or in a rank until the cell ends."""
+        claim = contextlib.ExitStack()
         claim.enter_context(self._folders[0].claimed(self._saver.peers))
         claim.callback(self._saver.join_writer)
         if rank := context.find():
             release = threading.Thread(target=claim.pop_all().close)
-            rank.hooks.at_cell_end.append(
-                lambda: rank.hooks.find(OrderlyStop).start_writer(release)
+            stop = rank.hooks.find(OrderlyStop)
+            rank.hooks.at_cell_end.append(lambda: stop.start_writer(release))
+        return claim
+
+
+class _Loop(Generic[T]):
+    """It has its iterable's length, for a progress bar around it."""
+
+    def __init__(self, iterable: Iterable[T], run: Callable[[], Iterator[T]]) -> None:
+        self._iterable = iterable
+        self._run = run
+
+    def __iter__(self) -> Iterator[T]:
+        return _Items(self._run())
+
+    def __len__(self) -> int:
+        return len(self._iterable)  # type: ignore[arg-type]
+
+
+class _Items(Iterator[T]):
+    def __init__(self, items: Iterator[T]) -> None:
+        self._items = items
+        self._is_counting = False
+
+    def __next__(self) -> Any:
+        item = None if self._is_counting else next(self._items)
+        if type(item) is not Skipped:
+            return item
+        self._catch_up(item)
+        return next(self._items)
+
+    def _catch_up(self, skipped: int) -> None:
+        """Bring an enumerate() or a tqdm around the loop to the right count. Warn of others."""
+        frame: FrameType = sys._getframe(1)
+        while frame.f_back and not origins.is_users(frame.f_code.co_filename):
+            if frame.f_globals.get("__name__") == "tqdm.std" and "last_print_n" in frame.f_locals:
+                bar = frame.f_locals["self"]
+                bar.n = bar.last_print_n = bar.initial = bar.initial + skipped
+                frames.assign(frame, {"n": bar.n, "last_print_n": bar.n})
+            frame = frame.f_back
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+        behind = set(re.findall(r"\b(enumerate|islice|zip)\(", line.partition("loop(")[0]))
+        self._is_counting = True
+        for wrapper in gc.get_referrers(self):
+            if type(wrapper) is enumerate:
+                behind.discard("enumerate")
+                for _ in range(skipped):
+                    next(wrapper)
+            elif type(wrapper) is itertools.islice:
+                behind.add("islice")
+        self._is_counting = False
+        for name in sorted(behind):
+            notices.warn(
+                f"This {name}() counts from 0 again, although items were skipped. If the count "
+                f"matters, write checkpoint.loop({name}(...)): {line}"
             )
 
 

@@ -1,20 +1,22 @@
 """The state of a rank's random generators: the process's, the device's, and those in variables."""
 
-import collections
 import itertools
 import random
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from xla_magic import origins
+from xla_magic.state.edits.walk import Walk
 from xla_magic.worker import context
 
 States = dict[str, Any]
+_Found = tuple[str, Any, int]
+"""A path such as `loader.dataset`, the object there, and the path's depth."""
 _DEPTH = 5
 _MOST_OBJECTS = 2000
 _MOST_ITEMS = 50
@@ -25,35 +27,89 @@ _MOST_DRAWS = 100_000
 _HOLDERS = ("torch.utils.data", "torch_xla.distributed", "torchvision", "albumentations", "tqdm")
 
 
-def find(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """Give the generators and DataLoaders in or near these variables, by their paths."""
-    sources = {}
-    seen = {id(torch.default_generator)}
-    waiting = collections.deque(
-        (name, variables[name], 0) for name in sorted(variables) if not name.startswith("_")
-    )
-    while waiting and len(seen) < _MOST_OBJECTS:
-        path, value, depth = waiting.popleft()
-        if id(value) in seen or issubclass(type(value), str | int | float):
-            continue
-        seen.add(id(value))
-        if is_generator(value) or issubclass(type(value), DataLoader):
-            sources[path] = value
-        if depth < _DEPTH:
-            waiting += ((f"{path}.{key}", part, depth + 1) for key, part in _parts(value))
-    return sources
+class Generators:
+    def __init__(self, device: Callable[[], torch.device] = torch.get_default_device) -> None:
+        self._device = device
+        self.sources: dict[str, Any] = {}
+        """The generators and DataLoaders near the variables, by their paths."""
+
+    def find(self, variables: Mapping[str, Any]) -> None:
+        """Add the generators and DataLoaders in or near these variables."""
+        roots = [(name, variables[name], 0) for name in sorted(variables) if name[:1] != "_"]
+        walk = Walk(
+            roots, _parts, enters=_may_hold, key=lambda row: id(row[1]), limit=_MOST_OBJECTS
+        )
+        sources = dict(self.sources)  # A prefetching thread may be reading the old ones.
+        for path, value, _ in walk:
+            if is_generator(value) or issubclass(type(value), DataLoader):
+                sources[path] = value
+        self.sources = sources
+
+    def on_host(self, exempt: Container[str] = ()) -> States:
+        return {path: read(generator) for path, generator in self._host_generators(exempt).items()}
+
+    def read(self) -> States:
+        """Give all states quickly. On XLA, that leaves out what only `flush` can tell."""
+        kind = self._device().type
+        return {"host": self.on_host(), "device_type": kind, "device": _read_device(kind)}
+
+    def write(self, states: States, exempt: Container[str] = ()) -> None:
+        for path, generator in self._host_generators(exempt).items():
+            if path in states["host"]:
+                write(generator, states["host"][path])
+        if self._device().type == states.get("device_type"):
+            _write_device(states["device_type"], states["device"])
+
+    def flush(self) -> States:
+        """Run the device's pending work, and give all states, which stay as they were.
+
+        XLA has a seed that moves on at each sync, and a running seed that starts from it and moves
+        on at each draw. Only the running one can be read. Undoing the sync gives the other.
+        """
+        states = self.read()
+        if states["device_type"] != "xla":
+            return states
+        running, _ = states["device"]
+        if rank := context.find():
+            rank.runtime.flush()
+        else:
+            xla = sys.modules["torch_xla"]._XLAC
+            xla._xla_step_marker(xla._xla_get_default_device(), [], wait=False, reset_scope=False)
+        seed = drawn = (_read_device("xla")[0] - 1012031) * pow(7012063, -1, _WORD) % _WORD
+        for draws in range(_MOST_DRAWS):
+            if drawn == running:
+                states["device"] = seed, draws
+                break
+            drawn = (2531011 + 214013 * drawn) % _WORD
+        _write_device("xla", states["device"])
+        return states
+
+    def _host_generators(self, exempt: Container[str]) -> dict[str, Any]:
+        """The process's go by their modules, since two ranks in one process each have their own."""
+        found = {path: value for path, value in self.sources.items() if is_generator(value)}
+        found |= {"<random>": random, "<torch>": torch}
+        if numpy := sys.modules.get("numpy.random"):
+            found["<numpy>"] = numpy
+        return {path: value for path, value in found.items() if path not in exempt}
 
 
-def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
+def _may_hold(found: _Found) -> bool:
+    value = found[1]
+    return not (issubclass(type(value), str | int | float) or value is torch.default_generator)
+
+
+def _parts(found: _Found) -> Iterator[_Found]:
+    path, value, depth = found
     kind = type(value)
-    if kind in (list, tuple, dict):
-        pairs = value.items() if kind is dict else enumerate(value)
-        return itertools.islice(pairs, _MOST_ITEMS)
     is_holder = str(kind.__module__).startswith(_HOLDERS) or origins.is_users_definition(kind)
-    if issubclass(kind, type | types.ModuleType) or not is_holder:
-        return iter(())
-    attributes = list(getattr(value, "__dict__", {}).items())
-    return (pair for pair in attributes if pair[0] not in ("_iterator", "_parallel_loader"))
+    pairs: Iterable[tuple[Any, Any]] = ()
+    if kind in (list, tuple, dict):
+        pairs = itertools.islice(value.items() if kind is dict else enumerate(value), _MOST_ITEMS)
+    elif is_holder and not issubclass(kind, type | types.ModuleType):
+        pairs = list(getattr(value, "__dict__", {}).items())
+    for key, part in pairs:
+        if depth < _DEPTH and str(key) not in ("_iterator", "_parallel_loader"):
+            yield f"{path}.{key}", part, depth + 1
 
 
 def is_generator(value: object) -> bool:
@@ -64,31 +120,29 @@ def is_generator(value: object) -> bool:
 
 
 def read(generator: Any) -> Any:
-    """Give its state in a form that == compares, and that holds no tensor."""
+    """Give its state, which holds no tensor."""
+    if generator is torch:
+        return to_bytes(torch.get_rng_state())
     if isinstance(generator, torch.Generator):
         return to_bytes(generator.get_state())
-    if isinstance(generator, random.Random):
+    if hasattr(generator, "getstate"):
         return generator.getstate()
-    if hasattr(generator, "bit_generator"):
-        return _plain(generator.bit_generator.state)
-    return _plain(generator.get_state(legacy=False))
+    if isinstance(generator, sys.modules["numpy.random"].Generator):
+        return generator.bit_generator.state
+    return generator.get_state(legacy=False)
 
 
 def write(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
+    if generator is torch:
+        torch.set_rng_state(to_tensor(state))
+    elif isinstance(generator, torch.Generator):
         generator.set_state(to_tensor(state))
-    elif isinstance(generator, random.Random):
+    elif hasattr(generator, "setstate"):
         generator.setstate(state)
-    elif hasattr(generator, "bit_generator"):
+    elif isinstance(generator, sys.modules["numpy.random"].Generator):
         generator.bit_generator.state = state
     else:
         generator.set_state(state)
-
-
-def _plain(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _plain(value) for key, value in state.items()}
-    return state.tolist() if hasattr(state, "tolist") else state
 
 
 def to_bytes(state: torch.Tensor) -> bytes:
@@ -101,37 +155,7 @@ def to_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
-def now(sources: Mapping[str, Any], device_type: str) -> States:
-    return {"host": on_host(sources), "device_type": device_type, "device": on_device(device_type)}
-
-
-def restore(states: States, sources: Mapping[str, Any], device_type: str) -> None:
-    restore_on_host(states["host"], sources)
-    if device_type == states["device_type"]:
-        restore_on_device(device_type, states["device"])
-
-
-def on_host(sources: Mapping[str, Any]) -> States:
-    """Use the modules' functions, since two ranks in one process each have their own."""
-    states = {path: read(value) for path, value in sources.items() if is_generator(value)}
-    states |= {"<random>": random.getstate(), "<torch>": to_bytes(torch.get_rng_state())}
-    if numpy := sys.modules.get("numpy.random"):
-        states["<numpy>"] = _plain(numpy.get_state(legacy=False))
-    return states
-
-
-def restore_on_host(states: States, sources: Mapping[str, Any]) -> None:
-    random.setstate(states["<random>"])
-    torch.set_rng_state(to_tensor(states["<torch>"]))
-    if "<numpy>" in states and (numpy := sys.modules.get("numpy.random")):
-        numpy.set_state(states["<numpy>"])
-    for path in states.keys() & sources.keys():
-        if is_generator(sources[path]):
-            write(sources[path], states[path])
-
-
-def on_device(kind: str) -> Any:
-    """Give the device's state quickly. On XLA, that leaves out what only `flush` can tell."""
+def _read_device(kind: str) -> Any:
     if kind == "xla":
         return sys.modules["torch_xla"]._XLAC._xla_get_rng_seed("") % _WORD, 0
     if kind == "tpu":
@@ -139,26 +163,7 @@ def on_device(kind: str) -> Any:
     return None if kind == "cpu" else to_bytes(torch.get_device_module(kind).get_rng_state())
 
 
-def flush(kind: str) -> Any:
-    """Run the device's pending work, and give its generator's state, which stays as it was.
-
-    XLA has a seed that moves on at each sync, and a running seed that starts from it and moves on
-    at each draw. Only the running one can be read. Undoing the sync's arithmetic gives the other.
-    """
-    if kind != "xla":
-        return on_device(kind)
-    running, _ = on_device(kind)
-    _sync_xla()
-    seed = (on_device(kind)[0] - 1012031) * pow(7012063, -1, _WORD) % _WORD
-    drawn = itertools.accumulate(
-        range(_MOST_DRAWS), lambda value, _: (2531011 + 214013 * value) % _WORD, initial=seed
-    )
-    state = next(((seed, n) for n, value in enumerate(drawn) if value == running), (running, 0))
-    restore_on_device(kind, state)
-    return state
-
-
-def restore_on_device(kind: str, state: Any) -> None:
+def _write_device(kind: str, state: Any) -> None:
     if kind == "xla":
         seed, draws = state
         sys.modules["torch_xla"]._XLAC._xla_set_rng_seed(seed, "")
@@ -168,11 +173,3 @@ def restore_on_device(kind: str, state: Any) -> None:
         sys.modules[_TORCH_TPU].set_rng_state(to_tensor(state), -1)
     elif kind != "cpu":
         torch.get_device_module(kind).set_rng_state(to_tensor(state))
-
-
-def _sync_xla() -> None:
-    if rank := context.find():
-        rank.runtime.flush()
-    else:
-        native = sys.modules["torch_xla"]._XLAC
-        native._xla_step_marker(native._xla_get_default_device(), [], wait=False, reset_scope=False)

@@ -4,8 +4,6 @@ Any iterable is read and dropped up to that point. Of a DataLoader, only the ind
 workers have generators of their own, so each batch carries its worker's state back with it.
 """
 
-from __future__ import annotations
-
 import collections
 import copy
 import itertools
@@ -20,13 +18,14 @@ from typing import Any, TypedDict
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from xla_magic.checkpoint import generators
+from xla_magic.checkpoint.generators import Generators, States
 from xla_magic.integrations.integration import is_a
 from xla_magic.worker import gathering
 from xla_magic.worker.inspection import frames
 
 WorkerStates = dict[int, bytes]
-_copies: weakref.WeakKeyDictionary[DataLoader[Any], _Copy] = weakref.WeakKeyDictionary()
+_XLA_LOADERS = "torch_xla.distributed.parallel_loader"
+_copies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """The copies of those loaders whose workers last from one pass to the next."""
 
 
@@ -41,46 +40,56 @@ class Bookmark(TypedDict):
 
 
 def lasting_workers(sources: Mapping[str, Any]) -> dict[str, WorkerStates]:
-    loaders = {path: source for path, source in sources.items() if isinstance(source, DataLoader)}
+    loaders = {path: source for path, source in sources.items() if _has_lasting_workers(source)}
     return {
-        path: dict(_copies[loader].states) for path, loader in loaders.items() if loader in _copies
+        path: dict(_copies[key].collate_fn.states)
+        for path, key in loaders.items()
+        if key in _copies
     }
 
 
 def restore_lasting_workers(states: Mapping[str, WorkerStates], sources: Mapping[str, Any]) -> None:
-    loaders = {path: source for path, source in sources.items() if _can_skip(source)}
+    loaders = {path: source for path, source in sources.items() if _has_lasting_workers(source)}
     for loader in loaders.values():
         _copies.pop(loader, None)
     for path, loader in loaders.items():
-        if path in states and loader.persistent_workers:
-            _copy_of(loader).start_workers(states[path])
+        if path in states:
+            _replace_workers(_copy_of(loader), states[path], at_once=True)
 
 
 class Pass:
-    def __init__(self, iterable: Iterable[Any], sources: Mapping[str, Any]) -> None:
+    def __init__(self, iterable: Iterable[Any], generators: Generators) -> None:
         self._iterable = iterable
-        self._sources = sources
-        self._bars: list[Any] = []
+        self._generators = generators
         self._prefetcher: Any = None
-        self._copy: _Copy | None = None
+        self._worker_states: WorkerStates = {}
         self._lock = threading.Lock()
-        self._is_prefetched = self._has_drawn = self._had_workers = False
+        self._has_drawn = self._had_workers = False
         self._in_flight: collections.deque[WorkerStates] = collections.deque()
         self._items: Iterator[Any] = iter(())
         self.samplers: set[str] = set()
         """The paths of the generators that only the sampler uses. Skipping brings them along."""
 
-    def begin(self, skipped: int, mark: Bookmark | None, rewind: Callable[[], None]) -> None:
-        """`rewind` puts the generators back to where they were when the pass first began."""
-        inner, device_loader = self._unwrap()
+    def begin(self, skipped: int, mark: Bookmark | None, at_start: States | None) -> None:
+        """A resumed pass has `at_start`, the generators' states when it first began."""
+        inner: Any = self._iterable
+        bars = []
+        while is_a(type(inner), "tqdm.std", "tqdm"):
+            bars.append(inner)
+            inner = inner.iterable
+        device_loader = None
+        if type(inner) is getattr(sys.modules.get(_XLA_LOADERS), "MpDeviceLoader", None):
+            device_loader = inner
+            inner = inner._loader
         must_load = bool(mark and mark["must_load"])
         to_drop = skipped
         if _can_skip(inner) and (inner.persistent_workers or not must_load):
-            source = self._skip_indices(inner, skipped, mark, rewind)
+            batches = self._skip_indices(inner, skipped, mark, at_start)
+            source = self._fetched(batches, is_prefetched=device_loader is not None)
             to_drop = 0
         else:
-            if _prefetcher_of(inner) is None:  # Else its thread is drawing already.
-                rewind()
+            if at_start and _prefetcher_of(inner) is None:  # Else its thread is drawing already.
+                self._generators.write(at_start)
             source = iter(inner)
             self._has_drawn = getattr(inner, "num_workers", 0) == 0 or must_load
         if device_loader is not None:
@@ -90,10 +99,10 @@ class Pass:
             finally:
                 device_loader._loader = inner
         self._prefetcher = _prefetcher_of(source)
-        collections.deque(itertools.islice(source, to_drop), maxlen=0)
         if to_drop:
+            _drop(source, to_drop)
             self._settle()
-        for bar in self._bars[::-1]:
+        for bar in bars[::-1]:
             bar.iterable = source
             source = iter(bar)
             bar.n = bar.last_print_n = bar.initial = bar.initial + skipped
@@ -101,8 +110,8 @@ class Pass:
 
     def __iter__(self) -> Iterator[Any]:
         for item in self._items:
-            if self._copy:
-                self._copy.states.update(self._in_flight.popleft())
+            if self._in_flight:
+                self._worker_states.update(self._in_flight.popleft())
             yield item
 
     def close(self) -> None:
@@ -112,51 +121,50 @@ class Pass:
         """
         self._items = iter(())
 
-    def capture(self, sources: Mapping[str, Any]) -> tuple[Bookmark, generators.States]:
+    def capture(self) -> tuple[Bookmark, States]:
         """Give a bookmark, and the host's generators at a moment that a resumed pass can find."""
         with self._lock:
-            states = None if self._has_drawn else generators.on_host(sources)
+            states = None if self._has_drawn else self._generators.on_host()
         must_load = states is None and self._prefetcher is not None
         if states is None:
             self._settle()
-            states = generators.on_host(sources)
-        workers = dict(self._copy.states) if self._copy else {}
+            states = self._generators.on_host()
+        workers = dict(self._worker_states)
         return Bookmark(workers=workers, had_workers=self._had_workers, must_load=must_load), states
 
-    def _unwrap(self) -> tuple[Any, Any]:
-        inner: Any = self._iterable
-        while is_a(type(inner), "tqdm.std", "tqdm"):
-            self._bars.append(inner)
-            inner = inner.iterable
-        loaders = sys.modules.get("torch_xla.distributed.parallel_loader")
-        self._is_prefetched = loaders is not None and type(inner) is loaders.MpDeviceLoader
-        return (inner._loader, inner) if self._is_prefetched else (inner, None)
-
     def _skip_indices(
-        self, loader: DataLoader[Any], count: int, mark: Bookmark | None, rewind: Callable[[], None]
+        self, loader: Any, count: int, mark: Bookmark | None, at_start: States | None
     ) -> Iterator[Any]:
-        self._copy = _copy_of(loader)
-        if mark and mark["had_workers"]:
-            self._copy.start_workers(mark["workers"])
-        elif mark:
-            self._copy.reset(mark["workers"])
-        self._had_workers = self._copy.loader._iterator is not None
+        twin = _copy_of(loader)
+        if mark:
+            _replace_workers(twin, mark["workers"], at_once=mark["had_workers"])
+        self._worker_states = twin.collate_fn.states
+        self._had_workers = twin._iterator is not None
         sampler = getattr(loader.batch_sampler, "sampler", None)
         used = (loader.generator, getattr(sampler, "generator", None))
-        self.samplers = {path for path, value in self._sources.items() if value in used}
-        rewind()
-        return self._fetched(self._copy.begin(count))
+        self.samplers = {path for path, value in self._generators.sources.items() if value in used}
+        if at_start:
+            self._generators.write(at_start)
+        # Workers take turns. Empty batches bring the turn to the one that was next.
+        workers = loader.num_workers or 1
+        twin.batch_sampler.skipped = count
+        twin.batch_sampler.fillers = (count % workers or workers) if count else 0
+        batches: Iterator[Any] = iter(twin)
+        _drop(batches, twin.batch_sampler.fillers)
+        return batches
 
-    def _fetched(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _fetched(self, batches: Iterator[Any], *, is_prefetched: bool) -> Iterator[Any]:
         """Under MpDeviceLoader, its thread runs this."""
-        others = {path: self._sources[path] for path in self._sources.keys() - self.samplers}
+
+        def draws() -> bytes:
+            return pickle.dumps(self._generators.on_host(exempt=self.samplers))
+
         for number in itertools.count():
             with self._lock:
                 # The first batch is left out, since a sampler draws its seed for that one.
-                is_watched = self._is_prefetched and number and not self._has_drawn
-                before = generators.on_host(others) if is_watched else None
+                before = draws() if is_prefetched and number and not self._has_drawn else None
                 fetched = next(batches, None)
-                self._has_drawn |= bool(before and before != generators.on_host(others))
+                self._has_drawn |= bool(before and before != draws())
             if fetched is None:
                 return
             batch, worker_state = fetched
@@ -177,8 +185,11 @@ class Pass:
 def _prefetcher_of(source: Any) -> Any:
     while type(source) is enumerate:
         source = source.__reduce__()[1][0]
-    is_prefetching = is_a(type(source), "torch_xla.distributed.parallel_loader", "PerDeviceLoader")
-    return source._loader if is_prefetching else None
+    return source._loader if is_a(type(source), _XLA_LOADERS, "PerDeviceLoader") else None
+
+
+def _drop(items: Iterator[Any], count: int) -> None:
+    collections.deque(itertools.islice(items, count), maxlen=0)
 
 
 def _can_skip(loader: Any) -> bool:
@@ -191,51 +202,34 @@ def _can_skip(loader: Any) -> bool:
     )
 
 
-def _copy_of(loader: DataLoader[Any]) -> _Copy:
-    if not loader.persistent_workers:
-        return _Copy(loader)
-    if loader not in _copies:
-        _copies[loader] = _Copy(loader)
-    return _copies[loader]
+def _has_lasting_workers(loader: Any) -> bool:
+    return _can_skip(loader) and loader.persistent_workers
 
 
-class _Copy:
-    """A DataLoader that gives the user's batches, each with its worker's state."""
+def _copy_of(loader: Any) -> Any:
+    """Give a DataLoader that gives the user's batches, each with its worker's state."""
+    if loader in _copies:
+        return _copies[loader]
+    twin = copy.copy(loader)
+    worker = _Worker(loader.collate_fn, loader.worker_init_fn)
+    worker.generators.find({"dataset": loader.dataset, "collate": loader.collate_fn})
+    indices = _Indices(loader.batch_sampler, weakref.ref(loader))
+    vars(twin).update(
+        batch_sampler=indices, collate_fn=worker, worker_init_fn=worker.start, _iterator=None
+    )
+    if loader.persistent_workers:
+        _copies[loader] = twin
+    return twin
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.loader = copy.copy(loader)
-        self.states: WorkerStates = {}
-        sources = generators.find({"dataset": loader.dataset, "collate": loader.collate_fn})
-        self._indices = _Indices(loader.batch_sampler, weakref.ref(loader))
-        self._worker = _Worker(loader.collate_fn, loader.worker_init_fn, sources)
-        vars(self.loader).update(
-            batch_sampler=self._indices,
-            collate_fn=self._worker.collate,
-            worker_init_fn=self._worker.start,
-            _iterator=None,
-        )
 
-    def reset(self, states: WorkerStates) -> None:
-        self.loader._iterator = None
-        self.states = dict(states)
-        self._worker.first_states = dict(states)
-
-    def start_workers(self, states: WorkerStates) -> None:
-        self.reset(states)
-        self._indices.is_empty = True
-        iter(self.loader)
-        self._indices.is_empty = False
-
-    def begin(self, skipped: int) -> Iterator[Any]:
-        """Workers take turns. Empty batches bring the turn to the one that was next."""
-        workers = self.loader.num_workers or 1
-        fillers = (skipped % workers or workers) if skipped else 0
-        self._indices.skipped = skipped
-        self._indices.fillers = fillers
-        batches = iter(self.loader)
-        for _ in range(fillers):
-            next(batches)
-        return batches
+def _replace_workers(twin: Any, states: WorkerStates, *, at_once: bool) -> None:
+    """Have new workers begin with these states: at once, or else with the next pass."""
+    twin._iterator = None
+    twin.collate_fn.states = dict(states)
+    if at_once:
+        twin.batch_sampler.is_empty = True
+        iter(twin)
+        twin.batch_sampler.is_empty = False
 
 
 @dataclass
@@ -259,7 +253,7 @@ class _Indices:
         return self._rest(gathering.record(self.users_loader(), iter(self.inner)))
 
     def _rest(self, indices: Iterator[Any]) -> Iterator[Any]:
-        collections.deque(itertools.islice(indices, self.skipped), maxlen=0)
+        _drop(indices, self.skipped)
         yield from [[]] * self.fillers
         yield from indices
 
@@ -270,20 +264,21 @@ class _Worker:
 
     users_collate: Callable[[Any], Any]
     users_start: Callable[[int], None] | None
-    sources: dict[str, Any]
-    first_states: WorkerStates = field(default_factory=dict)
+    generators: Generators = field(default_factory=Generators)
+    states: WorkerStates = field(default_factory=dict)
+    """Each worker's generators after the last of its batches that the loop has taken."""
 
     def start(self, number: int) -> None:
         if self.users_start:
             self.users_start(number)
-        if number in self.first_states:
-            generators.restore_on_host(pickle.loads(self.first_states[number]), self.sources)
+        if number in self.states:
+            self.generators.write({"host": pickle.loads(self.states[number])})
 
-    def collate(self, samples: Any) -> tuple[Any, bytes | None]:
+    def __call__(self, samples: Any) -> tuple[Any, bytes | None]:
         if isinstance(samples, list) and not samples:
             return None, None
         batch = self.users_collate(samples)
         states = {}
         if worker := get_worker_info():
-            states[worker.id] = pickle.dumps(generators.on_host(self.sources))
+            states[worker.id] = pickle.dumps(self.generators.on_host())
         return batch, pickle.dumps(states)

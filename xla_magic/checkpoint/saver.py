@@ -5,26 +5,24 @@ when the next meeting is far off, as in a long validation. So at some meetings t
 a save in the host's memory. A thread stands by to write it if a stop is overdue.
 """
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from xla_magic import phrases
 from xla_magic.checkpoint import notices
-from xla_magic.checkpoint.storage.directory import Directory, Save, StoreFailed
+from xla_magic.checkpoint.contents.objects import Save
+from xla_magic.checkpoint.storage.directory import Directory
+from xla_magic.checkpoint.storage.store import StoreFailed
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.protocol.ranks import StopReason
 from xla_magic.worker import context
-from xla_magic.worker.coordination import peers
 from xla_magic.worker.coordination.orderly_stop import OrderlyStop, StopVotes
+from xla_magic.worker.coordination.peers import Peers
 
 Every = int | float | str | datetime.timedelta | None
 _SPARES_SHARE = 0.01
@@ -32,45 +30,14 @@ _SPARES_SHARE = 0.01
 _SIGNAL_SECONDS = 0.2
 
 
-@dataclass(frozen=True)
-class Interval:
-    items: int = 0
-    seconds: float = math.inf
-
-    @classmethod
-    def of(cls, every: Every) -> Interval:
-        if every is None:
-            return cls()
-        if type(every) is int and every > 0:
-            return cls(items=every)
-        seconds: object = every.total_seconds() if isinstance(every, datetime.timedelta) else every
-        seconds = phrases.parse_duration(seconds) if isinstance(seconds, str) else seconds
-        if isinstance(seconds, float) and seconds > 0:
-            return cls(seconds=seconds)
-        raise UsageError(
-            f'every={every!r}: give a count of items, such as 500, or a duration, such as "10m".'
-        )
-
-
-class _Report(NamedTuple):
-    """What a rank says at a meeting."""
-
-    work_left: int
-    """Twice its loop's depth, and one more if that loop goes on. Ranks with less wait for it."""
-    items: int
-    wants_save: bool
-    affords_spare: bool
-    is_breaking: bool
-    """It is in a `break`, from where it cannot raise, and which a resumed run would not repeat."""
-    vote: tuple[str, float]
-
-
 class Saver:
     def __init__(
-        self, directory: Directory, interval: Interval, keep: int, capture: Callable[[], Save]
+        self, directory: Directory, every: Every, keep: int, capture: Callable[[], Save]
     ) -> None:
+        if type(keep) is not int or keep < 1:
+            raise UsageError(f"keep={keep!r}: give a count of saves, 1 or more.")
         self.directory = directory
-        self._interval = interval
+        self._every_items, self._every_seconds = _interval(every)
         self._keep = keep
         self._capture = capture
         self.items = self._saved_items = 0
@@ -88,57 +55,51 @@ class Saver:
         self.connect()
 
     def connect(self) -> None:
-        self.peers = peers.find("Checkpoint")
-        self._writing_peers = peers.find("Checkpoint", thread="writer")
-        self._standby_peers = peers.find("Checkpoint", thread="standby")
-        self.votes = StopVotes(len(self.peers.members))
+        self.peers = Peers("Checkpoint")
+        self._writing_peers = Peers("Checkpoint", thread="writer")
+        self._standby_peers = Peers("Checkpoint", thread="standby")
+        self.votes = StopVotes(self.peers)
 
-    def resume(self, items: int, last: str) -> None:
-        self.items = items
-        self.last = last
+    def resume(self, save: Save) -> None:
+        self.items = save.rest["items"]
+        self.last = f"{save.name}, {save.manifest['position']}"
         self.has_changed = False
-        self._saved_items = max(self.peers.exchange(items).values())
+        self._saved_items = max(self.peers.exchange(self.items).values())
 
     def item_ended(self, depth: int, *, is_innermost: bool) -> None:
         if is_innermost:
             self.items += 1
         self.has_changed = True
         if not is_innermost or self.votes.stepped() or self.is_requested:
-            self._meet(2 * depth + 1)
+            self.meet(2 * depth + 1)
 
-    def loop_ended(self, depth: int, *, is_breaking: bool) -> None:
-        self._meet(2 * depth, is_breaking=is_breaking)
+    def meet(self, work_left: int, *, is_breaking: bool = False) -> None:
+        """Save if the ranks agree to, and raise KeyboardInterrupt if they agree to stop.
 
-    def _meet(self, work_left: int, *, is_breaking: bool = False) -> None:
-        """Raises KeyboardInterrupt if the ranks agree to stop."""
+        Args:
+            work_left: Twice the loop's depth, and one more if that loop goes on. A rank goes on
+                meeting the others for as long as one of them has more.
+            is_breaking: A rank cannot raise within a `break`, and a resumed run would not repeat
+                that `break`. So nothing is saved at such a meeting.
+        """
         while True:
-            is_due = time.monotonic() - self._saved_at >= self._interval.seconds
-            wants_save = self.is_requested or (is_due and self.has_changed)
-            affords_spare = self._affords_spare(work_left)
-            report = (
-                work_left,
-                self.items,
-                wants_save,
-                affords_spare,
-                is_breaking,
-                self.votes.cast(),
-            )
-            reports = [_Report(*fields) for fields in self.peers.exchange(report).values()]
-            reason = self.votes.count([report.vote for report in reports])
-            items = max(report.items for report in reports)
-            is_counted = False
-            if every := self._interval.items:
+            is_due = self.has_changed and time.monotonic() - self._saved_at >= self._every_seconds
+            wants_save = self.is_requested or is_due
+            skips_spare = not self._affords_spare(work_left)
+            votes = self.votes.hold(work_left, self.items, wants_save, skips_spare, is_breaking)
+            reason, most_work_left, items, wants_save, skips_spare, any_is_breaking = votes
+            if every := self._every_items:
                 self.votes.steps_left = min(self.votes.steps_left, every - items % every)
-                is_counted = items // every > self._saved_items // every
-            if not any(report.is_breaking for report in reports):
+                wants_save |= items // every > self._saved_items // every
+            if not any_is_breaking:
                 if reason:
                     self._stop(reason)
-                if is_counted or any(report.wants_save for report in reports):
+                if wants_save:
                     self.save()
                     self._saved_items = items
-                elif all(report.affords_spare for report in reports):
+                elif not skips_spare:
                     self.keep_spare()
-            if work_left >= max(report.work_left for report in reports):
+            if work_left >= most_work_left:
                 return
 
     def _affords_spare(self, work_left: int) -> bool:
@@ -177,7 +138,7 @@ class Saver:
         if any(self.peers.exchange(self.has_changed).values()):
             self.save()
 
-    def write_spare(self, group: peers.Peers, *, agrees: bool = True) -> bool:
+    def write_spare(self, group: Peers, *, agrees: bool = True) -> bool:
         """Write the spare, if there is one. Say whether all ranks were at the same one."""
         with self._spare_lock:
             offers = group.exchange((agrees, self._captures, self._spare is None))
@@ -201,7 +162,7 @@ class Saver:
     def _write(self, save: Save, began: float) -> None:
         with suppress(RuntimeError):  # Another rank has gone, which is reported as that.
             try:
-                name = self.directory.write(save, self._writing_peers, self._keep)
+                name = self.directory.add(save, self._writing_peers, self._keep)
             except StoreFailed as error:
                 self.has_changed = True
                 kept = f"The last good one is {self.last}." if self.last else "There is none yet."
@@ -268,3 +229,16 @@ class Saver:
         if not self.last:
             return "No checkpoint could be saved."
         return f"To go on, run the cell again: it resumes from {self.last}."
+
+
+def _interval(every: Every) -> tuple[int, float]:
+    """Give the items between saves, or 0, and the seconds between them."""
+    if every is None or (type(every) is int and every > 0):
+        return every or 0, math.inf
+    seconds: object = every.total_seconds() if isinstance(every, datetime.timedelta) else every
+    seconds = phrases.parse_duration(seconds) if isinstance(seconds, str) else seconds
+    if isinstance(seconds, float) and seconds > 0:
+        return 0, seconds
+    raise UsageError(
+        f'every={every!r}: give a count of items, such as 500, or a duration, such as "10m".'
+    )

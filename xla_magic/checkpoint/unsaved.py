@@ -103,7 +103,7 @@ def _saved_ids(objects: Objects) -> set[int]:
         ids.add(id(value))
         if states.is_container(value):
             waiting += states.entries(value).values()
-        elif states.has_state(value):
+        elif states.is_member(value) and not states.is_data(value):
             parts = dict(getattr(value, "__dict__", {}))
             if isinstance(value, Optimizer):  # It saves no weights.
                 parts.update(param_groups=None, state=None)

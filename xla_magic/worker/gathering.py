@@ -9,18 +9,18 @@ import contextlib
 import itertools
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from xla_magic.checks import samples
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.worker import context
-from xla_magic.worker.coordination import peers
-from xla_magic.worker.mapping import on_cpu
+from xla_magic.worker.coordination.peers import Peers
+from xla_magic.worker.mapping import by_column, on_cpu
 
-_Pass = tuple["array.array[int]", "array.array[int]"]
-"""The indices, and the size of each batch."""
+_Pass = list[Sequence[int]]
+"""The indices of each batch."""
 _passes: weakref.WeakKeyDictionary[Any, list[_Pass]] = weakref.WeakKeyDictionary()
 """By loader: the latest pass, and the longest before it, since the latest may be just a peek."""
 _predicted: dict[int, _Pass] = {}
@@ -38,7 +38,7 @@ def install(patcher: Patcher) -> None:
 
 def record(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     """Pass on the indices that a loader's sampler gives, and remember them."""
-    indices, sizes = recorded = array.array("q"), array.array("q")
+    recorded: _Pass = []
     _passes[loader] = [recorded, _longest_pass(loader)]
     is_batched = loader.batch_sampler is not None
     _predicted.pop(id(loader.dataset), None)
@@ -49,8 +49,7 @@ def record(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
         members = batch if is_batched else [batch]
         if hasattr(members, "__len__"):  # Else looking would use it up.
             with contextlib.suppress(TypeError, OverflowError):  # An index may be anything.
-                indices.extend(members)
-                sizes.append(len(members))
+                recorded.append(array.array("q", members))
         return batch
 
     return map(note, batches)
@@ -58,7 +57,8 @@ def record(loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
 
 def indices_so_far(loader: Any) -> list[int]:
     """Give the first indices of the latest pass over this loader."""
-    return _passes[loader][0][0][:64].tolist() if loader in _passes else []
+    latest = _passes.get(loader, [[]])[0]
+    return list(itertools.islice(itertools.chain.from_iterable(latest), 64))
 
 
 def gather(values: Any, loader: Any) -> Any:
@@ -78,12 +78,11 @@ def gather(values: Any, loader: Any) -> Any:
     if rank := context.find():
         rank.runtime.flush(is_users=True)
     loader = _unwrapped(loader)
-    indices, sizes = _predicted.get(id(loader.dataset)) or _longest_pass(loader)
-    if not sizes:
-        indices, sizes = _ask_sampler(loader)
+    batches = _predicted.get(id(loader.dataset)) or _longest_pass(loader) or _ask_sampler(loader)
+    indices = list(itertools.chain.from_iterable(batches))
     subset = [int(index) for index in getattr(loader.dataset, "__dict__", {}).get("indices", ())]
-    share = list(indices), subset, len(loader.dataset), _by_sample(values, list(sizes))
-    shares = peers.find("xla_magic.gather").exchange(share).values()
+    share = indices, subset, len(loader.dataset), _by_sample(values, list(map(len, batches)))
+    shares = Peers("xla_magic.gather").exchange(share).values()
     reads, subsets, lengths, parts = map(list, zip(*shares, strict=True))
     wanted = set(range(max(lengths)))
     if any(other != subset for other in subsets):  # Each rank has a Subset of its own.
@@ -134,15 +133,14 @@ def _unwrapped(loader: Any) -> Any:
 
 
 def _longest_pass(loader: Any) -> _Pass:
-    no_pass = array.array("q"), array.array("q")
-    return max(_passes.get(loader, [no_pass]), key=lambda recorded: len(recorded[0]))
+    return max(_passes.get(loader, []), key=len, default=[])
 
 
-def _ask_sampler(loader: Any) -> tuple[Any, Any]:
-    """Give the indices and sizes where no pass was recorded, as in an ordinary cell."""
+def _ask_sampler(loader: Any) -> _Pass:
+    """Give the batches where no pass was recorded, as in an ordinary cell."""
     from torch.utils import data
 
-    def batches() -> list[list[int]]:
+    def batches() -> _Pass:
         if loader.batch_sampler is None:
             return [[int(index)] for index in loader.sampler]
         return [[int(index) for index in batch] for batch in loader.batch_sampler]
@@ -156,26 +154,24 @@ def _ask_sampler(loader: Any) -> tuple[Any, Any]:
             "gather() has seen no pass over this loader, which shuffles at random. Use "
             "sampler=DistributedSampler(data, world_size, rank), or shuffle=False."
         )
-    return list(itertools.chain.from_iterable(order)), list(map(len, order))
+    return order
 
 
 def _by_sample(values: Any, sizes: list[int]) -> Any:
     """Give the values on the CPU, with a row for each sample."""
     if isinstance(values, list) and values and _have_columns(values, sizes):
-        values = _by_column(values)
-    if isinstance(values, Mapping):
-        return {key: _by_sample(part, sizes) for key, part in values.items()}
-    if isinstance(values, tuple):
-        return tuple(_by_sample(part, sizes) for part in values)
+        tables = [tuple(batch) if isinstance(batch, list) else batch for batch in values]
+        values = by_column(lambda *batches: _joined(on_cpu(list(batches))), *tables)
+    if isinstance(values, Mapping | tuple):
+        return by_column(lambda column: _by_sample(column, sizes), values)
     if isinstance(values, list):
-        values = [on_cpu(part) for part in values]
+        values = on_cpu(values)
         is_batched = [len(part) if getattr(part, "ndim", 0) else None for part in values] == sizes
         are_lists = len(values) != sum(sizes) and all(type(part) is list for part in values)
         if values and (is_batched or are_lists):
             values = _joined(values)
-    has_rows = isinstance(values, list) or getattr(values, "ndim", 0) > 0
-    if not has_rows or len(values) != sum(sizes):
-        count = f"{len(values):,}" if has_rows else "one"
+    if _length(values) != sum(sizes):
+        count = "one" if _length(values) is None else f"{len(values):,}"
         raise ValueError(
             f"gather() got {count} value(s) for the {sum(sizes):,} samples that the loader gives "
             "this rank. Keep one for each sample of one whole pass."
@@ -192,19 +188,13 @@ def _have_columns(batches: list[Any], sizes: list[int]) -> bool:
         # A list of the batch's own length has an entry for each sample.
         if not isinstance(columns, list | tuple) or (type(batch) is list and len(batch) == size):
             return False
-        if not all(_is_column(column, size) for column in columns):
+        if any(_length(column) != size for column in columns):
             return False
     return True
 
 
-def _is_column(value: Any, size: int) -> bool:
-    return (isinstance(value, list) or getattr(value, "ndim", 0) > 0) and len(value) == size
-
-
-def _by_column(batches: list[Any]) -> Any:
-    if isinstance(batches[0], Mapping):
-        return {key: _joined([on_cpu(batch[key]) for batch in batches]) for key in batches[0]}
-    return tuple(_joined(on_cpu(list(column))) for column in zip(*batches, strict=True))
+def _length(rows: Any) -> int | None:
+    return len(rows) if isinstance(rows, list) or getattr(rows, "ndim", 0) > 0 else None
 
 
 def _joined(parts: list[Any]) -> Any:
@@ -216,10 +206,10 @@ def _joined(parts: list[Any]) -> Any:
 
 
 def _taken(parts: list[Any], rows: list[int]) -> Any:
-    parts = [part for part in parts if len(part)] or parts  # A rank may have had no samples.
-    if isinstance(parts[0], dict):
-        return {key: _taken([part[key] for part in parts], rows) for key in parts[0]}
-    if isinstance(parts[0], tuple):
-        return tuple(_taken(list(same), rows) for same in zip(*parts, strict=True))
-    whole = _joined(parts)
-    return [whole[row] for row in rows] if isinstance(whole, list) else whole[rows]
+    """Join the ranks' parts, of which some may have no samples, and give these rows."""
+
+    def take(*columns: Any) -> Any:
+        whole = _joined(list(filter(len, columns)) or list(columns))
+        return [whole[row] for row in rows] if isinstance(whole, list) else whole[rows]
+
+    return by_column(take, *(list(filter(len, parts)) or parts))

@@ -8,13 +8,13 @@ short batch, so that XLA compiles one graph.
 import math
 import reprlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 from xla_magic.checks import samples
 from xla_magic.integrations.bars import make_bar
 from xla_magic.worker import context
-from xla_magic.worker.coordination import peers
+from xla_magic.worker.coordination.peers import Peers
 from xla_magic.worker.frontend.progress import Progress
 
 
@@ -41,7 +41,18 @@ def map(fn: Callable[[Any], Any], items: Any, batch_size: int | None = None) -> 
     # With batches, all ranks make as many calls, so that `fn` may run a sharded model.
     end = math.ceil(count / stride) * stride if batch_size else count
     starts = range(team.members.index(team.rank) * size, end, stride)
-    outputs = [_call(fn, items, start, batch_size) for start in _with_bar(starts)]
+    outputs: list[Any] = []
+
+    def read_bar(_: object = None) -> list[Any]:
+        return [make_bar("map", len(outputs), len(starts), None)]
+
+    progress = context.hook(Progress)
+    if progress:
+        progress.bars.opened(read_bar, read_bar)
+    for start in starts:
+        outputs.append(_call(fn, items, start, batch_size))
+    if progress:
+        progress.bars.closed(read_bar, read_bar)
     shares = list(team.exchange(outputs).values())
     results = []
     for index in range(count):
@@ -51,33 +62,17 @@ def map(fn: Callable[[Any], Any], items: Any, batch_size: int | None = None) -> 
     return results
 
 
-def _meet(items: Any, count: int) -> peers.Peers:
+def _meet(items: Any, count: int) -> Peers:
     """Find the ranks that share the work. Under SPMD, all hosts must run the same graphs."""
     rank = context.find_unforked()
     if rank is None or rank.plan.spmd:
-        return peers.Peers()
+        return Peers()
     rank.runtime.flush(is_users=True)
-    team = peers.find("xla_magic.map")
+    team = Peers("xla_magic.map")
     identity = count, samples.digest(samples.leaves(items)[:16])
     if len(set(team.exchange(identity).values())) > 1:
         raise ValueError("map() got other items on each rank. Give every rank all, in one order.")
     return team
-
-
-def _with_bar(starts: range) -> Iterator[int]:
-    done = 0
-
-    def read(_: object = None) -> list[Any]:
-        return [make_bar("map", done, len(starts), None)]
-
-    progress = context.hook(Progress)
-    if progress:
-        progress.bars.opened(read, read)
-    for start in starts:
-        yield start
-        done += 1
-    if progress:
-        progress.bars.closed(read, read)
 
 
 def _call(fn: Callable[[Any], Any], items: Any, start: int, batch_size: int | None) -> Any:
@@ -85,7 +80,11 @@ def _call(fn: Callable[[Any], Any], items: Any, start: int, batch_size: int | No
     indices = [min(index, last) for index in range(start, start + (batch_size or 1))]
     argument = None
     try:
-        argument = _batch(items, indices) if batch_size else _row(items, start)
+        argument = (
+            by_column(lambda rows: _batch(rows, indices), items)
+            if batch_size
+            else _row(items, start)
+        )
         output = fn(argument)
         if rank := context.find_unforked():
             rank.runtime.flush(is_users=True)
@@ -124,17 +123,22 @@ def _count(rows: Any) -> int:
     return len(rows)
 
 
-def _row(rows: Any, index: int) -> Any:
-    if isinstance(rows, Mapping):
-        return {key: _row(column, index) for key, column in rows.items()}
-    if isinstance(rows, tuple):
-        return tuple(_row(column, index) for column in rows)
-    return getattr(rows, "iloc", rows)[index]
+def by_column(function: Callable[..., Any], *tables: Any) -> Any:
+    """Call `function` with each column of these tables. A dict or a tuple holds columns."""
+    if isinstance(tables[0], Mapping):
+        return {key: by_column(function, *(table[key] for table in tables)) for key in tables[0]}
+    if isinstance(tables[0], tuple):
+        return tuple(by_column(function, *columns) for columns in zip(*tables, strict=True))
+    return function(*tables)
 
 
-def _batch(items: Any, indices: list[int]) -> Any:
-    if isinstance(items, Mapping):
-        return {key: _batch(column, indices) for key, column in items.items()}
-    if hasattr(items, "ndim"):
-        return getattr(items, "iloc", items)[indices]
-    return [items[index] for index in indices]
+def _row(table: Any, index: int) -> Any:
+    return by_column(lambda rows: _by_position(rows)[index], table)
+
+
+def _batch(rows: Any, indices: list[int]) -> Any:
+    return _by_position(rows)[indices] if hasattr(rows, "ndim") else [rows[n] for n in indices]
+
+
+def _by_position(rows: Any) -> Any:
+    return getattr(rows, "iloc", rows)

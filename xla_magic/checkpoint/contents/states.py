@@ -16,11 +16,12 @@ from xla_magic.checkpoint import generators
 from xla_magic.checkpoint.contents import tensors
 
 
-def has_state(value: Any) -> bool:
+def is_member(value: Any) -> bool:
+    """Say whether it has a state that `read` and `load` know."""
     if isinstance(value, dict | type):  # A dict that gives its entries as attributes has any.
         return False
     has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return has_methods or generators.is_generator(value)
+    return has_methods or is_data(value) or generators.is_generator(value)
 
 
 def is_data(value: Any) -> bool:
@@ -29,7 +30,7 @@ def is_data(value: Any) -> bool:
 
 def is_container(value: Any) -> bool:
     """Say whether it only holds things. A plain object of the user's counts."""
-    if has_state(value) or is_data(value):
+    if is_member(value):
         return False
     if isinstance(value, dict | list | tuple | set | collections.deque | types.SimpleNamespace):
         return True
@@ -46,16 +47,15 @@ def entries(container: Any) -> dict[Any, Any]:
 
 
 def refill(container: Any, contents: dict[Any, Any]) -> None:
-    if isinstance(container, list | collections.deque):
-        container.clear()
-        container.extend(contents.values())
+    if not isinstance(container, dict | list | set | collections.deque):
+        container = vars(container)
+    container.clear()
+    if isinstance(container, dict):
+        container.update(contents)
     elif isinstance(container, set):
-        container.clear()
         container.update(contents.values())
     else:
-        mapping = container if isinstance(container, dict) else vars(container)
-        mapping.clear()
-        mapping.update(contents)
+        container.extend(contents.values())
 
 
 def read(value: Any) -> Any:
@@ -103,8 +103,8 @@ def _load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
     vars(optimizer)["_opt_called"] = True  # Else a scheduler that steps first would warn.
 
 
-def add_groups(optimizer: Any, groups: list[list[Tensor]]) -> None:
-    """Add the groups that the loop had added. The code that added one may then run again."""
+def add_group(optimizer: Any, group: list[Tensor]) -> None:
+    """Add a group that the loop had added. The code that added it may then run again."""
 
     def add_unless_there(param_group: dict[str, Any]) -> None:
         members = param_group["params"]
@@ -113,9 +113,8 @@ def add_groups(optimizer: Any, groups: list[list[Tensor]]) -> None:
         if list(map(id, members)) not in present:
             type(optimizer).add_param_group(optimizer, param_group | {"params": members})
 
-    for group in groups:
-        optimizer.add_param_group = add_unless_there
-        optimizer.add_param_group({"params": group})
+    optimizer.add_param_group = add_unless_there
+    optimizer.add_param_group({"params": group})
 
 
 def parameters(value: Any) -> dict[str, Tensor]:
@@ -141,7 +140,7 @@ def set_flags(module: nn.Module, saved: tuple[list[bool], list[bool]]) -> None:
             parameter.requires_grad_(learns)
 
 
-def misfit(value: Any, state: Any, saved_kind: str) -> str:
+def misfit(value: Any, state: Any, saved_kind: str, added_groups: list[list[Tensor]]) -> str:
     """Say how the state does not fit, in words that follow the object's name. Empty if it fits."""
     if isinstance(value, nn.Module) and isinstance(state, Mapping):
         now = value.state_dict()
@@ -154,6 +153,11 @@ def misfit(value: Any, state: Any, saved_kind: str) -> str:
     are_tensors = isinstance(value, Tensor) and isinstance(state, Tensor)
     if saved_kind != type(value).__name__ and not are_tensors:
         return f"was a {saved_kind}, and is now a {type(value).__name__}"
+    if isinstance(value, Optimizer):
+        sizes_then = [len(group["params"]) for group in state["param_groups"]]
+        sizes = [len(group["params"]) for group in value.param_groups]
+        if sizes + list(map(len, added_groups)) != sizes_then:
+            return f"had groups of {sizes_then} parameters, and now has {sizes}"
     return change(state, value) if is_data(value) else ""
 
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from xla_magic.checkpoint import notices
 from xla_magic.errors import UsageError
@@ -58,22 +58,49 @@ def sharding_of(value: Any) -> str:
     return text if _SHARDING.fullmatch(text) else ""
 
 
+def form_of(key: str, tensor: Tensor, *, for_host: bool) -> dict[str, Any]:
+    """Give what `rebuilt` needs besides the pieces. With `for_host`, it stays off the device."""
+    form = {
+        "key": key,
+        "is_on_device": not (tensor.is_cpu or for_host),
+        "is_parameter": isinstance(tensor, nn.Parameter),
+        "requires_grad": tensor.requires_grad and tensor.is_leaf,
+    }
+    if sharding := sharding_of(tensor):
+        form.update(sharding=sharding, shape=list(local(tensor).shape))
+    return form
+
+
+def rebuilt(
+    form: Mapping[str, Any], shards: Mapping[Start, Tensor], device: torch.device
+) -> Tensor:
+    first = next(iter(shards.values()))
+    shape = form.get("shape", first.shape)
+    if device.type == "meta":
+        return first.new_empty(shape, device=device)
+    tensor = _resharded(shards, shape, form["sharding"]) if "sharding" in form else first.clone()
+    if form.get("is_on_device"):
+        tensor = tensor.to(device)
+    if form.get("is_parameter"):
+        return nn.Parameter(tensor, form["requires_grad"])
+    return tensor.requires_grad_(form.get("requires_grad", False))
+
+
 def to_host(tensors: Mapping[str, Tensor]) -> dict[Piece, Tensor]:
     """Copy the tensors. The device's pending work must have been flushed."""
     pieces: dict[Piece, Tensor] = {}
     whole = {}
     sharded = {}
     for key, tensor in tensors.items():
+        tensor = local(tensor)
         if sharding_of(tensor):
             sharded[key] = tensor.detach()
         elif tensor.device.type == "xla":
-            whole[key] = tensor.detach()
+            whole[key, ()] = tensor.detach()
         else:
-            dense = tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()
-            pieces[key, ()] = dense.to("cpu", copy=True)
+            pieces[key, ()] = tensor.detach().to_dense().to("cpu", copy=True)
     if whole:
-        copies = _xla()._xla_get_cpu_tensors(list(whole.values()))
-        pieces.update(zip([(key, ()) for key in whole], copies, strict=True))
+        pieces.update(zip(whole, _xla()._xla_get_cpu_tensors(list(whole.values())), strict=True))
     if sharded:
         _xla()._xla_sync_multi(list(sharded.values()), [], wait=True)
         _xla()._xla_wait_device_ops([])
@@ -87,13 +114,12 @@ def to_host(tensors: Mapping[str, Tensor]) -> dict[Piece, Tensor]:
     return pieces
 
 
-def resharded(shards: Mapping[Start, Tensor], shape: list[int], sharding: str) -> Tensor:
+def _resharded(shards: Mapping[Start, Tensor], shape: list[int], sharding: str) -> Tensor:
     """Put shards on the devices as they were. With other devices, give the tensor on the host."""
     tensor = next(iter(shards.values())).new_empty(shape)
     for start, shard in shards.items():
-        tensor[tuple(slice(at, at + size) for at, size in zip(start, shard.shape, strict=True))] = (
-            shard
-        )
+        box = tuple(slice(at, at + size) for at, size in zip(start, shard.shape, strict=True))
+        tensor[box] = shard
     is_whole = sum(shard.numel() for shard in shards.values()) == tensor.numel()
     parts: Any = _SHARDING.fullmatch(sharding)
     runtime = sys.modules.get("torch_xla.runtime")
@@ -128,6 +154,15 @@ def overwrite(live: Tensor, saved: Tensor) -> None:
     else:
         with torch.no_grad():
             live.copy_(like(saved, live))
+
+
+def set_gradient(parameter: Tensor, saved: Tensor | None) -> None:
+    if saved is None:
+        parameter.grad = None
+    elif parameter.grad is not None:  # It may be a view of a buffer, as under DDP.
+        overwrite(parameter.grad, saved)
+    elif saved.shape == local(parameter).shape:
+        parameter.grad = like(shard_like(saved, parameter), parameter).to(parameter.device)
 
 
 def _local_boxes(tensor: Tensor) -> list[tuple[Start, list[int]]]:

@@ -1,105 +1,71 @@
 """A checkpoint directory: numbered saves, each whole once it has its manifest.
 
 Each site (see claims.py) holds all that its own ranks need. Stored work is passed over only on
-proof that it is torn or damaged. A store that does not answer is an error.
+proof that it is incomplete or damaged. A store that does not answer is an error.
 """
 
 import contextlib
 import json
-import os
 import pickle
 import re
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
-from xla_magic import diagnostics, phrases
+from xla_magic import diagnostics
 from xla_magic.checkpoint import generators, notices
-from xla_magic.checkpoint.contents.outlines import Copied
+from xla_magic.checkpoint.contents.objects import Save
 from xla_magic.checkpoint.contents.tensors import Piece
-from xla_magic.checkpoint.storage import store
-from xla_magic.checkpoint.storage.claims import Claim
+from xla_magic.checkpoint.storage import claims, store
+from xla_magic.checkpoint.storage.store import Damaged, Incomplete, StoreFailed, together
 from xla_magic.errors import UsageError
 from xla_magic.worker.coordination.peers import Peers
 
 FORMAT = 2
 MANIFEST = "xla_magic.json"
-_SAVE = re.compile(r"save-(\d{6,})")
-_TORN = "was not written to its end"
-T = TypeVar("T")
+_SAVE = re.compile(r"save-\d{6,}")
 
 
-class StoreFailed(Exception):
-    """Raised on every rank, if the store has failed one of them."""
+class Directory(store.Store):
+    """All ranks call its methods together. Each may raise StoreFailed."""
 
-
-@dataclass
-class Save:
-    """One rank's share of a save."""
-
-    objects: Copied
-    rest: dict[str, Any]
-    """Generators, settings and curves."""
-    manifest: dict[str, Any]
-    name: str = ""
-    is_own: bool = True
-    """Whether this very rank saved it, in a world of this size."""
-
-
-class Directory:
     def __init__(self, url: str) -> None:
-        url = url.rstrip("/") if "://" in url else os.path.realpath(os.path.expanduser(url))
-        self.name = re.sub("//[^/]*:[^/]*@", "//", phrases.nearby(url))  # It has no password.
-        try:
-            self._store = store.Store(url)
-        except (ImportError, ValueError) as error:
-            raise UsageError(f"Checkpoint cannot open {self.name}: {error}") from None
+        super().__init__(url)
         self._site: list[int] = []
-        self._next_number = 1
-        self._useless: set[int] = set()
+        self._last_number = 0
+        self._useless: set[str] = set()
         """Saves that go once a new one is whole."""
 
     @contextlib.contextmanager
     def claimed(self, peers: Peers) -> Iterator[None]:
-        """Be its only writer. Raises StoreFailed if it cannot be written."""
-        claim = Claim(self._store, self.name, peers)
-        try:
-            _together(peers, claim.stake)
-            views = _together(peers, lambda: (claim.check(), max(self._numbers(), default=0)))
-            self._site = [
-                rank for rank, (hosts, _) in views.items() if hosts == views[peers.rank][0]
-            ]
-            self._next_number = max(newest for _, newest in views.values()) + 1
+        with claims.claimed(self, peers) as self._site:
+            self._last_number = max(map(_number, self._saves_of_all_sites(peers)), default=0)
             yield
-        finally:
-            claim.release()
 
-    def write(self, save: Save, peers: Peers, keep: int) -> str:
-        """Write a save together with the other ranks, and give its name."""
-        folder = _folder(self._next_number)
-        self._next_number += 1
+    def add(self, save: Save, peers: Peers, keep: int) -> str:
+        """Write a save, and give its name."""
+        self._last_number += 1
+        folder = f"save-{self._last_number:06}"
         is_leader = peers.rank == self._site[0]
         try:
-            _together(peers, lambda: self._store.make_folder(folder) if is_leader else None)
-            share, is_sharded = self._own_share(save, peers)
-            path = f"{folder}/__{self._site.index(peers.rank)}_0.distcp"
-            rest_digest = store.digest(share[_rest_piece(peers.rank)])
-            written = _together(peers, lambda: (self._store.write_pieces(path, share), rest_digest))
-            manifest = save.manifest | {
-                "format": FORMAT,
-                "time": time.time(),
-                "world_size": len(peers.members),
-                "is_sharded": is_sharded,
-                "ranks": {str(rank): written[rank][1] for rank in self._site},
-            }
-            rows = [row for rank in self._site for row in written[rank][0]]
-            _together(peers, lambda: self._commit(folder, rows, manifest) if is_leader else None)
+            with together(peers):
+                if is_leader:
+                    self.make_folder(folder)
+                offer = [(piece, store.digest(t), t.nbytes) for piece, t in save.pieces.items()]
+            offers = peers.exchange(offer)
+            with together(peers):
+                share = self._own_share(save, offers, peers.rank)
+                path = f"{folder}/__{self._site.index(peers.rank)}_0.distcp"
+                report = self.write_pieces(path, share), store.digest(share[_rest(peers.rank)])
+            reports = peers.exchange(report)
+            with together(peers):
+                if is_leader:
+                    self._commit(folder, save, offers, reports)
         except StoreFailed:
             if is_leader:
-                self._remove(folder)
+                self._remove_save(folder)
             raise
         if is_leader:
             with diagnostics.suppress(Exception):  # If in doubt, everything stays.
@@ -108,93 +74,78 @@ class Directory:
 
     def find_newest(self, peers: Peers, run: str | None = None) -> Save | None:
         """Give the newest save that every rank can read. With `run`, only that run's count."""
-        numbers = set().union(*_together(peers, self._numbers).values())
-        faults: dict[str, str] = {}
+        faults: dict[str, Exception] = {}
         save = None
-
-        def try_reading() -> str:
-            nonlocal save
-            save, fault = self._try_reading(_folder(number), peers, run)
-            return fault
-
-        for number in sorted(numbers, reverse=True):
-            problems = set(_together(peers, try_reading).values()) - {""}
-            if save and not problems:
+        for folder in sorted(self._saves_of_all_sites(peers), key=_number, reverse=True):
+            try:
+                with together(peers):
+                    save = self._read_save(folder, peers, run)
                 break
-            save = None
-            self._useless.add(number)
-            if problems and run is None:
-                faults[_folder(number)] = min(problems - {_TORN}, default=_TORN)
-        self._report(faults, save)
-        return save
-
-    def _report(self, faults: dict[str, str], save: Save | None) -> None:
-        damaged = [f"{folder} {fault}" for folder, fault in faults.items() if fault != _TORN]
+            except (Incomplete, Damaged) as fault:
+                save = None
+                self._useless.add(folder)
+                faults[f"{folder} {fault}"] = fault
+        if run is not None or not faults:
+            return save
+        damaged = [text for text, fault in faults.items() if isinstance(fault, Damaged)]
         if damaged and not save:
             raise UsageError(
                 f"No checkpoint in {self.name} can be read: {damaged[0]}. Nothing was loaded. "
                 f"{notices.AFRESH}"
             )
-        if faults:
-            newest = max(faults)
-            outcome = f"{save.name} is used instead" if save else "it is not used"
-            notices.warn(f"The checkpoint {self.name}/{newest} {faults[newest]}, so {outcome}.")
+        outcome = f"{save.name} is used instead" if save else "it is not used"
+        notices.warn(f"The checkpoint {self.name}/{next(iter(faults))}, so {outcome}.")
+        return save
 
-    def _try_reading(self, folder: str, peers: Peers, run: str | None) -> tuple[Save | None, str]:
-        """Give the save, or its fault. Give neither if it is of another run."""
+    def _read_save(self, folder: str, peers: Peers, run: str | None) -> Save:
         if not self._is_whole(folder):
-            return None, _TORN if folder in self._store.names() else "is missing on a host"
+            if folder in self.names():
+                raise Incomplete("was not written to its end")
+            raise Damaged("is missing on a host")
         try:
-            text = self._store.read(f"{folder}/{MANIFEST}")
+            text = self.read(f"{folder}/{MANIFEST}")
             with store.parsing():
                 manifest = json.loads(text)
                 is_readable = manifest["format"] <= FORMAT
             if run is not None and manifest.get("run") != run:
-                return None, ""
+                raise Incomplete("is of another run")
             if is_readable:
-                return self._read(folder, manifest, peers), ""
-        except (store.Damaged, FileNotFoundError) as error:
-            return None, f"is damaged ({phrases.shortened(_first_line(error), 100)})"
+                return self._read_share(folder, manifest, peers)
+        except FileNotFoundError as error:
+            raise store.damaged(error) from None
         raise UsageError(
             f"The checkpoint in {self.name} has format {manifest['format']}, and this xla_magic "
             f"reads formats up to {FORMAT}. Upgrade xla_magic."
         )
 
-    def _read(self, folder: str, manifest: dict[str, Any], peers: Peers) -> Save:
+    def _read_share(self, folder: str, manifest: dict[str, Any], peers: Peers) -> Save:
         savers = [int(rank) for rank in manifest["ranks"]]
         saver = peers.rank if peers.rank in savers else savers[peers.rank % len(savers)]
         is_own = saver == peers.rank and manifest["world_size"] == len(peers.members)
 
         def read_rest(rank: int) -> Any:
-            digests = {_rest_piece(rank): manifest["ranks"][str(rank)]}
-            (packed,) = self._store.read_pieces(folder, digests).values()
+            (packed,) = self.read_pieces(
+                folder, {_rest(rank): manifest["ranks"][str(rank)]}
+            ).values()
             return pickle.loads(generators.to_bytes(packed))
 
-        outline, stored_as, forms, rest = read_rest(saver)
+        outline, stored_as, *_, rest = read_rest(saver)
         if manifest["format"] == 1:
             stored_as = {
                 (key, ()): ((name, ()), digest) for key, (name, digest) in stored_as.items()
             }
-            forms = None
         elif not is_own and any(start for _, start in stored_as):
             for rank in savers:  # Other hosts have saved the other shards.
                 stored_as = read_rest(rank)[1] | stored_as
-        stored = self._store.read_pieces(folder, dict(stored_as.values()))
+        stored = self.read_pieces(folder, dict(stored_as.values()))
         pieces = {piece: stored[name] for piece, (name, _) in stored_as.items()}
-        return Save(
-            Copied(outline, pieces, forms, set()), rest, manifest, f"{self.name}/{folder}", is_own
-        )
+        return Save(outline, pieces, rest, manifest, name=f"{self.name}/{folder}", is_own=is_own)
 
-    def _own_share(self, save: Save, peers: Peers) -> tuple[dict[Piece, Tensor], bool]:
-        """Give what this rank writes, and whether the ranks' weights differ.
+    def _own_share(self, save: Save, offers: dict[int, Any], own_rank: int) -> dict[Piece, Tensor]:
+        """Give what this rank writes. `offers` has each rank's pieces, with digests and sizes.
 
         A piece that several ranks have is written once, by the one that has least to write.
         """
-        copied = save.objects
-        offers = _together(
-            peers,
-            lambda: [(piece, store.digest(t), t.nbytes) for piece, t in copied.pieces.items()],
-        )
         holders: dict[tuple[Piece, str, int], list[int]] = {}
         for rank in self._site:
             for offer in offers[rank]:
@@ -208,76 +159,55 @@ class Directory:
             names.add(name)
             writer = min(ranks, key=loads.__getitem__)
             loads[writer] += size
-            if peers.rank in ranks:
+            if own_rank in ranks:
                 stored_as[piece] = (name, digest)
-            if peers.rank == writer:
-                share[name] = copied.pieces[piece]
-        copied.pieces.clear()
-        rest = pickle.dumps((copied.outline, stored_as, copied.forms, save.rest))
-        share[_rest_piece(peers.rank)] = generators.to_tensor(rest)
-        versions = {
-            offer[:2]
-            for rank in offers
-            for offer in offers[rank]
-            if offer[0][0] in copied.essential
+            if own_rank == writer:
+                share[name] = save.pieces[piece]
+        save.pieces.clear()
+        rest = pickle.dumps((save.outline, stored_as, save.rest))
+        return share | {_rest(own_rank): generators.to_tensor(rest)}
+
+    def _commit(self, folder: str, save: Save, offers: Any, reports: Any) -> None:
+        rows = [row for rank in self._site for row in reports[rank][0]]
+        self.write_index(folder, rows, save.manifest["objects"])
+        versions = {(piece, digest) for offer in offers.values() for piece, digest, _ in offer}
+        essential = [piece for piece, _ in versions if piece[0] in save.essential]
+        manifest = save.manifest | {
+            "format": FORMAT,
+            "time": time.time(),
+            "world_size": len(offers),
+            "is_sharded": len(essential) > len(set(essential)),
+            "ranks": {str(rank): reports[rank][1] for rank in self._site},
         }
-        return share, len(versions) > len(dict(versions))
+        self.write_at_once(f"{folder}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
 
-    def _commit(self, folder: str, rows: list[Any], manifest: dict[str, Any]) -> None:
-        self._store.write_index(folder, rows, manifest["objects"])
-        path = f"{folder}/{MANIFEST}"
-        self._store.write(f"{path}.partial", json.dumps(manifest, indent=1).encode())
-        self._store.rename(f"{path}.partial", path)
+    def _saves(self) -> list[str]:
+        return sorted(filter(_SAVE.fullmatch, self.names()), key=_number)
 
-    def _numbers(self) -> list[int]:
-        matches = map(_SAVE.fullmatch, self._store.names())
-        return sorted(int(match[1]) for match in matches if match)
+    def _saves_of_all_sites(self, peers: Peers) -> set[str]:
+        with together(peers):
+            folders = self._saves()
+        return set().union(*peers.exchange(folders).values())
 
     def _is_whole(self, folder: str) -> bool:
-        return MANIFEST in self._store.names(folder)
+        return MANIFEST in self.names(folder)
 
     def _prune(self, keep: int) -> None:
-        numbers = self._numbers()
-        whole = [n for n in numbers if n not in self._useless and self._is_whole(_folder(n))]
-        for number in sorted(set(numbers) - set(whole[-keep:])):
-            self._remove(_folder(number))
+        folders = self._saves()
+        whole = [name for name in folders if name not in self._useless and self._is_whole(name)]
+        for folder in folders:
+            if folder not in whole[-keep:]:
+                self._remove_save(folder)
 
-    def _remove(self, folder: str) -> None:
-        self._store.remove(f"{folder}/{MANIFEST}")  # A save is never whole in name only.
-        self._store.remove(folder)
-
-
-def _together(peers: Peers, step: Callable[[], T]) -> dict[int, T]:
-    """Take a step on every rank, and give their results. If it fails on one, raise on all."""
-    result: Any = None
-    refusal = failure = ""
-    try:
-        result = step()
-    except UsageError as error:
-        refusal = str(error)
-    except Exception as error:  # Each kind of store has errors of its own.
-        diagnostics.note_error(error)
-        failure = _first_line(error)
-    outcomes = peers.exchange((result, refusal, failure))
-    for _, refusal, failure in outcomes.values():
-        if refusal or failure:
-            raise UsageError(refusal) if refusal else StoreFailed(failure)
-    return {rank: outcome[0] for rank, outcome in outcomes.items()}
+    def _remove_save(self, folder: str) -> None:
+        self.remove(f"{folder}/{MANIFEST}")  # A save is never whole in name only.
+        self.remove(folder)
 
 
-def _first_line(error: BaseException) -> str:
-    """Prefer the system's own error, since torch.save hides a full disk behind another."""
-    link: BaseException | None = error
-    while link and not (isinstance(link, OSError) and link.strerror):
-        link = link.__context__
-    text = link.strerror if isinstance(link, OSError) else str(error)
-    return (text or type(error).__name__).partition("\n")[0].rstrip(".")
+def _number(folder: str) -> int:
+    return int(folder.removeprefix("save-"))
 
 
-def _folder(number: int) -> str:
-    return f"save-{number:06}"
-
-
-def _rest_piece(rank: int) -> Piece:
+def _rest(rank: int) -> Piece:
     """Name the piece that holds the pickle of all that is no tensor."""
     return f"<rank {rank}>", ()

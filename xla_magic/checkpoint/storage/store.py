@@ -11,6 +11,7 @@ import hashlib
 import io
 import os
 import pickle
+import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -21,21 +22,55 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from xla_magic import diagnostics
+from xla_magic import diagnostics, phrases
 from xla_magic.checkpoint.contents.tensors import Piece
+from xla_magic.errors import UsageError
+from xla_magic.worker.coordination.peers import Peers
 
 T = TypeVar("T")
 RETRY_SECONDS = (0.2, 1.0, 3.0)
+
+
+class Incomplete(Exception):
+    """A save was not written to its end."""
 
 
 class Damaged(Exception):
     """The store has answered, and its bytes are not those that were written."""
 
 
+class StoreFailed(Exception):
+    """The store has not answered, or has refused."""
+
+
+_BY_GRAVITY = (Incomplete, Damaged, StoreFailed, UsageError)
+
+
+@contextlib.contextmanager
+def together(peers: Peers) -> Iterator[None]:
+    """Surround a step that all ranks take. If it fails on any, all raise the gravest error."""
+    failure = None
+    try:
+        yield
+    except Exception as error:  # Each kind of store has errors of its own.
+        diagnostics.note_error(error)
+        if type(error) in _BY_GRAVITY:
+            failure = _BY_GRAVITY.index(type(error)), str(error)
+        else:
+            failure = _BY_GRAVITY.index(StoreFailed), _first_line(error)
+    if failures := list(filter(None, peers.exchange(failure).values())):
+        gravity, text = max(failures)
+        raise _BY_GRAVITY[gravity](text)
+
+
 class Store:
     def __init__(self, url: str) -> None:
-        self.url = url
-        self._root = fsspec.core.url_to_fs(url)[1]
+        self.url = url.rstrip("/") if "://" in url else os.path.realpath(os.path.expanduser(url))
+        self.name = re.sub("//[^/]*:[^/]*@", "//", phrases.nearby(self.url))  # It has no password.
+        try:
+            self._root = fsspec.core.url_to_fs(self.url)[1]
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"Checkpoint cannot open {self.name}: {error}") from None
 
     @property
     def _files(self) -> Any:
@@ -59,8 +94,9 @@ class Store:
         with self._create(path) as file:
             file.write(data)
 
-    def rename(self, path: str, new_path: str) -> None:
-        self._files.mv(f"{self._root}/{path}", f"{self._root}/{new_path}")
+    def write_at_once(self, path: str, data: bytes) -> None:
+        self.write(f"{path}.partial", data)
+        self._files.mv(f"{self._root}/{path}.partial", f"{self._root}/{path}")
 
     def make_folder(self, folder: str = "") -> None:
         self._files.makedirs(f"{self._root}/{folder}".rstrip("/"), exist_ok=True)
@@ -97,26 +133,23 @@ class Store:
 
     def read_pieces(self, folder: str, digests: Mapping[Piece, str]) -> dict[Piece, Tensor]:
         packed_index = self.read(f"{folder}/.metadata")
-        by_file: dict[str, dict[Piece, Any]] = {}
+        by_file: dict[str, list[tuple[int, int, Piece]]] = {}
         with parsing():
             index = pickle.loads(packed_index)
             for key, start in digests:
                 origin = (0,) * len(index.state_dict_metadata[key].size)
                 location = index.storage_data[dcp.MetadataIndex(key, start or origin)]
-                by_file.setdefault(location.relative_path, {})[key, start] = location
-        pieces = {}
+                row = location.offset, location.length, (key, start)
+                by_file.setdefault(location.relative_path, []).append(row)
 
-        def read_files() -> None:
-            for name, locations in by_file.items():
+        def read_files() -> Iterator[tuple[Piece, Tensor]]:
+            for name, rows in by_file.items():
                 with self._files.open(f"{self._root}/{folder}/{name}") as file:
-                    for piece in sorted(locations, key=lambda piece: locations[piece].offset):
-                        if piece not in pieces:  # A retry goes on where the last try failed.
-                            file.seek(locations[piece].offset)
-                            data = file.read(locations[piece].length)
-                            pieces[piece] = _checked(data, digests[piece], piece[0])
+                    for offset, length, piece in sorted(rows):
+                        file.seek(offset)
+                        yield piece, _checked(file.read(length), digests[piece], piece[0])
 
-        _retry(read_files)
-        return pieces
+        return _retry(lambda: dict(read_files()))
 
     @contextlib.contextmanager
     def _create(self, path: str) -> Iterator[Any]:
@@ -143,7 +176,20 @@ def parsing() -> Iterator[None]:
     except Exception as error:
         if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
             raise
-        raise Damaged(f"{error}" or type(error).__name__) from None
+        raise damaged(error) from None
+
+
+def damaged(error: Exception) -> Damaged:
+    return Damaged(f"is damaged ({phrases.shortened(_first_line(error), 100)})")
+
+
+def _first_line(error: BaseException) -> str:
+    """Prefer the system's own error, since torch.save hides a full disk behind another."""
+    link: BaseException | None = error
+    while link and not (isinstance(link, OSError) and link.strerror):
+        link = link.__context__
+    text = link.strerror if isinstance(link, OSError) else str(error)
+    return (text or type(error).__name__).partition("\n")[0].rstrip(".")
 
 
 def _checked(data: bytes, expected_digest: str, key: str) -> Tensor:

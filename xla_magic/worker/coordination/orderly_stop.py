@@ -5,13 +5,14 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from xla_magic import settings
 from xla_magic.protocol.ranks import CanSave, Job, NeedsGrace, Stopped, Stopping, StopReason
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
+from xla_magic.worker.coordination.peers import Peers
 from xla_magic.worker.hooks import Hook
 
 _SECONDS_APART = 0.1
@@ -121,15 +122,11 @@ def terminate(*_: object) -> None:
         hook.request(StopReason.TERMINATED)
 
 
-Vote = tuple[str, float]
-"""Why a rank wants to stop, if it does, and how long its steps take."""
-
-
 class StopVotes:
     """Ranks vote after every step, or after a few if steps are short."""
 
-    def __init__(self, voters: int) -> None:
-        self._is_alone = voters == 1
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
         self.save_seconds = 0.0
         """How long before the time limit a save must begin."""
         self.restart()
@@ -147,19 +144,18 @@ class StopVotes:
         self.steps_left -= 1
         return self.steps_left <= 0
 
-    def cast(self) -> Vote:
+    def hold(self, *numbers: int) -> list[Any]:
+        """Give the reason to stop, if a rank has one, and the highest of each of their numbers."""
         seconds = (time.monotonic() - self._since) / max(self._steps, 1)
         # The shorter of two steps counts, since a first one may have compiled.
         lead = min(seconds, self._earlier_seconds) + self.save_seconds + _SECONDS_APART
         stop = context.hook(OrderlyStop)
         reason = stop and (stop.wanted or stop.overdue(lead))
-        return str(reason or ""), seconds
-
-    def count(self, votes: Iterable[Vote]) -> StopReason | None:
-        reasons, seconds = zip(*votes, strict=True)
+        votes = self._peers.exchange((str(reason), seconds, *numbers)).values()
+        reasons, *columns = zip(*votes, strict=True)
         self.restart()
-        self._earlier_seconds = max(seconds)
-        if not self._is_alone:
-            fitting = int(_SECONDS_APART / max(*seconds, 1e-6))
+        self._earlier_seconds, *highest = map(max, columns)
+        if len(votes) > 1:
+            fitting = int(_SECONDS_APART / max(self._earlier_seconds, 1e-6))
             self.steps_left = max(min(fitting, _MOST_STEPS_APART), 1)
-        return next((reason for reason in StopReason if reason.value in reasons), None)
+        return [next((reason for reason in StopReason if reason.value in reasons), None), *highest]

@@ -12,7 +12,6 @@ import itertools
 import json
 import pickle
 import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -20,7 +19,6 @@ from xla_magic import phrases
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.worker import context
-from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing import clock
 
@@ -32,67 +30,76 @@ _latest: collections.deque[object] = collections.deque(maxlen=8)
 """torch prints a warning if gloo's thread is the last to let go of a tensor."""
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _SIZE_BYTES = 8
+_groups: dict[tuple[object, str], Any] = {}
+"""Each rank's groups. None is dropped: destroying a group waits for an abandoned exchange."""
 
 
 class Peers:
-    """Every member must make the same exchanges, in the same order. By default, a world of one.
+    """The ranks of this cell. Every member must make the same exchanges, in the same order.
 
     gloo's sockets authenticate nobody, so nothing that comes through them is unpickled. A value
-    that needs a pickle goes through `store`, which the controller keeps.
+    that needs a pickle goes through a store that the controller keeps.
+
+    Args:
+        operation: What a report says that a rank waits in. With none, this is a world of one.
+        thread: Make it on the cell's thread. If another will make the exchanges, name its job.
     """
 
-    def __init__(
-        self,
-        rank: int = 0,
-        members: tuple[int, ...] = (0,),
-        group: Any = None,
-        store: Any = None,
-        waiting: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
-    ) -> None:
-        self.rank = rank
-        self.members = members
-        self._group = group
-        self._store = store
-        self._waiting = waiting
+    def __init__(self, operation: str = "", *, thread: str = "") -> None:
+        self._operation = operation
+        self._thread = thread
+        rank = context.find_unforked() if operation else None
+        self.rank = rank.number if rank else 0
+        self.members = tuple(sorted(rank.active)) if rank else (0,)
+        if rank is None or len(self.members) == 1:
+            return
+        from xla_magic.backends import process_groups
+
+        self._context = rank
+        name = f"{rank.generation()}/{phrases.spans(self.members)}/peers/{thread}"
+        if (rank, name) not in _groups:
+            store = process_groups.RelayedStore(context.current, name)
+            with self._waiting():
+                group = process_groups.gloo_group(store, self.rank, self.members, rank.plan.address)
+            _groups[rank, name] = group, store
+        self._group, self._store = _groups[rank, name]
 
     def exchange(self, value: T) -> dict[int, T]:
         """Give every member's value, by rank."""
         if len(self.members) == 1:
             return {self.rank: value}
         data = self._encode(value)
-        with self._waiting():
-            envelopes = self._gather(
-                len(data).to_bytes(8, "big") + data[:_ENVELOPE_BYTES].ljust(_ENVELOPE_BYTES)
-            )
-            longest = max(int.from_bytes(envelope[:8], "big") for envelope in envelopes)
-            rows = [envelope[8:] for envelope in envelopes]
+        with contextlib.nullcontext() if self._thread else self._waiting():
+            size = len(data).to_bytes(_SIZE_BYTES, "big")
+            envelopes = self._gather(size + data[:_ENVELOPE_BYTES].ljust(_ENVELOPE_BYTES))
+            longest = max(int.from_bytes(envelope[:_SIZE_BYTES], "big") for envelope in envelopes)
+            rows = [envelope[_SIZE_BYTES:] for envelope in envelopes]
             if longest > _ENVELOPE_BYTES:
                 rows = self._gather(data.ljust(longest))
-            pairs = zip(self.members, rows, strict=True)
-            return {member: self._decode(member, row) for member, row in pairs}
+            return dict(zip(self.members, map(self._decode, rows), strict=True))
+
+    def _waiting(self) -> AbstractContextManager[object]:
+        tracker = self._context.collectives
+        return tracker.enter(self.members, self._operation, holds_gil=False, line=" on the host")
 
     def _encode(self, value: object) -> bytes:
+        """Give a plain pair: None and the value, or else the keys of its pickle's chunks."""
         try:
             return encode_plain([None, value])
         except NotPlain:
             data = pickle.dumps(value)
-        number = next(_pickles)
-        pieces = range(0, len(data), CHUNK_BYTES)
-        for member in self.members:
-            for start in pieces:
-                key = f"pickle/{self.rank}/{number}/{member}/{start}"
-                self._store.set(key, data[start : start + CHUNK_BYTES])
-        return encode_plain([number, len(data)])
+        keys = []
+        for start in range(0, len(data), CHUNK_BYTES):
+            keys.append(f"{self.rank}/{next(_pickles)}")
+            for member in self.members:
+                self._store.set(f"pickle/{keys[-1]}/{member}", data[start : start + CHUNK_BYTES])
+        return encode_plain([keys, None])
 
-    def _decode(self, sender: int, row: bytearray) -> Any:
-        number, value = decode_plain(row)
-        if number is None:
+    def _decode(self, row: bytearray) -> Any:
+        keys, value = decode_plain(row)
+        if keys is None:
             return value
-        keys = (
-            f"pickle/{sender}/{number}/{self.rank}/{start}"
-            for start in range(0, value, CHUNK_BYTES)
-        )
-        return pickle.loads(b"".join(map(self._store.take, keys)))
+        return pickle.loads(b"".join(self._store.take(f"pickle/{key}/{self.rank}") for key in keys))
 
     def _gather(self, data: bytes) -> list[bytearray]:
         import torch
@@ -108,42 +115,7 @@ class Peers:
 
 
 class PeerGroups(Hook):
-    def __init__(self, rank: RankContext) -> None:
-        self._rank = rank
-        self._groups: dict[str, Any] = {}
-        """Never emptied: destroying a group waits for an exchange that was abandoned."""
-
-    def peers(self, operation: str, thread: str) -> Peers:
-        from xla_magic.backends import process_groups
-
-        rank = self._rank
-        members = tuple(sorted(rank.active))
-        if len(members) == 1:
-            return Peers(rank.number, members)
-
-        def waiting() -> AbstractContextManager[object]:
-            return rank.collectives.enter(members, operation, holds_gil=False, line=" on the host")
-
-        name = f"{rank.generation()}/{phrases.spans(members)}/peers/{thread}"
-        if name not in self._groups:
-            store = process_groups.RelayedStore(context.current, name)
-            with waiting():
-                group = process_groups.gloo_group(store, rank.number, members, rank.plan.address)
-            self._groups[name] = group, store
-        watch = contextlib.nullcontext if thread else waiting
-        group, store = self._groups[name]
-        return Peers(rank.number, members, group, store, watch)
-
-
-def find(operation: str, *, thread: str = "") -> Peers:
-    """Give the ranks of this cell. `operation` is what a report says that a rank waits in.
-
-    Call it on the cell's thread. If another will make the exchanges, name its job as `thread`.
-    """
-    rank = context.find()
-    if rank is None or rank.is_child:
-        return Peers()
-    return rank.hooks.find(PeerGroups).peers(operation, thread)
+    def __init__(self, rank: object) -> None: ...
 
 
 class NotPlain(TypeError):
@@ -177,21 +149,17 @@ def _outline(value: Any, data: bytearray) -> Any:
     if kind is bytes:
         data += value
         return ["bytes", start, len(data)]
-    if kind is torch.Tensor and value.is_cpu and _is_dense(value):
+    if kind is torch.Tensor and value.is_cpu and value.layout is torch.strided:
+        if value.is_nested or value.is_quantized:
+            raise NotPlain
         whole = value.detach().resolve_conj().resolve_neg().contiguous()
         data += (ctypes.c_char * whole.nbytes).from_address(whole.data_ptr())
         return ["tensor", start, len(data), str(value.dtype).removeprefix("torch."), value.shape]
     is_numpys = numpy and (kind is numpy.ndarray or isinstance(value, numpy.generic))
     if is_numpys and value.dtype.kind in "biufc":
         data += value.tobytes()
-        form = "array" if kind.__name__ == "ndarray" else "element"
-        return [form, start, len(data), value.dtype.str, value.shape]
+        return [kind.__name__, start, len(data), value.dtype.str, value.shape]
     raise NotPlain
-
-
-def _is_dense(tensor: Any) -> bool:
-    is_strided = tensor.layout is sys.modules["torch"].strided
-    return is_strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def _rebuild(outline: Any, data: memoryview) -> Any:
@@ -205,16 +173,14 @@ def _rebuild(outline: Any, data: memoryview) -> Any:
         case ["bytes", start, end]:
             return bytes(data[start:end])
         case ["tensor", start, end, dtype, shape]:
-            import torch
-
+            torch = sys.modules["torch"]
             if start == end:
                 return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-            return torch.frombuffer(bytearray(data[start:end]), dtype=getattr(torch, dtype)).view(
-                shape
-            )
-        case ["array" | "element" as form, start, end, dtype, shape]:
+            flat = torch.frombuffer(bytearray(data[start:end]), dtype=getattr(torch, dtype))
+            return flat.view(shape)
+        case [kind, start, end, dtype, shape]:
             import numpy
 
             array = numpy.frombuffer(bytearray(data[start:end]), dtype).reshape(shape)
-            return array if form == "array" else array[()]
+            return array if kind == "ndarray" else array[()]
     return outline

@@ -6,8 +6,8 @@ from typing import NoReturn
 from xla_magic.integrations import registry
 from xla_magic.patches.patcher import Patcher
 from xla_magic.worker import calls, context
-from xla_magic.worker.coordination import peers
 from xla_magic.worker.coordination.orderly_stop import OrderlyStop, StopVotes
+from xla_magic.worker.coordination.peers import Peers
 
 
 def install(patcher: Patcher) -> None:
@@ -17,7 +17,7 @@ def install(patcher: Patcher) -> None:
 
 
 def _exchange(value: object) -> dict[int, object]:
-    return peers.find("an exchange of metrics").exchange(value)
+    return Peers("an exchange of metrics").exchange(value)
 
 
 class _Training:
@@ -27,8 +27,8 @@ class _Training:
         rank = context.current()
         # A trainer of one rank's own must not wait for the others.
         is_shared = world_size == len(rank.active) or rank.plan.spmd
-        self._peers = peers.find("the trainer's step") if is_shared else peers.Peers()
-        self._votes = StopVotes(len(self._peers.members))
+        self._peers = Peers("the trainer's step") if is_shared else Peers()
+        self._votes = StopVotes(self._peers)
         self._stop = rank.hooks.find(OrderlyStop)
         self._saving = contextlib.ExitStack()
         self._saving.enter_context(self._stop.saver())
@@ -36,7 +36,7 @@ class _Training:
     def must_stop(self) -> bool:
         if not self._votes.stepped():
             return False
-        reason = self._votes.count(self._peers.exchange(self._votes.cast()).values())
+        (reason,) = self._votes.hold()
         if reason:
             self._stop.begin_stop(reason)
         return bool(reason)
