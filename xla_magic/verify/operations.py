@@ -4,8 +4,12 @@ Dropout is off, and BatchNorm scales each sample by itself, on the ranks and in 
 What they would have done is noted first, for the findings.
 """
 
+import itertools
+import operator
+import pickle
 import re
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -13,22 +17,28 @@ import torch
 from torch import Tensor
 
 from xla_magic import origins
+from xla_magic.diagnostics import suppress
 from xla_magic.patches.patcher import Original
-from xla_magic.verify import batches
-from xla_magic.verify.records import Instruction, RankRecord
+from xla_magic.verify.records import PassRecord, RankRecord
 from xla_magic.worker import context
 
+MOST_BEFORE_A_STEP = 1000
+_MOST_PASS_BYTES = 256 << 20
+_MOST_ROWS = 2048
+"""A larger slice is taken for a shard of the data set, from which batches will be cut."""
 _REPEATABLE = re.compile("rand(n|int)?(_like)?|(normal|uniform|bernoulli|exponential|poisson)_?")
 _OTHER_DRAWS = re.compile("randperm|multinomial|gumbel_softmax|rrelu|.*dropout")
 _PASSING_ON = ("__torch_function__", "handle_torch_function", "split")
-_MOST_SLICES_A_STEP = 256
-followers: dict[context.RankContext, Any] = {}
-"""Each rank's RankSteps. A process may hold two ranks."""
+_MOST_OUTPUTS_A_STEP = 256
+_by_rank: dict[context.RankContext, Any] = {}
+"""A process may hold two ranks."""
 
 
 class Operations(torch.overrides.TorchFunctionMode):
-    def __init__(self, record: RankRecord) -> None:
-        self._record = record
+    def __init__(self, rank: context.RankContext) -> None:
+        _by_rank[rank] = self
+        self.rank = rank
+        self.record = RankRecord(is_xla=rank.runtime.is_lazy)
         self._first_weight: Tensor | None = None
         self.inputs: list[Tensor] = []
         """What has met the first weight since the last step. It shows which data a step had."""
@@ -42,32 +52,62 @@ class Operations(torch.overrides.TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         trains = isinstance(result, Tensor) and result.requires_grad and torch.is_grad_enabled()
         if trains and result.is_floating_point():
-            self._record.epsilon = max(self._record.epsilon, torch.finfo(result.dtype).eps)
+            self.record.epsilon = max(self.record.epsilon, torch.finfo(result.dtype).eps)
             self._note_inputs([value for value in args if isinstance(value, Tensor)])
             if "div" in name and not result.ndim and type(args[-1]) in (int, float):
-                self._record.divisors.add(args[-1])
+                self.record.divisors.add(args[-1])
         if type(result) is Tensor and (_REPEATABLE.fullmatch(name) or _OTHER_DRAWS.fullmatch(name)):
             self._note_draw(name, args, result)
         elif name in ("__getitem__", "split") and len(args) > 1 and not args[0].requires_grad:
             return self._slice(args[0], args[1], result)
         return result
 
-    def cut(self, key: Instruction, source: Tensor, index: Any, parts: list[Tensor]) -> Any:
-        cuts = self._record.slices.setdefault(key, [])
-        if len(cuts) < _MOST_SLICES_A_STEP * context.current().job.verify:
-            cuts.append(batches.slice_of(source, index, parts))
-            if cuts[-1]:  # Random numbers that only pick a batch are repeated with that batch.
-                self.drawn.pop(id(source), None)
-                self.drawn.pop(id(index), None)
+    def load(self, original: Original, loader: Any) -> Any:
+        """Begin a pass over a DataLoader."""
+        loop = PassRecord(operator.length_hint(loader.dataset), operator.length_hint(loader))
+        self.record.passes.append(loop)
+        return self._recorded(original(loader), loop)
+
+    def cut(self, key: object, source: Tensor, index: Any, parts: list[Tensor]) -> Any:
+        """Give the parts of `source[index]`, and note them if they may be a batch."""
+        cuts = self.record.outputs.setdefault(key, [])
+        rows = index[0] if isinstance(index, tuple) and index else index
+        if len(cuts) >= _MOST_OUTPUTS_A_STEP * self.rank.job.verify:
+            return parts
+        is_mask = "bool" in str(getattr(rows, "dtype", ""))
+        is_whole = rows is None or rows is ... or (isinstance(rows, slice) and rows == slice(None))
+        if is_mask or is_whole or not parts[0].ndim or sum(map(len, parts)) > _MOST_ROWS:
+            cuts.append(None)
+            return parts
+        kept_index = rows.clone() if isinstance(rows, Tensor) else repr(rows)
+        cuts.append(([part.clone() for part in parts], kept_index, len(source)))
+        for used in (source, index):  # Random numbers that only pick a batch are repeated with it.
+            self.drawn.pop(id(used), None)
         return parts
 
     def draw(self, key: object, result: Tensor) -> None:
-        draws = self._record.draws.setdefault(key, [])
-        if len(draws) < _MOST_SLICES_A_STEP * context.current().job.verify:
+        draws = self.record.outputs.setdefault(key, [])
+        if len(draws) < _MOST_OUTPUTS_A_STEP * self.rank.job.verify:
             draws.append(result.clone())
 
+    def _recorded(self, batches: Iterator[Any], loop: PassRecord) -> Iterator[Any]:
+        """Give the same batches, and note them. End a cell that seems never to train."""
+        size = 0
+        for number in itertools.count():
+            if number == MOST_BEFORE_A_STEP and not self.record.steps:
+                raise SystemExit
+            with torch._C.DisableTorchFunction():  # The data set's own draws are in its batches.
+                batch = next(batches, loop)
+            if batch is loop:
+                return
+            if size < _MOST_PASS_BYTES:
+                with suppress(pickle.PicklingError, TypeError, AttributeError):
+                    loop.batches.append(pickle.dumps(batch))
+                    size += len(loop.batches[-1])
+            yield batch
+
     def _note_draw(self, name: str, args: Any, result: Tensor) -> None:
-        place = context.current().place()
+        place = self.rank.place()
         if self._first_weight is not None:
             # Ranks may well shuffle alike, so an order is noted without its numbers.
             self.drawn[id(result)] = place, result[:0] if name == "randperm" else result
@@ -78,7 +118,7 @@ class Operations(torch.overrides.TorchFunctionMode):
             limits = [value for value in args if type(value) is int and "int" in name]
             self.draw((_instruction(_caller()), *limits), result)
         else:
-            self._record.is_repeated[place] = False
+            self.record.is_repeated[place] = False
 
     def _note_inputs(self, tensors: list[Tensor]) -> None:
         weights = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
@@ -87,8 +127,8 @@ class Operations(torch.overrides.TorchFunctionMode):
             self._first_weight = weights[0]
         if inputs and any(weight is self._first_weight for weight in weights):
             self.inputs.append(inputs[0].clone())
-            self._record.input_shapes.add(tuple(inputs[0].shape[1:]))
-            self._record.batch_sizes.update(inputs[0].shape[:1])
+            self.record.input_shapes.add(tuple(inputs[0].shape[1:]))
+            self.record.batch_sizes.update(inputs[0].shape[:1])
 
     def _slice(self, source: Tensor, index: Any, result: Any) -> Any:
         frame = _caller()
@@ -108,12 +148,13 @@ def _caller() -> FrameType:
     return frame
 
 
-def _instruction(frame: FrameType) -> Instruction:
+def _instruction(frame: FrameType) -> object:
+    """Name it without its file, whose name differs between runs."""
     return frame.f_code.co_name, frame.f_lineno, frame.f_lasti
 
 
 def current() -> Any:
-    return followers[context.current()]
+    return _by_rank[context.current()]
 
 
 def dropout(original: Original, *args: Any, **kwargs: Any) -> Any:

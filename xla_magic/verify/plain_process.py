@@ -14,31 +14,12 @@ from torch import Tensor
 
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.state import process_state
-from xla_magic.verify import batches, operations, patches, steps
+from xla_magic.verify import patches, steps
 from xla_magic.verify.comparison import Comparison
-from xla_magic.verify.records import Instruction, StepRecord
+from xla_magic.verify.records import JoinedBatches, StepRecord
 
 _DEVICE = re.compile(r"(xla|tpu|cuda)(:\d+)?")
 _ONE_CPU = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto"}
-
-
-class _OnCpu(operations.Operations):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.cuda:
-            return args[0]
-        if func is not torch.device:  # torch_xla's own functions need the real one.
-            args = list(map(_on_cpu, args))
-            kwargs = {name: _on_cpu(value) for name, value in (kwargs or {}).items()}
-        return super().__torch_function__(func, types, args, kwargs)
-
-    def cut(self, key: Instruction, source: Tensor, index: Any, parts: list[Tensor]) -> Any:
-        return operations.current().joined.next_slice(key, source, parts)
-
-    def draw(self, key: object, result: Tensor) -> None:
-        plain = operations.current()
-        place = plain.rank.place()
-        is_repeated = plain.joined.repeat_draw(key, result)
-        self._record.is_repeated[place] = is_repeated and self._record.is_repeated.get(place, True)
 
 
 class PlainProcess(steps.RankSteps):
@@ -54,23 +35,38 @@ class PlainProcess(steps.RankSteps):
             patcher.wrap(patch, lambda original, value, /, *args, **kwargs: value)
         for patch in (patches.TRAINER, patches.FABRIC):
             patcher.wrap(patch, lambda make, *args, **kwargs: make(*args, **kwargs | _ONE_CPU))
-        self.operations = _OnCpu(self.record)
         self.rank.unpickle_context.device = torch.device("cpu")
 
     def start(self, records: list[bytes]) -> None:
         ranks = [pickle.loads(record) for record in records]
         process_state.restore(ranks[0].generators)
-        self.joined = batches.JoinedBatches(ranks)
+        self._joined = JoinedBatches(ranks)
         self._comparison = Comparison(ranks, self.record)
 
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.cuda:
+            return args[0]
+        if func is not torch.device:  # torch_xla's own functions need the real one.
+            args = list(map(_on_cpu, args))
+            kwargs = {name: _on_cpu(value) for name, value in (kwargs or {}).items()}
+        return super().__torch_function__(func, types, args, kwargs)
+
     def load(self, original: Original, loader: Any) -> Any:
-        return self.joined.next_pass(loader) or original(loader)
+        return self._joined.next_pass(loader) or original(loader)
+
+    def cut(self, key: object, source: Tensor, index: Any, parts: list[Tensor]) -> Any:
+        return self._joined.next_slice(key, source, parts)
+
+    def draw(self, key: object, result: Tensor) -> None:
+        place = self.rank.place()
+        is_repeated = self._joined.repeat_draw(key, result)
+        self.record.is_repeated[place] = is_repeated and self.record.is_repeated.get(place, True)
 
     def before(self, optimizer: Any, step: StepRecord) -> None:
         weights = steps.trained(optimizer)
         self._own = [(weight.data, weight.grad) for weight in weights]
         self._theirs = self._comparison.compare_gradients(weights)
-        self._comparison.compare_rates(self.joined.has_longer_epochs)
+        self._comparison.compare_rates(self._joined.has_longer_epochs)
         for weight, gradient in zip(weights, self._theirs.gradients, strict=True):
             # A step in float32 shows what a coarser dtype rounds away.
             dtype = torch.promote_types(weight.dtype, torch.float32)
@@ -96,7 +92,7 @@ class PlainProcess(steps.RankSteps):
         return self._comparison.verdict(error)
 
     def _length(self, original: Original, loader: Any) -> Any:
-        loops = self.joined.passes(loader, 0)
+        loops = self._joined.passes(loader, 0)
         return loops[0].length if loops and loops[0].length else original(loader)
 
 

@@ -30,11 +30,11 @@ class StepRecorder(Hook):
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         if self.follower:
             self.follower.start(self._rank.namespace.pop(VARIABLE))
-            self.follower.operations.__enter__()
+            self.follower.__enter__()
 
     def cell_ended(self) -> None:
         if self.follower:
-            self.follower.operations.__exit__(None, None, None)
+            self.follower.__exit__(None, None, None)
 
     def job_ended(self, error: BaseException | None) -> None:
         if self.follower and (report := self.follower.report(error)):

@@ -19,30 +19,27 @@ from torch.utils._pytree import tree_map_only
 
 from xla_magic import phrases, system
 from xla_magic.checks import samples
-from xla_magic.patches.patcher import Original, Patcher
+from xla_magic.patches.patcher import Patcher
 from xla_magic.state import process_state
-from xla_magic.verify import batches, operations, patches
+from xla_magic.verify import operations, patches
 from xla_magic.verify.operations import current
-from xla_magic.verify.records import PassRecord, RankRecord, StepRecord
+from xla_magic.verify.records import StepRecord
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.inspection import containers
 
 _SAMPLES = 256
 _COPIES = 8
 """A step's gradients and weights are each held up to four times on their way."""
-_NO_STEP = f"no optimizer took a step in the cell (up to batch {batches.MOST_BEFORE_A_STEP})."
+_NO_STEP = f"no optimizer took a step in the cell (up to batch {operations.MOST_BEFORE_A_STEP})."
 _SHARDS = "each rank has only shards, as under FSDP or ZeRO. Verify the cell without that wrapper."
 _TOO_LARGE = "the records would need {} of the host's memory. Use fewer steps, or a smaller model."
 _patcher = Patcher()
 _patching = threading.Lock()
 
 
-class RankSteps:
+class RankSteps(operations.Operations):
     def __init__(self, rank: RankContext) -> None:
-        operations.followers[rank] = self
-        self.rank = rank
-        self.record = RankRecord(is_xla=rank.runtime.is_lazy)
-        self.operations = operations.Operations(self.record)
+        super().__init__(rank)
         self._obstacle = ""
         self._counts: collections.Counter[int] = collections.Counter()
         self._depth = 0
@@ -71,11 +68,6 @@ class RankSteps:
 
     def start(self, records: list[bytes]) -> None:
         self.record.generators = process_state.generators()
-
-    def load(self, original: Original, loader: Any) -> Any:
-        loop = PassRecord(operator.length_hint(loader.dataset), operator.length_hint(loader))
-        self.record.passes.append(loop)
-        return batches.recorded(original(loader), loop, self.record)
 
     def enter_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """With a closure, as Lightning gives, the gradients are computed within the step."""
@@ -118,7 +110,7 @@ class RankSteps:
         if error:
             return None
         record = self.record
-        for place, result in self.operations.drawn.values():
+        for place, result in self.drawn.values():
             record.noise.setdefault(place, result.flatten()[:_SAMPLES])
         vars(record).update(tree_map_only(Tensor, _on_host, vars(record)))
         if record.is_xla and "1" in map(os.getenv, ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")):
@@ -145,12 +137,14 @@ class RankSteps:
         self.rank.runtime.flush()
         weights = trained(optimizer)
         gradients = tree_map_only(Tensor, _on_host, [weight.grad for weight in weights])
-        inputs = [_on_host(value).double() for value in self.operations.inputs]
-        self.operations.inputs.clear()
+        inputs = [_on_host(value).double() for value in self.inputs]
+        self.inputs.clear()
+        settings = list(map(_settings, optimizer.param_groups))
         step = StepRecord(
             self._counts[id(optimizer)],
             _names(weights, self.rank.namespace),
-            [_settings(group) for group in optimizer.param_groups],
+            settings,
+            [group["lr"] for group in settings],
             sum(float(value.square().sum()) for value in inputs),
             [_sample(_on_host(weight)) for weight in weights],
             list(map(_sample, gradients)),
