@@ -1,24 +1,24 @@
 """Gives CUDA's functions, autocast, GradScaler and saved files a meaning on the rank's device."""
 
+import contextlib
 import functools
 import sys
+import time
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from xla_magic import origins
-from xla_magic.data_parallel import stand_ins
-from xla_magic.data_parallel.steps import Steps
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original
 from xla_magic.worker.context import RankContext
 
 
 class Cuda:
-    def __init__(self, rank: RankContext, steps: Steps) -> None:
+    def __init__(self, rank: RankContext) -> None:
         self._rank = rank
-        self._steps = steps
         self.device = rank.rank_device.device
         self.replaced: dict[str, None] = {}
         """What the note says, in the order in which it came up."""
@@ -30,6 +30,9 @@ class Cuda:
             return device
         self.replaced[f'"cuda" means {self.device}'] = None
         return self.device
+
+    def is_on_device(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.device.type == self.device.type
 
     def answer_for_cuda(self, editor: Editor) -> None:
         name = self._rank.plan.device.upper()
@@ -52,7 +55,7 @@ class Cuda:
         editor.wrap("load", self._load)
         editor.wrap("Tensor._reduce_ex_internal", self._pickle)
         editor.wrap("compile", self._compile)
-        editor.replace("Generator", stand_ins.Generator)
+        editor.replace("Generator", _Generator)
         editor.replace("Tensor.record_stream", lambda tensor, stream: None)
         editor.wrap("set_default_device", lambda original, device: original(self.translate(device)))
         editor.wrap("autocast.__init__", self._autocast)
@@ -65,7 +68,7 @@ class Cuda:
             return original(*args, **kwargs)
         if original.__name__ == "__new__" or original.__name__.endswith("stream"):
             is_timed = kwargs.get("enable_timing", True in args[1:2])
-            return stand_ins.Timeline(self._rank.runtime.sync, is_timed=is_timed)
+            return _Timeline(self._rank.runtime.sync, is_timed=is_timed)
         if original.__name__ == "synchronize":
             self._rank.runtime.sync()
         elif original.__name__.startswith("manual_seed"):
@@ -87,7 +90,7 @@ class Cuda:
 
     def _pickle(self, original: Original, tensor: Any, proto: int) -> Any:
         """Write a tensor as one on the host, so that the file loads anywhere."""
-        if tensor.is_cpu or not self._steps.is_on_device(tensor):
+        if tensor.is_cpu or not self.is_on_device(tensor):
             return original(tensor, proto)
         return original(tensor.detach().cpu().requires_grad_(tensor.requires_grad), proto)
 
@@ -121,3 +124,38 @@ class Cuda:
 
 def _keep_enabled(scaler: Any, is_enabled: bool) -> None:
     vars(scaler)["_enabled"] = is_enabled
+
+
+class _Timeline(contextlib.nullcontext[None]):
+    """A stream or an event. The device runs its work in order, so neither has to wait."""
+
+    def __init__(self, wait: Callable[[], None], *, is_timed: bool) -> None:
+        super().__init__()
+        self.synchronize = wait
+        self._is_timed = is_timed
+
+    def record(self, *_: object, **__: object) -> "_Timeline":
+        if self._is_timed:
+            self.synchronize()
+        self.time = time.perf_counter()
+        return self
+
+    record_event = wait = wait_event = wait_stream = query = record
+
+    def elapsed_time(self, end_event: "_Timeline") -> float:
+        return 1000 * (end_event.time - self.time)
+
+
+class _AnyGenerator(type):
+    def __call__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator("cpu" if str(device).startswith(("cuda", "xla")) else device)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch._C.Generator)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, torch._C.Generator)
+
+
+class _Generator(metaclass=_AnyGenerator):
+    """For a GPU it makes a generator on the host, which torch_xla accepts for its device too."""

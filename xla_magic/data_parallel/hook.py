@@ -9,7 +9,6 @@ from xla_magic.data_parallel.cuda import Cuda
 from xla_magic.data_parallel.places import Places
 from xla_magic.data_parallel.placing import Placer
 from xla_magic.data_parallel.steps import Steps
-from xla_magic.data_parallel.tensor_calls import TensorCalls
 from xla_magic.errors import UsageError
 from xla_magic.integrations import accelerate, lightning
 from xla_magic.patches import catalog
@@ -47,12 +46,12 @@ class DataParallel(Hook):
         self._earlier_names = {name: rank.namespace[name] for name in given}
         if rank.plan.device == "cuda":
             return
-        steps = Steps(rank)
-        self._cuda = Cuda(rank, steps)
+        self._cuda = Cuda(rank)
+        steps = Steps(rank, self._cuda)
         patcher.apply(catalog.CUDA_FUNCTIONS, self._cuda.answer_for_cuda)
         patcher.apply(catalog.GPU_CODE, self._cuda.adapt)
         patcher.apply(catalog.LOOP_STEPS, steps.adapt)
-        self._undo.enter_context(TensorCalls(self._cuda, steps))
+        self._undo.enter_context(steps)
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         rank = self._rank

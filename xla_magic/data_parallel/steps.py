@@ -6,6 +6,9 @@ A lazy device needs a sync for each turn of the loop. It comes when the next tur
 at `optimizer.step()`, so that a moving average or a metric after the step is in the same graph. A
 turn begins with a DataLoader's batch. A loop without one begins a turn when it slices, uploads or
 calls a model, if it has taken a step since the last sync or has come round to the same call again.
+
+torch has hundreds of functions that take a device or read a tensor. A TorchFunctionMode sees them
+all, and it is off within the call that it passes on.
 """
 
 import contextlib
@@ -20,19 +23,26 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from xla_magic import origins
+from xla_magic.data_parallel.cuda import Cuda
 from xla_magic.patches.patcher import Editor, Original
 from xla_magic.protocol.events import Notice
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.inspection import containers
 
+_READS = ("item", "tolist", "cpu", "numpy", "__array__", "__format__")
+_CASTS = ("__bool__", "__float__", "__int__", "__index__")
+_FALLBACKS = ("__repr__", "nonzero", "unique", "equal", "allclose", "masked_select", "bincount")
+"""These read the device too, but need the tensor itself, and not a copy on the host."""
 
-class Steps:
-    def __init__(self, rank: RankContext) -> None:
+
+class Steps(torch.overrides.TorchFunctionMode):
+    def __init__(self, rank: RankContext, cuda: Cuda) -> None:
         self._rank = rank
-        self._device = rank.rank_device.device
-        self.splitter = rank.runtime.splitter()
-        self.is_in_model = False
-        self.awaits_backward = False
+        self._cuda = cuda
+        self._splitter = rank.runtime.splitter()
+        self._is_in_model = False
+        self._awaits_backward = False
         self._has_work = False
         self._has_stepped = False
         self._calls: set[object] = set()
@@ -40,8 +50,18 @@ class Steps:
         self._rows = 0
         """The size of the latest batch."""
         self._fetch_ahead: Callable[[], None] | None = None
-        self.sent_ahead: dict[int, tuple[Any, int, Any]] = {}
+        self._sent_ahead: dict[int, tuple[Any, int, Any]] = {}
         """By its id, each tensor that was sent early, with its version and its copy."""
+        self._handlers: dict[str, Original] = {
+            **dict.fromkeys((*_READS, *_CASTS, *_FALLBACKS), self._read),
+            "to": self._to,
+            "cuda": lambda _, tensor, *args, **kwargs: self._to(torch.Tensor.to, tensor, "cuda"),
+            "pin_memory": lambda _, tensor, *args, **kwargs: tensor,
+            "_pack_padded_sequence": _pack,
+            "zeros_like": self._zeros_like,
+            "__getitem__": self._index,
+            "__get__": self._attribute,
+        }
 
     def adapt(self, editor: Editor) -> None:
         editor.wrap("nn.Module._call_impl", self._call_model)
@@ -49,46 +69,94 @@ class Steps:
         editor.wrap("utils.data.dataloader._BaseDataLoaderIter.__next__", self._next_batch)
         editor.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
 
-    def is_on_device(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and value.device.type == self._device.type
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        if "device" in kwargs and name != "cuda":
+            kwargs = {**kwargs, "device": self._cuda.translate(kwargs["device"])}
+        if name == "backward":
+            self._awaits_backward = False
+        elif name in self._handlers and args and isinstance(args[0], torch.Tensor):
+            return self._handlers[name](func, *args, **kwargs)
+        return func(*args, **kwargs)
 
-    def upload(self, tensor: Any) -> Any:
-        """Move a tensor from the host. It is split if it has as many rows as the latest batch."""
+    def _to(self, to: Original, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """An upload is split if it has as many rows as the latest batch."""
+        to = getattr(to, "__wrapped__", to)  # The monitor has seen this call already.
+        args = (*map(self._cuda.translate, args[:1]), *args[1:])
+        parse_to: Any = torch._C._nn._parse_to
+        device, dtype, *_ = parse_to(*args, **{k: v for k, v in kwargs.items() if k != "copy"})
+        if device is None or device.type == tensor.device.type:
+            return to(tensor, *args, **kwargs)
+        if device.type == "cpu":
+            return self._read(to, tensor, *args, **kwargs)
+        if not tensor.is_cpu or device.type != self._cuda.device.type:
+            return to(tensor, *args, **kwargs)
+        tensor = to(tensor, dtype or tensor.dtype)
+        if _is_for_weights():
+            return self._splitter.replicate(tensor, device)
         self._may_begin_turn()
-        _, version, copy = self.sent_ahead.pop(id(tensor), (None, None, None))
+        _, version, copy = self._sent_ahead.pop(id(tensor), (None, None, None))
         if copy is not None and version == tensor._version:
             return copy
         if tensor.shape[:1] == (self._rows,) and not tensor.requires_grad:
-            return self.splitter.upload(tensor, self._device)
-        return tensor.to(self._device)
+            return self._splitter.upload(tensor, self._cuda.device)
+        return tensor.to(self._cuda.device)
 
-    def take_rows(self, table: Any, index: slice) -> Any:
-        """Give `table[index]`. Else a loop over a table on the device compiles for each offset."""
+    def _read(self, read: Original, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        """Without a sync first, the tensor's graph would run twice."""
+        name = read.__name__
+        if not tensor.is_cpu and self._cuda.is_on_device(tensor):
+            if not self._rank.runtime.is_computed([tensor]):
+                self._splitter.sync()
+            if self._fetch_ahead and not self._is_in_model:  # The device is busy now.
+                self._fetch_ahead()
+            readable = self._splitter.readable(tensor)
+            needs_gradient = tensor.requires_grad and name in ("cpu", "to")
+            if name not in _FALLBACKS and not needs_gradient:
+                tensor = readable
+        if name in ("numpy", "__array__"):
+            self._sent_ahead.pop(id(tensor), None)  # A change through NumPy leaves no trace.
+            if tensor.dtype is torch.bfloat16:  # NumPy has only the float16 that a GPU would give.
+                tensor = tensor.float()
+        return getattr(read, "__wrapped__", read)(tensor, *args, **kwargs)
+
+    def _zeros_like(self, zeros_like: Original, tensor: Any, **kwargs: Any) -> Any:
+        """Upload an optimizer's state. As a constant, it would give step 1 a graph of its own."""
+        if not isinstance(tensor, torch.nn.Parameter) or "device" in kwargs:
+            return zeros_like(tensor, **kwargs)
+        return self._splitter.replicate(zeros_like(tensor, device="cpu", **kwargs), tensor.device)
+
+    def _index(self, getitem: Original, table: Any, index: Any) -> Any:
+        """Keep a loop over a table on the device from compiling for each offset."""
+        is_range = type(index) is slice and index.step is None
+        if not is_range or self._is_in_model or table.is_cpu or table.requires_grad:
+            return getitem(table, index)
         self._may_begin_turn()
         rows = table[index]
         if len(rows):
-            self.splitter.take_rows(rows, table, index.indices(len(table))[0])
+            self._splitter.take_rows(rows, table, index.indices(len(table))[0])
         return rows
 
-    def readable(self, tensor: Any) -> Any:
-        """Get ready to read a tensor. Without a sync first, its graph would run twice."""
-        if not self._rank.runtime.is_computed([tensor]):
-            self.splitter.sync()
-        if self._fetch_ahead and not self.is_in_model:  # The device is busy now.
-            self._fetch_ahead()
-        return self.splitter.readable(tensor)
+    def _attribute(self, get: Any, tensor: Any, *args: Any) -> Any:
+        if get.__self__ is torch.Tensor.data:  # A change through this leaves no trace either.
+            self._sent_ahead.pop(id(tensor), None)
+        is_about_cuda = get.__self__ is torch.Tensor.is_cuda
+        if is_about_cuda and origins.is_users(sys._getframe(2).f_code.co_filename):
+            return self._cuda.is_on_device(tensor)
+        return get(tensor, *args)
 
     def _is_aside(self) -> bool:
         """Say whether the caller is a worker or a prefetching thread, which must never sync."""
         return self._rank.is_child or threading.get_ident() != self._rank.thread.ident
 
     def _begin_turn(self) -> None:
-        self.splitter.sync()
+        self._splitter.sync()
         self._calls.clear()
-        self._has_work = self._has_stepped = self.awaits_backward = False
+        self._has_work = self._has_stepped = self._awaits_backward = False
 
     def _may_begin_turn(self) -> None:
-        if self.is_in_model or self.awaits_backward:
+        if self._is_in_model or self._awaits_backward:
             return
         frames = traceback.walk_stack(sys._getframe())
         call = tuple((id(frame.f_code), frame.f_lasti) for frame, _ in frames)
@@ -101,39 +169,41 @@ class Steps:
             self._begin_turn()
         self._calls.add(optimizer)
         self._has_work = self._has_stepped = True
-        self.awaits_backward = False
+        self._awaits_backward = False
         for group in optimizer.param_groups:  # These two choose kernels that only CUDA has.
             group.update({option: None for option in ("fused", "foreach") if group.get(option)})
 
     def _call_model(self, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_in_model or self._is_aside():
+        if self._is_in_model or self._is_aside():
             return original(model, *args, **kwargs)
         with torch._C.DisableTorchFunction():
-            inputs = [tensor for tensor in _tensors((args, kwargs)) if self.is_on_device(tensor)]
+            inputs = [
+                tensor for tensor in _tensors((args, kwargs)) if self._cuda.is_on_device(tensor)
+            ]
             if inputs:
                 self._take_inputs(model, inputs)
-        self.is_in_model = True
+        self._is_in_model = True
         try:
             return original(model, *args, **kwargs)
         finally:
-            self.is_in_model = False
+            self._is_in_model = False
 
     def _take_inputs(self, model: Any, inputs: list[Any]) -> None:
         weight = next(model.parameters(), None)
         if weight is not None:
             self._may_begin_turn()
             self._has_work = True
-            self.awaits_backward |= torch.is_grad_enabled()
+            self._awaits_backward |= torch.is_grad_enabled()
             if weight.is_cpu:  # An earlier cell has moved it in a way that `places` did not follow.
-                model.to(self._device)
+                model.to(self._cuda.device)
             self._rows = len(inputs[0])
             self._show_size()
         for tensor in inputs:
             if len(tensor) == self._rows and not (tensor.is_leaf and tensor.requires_grad):
-                self.splitter.split(tensor)
+                self._splitter.split(tensor)
 
     def _show_size(self) -> None:
-        devices = self.splitter.devices
+        devices = self._splitter.devices
         share = self._rows if self._rows < devices else math.ceil(self._rows / devices)
         about = "up to " if self._rows > devices and self._rows % devices else ""
         text = f"Each of {devices} devices gets {about}{share} of a batch's {self._rows} rows."
@@ -182,10 +252,25 @@ class Steps:
             return batch
 
         batches._next_data = give
-        self.sent_ahead = {
-            id(tensor): (tensor, tensor._version, self.splitter.upload(tensor, self._device))
+        self._sent_ahead = {
+            id(tensor): (tensor, tensor._version, self._splitter.upload(tensor, self._cuda.device))
             for tensor in _tensors(batch)
         }
+
+
+def _pack(_: Original, padded: Any, lengths: Any, batch_first: bool) -> Any:
+    """Pack by indexing. torch_xla puts the batch sizes on the device, which RNNs refuse."""
+    padded = padded.transpose(0, 1) if batch_first else padded
+    places = torch.arange(padded.shape[:2].numel(), device="cpu").view(padded.shape[:2])
+    indices, sizes = torch._pack_padded_sequence(places, lengths, False)
+    return padded.flatten(0, 1)[indices.to(padded.device)], sizes
+
+
+def _is_for_weights() -> bool:
+    """Say whether a model or an optimizer is being moved, whose tensors are never a batch."""
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = {code.co_name for code in codes if not origins.is_users(code.co_filename)}
+    return not callers.isdisjoint(("_apply", "load_state_dict", "_repoint", "move", "_loaded_on"))
 
 
 def _tensors(batch: object) -> list[Any]:

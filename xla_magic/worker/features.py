@@ -7,7 +7,7 @@ from xla_magic.integrations.bars import Bars
 from xla_magic.patches.patcher import Patcher
 from xla_magic.verify.recording import StepRecorder
 from xla_magic.worker import calls, context, gathering, notebook_code, user_modules
-from xla_magic.worker.coordination import orderly_stop, peers, trainers
+from xla_magic.worker.coordination import orderly_stop, trainers
 from xla_magic.worker.frontend import progress, prompts, rich_output
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing import clock, traces
@@ -15,7 +15,6 @@ from xla_magic.worker.timing import clock, traces
 _HOOKS = (
     prompts.Prompts,
     orderly_stop.OrderlyStop,
-    peers.PeerGroups,
     user_modules.PinnedModules,
     user_modules.EditedModules,
     rich_output.RichOutput,

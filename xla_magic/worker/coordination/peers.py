@@ -19,7 +19,6 @@ from xla_magic import phrases
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.worker import context
-from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing import clock
 
 T = TypeVar("T")
@@ -112,10 +111,6 @@ class Peers:
         work = self._group.allgather([rows], [sent])
         clock.timed(Kind.PEERS, lambda: process_groups.finish(work))
         return buffers[1:]
-
-
-class PeerGroups(Hook):
-    def __init__(self, rank: object) -> None: ...
 
 
 class NotPlain(TypeError):
