@@ -148,8 +148,6 @@ def _loops(code: CodeType) -> list[_For]:
     loops = []
     for index, step in enumerate(steps):
         if step.opname == "FOR_ITER":
-            later = (
-                s for s in steps[index + 1 :] if not s.opname.startswith(("STORE_", "UNPACK_"))
-            )
-            loops.append(_For(steps[index - 1].offset, next(later).offset, step.argval))
+            body = (s for s in steps[index + 1 :] if not s.opname.startswith(("STORE_", "UNPACK_")))
+            loops.append(_For(steps[index - 1].offset, next(body).offset, step.argval))
     return loops

@@ -22,6 +22,7 @@ Settings = dict[tuple[str, int, str], object]
 """Hyperparameters, by the object's label, the parameter group and the setting's name."""
 
 _DERIVED = ("initial_lr", "base_lrs", "last_epoch")
+_NO_DATA = (io.IOBase, itertools.count)
 _SAMPLES = 1000
 _STEERING = re.compile("best|patience|global_step|^(lr|epsilon)$", re.IGNORECASE)
 """The names of values that steer the training. Other counters and meters mostly serve to print."""
@@ -46,7 +47,8 @@ class Watch:
             is_temporary = name in temporaries and id(value) not in named_ids and not is_lasting
             if name.startswith("_") or is_temporary:
                 continue
-            if name in used and _is_stream(value):
+            is_stream = issubclass(type(value), Iterator) and not issubclass(type(value), _NO_DATA)
+            if name in used and is_stream:
                 notices.warn(
                     f"The loop takes items from `{name}`, which a resumed run would begin again. "
                     "Give checkpoint.loop the DataLoader in each epoch. For an endless stream, "
@@ -111,11 +113,6 @@ def _saved_ids(objects: Objects) -> set[int]:
                 parts.update(optimizer=None)
             waiting += parts.values()
     return ids
-
-
-def _is_stream(value: object) -> bool:
-    kind = type(value)
-    return issubclass(kind, Iterator) and not issubclass(kind, io.IOBase | itertools.count)
 
 
 def _fingerprint(name: str, value: Any, saved_ids: set[int]) -> tuple[object, int, object] | None:

@@ -124,9 +124,8 @@ class Directory(store.Store):
         is_own = saver == peers.rank and manifest["world_size"] == len(peers.members)
 
         def read_rest(rank: int) -> Any:
-            (packed,) = self.read_pieces(
-                folder, {_rest(rank): manifest["ranks"][str(rank)]}
-            ).values()
+            digest = manifest["ranks"][str(rank)]
+            (packed,) = self.read_pieces(folder, {_rest(rank): digest}).values()
             return pickle.loads(generators.to_bytes(packed))
 
         outline, stored_as, *_, rest = read_rest(saver)
