@@ -84,9 +84,9 @@ def test_other_values_are_not_taken_for_plain(value):
 def test_nothing_that_came_through_gloo_is_unpickled(kernel):
     kernel.run(IMPORTS + "import fractions")
     kernel.run("""%%xla_spawn -n 2 --out rows,leaked
-from xla_magic.worker.coordination import peers
-sent, gather = [], peers.Peers._gather
-peers.Peers._gather = lambda self, data: sent.append(data) or gather(self, data)
+from xla_magic.backends.process_groups import PrivateGroup
+sent, exchange = [], PrivateGroup.exchange
+PrivateGroup.exchange = lambda self, data: sent.append(data) or exchange(self, data)
 loader = DataLoader(range(2), sampler=DistributedSampler(range(2), 2, rank, shuffle=False))
 rows = list(map(str, xla_magic.gather([fractions.Fraction(1, rank + 2)], loader)))
 leaked = [b'Fraction' in data for data in sent]""")

@@ -163,12 +163,6 @@ class Compiling(Message):
     is_true: bool
 
 
-class NeedsGrace(Message):
-    """Tells the agent how long to let the rank save if the controller goes. None is the default."""
-
-    seconds: float | None
-
-
 class CanSave(Message):
     """Whether the rank is in a loop that would obey SaveAndStop."""
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from xla_magic.protocol.ranks import Job
 from xla_magic.state.payload import Payload
-from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 
 VARIABLE = "_xla_magic_verify"
@@ -16,9 +15,7 @@ IS_PLAIN = "_XLA_MAGIC_PLAIN_PROCESS"
 
 
 class StepRecorder(Hook):
-    def __init__(self, rank: RankContext) -> None:
-        self._rank = rank
-        self.follower: Any = None
+    follower: Any = None
 
     def job_started(self, job: Job) -> None:
         if job.verify:

@@ -18,7 +18,7 @@ from xla_magic.protocol.profiles import Profiled
 from xla_magic.protocol.ranks import Answer, RescueAside, SaveAndStop, StopReason, Where
 from xla_magic.protocol.wire import Frame, read_frame
 
-_REPORTS = (Pulse, Profiled, ranks.NeedsGrace, ranks.Reached, ranks.Observed, ranks.Finished)
+_REPORTS = (Pulse, Profiled, ranks.Reached, ranks.Observed, ranks.Finished)
 """No rank waits for an answer to one of these."""
 
 

@@ -4,10 +4,11 @@ from xla_magic.checks import rank_checks
 from xla_magic.data_parallel.hook import DataParallel
 from xla_magic.integrations import registry
 from xla_magic.integrations.bars import Bars
+from xla_magic.integrations.integration import services
 from xla_magic.patches.patcher import Patcher
 from xla_magic.verify.recording import StepRecorder
 from xla_magic.worker import calls, context, gathering, notebook_code, user_modules
-from xla_magic.worker.coordination import orderly_stop, trainers
+from xla_magic.worker.coordination import orderly_stop, peers
 from xla_magic.worker.frontend import progress, prompts, rich_output
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing import clock, traces
@@ -25,8 +26,11 @@ _HOOKS = (
 
 def install(patcher: Patcher, *, has_monitor: bool) -> list[type[Hook]]:
     """Apply the features' patches, once, in the fork server. Give the hooks for each rank."""
+    services.begin_training = orderly_stop.Training
+    services.log = calls.log
+    services.exchange = lambda value: peers.Peers("an exchange of metrics").exchange(value)
     hooks: list[type[Hook]] = list(_HOOKS)
-    for feature in (*_HOOKS, progress.Progress, calls, gathering, notebook_code, trainers):
+    for feature in (*_HOOKS, progress.Progress, calls, gathering, notebook_code):
         feature.install(patcher)
     for integration in registry.ALL:
         integration.adapt(patcher, context.current)

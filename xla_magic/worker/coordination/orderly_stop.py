@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from xla_magic import settings
-from xla_magic.protocol.ranks import CanSave, Job, NeedsGrace, Stopped, Stopping, StopReason
+from xla_magic.protocol.ranks import CanSave, Job, Stopped, Stopping, StopReason
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.coordination.peers import Peers
@@ -47,7 +47,6 @@ class OrderlyStop(Hook):
         self._patience = max(limit - 1, limit / 2)  # At the limit, the rank is interrupted.
         if job.seconds_left is not None:
             self._deadline = time.monotonic() + job.seconds_left
-        self._rank.channel.send(NeedsGrace(job.grace))
 
     def cell_ended(self) -> None:
         self._set_savers(0)
@@ -159,3 +158,32 @@ class StopVotes:
             fitting = int(_SECONDS_APART / max(self._earlier_seconds, 1e-6))
             self.steps_left = max(min(fitting, _MOST_STEPS_APART), 1)
         return [next((reason for reason in StopReason if reason.value in reasons), None), *highest]
+
+
+class Training:
+    """Stops a trainer of transformers or Lightning. This is the protocol TrainerServices."""
+
+    def __init__(self, world_size: int) -> None:
+        rank = context.current()
+        # A trainer of one rank's own must not wait for the others.
+        is_shared = world_size == len(rank.active) or rank.plan.spmd
+        self._peers = Peers("the trainer's step") if is_shared else Peers()
+        self._votes = StopVotes(self._peers)
+        self._stop = rank.hooks.find(OrderlyStop)
+        self._saving = contextlib.ExitStack()
+        self._saving.enter_context(self._stop.saver())
+
+    def must_stop(self) -> bool:
+        if not self._votes.stepped():
+            return False
+        (reason,) = self._votes.hold()
+        if reason:
+            self._stop.begin_stop(reason)
+        return bool(reason)
+
+    def stop(self, text: str) -> NoReturn:
+        self._peers.exchange(None)  # One of them may still be writing.
+        self._stop.stop(text)
+
+    def close(self) -> None:
+        self._saving.close()

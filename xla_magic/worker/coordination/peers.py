@@ -5,7 +5,6 @@ texts and bytes, the host's tensors and arrays of numbers, and lists, tuples and
 Their bytes are the size of a JSON text, the text, and then the raw data that it refers to.
 """
 
-import collections
 import contextlib
 import ctypes
 import itertools
@@ -15,22 +14,13 @@ import sys
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
-from xla_magic import phrases
-from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.worker import context
-from xla_magic.worker.timing import clock
 
 T = TypeVar("T")
-_ENVELOPE_BYTES = 248
-"""A value of this size takes one round. A larger one takes two."""
 _pickles = itertools.count()
-_latest: collections.deque[object] = collections.deque(maxlen=8)
-"""torch prints a warning if gloo's thread is the last to let go of a tensor."""
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _SIZE_BYTES = 8
-_groups: dict[tuple[object, str], Any] = {}
-"""Each rank's groups. None is dropped: destroying a group waits for an abandoned exchange."""
 
 
 class Peers:
@@ -50,18 +40,12 @@ class Peers:
         rank = context.find_unforked() if operation else None
         self.rank = rank.number if rank else 0
         self.members = tuple(sorted(rank.active)) if rank else (0,)
-        if rank is None or len(self.members) == 1:
-            return
-        from xla_magic.backends import process_groups
+        if rank and len(self.members) > 1:
+            from xla_magic.backends import process_groups
 
-        self._context = rank
-        name = f"{rank.generation()}/{phrases.spans(self.members)}/peers/{thread}"
-        if (rank, name) not in _groups:
-            store = process_groups.RelayedStore(context.current, name)
+            self._context = rank
             with self._waiting():
-                group = process_groups.gloo_group(store, self.rank, self.members, rank.plan.address)
-            _groups[rank, name] = group, store
-        self._group, self._store = _groups[rank, name]
+                self._group = process_groups.private_group(rank, self.members, f"peers/{thread}")
 
     def exchange(self, value: T) -> dict[int, T]:
         """Give every member's value, by rank."""
@@ -69,13 +53,7 @@ class Peers:
             return {self.rank: value}
         data = self._encode(value)
         with contextlib.nullcontext() if self._thread else self._waiting():
-            size = len(data).to_bytes(_SIZE_BYTES, "big")
-            envelopes = self._gather(size + data[:_ENVELOPE_BYTES].ljust(_ENVELOPE_BYTES))
-            longest = max(int.from_bytes(envelope[:_SIZE_BYTES], "big") for envelope in envelopes)
-            rows = [envelope[_SIZE_BYTES:] for envelope in envelopes]
-            if longest > _ENVELOPE_BYTES:
-                rows = self._gather(data.ljust(longest))
-            return dict(zip(self.members, map(self._decode, rows), strict=True))
+            return {rank: self._decode(row) for rank, row in self._group.exchange(data).items()}
 
     def _waiting(self) -> AbstractContextManager[object]:
         tracker = self._context.collectives
@@ -89,28 +67,16 @@ class Peers:
             data = pickle.dumps(value)
         keys = []
         for start in range(0, len(data), CHUNK_BYTES):
-            keys.append(f"{self.rank}/{next(_pickles)}")
+            keys.append(f"pickle/{self.rank}/{next(_pickles)}")
             for member in self.members:
-                self._store.set(f"pickle/{keys[-1]}/{member}", data[start : start + CHUNK_BYTES])
+                self._group.store.set(f"{keys[-1]}/{member}", data[start : start + CHUNK_BYTES])
         return encode_plain([keys, None])
 
-    def _decode(self, row: bytearray) -> Any:
+    def _decode(self, row: memoryview) -> Any:
         keys, value = decode_plain(row)
         if keys is None:
             return value
-        return pickle.loads(b"".join(self._store.take(f"pickle/{key}/{self.rank}") for key in keys))
-
-    def _gather(self, data: bytes) -> list[bytearray]:
-        import torch
-
-        from xla_magic.backends import process_groups
-
-        buffers = [bytearray(data) for _ in range(len(self.members) + 1)]
-        sent, *rows = (torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers)
-        _latest.append((sent, rows))
-        work = self._group.allgather([rows], [sent])
-        clock.timed(Kind.PEERS, lambda: process_groups.finish(work))
-        return buffers[1:]
+        return pickle.loads(b"".join(self._group.store.take(f"{key}/{self.rank}") for key in keys))
 
 
 class NotPlain(TypeError):
@@ -123,10 +89,10 @@ def encode_plain(value: object) -> bytes:
     return b"".join([len(text).to_bytes(_SIZE_BYTES, "big"), text, data])
 
 
-def decode_plain(encoded: bytes | bytearray) -> Any:
+def decode_plain(encoded: bytes | memoryview) -> Any:
     """Bytes after the value's end are passed over."""
     end = _SIZE_BYTES + int.from_bytes(encoded[:_SIZE_BYTES], "big")
-    return _rebuild(json.loads(encoded[_SIZE_BYTES:end]), memoryview(encoded)[end:])
+    return _rebuild(json.loads(bytes(encoded[_SIZE_BYTES:end])), memoryview(encoded)[end:])
 
 
 def _outline(value: Any, data: bytearray) -> Any:
