@@ -18,7 +18,7 @@ class Rows(torch.utils.data.Dataset):
     def __len__(self):
         return 64
     def __getitem__(self, index):
-        time.sleep(self.pause)
+        if self.pause: time.sleep(self.pause)
         return {'x': X[index].expand(1 + index // 4 % self.lengths, 16), 'labels': Y[index]}
 class Net(nn.Module):
     def __init__(self, width=8):
