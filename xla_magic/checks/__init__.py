@@ -2,7 +2,7 @@
 
 `mistakes` lists the warnings. Each check runs in the process that can see its mistake:
 
-    The kernel, before a launch   launch_checks, precheck
+    The kernel, before a launch   launch_checks
     Each rank                     the hooks that `rank_checks` lists, and curves
     The controller                comparisons, of what the ranks have observed
 

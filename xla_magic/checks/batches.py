@@ -12,7 +12,6 @@ The same patches time the waits for input, and show the clock each batch's shape
 
 import threading
 import weakref
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +22,6 @@ from xla_magic.patches.catalog import BACKWARD, TORCH, XLA
 from xla_magic.patches.patcher import Original
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.ranks import Suspicion
-from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
@@ -60,10 +58,7 @@ _passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
 
 
 class BatchChecks(Hook):
-    def __init__(self, rank: RankContext) -> None:
-        self._rank = rank
-
-    def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
+    def cell_started(self, *_: object) -> None:
         self.current: _Pass | None = None
         """The pass that the cell took its latest batch from."""
         self.begun_at = ""
@@ -118,7 +113,7 @@ class BatchChecks(Hook):
             entry = mistakes.SAME_STREAM if loop.is_stream else mistakes.SAME_BATCHES
             warning = entry.warning(place=loop.place)
             for subject, digest in digests.items():
-                self._rank.channel.send(Suspicion(warning, digest, subject))
+                self._rank.channel.send(Suspicion(warning, digest, subject, if_equal=True))
 
     def fetched(self, loop: _Pass, batch: object) -> None:
         """Look at a batch on the thread that has fetched it, while it is on the host."""

@@ -7,7 +7,6 @@ for one step are a *round*.
 import collections
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from xla_magic import phrases
 from xla_magic.checks import mistakes
@@ -27,7 +26,7 @@ class Comparisons:
         self._remedy_for_rates = ""
         """It is set once the ranks' learning rates have been seen to differ."""
 
-    def add(self, rank: int, message: Observed | Suspicion | Any) -> Iterator[Notice]:
+    def add(self, rank: int, message: Observed | Suspicion) -> Iterator[Notice]:
         """Give the warnings that this rank's message has made certain."""
         if isinstance(message, Observed):
             yield from self._add_to_round(rank, message)
@@ -36,13 +35,11 @@ class Comparisons:
         digests[rank] = message.digest
         have_all_sent = len(digests) == self._ranks
         differ = len(set(digests.values())) > 1
-        if message.warning.name == mistakes.SAME_BATCHES.name:
+        if message.if_equal:
             if have_all_sent and message.digest and not differ:
                 yield message.warning
         elif differ and (message.group or have_all_sent):
             yield message.warning
-
-    add_batch = add_suspicion = add
 
     def _add_to_round(self, rank: int, observed: Observed) -> Iterator[Notice]:
         self._incomplete.setdefault(observed.step, {})[rank] = observed
@@ -63,7 +60,8 @@ class Comparisons:
 
     def _divergence(self, settled: Round, now: Round) -> Iterator[Notice]:
         first = min(now)
-        remedy = self._remedy(now[first])
+        remedy = mistakes.REMEDY_FOR_SEEDS if now[first].reduces else mistakes.REMEDY_FOR_PLAIN_STEP
+        remedy = self._remedy_for_rates or remedy
         for name in now[first].models:
             if _differ([observed.models.get(name) for observed in now.values()]):
                 yield mistakes.DIVERGED_RESULT.warning(name=name, rank=first, remedy=remedy)
@@ -74,16 +72,11 @@ class Comparisons:
         if differed_before is False and not self._remedy_for_rates:
             return
         for observed in settled.values():
-            for path, place in observed.weight_files.items():
+            for path, place in observed.saved.weights.items():
                 yield mistakes.DIVERGED_FILE.warning(path=path, place=place, remedy=remedy)
         # Ranks that average nothing may be meant to differ, and to save a model each at the end.
         if now[first].step is None or (differed_before and now[first].reduces):
             yield mistakes.DIVERGED.warning(remedy=remedy)
-
-    def _remedy(self, observed: Observed) -> str:
-        if self._remedy_for_rates:
-            return self._remedy_for_rates
-        return mistakes.REMEDY_FOR_SEEDS if observed.reduces else mistakes.REMEDY_FOR_PLAIN_STEP
 
 
 def _differ(digests: Sequence[str | None]) -> bool:
@@ -98,7 +91,7 @@ def _weights_differ(round_: Round) -> bool | None:
 
 
 def _each_saves_its_own(now: Round) -> bool:
-    paths = [frozenset(observed.weight_files) for observed in now.values()]
+    paths = [frozenset(observed.saved.weights) for observed in now.values()]
     return all(paths) and len(set(paths)) == len(paths)
 
 
@@ -127,21 +120,19 @@ def _lone_reads(now: Round) -> Iterator[Notice]:
 
 
 def _lost_saves(settled: Round, now: Round) -> Iterator[Notice]:
-    written: set[str] = set()
     by_place = collections.defaultdict(list)
     for writer, observed in now.items():
-        for path, place in observed.files.items():
-            written.add(path)
+        for path, place in observed.saved.files.items():
             by_place[place].append((path, writer))
-    are_all_shards_saved = all(observed.shards_saved_at for observed in now.values())
+    are_all_shards_saved = all(observed.saved.shards for observed in now.values())
     for rank, observed in settled.items():
-        if observed.shards_saved_at and not are_all_shards_saved:
-            yield mistakes.ONE_SHARD.warning(place=observed.shards_saved_at)
-        for path, place in observed.unwritten.items():
+        if observed.saved.shards and not are_all_shards_saved:
+            yield mistakes.ONE_SHARD.warning(place=observed.saved.shards[0])
+        for path, place in observed.saved.unwritten.items():
             twins = by_place[place]
             # A name made of each rank's own loss or clock differs too, and one file is meant.
             is_meant = not twins or any(_is_named_by_rank(path, rank, *twin) for twin in twins)
-            if is_meant and path not in written:
+            if is_meant and not any(path in other.saved.files for other in now.values()):
                 yield mistakes.NOT_SAVED.warning(path=path, rank=rank, place=place)
 
 

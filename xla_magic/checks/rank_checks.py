@@ -1,6 +1,6 @@
 """Every check for mistakes that runs in a rank. With the profiler, they are the monitor."""
 
-from xla_magic.checks import batches, observations, overwrites, steps, unreturned
+from xla_magic.checks import batches, observations, saves, steps, unreturned
 from xla_magic.patches.patcher import Patcher
 from xla_magic.worker.timing import clock
 
@@ -9,7 +9,7 @@ ALL = (
     steps.StepChecks,
     unreturned.Unreturned,
     observations.Observations,
-    overwrites.Overwrites,
+    saves.Saves,
 )
 
 

@@ -5,6 +5,7 @@ Samples that differ prove that the values do. A difference outside the samples g
 
 import ctypes
 import hashlib
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,16 +27,20 @@ def are_compared(rank: RankContext) -> bool:
 
 def weights(value: Any) -> dict[str, Any]:
     """Give the tensors of a model or of its state_dict that all ranks should agree on."""
-    import torch
-
+    torch = sys.modules["torch"]
     if containers.is_model(value):
         named = dict(torch.nn.Module.named_parameters(value))
         return {name: weight for name, weight in named.items() if weight.requires_grad} or named
-    state = {key: part for key, part in containers.entries(value, _MOST_KEYS) if type(key) is str}
+    entries = containers.entries(value, _MOST_KEYS) if issubclass(type(value), Mapping) else []
+    state = {key: part for key, part in entries if type(key) is str}
     if not any(key.endswith("weight") for key in state):
         return {}
     tensors = {key: part for key, part in state.items() if issubclass(type(part), torch.Tensor)}
     return {key: weight for key, weight in tensors.items() if not key.endswith(_STATISTICS)}
+
+
+def hold_weights(values: Iterable[Any]) -> bool:
+    return any(weights(part) for _, part in containers.walk(list(values), most=20, depth=3))
 
 
 def smallest(weights: Mapping[Any, Any]) -> dict[Any, Any]:

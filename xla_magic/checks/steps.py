@@ -2,12 +2,10 @@
 
 import linecache
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from xla_magic.checks import mistakes
 from xla_magic.patches.catalog import TORCH
-from xla_magic.state.payload import Payload
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.inspection import containers
@@ -18,10 +16,7 @@ _STEPS_OF_PATIENCE = 3
 
 
 class StepChecks(Hook):
-    def __init__(self, rank: RankContext) -> None:
-        self._rank = rank
-
-    def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
+    def cell_started(self, *_: object) -> None:
         self._trains_on_device = self._rank.rank_device.device.type == "cpu"
         self.scaler: Any = None
         """The GradScaler that has scaled a loss since the last step."""

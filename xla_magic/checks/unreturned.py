@@ -5,7 +5,6 @@ each variable that was sent: a small summary that differs after a change. We com
 a few optimizer steps, and at the cell's end. A model's mark is a copy of its smallest weights.
 """
 
-import ast
 import collections
 import ctypes
 import gc
@@ -19,7 +18,6 @@ from typing import Any
 
 from xla_magic import origins, system
 from xla_magic.checks import mistakes, samples
-from xla_magic.diagnostics import suppress
 from xla_magic.patches.catalog import TORCH
 from xla_magic.state.edits import kinds, walk
 from xla_magic.state.payload import Payload
@@ -33,16 +31,16 @@ _MOST_PARTS = 64
 _DEPTH = 4
 _MOST_SEARCHED = 20_000
 _STEPS = (1, 16, 256, 4096)
-_CHANGES = {"append", "extend", "insert", "add", "update", "setdefault", "fill", "sort", "clear"}
+_PART = r"(\.\w+)*(\[.*\])?(\.\w+)*"
+_METHODS = r"append|extend|insert|add|update|setdefault|fill|sort|clear|\w+_"
+_CHANGE = rf"((?=[.[]){_PART} *=[^=]|{_PART} *[-+*/|&]=|{_PART}\.({_METHODS})\()"
+"""What follows a variable's name in code that changes it in place."""
 _AVERAGE = re.compile(r"(?<![a-zA-Z])ema(?![a-z])|Ema(?![a-z])|EMA|Averaged")
 """The names of a model that follows another, with no optimizer of its own."""
 
 
 class Unreturned(Hook):
     """What a cell changes before its first optimizer step is set-up, such as scaling the data."""
-
-    def __init__(self, rank: RankContext) -> None:
-        self._rank = rank
 
     def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         rank = self._rank
@@ -209,22 +207,7 @@ def _checksum(address: int, size: int) -> int:
 
 
 def _line_that_changes(name: str, source: str) -> str:
-    nodes = []
-    with suppress(SyntaxError, RecursionError):
-        nodes = list(ast.walk(ast.parse(source)))
-    last = 0
-    for node in nodes:
-        match node:
-            case ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
-                root: Any = node
-            case ast.AugAssign(target=root):
-                pass
-            case ast.Attribute(attr=method) if method in _CHANGES or method.endswith("_"):
-                root = node
-            case _:
-                continue
-        while isinstance(root, ast.Subscript | ast.Attribute):
-            root = root.value
-        if getattr(root, "id", None) == name:
-            last = max(last, root.lineno)
-    return f" (line {last}: {source.splitlines()[last - 1].strip()})" if last else ""
+    for number, line in reversed(list(enumerate(source.splitlines(), 1))):
+        if re.search(rf"(?<![\w.[]){re.escape(name)}{_CHANGE}", line.partition("#")[0]):
+            return f" (line {number}: {line.strip()})"
+    return ""

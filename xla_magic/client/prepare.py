@@ -72,13 +72,15 @@ def prepare(
         is_local=placement.is_local,
         shares_modules=placement.layout.first.threads > 1,
     )
-    launch_checks.check_results(program, options, packed, sync_state)
+    faults = list(
+        launch_checks.PackedLaunch(program, options, packed, sync_state).check(world_size)
+    )
     at_once = min(len(placement.slots), len(labels(options))) if options.parallel else 1
     ranks_a_host = math.ceil(world_size * at_once / len(hosts))
     check_fit(packed, ranks_a_host, min(host.facts.memory for host in hosts))
     warnings = list(map(Notice, placement.layout.warnings)) if is_first else []
     warnings += map(Notice, packed.warnings)
-    warnings += launch_checks.warnings(program, options, packed, sync_state, world_size)
+    warnings += faults
     secrets = environment.colab_secrets(packed.modules)
     hints = {name: f"`{name}` was withheld by --skip." for name in options.skip}
     hints |= {name: reason.replace("\n", " ") for name, reason in packed.dropped.items()}

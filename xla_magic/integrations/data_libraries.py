@@ -51,15 +51,9 @@ def _reduce_text_dtype(value: Any) -> Reduced | None:
 
 REDUCERS = [_reduce_text_dtype]
 SETTINGS = {
-    "numpy errors": LibrarySetting(
-        "numpy", lambda np: np.geterr(), lambda np, modes: np.seterr(**modes)
-    ),
-    "numpy printing": LibrarySetting(
-        "numpy", lambda np: np.get_printoptions(), lambda np, new: np.set_printoptions(**new)
-    ),
-    "sklearn": LibrarySetting(
-        "sklearn", lambda sk: sk.get_config(), lambda sk, config: sk.set_config(**config)
-    ),
+    "numpy errors": LibrarySetting.by_calls("numpy", "geterr", "seterr"),
+    "numpy printing": LibrarySetting.by_calls("numpy", "get_printoptions", "set_printoptions"),
+    "sklearn": LibrarySetting.by_calls("sklearn", "get_config", "set_config"),
     "matplotlib": LibrarySetting(
         "matplotlib", _changed_rc_params, lambda mpl, changed: mpl.rcParams.update(changed)
     ),

@@ -1,5 +1,6 @@
 """What the libraries' files share. `registry` says what such a file may define."""
 
+import operator
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -19,6 +20,16 @@ class LibrarySetting(NamedTuple):
     module: str
     read: Callable[[Any], object]
     write: Callable[[Any, Any], object]
+
+    @classmethod
+    def by_calls(cls, module: str, getter: str, setter: str) -> "LibrarySetting":
+        """Make one from two functions of the module. A dict is given to the setter as keywords."""
+
+        def write(library: Any, value: Any) -> object:
+            function = getattr(library, setter)
+            return function(**value) if type(value) is dict else function(value)
+
+        return cls(module, operator.methodcaller(getter), write)
 
 
 class _Services:

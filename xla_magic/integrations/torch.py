@@ -32,12 +32,8 @@ PRELOADS = [
 PACKAGES_WITH_ALL_SETTINGS = ["torch"]
 _CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
 SETTINGS = {
-    "grad": LibrarySetting(
-        "torch", lambda t: t.is_grad_enabled(), lambda t, on: t.set_grad_enabled(on)
-    ),
-    "anomalies": LibrarySetting(
-        "torch", lambda t: t.is_anomaly_enabled(), lambda t, on: t.set_anomaly_enabled(on)
-    ),
+    "grad": LibrarySetting.by_calls("torch", "is_grad_enabled", "set_grad_enabled"),
+    "anomalies": LibrarySetting.by_calls("torch", "is_anomaly_enabled", "set_anomaly_enabled"),
     "cudnn": LibrarySetting(
         "torch.backends.cudnn",
         lambda cudnn: {name: getattr(cudnn, name) for name in _CUDNN_FLAGS},
@@ -48,15 +44,11 @@ SETTINGS = {
         lambda module: dict(vars(module.PRINT_OPTS)),
         lambda module, options: set_attributes(module.PRINT_OPTS, options),
     ),
-    "sharing": LibrarySetting(
-        "torch.multiprocessing",
-        lambda module: module.get_sharing_strategy(),
-        lambda module, strategy: module.set_sharing_strategy(strategy),
+    "sharing": LibrarySetting.by_calls(
+        "torch.multiprocessing", "get_sharing_strategy", "set_sharing_strategy"
     ),
-    "mesh": LibrarySetting(
-        "torch_xla.distributed.spmd",
-        lambda spmd: spmd.get_global_mesh(),
-        lambda spmd, mesh: spmd.set_global_mesh(mesh),
+    "mesh": LibrarySetting.by_calls(
+        "torch_xla.distributed.spmd", "get_global_mesh", "set_global_mesh"
     ),
 }
 

@@ -27,9 +27,7 @@ _LOGGING = "transformers.utils.logging"
 PRELOADS = ["transformers"]
 ONE_RANK_CLASSES = ["transformers.TrainingArguments", "transformers.Trainer"]
 SETTINGS = {
-    "transformers": LibrarySetting(
-        _LOGGING, lambda log: log.get_verbosity(), lambda log, level: log.set_verbosity(level)
-    ),
+    "transformers": LibrarySetting.by_calls(_LOGGING, "get_verbosity", "set_verbosity"),
     "transformers' bars": LibrarySetting(
         _LOGGING,
         lambda log: {"_tqdm_active": log.is_progress_bar_enabled()},

@@ -16,11 +16,11 @@ PARTS = {
 
 
 class Kind(StrEnum):
-    """What a rank spent some time on. SHAPE to GENERATE are reasons for compiling again."""
+    """What a rank spent some time on. RECOMPILE to GENERATE are reasons for compiling again."""
 
     COMPILE = "compile"
     RECOMPILE = "recompile"
-    """It compiled again, for a reason that is not known."""
+    """The reason is not known."""
     SHAPE = "shape"
     LAST_BATCH = "last batch"
     NUMBER = "number"

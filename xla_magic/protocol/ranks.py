@@ -216,15 +216,15 @@ class Suspicion(Message):
     """With this, it holds if the digests are all equal instead."""
 
 
-class Digest(Message):
-    """What a loop trains on. It is a mistake if either digest is equal on all ranks."""
+class Saved(Message):
+    """What a rank has saved so far. Each dict maps a path to the line that saved it."""
 
-    place: str
-    batch: str
-    """The digest of its first batch."""
-    samples: str
-    """The digest of its data set and of the indices that it reads. Either may be empty."""
-    is_stream: bool
+    files: dict[str, str] = field(default_factory=dict)
+    unwritten: dict[str, str] = field(default_factory=dict)
+    """The files that xm.save has written, and those that it left to the master."""
+    weights: dict[str, str] = field(default_factory=dict)
+    shards: list[str] = field(default_factory=list)
+    """The last line that saved a rank's part of an FSDP model, if any."""
 
 
 class Observed(Message):
@@ -238,15 +238,11 @@ class Observed(Message):
     reduces: bool
     reads: dict[str, int]
     """By line, how often it has read a value that waited on a collective."""
-    files: dict[str, str]
-    weight_files: dict[str, str]
-    unwritten: dict[str, str]
-    """The files that xm.save left to the master. All three map a path to the line that saved it."""
+    saved: Saved
+    gathers_weights: bool
     models: dict[str, str] = field(default_factory=dict)
     results: dict[str, str] = field(default_factory=dict)
     """Digests of the --out values that are models, and of the others."""
-    gathers_weights: bool = False
-    shards_saved_at: str = ""
 
 
 class Compiled(Message):

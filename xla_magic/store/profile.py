@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from xla_magic import phrases
-from xla_magic.protocol.profiles import Cost, Kind, Profiled, fix_for
+from xla_magic.protocol.profiles import PARTS, Cost, Kind, Profiled, fix_for
 
-_CHANGES = (
+_RECOMPILES = (
+    Kind.RECOMPILE,
     Kind.SHAPE,
     Kind.LAST_BATCH,
     Kind.NUMBER,
@@ -15,9 +16,8 @@ _CHANGES = (
     Kind.NO_SYNC,
     Kind.GENERATE,
 )
-_RECOMPILES = (Kind.RECOMPILE, *_CHANGES)
 _WAITS = (Kind.PEERS, Kind.DEVICE)
-_PLAIN = (Kind.PYTHON, Kind.HOST)
+PLAIN = (Kind.PYTHON, Kind.HOST)
 _BRIEF_SECONDS = 0.5
 _SLIGHT: dict[str, float] = {
     Kind.INPUT: 0.25,
@@ -86,17 +86,6 @@ def main_avoidable(profile: Sequence[Finding]) -> tuple[Finding, float] | None:
     return max(causes, key=lambda cause: cause[1], default=None)
 
 
-def main_python(profile: Sequence[Finding]) -> list[Finding]:
-    """Give the few lines of plain Python that take most of the time, if there are such.
-
-    They get no fix and no warning, since only the user can tell whether their work is needed.
-    """
-    plain = [finding for finding in profile if finding.kind in _PLAIN and not finding.fix]
-    costly = [finding for finding in plain if finding.code and finding.share >= 0.2]
-    is_most = sum(finding.share for finding in costly) > 0.5
-    return costly if is_most and sum(finding.seconds for finding in costly) >= 1 else []
-
-
 def _without_prompts(reports: Reports) -> Reports:
     """Take out the time that each rank spent waiting for another, which was at a prompt."""
     longest = max((report.prompt_seconds for report in reports.values()), default=0)
@@ -159,7 +148,7 @@ def _slow_rank(reports: Reports, by_key: dict[_Key, dict[int, Cost]]) -> tuple[_
         return None
     key = max(excess, key=excess.__getitem__)
     cost = by_key[key][slowest]
-    doing = "is in this line" if cost.kind in _PLAIN else f"has this: {_cause(cost, 0)}"
+    doing = "is in this line" if cost.kind in PLAIN else f"has this: {_cause(cost, 0)}"
     detail = f"the others wait for rank {slowest}, which {doing}"
     return key, replace(cost, kind=Kind.SLOW_RANK.value, detail=detail)
 
@@ -189,9 +178,6 @@ def _cause(cost: Cost, steps: int) -> str:
         Kind.INPUT: phrases.joined(", which is at ", "waiting for input", cost.detail),
         Kind.FALLBACK: f"{cost.detail} falls back to the CPU",
         Kind.SLOW_RANK: cost.detail,
-        Kind.DEVICE: "waiting for the device",
-        Kind.PEERS: "waiting for other ranks",
         Kind.HOST: "work on the host, while the device waits",
-        Kind.PYTHON: "Python",
     }
-    return causes.get(cost.kind, cost.kind)
+    return causes.get(cost.kind) or PARTS.get(cost.kind, cost.kind)

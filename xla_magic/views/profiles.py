@@ -32,23 +32,20 @@ def bundle(run: Run) -> dict[str, str]:
         shares = [f"{PARTS[part]} {share:.0%}" for part, share in _shares(attempts).items()]
         facts = readings.title(run), readings.state(run), phrases.duration(run.elapsed)
         title = f"Run {run.id}: {', '.join(facts)}"
-        lines = [title, phrases.joined(", ", *shares, _step_text(attempts))]
-        parts = [div("head", f"<b>{escape(title)}</b>"), time_bar(*attempts)]
+        heading = div("head", f"<b>{escape(title)}</b>")
+        summary = phrases.joined(", ", *shares, _step_text(attempts))
+        blocks = [(title, heading), (summary, time_bar(*attempts))]
         if scope := _scope(run):
-            lines.append(scope)
-            parts.append(div("part", span("faint", escape(scope))))
+            blocks.append((scope, div("part", span("faint", escape(scope)))))
     costly = [finding for finding in findings[:_MOST_LINES] if finding.share >= _LEAST_SHARE]
     shown = [finding for finding in findings if finding.fix or finding in costly]
     by_line: dict[str, list[profile.Finding]] = {}
     for finding in shown:
         by_line.setdefault(finding.where, []).append(finding)
-    for causes in sorted(by_line.values(), key=lambda causes: -_share(causes)):
-        text, html = _line(causes)
-        lines.append(text)
-        parts.append(html)
+    blocks += map(_line, sorted(by_line.values(), key=_share, reverse=True))
     if verdict := _verdict(shown):
-        lines.append(verdict)
-        parts.append(div("part", escape(verdict)))
+        blocks.append((verdict, div("part", escape(verdict))))
+    lines, parts = zip(*blocks, strict=True)
     return {"text/html": markup.card(*parts), "text/plain": phrases.joined("\n", *lines)}
 
 
@@ -98,7 +95,10 @@ def _scope(run: Run) -> str:
 
 
 def _verdict(shown: Sequence[profile.Finding]) -> str:
-    if lines := profile.main_python(shown):
+    """Plain Python gets no fix, since only the user can tell whether its work is needed."""
+    plain = [finding for finding in shown if finding.kind in profile.PLAIN and not finding.fix]
+    lines = [finding for finding in plain if finding.code and finding.share >= 0.2]
+    if _share(lines) > 0.5 and sum(finding.seconds for finding in lines) >= 1:
         places = phrases.listed(finding.where for finding in lines)
         return (
             f"{_share(lines):.0%} of the time is Python, at {places}. If that loads or prepares "

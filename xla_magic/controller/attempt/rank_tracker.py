@@ -163,24 +163,15 @@ class RankTracker:
             case Chunk(data):
                 status.incoming += data
                 self.last_activity = now()
-            case ranks.Digest() | ranks.Observed() | ranks.Suspicion():
-                self._compare(status.rank, message)
+            case ranks.Observed() | ranks.Suspicion():
+                for warning in self._comparisons.add(status.rank, message):
+                    self.emit(warning)
             case Diagnostics(lines):
                 source = f"rank {status.rank}" if status.rank >= 0 else "a rank"
                 self.context.recorder.debug(lines, source)
             case _:
                 self._change(status, message)
                 wake()
-
-    def _compare(self, rank: int, message: ranks.Digest | ranks.Observed | ranks.Suspicion) -> None:
-        if isinstance(message, ranks.Digest):
-            warnings = self._comparisons.add_batch(rank, message)
-        elif isinstance(message, ranks.Suspicion):
-            warnings = self._comparisons.add_suspicion(rank, message)
-        else:
-            warnings = self._comparisons.add(rank, message)
-        for warning in warnings:
-            self.emit(warning)
 
     def _check_speed(self, latest: Profiled) -> None:
         run = self.context.recorder.run

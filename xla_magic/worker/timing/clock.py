@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 from xla_magic.checks import mistakes
 from xla_magic.protocol.profiles import Cost, GraphChange, Kind, Line, Profiled, fix_for
 from xla_magic.protocol.ranks import Compiled
-from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
 from xla_magic.worker import context
 from xla_magic.worker.context import RankContext
@@ -47,13 +46,13 @@ class _Section:
 
 class Clock(Hook):
     def __init__(self, rank: RankContext) -> None:
+        super().__init__(rank)
         rank.clock = self
-        self._rank = rank
         self._runtime = rank.runtime
         self.running = threading.Event()
         self._sampler = threading.Thread(None, self._sample_on, "xla_magic clock", daemon=True)
 
-    def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
+    def cell_started(self, *_: object) -> None:
         self._began: float = time.perf_counter()
         self._ident = threading.get_ident()
         self._open: list[_Section] = []

@@ -1,14 +1,11 @@
 """--trace: records a few steps after warm-up for XProf, and sends the files to the controller."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from xla_magic.protocol.profiles import TraceFile
 from xla_magic.protocol.wire import CHUNK_BYTES
-from xla_magic.state.payload import Payload
-from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.timing.clock import Clock
 
@@ -19,12 +16,8 @@ _TRACED_STEPS = 4
 class Traces(Hook):
     """A profiler covers a whole process, so only the first rank of each host runs one."""
 
-    def __init__(self, rank: RankContext) -> None:
-        self._rank = rank
-        self._steps_left = 0
+    def cell_started(self, *_: object) -> None:
         self._stop: Callable[[], object] | None = None
-
-    def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
         is_first = self._rank.rank_device.local_rank == 0
         self._steps_left = _TRACED_STEPS if self._rank.job.trace and is_first else 0
 

@@ -1,6 +1,6 @@
-"""Notices ranks that write different contents to one path, where only one rank's can remain.
+"""Sees the files that a cell writes: which hold weights, and which ranks overwrite each other's.
 
-The file cannot be read back, since another rank may be writing it just then. So we take a digest
+A file cannot be read back, since another rank may be writing it just then. So we take a digest
 of the values that a function such as `np.save` or `to_parquet` is given along with the path. Of
 text and PNG, whose bytes depend on nothing else, we take it on their way into the file.
 """
@@ -9,33 +9,35 @@ import collections
 import functools
 import inspect
 import io
+import itertools
 import os
 import pathlib
 import sys
 import traceback
 import zlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from xla_magic import origins, phrases
-from xla_magic.checks import mistakes, observations, samples
+from xla_magic.checks import mistakes, samples
 from xla_magic.integrations.data_libraries import PANDAS
-from xla_magic.patches.catalog import NUMPY, PYTHON
+from xla_magic.integrations.hub import SAFETENSORS
+from xla_magic.patches.catalog import NUMPY, PYTHON, TORCH, XLA
 from xla_magic.patches.patcher import Editor, Original
 from xla_magic.protocol.events import Notice
-from xla_magic.protocol.ranks import Suspicion
+from xla_magic.protocol.ranks import Saved, Suspicion
 from xla_magic.state.edits import kinds
-from xla_magic.state.payload import Payload
 from xla_magic.watching import harmlessly
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.inspection import containers
 from xla_magic.worker.timing.clock import monitored_rank
 
-_PURPOSE = "see what ranks write to one file"
+_PURPOSE = "see what the ranks write to files"
+_XM = "torch_xla.core.xla_model"
 _MOST_WRITES = 200
 _MOST_ARRAYS = 8
+_MOST_PARTS = 10_000
 
 
 @dataclass
@@ -47,13 +49,11 @@ class _Write:
     file: io.FileIO | None = None
 
 
-class Overwrites(Hook):
-    def __init__(self, rank: RankContext) -> None:
-        self._rank = rank
-
-    def cell_started(self, variables: Mapping[str, Any], payload: Payload) -> None:
+class Saves(Hook):
+    def cell_started(self, *_: object) -> None:
         self._unsent: list[_Write] = []
         self._counts: collections.Counter[str] = collections.Counter()
+        self.saved = Saved()
 
     def stepped(self) -> None:
         for write in self._unsent.copy():
@@ -65,30 +65,34 @@ class Overwrites(Hook):
     def job_ended(self, error: BaseException | None) -> None:
         self.stepped()
 
-    def begin_write(self, path: Any, values: list[Any] | None) -> _Write | None:
+    def note(self, files: dict[str, str], path: str) -> None:
+        if path and len(files) < _MOST_WRITES:
+            files[phrases.nearby(os.path.abspath(path))] = self._rank.place()
+
+    def begin_write(self, path: str, values: list[Any] | None) -> _Write | None:
         """Without `values`, take those that the user has given to the library that is writing."""
-        is_full = self._counts.total() >= _MOST_WRITES
-        if is_full or not samples.are_compared(self._rank) or not _is_path(path):
+        if not path or self._counts.total() >= _MOST_WRITES or not samples.are_compared(self._rank):
             return None
-        path = os.fspath(path)
         given = _given_to_library()
-        names = {os.fspath(value) for value in given or [path] if _is_path(value)}
+        names = set(map(_path_of, given or [path]))
         if path.startswith("/dev/") or names.isdisjoint((path, os.path.splitext(path)[0])):
             return None  # A library's own files, such as caches, are left out.
         leaves = samples.leaves(values or list(map(_on_host, given)))
         arrays = [leaf for leaf in leaves if hasattr(leaf, "shape")]
         plain = [leaf for leaf in leaves if not hasattr(leaf, "shape")]
-        digest = samples.digest(plain + arrays[:_MOST_ARRAYS])
         path = phrases.nearby(os.path.abspath(path))
         self._counts[path] += 1  # A host's ranks compare their nth write to each path.
         group = f"host {self._rank.plan.host}, write {self._counts[path]}"
         warning = mistakes.SAME_PATH.warning(path=path, place=self._rank.place())
-        self._unsent.append(_Write(warning, group, digest))
+        self._unsent.append(_Write(warning, group, samples.digest(plain + arrays[:_MOST_ARRAYS])))
         return self._unsent[-1]
 
 
-def _is_path(value: object) -> bool:
-    return issubclass(type(value), str | pathlib.PurePath)
+def _path_of(value: Any) -> str:
+    """Give the path that this is, or that it is open to write afresh. Else give an empty text."""
+    if type(value) in (io.BufferedWriter, io.BufferedRandom) and "a" not in value.mode:
+        value = value.name
+    return os.fspath(value) if issubclass(type(value), str | pathlib.PurePath) else ""
 
 
 def _given_to_library() -> list[Any]:
@@ -127,7 +131,7 @@ def _open(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
     if "w" in mode and (rank := monitored_rank()):
         with harmlessly:
-            write = rank.hooks.find(Overwrites).begin_write(file.name, None)
+            write = rank.hooks.find(Saves).begin_write(_path_of(file.name), None)
             if write and ("b" not in mode or str(file.name).endswith(".png")):
                 write.file = raw = (file if "b" in mode else file.buffer).raw
                 raw.write = functools.partial(_write_bytes, raw.write, write)
@@ -140,16 +144,37 @@ def _write_bytes(original: Original, write: _Write, data: memoryview) -> Any:
     return count
 
 
-@observations.TORCH_SAVE.observes()
-@observations.SAFETENSORS_SAVE.observes()
+@TORCH.monitor(_PURPOSE, "torch").observes("save")
+@SAFETENSORS.monitor(_PURPOSE, "safetensors.torch").observes("save_file")
 @PYTHON.monitor(_PURPOSE, "pickle").observes("dump")
 @NUMPY.monitor(_PURPOSE, "numpy").observes("savez savez_compressed")
 @PANDAS.monitor(_PURPOSE, "pandas").observes("DataFrame.to_parquet")
 def _note_save(rank: RankContext, /, *args: Any, **kwargs: Any) -> None:
+    if not samples.are_compared(rank):
+        return
+    saves = rank.hooks.find(Saves)
     arguments = [*args, *kwargs.values()]
-    files = [value for value in arguments if type(value) is io.BufferedWriter]
-    paths = [file.name for file in files if "a" not in file.mode]
-    names = filter(_is_path, arguments)
-    paths += [name for name in names if any(map(os.path.isfile, (name, f"{name}.npz")))]
-    if paths:
-        rank.hooks.find(Overwrites).begin_write(paths[0], arguments)
+    for path in map(_path_of, arguments):
+        if os.path.isfile(path) or os.path.isfile(f"{path}.npz"):
+            saves.begin_write(path, arguments)
+            if samples.hold_weights(arguments):
+                saves.note(saves.saved.weights, path)
+            break
+    # torch_xla's FSDP marks the name of each weight of which a rank has only a part.
+    parts = itertools.islice(containers.walk(arguments, most=200, depth=4), _MOST_PARTS)
+    if any("_fsdp_shard" in f"{key} {list(samples.weights(part))}" for key, part in parts):
+        saves.saved.shards[:] = [rank.place()]
+
+
+@XLA.monitor("notice an xm.save that writes nothing", _XM).observes("save")
+def _note_xm_save(
+    rank: RankContext,
+    data: Any,
+    file_or_path: Any,
+    master_only: bool = True,
+    global_master: bool = False,
+) -> None:
+    saves = rank.hooks.find(Saves)
+    has_written = not master_only or sys.modules[_XM].is_master_ordinal(local=not global_master)
+    files = saves.saved.files if has_written else saves.saved.unwritten
+    saves.note(files, _path_of(file_or_path))
