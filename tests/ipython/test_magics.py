@@ -125,6 +125,13 @@ def test_bad_input_is_refused_before_any_run(kernel, cell, message):
     assert not (kernel.folder / ".xla_magic").exists()
 
 
+def test_a_line_magic_has_its_help_and_refuses_words_that_it_has_no_use_for(kernel):
+    assert "Usage: %xla_logs" in kernel.value("get_ipython().find_line_magic('xla_logs').__doc__")
+    assert "does not take 'x'" in kernel.fail("%xla_runs x", "UsageError").error
+    assert "Did you mean --rank?" in kernel.fail("%xla_logs --ranks 1", "UsageError").error
+    assert "Name a file" in kernel.fail("%xla_put --hosts local", "UsageError").error
+
+
 def test_results_arrive_all_or_none(kernel):
     kernel.run("a = b = 'mine'")
     cell = kernel.fail(

@@ -131,6 +131,11 @@ def test_every_flag_has_help_completion_an_option_of_spawn_and_a_line_in_the_ref
         assert from_arguments({option: None}) == Options()
 
 
+def test_a_list_may_be_given_to_spawn_as_any_iterable():
+    options = from_arguments({"track": iter(["wandb"]), "out": iter(["a"]), "put": iter(["b,c"])})
+    assert (options.track, options.out, options.put) == (("wandb",), ("a",), ("b,c",))
+
+
 def test_verify_takes_a_count_of_steps_or_none():
     lines = ["", "--verify", "--verify 5", "--verify $n -n 2"]
     assert [parse(line, NOTEBOOK).verify for line in lines] == [0, 3, 5, 8]

@@ -21,6 +21,7 @@ from xla_magic.protocol.events import (
     RunBegan,
     RunEnded,
     RunState,
+    Shown,
     StopBegan,
 )
 from xla_magic.store.run import Run
@@ -72,6 +73,14 @@ def test_each_item_that_runs_has_its_bars_and_a_failure_is_given_whole():
     text = re.sub("<.*?>", "", dashboard.overview(run))
     assert all(f"epoch {item}/9 &rsaquo; batch 7/{20 + item}" in text for item in range(3))
     assert f"fold=1 failed on rank 0 {error}" in text
+
+
+def test_what_all_ranks_display_alike_is_held_once_and_counts_once_against_the_bound():
+    run = running(64)
+    for figure in "ab":
+        for rank in range(64):
+            run.apply(0, rank, Shown({"image/png": figure * 500_000}))
+    assert [len(ranks) for ranks, _ in run.shown] == [64, 64] and not run.unshown
 
 
 def test_stragglers_are_those_behind_or_waited_for():

@@ -20,10 +20,10 @@ from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Host
 from xla_magic.controller.hosts.preflight import Problem
 from xla_magic.errors import SpawnError, UsageError
-from xla_magic.integrations import registry as libraries
 from xla_magic.ipython import hardware_checks, redaction
 from xla_magic.machine import boot
 from xla_magic.machine.facts import WATCHED, installed
+from xla_magic.patches.patch import every_patch
 from xla_magic.protocol.hosts import HostFacts
 from xla_magic.views import rich
 
@@ -165,9 +165,9 @@ def _describe(facts: HostFacts) -> Iterator[str]:
 
 
 def _patches() -> Iterator[str]:
-    for library in dict.fromkeys(patch.library for patch in libraries.PATCHES):
+    for library in dict.fromkeys(patch.library for patch in every_patch()):
         yield f"  {library.name} {library.versions()}"
-        for patch in libraries.PATCHES:
+        for patch in every_patch():
             if patch.library == library:
                 optional = "-" if patch.is_monitors else " "
                 mark = "*" if patch.is_required else optional

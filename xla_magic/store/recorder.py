@@ -4,7 +4,6 @@ import concurrent.futures
 import shlex
 import time
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 
 from xla_magic import phrases, settings
 from xla_magic.protocol import events
@@ -161,20 +160,6 @@ class Recorder:
                 f"{folders.EVENTS} under {phrases.size(self._limit)} ({settings.LOG_MB.name})."
             )
             self.emit(Notice(text, "note"))
-
-
-@dataclass(frozen=True)
-class AttemptRecorder:
-    """Records the events of one attempt, since several may be running at a time."""
-
-    whole: Recorder
-    index: int = -1
-
-    def emit(self, event: Message, rank: int | None = None) -> None:
-        self.whole.emit(event, rank, self.index)
-
-    def debug(self, lines: Iterable[str], source: str = "kernel") -> None:
-        self.whole.debug(lines, source)
 
 
 def _line(now: float, rank: int | None, event: Message, attempt: int = -1) -> bytes:

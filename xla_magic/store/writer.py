@@ -127,9 +127,11 @@ class FolderWriter:
 
 def _append_to_file(directory: Path, name: str, data: bytes, limit: int) -> None:
     """A log that passes `limit` keeps only its first and its last quarter of that."""
-    for folder in reversed(Path(name).parents[:-1]):  # A run's folder that is deleted stays so.
-        (directory / folder).mkdir(mode=0o700, exist_ok=True)
-    with open(directory / name, "a+b", opener=folders.open_for_user) as file:
+    *inner_folders, file_name = name.split("/")
+    for inner in inner_folders:  # A run's folder that has been deleted is not made again.
+        directory /= inner
+        directory.mkdir(mode=0o700, exist_ok=True)
+    with open(f"{directory}/{file_name}", "a+b", opener=folders.open_for_user) as file:
         file.write(data)
         if 0 < limit < file.tell() and name.endswith(".log"):
             file.seek(-(limit // 4), os.SEEK_END)
