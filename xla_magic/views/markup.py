@@ -126,20 +126,15 @@ def state(name: str, word: str = "") -> str:
 
 def tag(name: str, kinds: str, content: str = "", style: str = "", **attributes: str) -> str:
     """Write an element. `kinds` are keys of the styles, and become classes. `content` is HTML."""
-    classes, rules = _classes_and_rules(kinds)
-    rules = phrases.joined(";", rules, style)
-    opening = name
-    for key, value in {"class": classes, "style": rules, **attributes}.items():
-        if value:
-            opening += f' {key.replace("_", "-")}="{value}"'
-    return f"<{opening}>{content}</{name}>"
+    return f"<{name}{_attributes(kinds, style, **attributes)}>{content}</{name}>"
 
 
-@functools.lru_cache(maxsize=256)
-def _classes_and_rules(kinds: str) -> tuple[str, str]:
-    names = kinds.split()
-    rules = phrases.joined(";", *(_STYLES.get(name, "") for name in names))
-    return " ".join(f"xm-{name}" for name in names), rules
+@functools.lru_cache(maxsize=1024)
+def _attributes(kinds: str, style: str, **others: str) -> str:
+    classes = " ".join(f"xm-{kind}" for kind in kinds.split())
+    rules = phrases.joined(";", *(_STYLES.get(kind, "") for kind in kinds.split()), style)
+    values = {"class": classes, "style": rules, **others}
+    return "".join(f' {key.replace("_", "-")}="{value}"' for key, value in values.items() if value)
 
 
 div = functools.partial(tag, "div")
