@@ -37,6 +37,11 @@ SURE = [
     "if trainer.model is model: history.clear()",
     "if not first: history.clear()",
     "def later(): restart()",
+    "later = lambda: restart()",
+    "for n in range(99): restart()",
+    "for name in ('m', 'n'):\n    if name == 'm': continue\n    counts[name] = 0",
+    "[entries.clear() for entries in (history, counts) if entries is history]",
+    "try: unsure()\nfinally: history.clear()",
     "squares = [n * n for n in range(9)]; total = sum(squares)",
 ]
 
@@ -62,6 +67,7 @@ def test_what_surely_ran_or_did_not_needs_no_warning(notebook, folder, reset):
         ("(lambda: restart())()", "epoch"),
         ("unsure() and restart()", "epoch"),
         ("while unsure(): history.clear(); break", "history"),
+        ("if unsure():\n    def empty(log): log.clear()\n    empty(history)", "history"),
         ("try: trainer.lr = 1\nexcept OSError: pass", "trainer"),
         ("list(map(lambda entries: entries.clear(), [history]))", "history"),
     ],

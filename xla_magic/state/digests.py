@@ -37,7 +37,6 @@ _ATOMS_AN_OBJECT = 50
 _ATOMS = kinds.ATOMS - {range}
 _SEQUENCES = (list, tuple, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, MappingProxyType)
-_HOOKS = collections.OrderedDict
 _IMPORT = re.compile(r"^[ \t]*(?:from +(\w+)[\w.]* +import|import +([\w., ]+))", re.MULTILINE)
 
 
@@ -80,6 +79,8 @@ class Digests:
         self._left -= objects
 
     def _digest(self, value: Any) -> str:
+        if type(value) in _MAPPINGS and not value:  # Each layer of a model has a dozen.
+            return ""
         if type(value) is CodeType:
             return _of_code(value)
         if id(value) not in self._seen:
@@ -145,11 +146,7 @@ class Digests:
         is_plain = kinds.of(value) in (Kind.PLAIN, Kind.HOLDER)
         if is_plain or kinds.has_users_pickling(kind):
             read = parts.read(value, is_passive=True) if is_plain else parts.read_plainly(value)
-            # Each layer of a model has a dozen empty tables, for its hooks.
-            held = {
-                n: part for n, part in read.attributes.items() if type(part) is not _HOOKS or part
-            }
-            return [kind, held, read.items]
+            return [kind, read.attributes, read.items]
         reduce = copyreg.dispatch_table.get(kind)
         reduced = reduce(value) if reduce else value.__reduce_ex__(5)
         if isinstance(reduced, str):

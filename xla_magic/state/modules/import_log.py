@@ -35,7 +35,7 @@ class ImportRecord:
     def __post_init__(self) -> None:
         self.name = self.module.__name__
         self.package = self.name.partition(".")[0]
-        self.top_level = TopLevel(self.source, self.module.__package__ or "")
+        self.top_level = TopLevel(self.source, self.module)
         self.facts = facts.of_text(self.source)
         self.baseline = Baseline(self.module)
         self._path = str(self.module.__file__)
@@ -132,9 +132,9 @@ class ImportLog:
                 continue
             if name in known and known[name].module is module:
                 self._records[name] = known[name]
-                continue
-            path = str(module.__file__)
-            self._record(name, module, _read(path), {}, _is_newer(path))
+            else:
+                path = str(module.__file__)
+                self._record(name, module, _read(path), {}, _is_newer(path))
 
     def _record(self, name: str, module: ModuleType, source: bytes | None, *rest: Any) -> None:
         try:

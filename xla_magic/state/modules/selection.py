@@ -48,10 +48,13 @@ def modes(
     differing = _differing([record for records in packages.values() for record in records], context)
     by_module = {}
     for package, records in packages.items():
-        must_run = package in unfit or context.shares_modules or any(map(_must_run, records))
-        is_afresh = must_run or any(record.name in differing for record in records)
-        mode = ImportMode.REFILLED if is_afresh else ImportMode.BY_VALUE
-        mode = context.in_ranks.get(package, mode)
+        must_run = context.shares_modules or any(
+            r.name in differing or r.top_level.defines_operators or r.top_level.configures
+            for r in records
+        )
+        mode = ImportMode.REFILLED if must_run or package in unfit else ImportMode.BY_VALUE
+        if package not in unfit:
+            mode = context.in_ranks.get(package, mode)
         for record in records:
             is_newer = mode is ImportMode.REFILLED and record.name in differing
             by_module[record.name] = ImportMode.OVERLAID if is_newer else mode
@@ -77,7 +80,7 @@ def needed(packages: Mapping[str, list[ImportRecord]], modules: Iterable[str]) -
     named = {name.partition(".")[0] for name in modules}
     roots = named & packages.keys()
     for package, records in packages.items():
-        if any(r.top_level.defines_operators or _configured(r) & named for r in records):
+        if any(r.top_level.defines_operators or r.top_level.configures & named for r in records):
             roots.add(package)
 
     def imported_by(package: str) -> set[str]:
@@ -132,11 +135,3 @@ def _loads(kind: type) -> bool:
     return all(
         p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
     )
-
-
-def _configured(record: ImportRecord) -> set[str]:
-    return record.top_level.configured_libraries(vars(record.module))
-
-
-def _must_run(record: ImportRecord) -> bool:
-    return record.top_level.defines_operators or bool(_configured(record))

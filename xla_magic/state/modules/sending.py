@@ -75,7 +75,7 @@ class ModuleSender:
         self._named: set[str] = set(context.in_ranks)
         self._modes = selection.modes(self._packages, (), context)
         self._graph = functools.cache(ImportRecord.graph)
-        self._unpicklable: dict[str, dict[int, Route]] = {}
+        self._unpicklable: dict[ImportRecord, dict[int, Route]] = {}
         self._needed = selection.needed(self._packages, self._named)
         self.facts = Facts()
         self.in_libraries: library_changes.Findings = {}
@@ -123,10 +123,7 @@ class ModuleSender:
     def refuse(self, record: ImportRecord) -> None:
         """Note that this module's package cannot go by value."""
         self._unfit.add(record.package)
-        in_ranks = dict(self._context.in_ranks)
-        in_ranks.pop(record.package, None)
-        context = replace(self._context, in_ranks=in_ranks)
-        self._modes = selection.modes(self._packages, self._unfit, context)
+        self._modes = selection.modes(self._packages, self._unfit, self._context)
 
     def sent_by_value(self) -> list[ImportRecord]:
         """List the modules that go by value now, each after those that it imported."""
@@ -152,9 +149,9 @@ class ModuleSender:
         routes: dict[int, Route] = {}
         for record in self._records:
             if self.is_needed(record) and not self._goes_by_value(record):
-                if record.name not in self._unpicklable:
-                    self._unpicklable[record.name] = self._find_unpicklable(record, can_pickle)
-                routes |= self._unpicklable[record.name]
+                if record not in self._unpicklable:
+                    self._unpicklable[record] = dict(self._find_unpicklable(record, can_pickle))
+                routes |= self._unpicklable[record]
         return routes
 
     def edits(self, record: ImportRecord) -> list[Edit]:
@@ -207,24 +204,19 @@ class ModuleSender:
 
     def _find_unpicklable(
         self, record: ImportRecord, can_pickle: Callable[[object], bool]
-    ) -> dict[int, Route]:
+    ) -> Iterator[tuple[int, Route]]:
         """If this stops at its limit, an object that it has missed fails the launch by name."""
         nodes = self._graph(record).nodes
-        routes: dict[int, Route] = {id(record.module): (Step("module", record.name),)}
-        unpicklable = {}
-        search = Walk[Any]([record.module], limit=2000)
-        for value in search:
-            route = routes[id(value)]
-            is_class = isinstance(value, type) and kinds.of(value) is Kind.PLAIN
-            if value is not record.module and not can_pickle(value):
-                unpicklable[id(value)] = route
-            elif value is not record.module and not (is_class and len(route) == 2):
-                continue
-            if id(value) in nodes:
-                for step, part in nodes[id(value)].parts.edges():
-                    routes.setdefault(id(part), (*route, step))
-                    search.add([part])
-        return unpicklable
+        root: tuple[Route, object] = (Step("module", record.name),), record.module
+        search = Walk([root], key=lambda entry: id(entry[1]), limit=2000)
+        for route, value in search:
+            is_unpicklable = len(route) > 1 and not can_pickle(value)
+            if is_unpicklable:
+                yield id(value), route
+            # The module and its classes are pickled by name, which says nothing of their parts.
+            is_named = len(route) == 1 or (len(route) == 2 and isinstance(value, type))
+            if (is_unpicklable or is_named) and id(value) in nodes:
+                search.add(((*route, step), part) for step, part in nodes[id(value)].parts.edges())
 
 
 def modules_of(values: Iterable[object]) -> Iterator[str]:

@@ -9,13 +9,14 @@ import importlib.util
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from xla_magic import origins
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations import registry
 from xla_magic.state.code import facts
+from xla_magic.state.edits import kinds
 from xla_magic.state.edits.walk import Walk
 
 _ASKS_FOR_RANK = re.compile(
@@ -51,7 +52,7 @@ _SETTINGS_ARE_CARRIED = frozenset(
 
 
 class TopLevel:
-    def __init__(self, source: bytes, package: str) -> None:
+    def __init__(self, source: bytes, module: ModuleType) -> None:
         nodes = []
         with suppress(SyntaxError, ValueError, RecursionError):
             nodes = list(Walk[ast.AST]([facts.parsed(source)], _run_at_once, limit=math.inf))
@@ -63,25 +64,25 @@ class TopLevel:
             self.words |= _words(node for function in called for node in ast.walk(function))
         self.asks_for_rank = any(map(_ASKS_FOR_RANK.fullmatch, self.words))
         self.defines_operators = any(map(_DEFINES_OPERATORS.fullmatch, self.words))
-        self.imports = set(_imports(nodes, package))
+        self.imports = set(_imports(nodes, module.__package__ or ""))
         """Absolute names, some of which are no modules."""
-        self._statements = [
-            (re.split("[.(]", ast.unparse(node.value.func))[0], _words(ast.walk(node.value)))
-            for node in nodes
-            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
-        ]
+        self.configures = set(_configured(nodes, vars(module))) - _SETTINGS_ARE_CARRIED
+        """The libraries that it calls only for an effect, as in `cv2.setNumThreads(0)`."""
 
-    def configured_libraries(self, module: Mapping[str, Any]) -> set[str]:
-        """Name the libraries that it calls only for an effect, as in `cv2.setNumThreads(0)`.
 
-        A call that hands over the user's function or class is left out: that is found by looking.
-        """
-        libraries = {
-            _library(module.get(root))
-            for root, words in self._statements
-            if not any(_is_users(module.get(word)) for word in words)
-        }
-        return libraries - _SETTINGS_ARE_CARRIED - {""}
+def _configured(nodes: list[ast.AST], space: Mapping[str, Any]) -> Iterator[str]:
+    for node in nodes:
+        if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)):
+            continue
+        # A call that hands over the user's function or class is left out: that is found by looking.
+        named = filter(kinds.is_code, map(space.get, _words(ast.walk(node))))
+        if any(kinds.can_change(value) for value in named):
+            continue
+        root = space.get(re.split("[.(]", ast.unparse(node))[0])
+        if isinstance(root, ModuleType) and not origins.is_users_module(root):
+            yield root.__name__.partition(".")[0]
+        elif isinstance(root, type | FunctionType | BuiltinFunctionType):
+            yield str(root.__module__).partition(".")[0]
 
 
 def _imports(nodes: list[ast.AST], package: str) -> Iterator[str]:
@@ -116,14 +117,3 @@ def _words(nodes: Iterable[ast.AST]) -> set[str]:
             case ast.Call(ast.Name(word) | ast.Attribute(_, word)):
                 words.add(f"{word}()")
     return words
-
-
-def _is_users(value: Any) -> bool:
-    return isinstance(value, type | FunctionType) and origins.is_users_definition(value)
-
-
-def _library(value: object) -> str:
-    if isinstance(value, ModuleType):
-        return "" if origins.is_users_module(value) else value.__name__.partition(".")[0]
-    is_definition = isinstance(value, type | FunctionType | type(len)) and not _is_users(value)
-    return str(getattr(value, "__module__", "")).partition(".")[0] if is_definition else ""

@@ -4,6 +4,8 @@ The statement has not run yet, so what it will have written is laid over the rea
 up a value runs none of the user's code: what a property would compute, for example, is `Unknown`.
 """
 
+import ast
+import builtins
 import collections
 import inspect
 import os
@@ -50,6 +52,9 @@ class Unknown:
                     self._add(value.values() if type(value) is dict else value, depth - 1)
 
 
+_UNDEFINED = Unknown()
+
+
 @dataclass
 class Reading:
     """What one statement writes. It holds none of the notebook's objects."""
@@ -83,9 +88,10 @@ class Effects:
         value = _item(owner, step.key) if step.how == "item" else attribute(owner, step.key)
         return Unknown() if self.has_run_unknown and type(value) in kinds.ATOMS else value
 
-    def get_global(self, space: dict[str, Any], name: str, default: object) -> Any:
+    def get_global(self, space: dict[str, Any], name: str) -> Any:
         self.reading.mentioned.add(name)
-        return self._written.get((id(space), Step("item", name)), space.get(name, default))
+        value = space.get(name, vars(builtins).get(name, _UNDEFINED))
+        return self._written.get((id(space), Step("item", name)), value)
 
     def blur(self, owner: object, step: Step, value: object = None) -> None:
         """Note that a part may have this value, or one that is computed from its old one."""
@@ -144,6 +150,16 @@ def attribute(owner: Any, name: str) -> Any:
     if hasattr(type(stored), "__get__") and stored is kinds.vars_of_class(type(owner), name):
         return Unknown([owner])
     return stored
+
+
+def imported(statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Any:
+    """Give what an import statement binds, if its module is loaded already."""
+    if isinstance(statement, ast.Import):
+        name = alias.name if alias.asname else alias.name.partition(".")[0]
+        return sys.modules.get(name, Unknown())
+    if statement.level or statement.module not in sys.modules:
+        return Unknown()
+    return attribute(sys.modules[statement.module], alias.name)
 
 
 def _item(owner: Any, key: Any) -> Any:

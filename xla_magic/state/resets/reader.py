@@ -16,7 +16,6 @@ import inspect
 import itertools
 import operator
 import re
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from types import CellType, CodeType, FunctionType, MethodType
@@ -29,7 +28,7 @@ from xla_magic.state.edits.changes import EVERYTHING
 from xla_magic.state.edits.parts import Step
 from xla_magic.state.resets import calls
 from xla_magic.state.resets.calls import MOST_STEPS, Call, Definition
-from xla_magic.state.resets.effects import SEQUENCES, SHORT, Effects, Reading, Unknown, attribute
+from xla_magic.state.resets.effects import SEQUENCES, SHORT, Effects, Reading, Unknown, imported
 from xla_magic.state.resets.writes import ANY_VALUE, Write
 
 _RESETTING_METHOD = re.compile("reset|^set_|^zero_grad$")
@@ -104,7 +103,7 @@ class _Reader:
     declared_global: frozenset[str] = frozenset()
     unsure: frozenset[type] = frozenset()
     """Why this point may not be reached: an `If` around it, or a jump that may have been taken."""
-    results: tuple[Any, ...] = ()
+    results: list[Any] = field(default_factory=list)
     """All that the scope may return."""
     is_users: bool = True
     callers: tuple[object, ...] = ()
@@ -216,15 +215,17 @@ class _Reader:
             case ast.Import(aliases) | ast.ImportFrom(_, aliases):
                 for alias in aliases:
                     name = alias.asname or alias.name.partition(".")[0]
-                    self._assign(ast.Name(name), _imported(node, alias))
+                    self._assign(ast.Name(name), imported(node, alias))
             case ast.Return() | ast.Break() | ast.Continue():
                 self._jump(node)
+            case ast.Expr(ast.Yield(ast.expr() as member) | ast.YieldFrom(member)):
+                self.results.append(self._evaluate(member))
             case ast.Expr(expression) | ast.Assert(expression):
                 self._evaluate(expression)
 
     def _jump(self, node: ast.Return | ast.Break | ast.Continue) -> None:
         if isinstance(node, ast.Return) and node.value:
-            self.results += (self._evaluate(node.value),)
+            self.results.append(self._evaluate(node.value))
         if not self.unsure:
             raise _Jump(type(node))
         self.unsure |= {type(node)}
@@ -285,8 +286,7 @@ class _Reader:
             case ast.Name(name) if self.locals and name in self.locals:
                 return self.locals[name]
             case ast.Name(name) if name not in self.cells:
-                builtin = vars(builtins).get(name, Unknown())
-                return self.effects.get_global(self.globals, name, builtin)
+                return self.effects.get_global(self.globals, name)
             case ast.Name() | ast.Attribute() | ast.Subscript():
                 return self.effects.get(*self._place(node) or ())
             case ast.Call():
@@ -317,8 +317,6 @@ class _Reader:
                 return (operands[0] is operands[1]) == isinstance(how, ast.Is)
             case ast.Compare(_, [how]) if type(how) in _COMPARISONS and kinds_given <= kinds.ATOMS:
                 return _COMPARISONS[type(how)](*operands)
-            case ast.Yield() | ast.YieldFrom():
-                self.results += tuple(operands)
             case ast.BoolOp() | ast.IfExp() | ast.Starred() | ast.Await():
                 return Unknown(operands)
         return Unknown()  # Arithmetic makes new objects.
@@ -352,7 +350,7 @@ class _Reader:
             for condition in reversed(clause.ifs):
                 body = [ast.If(condition, body, [])]
             body = [ast.For(clause.target, clause.iter, body, [])]
-        scope = replace(self, locals=dict(self.locals or {}), results=())
+        scope = replace(self, locals=dict(self.locals or {}), results=[])
         # Without a call it writes nothing, so it is not worth reading turn by turn.
         has_no_call = ast.Call not in map(type, ast.walk(node))
         with scope._maybe(is_unsure=has_no_call or isinstance(node, ast.GeneratorExp)):
@@ -459,7 +457,7 @@ class _Reader:
         self.callers += (function,)
         self.declared_global = frozenset()
         self.unsure = frozenset([ast.If] if is_unsure else [])
-        self.results = ()
+        self.results = []
         try:
             if isinstance(definition, ast.Lambda):
                 self.read(ast.Return(definition.body))
@@ -472,13 +470,3 @@ class _Reader:
 
 def _is_users(function: object) -> bool:
     return type(function) is FunctionType and origins.is_users_definition(function)
-
-
-def _imported(statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Any:
-    """Give what an import statement binds, if its module is loaded already."""
-    if isinstance(statement, ast.Import):
-        name = alias.name if alias.asname else alias.name.partition(".")[0]
-        return sys.modules.get(name, Unknown())
-    if statement.level or statement.module not in sys.modules:
-        return Unknown()
-    return attribute(sys.modules[statement.module], alias.name)
