@@ -80,6 +80,27 @@ CASES = {
         "A().f(), A().g()",
         ["A.f = g"],
     ),
+    "a default and an attribute that are variables too": (
+        "log, sizes = [], [1]\ndef note(x, into=log): into.append(x)\nclass CFG: sizes = sizes",
+        "note(1), log, CFG.sizes is sizes",
+        ["def note(x, into=[])"],
+    ),
+    "a library's function that was put into a class": (
+        "class CFG: act = torch.nn.functional.relu\nCFG.act = torch.nn.functional.silu",
+        "CFG.act(torch.ones(1))",
+        ["class CFG: act = torch.nn.functional.silu"],
+    ),
+    "a base that holds its subclass": (
+        "class Base:\n    default = None\nclass Child(Base): pass\nBase.default = Child",
+        "Child.default is Child",
+        ["class Child(Base)", "Base.default = Child"],
+    ),
+    "a decorator that counts": (
+        "COUNT, NAMES = 0, []\ndef count(f):\n    global COUNT\n    COUNT += 1; NAMES.append(f.__name__); return f\n"
+        "@count\ndef one(): return 1",
+        "one(), COUNT, NAMES",
+        ["@count\ndef one"],
+    ),
     "a definition within a block": (
         "if True:\n    def f():\n        return '''a\n    b'''",
         "f()",

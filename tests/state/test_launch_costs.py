@@ -12,8 +12,8 @@ from xla_magic.state import packing
 from xla_magic.state.code.names import analyse
 from xla_magic.state.loading import Loader
 from xla_magic.state.modules.baseline import Baseline
-from xla_magic.state.pack_request import PackRequest
 from xla_magic.state.pickle.unpickling import UnpickleContext
+from xla_magic.state.planning import PackRequest
 
 MODULE = """
 import json

@@ -3,7 +3,8 @@ import pytest
 
 from tests.cells import IMPORTS, PROBLEM, TORCH
 from xla_magic import UsageError
-from xla_magic.state.pack_request import PackedVariables, check_fit
+from xla_magic.state.packing import check_fit
+from xla_magic.state.planning import PackedVariables
 
 
 def test_only_what_the_cell_uses_is_sent(notebook):
@@ -222,6 +223,22 @@ def test_a_function_is_rebuilt_on_the_ranks_globals(notebook):
     notebook.run("scale = 1\ndef scaled(): return scale * rank")
     notebook.run("%%xla_spawn -n 3 --gather seen\nscale = 10\nseen = scaled()")
     assert notebook.value("seen, scale") == ([0, 10, 20], 1)
+
+
+@pytest.mark.parametrize(
+    ("value", "path"),
+    [
+        ("nn.Sequential(nn.Identity()); held[0].lock = lock", "held.0.lock"),
+        ("(lambda own: lambda: own)(lock)", "held.__closure__[0].cell_contents"),
+        ("type('Box', (), {'locks': (1, lock)})()", "held.__class__.locks[1]"),
+        ("[{'first': [1]}]; held[0]['second'] = [held, lock]", "held[0]['second'][1]"),
+    ],
+)
+def test_the_error_leads_to_the_part_that_cannot_be_pickled(notebook, value, path):
+    notebook.run(f"{TORCH}import threading\nlock = threading.Lock()\nheld = {value}")
+    with pytest.raises(UsageError) as caught:
+        notebook.run("%%xla_spawn\nheld")
+    assert str(caught.value).startswith(f"`{path}` (lock) cannot be pickled")
 
 
 def test_an_unpicklable_variable_that_the_cell_may_set_first_is_left_behind(notebook):

@@ -18,7 +18,7 @@ from xla_magic.protocol.ranks import GIVEN_NAMES
 from xla_magic.state.code.facts import cell_texts
 from xla_magic.state.code.program import Program
 from xla_magic.state.kept import SyncState
-from xla_magic.state.pack_request import PackedVariables
+from xla_magic.state.planning import PackedVariables
 
 _DEVICE = re.compile(r"(cpu|cuda|mps|xla|tpu|xpu)(:\d+)?|-?\d+|None")
 _UNPICKLABLE = {

@@ -17,7 +17,7 @@ from xla_magic.options.flags import Options
 from xla_magic.protocol.ranks import Stage
 from xla_magic.state.code.program import Program
 from xla_magic.state.kept import SyncState
-from xla_magic.state.pack_request import PackedVariables
+from xla_magic.state.planning import PackedVariables
 from xla_magic.state.resets import reader
 from xla_magic.state.resets.effects import Reading
 

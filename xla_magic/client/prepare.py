@@ -24,9 +24,9 @@ from xla_magic.state.code.program import Program
 from xla_magic.state.kept import Draft, SyncState
 from xla_magic.state.modules.selection import SendContext
 from xla_magic.state.modules.sending import Imports
-from xla_magic.state.pack_request import PackedVariables, PackRequest, check_fit
 from xla_magic.state.payload import CallingScript, Payload, write_file
 from xla_magic.state.pickle.buffers import PickleBuffers
+from xla_magic.state.planning import PackedVariables, PackRequest
 
 
 @dataclass
@@ -77,7 +77,7 @@ def prepare(
     )
     at_once = min(len(placement.slots), len(labels(options))) if options.parallel else 1
     ranks_a_host = math.ceil(world_size * at_once / len(hosts))
-    check_fit(packed, ranks_a_host, min(host.facts.memory for host in hosts))
+    packing.check_fit(packed, ranks_a_host, min(host.facts.memory for host in hosts))
     warnings = list(map(Notice, placement.layout.warnings)) if is_first else []
     warnings += map(Notice, packed.warnings)
     warnings += faults

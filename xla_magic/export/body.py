@@ -23,7 +23,7 @@ from typing import Any
 
 from xla_magic import origins, phrases
 from xla_magic.export import definitions, secrets, source_text
-from xla_magic.export.history import History, functions_in
+from xla_magic.export.definitions import History, functions_in
 from xla_magic.export.imports import ScriptImports
 from xla_magic.export.literals import Literal, Unwritable, quoted
 from xla_magic.export.side_file import SideFileWriter, numbered
@@ -227,6 +227,7 @@ class Body:
             return None
         source = self._history.source(value, self._value_of)
         if not source:
+            self._without_source.add(id(value))
             return None
         statement = facts.parsed(source).body[0]
         node = getattr(statement, "value", statement)

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import itertools
 import math
 import os
 import re
@@ -15,9 +16,9 @@ from xla_magic import origins, phrases, system
 from xla_magic.client.launches import Launch
 from xla_magic.data_parallel.places import EXPORTED
 from xla_magic.errors import UsageError
-from xla_magic.export import module_edits, secrets, source_text
+from xla_magic.export import secrets, source_text
 from xla_magic.export.body import CHANGES, Body, comment, is_code
-from xla_magic.export.history import LAZY_ANNOTATIONS, History
+from xla_magic.export.definitions import LAZY_ANNOTATIONS, History
 from xla_magic.export.literals import listed, quoted
 from xla_magic.export.side_file import IMPORTS
 from xla_magic.export.snapshots import Snapshot, SnapshotLoader
@@ -37,6 +38,7 @@ _ABOUT_CELLS = (
     "set. What it sets is global, so that spawn() can bring the results back into this file."
 )
 _GUARD = 'if __name__ == "__main__":'
+_BLOCKS = ("def ", "async ", "class ", "@", _GUARD)
 
 
 class Script:
@@ -99,8 +101,9 @@ class Script:
         body = self.body
         payload = snapshot.payload
         importable = body.imports.importable
-        for entry in module_edits.importable(snapshot, self._records):
-            importable.setdefault(id(entry[0]), entry)
+        for record in self._records:
+            for value, way in snapshot.importable(record):
+                importable.setdefault(id(value), (value, record.name, way))
         for edit in payload.library_objects:
             (_, module), (_, name) = edit.routes[0]
             importable[id(edit.copy)] = edit.copy, module, name
@@ -119,7 +122,8 @@ class Script:
         mentioned = [name for name in submodules if ".".join(name.split(".")[-2:]) in self._typed]
         for name in {*users, *mentioned} - body.imports.modules.keys():
             body.imports.module(name)
-        body.add_edits(module_edits.find(snapshot, [r for r in self._records if r.name in users]))
+        records = (record for record in self._records if record.name in users)
+        body.add_edits(edit for record in records for edit in snapshot.module_edits(record))
 
     def _begin_kept_cell(self, snapshot: Snapshot) -> None:
         """Refer to the objects that the script has from earlier cells, and change those."""
@@ -163,10 +167,7 @@ class Script:
             flags = {"args": payload.args, **flags}
         restored = payload.process_state, payload.library_edits, *payload.library_undone
         body.side_file.prepare(restored)
-        called = (
-            self._add_cell(launch) if launch.source else body.expression(payload.function, "fn")
-        )
-        arguments = [called]
+        arguments = [self._add_cell(launch) or body.expression(payload.function, "fn")]
         for name, value in flags.items():
             text = body.expression(list(value) if type(value) is tuple else value, name)
             arguments.append(f"{name}={text}")
@@ -176,9 +177,8 @@ class Script:
             self._end_kept_cell(snapshot)
         patches = importing.findings_of(payload.library_edits)
         lines = comment(parts.describe(r) for r in patches if library_changes.is_users(patches[r]))
-        lines.append(
-            f"{body.saved}.restore({quoted(body.side_file.add('random state', restored))})"
-        )
+        key = body.side_file.add("random state", restored)
+        lines.append(f"{body.saved}.restore({quoted(key)})")
         if snapshot is self._snapshots[0]:
             lines[-1] += "  # The random generators and settings, as at the launch."
         names = [*flags.get("out", ()), *flags.get("gather", ())]
@@ -198,7 +198,9 @@ class Script:
         body.statements.append(_GUARD + textwrap.indent("\n" + "\n".join(lines), INDENT))
 
     def _add_cell(self, launch: Launch) -> str:
-        """Write a cell as a function, and give what spawn() is to call."""
+        """Write a cell as a function, and give what spawn() is to call, if there is a cell."""
+        if not launch.source:
+            return ""
         body = self.body
         source = cell_module.without_header(launch.source)
         flags = facts.compiled(source, launch.compiler_flags).co_flags
@@ -320,12 +322,9 @@ def _axes(given: Mapping[str, Any], rows: Sequence[Sequence[object]]) -> dict[st
 
 def _spaced(statements: Sequence[str]) -> str:
     """Join statements, with two blank lines around each block."""
-    text = ""
-    was_block = False
-    for statement in statements:
-        is_block = statement.startswith(("def ", "async ", "class ", "@", _GUARD))
-        if text and (is_block or was_block):
-            text = text.rstrip("\n") + "\n\n\n"
-        text += statement + "\n"
-        was_block = is_block
-    return text
+    text = statements[0]
+    for before, after in itertools.pairwise(statements):
+        if before.startswith(_BLOCKS) or after.startswith(_BLOCKS):
+            text = text.rstrip("\n") + "\n\n"
+        text += f"\n{after}"
+    return f"{text}\n"

@@ -12,6 +12,7 @@ from types import ModuleType
 
 from xla_magic import origins, phrases
 from xla_magic.data_parallel import places
+from xla_magic.errors import UsageError
 from xla_magic.state.code import cell_module
 from xla_magic.state.code.facts import Facts
 from xla_magic.state.edits import kinds, parts, walk
@@ -20,9 +21,8 @@ from xla_magic.state.edits.graph import Graph
 from xla_magic.state.edits.kinds import Kind
 from xla_magic.state.edits.parts import Step
 from xla_magic.state.modules import baseline, library_changes
-from xla_magic.state.pack_request import PackedVariables, PackRequest
 from xla_magic.state.payload import Payload
-from xla_magic.state.planning import Plan
+from xla_magic.state.planning import PackedVariables, PackRequest, Plan
 
 _ADDRESS = re.compile(rb"\x8a(?:\x05(.{5})|\x06(.{6}))", re.DOTALL)
 """This is how a pickle spells an integer that is as large as an address."""
@@ -56,6 +56,21 @@ def pack(request: PackRequest) -> PackedVariables:
     packed.buffers = pickler.buffers()
     packed.files = pickler.shared_files
     return packed
+
+
+def check_fit(packed: PackedVariables, ranks: int, available: int) -> None:
+    """Refuse variables that one host's memory cannot hold for this many ranks."""
+    sizes = packed.payload_sizes | packed.sizes
+    costs = {name: copied * (ranks + 1) + shared for name, (copied, shared) in sizes.items()}
+    if sum(costs.values()) > available:
+        largest = sorted(costs, key=costs.__getitem__, reverse=True)[:3]
+        named = [f"`{name.lstrip(':')}` ({phrases.size(costs[name])})" for name in largest]
+        raise UsageError(
+            f"The cell's variables need {phrases.size(sum(costs.values()))} for "
+            f"{phrases.count(ranks, 'rank')}, but {phrases.size(available)} of memory is free. "
+            f"The largest: {', '.join(named)}.\n"
+            "Load the data in the cell, a shard on each rank, or withhold it with --skip."
+        )
 
 
 def _add_results_within_others(plan: Plan) -> None:

@@ -10,26 +10,95 @@ Usually nothing fails, and then the trial is the finished pickle.
 import functools
 import heapq
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from xla_magic import diagnostics
 from xla_magic.errors import UsageError
 from xla_magic.integrations.integration import Reduced
+from xla_magic.protocol.ranks import Source
 from xla_magic.state import find_unpicklable
 from xla_magic.state.code import facts
-from xla_magic.state.code.names import NameSet
+from xla_magic.state.code.names import Names, NameSet
 from xla_magic.state.edits import editing, parts, walk
 from xla_magic.state.edits.editing import Edit
+from xla_magic.state.edits.graph import Graph
 from xla_magic.state.edits.parts import Route
+from xla_magic.state.kept import Draft
 from xla_magic.state.modules import importing, selection, sending
 from xla_magic.state.modules.import_log import ImportRecord
-from xla_magic.state.pack_request import PackedVariables, PackRequest
 from xla_magic.state.payload import Payload
 from xla_magic.state.pickle import shared_data
+from xla_magic.state.pickle.buffers import PickleBuffers
 from xla_magic.state.pickle.pickler import Pickler
 from xla_magic.state.pickle.rank_dependent_objects import BuiltInKernel
 
 _NO_NAMES = NameSet()
+_IPYTHONS_OWN = {"get_ipython", "exit", "quit", "open"}
+
+
+@dataclass(frozen=True)
+class PackRequest:
+    """What is to be packed for a launch."""
+
+    namespace: dict[str, Any]
+    names: Names
+    payload: Payload = field(default_factory=Payload)
+    forced: tuple[str, ...] = ()
+    """These variables go whether or not the cell reads them."""
+    withheld: frozenset[str] = frozenset()
+    shares_files: bool = False
+    imports: sending.Imports | None = None
+    """Without them, the other side imports the user's modules as they are on disk."""
+    context: selection.SendContext = field(default_factory=selection.SendContext)
+    outs: tuple[str, ...] = ()
+    """The variables whose objects are to be changed in place by what comes back."""
+    draft: Draft | None = None
+    """For kept ranks. What they have in its latest form is left out."""
+    results: tuple[str, ...] = ()
+    """All the variables that are to come back."""
+
+    def may_send(self, name: str) -> bool:
+        """Say whether the notebook has this variable, and it is meant to go if it is needed."""
+        if name not in self.namespace:
+            return False
+        if name in self.forced:
+            return True
+        if name in _IPYTHONS_OWN:
+            value = self.namespace[name]
+            home = getattr(value, "__globals__", {}).get("__name__", type(value).__module__)
+            return not home.startswith(("IPython", "ipykernel"))
+        return name not in self.withheld and not (name.startswith("__") and name.endswith("__"))
+
+    def is_current(self, name: str) -> bool:
+        """Say whether kept ranks have this variable already."""
+        return self.draft is not None and self.draft.is_current(name)
+
+
+@dataclass
+class PackedVariables:
+    """What came of a request."""
+
+    buffers: PickleBuffers = field(default_factory=lambda: PickleBuffers(()))
+    sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For each variable, the bytes that every rank copies and the bytes that they share."""
+    payload_sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The same for each field of the payload, and each variable of a module."""
+    wanted: set[str] = field(default_factory=set)
+    """Every name that the cell or its helpers may read, sent or not."""
+    helper_reads: set[str] = field(default_factory=set)
+    helper_writes: set[str] = field(default_factory=set)
+    dropped: dict[str, str] = field(default_factory=dict)
+    """Why each of these was left behind. The cell may not miss them."""
+    warnings: list[str] = field(default_factory=list)
+    modules: set[str] = field(default_factory=set)
+    definitions: dict[str, Any] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
+    originals: Graph = field(default_factory=Graph)
+    """The objects that results may change in place."""
+    files: list[Any] = field(default_factory=list)
+    """The notebook's open files that the ranks write to as well."""
+    draft: Draft | None = None
 
 
 class Plan:
@@ -55,9 +124,8 @@ class Plan:
         self._has_nan = False
         self._queue: list[tuple[int, str, int, NameSet]] = []
         self._is_as_tried = True
-        read = map(request.namespace.get, request.names.reads)
-        self.sender.need(request.names.imports)
-        self.sender.need(sending.modules_of([*read, request.payload.function]))
+        read = [*map(request.namespace.get, request.names.reads), request.payload.function]
+        self.sender.need([*request.names.imports, *sending.modules_of(read)])
         self.pickler = self._new_trial()
         """The trial, and in the end the finished pickle."""
         self._write(self._make())

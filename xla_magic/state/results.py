@@ -16,8 +16,7 @@ from xla_magic.state.edits.kinds import Kind
 from xla_magic.state.pickle import definitions, shared_data, tensors
 from xla_magic.state.pickle.buffers import Fills, PickleBuffers
 from xla_magic.state.pickle.pickler import Pickler
-from xla_magic.state.pickle.salvaging import Lost
-from xla_magic.state.pickle.unpickling import FollowedGlobals, UnpickleContext
+from xla_magic.state.pickle.unpickling import FollowedGlobals, Lost, UnpickleContext
 
 IDENTITIES = "notebook's objects"
 """This entry of the results has the counterparts of the notebook's objects, by their ids there."""

@@ -16,10 +16,10 @@ from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.state import packing
 from xla_magic.state.code.names import Names
 from xla_magic.state.loading import Loader
-from xla_magic.state.pack_request import PackRequest
 from xla_magic.state.payload import Payload
 from xla_magic.state.pickle.buffers import PickleBuffers
 from xla_magic.state.pickle.unpickling import UnpickleContext
+from xla_magic.state.planning import PackRequest
 from xla_magic.worker import context
 
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from xla_magic.diagnostics import suppress
 from xla_magic.state.edits import kinds
 from xla_magic.state.edits.kinds import ATOMS, Kind
-from xla_magic.state.pickle import library_objects, rank_dependent_objects, torch_modules
+from xla_magic.state.pickle import library_objects, rank_dependent_objects, tensors
 
 FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__", "__closure__")
 READ_ONLY = ("__closure__", "__bases__")
@@ -173,8 +173,8 @@ def read(value: Any, *, is_passive: bool = False) -> Parts:
         return Parts({n: getattr(value, n) for n in _HOLDER_FIELDS if hasattr(value, n)})
     if kind is not Kind.PLAIN and not kinds.is_tensor(value):
         return Parts()
-    if torch_modules.is_script(value):
-        return Parts(torch_modules.script_state(value))
+    if tensors.is_script(value):
+        return Parts(tensors.script_state(value))
     parts = read_plainly(value)
     if kind is Kind.PLAIN and not (is_passive and kinds.has_users_pickling(cls)):
         _hide_what_stays_behind(value, parts)
@@ -271,8 +271,8 @@ def set_attribute(owner: Any, name: str, value: object) -> None:
             setattr(owner, name, value)
     elif kind is types.FunctionType:
         setattr(owner, name, value)
-    elif torch_modules.is_script(owner):
-        torch_modules.set_tensors(owner, [(name, value)])
+    elif tensors.is_script(owner):
+        tensors.set_tensors(owner, [(name, value)])
     elif isinstance(stored, dict) and name not in _fields(kind):
         stored[name] = value
     else:

@@ -11,7 +11,7 @@ from xla_magic import origins
 from xla_magic.state.edits import kinds
 from xla_magic.state.edits.walk import Walk
 from xla_magic.state.modules.import_log import ImportRecord
-from xla_magic.state.pickle import classes
+from xla_magic.state.pickle import definitions
 
 
 class ImportMode(enum.Enum):
@@ -94,7 +94,7 @@ def check(value: Any, is_by_value: Callable[[object], bool]) -> None:
     """Raise Unfit for what a module could make for itself, but a pickle would not bring back."""
     kind = type(value)
     if issubclass(kind, type):
-        is_fit = not is_by_value(value) or classes.is_rebuilt_exactly(value)
+        is_fit = not is_by_value(value) or definitions.is_rebuilt_exactly(value)
     elif kind.__name__ == "NewType" or (is_by_value(kind) and _is_named(value)):
         is_fit = not is_by_value(value)
     else:

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 
 from xla_magic import system
 
+LARGE_BYTES = 1 << 16
+"""Smaller buffers stay in the pickle stream."""
 _ALIGNMENT = 64
 Fills = dict[int, Callable[[], object]]
 """What fills each buffer, by its address. Such a buffer has data only while it is being sent."""

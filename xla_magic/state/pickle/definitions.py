@@ -1,20 +1,27 @@
-"""Pickling for the user's functions and modules, where cloudpickle's is not enough.
+"""Pickling for the user's functions, classes and modules, where cloudpickle's is not enough.
 
 cloudpickle freezes a copy of a function's globals. Here a function is rebuilt on the rank's own
-namespace or module, so it sees the rank's `device` and whatever the cell rebinds.
+namespace or module, so it sees the rank's `device` and whatever the cell rebinds. A class is
+rebuilt so that none of the code that made it runs again.
 """
 
+import abc
 import builtins
+import enum
 import functools
 import importlib
 import importlib.util
+import itertools
 import marshal
 import os
 import sys
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType, new_class
 from typing import Any, TypeVar
 
+from cloudpickle import cloudpickle
+
+from xla_magic import origins
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations.integration import Reduced, set_attributes
 from xla_magic.state.pickle import unpickling
@@ -31,6 +38,8 @@ _ATTRIBUTES = (
     "__annotations__",
     "__dict__",
 )
+_PLAIN_METACLASSES = (type, abc.ABCMeta, enum.EnumMeta)
+_ENUMS_OWN = ("_name_", "__objclass__", "_sort_order_", "_inverted_")
 CACHED_FUNCTION = type(functools.lru_cache(len))
 
 
@@ -46,16 +55,6 @@ def reduce_function(function: FunctionType, home: object = None) -> Reduced:
     state = {name: getattr(function, name) for name in _ATTRIBUTES}
     arguments = function.__code__, function.__closure__, home
     return _function, arguments, state, None, None, set_attributes
-
-
-def under_token(token: str, reduced: Reduced) -> Reduced:
-    """Make a definition register itself when loaded."""
-    make, arguments, *rest = reduced
-    return _define, (token, make, arguments), *rest
-
-
-def by_token(token: str) -> Reduced:
-    return _look_up, (token,)
 
 
 def by_token_or_name(token: str, definition: Any, code: bytes) -> Reduced:
@@ -126,14 +125,15 @@ def _empty_module(name: str, path: str, folders: list[str] | None, parent: objec
     return sys.modules[name]
 
 
-def _define(token: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def define(token: str, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Make a definition and register it under its token, unless this side has it."""
     definitions = unpickling.current().definitions
     if token not in definitions.by_token:
         definitions.add(token, make(*arguments))
     return definitions.by_token[token]
 
 
-def _look_up(token: str) -> Any:
+def look_up(token: str) -> Any:
     return unpickling.current().definitions.by_token[token]
 
 
@@ -179,3 +179,82 @@ def _cached(parameters: dict[str, Any]) -> Any:
 def _fill_cache(cached: Any, state: tuple[dict[str, Any], object]) -> None:
     """Release 0.1 also stored the remembered calls. A cache starts without them."""
     vars(cached).update(state[0])
+
+
+def is_rebuilt_exactly(kind: type) -> bool:
+    """Say no if a library takes part in making this class, and may keep notes of it elsewhere."""
+    metaclass = next(itertools.filterfalse(origins.is_users_definition, type.mro(type(kind))))
+    hooked = [
+        base
+        for base in kind.__mro__[1:-1]
+        if "__init_subclass__" in vars(base) and not origins.is_users_definition(base)
+    ]
+    return (metaclass in _PLAIN_METACLASSES or metaclass.__module__ == "typing") and all(
+        base.__module__ == "typing" for base in hooked
+    )
+
+
+def reduce_class(kind: Any) -> Reduced:
+    """Pickle a class without cloudpickle's id, by which two ranks in a process would share it."""
+    make, all_arguments, (attributes, slots), *_, fill = cloudpickle._dynamic_class_reduce(kind)
+    *arguments, _, extra = all_arguments
+    attributes.pop("__slotnames__", None)  # A cache that appears once an instance is pickled.
+    members = {}
+    if issubclass(kind, enum.Enum):
+        arguments[3] = {name: member.value for name, member in kind.__members__.items()}
+        for name, member in kind.__members__.items():
+            members[name] = {k: v for k, v in vars(member).items() if k not in _ENUMS_OWN}
+            attributes.pop(name, None)
+        attributes.pop("_hashable_values_", None)
+        made: Reduced = make, (*arguments, None, extra)
+    elif all(name not in attributes for name in _slots(kind)):
+        metaclass, name, bases, first = arguments
+        if "__slots__" in vars(kind) and not issubclass(kind, tuple):  # NamedTuple sets its own.
+            first = first | {"__slots__": vars(kind)["__slots__"]}
+        made = _class, (metaclass, name, bases, first)
+    else:
+        made = make, (*arguments, None, extra)
+    state = fill, attributes, slots, members
+    return _quietly, (kind.__bases__, *made), state, None, None, _fill_class
+
+
+def _slots(kind: type) -> list[str]:
+    slots = vars(kind).get("__slots__", ())
+    return [slots] if isinstance(slots, str) else [*slots]
+
+
+def _quietly(bases: tuple[type, ...], make: Any, arguments: tuple[Any, ...]) -> Any:
+    """Make a class without the user's `__init_subclass__`. What that did is sent along."""
+    known = unpickling.current().definitions
+    hooks = {
+        ancestor: vars(ancestor)["__init_subclass__"]
+        for base in bases
+        for ancestor in base.__mro__
+        if "__init_subclass__" in vars(ancestor) and known.token_of(ancestor)
+    }
+    for ancestor in hooks:
+        type.__delattr__(ancestor, "__init_subclass__")
+    try:
+        return make(*arguments)
+    finally:
+        for ancestor, hook in hooks.items():
+            type.__setattr__(ancestor, "__init_subclass__", hook)
+
+
+def _class(metaclass: Any, name: str, bases: tuple[type, ...], attributes: dict[str, Any]) -> Any:
+    known = unpickling.current().definitions
+    library: Any = next(base for base in type.mro(metaclass) if not known.token_of(base))
+    if library is metaclass:
+        return new_class(name, bases, {"metaclass": metaclass}, lambda ns: ns.update(attributes))
+    kind = library.__new__(metaclass, name, bases, attributes)
+    library.__init__(kind, name, bases, attributes)
+    return kind
+
+
+def _fill_class(
+    kind: Any, state: tuple[Any, dict[str, Any], Any, dict[str, dict[str, Any]]]
+) -> None:
+    fill, attributes, slots, members = state
+    fill(kind, (attributes, slots))
+    for name, fields in members.items():
+        vars(kind[name]).update(fields)

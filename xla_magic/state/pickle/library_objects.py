@@ -10,18 +10,31 @@ from xla_magic.diagnostics import suppress
 from xla_magic.integrations import registry
 from xla_magic.integrations.integration import Reduced, is_a
 from xla_magic.state.pickle import shared_data
+from xla_magic.state.pickle.buffers import LARGE_BYTES
 
 _OWN_PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__"}
 
 
 def reduce(value: Any) -> Reduced | None:
     kind = type(value)
+    numpy = sys.modules.get("numpy")
+    if numpy and kind is numpy.ndarray:
+        return _reduce_array(numpy, value)
     if is_a(kind, "torch.optim", "Optimizer"):
         return _reduce_optimizer(value)
     if is_a(kind, "multiprocessing.managers", "BaseProxy"):
         make, (*arguments, options) = value.__reduce__()
         return make, (*arguments, {**options, "authkey": bytes(value._authkey)})
     return registry.reduce(value) or _reduce_marker(value)
+
+
+def _reduce_array(numpy: Any, array: Any) -> Reduced | None:
+    """NumPy puts only contiguous arrays of plain numbers out of band by itself."""
+    if array.nbytes < LARGE_BYTES or array.dtype.hasobject:
+        return None
+    if array.dtype.kind in "mM":
+        return numpy.ndarray.view, (array.view("i8"), array.dtype)
+    return None if array.flags.forc else (numpy.asarray, (numpy.ascontiguousarray(array),))
 
 
 def _reduce_marker(value: Any) -> Reduced | None:

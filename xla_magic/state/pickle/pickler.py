@@ -1,5 +1,6 @@
 """The one pickler that all variables go through, so that what they share stays shared."""
 
+import functools
 import io
 import math
 import pickle
@@ -18,16 +19,14 @@ from xla_magic.protocol.ranks import GIVEN_NAMES
 from xla_magic.state import loggers, process_state
 from xla_magic.state.code import facts
 from xla_magic.state.pickle import (
-    classes,
     definitions,
     library_objects,
     open_files,
     rank_dependent_objects,
     tensors,
-    torch_modules,
     unpickling,
 )
-from xla_magic.state.pickle.buffers import PickleBuffers
+from xla_magic.state.pickle.buffers import LARGE_BYTES, PickleBuffers
 from xla_magic.state.pickle.unpickling import Definitions, FollowedGlobals
 
 _NAN = pickle.BINFLOAT + struct.pack(">d", float("nan"))
@@ -45,8 +44,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, namespace: dict[str, Any] | None, known: Definitions | None = None) -> None:
         self._stream = io.BytesIO()
-        self._buffers = _LargeBuffers()
-        super().__init__(self._stream, protocol=5, buffer_callback=self._buffers.offer)
+        self._large: list[memoryview] = []
+        # With a method as its callback, it would be in a cycle which keeps big arrays alive.
+        super().__init__(self._stream, 5, functools.partial(_is_in_band, self._large))
         self._namespace = namespace
         self._known = known or Definitions()
         self.stand_in: Callable[[object], Reduced | None] = lambda value: None
@@ -81,10 +81,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     @property
     def size(self) -> tuple[int, int]:
         """Bytes so far: in the stream, which each rank copies, and in buffers, which they share."""
-        return self._stream.tell(), self._buffers.size
+        return self._stream.tell(), sum(view.nbytes for view in self._large)
 
     def buffers(self) -> PickleBuffers:
-        return PickleBuffers([memoryview(self._stream.getvalue()), *self._buffers.views])
+        return PickleBuffers([memoryview(self._stream.getvalue()), *self._large])
 
     def pickled_ids(self) -> Collection[int]:
         """Give the ids of all the objects that are in the pickle so far."""
@@ -136,9 +136,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         home = value.__self__ if kind is BuiltinFunctionType else None
         if isinstance(home, ModuleType) and getattr(home, value.__name__, value) is not value:
             return _as_first_imported, (home, value.__name__)
-        reduced = tensors.reduce_tensor(value, with_gradient=self.sends_gradients)
-        reduced = reduced or tensors.reduce_array(value)
-        reduced = reduced or torch_modules.reduce(value) or library_objects.reduce(value)
+        reduced = tensors.reduce(value, with_gradient=self.sends_gradients)
+        reduced = reduced or library_objects.reduce(value)
         if reduced is None and self.shares_files:
             reduced = library_objects.reduce_mapped_file(value)
         if reduced is None and self._namespace is not None:
@@ -151,13 +150,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reduce_definition(self, value: Any) -> Any:
         if token := self._known.token_of(value):
-            return definitions.by_token(token)
+            return definitions.look_up, (token,)
         reduced = None
         is_users = True
         if isinstance(value, FunctionType):
             reduced, is_users = self._reduce_function(value)
         elif isinstance(value, type) and self._is_new_class(value):
-            reduced = classes.reduce(value)
+            reduced = definitions.reduce_class(value)
         elif self.is_by_value(value):
             reduced = definitions.reduce_cached(value)
         if reduced is None:
@@ -167,7 +166,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         token = self.new_token(value)
         self.sent[token] = value
-        return definitions.under_token(token, reduced)
+        make, arguments, *rest = reduced
+        return definitions.define, (token, make, arguments), *rest
 
     def new_token(self, definition: Any) -> str:
         return token_for(definition)
@@ -235,17 +235,8 @@ def _as_first_imported(module: ModuleType, name: str) -> Any:
     return unpickling.current().originals.get(route) or getattr(module, name)
 
 
-class _LargeBuffers:
-    """If this were part of the pickler, that would be in a cycle which keeps big arrays alive."""
-
-    def __init__(self) -> None:
-        self.views: list[memoryview] = []
-        self.size = 0
-
-    def offer(self, buffer: pickle.PickleBuffer) -> bool:
-        view = buffer.raw()
-        if view.nbytes < tensors.LARGE_BYTES:
-            return True
-        self.views.append(view)
-        self.size += view.nbytes
-        return False
+def _is_in_band(large: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
+    view = buffer.raw()
+    if view.nbytes >= LARGE_BYTES:
+        large.append(view)
+    return view.nbytes < LARGE_BYTES

@@ -1,18 +1,18 @@
-"""Pickling for tensors and arrays: bytes go out of band, and devices are translated."""
+"""Pickling for tensors and models: bytes go out of band, and devices are translated."""
 
 import ctypes
+import functools
+import io
 import pickle
 import sys
 import warnings
 from typing import Any
 
 from xla_magic import system
-from xla_magic.integrations.integration import Reduced
+from xla_magic.integrations.integration import Reduced, is_a
 from xla_magic.state.pickle import unpickling
-from xla_magic.state.pickle.buffers import Fills
+from xla_magic.state.pickle.buffers import LARGE_BYTES, Fills
 
-LARGE_BYTES = 1 << 16
-"""Smaller buffers stay in the pickle stream."""
 _UNREAD_BYTES = 1 << 20
 _ACCELERATORS = ("xla", "cuda", "tpu")
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -20,23 +20,72 @@ _NEWER_DTYPES = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32",
 """Tensors of these load only through torch.load, so they travel as integers."""
 
 
-def reduce_tensor(value: Any, *, with_gradient: bool = True) -> Reduced | None:
+def reduce(value: Any, *, with_gradient: bool) -> Reduced | None:
+    """Pickle one of torch's objects, if torch's own way will not do."""
     torch = sys.modules.get("torch")
     if torch is None:
         return None
-    reduced = _reduce(torch, value)
-    if not (isinstance(value, torch.Tensor) and value.is_leaf):
+    if isinstance(value, torch.Tensor):
+        return _reduce_tensor(torch, value, (*_HOOKS, "grad") if with_gradient else _HOOKS)
+    if isinstance(value, torch.nn.Module):
+        return _reduce_model(torch, value)
+    if isinstance(value, torch.jit.ScriptFunction):
+        return _load_script, (value.save_to_buffer(),)
+    if isinstance(value, torch.device) and value.type in _ACCELERATORS:
+        return _device, (str(value),)
+    if isinstance(value, torch.storage.TypedStorage):
+        return _typed_storage, (value._untyped_storage, value.dtype)
+    if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
+        memory = (ctypes.c_char * value.nbytes()).from_address(value.data_ptr())
+        vars(memory)["owner"] = value
+        return _storage, (pickle.PickleBuffer(memory) if value.nbytes() else b"",)
+    if isinstance(value, torch.Generator) and value.device.type == "cpu":
+        return _generator, (value.get_state(), value is torch.default_generator)
+    return None
+
+
+def _reduce_tensor(torch: Any, tensor: Any, names: tuple[str, ...]) -> Reduced | None:
+    """`names` are the attributes that torch drops, but that a leaf is to keep."""
+    reduced: Reduced | None = None
+    # A Parameter's own reduction keeps it a Parameter, and comes back here for the data.
+    is_bare = not isinstance(tensor, torch.nn.Parameter)
+    if is_bare and tensor.device.type in _ACCELERATORS:
+        reduced = _placed, (tensor.detach().cpu(), tensor.requires_grad, str(tensor.device))
+    elif is_bare and str(tensor.dtype).startswith(_NEWER_DTYPES):
+        as_signed = getattr(torch, f"int{8 * tensor.element_size()}")
+        reduced = torch.Tensor.view, (tensor.detach().view(as_signed), tensor.dtype)
+    if not tensor.is_leaf:
         return reduced
-    names = (*_HOOKS, "grad") if with_gradient else _HOOKS
-    extras = {name: part for name in names if (part := getattr(value, name, None)) is not None}
+    extras = {name: part for name in names if (part := getattr(tensor, name, None)) is not None}
     if not extras:
         return reduced
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "backward hook")  # torch says that it drops them.
-        make, arguments, *rest = reduced or value.__reduce_ex__(5)
-    if rest:
-        return make, arguments, *rest
-    return make, arguments, extras, None, None, _add
+        make, arguments, *rest = reduced or tensor.__reduce_ex__(5)
+    return make, arguments, *(rest or (extras, None, None, _add))
+
+
+def _reduce_model(torch: Any, model: Any) -> Reduced | None:
+    """Pickle the models that torch will not: TorchScript, and parametrized ones."""
+    if isinstance(model, torch.jit.ScriptModule):
+        # The archive has copies of the tensors, but an optimizer must hold the model's own.
+        tensors = [
+            *model.named_parameters(remove_duplicate=False),
+            *model.named_buffers(remove_duplicate=False),
+        ]
+        # TorchScript cannot save a tensor that is on XLA, so an empty one stands in for it.
+        away = [(path, tensor) for path, tensor in tensors if not tensor.is_cpu]
+        try:
+            set_tensors(model, [(path, torch.empty(0)) for path, _ in away])
+            return _load_script, (model.save_to_buffer(),), tensors, None, None, set_tensors
+        finally:
+            set_tensors(model, away)
+    parametrize = torch.nn.utils.parametrize
+    if type(model).__module__ == parametrize.__name__ and parametrize.is_parametrized(model):
+        plain = parametrize.type_before_parametrizations(model)
+        state = vars(model), list(model.parametrizations)
+        return object.__new__, (plain,), state, None, None, _parametrize
+    return None
 
 
 def reduce_unread(value: Any, fills: Fills) -> Reduced | None:
@@ -50,41 +99,6 @@ def reduce_unread(value: Any, fills: Fills) -> Reduced | None:
     empty = torch.empty(value.shape, dtype=value.dtype, device="cpu")
     fills[empty.data_ptr()] = lambda: empty.copy_(value.detach().cpu())
     return _placed, (empty, value.requires_grad)
-
-
-def _reduce(torch: Any, value: Any) -> Reduced | None:
-    if isinstance(value, torch.device) and value.type in _ACCELERATORS:
-        return _device, (str(value),)
-    if isinstance(value, torch.nn.Parameter):
-        return None  # Its own reduction keeps it a Parameter, and comes back here for the data.
-    if isinstance(value, torch.Tensor) and value.device.type in _ACCELERATORS:
-        return _placed, (value.detach().cpu(), value.requires_grad, str(value.device))
-    if isinstance(value, torch.Tensor) and str(value.dtype).startswith(_NEWER_DTYPES):
-        as_signed = getattr(torch, f"int{8 * value.element_size()}")
-        return torch.Tensor.view, (value.detach().view(as_signed), value.dtype)
-    if isinstance(value, torch.storage.TypedStorage):
-        return _typed_storage, (value._untyped_storage, value.dtype)
-    if isinstance(value, torch.UntypedStorage) and value.device.type == "cpu":
-        memory = (ctypes.c_char * value.nbytes()).from_address(value.data_ptr())
-        vars(memory)["owner"] = value
-        return _storage, (pickle.PickleBuffer(memory) if value.nbytes() else b"",)
-    if isinstance(value, torch.Generator) and value.device.type == "cpu":
-        return _generator, (value.get_state(), value is torch.default_generator)
-    return None
-
-
-def reduce_array(value: Any) -> Reduced | None:
-    """NumPy puts only contiguous arrays of plain numbers out of band by itself."""
-    numpy = sys.modules.get("numpy")
-    if numpy is None or type(value) is not numpy.ndarray:
-        return None
-    if value.nbytes < LARGE_BYTES or value.dtype.hasobject:
-        return None
-    if value.dtype.kind in "mM":
-        return numpy.ndarray.view, (value.view("i8"), value.dtype)
-    if not (value.flags.c_contiguous or value.flags.f_contiguous):
-        return numpy.asarray, (numpy.ascontiguousarray(value),)
-    return None
 
 
 def _device(before: str = "cpu") -> Any:
@@ -130,3 +144,35 @@ def _generator(state: Any, is_default: bool) -> Any:
     import torch
 
     return torch.default_generator if is_default else torch.Generator().set_state(state)
+
+
+def is_script(value: object) -> bool:
+    return is_a(type(value), "torch.jit", "ScriptModule")
+
+
+def script_state(model: Any) -> dict[str, Any]:
+    """Give what can change in a TorchScript model, by paths that `set_tensors` takes."""
+    modes = {f"{path}.training".lstrip("."): m.training for path, m in model.named_modules()}
+    return dict([*model.named_parameters(), *model.named_buffers()], **modes)
+
+
+def _load_script(archive: bytes) -> Any:
+    import torch
+
+    return torch.jit.load(io.BytesIO(archive), map_location="cpu")
+
+
+def set_tensors(model: Any, tensors: list[tuple[str, Any]]) -> None:
+    for path, tensor in tensors:
+        *way, name = path.split(".")
+        setattr(functools.reduce(getattr, way, model), name, tensor)
+
+
+def _parametrize(module: Any, state: tuple[dict[str, Any], list[str]]) -> None:
+    from torch.nn.utils import parametrize
+
+    attributes, names = state
+    module.__setstate__(attributes)
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)

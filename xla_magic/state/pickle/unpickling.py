@@ -1,18 +1,32 @@
 """Unpickling: where values are arriving, and the definitions that both sides know."""
 
+import collections
 import contextvars
+import functools
 import importlib
 import io
 import pickle
+import pickletools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, NamedTuple
 
 from xla_magic import stable
-from xla_magic.state.pickle import salvaging
 from xla_magic.state.pickle.buffers import PickleBuffers
 
 _ABSENT = object()
+_FETCHING = ("BINGET", "LONG_BINGET")
+_MAKING = ("REDUCE", "NEWOBJ", "NEWOBJ_EX", "STACK_GLOBAL", "BINPERSID", "FROZENSET")
+_FILLING = ("APPEND", "APPENDS", "ADDITEMS", "BUILD", "SETITEM", "SETITEMS")
+"""These are the steps of a pickle that can fail."""
+
+
+class Lost(NamedTuple):
+    """Stands for a value that could not be loaded."""
+
+    error: BaseException
 
 
 class Definitions:
@@ -73,18 +87,18 @@ class UnpickleContext:
         """
         stream, *large = buffers.segments
         file = io.BytesIO(stream)
-        unpickler: pickle.Unpickler | salvaging.Salvager = _Unpickler(file, large, self)
+        unpickler: _Unpickler | _Salvager = _Unpickler(file, large, self)
         while file.tell() < stream.nbytes:
             token = _current.set(self)
             start = file.tell()
             try:
                 value = unpickler.load()
             except BaseException as error:  # A __setstate__ may raise anything, even SystemExit.
-                if not salvages or isinstance(unpickler, salvaging.Salvager):
+                if not salvages or isinstance(unpickler, _Salvager):
                     raise
-                unpickler = salvaging.Salvager(unpickler, file, large, start)
+                unpickler = _Salvager(unpickler, file, large, start)
                 unpickler.load(is_lost=True)
-                value = salvaging.Lost(error)
+                value = Lost(error)
             finally:
                 _current.reset(token)
             yield value
@@ -112,6 +126,66 @@ class _Unpickler(pickle.Unpickler):
                 return self._nans.setdefault(label, float("nan"))
         find, *arguments = name
         return find(*arguments)
+
+
+class _Salvager(pickle._Unpickler):
+    """Takes over from `failed`, at the position where the pickle that it could not load starts.
+
+    The pickles share a *memo*, the numbered list of all objects so far. If the first of two models
+    cannot be loaded, the second still refers to names, classes and dtypes by their numbers in the
+    first. So we go through the failed pickle with Python's slower unpickler, which lets us pass
+    over each failing step. Of what that pickle adds to the memo, only what cannot be half made may
+    be used again. A later value that shares anything else with it is lost too.
+    """
+
+    def __init__(self, failed: Any, file: io.BytesIO, buffers: list[Any], start: int) -> None:
+        file.seek(0)
+        steps = collections.Counter[str]()
+        while file.tell() < start:
+            steps.update(step.name for step, _, _ in pickletools.genops(file))
+        super().__init__(file, buffers=buffers[steps["NEXT_BUFFER"] :])
+        dispatch = dict(self.dispatch)
+        for name in (*_FETCHING, *_MAKING, *_FILLING):
+            (code,) = getattr(pickle, name)
+            dispatch[code] = functools.partial(_guarded, name, dispatch[code])
+        vars(self).update(find_class=failed.find_class, persistent_load=failed.persistent_load)
+        vars(self).update(dispatch=dispatch)
+        self.errors: list[BaseException] = []
+        self.memo = {
+            key: value for key, value in failed.memo.copy().items() if key < steps["MEMOIZE"]
+        }
+
+    def load(self, *, is_lost: bool = False) -> Any:
+        """`is_lost` says that an earlier try has failed, and may have used up the buffers."""
+        first = len(self.memo)
+        self.errors.clear()
+        value = super().load()
+        if self.errors or is_lost:
+            for key in range(first, len(self.memo)):
+                if not _is_whole(self.memo[key]):
+                    self.memo[key] = _ABSENT
+        return Lost(self.errors[0]) if self.errors else value
+
+
+def _guarded(name: str, step: Callable[[Any], None], salvager: Any) -> None:
+    """Take a step. If it fails, note the error, and leave the stack as deep as a success would."""
+    try:
+        step(salvager)
+    except BaseException as error:
+        salvager.errors.append(error)
+        if name == "REDUCE":
+            salvager.stack.pop()
+        if name in _MAKING:
+            salvager.append(object())
+    if name in _FETCHING and salvager.stack[-1] is _ABSENT:
+        salvager.errors.append(ValueError("it shares an object with another that was not loaded"))
+
+
+def _is_whole(value: Any) -> bool:
+    """Say whether it is a text, a dtype, or a class or function that its module has."""
+    if not issubclass(type(value), type | FunctionType | BuiltinFunctionType):
+        return any(kind.__name__ in ("str", "bytes", "dtype") for kind in type(value).__mro__)
+    return getattr(sys.modules.get(value.__module__), value.__name__, None) is value
 
 
 _current: contextvars.ContextVar[UnpickleContext] = contextvars.ContextVar("unpickle_context")
