@@ -40,10 +40,6 @@ OnExit = Callable[[int | None], None]
 """Takes a rank's exit code, or None if its server died and took the code with it."""
 
 
-class CannotStart(OSError):
-    pass
-
-
 class ForkServer:
     """The agent's handle on one server."""
 
@@ -129,7 +125,7 @@ class ForkServer:
     async def _answer(self) -> Any:
         answer = self._death or await self._answers.get()
         if isinstance(answer, StartFailed):
-            raise CannotStart(answer.text)
+            raise ChildProcessError(answer.text)
         return answer
 
     def _on_frame(self, frame: Frame) -> None:
@@ -203,7 +199,7 @@ class ForkServers:
                     return server
                 continue
             server = candidates[0]
-            with suppress(CannotStart):  # It has died, so try another.
+            with suppress(ChildProcessError):  # It has died, so try another.
                 await server.preload(warm, self._unsafe)
                 if server.suits(warm) and not server.is_retired:
                     self._living.remove(server)
@@ -222,7 +218,7 @@ class ForkServers:
         try:
             self._living.insert(0, ForkServer(warm, self._ended))
         except OSError as error:
-            raise CannotStart(f"The fork server could not be started: {error}") from None
+            raise OSError(f"The fork server could not be started: {error}") from None
         return self._living[0]
 
     def _ended(self, server: ForkServer) -> None:

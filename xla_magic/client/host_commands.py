@@ -11,6 +11,7 @@ from xla_magic.controller.hosts import transfers
 from xla_magic.controller.hosts.connections import ReadyHost
 from xla_magic.errors import SpawnError, UsageError
 from xla_magic.options import value_types
+from xla_magic.protocol.hosts import Reply, Shell
 from xla_magic.store.screen import Screen
 
 
@@ -20,9 +21,12 @@ def shell(session: Session, command: str, hosts: str) -> dict[str, str]:
     ready = session.reach(hosts)
     screens = {host.name: Screen() for host in ready}
 
-    async def run_all() -> list[Any]:
-        runs = (transfers.shell(host, command, screens[host.name].feed) for host in ready)
-        return await asyncio.gather(*runs)
+    async def run(host: ReadyHost) -> Reply:
+        request = Shell(command, host.facts.environment.cwd)
+        return await host.link.request(request, lambda chunk: screens[host.name].feed(chunk.data))
+
+    async def run_all() -> list[Reply]:
+        return await asyncio.gather(*map(run, ready))
 
     replies = session.loop.wait(run_all())
     outputs = {}
@@ -59,7 +63,7 @@ def _copy(
     value_types.paths("Copying", paths)
     try:
         names = session.loop.wait(transfer(session.reach(hosts), os.getcwd(), paths))
-    except (transfers.TransferFailed, OSError) as error:
+    except OSError as error:
         raise SpawnError(str(error)) from None
     if not names:
         raise UsageError(f"Nothing on {where} matches {phrases.listed(paths, 'or')}.")

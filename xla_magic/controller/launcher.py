@@ -81,10 +81,9 @@ class Launcher:
         spec = context.spec
         layout = slot.layout.turned() if is_turned else slot.layout
         starts: dict[Link, Start] = {}
-        payloads: dict[Link, str] = {}
         for number, plans in zip(slot.hosts, layout.processes, strict=True):
             host = context.placement.hosts[number]
-            payloads[host.link], module_folder = self._inputs[number]
+            _, module_folder = self._inputs[number]
             warm = warm_order(layout.backend, host.facts, spec.preloads, module_folder)
             starts[host.link] = Start(warm, plans)
         group = self._group(starts)
@@ -95,15 +94,15 @@ class Launcher:
                 ports = self._ports[first.link]
                 group.master = f"{first.plan.address}:{ports[0]}"
                 borrowed.callback(ports.append, ports.pop(0))
-            for link, topic in group.topics.items():
-                own: dict[str, Any] = {"payload": payloads[link]}
+            for number, start, link in zip(slot.hosts, starts.values(), group.topics, strict=True):
+                own: dict[str, Any] = {"payload": self._inputs[number][0]}
                 if not link.transport.is_local:
                     own["pinned_modules"] = ""
                 job = Job(
                     **shared_fields(spec, Job) | own,
                     run=context.recorder.run.id,
                     path=self._path,
-                    environment=starts[link].warm.environment.with_variables(spec.secrets),
+                    environment=start.warm.environment.with_variables(spec.secrets),
                     active=attempt.ranks,
                     attempt=attempt.number,
                     item=attempt.item,
@@ -112,7 +111,7 @@ class Launcher:
                     master=group.master,
                     seconds_left=context.stop_request.seconds_left,
                 )
-                link.send(job, topic, EVERY_SLOT)
+                link.send(job, group.topics[link], EVERY_SLOT)
 
         try:
             with contextlib.ExitStack() as borrowed:

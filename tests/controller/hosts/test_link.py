@@ -10,7 +10,6 @@ import pytest
 from xla_magic.client.environment import capture
 from xla_magic.controller.hosts import transports
 from xla_magic.controller.hosts.connections import Connections
-from xla_magic.controller.hosts.link import LinkLost
 from xla_magic.protocol.hosts import Ping, Shell
 from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import read_frame
@@ -66,7 +65,7 @@ def test_a_second_caller_waits_for_a_link_that_is_still_connecting(tmp_path, mon
 
 def test_both_callers_hear_of_a_link_that_never_comes_up(tmp_path):
     errors = two_callers(after_gate(tmp_path / "gate", "exit 255"), tmp_path / "gate")
-    assert [type(error) for error in errors] == [LinkLost] * 2
+    assert [type(error) for error in errors] == [ConnectionError] * 2
 
 
 @pytest.mark.timeout(30)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from xla_magic import settings
 from xla_magic.controller import event_loop
 from xla_magic.controller.hosts import discovery, transports
-from xla_magic.controller.hosts.link import Link, LinkLost
+from xla_magic.controller.hosts.link import Link
 from xla_magic.controller.hosts.transports import Transport
 from xla_magic.controller.spec import PlacementRequest
 from xla_magic.machine import facts, tpu
@@ -66,11 +66,12 @@ class Connections:
             probing = self._probe(transport, notebook, probe)
             try:
                 return await asyncio.wait_for(probing, max(deadline - event_loop.now(), 1))
-            except (LinkLost, asyncio.TimeoutError) as error:
+            except (ConnectionError, asyncio.TimeoutError) as error:
                 link = self._links[transport]
                 link.close("it did not answer")
-                late = "" if isinstance(error, LinkLost) else f"\n{discovery.no_answer(notebook)}"
-                complaint = f"{link.said}{late}".strip() or str(error)
+                complaint = link.said or str(error)
+                if isinstance(error, asyncio.TimeoutError):
+                    complaint = f"{link.said}\n{discovery.no_answer(notebook)}".strip()
             if transport.fallback:
                 return await visit(transport.fallback)
             return Host(transport, None, None, complaint)
@@ -125,7 +126,7 @@ class Connections:
         if patience:  # It may have dropped while the notebook idled.
             link.close("it stopped answering")
             return await self._probe(transport, notebook, probe)
-        raise LinkLost(link.lost or "it could not be examined")
+        raise ConnectionError(link.lost or "it could not be examined")
 
 
 def _peer_of(transport: Transport, everyone: list[Transport]) -> str:

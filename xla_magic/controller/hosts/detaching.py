@@ -12,7 +12,7 @@ from typing import Any
 from xla_magic.controller.event_loop import EventLoop
 from xla_magic.controller.hosts import transfers, transports
 from xla_magic.controller.hosts.connections import Connections, ReadyHost
-from xla_magic.controller.hosts.link import Link, LinkLost
+from xla_magic.controller.hosts.link import Link
 from xla_magic.controller.spec import Detach, PlacementRequest, RunSpec
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
@@ -57,8 +57,8 @@ async def start(spec: RunSpec, hosts: list[ReadyHost]) -> str:
         names = {host.name: host.link.transport.peer for host in hosts}
         reply = await link.request(Detach(replace(spec, **changes), names))
         if link.lost and not reply.ok:
-            raise LinkLost(link.lost)
-    except (LinkLost, OSError) as error:
+            raise ConnectionError(link.lost)
+    except OSError as error:
         link.close("it failed")
         raise UsageError(f"The run could not be detached: {error}\n{link.said}".strip()) from None
     finally:
@@ -141,6 +141,6 @@ class Mirror:
                     name = first.transport.name
                     raise UsageError(f"Host {name} does not answer: {first.complaint[-200:]}")
                 self._host = ReadyHost(first.link, first.facts)
-            with contextlib.suppress(transfers.TransferFailed):
+            with contextlib.suppress(OSError):
                 return self.loop.wait(transfers.receive(self._host.link, request, self._write))
         raise UsageError("The host of the run's controller does not answer.")

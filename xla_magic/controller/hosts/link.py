@@ -32,10 +32,6 @@ _REPEATED = openings(Reached, Observed, Finished, Idle)
 _decode_once = functools.lru_cache(maxsize=8)(from_json)
 
 
-class LinkLost(Exception):
-    pass
-
-
 class Link:
     def __init__(self, transport: Transport, notebook: Environment) -> None:
         self.transport = transport
@@ -58,7 +54,7 @@ class Link:
     async def connected(self) -> None:
         await self._is_settled.wait()
         if self.lost:
-            raise LinkLost(self.lost)
+            raise ConnectionError(self.lost)
 
     def open_topic(self, listener: Listener) -> int:
         topic = next(self._topics)

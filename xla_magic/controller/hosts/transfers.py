@@ -1,6 +1,7 @@
 """Carries files between the notebook and hosts that share no file system with it.
 
 The disk is used only from threads, and cancelling closes the file that such a thread works on.
+A transfer that fails raises OSError.
 """
 
 import asyncio
@@ -17,12 +18,8 @@ from xla_magic.controller.hosts.link import Link
 from xla_magic.controller.spec import RunSpec
 from xla_magic.machine import archives
 from xla_magic.machine.blocking import in_thread
-from xla_magic.protocol.hosts import Archive, Extract, Hold, Reply, Shell
+from xla_magic.protocol.hosts import Archive, Extract, Hold, Reply
 from xla_magic.protocol.messages import Message
-
-
-class TransferFailed(OSError):
-    pass
 
 
 async def send_inputs(
@@ -68,11 +65,6 @@ async def fetch(hosts: Sequence[ReadyHost], folder: str, patterns: Sequence[str]
     return sorted(names)
 
 
-async def shell(host: ReadyHost, command: str, on_data: Callable[[bytes], object]) -> Reply:
-    request = Shell(command, host.facts.environment.cwd)
-    return await host.link.request(request, lambda chunk: on_data(chunk.data))
-
-
 async def send_file(
     link: Link, path: str, request: Message, held: contextlib.ExitStack | None = None
 ) -> str:
@@ -97,5 +89,5 @@ def _text_of(reply: Reply, link: Link) -> str:
     if reply.ok:
         return reply.text
     if link.lost:
-        raise TransferFailed(f"Host {link.transport.name} was lost: {link.lost}.")
-    raise TransferFailed(f"Copying to or from host {link.transport.name} failed: {reply.text}")
+        raise OSError(f"Host {link.transport.name} was lost: {link.lost}.")
+    raise OSError(f"Copying to or from host {link.transport.name} failed: {reply.text}")
