@@ -16,7 +16,7 @@ from pathlib import Path
 from xla_magic import system
 from xla_magic.agent.requests import RequestServer
 from xla_magic.controller import placement
-from xla_magic.controller.hosts import discovery
+from xla_magic.controller.hosts import transports
 from xla_magic.controller.outcome import Outcome, with_problems
 from xla_magic.controller.prompt_queue import PromptQueue
 from xla_magic.controller.resources import Resources
@@ -95,8 +95,8 @@ class _Server(RequestServer):
             request = spec.placement
             cwd = request.notebook.cwd if os.path.isdir(request.notebook.cwd) else os.getcwd()
             here = Environment({**os.environ, **request.forwarded}, cwd, [*filter(None, sys.path)])
-            hosts = await in_thread(lambda: discovery.from_within(request.hosts, order.hosts, here))
-            resources.connections.fixed = hosts
+            ways = await in_thread(lambda: transports.from_within(request.hosts, order.hosts, here))
+            resources.connections.fixed = ways
             spec = replace(spec, placement=replace(request, notebook=here))
         place = await placement.place(resources.connections, resources.devices, spec.placement)
         recorder = begin_record(spec, place)

@@ -19,7 +19,7 @@ ASK_METADATA = """
 import http.server, json, socket, sys, threading
 from xla_magic.client.environment import capture
 from xla_magic.machine import tpu
-from xla_magic.controller.hosts import discovery
+from xla_magic.controller.hosts import transports
 
 class Metadata(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
@@ -32,7 +32,7 @@ server = http.server.HTTPServer(('127.0.0.1', 0), Metadata)
 if json.loads(sys.argv[1]):  # Else it accepts, and never answers.
     threading.Thread(target=server.serve_forever, daemon=True).start()
 found = tpu.find({'GCE_METADATA_HOST': f'127.0.0.1:{server.server_port}'})
-hosts = [[item.name, item.fallback and item.fallback.by_hand] for item in discovery.find('auto', found, capture())]
+hosts = [[item.name, item.fallback and item.fallback.by_hand] for item in transports.find('auto', found, capture())]
 print(json.dumps([found.host_bounds, hosts]))
 """
 TPU_ENV = (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from xla_magic import settings
 from xla_magic.controller import event_loop
-from xla_magic.controller.hosts import discovery, transports
+from xla_magic.controller.hosts import transports
 from xla_magic.controller.hosts.link import Link
 from xla_magic.controller.hosts.transports import Transport
 from xla_magic.controller.spec import PlacementRequest
@@ -71,7 +71,7 @@ class Connections:
                 link.close("it did not answer")
                 complaint = link.said or str(error)
                 if isinstance(error, asyncio.TimeoutError):
-                    complaint = f"{link.said}\n{discovery.no_answer(notebook)}".strip()
+                    complaint = f"{link.said}\n{transports.no_answer(notebook)}".strip()
             if transport.fallback:
                 return await visit(transport.fallback)
             return Host(transport, None, None, complaint)
@@ -113,7 +113,7 @@ class Connections:
         local_tpu = None
         if spec == "auto":
             local_tpu = await in_thread(lambda: tpu.find(request.environment.env))
-        return await in_thread(lambda: discovery.find(spec, local_tpu, request.notebook))
+        return await in_thread(lambda: transports.find(spec, local_tpu, request.notebook))
 
     async def _probe(self, transport: Transport, notebook: Environment, probe: Probe) -> Host:
         link = await self.connect(transport, notebook)
