@@ -55,3 +55,29 @@ def test_a_message_compares_by_class_and_fields_and_shows_only_public_fields():
     assert repr(Login("ada", "swordfish")) == "Login(user='ada')"
     assert len({Login("ada"), Login("ada"), Login("ada", "swordfish")}) == 2
     assert Output(b"text") != Chunk(b"text")
+
+
+def test_a_relay_reads_no_more_while_its_outlet_is_backed_up_and_loses_nothing():
+    chunks = [Chunk(bytes([number]) * 300_000) for number in range(100)]
+
+    async def relay():
+        source, inlet, outlet, sink = (
+            end.detach() for _ in range(2) for end in socket.socketpair()
+        )
+        writer = FrameStream(source, source, print)
+        onward = FrameStream(outlet, outlet, print)
+        reader = FrameStream(inlet, inlet, onward.send_soon)
+        reader.outlet = onward
+        for chunk in chunks:
+            writer.send(Frame.of(chunk))
+        for _ in range(1000):
+            await asyncio.sleep(0)
+        assert 4 << 20 < onward.backlog < 5 << 20 < writer.backlog
+        heard = asyncio.Queue()
+        receiver = FrameStream(sink, sink, heard.put_nowait)
+        arrived = [(await heard.get()).message() for _ in chunks]
+        for stream in (writer, reader, onward, receiver):
+            stream.close()
+        return arrived
+
+    assert asyncio.run(relay()) == chunks
