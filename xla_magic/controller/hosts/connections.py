@@ -1,7 +1,6 @@
 """The links to hosts: connected once, kept between cells, and looked at afresh before each."""
 
 import asyncio
-import contextlib
 from dataclasses import dataclass
 
 from xla_magic import settings
@@ -119,14 +118,17 @@ class Connections:
         link = await self.connect(transport, notebook)
         answers: list[HostFacts] = []
         patience = _REUSED_SECONDS if link.has_answered else None
-        with contextlib.suppress(asyncio.TimeoutError):
+        try:
             await asyncio.wait_for(link.request(probe, answers.append), patience)
-        if answers:
-            return Host(transport, link, answers[0])
-        if patience:  # It may have dropped while the notebook idled.
+        except asyncio.TimeoutError:
             link.close("it stopped answering")
+        if answers and not link.lost:
+            return Host(transport, link, answers[0])
+        if not link.lost:
+            return Host(transport, link, None, "it could not be examined")
+        if patience:  # It has dropped while the notebook idled.
             return await self._probe(transport, notebook, probe)
-        raise ConnectionError(link.lost or "it could not be examined")
+        raise ConnectionError(link.lost)
 
 
 def _peer_of(transport: Transport, everyone: list[Transport]) -> str:
