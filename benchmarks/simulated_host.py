@@ -52,7 +52,8 @@ def main() -> None:
             case ranks.Job(cell=ranks.Source(text=source)):
                 run_cell(int(source.split()[-1]), frame.topic, slots)
             case ranks.Release():
-                send(ranks.Leaving(), frame.topic, frame.slot)
+                for slot in slots:
+                    send(ranks.Leaving(), frame.topic, slot)
         sys.stdout.buffer.flush()
 
 
