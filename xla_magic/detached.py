@@ -104,7 +104,7 @@ class _Server(RequestServer):
         (recorder.run.directory / folders.DETACHED).write_text("{}")
         await in_thread(recorder.run.catch_up)
         prompts = PromptQueue(threading.Event(), "a detached run has no input box")
-        names = [*spec.outs, *spec.gathers] if spec.earlier_results else []
+        names = [*spec.outs, *spec.gathers] if recorder.run.stored else []
         receiver = _ResultNames(spec, recorder, names)
         return RunController(spec, place, resources, recorder, prompts, receiver)
 

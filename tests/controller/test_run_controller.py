@@ -7,9 +7,10 @@ from asyncio import sleep
 import pytest
 
 from xla_magic import UsageError
+from xla_magic.controller.spec import EarlierEvent
 from xla_magic.controller.worker_group import KeptGroup
 from xla_magic.protocol import hosts, messages
-from xla_magic.protocol.events import Cause
+from xla_magic.protocol.events import Cause, Returned
 from xla_magic.protocol.ranks import CanSave, Compiled
 from xla_magic.store import writer
 
@@ -24,6 +25,7 @@ def attempts(simulation):
 
 def test_a_spec_is_frozen_and_survives_json(simulation):
     spec = simulation.spec(items=("a", "b"), ranks=(0,), timeout=2.5, hints={"x": "y"})
+    spec = dataclasses.replace(spec, earlier_events=(EarlierEvent(Returned(0, {"y": 0.5})),))
     assert messages.from_json(messages.to_json(spec)) == spec
     with pytest.raises(dataclasses.FrozenInstanceError):
         spec.retries = 1

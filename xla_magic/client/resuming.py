@@ -5,7 +5,7 @@ setting, like a variable of the notebook: if it has changed, the items still mat
 """
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from typing import Any
 from xla_magic import phrases
 from xla_magic.client import description, known_runs
 from xla_magic.client.description import identity, varying_fields
-from xla_magic.controller.spec import EarlierAttempt, RunSpec
+from xla_magic.controller.spec import EarlierEvent, RunSpec
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
 from xla_magic.options.value_types import Each
-from xla_magic.protocol.events import AttemptBegan, Notice, Pulse, Restored, ResultsStored
+from xla_magic.protocol import events
+from xla_magic.protocol.events import Notice, Pulse, ResultsStored
 from xla_magic.store import folders
 from xla_magic.store.provenance import Differences, Fields
 from xla_magic.store.run import Attempt, Run
@@ -66,13 +67,10 @@ class Earlier:
         notices = [Notice(f"{note} {differences.caveat}", "note"), *spec.warnings]
         if differences.changed:
             notices.append(Notice(_MIXED.format(differences.changes)))
-        restored = run.restored()
-        copies = (self._copied(item, old, restored[old.item]) for item, old in attempts.items())
         return replace(
             spec,
             earlier_items=tuple(self.places),
-            earlier_results=self.stored,
-            earlier_attempts=tuple(copies),
+            earlier_events=tuple(self._events()),
             warnings=tuple(notices),
             about=about,
         )
@@ -82,24 +80,26 @@ class Earlier:
         latest = {attempt.item: attempt for attempt in self.run.attempts}
         return {item: latest[place] for item, place in self.places.items() if place in latest}
 
-    def _copied(self, item: int, attempt: Attempt, restored: Restored) -> EarlierAttempt:
-        ranks = attempt.ranks
-        began = AttemptBegan(
-            item,
-            attempt.number,
-            folders.attempt_folder(item, attempt.number),
-            [rank.number for rank in ranks],
-            attempt.earlier_run or self.run.id,
-        )
-        return EarlierAttempt(
-            began,
-            attempt.started,
-            attempt.ended or attempt.started,
-            self.run.returned.get(attempt.item, {}),
-            [rank.points.as_logged() for rank in ranks],
-            [Pulse(rank.pulse.bars, rank.pulse.health, restored=restored) for rank in ranks],
-            [str(rank.log) for rank in ranks],
-        )
+    def _events(self) -> Iterator[EarlierEvent]:
+        """Record the finished items anew: their results, and the attempts that gave them."""
+        yield from map(EarlierEvent, self.stored)
+        restored = self.run.restored()
+        for item, attempt in self._attempts().items():
+            folder = folders.attempt_folder(item, attempt.number)
+            numbers = [rank.number for rank in attempt.ranks]
+            origin = attempt.earlier_run or self.run.id
+            began = events.AttemptBegan(item, attempt.number, folder, numbers, origin)
+            yield EarlierEvent(began, moment=attempt.started)
+            for rank in attempt.ranks:
+                pulse = Pulse(rank.pulse.bars, rank.pulse.health, restored=restored[attempt.item])
+                yield EarlierEvent(rank.points.as_logged(), rank.number)
+                yield EarlierEvent(pulse, rank.number)
+                done = events.RankChanged(events.RankState.DONE)
+                yield EarlierEvent(done, rank.number, log=str(rank.log))
+            if returned := self.run.returned.get(attempt.item):
+                yield EarlierEvent(events.Returned(item, returned))
+            ended = events.AttemptEnded(events.RunState.SUCCEEDED)
+            yield EarlierEvent(ended, moment=attempt.ended or attempt.started)
 
 
 def find(runs: Iterable[Run], each: Each, names: Sequence[str], *, needs_files: bool) -> Earlier:

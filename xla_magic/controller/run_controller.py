@@ -14,12 +14,12 @@ from xla_magic.controller.launcher import Launcher
 from xla_magic.controller.outcome import Outcome
 from xla_magic.controller.reports import report
 from xla_magic.controller.result_keeper import ResultKeeper
-from xla_magic.controller.spec import EarlierAttempt, RunSpec
+from xla_magic.controller.spec import RunSpec
 from xla_magic.controller.trackers import Trackers
 from xla_magic.controller.worker_group import KEPT_STATE_GONE
 from xla_magic.errors import UsageError
 from xla_magic.protocol import events
-from xla_magic.protocol.events import Cause, Notice, RankState, RunState
+from xla_magic.protocol.events import Cause, Notice, RunState
 from xla_magic.protocol.ranks import Compiled
 from xla_magic.store import folders, history
 from xla_magic.store.recorder import Recorder
@@ -42,26 +42,15 @@ def begin_record(spec: RunSpec, place: placement.Placement) -> Recorder:
     )
     recorder = Recorder(spec.placement.environment, began)
     recorder.ignored = spec.ignored
-    for event in (*spec.earlier_results, *spec.warnings):
-        recorder.emit(event)
+    for warning in spec.warnings:
+        recorder.emit(warning)
     if spec.cell:
         recorder.write(folders.MODULE, spec.cell.text)
-    for attempt in spec.earlier_attempts:
-        _copy_into(recorder, attempt)
+    for earlier in spec.earlier_events:
+        recorder.emit(earlier.event, earlier.rank, moment=earlier.moment)
+        if earlier.log:
+            history.read_end_of_log(recorder.run.attempts[-1].ranks[earlier.rank or 0], earlier.log)
     return recorder
-
-
-def _copy_into(recorder: Recorder, attempt: EarlierAttempt) -> None:
-    """Record an earlier attempt anew, so that this run is whole once the other has been pruned."""
-    recorder.emit(attempt.began, moment=attempt.started)
-    for rank in recorder.run.attempts[-1].ranks:
-        recorder.emit(attempt.logged[rank.number], rank.number)
-        recorder.emit(attempt.pulses[rank.number], rank.number)
-        recorder.emit(events.RankChanged(RankState.DONE), rank.number)
-        history.read_end_of_log(rank, attempt.logs[rank.number])
-    if attempt.numbers:
-        recorder.emit(events.Returned(attempt.began.item, attempt.numbers))
-    recorder.emit(events.AttemptEnded(RunState.SUCCEEDED), moment=attempt.ended)
 
 
 class RunController(resources.RunContext):

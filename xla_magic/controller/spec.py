@@ -3,7 +3,7 @@
 from dataclasses import field
 
 from xla_magic.backends.request import DeviceRequest
-from xla_magic.protocol.events import About, AttemptBegan, Logged, Notice, Pulse, ResultsStored
+from xla_magic.protocol.events import About, Notice
 from xla_magic.protocol.hosts import Environment
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.ranks import Source
@@ -26,17 +26,12 @@ class PlacementRequest(Message):
         return self.notebook.with_variables(self.overrides)
 
 
-class EarlierAttempt(Message):
-    """An item's success before --resume. The lists have an entry for each of its ranks."""
-
-    began: AttemptBegan
-    started: float
-    ended: float
-    numbers: dict[str, float]
-    logged: list[Logged]
-    pulses: list[Pulse]
-    logs: list[str]
-    """Where the logs are in the earlier run's folder."""
+class EarlierEvent(Message):
+    event: Message
+    rank: int | None = None
+    moment: float = 0
+    log: str = ""
+    """Where the earlier run has that rank's log, if its end is to be read."""
 
 
 class RunSpec(Message):
@@ -71,9 +66,8 @@ class RunSpec(Message):
     background: bool = False
     earlier_items: tuple[int, ...] = ()
     """With --resume, the items that an earlier run has finished."""
-    earlier_results: tuple[ResultsStored, ...] = ()
-    """The results of those items. The client copies their files."""
-    earlier_attempts: tuple[EarlierAttempt, ...] = ()
+    earlier_events: tuple[EarlierEvent, ...] = ()
+    """Their record, so that this run is whole once the other is pruned. The client copies files."""
     put: tuple[str, ...] = ()
     fetch: tuple[str, ...] = ()
     secrets: dict[str, str] = field(default_factory=dict, repr=False)

@@ -132,6 +132,8 @@ def _decoder(annotation: Any) -> Callable[[Any], Any]:
         return _decoder(str)
     if annotation in _SCALARS:
         return functools.partial(_checked, _SCALARS[annotation])
+    if annotation is Message:
+        return decode
     if issubclass(annotation, enum.Enum):
         return annotation  # type: ignore[no-any-return]
     declared: Any = dataclasses.fields(annotation)
