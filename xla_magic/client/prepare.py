@@ -24,7 +24,7 @@ from xla_magic.state.code.program import Program
 from xla_magic.state.kept import Draft, SyncState
 from xla_magic.state.modules.selection import SendContext
 from xla_magic.state.modules.sending import Imports
-from xla_magic.state.payload import CallingScript, Payload, write_file
+from xla_magic.state.payload import Payload, write_file
 from xla_magic.state.pickle.buffers import PickleBuffers
 from xla_magic.state.planning import PackedVariables, PackRequest
 
@@ -75,7 +75,9 @@ def prepare(
     faults = list(
         launch_checks.PackedLaunch(program, options, packed, sync_state).check(world_size)
     )
-    at_once = min(len(placement.slots), len(labels(options))) if options.parallel else 1
+    each = options.each
+    labels = description.item_labels(each.names, each.rows) if each else ()
+    at_once = min(len(placement.slots), len(labels)) if options.parallel else 1
     ranks_a_host = math.ceil(world_size * at_once / len(hosts))
     packing.check_fit(packed, ranks_a_host, min(host.facts.memory for host in hosts))
     warnings = list(map(Notice, placement.layout.warnings)) if is_first else []
@@ -116,7 +118,7 @@ def prepare(
             carried_modules=carried,
             preloads=tuple(sorted(_modules_to_preload(program, packed))),
             sources=packed.sources,
-            items=labels(options),
+            items=labels,
             outs=options.out,
             gathers=gathers(program, options),
             secrets={name: secrets[name] for name in secrets if name not in request.overrides},
@@ -129,10 +131,6 @@ def prepare(
         )
         spec = earlier.resumed(spec) if earlier else spec
         return Prepared(spec, packed, files.pop_all(), earlier, inputs)
-
-
-def labels(options: Options) -> tuple[str, ...]:
-    return description.item_labels(options.each.names, options.each.rows) if options.each else ()
 
 
 def gathers(program: Program, options: Options) -> tuple[str, ...]:
@@ -184,7 +182,7 @@ def pack(
     if program.call:
         payload.function, payload.args = program.call
         if "get_ipython" not in namespace:
-            payload.script = CallingScript(sys.argv, namespace.get("__file__"))
+            payload.script = sys.argv, namespace.get("__file__")
     forced = options.in_
     if options.each:
         payload.item_names = options.each.names

@@ -9,6 +9,7 @@ import __future__
 import ast
 import enum
 import inspect
+import itertools
 import linecache
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -40,14 +41,13 @@ class History:
         A class with no methods leaves no trace of its cell, so the newest of its name is taken.
         """
         if isinstance(value, type) and value.__module__ == "__main__":
-            functions = (f for part in vars(value).values() for f in _top_level_functions(part))
-            prefix = f"{value.__qualname__}."
-            codes = {f.__code__ for f in functions if f.__qualname__.startswith(prefix)}
+            functions = (f for part in vars(value).values() for f in functions_in(part))
+            codes = {f.__code__ for f in functions if _scope_of(f) == value.__qualname__}
             for node, text in self._definitions(value.__qualname__, codes):
                 methods = {part.name for part in node.body if isinstance(part, Function)}
                 if isinstance(node, ast.ClassDef) and (codes or methods <= vars(value).keys()):
                     return text
-        for function in _top_level_functions(value):
+        for function in itertools.filterfalse(_scope_of, functions_in(value)):
             for node, text in self._definitions(function.__code__.co_name, {function.__code__}):
                 is_decorated = getattr(node, "decorator_list", ())
                 if value is (value_of(node.name) if is_decorated else function):
@@ -237,9 +237,11 @@ def functions_in(value: Any, depth: int = 3) -> Iterator[FunctionType]:
             yield from functions_in(part, depth - 1)
 
 
-def _top_level_functions(value: object) -> list[FunctionType]:
-    """Leave out those that another function has made, such as a wrapper or a dataclass's own."""
-    return [f for f in functions_in(value) if not f.__code__.co_flags & inspect.CO_NESTED]
+def _scope_of(function: FunctionType) -> str:
+    """Name the class or function within which it was written. A wrapper copies `__qualname__`."""
+    code = function.__code__
+    before_3_11 = "<locals>.f" if code.co_flags & inspect.CO_NESTED else function.__qualname__
+    return getattr(code, "co_qualname", before_3_11).rpartition(".")[0]
 
 
 def _compiled(statements: list[ast.stmt], flags: int) -> set[CodeType]:

@@ -21,11 +21,6 @@ Link = tuple[str, list[int]]
 """The path of a file of buffers, and the place of each among all the segments."""
 
 
-class CallingScript(NamedTuple):
-    argv: list[str]
-    file: str | None
-
-
 class Sample(NamedTuple):
     """The first bytes of a parameter as the notebook last had it."""
 
@@ -44,8 +39,8 @@ class Payload:
     process_state: dict[str, Any] = field(default_factory=dict)
     function: Callable[..., object] | None = None
     args: tuple[object, ...] = ()
-    script: CallingScript | None = None
-    """The program that called spawn(), if it is no notebook."""
+    script: tuple[list[str], str | None] | None = None
+    """The arguments and the file of the program that called spawn(), if it is no notebook."""
     item_names: tuple[str, ...] = ()
     items: tuple[tuple[object, ...], ...] = ()
     """Each has a value for each name."""
