@@ -102,7 +102,7 @@ class Rank(simulation.ScriptedRank):
         loop = asyncio.get_running_loop()
         channel = _Channel(lambda message: loop.call_soon_threadsafe(self.send, message))
         with mock.patch.object(context, "Channel", return_value=channel):
-            self.context = context.RankContext(Runtime(None, None), self.plan, 1, None, HOOKS)
+            self.context = context.RankContext(Runtime(None), self.plan, 1, None, HOOKS)
         self.context.take_device(RankDevice(self.number, self.number, torch.device("cpu")))
         self.namespace = self.context.namespace
         self._process = self._runner = self._state = None
@@ -122,7 +122,7 @@ class Rank(simulation.ScriptedRank):
                     _restore(self._state)
                 else:
                     environment = ProcessEnvironment(Fork(self.plan, job.environment, {}))
-                    self._runner = JobRunner(self.context, environment, int, contextlib.nullcontext)
+                    self._runner = JobRunner(self.context, environment, contextlib.nullcontext)
                 self._runner.run(job)
                 self._state = _surroundings() if job.keep else None
             finally:

@@ -18,10 +18,10 @@ from tests.conftest import require
 from tests.kernel import ROOT
 from xla_magic import UsageError
 from xla_magic.backends import layout, registry
-from xla_magic.backends.request import DeviceRequest
 from xla_magic.controller.hosts import preflight, transports
 from xla_magic.controller.hosts.connections import Host
 from xla_magic.controller.reports import advice
+from xla_magic.protocol.hosts import DeviceRequest
 
 TORCH_TPU = {"torch": "2.13.0", "torch_tpu": "0.2.0"}
 REQUESTS = [

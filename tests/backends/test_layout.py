@@ -4,9 +4,8 @@ import pytest
 
 from xla_magic import UsageError
 from xla_magic.backends import layout
-from xla_magic.backends.request import DeviceRequest
 from xla_magic.machine import facts, tpu
-from xla_magic.protocol.hosts import Environment, HostFacts, Tpu
+from xla_magic.protocol.hosts import DeviceRequest, Environment, HostFacts, Tpu
 
 PAIR = {"torch": "2.9.0+cpu", "torch_xla": "2.9.0"}
 TORCH_TPU = {"torch": "2.13.0", "torch_tpu": "0.2.0"}

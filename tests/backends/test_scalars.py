@@ -4,7 +4,7 @@ from xla_magic.backends.runtime import Runtime
 
 
 def test_a_kept_scalar_is_read_as_it_was():
-    runtime, total = Runtime(None, None), torch.tensor(2)
+    runtime, total = Runtime(None), torch.tensor(2)
     kept = runtime.keep(total)
     total += 1
     assert runtime.is_computed([kept.value])

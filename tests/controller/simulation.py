@@ -9,7 +9,6 @@ import selectors
 import sys
 import threading
 
-from xla_magic.backends.request import DeviceRequest
 from xla_magic.controller import placement
 from xla_magic.controller.event_loop import now
 from xla_magic.controller.hosts.link import Link
@@ -20,6 +19,7 @@ from xla_magic.controller.spec import PlacementRequest, RunSpec
 from xla_magic.machine import archives, blocking, facts
 from xla_magic.protocol import hosts, ranks
 from xla_magic.protocol.events import Output
+from xla_magic.protocol.hosts import DeviceRequest
 from xla_magic.protocol.places import THIS_CELL, Place
 from xla_magic.protocol.wire import AGENT, EVERY_SLOT, Frame
 

@@ -9,7 +9,7 @@ from tests.backends.test_layout import chips, host
 from tests.cells import IMPORTS
 from tests.kernel import ROOT
 from xla_magic.backends import layout
-from xla_magic.backends.request import DeviceRequest
+from xla_magic.protocol.hosts import DeviceRequest
 
 ITEMS = tuple(f"k={n}" for n in range(6))
 MEET = """

@@ -97,12 +97,8 @@ class Backend(abc.ABC):
         """Add to the plan what the TPU's runtime must be told."""
         return plan
 
-    def import_environment(self) -> dict[str, str]:
-        """Give the variables to set before its fork server imports anything."""
-        return {}
-
-    def environment_when_unused(self) -> dict[str, str]:
-        """Give the variables to set in another backend's fork server, if this one is installed."""
+    def fork_server_variables(self, *, is_used: bool) -> dict[str, str]:
+        """Give the variables that any backend's fork server needs where this one is installed."""
         return {}
 
     def keep_off_devices(self, patcher: Patcher) -> None:  # noqa: B027

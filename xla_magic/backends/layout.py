@@ -11,10 +11,9 @@ from dataclasses import dataclass, replace
 from xla_magic import phrases
 from xla_magic.backends import registry, topology
 from xla_magic.backends.backend import Backend
-from xla_magic.backends.request import DeviceRequest
 from xla_magic.backends.topology import Hosts, Topology
 from xla_magic.errors import UsageError
-from xla_magic.protocol.hosts import STORE_PORTS, DeviceName, HostFacts, ProcessPlan
+from xla_magic.protocol.hosts import STORE_PORTS, DeviceName, DeviceRequest, HostFacts, ProcessPlan
 
 _MOST_CPU_RANKS = 64
 """The limit for each host."""

@@ -13,8 +13,9 @@ import torch.distributed as dist
 
 from xla_magic import phrases, system
 from xla_magic.diagnostics import suppress
+from xla_magic.integrations.integration import services
 from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Editor, Original, Patcher
+from xla_magic.patches.patcher import Original
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.services import CurrentRank, RankServices
 
@@ -25,6 +26,8 @@ _ENVELOPE_BYTES = 2048
 _SIZE_BYTES = 8
 _groups: dict[tuple[RankServices, str], "PrivateGroup"] = {}
 """None is ever dropped, since destroying a group waits for an exchange that was abandoned."""
+_counts: collections.Counter[str] = collections.Counter()
+"""The default group's "sends" with gloo, and without it the collectives "from Python"."""
 _served: dict[int, dist.Store] = {}
 """The first store on each port. It keeps the server alive, which later stores share."""
 
@@ -32,9 +35,9 @@ _served: dict[int, dist.Store] = {}
 class RelayedStore(dist.Store):
     """A store with no port, whose keys the controller keeps. A group can connect through it."""
 
-    def __init__(self, services: CurrentRank, prefix: str) -> None:
+    def __init__(self, rank: CurrentRank, prefix: str) -> None:
         super().__init__()
-        self._services = services
+        self._services = rank
         self._prefix = prefix
 
     def set(self, key: str, value: Any) -> None:
@@ -149,42 +152,30 @@ def finish(work: Any) -> None:
     work.wait()
 
 
-class GroupWatch:
-    """Counts the default group's collectives, and refuses one that not every rank will reach."""
+def collectives_entered() -> int:
+    """Count the default group's collectives so far. Only gloo sees DDP's, in native code."""
+    return _sequence() - _counts["sends"] if _is_gloo() else _counts["from Python"]
 
-    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
-        self._services = services
-        self._point_to_point = self._from_python = 0
-        patcher.apply(catalog.POINT_TO_POINT, self._leave_out_sends)
-        patcher.wrap(catalog.PARTIAL_COLLECTIVES, self._check)
 
-    def entered(self) -> int:
-        """Count the collectives that this rank has begun. Only gloo sees DDP's, in native code."""
-        return _sequence() - self._point_to_point if _is_gloo() else self._from_python
+@catalog.POINT_TO_POINT.wraps()
+def _leave_out_sends(original: Original, *args: Any, **kwargs: Any) -> Any:
+    before = _sequence()
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _counts["sends"] += _sequence() - before
+        if not dist.is_initialized():  # It was destroy_process_group, so gloo will count afresh.
+            _counts["sends"] = 0
 
-    def _leave_out_sends(self, editor: Editor) -> None:
-        for name in ("send", "recv", "recv_anysource"):
-            editor.wrap(f"ProcessGroup.{name}", self._count)
-        editor.wrap("destroy_process_group", self._forget)
 
-    def _count(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
-        before = _sequence()
-        try:
-            return original(group, *args, **kwargs)
-        finally:
-            self._point_to_point += _sequence() - before
-
-    def _forget(self, original: Original, group: Any = None) -> None:
-        original(group)
-        if not dist.is_initialized():
-            self._point_to_point = 0
-
-    def _check(self, original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
-        with suppress(KeyError, ValueError):  # Not a group that torch.distributed made.
-            self._services().require(dist.get_process_group_ranks(group), original.__name__)
-        if group is dist.group.WORLD and not _is_gloo():
-            self._from_python += 1
-        return original(group, *args, **kwargs)
+@catalog.PARTIAL_COLLECTIVES.wraps()
+def _check_members(original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
+    """Refuse a collective that not every rank will reach."""
+    with suppress(KeyError, ValueError):  # Not a group that torch.distributed made.
+        services.rank().require(dist.get_process_group_ranks(group), original.__name__)
+    if group is dist.group.WORLD and not _is_gloo():
+        _counts["from Python"] += 1
+    return original(group, *args, **kwargs)
 
 
 def _is_gloo() -> bool:

@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
+from xla_magic.integrations.integration import services
 from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Editor, Patcher
+from xla_magic.patches.patcher import Editor
 from xla_magic.protocol.profiles import Kind
-from xla_magic.protocol.services import CurrentRank, OutsideRank
+from xla_magic.protocol.services import OutsideRank
 from xla_magic.watching import harmlessly
 
 
-def install(patcher: Patcher, services: CurrentRank, on_read: Callable[[Any], bool]) -> None:
-    """`on_read` takes a tensor, and says whether reading it runs a graph."""
+def watch(on_read: Callable[[Any], bool]) -> None:
+    """Add this to the monitor. `on_read` takes a tensor, and says if reading it runs a graph."""
 
     def watched(name: str) -> Callable[..., Any]:
         original = getattr(torch.Tensor, name)
@@ -26,7 +27,7 @@ def install(patcher: Patcher, services: CurrentRank, on_read: Callable[[Any], bo
             if torch.compiler.is_compiling() or tensor.is_meta or (tensor.is_cpu and not is_to):
                 return original(tensor, *args, **kwargs)
             try:
-                rank = services()
+                rank = services.rank()
             except OutsideRank:
                 return original(tensor, *args, **kwargs)
             if not tensor.is_cpu and (not is_to or _is_to_cpu(args, kwargs)):
@@ -35,21 +36,20 @@ def install(patcher: Patcher, services: CurrentRank, on_read: Callable[[Any], bo
                     if on_read(tensor):
                         kind = Kind.READ
                 value = rank.timed(kind, lambda: original(tensor, *args, **kwargs), [tensor])
-                rank.device_read()
+                rank.hooks.call_in_cell("device_read")
                 return value
             moved = original(tensor, *args, **kwargs)
             with harmlessly:
-                if tensor.is_cpu and not moved.is_cpu:
-                    rank.note_upload(sys._getframe(1), moved)
+                if rank.clock and tensor.is_cpu and not moved.is_cpu:
+                    rank.clock.note_upload(sys._getframe(1), moved)
             return moved
 
         return method
 
-    def watch(editor: Editor) -> None:
+    @catalog.TENSOR_READS.edit
+    def replace_methods(editor: Editor) -> None:
         for path in catalog.TENSOR_READS.targets:
             editor.replace(path, watched(path.removeprefix("Tensor.")))
-
-    patcher.apply(catalog.TENSOR_READS, watch)
 
 
 def _is_to_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -2,12 +2,11 @@
 
 from xla_magic import phrases
 from xla_magic.backends.backend import Backend
-from xla_magic.backends.request import DeviceRequest
 from xla_magic.backends.torch_dist.backend import TorchDistBackend
 from xla_magic.backends.torch_tpu.backend import TorchTpuBackend
 from xla_magic.backends.torch_xla.backend import TorchXlaBackend
 from xla_magic.errors import UsageError
-from xla_magic.protocol.hosts import DeviceName, HostFacts
+from xla_magic.protocol.hosts import DeviceName, DeviceRequest, HostFacts
 
 BACKENDS: tuple[Backend, ...] = (TorchXlaBackend(), TorchTpuBackend(), TorchDistBackend())
 """The first that is installed and fits the request is the default."""
@@ -16,10 +15,6 @@ FLAG_VALUES = tuple(dict.fromkeys(backend.flag_value for backend in BACKENDS))
 
 def named(name: str) -> Backend:
     return next(backend for backend in BACKENDS if backend.name == name)
-
-
-def others(backend: str) -> list[Backend]:
-    return [other for other in BACKENDS if other.name != backend]
 
 
 def candidates(request: DeviceRequest) -> list[Backend]:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from xla_magic.patches.patcher import Patcher
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.profiles import GraphChange
-from xla_magic.protocol.services import CurrentRank
 
 
 @dataclass(eq=False, slots=True)
@@ -60,13 +59,9 @@ class Runtime:
     """Whether operations are recorded, and run later as compiled graphs."""
     splitter = Splitter
 
-    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
-        self.services = services
+    def __init__(self, patcher: Patcher) -> None:
         self.patcher = patcher
         self._ended = 0, 0.0
-
-    def install_monitor(self) -> None:
-        """Apply the patches of the profiler and the checks. It is not called if they are off."""
 
     def leftovers(self, plan: ProcessPlan) -> list[str]:
         """List the files and folders in /dev/shm for the agent to remove after the process."""

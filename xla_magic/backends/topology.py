@@ -11,9 +11,8 @@ import math
 from collections.abc import Sequence
 
 from xla_magic import phrases
-from xla_magic.backends.request import DeviceRequest
 from xla_magic.errors import UsageError
-from xla_magic.protocol.hosts import HostFacts, ProcessPlan, Tpu
+from xla_magic.protocol.hosts import DeviceRequest, HostFacts, ProcessPlan, Tpu
 
 Bounds = tuple[int, ...]
 Hosts = Sequence[HostFacts]

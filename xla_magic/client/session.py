@@ -10,7 +10,6 @@ from typing import Any
 
 from xla_magic import settings, system
 from xla_magic.backends.layout import Slot
-from xla_magic.backends.request import DeviceRequest
 from xla_magic.client import description, environment, resuming
 from xla_magic.client.handle import Handle
 from xla_magic.client.kept import KeptRanks, Statements
@@ -29,6 +28,7 @@ from xla_magic.controller.spec import PlacementRequest
 from xla_magic.controller.worker_group import KEPT_STATE_GONE
 from xla_magic.errors import UsageError
 from xla_magic.options.flags import Options
+from xla_magic.protocol.hosts import DeviceRequest
 from xla_magic.state.code.program import Program
 from xla_magic.state.kept import SyncState
 from xla_magic.state.modules.sending import Imports

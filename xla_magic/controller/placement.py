@@ -134,10 +134,10 @@ def warm_order(
     environment = host.environment
     if module_folder:
         environment = dataclasses.replace(environment, path=[module_folder, *environment.path])
-    for other in registry.others(backend.name):
+    for other in registry.BACKENDS:
         if other.package in host.versions:
-            environment = environment.with_variables(other.environment_when_unused())
-    environment = environment.with_variables(backend.import_environment())
+            variables = other.fork_server_variables(is_used=other is backend)
+            environment = environment.with_variables(variables)
     names = list(filter(backend.may_preload, libraries.preloadable(modules)))
     return Warm(backend.name, backend.package, environment, names)
 

@@ -2,9 +2,8 @@
 
 from dataclasses import field
 
-from xla_magic.backends.request import DeviceRequest
 from xla_magic.protocol.events import About, Notice
-from xla_magic.protocol.hosts import Environment
+from xla_magic.protocol.hosts import DeviceRequest, Environment
 from xla_magic.protocol.messages import Message
 from xla_magic.protocol.ranks import Source
 

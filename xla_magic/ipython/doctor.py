@@ -14,7 +14,6 @@ from dataclasses import replace
 import xla_magic
 from xla_magic import phrases, system
 from xla_magic.backends import registry
-from xla_magic.backends.request import DeviceRequest
 from xla_magic.client import session
 from xla_magic.controller.hosts import preflight
 from xla_magic.controller.hosts.connections import Host
@@ -24,7 +23,7 @@ from xla_magic.ipython import hardware_checks, redaction
 from xla_magic.machine import boot
 from xla_magic.machine.facts import WATCHED, installed
 from xla_magic.patches.patch import every_patch
-from xla_magic.protocol.hosts import HostFacts
+from xla_magic.protocol.hosts import DeviceRequest, HostFacts
 from xla_magic.views import rich
 
 _SHOWN = re.compile(

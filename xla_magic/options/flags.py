@@ -8,11 +8,10 @@ from typing import Any
 
 from xla_magic import settings
 from xla_magic.backends import registry
-from xla_magic.backends.request import DeviceRequest
 from xla_magic.errors import UsageError
 from xla_magic.options import value_types as takes
 from xla_magic.options.value_types import DisplayName as DisplayName
-from xla_magic.protocol.hosts import DeviceName
+from xla_magic.protocol.hosts import DeviceName, DeviceRequest
 from xla_magic.protocol.messages import shared_fields
 from xla_magic.protocol.ranks import GIVEN_NAMES
 

@@ -38,6 +38,17 @@ class Warm(Message):
     modules: list[str] = field(default_factory=list)
 
 
+class DeviceRequest(Message):
+    """What a run asks of the hardware, by these flags. None leaves the choice to the hosts."""
+
+    nprocs: int | None = None
+    device: DeviceName | None = None
+    backend: str | None = None
+    spmd: bool = False
+    data_parallel: bool = False
+    parallel: bool = False
+
+
 class ProcessPlan(Message):
     """One rank process. It holds two ranks on TPU v2 and v3, and one elsewhere."""
 

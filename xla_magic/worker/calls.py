@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import SupportsFloat
 
 from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Editor, Patcher
+from xla_magic.patches.patcher import Editor
 from xla_magic.worker import context
 from xla_magic.worker.frontend.metrics import as_number
 from xla_magic.worker.frontend.progress import Progress
@@ -21,13 +21,10 @@ def log(values: Mapping[str, SupportsFloat] | None = None, /, **metrics: Support
     _add({**values, **metrics} if values else metrics)
 
 
-def install(patcher: Patcher) -> None:
+@catalog.UNTRACED_LOG.edit
+def _exempt(editor: Editor) -> None:
     """torch.compile must not trace what logging does to a tensor."""
-
-    def exempt(editor: Editor) -> None:
-        globals()["_add"] = editor.module.disable(_add)
-
-    patcher.apply(catalog.UNTRACED_LOG, exempt)
+    globals()["_add"] = editor.module.disable(_add)
 
 
 def _add(metrics: Mapping[str, SupportsFloat]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -57,7 +57,7 @@ def hook(kind: type[H]) -> H | None:
 
 
 class RankContext:
-    """One rank. It is also the `RankServices` of its runtime, which documents those methods."""
+    """One rank. Its hooks, its runtime and the libraries' patches all act through this."""
 
     rank_device: RankDevice
     job: Job
@@ -98,6 +98,7 @@ class RankContext:
 
     @property
     def active(self) -> Sequence[int]:
+        """The ranks that run this cell."""
         return self.job.active
 
     @property
@@ -110,20 +111,14 @@ class RankContext:
         self.unpickle_context.device = rank_device.device
         self.unpickle_context.rank = rank_device.rank
 
-    @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
-        try:
-            self.is_interrupted = False
-            self.is_interruptible = True
-            yield
-        finally:
-            self.is_interruptible = False
+    def allow_interrupt(self) -> None:
+        self.is_interrupted = False
+        self.is_interruptible = True
 
     def count_collectives(self, in_default_group: Callable[[], int]) -> None:
         """Start counting afresh."""
-        self.collectives = CollectiveTracker(
-            self.plan.world_size, self.channel.send, self.stack, in_default_group
-        )
+        size = self.plan.world_size
+        self.collectives = CollectiveTracker(size, self.channel.send, self.stack, in_default_group)
 
     def take_interrupt(self) -> bool:
         """Say whether to raise KeyboardInterrupt. It is once a cell, so `finally` blocks run."""
@@ -136,6 +131,7 @@ class RankContext:
         return self.cells.places_of_code(reversed(frames.of(self.thread.ident)))
 
     def warn(self, warning: Notice | str) -> None:
+        """Show a warning once in a cell. One that has a name comes from checks/mistakes.py."""
         if isinstance(warning, str):
             warning = Notice(warning)
         key = (warning.name, warning.about or warning.text)
@@ -144,24 +140,25 @@ class RankContext:
             self.channel.send(warning)
 
     def warn_if_ranks_differ(self, warning: Notice, digest: str) -> None:
+        """Show a warning once every rank has given it, unless their digests are all equal."""
         self.channel.send(Suspicion(warning, digest))
 
-    def variables(self) -> list[object]:
-        """Leave out locals, since reading them makes Python keep a copy, and so their tensors."""
-        return list(self.namespace.values())
-
     def put(self, key: str, value: bytes) -> None:
+        """Set a key that every rank can get."""
         self.channel.send(Put(key, value))
 
     def get(self, key: str, *, removes: bool = False) -> bytes:
+        """Wait for a key."""
         return self.channel.ask(lambda ticket: Get(ticket, key, removes)).data
 
     def generation(self) -> str:
+        """Give a name for new groups. It changes on all ranks when they may be out of step."""
         if self.is_interrupted:
             return f"{self.job.generation}!"
         return str(self.job.generation)
 
     def require(self, members: Sequence[int], operation: str) -> None:
+        """Raise if one of these ranks is not running this cell."""
         if len(self.active) < self.plan.world_size and {*members} - {*self.active}:
             raise RuntimeError(
                 f"{operation} needs {phrases.ranks(members)}, but --ranks runs this cell on "
@@ -171,27 +168,20 @@ class RankContext:
     def collective(
         self, members: Sequence[int], operation: str, *, holds_gil: bool = False
     ) -> contextlib.AbstractContextManager[int]:
+        """Surround a wait for other ranks. Give the collective's number in its group."""
         self.require(members, operation)
         if self.is_child:
             raise RuntimeError(f"{operation} cannot run in a rank's child process.")
         return self.collectives.enter(members, operation, holds_gil=holds_gil)
 
     def place(self) -> str:
+        """Describe the user's line that is running."""
         return places.describe(self.stack())
 
     def timed(self, kind: Kind, call: Callable[[], T], tensors: list[Any] | None = None) -> T:
+        """Make a call that waits, and count its time. See `Clock.time` for `tensors`."""
         if not self.clock:
             return call()
         if kind is Kind.READ and self.job.data_parallel:  # A sync comes first, so nothing is cut.
             return self.clock.time(Kind.DEVICE, call)
         return self.clock.time(kind, call, tensors)
-
-    def note_upload(self, caller: types.FrameType, tensor: Any) -> None:
-        if self.clock:
-            self.clock.note_upload(caller, tensor)
-
-    def device_read(self) -> None:
-        self.hooks.call_in_cell("device_read")
-
-    def stepped(self) -> None:
-        self.hooks.call_in_cell("stepped")

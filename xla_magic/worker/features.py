@@ -2,7 +2,7 @@
 
 from xla_magic.checks import rank_checks
 from xla_magic.data_parallel.hook import DataParallel
-from xla_magic.integrations import registry
+from xla_magic.integrations import registry  # noqa: F401  # It declares the libraries' patches.
 from xla_magic.integrations.bars import Bars
 from xla_magic.integrations.integration import services
 from xla_magic.patches.patcher import Patcher
@@ -26,22 +26,19 @@ _HOOKS = (
 
 def install(patcher: Patcher, *, has_monitor: bool) -> list[type[Hook]]:
     """Apply the features' patches, once, in the fork server. Give the hooks for each rank."""
+    services.rank = context.current
+    services.bars = _bars
     services.begin_training = orderly_stop.Training
     services.log = calls.log
     services.exchange = lambda value: peers.Peers("an exchange of metrics").exchange(value)
-    hooks: list[type[Hook]] = list(_HOOKS)
-    for feature in (*_HOOKS, progress.Progress, calls, gathering, notebook_code):
+    for feature in (*_HOOKS, progress.Progress, gathering, notebook_code):
         feature.install(patcher)
-    for integration in registry.ALL:
-        integration.adapt(patcher, context.current)
-        integration.show_bars(patcher, _bars)
-    if has_monitor:
-        hooks += [clock.Clock, traces.Traces, *rank_checks.ALL]
-        for check in rank_checks.ALL:
-            check.install(patcher)
-        for integration in registry.ALL:
-            integration.watch(patcher, context.current)
-    return [*hooks, progress.Progress]  # It comes last, to report what the monitor has found.
+    patcher.install("always")
+    if not has_monitor:
+        return [*_HOOKS, progress.Progress]
+    rank_checks.install(patcher)
+    # Progress comes last, to report what the monitor has found.
+    return [*_HOOKS, clock.Clock, traces.Traces, *rank_checks.ALL, progress.Progress]
 
 
 def _bars() -> Bars | None:

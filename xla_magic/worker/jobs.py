@@ -5,11 +5,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from xla_magic import diagnostics, origins
+from xla_magic.backends import process_groups
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.hosts import Diagnostics
 from xla_magic.protocol.ranks import (
@@ -39,9 +39,7 @@ from xla_magic.worker.isolation.process_environment import ProcessEnvironment
 class JobRunner:
     rank: RankContext
     environment: ProcessEnvironment
-    in_default_group: Callable[[], int]
-    """How many collectives torch.distributed has begun."""
-    own_process: Callable[[], AbstractContextManager[object]]
+    own_process: Callable[[], Any]
     """Surrounds a change to what two ranks in one process share."""
     _failure: BaseException | None = None
     _users_modules: list[str] = field(default_factory=list)
@@ -57,11 +55,14 @@ class JobRunner:
         rank.channel.on_rescue = self._rescue_aside
         rank.job = job
         try:
-            with rank.interruptible():
+            try:
+                rank.allow_interrupt()
                 arrived, payload = self._load(job)
                 before = dict(rank.namespace)
                 if rank.number in job.active:
                     self._return(job, self._run_cell(job, arrived, payload))
+            finally:
+                rank.is_interruptible = False
         except BaseException as error:
             self._fail(job, error, has_run=bool(before) and rank.number in job.active)
         rebound = _rebound(before, rank.namespace) if job.keep and before else []
@@ -98,9 +99,12 @@ class JobRunner:
             returning.rescue_aside(self.rank)
 
     def debug(self) -> None:
-        # The failure is what gets reported.
-        with suppress(Exception, KeyboardInterrupt), self.rank.interruptible():
-            prompts.post_mortem(self._failure.__traceback__ if self._failure else None)
+        with suppress(Exception, KeyboardInterrupt):  # The failure is what gets reported.
+            try:
+                self.rank.allow_interrupt()
+                prompts.post_mortem(self._failure.__traceback__ if self._failure else None)
+            finally:
+                self.rank.is_interruptible = False
         self._rest(Idle([]))
 
     def _modules(self) -> list[str]:
@@ -134,7 +138,6 @@ class JobRunner:
         definitions = rank.unpickle_context.definitions.by_token
         known = set(definitions)
         loaded = loading.Loader(rank.unpickle_context).load(read_file(job.payload))
-        arrived = loaded.variables
         payload = loaded.payload
         for text in loaded.warnings:
             rank.warn(text)
@@ -155,14 +158,14 @@ class JobRunner:
         if job.item >= 0:
             for path, value in zip(payload.item_names, payload.items[job.item], strict=True):
                 _assign(namespace, path, value)
-        return arrived, payload
+        return loaded.variables, payload
 
     def _run_cell(self, job: Job, arrived: dict[str, Any], payload: Payload) -> object:
         """Run the cell or the function, and give the value of the cell's last expression."""
         rank = self.rank
         value = None
         rank.channel.holds_reports = False
-        rank.count_collectives(self.in_default_group)
+        rank.count_collectives(process_groups.collectives_entered)
         rank.hooks.cell_started(arrived, payload)
         rank.channel.send(Reached(Stage.RUNNING))
         try:

@@ -19,7 +19,6 @@ import torch
 
 from xla_magic import diagnostics, settings, system
 from xla_magic.backends import registry
-from xla_magic.backends.process_groups import GroupWatch
 from xla_magic.backends.runtime import Runtime
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations import lightning
@@ -43,19 +42,15 @@ class RankProcess:
     def __init__(self, backend: str, patcher: Patcher) -> None:
         self._patcher = patcher
         module = importlib.import_module(f"xla_magic.backends.{backend}.runtime")
-        self._runtime: Runtime = module.create(context.current, patcher)
+        self._runtime: Runtime = module.create(patcher)
         with suppress(ImportError):  # Its generator must be there to be seeded.
             import numpy.random  # noqa: F401
-        self._groups = GroupWatch(context.current, patcher)
         self._own_process: Callable[[], Any] = contextlib.nullcontext
         self._reports = SharedMemoryReports(patcher)
-        has_monitor = settings.has_monitor(os.environ)
-        self._hooks = features.install(patcher, has_monitor=has_monitor)
-        if has_monitor:
-            self._runtime.install_monitor()
-        patcher.wrap(catalog.NO_GPU, _explain_missing_gpu)
-        for other in registry.others(backend):
-            other.keep_off_devices(patcher)
+        self._hooks = features.install(patcher, has_monitor=settings.has_monitor(os.environ))
+        for other in registry.BACKENDS:
+            if other.name != backend:
+                other.keep_off_devices(patcher)
 
     def prepare_forks(self) -> None:
         """After imports, do the work that each rank would otherwise repeat."""
@@ -110,7 +105,7 @@ class RankProcess:
             _fail([rank], error)
         self._environment.announce(rank.rank_device)
         lightning.set_rank(self._patcher, rank.number)
-        runner = jobs.JobRunner(rank, self._environment, self._groups.entered, self._own_process)
+        runner = jobs.JobRunner(rank, self._environment, self._own_process)
         rank.channel.send(Opened(rank.number, threading.get_ident()))
         while True:
             order = rank.channel.orders.get()
@@ -136,6 +131,7 @@ class RankProcess:
         os._exit(0)
 
 
+@catalog.NO_GPU.wraps()
 def _explain_missing_gpu(original: Original) -> None:
     """In a fork, torch blames the fork before it looks for a GPU."""
     if torch.cuda._is_in_bad_fork() and not facts.count_gpus(os.environ):

@@ -8,10 +8,10 @@ import torch.distributed as dist
 
 from xla_magic.backends import process_groups
 from xla_magic.backends.runtime import RankDevice, Runtime
+from xla_magic.integrations.integration import services
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original, Patcher
 from xla_magic.protocol.hosts import ProcessPlan
-from xla_magic.protocol.services import CurrentRank
 
 
 class TorchDistRuntime(Runtime):
@@ -19,8 +19,8 @@ class TorchDistRuntime(Runtime):
     _store: dist.Store | None = None
     _groups_made = 0
 
-    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
-        super().__init__(services, patcher)
+    def __init__(self, patcher: Patcher) -> None:
+        super().__init__(patcher)
         patcher.wrap(catalog.READY_PROCESS_GROUP, self._init_unless_ready)
 
     def open(self, plan: ProcessPlan) -> None:
@@ -64,7 +64,7 @@ class TorchDistRuntime(Runtime):
             torch.cuda.manual_seed(torch.initial_seed())
 
     def optimized(self, optimizer: Any) -> None:
-        self.services().stepped()
+        services.rank().hooks.call_in_cell("stepped")
 
     def memory(self, device: Any) -> tuple[int | None, int | None]:
         if self.plan.device != "cuda":
@@ -77,7 +77,7 @@ class TorchDistRuntime(Runtime):
         if dist.is_initialized():
             return
         plan = self.plan
-        self._store = self._store or process_groups.tcp_store(self.services())
+        self._store = self._store or process_groups.tcp_store(services.rank())
         self._groups_made += 1
         store = dist.PrefixStore(f"xla_magic/{self._groups_made}", self._store)
         original(

@@ -79,12 +79,9 @@ class TorchTpuBackend(Backend):
         }
         return dataclasses.replace(plan, env=env)
 
-    def import_environment(self) -> dict[str, str]:
+    def fork_server_variables(self, *, is_used: bool) -> dict[str, str]:
         # TorchTPU is loaded after the fork, when the rank's variables are in place.
         return {AUTOLOAD: "0"}
-
-    def environment_when_unused(self) -> dict[str, str]:
-        return self.import_environment()
 
     def keep_off_devices(self, patcher: Patcher) -> None:
         patcher.apply(catalog.TPU_NATIVE_DEVICE, _hide_native_device)

@@ -15,12 +15,11 @@ from xla_magic.backends import compilation_cache, reads
 from xla_magic.backends.runtime import Scalar
 from xla_magic.backends.torch_dist.runtime import TorchDistRuntime
 from xla_magic.backends.torch_tpu.backend import AUTOLOAD
-from xla_magic.integrations import registry
+from xla_magic.integrations.integration import services
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Patcher
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.profiles import Kind
-from xla_magic.protocol.services import CurrentRank
 
 _OUR_DOING = r"<TorchTpu/(Performance/TcMalloc/|ApiStage/ExperimentalApi/> the TORCH_TPU_)"
 
@@ -29,15 +28,12 @@ class TorchTpuRuntime(TorchDistRuntime):
     is_lazy = True
     group_backend = "cpu:gloo,tpu:tpu_dist"
 
-    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
-        super().__init__(services, patcher)
+    def __init__(self, patcher: Patcher) -> None:
+        super().__init__(patcher)
         self._kept: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        for integration in registry.ALL:
-            integration.adapt_to_torch_tpu(patcher, services)
+        patcher.install("torch_tpu")
         patcher.apply(catalog.TPU_RUNTIME, self._take_internals)
-
-    def install_monitor(self) -> None:
-        reads.install(self.patcher, self.services, lambda tensor: not self.is_computed([tensor]))
+        reads.watch(lambda tensor: not self.is_computed([tensor]))
 
     def leftovers(self, plan: ProcessPlan) -> list[str]:
         # Its store is named by the ranks' parent, so the next run would find this one's keys.
@@ -67,7 +63,7 @@ class TorchTpuRuntime(TorchDistRuntime):
     def sync(self) -> None:
         if unread := list(self._kept.values()):  # It may put off what nothing has asked for.
             self._sync.synchronize(unread, wait=True)
-        self.services().timed(Kind.DEVICE, torch.accelerator.synchronize, [])
+        services.rank().timed(Kind.DEVICE, torch.accelerator.synchronize, [])
 
     def close(self) -> None:
         super().close()

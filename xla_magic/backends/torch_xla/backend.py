@@ -106,9 +106,9 @@ class TorchXlaBackend(Backend):
             env["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"
         return dataclasses.replace(plan, env=env, rank=None)
 
-    def environment_when_unused(self) -> dict[str, str]:
+    def fork_server_variables(self, *, is_used: bool) -> dict[str, str]:
         # Else accelerate and transformers choose XLA wherever it is installed.
-        return {"USE_TORCH_XLA": "0"}
+        return {} if is_used else {"USE_TORCH_XLA": "0"}
 
     def guard_kernel(self, kernel: Kernel) -> KernelGuard:
         return XlaKernelGuard(kernel)

@@ -22,12 +22,12 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from xla_magic.backends.runtime import Runtime
-from xla_magic.backends.torch_xla import gloo_world
+from xla_magic.backends.torch_xla import gloo_world, laziness
 from xla_magic.backends.torch_xla.gloo_world import Call
 from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Editor, Original
+from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.profiles import Kind
+from xla_magic.protocol.services import RankServices
 from xla_magic.watching import move
 
 Groups = Sequence[Sequence[int]]
@@ -50,20 +50,18 @@ class _Rehearsal(threading.local):
 
 
 class CpuCollectives:
-    """Making one installs it. `on_results` is given the results of each collective of all ranks."""
+    """Making one installs it for the rank. On CPU, a process has only one."""
 
-    def __init__(self, runtime: Runtime, on_results: Callable[[list[Tensor]], None]) -> None:
-        self._runtime = runtime
-        self._on_results = on_results
-        self._rank = runtime.services()  # On CPU, a process has only one.
-        self._number = runtime.plan.rank or 0
-        self._size = runtime.plan.world_size
+    def __init__(self, rank: RankServices, patcher: Patcher) -> None:
+        self._rank = rank
+        self._number = rank.plan.rank or 0
+        self._size = rank.plan.world_size
         self._rehearsal = _Rehearsal()
-        runtime.patcher.apply(catalog.XLA_CPU_WORLD, self._describe_world)
-        runtime.patcher.apply(catalog.XLA_CPU_COLLECTIVES, self._replace_bindings)
-        runtime.patcher.replace(catalog.XLA_CPU_RENDEZVOUS, self._rendezvous)
-        runtime.patcher.apply(catalog.XLA_CPU_COMPILE, self._keep_out_of_graphs)
-        runtime.patcher.apply(catalog.XLA_CPU_FUNCTIONAL, self._take_over_functional)
+        patcher.apply(catalog.XLA_CPU_WORLD, self._describe_world)
+        patcher.apply(catalog.XLA_CPU_COLLECTIVES, self._replace_bindings)
+        patcher.replace(catalog.XLA_CPU_RENDEZVOUS, self._rendezvous)
+        patcher.apply(catalog.XLA_CPU_COMPILE, self._keep_out_of_graphs)
+        patcher.apply(catalog.XLA_CPU_FUNCTIONAL, self._take_over_functional)
 
     def _describe_world(self, editor: Editor) -> None:
         editor.replace("_WORLD_SIZE", self._size)
@@ -157,7 +155,7 @@ class CpuCollectives:
             raise ValueError("A rendezvous takes all ranks: leave `replicas` out.")
         if not isinstance(payload, bytes):
             raise TypeError(f"A rendezvous's payload is bytes, not {type(payload).__name__}.")
-        self._runtime.flush(is_users=True)
+        self._rank.runtime.flush(is_users=True)
         xm._run_step_closures()
         call = Call("rendezvous", range(self._size))
         with self._rank.collective(call.members, call.operation):
@@ -244,7 +242,7 @@ class CpuCollectives:
         if rehearsed is not None:
             rehearsed.append(call.operation)
         elif len(call.members) == self._size > 1:
-            self._on_results(placed)
+            laziness.of(self._rank).note_waiting(placed)
         pairs = zip(placed, results, strict=True)
         return [part if result.dim() else part.view(()) for part, result in pairs]
 
@@ -252,10 +250,10 @@ class CpuCollectives:
         """Read a collective's inputs, as one wait that is not among the cell's own reads."""
         if not all(value.device.type == "xla" for value in values):
             raise RuntimeError("Input tensor is not an XLA tensor: move it with .to(device) first.")
-        self._runtime.flush()  # Else the next step would compute again what they depend on.
+        self._rank.runtime.flush()  # Else the next step would compute again what they depend on.
         reading = (move(value.detach(), "cpu") for value in values)
         on_host = self._rank.timed(Kind.DEVICE, lambda: list(reading), values)
-        self._rank.device_read()
+        self._rank.hooks.call_in_cell("device_read")
         return on_host
 
     def _members(self, count: int | None, groups: Groups, *_: object) -> Sequence[int]:

@@ -22,13 +22,13 @@ from typing import Any
 import torch
 import torch_xla
 
-from xla_magic.backends import reads
 from xla_magic.backends.torch_xla.scalars import are_computed
 from xla_magic.checks import mistakes
+from xla_magic.integrations.integration import services
 from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Original, Patcher
+from xla_magic.patches.patcher import Original
 from xla_magic.protocol.profiles import Kind
-from xla_magic.protocol.services import CurrentRank, RankServices
+from xla_magic.protocol.services import RankServices
 from xla_magic.watching import asking_device, harmlessly
 
 _XLAC = torch_xla._XLAC
@@ -39,33 +39,12 @@ _MOST_SEARCHES = 8
 _LAYERS = ("xla::mm", "xla::addmm", "xla::bmm", "xla::matmul", "xla::convolution_overrideable")
 
 
-def install(patcher: Patcher, services: CurrentRank) -> None:
-    def sync_some(original: Original, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
-        """xm.save does this on every rank, and torch.compile for its inputs."""
-        with harmlessly:
-            of(services()).note_read(tensors)
-            if kwargs.get("sync_xla_data", True):
-                of(services()).steps.clear()
-        return services().timed(Kind.READ, lambda: original(tensors, *args, **kwargs), tensors)
-
-    def backward(original: Original, *args: Any, **kwargs: Any) -> Any:
-        with harmlessly:
-            of(services()).has_backward = True
-        return original(*args, **kwargs)
-
-    Laziness.is_on = True
-    reads.install(patcher, services, lambda tensor: of(services()).note_read([tensor]))
-    patcher.wrap(catalog.XLA_PARTIAL_SYNC, sync_some)
-    patcher.wrap(catalog.BACKWARD, backward)
-
-
 class Laziness:
-    """What one rank has done since its last sync. Until `install`, it looks at no tensor."""
-
-    is_on = False
+    """What one rank has done since its last sync. With the monitor off, it looks at no tensor."""
 
     def __init__(self, rank: RankServices) -> None:
         self._rank = rank
+        self._is_on = rank.clock is not None
         self._working_bfloat16 = _bfloat16_variable()
         self._layers = 0
         self.begin_cell()
@@ -95,7 +74,7 @@ class Laziness:
     def optimized(self, optimizer: Any) -> None:
         key = id(optimizer)
         with harmlessly:  # A loop that syncs at each step needs no closer look.
-            if self.is_on and (not self.steps[key] or _has_pending_update(optimizer)):
+            if self._is_on and (not self.steps[key] or _has_pending_update(optimizer)):
                 self.steps[key] += 1
                 if self.steps[key] == _MOST_STEPS + 1:
                     self._warn_of_no_sync("steps")
@@ -120,7 +99,7 @@ class Laziness:
 
     def note_waiting(self, tensors: list[torch.Tensor]) -> None:
         """Note that a TPU would not have computed these yet."""
-        if self.is_on and tensors:
+        if self._is_on and tensors:
             with harmlessly:
                 self._waiting.update(_sources(tensors))
 
@@ -135,7 +114,7 @@ class Laziness:
     def check_precision(self) -> None:
         """torch_xla reads XLA_USE_BF16 once, at its first tensor. Accelerate may set it later."""
         variable = _bfloat16_variable()
-        if self.is_on and variable not in ("", self._working_bfloat16):
+        if self._is_on and variable not in ("", self._working_bfloat16):
             with harmlessly:
                 probe = torch.zeros(2, dtype=torch.float32).to(torch_xla.device())
                 if "bf16" in _XLAC._get_xla_tensors_text([probe]):
@@ -144,8 +123,8 @@ class Laziness:
                     self._rank.warn(mistakes.PRECISION.warning(variable=variable))
 
     def _waiting_variables(self) -> Iterator[torch.Tensor]:
-        values: list[Any] = self._rank.variables()
-        for value in values:
+        """Leave out locals, since reading them makes Python keep a copy, and so their tensors."""
+        for value in list(self._rank.namespace.values()):
             if issubclass(type(value), torch.nn.Module):
                 parameters = torch.nn.Module.parameters(value)
                 weights = [weight for weight in parameters if weight.requires_grad]
@@ -169,6 +148,22 @@ class Laziness:
 
 of: Callable[[Any], Laziness] = functools.cache(Laziness)
 """Gives a rank's own. On TPU v2 and v3, a process has two."""
+
+
+@catalog.XLA_PARTIAL_SYNC.wraps()
+def _sync_some(original: Original, tensors: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """xm.save does this on every rank, and torch.compile for its inputs."""
+    rank = services.rank()
+    with harmlessly:
+        of(rank).note_read(tensors)
+    if kwargs.get("sync_xla_data", True):
+        of(rank).steps.clear()
+    return rank.timed(Kind.READ, lambda: original(tensors, *args, **kwargs), tensors)
+
+
+@catalog.BACKWARD.observes()
+def _note_backward(rank: RankServices, *_: Any, **__: Any) -> None:
+    of(rank).has_backward = True
 
 
 def _has_pending_update(optimizer: Any) -> bool:

@@ -12,37 +12,32 @@ from torch.utils.data import get_worker_info
 
 from xla_magic.checks import mistakes
 from xla_magic.patches import catalog
-from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.services import CurrentRank
+from xla_magic.patches.patcher import Editor, Original
+from xla_magic.protocol.services import RankServices
 from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.graph import Graph, Routes
 from xla_magic.watching import harmlessly
 
 _MOST_SEARCHED = 1000
+_used_up: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def warn_of_reuse(patcher: Patcher, services: CurrentRank) -> None:
-    ended: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def begin(original: Original, batches: Any) -> Any:
-        with harmlessly:
-            if batches._loader in ended:
-                services().warn(mistakes.EMPTY_LOADER.warning(place=services().place()))
-        return original(batches)
+@catalog.XLA_LOADER_REUSE.edit
+def _warn_of_reuse(editor: Editor) -> None:
+    def begin(rank: RankServices, batches: Any) -> None:
+        if batches._loader in _used_up:
+            rank.warn(mistakes.EMPTY_LOADER.warning(place=rank.place()))
 
     def take(original: Original, batches: Any) -> Any:
         try:
             return original(batches)
         except StopIteration:
             with harmlessly:
-                ended.add(batches._loader)
+                _used_up.add(batches._loader)
             raise
 
-    def adapt(editor: Editor) -> None:
-        editor.wrap("PerDeviceLoader.__iter__", begin)
-        editor.wrap("PerDeviceLoader.next", take)
-
-    patcher.apply(catalog.XLA_LOADER_REUSE, adapt)
+    editor.observe("PerDeviceLoader.__iter__", begin)
+    editor.wrap("PerDeviceLoader.next", take)
 
 
 def pass_on_errors(original: Original, prefetcher: Any) -> None:

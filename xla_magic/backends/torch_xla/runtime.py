@@ -14,19 +14,18 @@ import torch_xla.distributed.parallel_loader
 import torch_xla.runtime as xr
 from torch.utils._pytree import tree_leaves
 
-from xla_magic.backends import compilation_cache, process_groups
+from xla_magic.backends import compilation_cache, process_groups, reads
 from xla_magic.backends.runtime import RankDevice
 from xla_magic.backends.torch_xla import large_models, laziness, loaders, scalars
 from xla_magic.backends.torch_xla.backend import loads_its_cache
 from xla_magic.backends.torch_xla.cpu_collectives import CpuCollectives
 from xla_magic.backends.torch_xla.graphs import ProfiledRuntime
 from xla_magic.backends.torch_xla.splitter import XlaSplitter
-from xla_magic.integrations import registry
+from xla_magic.integrations.integration import services
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.profiles import Kind
-from xla_magic.protocol.services import CurrentRank
 
 _XLAC = torch_xla._XLAC
 _BARRIER = "xla_tpu_use_enhanced_launch_barrier"
@@ -39,8 +38,8 @@ class XlaRuntime(ProfiledRuntime):
     is_computed = staticmethod(scalars.are_computed)
     read = staticmethod(scalars.read)
 
-    def __init__(self, services: CurrentRank, patcher: Patcher) -> None:
-        super().__init__(services, patcher)
+    def __init__(self, patcher: Patcher) -> None:
+        super().__init__(patcher)
         patcher.wrap(catalog.XLA_SCALARS, scalars.read_before_sync)
         self._step_marker: Any = getattr(_XLAC, "_xla_step_marker", None)
         patcher.wrap(catalog.XLA_STEPS, self._step)
@@ -50,13 +49,8 @@ class XlaRuntime(ProfiledRuntime):
         patcher.wrap(catalog.XLA_LOADER_ERRORS, loaders.pass_on_errors)
         patcher.wrap(catalog.XLA_FSDP_KEYS, large_models.make_fsdp)
         patcher.apply(catalog.RECOMPUTATION, large_models.adapt_recomputation)
-        for integration in registry.ALL:
-            integration.adapt_to_xla(patcher, services)
-
-    def install_monitor(self) -> None:
-        self.patcher.wrap(catalog.XLA_WAITS, self._wait)
-        laziness.install(self.patcher, self.services)
-        loaders.warn_of_reuse(self.patcher, self.services)
+        patcher.install("torch_xla")
+        reads.watch(lambda tensor: self._laziness.note_read([tensor]))
 
     def open(self, plan: ProcessPlan) -> None:
         self.plan = plan
@@ -67,7 +61,7 @@ class XlaRuntime(ProfiledRuntime):
         )
         self.patcher.replace(catalog.XLA_HOST_INDEX, lambda: plan.host)
         process_groups.listen_on(plan.address)
-        if laziness.Laziness.is_on and plan.index == 0:
+        if services.rank().clock and plan.index == 0:
             self.start_graph_log()
         if plan.device == "tpu":
             # Importing jax turns this on, and torch_xla hangs with it.
@@ -87,7 +81,7 @@ class XlaRuntime(ProfiledRuntime):
             self.patcher.wrap(catalog.XLA_RENDEZVOUS, self._rendezvous)
             self.patcher.wrap(catalog.XLA_INTO_VIEWS, _write_through)
         elif not plan.spmd:
-            CpuCollectives(self, self._laziness.note_waiting)
+            CpuCollectives(services.rank(), self.patcher)
 
     def enter(self, thread: int) -> RankDevice:
         plan = self.plan
@@ -105,7 +99,7 @@ class XlaRuntime(ProfiledRuntime):
 
     @property
     def _laziness(self) -> laziness.Laziness:
-        return laziness.of(self.services())
+        return laziness.of(services.rank())
 
     def begin(self) -> None:
         self._laziness.begin_cell()
@@ -123,7 +117,7 @@ class XlaRuntime(ProfiledRuntime):
         device = _XLAC._xla_get_default_device()
         waiting = self._laziness.before_flush()
         mark = self._step_marker
-        self.services().timed(Kind.DEVICE, lambda: mark(device, [], wait=False, reset_scope=False))
+        services.rank().timed(Kind.DEVICE, lambda: mark(device, [], wait=False, reset_scope=False))
         if is_users:
             # Else the next collective would follow the last one's token, and so run that again.
             _XLAC._set_all_reduce_token(device, None)
@@ -163,17 +157,14 @@ class XlaRuntime(ProfiledRuntime):
 
     def _rendezvous(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         everyone = range(self.plan.world_size)
-        with self.services().collective(everyone, "rendezvous", holds_gil=True):
+        with services.rank().collective(everyone, "rendezvous", holds_gil=True):
             return original(*args, **kwargs)
 
-    def _wait(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        return self.services().timed(Kind.DEVICE, lambda: original(*args, **kwargs), [])
-
     def _step(self, original: Original, *args: Any, **kwargs: Any) -> None:
-        rank = self.services()
+        rank = services.rank()
         rank.timed(Kind.DEVICE, lambda: original(*args, **kwargs))
         laziness.of(rank).stepped()
-        rank.stepped()
+        rank.hooks.call_in_cell("stepped")
 
     def _use_spmd(self, original: Original, auto: bool = False) -> None:
         if not self.plan.spmd and self.plan.world_size > 1:
@@ -196,8 +187,13 @@ class XlaRuntime(ProfiledRuntime):
 
     def _meet(self, url: str, **_: object) -> Iterator[tuple[dist.Store, int, int]]:
         """Serve xla:// from rank 0. torch_xla's handler needs a collective to find the server."""
-        rank = self.services()
+        rank = services.rank()
         yield process_groups.tcp_store(rank), rank.number, self.plan.world_size
+
+
+@catalog.XLA_WAITS.wraps()
+def _wait(original: Original, *args: Any, **kwargs: Any) -> Any:
+    return services.rank().timed(Kind.DEVICE, lambda: original(*args, **kwargs), [])
 
 
 def _write_through(original: Original, *args: Any) -> Any:
