@@ -40,20 +40,17 @@ class Bookmark(TypedDict):
 
 
 def lasting_workers(sources: Mapping[str, Any]) -> dict[str, WorkerStates]:
-    loaders = {path: source for path, source in sources.items() if _has_lasting_workers(source)}
-    return {
-        path: dict(_copies[key].collate_fn.states)
-        for path, key in loaders.items()
-        if key in _copies
-    }
+    loaders = {path: source for path, source in sources.items() if _can_skip(source)}
+    twins = {path: _copies[loader] for path, loader in loaders.items() if loader in _copies}
+    return {path: dict(twin.collate_fn.states) for path, twin in twins.items()}
 
 
 def restore_lasting_workers(states: Mapping[str, WorkerStates], sources: Mapping[str, Any]) -> None:
-    loaders = {path: source for path, source in sources.items() if _has_lasting_workers(source)}
+    loaders = {path: source for path, source in sources.items() if _can_skip(source)}
     for loader in loaders.values():
         _copies.pop(loader, None)
     for path, loader in loaders.items():
-        if path in states:
+        if path in states and loader.persistent_workers:
             _replace_workers(_copy_of(loader), states[path], at_once=True)
 
 
@@ -200,10 +197,6 @@ def _can_skip(loader: Any) -> bool:
         and loader.batch_sampler is not None
         and getattr(loader, "in_order", True)
     )
-
-
-def _has_lasting_workers(loader: Any) -> bool:
-    return _can_skip(loader) and loader.persistent_workers
 
 
 def _copy_of(loader: Any) -> Any:

@@ -21,12 +21,10 @@ Start = tuple[int, ...]
 Piece = tuple[str, Start]
 """A tensor's key, and a start."""
 
-_TILED = 3
-_PARTIAL = 5
 _SHARDING = re.compile(
     r"\{devices=\[(?P<tiles>[\d,]+)\]"
     r"(?:(?P<devices>[\d,]+)|<=\[(?P<grid>[\d,]+)\](?:T\((?P<axes>[\d,]+)\))?)"
-    r"(?P<replicas> last_tile_dim_replicate)?\}"
+    r"(?: last_tile_dim_replicate)?\}"
 )
 
 
@@ -123,10 +121,13 @@ def _resharded(shards: Mapping[Start, Tensor], shape: list[int], sharding: str) 
     is_whole = sum(shard.numel() for shard in shards.values()) == tensor.numel()
     parts: Any = _SHARDING.fullmatch(sharding)
     runtime = sys.modules.get("torch_xla.runtime")
-    device_count = math.prod(_numbers(parts["tiles"]))
-    if runtime and runtime.is_spmd() and runtime.global_runtime_device_count() == device_count:
+    devices = _devices(parts)
+    if runtime and runtime.is_spmd() and runtime.global_runtime_device_count() == len(devices):
+        import torch_xla.distributed.spmd as xs
+
+        # The mesh has an axis for each dimension, and may have one more for replicas.
         tensor = tensor.to("xla")
-        _xla()._xla_mark_sharding(tensor, _parse_sharding(parts))
+        xs.mark_sharding(tensor, xs.Mesh(devices, _numbers(parts["tiles"])), (*range(len(shape)),))
         if is_whole or {start for start, size in _local_boxes(tensor) if all(size)} <= set(shards):
             return tensor
     elif is_whole:
@@ -174,24 +175,18 @@ def _local_boxes(tensor: Tensor) -> list[tuple[Start, list[int]]]:
     return boxes
 
 
-def _parse_sharding(parts: re.Match[str]) -> Any:
-    tiles = _numbers(parts["tiles"])
+def _devices(parts: re.Match[str]) -> list[int]:
+    """Give the devices of a sharding, which it either lists or describes as a transposed grid."""
     if parts["devices"]:
-        devices = torch.tensor(_numbers(parts["devices"]))
-    else:
-        devices = torch.arange(math.prod(tiles)).reshape(_numbers(parts["grid"]))
-        if parts["axes"]:
-            devices = devices.permute(_numbers(parts["axes"]))
-    assignment = devices.reshape(tiles).tolist()
-    if not parts["replicas"]:
-        return _xla().OpSharding(assignment, [], [], _TILED)
-    groups = devices.reshape(-1, tiles[-1])
-    group_numbers = torch.arange(len(groups)).reshape(tiles[:-1])
-    return _xla().OpSharding(assignment, group_numbers.tolist(), groups.tolist(), _PARTIAL)
+        return list(_numbers(parts["devices"]))
+    grid = torch.arange(math.prod(_numbers(parts["grid"]))).reshape(_numbers(parts["grid"]))
+    if parts["axes"]:
+        grid = grid.permute(_numbers(parts["axes"]))
+    return grid.flatten().tolist()
 
 
-def _numbers(text: str) -> list[int]:
-    return [int(number) for number in text.split(",")]
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(",")))
 
 
 def _xla() -> Any:
