@@ -103,6 +103,7 @@ class FrameStream(Reader):
         self._lock = threading.RLock()  # The thread of the heartbeats writes too.
         self._unsent: collections.deque[memoryview] = collections.deque()
         self._when_drained: list[asyncio.Future[None]] = []
+        self._is_blocked = False
         self.backlog = 0
         """How many bytes wait to be written."""
 
@@ -187,12 +188,13 @@ class FrameStream(Reader):
             self.backlog += len(data)
 
     def _flush(self) -> None:
-        if not self._write_what_fits():
+        was_blocked = self._is_blocked
+        self._is_blocked = not self._write_what_fits()
+        if self._is_blocked and not was_blocked:
             self._loop.add_writer(self._writing, self._flush)
-            return
-        if not self.closed:
+        elif was_blocked and not (self._is_blocked or self.closed):
             self._loop.remove_writer(self._writing)
-        while self._when_drained:
+        while self._when_drained and not self._is_blocked:
             future = self._when_drained.pop()
             if not future.cancelled():
                 future.set_result(None)
