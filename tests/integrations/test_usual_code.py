@@ -42,6 +42,9 @@ for save, where in ((torch.save, device), (xm.save, 'xla'), (torch.save, None), 
     assert bias.is_xla == (where != 'cpu') and bias.cpu().equal(net.out.bias.cpu())
     assert loaded['pair'][1][0].is_xla == (where in (device, 'xla'))
     assert loaded['optimizer']['state'][0]['step'].is_cpu
+torch.save([X, {'again': X}], 'twice.pt')
+first, others = torch.load('twice.pt', device)
+assert first.is_xla and others['again'] is first
 torch.save(model, 'whole.pt')
 assert torch.load('whole.pt', device, weights_only=False).out.bias.is_xla""")
 

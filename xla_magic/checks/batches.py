@@ -26,7 +26,7 @@ from xla_magic.watching import harmlessly
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.inspection import containers
-from xla_magic.worker.timing.clock import Clock, monitored_rank, timed
+from xla_magic.worker.timing.clock import Clock, monitored_rank
 
 _LOADING = TORCH.monitor("notice ranks that read the same batches", "torch.utils.data.dataloader")
 _PREFETCHING = XLA.monitor("follow MpDeviceLoader", "torch_xla.distributed.parallel_loader")
@@ -148,7 +148,9 @@ def _note_backward(rank: RankContext, *_: Any, **__: Any) -> None:
 
 @_PREFETCHING.wraps("ParallelLoader.next_item")
 def _wait_for_input(original: Original, *args: Any, **kwargs: Any) -> Any:
-    return timed(Kind.INPUT, lambda: original(*args, **kwargs))
+    if rank := monitored_rank():
+        return rank.timed(Kind.INPUT, lambda: original(*args, **kwargs))
+    return original(*args, **kwargs)
 
 
 @_LOADING.wraps("DataLoader.__iter__")
@@ -171,7 +173,7 @@ def _next_batch(original: Original, batches: Any) -> Any:
     if thread is rank.thread:
         with harmlessly:
             checks.ask(loop)
-    batch = _wait_for_input(original, batches)
+    batch = rank.timed(Kind.INPUT, lambda: original(batches))
     with harmlessly:
         if thread is rank.thread:
             rank.runtime.batch_read()

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from xla_magic.state.edits import kinds
 from xla_magic.watching import move
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.inspection import containers
@@ -28,7 +29,7 @@ def are_compared(rank: RankContext) -> bool:
 def weights(value: Any) -> dict[str, Any]:
     """Give the tensors of a model or of its state_dict that all ranks should agree on."""
     torch = sys.modules["torch"]
-    if containers.is_model(value):
+    if kinds.is_model(value):
         named = dict(torch.nn.Module.named_parameters(value))
         return {name: weight for name, weight in named.items() if weight.requires_grad} or named
     entries = containers.entries(value, _MOST_KEYS) if issubclass(type(value), Mapping) else []

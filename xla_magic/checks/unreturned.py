@@ -59,7 +59,7 @@ class Unreturned(Hook):
         for name, value in sent.items():
             if name in rank.job.results or type(value) in kinds.ATOMS:
                 continue
-            if containers.is_model(value) and rank.number == rank.active[0] and not may_be_sharded:
+            if kinds.is_model(value) and rank.number == rank.active[0] and not may_be_sharded:
                 self._models[name] = value, samples.smallest(samples.weights(value))
             elif not name.startswith("_") and (mark := self._mark(value)) is not None:
                 self._watched[name] = value, mark
@@ -166,7 +166,7 @@ def _was_trained(name: str, model: Any, before: dict[str, Any]) -> bool:
 
 
 def _stands_for(result: Any, model: Any) -> bool:
-    if containers.is_model(result):
+    if kinds.is_model(result):
         shared = set(map(id, model.parameters())) & set(map(id, result.parameters()))
         return type(result) is type(model) or bool(shared)
     names = samples.weights(result).keys()

@@ -3,7 +3,6 @@
 Importing a library's file declares its patches. The file may also define any of the names below.
 """
 
-import importlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,8 +17,7 @@ from xla_magic.integrations import (
     torchmetrics,
     transformers,
 )
-from xla_magic.integrations.integration import Reduced, services
-from xla_magic.patches.patch import every_patch
+from xla_magic.integrations.integration import Reduced
 
 FILES = torch, data_libraries, accelerate, hub, lightning, optuna, torchmetrics, bars, transformers
 
@@ -55,39 +53,3 @@ def reduce(value: Any) -> Reduced | None:
         if reduced := reducer(value):
             return tuple(reduced)
     return None
-
-
-class _AllLibraries:
-    """For the callers that have yet to use `Patcher.install` and `services`."""
-
-    def adapt(self, patcher: Any, rank: Any) -> None:
-        services.rank = rank
-        patcher.install("always")
-
-    def adapt_to_xla(self, patcher: Any, rank: Any) -> None:
-        patcher.install("torch_xla")
-
-    def adapt_to_torch_tpu(self, patcher: Any, rank: Any) -> None:
-        patcher.install("torch_tpu")
-
-    def watch(self, patcher: Any, rank: Any) -> None:
-        importlib.import_module("xla_magic.checks.rank_checks").install(patcher)
-
-    def show_bars(self, patcher: Any, bars: Any) -> None:
-        services.bars = bars
-
-    def follow_trainer(self, patcher: Any, begin: Any, log: Any) -> None:
-        services.begin_training = begin
-        services.log = log
-
-    def join_ranks(self, patcher: Any, rank: Any, exchange: Any) -> None:
-        services.exchange = exchange
-
-
-ALL = (_AllLibraries(),)
-
-
-def __getattr__(name: str) -> Any:
-    if name == "PATCHES":
-        return every_patch()
-    raise AttributeError(name)

@@ -54,7 +54,3 @@ def is_data(value: object) -> bool:
 
 def is_table(value: object) -> bool:
     return is_a(type(value), "pandas", "DataFrame") or is_a(type(value), "pandas", "Series")
-
-
-def is_model(value: object) -> bool:
-    return is_a(type(value), "torch.nn", "Module")

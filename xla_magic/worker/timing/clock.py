@@ -271,12 +271,6 @@ class Clock(Hook):
         return Cost(where, code, kind.value, seconds, total.times, detail, line in self._trainers)
 
 
-def timed(kind: Kind, call: Callable[[], T]) -> T:
-    """Make a call, and time it if the caller is in a rank."""
-    rank = context.find()
-    return rank.timed(kind, call) if rank else call()
-
-
 def monitored_rank() -> RankContext | None:
     """Give the caller's rank while the monitor watches its cell. A fork of the rank has none."""
     rank = context.find_unforked()
