@@ -339,6 +339,30 @@ def test_a_best_score_weights_or_stopper_that_no_save_has_gets_a_warning(tmp_pat
     assert sorted(named) == ["best", "best_weights", "stopper"] and best_weights
 
 
+def test_a_counter_gets_a_warning_if_the_loop_computes_with_it(capsys):
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1)
+    warmed = passed = seen = accumulated = shown = logged = 1000
+    state, lines, unchanged = {"kept": 0}, [], 5
+    for _ in Checkpoint("saves", every=1, optimizer=optimizer, state=state).loop(range(3)):
+        warmed, passed, seen = warmed + 1, passed + 2, seen + 3
+        accumulated += 5
+        shown += 7
+        logged = logged + 11
+        state["kept"] += 1
+        optimizer.param_groups[0]["lr"] = min(1, warmed / unchanged) * state["kept"]
+        torch.manual_seed(passed)
+        if accumulated % 2:
+            optimizer.step()
+        if seen > 2000:
+            break
+        if shown % 2:
+            text = f"step {shown}"
+            print(text, shown / 2)
+        lines.append(logged)
+    named = re.findall("The loop changes `(.*?)`", capsys.readouterr().err)
+    assert sorted(named) == ["accumulated", "passed", "seen", "warmed"]
+
+
 def test_an_iterator_that_the_loop_draws_from_gets_a_warning_whose_advice_works(tmp_path, capsys):
     batches = itertools.cycle("abc")
     with open(tmp_path / "log", "w") as file:

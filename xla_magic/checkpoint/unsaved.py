@@ -1,12 +1,14 @@
 """Warns of what resuming would not bring back, and of edits that it undoes."""
 
+import ast
 import io
 import itertools
+import linecache
 import numbers
 import re
 from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -20,12 +22,15 @@ from xla_magic.worker.inspection import containers
 
 Settings = dict[tuple[str, int, str], object]
 """Hyperparameters, by the object's label, the parameter group and the setting's name."""
+_Fingerprint = tuple[object, int, object]
 
 _DERIVED = ("initial_lr", "base_lrs", "last_epoch")
 _NO_DATA = (io.IOBase, itertools.count)
 _SAMPLES = 1000
 _STEERING = re.compile("best|patience|global_step|^(lr|epsilon)$", re.IGNORECASE)
 """The names of values that steer the training. Other counters and meters mostly serve to print."""
+_REPORTING = ("print", "log", "info", "write", "add_scalar", "set_postfix", "append", "save")
+"""The names of functions through which a counter cannot change the training."""
 
 
 class Watch:
@@ -37,8 +42,9 @@ class Watch:
         self._site = (frame.f_code, frame.f_lasti)
         temporaries = frames.temporaries(frame)
         used = frames.used_by_loop(frame)
+        self._steering = _steering_names(frame)
         named_ids = set(map(id, objects.named.values()))
-        saved_ids = _saved_ids(objects)
+        self._saved_ids = _saved_ids(objects)
         self._saved: dict[str, int] = {}
         self._unsaved: dict[str, Any] = {}
         for name, value in frames.variables(frame).items():
@@ -54,11 +60,10 @@ class Watch:
                     "Give checkpoint.loop the DataLoader in each epoch. For an endless stream, "
                     f"write: for step, batch in checkpoint.loop(zip(range(steps), {name}))."
                 )
-            elif id(value) in saved_ids:
+            elif id(value) in self._saved_ids:
                 self._saved[name] = id(value)
-            elif fingerprint := _fingerprint(name, value, saved_ids):
+            elif fingerprint := self._fingerprint(name, value):
                 self._unsaved[name] = fingerprint
-        self._saved_ids = saved_ids
 
     def move_to(self, frame: FrameType) -> bool:
         """Go on watching if this frame begins the same loop again, and say whether it does."""
@@ -78,7 +83,7 @@ class Watch:
         dicts = [state for state in self._objects.named.values() if type(state) is dict]
         in_named_dicts = {id(value) for state in dicts for value in state.values()}
         for name, (size, identity, contents) in list(self._unsaved.items()):
-            now = _fingerprint(name, variables.get(name), self._saved_ids)
+            now = self._fingerprint(name, variables.get(name))
             if now and now[0] == size and now[2] != contents and now[1] not in in_named_dicts:
                 del self._unsaved[name]
                 advice = (
@@ -88,6 +93,60 @@ class Watch:
                     f"The loop changes `{name}`, which the checkpoint does not save, so a resumed "
                     f"run would not have it as it is now. {advice}"
                 )
+
+    def _fingerprint(self, name: str, value: Any) -> _Fingerprint | None:
+        if type(value) in (int, float) and name in self._steering:
+            return None, id(value), value
+        return _fingerprint(name, value, self._saved_ids)
+
+
+def _steering_names(frame: FrameType) -> set[str]:
+    """Name what the loops at this frame's line compute with, as they do in `lr = rate(step)`."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except SyntaxError:  # An ordinary cell may have magics.
+        return set()
+    names = set()
+    for loop in ast.walk(tree):
+        if isinstance(loop, ast.For | ast.While) and frame.f_lineno in _lines(loop):
+            for statement in ast.walk(loop):
+                names |= _steered_by(statement)
+    return names
+
+
+def _lines(statement: ast.stmt) -> range:
+    return range(statement.lineno, (statement.end_lineno or 0) + 1)
+
+
+def _steered_by(statement: ast.AST) -> set[str]:
+    """Name what this statement reads, unless it only counts on, or only reports."""
+    match statement:
+        case ast.Assign(value=value) | ast.AugAssign(value=value) | ast.Expr(value=value):
+            updated = {node.id for node in ast.walk(statement) if _is_set_here(node)}
+            return _read_in(value) - updated
+        case ast.While(test=test):
+            return _read_in(test)
+        case ast.If(test=test) if any(map(_changes_course, ast.walk(statement))):
+            return _read_in(test)
+    return set()
+
+
+def _is_set_here(node: ast.AST) -> TypeGuard[ast.Name]:
+    return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+
+
+def _changes_course(node: ast.AST) -> bool:
+    is_step = isinstance(node, ast.Attribute) and node.attr.endswith("step")
+    return is_step or isinstance(node, ast.Break | ast.Continue | ast.Return)
+
+
+def _read_in(node: ast.AST) -> set[str]:
+    if isinstance(node, ast.Name):
+        return {node.id}
+    called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+    if called.rpartition(".")[2] in _REPORTING or isinstance(node, ast.JoinedStr):
+        return set()
+    return set().union(*map(_read_in, ast.iter_child_nodes(node)))
 
 
 def _into_a_dict(name: str) -> str:
@@ -115,7 +174,7 @@ def _saved_ids(objects: Objects) -> set[int]:
     return ids
 
 
-def _fingerprint(name: str, value: Any, saved_ids: set[int]) -> tuple[object, int, object] | None:
+def _fingerprint(name: str, value: Any, saved_ids: set[int]) -> _Fingerprint | None:
     """Give its size, its id, and a cheap sign of its contents. The device is never read."""
     kind = type(value)
     if issubclass(kind, LRScheduler):
