@@ -36,10 +36,20 @@ for epoch in tqdm(range(6), "epoch", mininterval=0):
     xla_magic.log(epoch=epoch, val_loss={scale} / (epoch + 1.5) + fold / 20)
     print(f"fold {{fold}}, epoch {{epoch}}")
 accuracy = 1 - {scale} / 10 - fold / 70"""
+RESUMED = """%%xla_spawn --nprocs 2 --each fold=range(5) --out accuracy --name resumed {flags}
+for epoch in tqdm(range(6), "epoch"):
+    xla_magic.log(epoch=epoch, val_loss=1 / (epoch + 1.5) + fold / 20)
+print(f"fold {{fold}} on rank {{rank}}")
+if fold == 3 and rank == 0 and not os.path.exists("mended"):
+    open("mended", "w").close()
+    raise RuntimeError("fold 3 fails once")
+accuracy = 0.5 + fold / 10"""
 SCENES = {
     "failed": (FAILS, ""),
     "each": (SWEEP.format(ranks=2, name="each", flags="", scale=2), "holding"),
     "parallel": (SWEEP.format(ranks=1, name="parallel", flags="--parallel", scale=1), "holding"),
+    "broken-off": (RESUMED.format(flags=""), ""),
+    "resumed": (RESUMED.format(flags="--resume"), ""),
     "stopped": ("%%xla_spawn -n 2\nfor step in tqdm(range(9)): hold('never')", "holding"),
     "debug": (FAILS.replace("\n", " --debug\n", 1), "(Pdb)"),
     "runs": ("%xla_runs", ""),

@@ -148,7 +148,7 @@ class StopButton:
     def __init__(self, on_stop: Callable[[], None]) -> None:
         import ipywidgets
 
-        self.widget = ipywidgets.Button(_dom_classes=["xm-widget", "xm-stop"])
+        self.widget = ipywidgets.Button(description="Stop", _dom_classes=["xm-widget", "xm-stop"])
         self.widget.on_click(self._stop)
         self._on_stop = on_stop
         self._events = shell().events
@@ -161,10 +161,8 @@ class StopButton:
         while self._listeners:
             self._events.unregister(*self._listeners.popitem())
 
-    def _turn_off(
-        self, _: object = None, label: str = "Stop works when no cell is running"
-    ) -> None:
-        self.widget.description = label
+    def _turn_off(self, _: object = None) -> None:
+        self.widget.description = "Stop works when no cell is running"
         self.widget.disabled = True
 
     def _turn_on(self, _: object) -> None:
@@ -174,7 +172,8 @@ class StopButton:
     def _stop(self, _: object) -> None:
         if self._listeners:  # A second request would cut the ranks' grace short.
             self.close()
-            self._turn_off(label="Stopping")
+            self.widget.description = "Stopping"
+            self.widget.disabled = True
             self._on_stop()
 
 
