@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture
 def auto(kernel):
-    kernel.run("import os\nsent = 5\n%xla_auto on -n 2")
+    kernel.run("import os\nsent = 5\n%xla_auto on -n 2  # A comment.")
     yield kernel
     kernel.run("%xla_auto off")
 

@@ -87,6 +87,9 @@ def test_the_ways_to_type_each(text):
         ("--nprocs", "needs a value"),
         ("-n 2.5", "whole number"),
         ("-n 2 -n 4", "given twice"),
+        ("-n 2 2", "takes one value"),
+        ("--hosts local --hosts a", "given twice"),
+        ("--verify --verify 4", "given twice"),
         ("-n $missing", "NameError"),
         ("--keep yes", "takes no value"),
         ("--out a.b", "variable names"),
@@ -111,6 +114,17 @@ def test_a_bad_line_is_refused_with_the_reason(line, message):
     with pytest.raises(UsageError) as refusal:
         parse(line, NOTEBOOK)
     assert message in str(refusal.value)
+
+
+def test_a_flag_that_is_repeated_alike_counts_once():
+    assert parse("--hosts a --keep --hosts a --keep", NOTEBOOK) == Options(hosts="a", keep=True)
+
+
+def test_a_line_magic_refuses_two_values_for_one_flag():
+    magics = XlaMagics(None)
+    magics.shell = SimpleNamespace(user_ns={})
+    with pytest.raises(UsageError, match="--rank is given twice"):
+        magics.magics["line"]["xla_logs"]("--rank 0 --rank 1")
 
 
 @pytest.mark.parametrize("typed", ["µ", "μ"])

@@ -55,7 +55,7 @@ class AutoMagics(Magics):
         Usage: %xla_auto on [FLAGS], and %xla_auto off. `!` commands, %pip and most other magics
         still run in the kernel, and so does a cell that begins with %%xla_local.
         """
-        switch, _, flags = line.strip().partition(" ")
+        switch, _, flags = " ".join(parsing.split(line)).partition(" ")  # It drops a comment.
         if switch == "off" and not flags:
             self._flags = ""
             print("Cells run in the kernel. %xla_stop frees any ranks that are kept.")

@@ -133,10 +133,11 @@ def _arguments(
     loose, groups = parsing.group(line, known, magic)
     given: dict[str, Any] = {"namespace": namespace}
     for flag, raw in groups:
-        if known[flag].default is False:
-            given[known[flag].name] = True
-        else:
-            given[known[flag].name] = parsing.expand(raw.pop(0), namespace) if raw else ""
+        value: bool | str = True
+        if known[flag].default is not False:
+            value = parsing.expand(raw.pop(0), namespace) if raw else ""
+        if given.setdefault(known[flag].name, value) != value:
+            raise UsageError(f"--{flag} is given twice. Keep one.")
         loose += raw
     given["words"] = [parsing.expand(word, namespace) for word in loose]
     given["name"] = " ".join(given["words"])

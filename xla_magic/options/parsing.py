@@ -26,11 +26,15 @@ def from_line(line: str, namespace: Namespace) -> Options:
     for name, raw in groups:
         if not raw and CHECKS[name] not in (takes.switch, takes.steps, takes.run):
             raise UsageError(f"--{name} needs a value. See %%xla_spawn?")
-        words = values.setdefault(FLAGS[name], takes.Words())
         if name == "each":
-            words.append(_name_and_items(" ".join(raw), namespace))
+            words = takes.Words([_name_and_items(" ".join(raw), namespace)])
         else:
-            words += [expand(word, namespace) for word in raw]
+            words = takes.Words(expand(word, namespace) for word in raw)
+        option = FLAGS[name]
+        if option in values and CHECKS[name] in takes.REPEATABLE:
+            values[option] += words
+        elif values.setdefault(option, words) != words:
+            raise UsageError(f"--{name} is given twice. Keep one.")
     return from_arguments({option: words or True for option, words in values.items()})
 
 
@@ -51,7 +55,7 @@ def group(
     """Split a line into the words before any flag, and each flag with its words, unexpanded."""
     loose: list[str] = []
     groups: list[tuple[str, list[str]]] = []
-    for word in _split(line):
+    for word in split(line):
         if "nprocs" in known:
             word = re.sub(r"^-n(?:=|(?=[\d$])|$)", "--nprocs=", word)
         match = _FLAG.fullmatch(word)
@@ -66,7 +70,7 @@ def group(
     return loose, groups
 
 
-def _split(line: str) -> list[str]:
+def split(line: str) -> list[str]:
     """Split a line at the spaces outside quotes and brackets. A comment ends the line."""
     words = [""]
     awaited: list[str] = []

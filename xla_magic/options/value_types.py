@@ -198,6 +198,10 @@ def grid(flag: str, value: Any) -> Each:
     return each
 
 
+REPEATABLE = (choices, paths, names, assignments, grid)
+"""The kinds whose flag may be given again, to add more values."""
+
+
 def _axis(name: str, items: Any) -> Each:
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
         raise UsageError(
@@ -215,8 +219,8 @@ def _axis(name: str, items: Any) -> Each:
 def _single(flag: str, value: Any) -> Any:
     if not isinstance(value, Words):
         return value
-    if len(set(value)) > 1:
-        raise UsageError(f"{flag} takes one value, not {phrases.listed(value)}. Is it given twice?")
+    if len(value) > 1:
+        raise UsageError(f"{flag} takes one value, but {value[1]!r} follows {value[0]!r}.")
     return value[0]
 
 
