@@ -78,6 +78,17 @@ def test_a_record_cut_in_the_middle_of_a_line_reads_as_cut_short(tmp_path):
     assert "cut short" in run.report
 
 
+def test_a_damaged_line_costs_no_later_item_its_numbers(tmp_path):
+    recorder = Recorder(environment(tmp_path), RunBegan(FORMAT_VERSION, "CPU", 1, ["k=0", "k=1"]))
+    for item in range(2):
+        recorder.emit(AttemptBegan(item, 1, f"item-{item}", [0]))
+        recorder.emit(Logged({"score": [item]}), 0, item)
+    recorder.close(RunEnded(RunState.SUCCEEDED)).result()
+    events = recorder.run.directory / "events.jsonl"
+    events.write_text(events.read_text().replace('"AttemptBegan"', "damage", 1))
+    assert history.load(recorder.run.directory).attempts[1].ranks[0].metrics == {"score": [1]}
+
+
 def test_a_log_keeps_its_start_and_its_end_within_the_bound(tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_MAGIC_LOG_MB", "0.01")
     recorder = record(tmp_path, ends=False)

@@ -145,10 +145,12 @@ class Recorder:
 
     def _record(self, now: float, rank: int | None, event: Message, attempt: int) -> None:
         """Store the event if the file then stays within the share of its bound that it may fill."""
-        share = _share_of_bound(event)
         if event.tag in self.run.unstored:
             return
-        line = _line(now, rank, event, attempt)
+        share = _share_of_bound(event)
+        # An index would go wrong for all later attempts if the line that began one were damaged.
+        is_latest = attempt == len(self.run.attempts) - 1
+        line = _line(now, rank, event, -1 if is_latest else attempt)
         is_over = share and 0 < self._limit * share < self._events_size + len(line)
         if not is_over:
             self._events_size += len(line)
