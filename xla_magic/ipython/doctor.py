@@ -122,6 +122,9 @@ def _self_test(
         except BaseException:
             process.send_signal(signal.SIGINT)  # It ends its ranks, and removes its folder.
             raise
+    if process.returncode < 0:
+        cause = signal.strsignal(-process.returncode)
+        print(hardware_checks.line("the rest", "FAILED", f"the checks' process died: {cause}"))
     if _WIDGETS in checks:
         print(hardware_checks.line(_WIDGETS, *_show_widget()))
     if process.returncode:

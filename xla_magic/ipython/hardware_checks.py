@@ -153,7 +153,8 @@ def _missing_host(machine: Machine) -> str:
     if machine.obstacle or all(machine.programs):
         raise Skipped(machine.obstacle or "it needs a notebook that runs on one of the hosts")
     command = [sys.executable, "-c", "import torch_xla; torch_xla.launch(print)"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True) as alone:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, start_new_session=True) as alone:
         try:
             said = alone.communicate(timeout=_ALONE_SECONDS)[1].decode(errors="replace")
         except subprocess.TimeoutExpired:
