@@ -125,8 +125,9 @@ def _merge_ends(ranks: Sequence[Rank], budget: int) -> tuple[list[Merged], str]:
             note = readings.left_out(rank.log.parent if len(ranks) > 1 else rank.log)
         budget -= sum(map(_cost, end))
         height -= len(end)
-    if len(ranks) == 1 and ends:
-        return [Merged(line, [rank.number]) for line in end], note
+    if len(ends) == 1:  # There is nothing to merge, and most logs that are drawn are one rank's.
+        number, lines = ends.popitem()
+        return [Merged(line, [number]) for line in lines], note
     return merge(sorted(ends.items())), note
 
 

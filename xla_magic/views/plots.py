@@ -143,7 +143,7 @@ class Plot:
             '<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="100%" fill="none" '
             'stroke-linecap="round" stroke-linejoin="round" font-size="10" '
             f'font-family="sans-serif"><symbol id="{name}" viewBox="0 0 {_WIDTH} {_HEIGHT}" '
-            f'preserveAspectRatio="none">{lines}</symbol><use href="#{name}"/>'
+            f'preserveAspectRatio="none">{lines}</symbol><use href="#{name}" height="{_HEIGHT}"/>'
             f'<g fill="{markup.GREY}">{self._labels()}</g></svg>'
         )
 
