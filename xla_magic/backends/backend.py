@@ -4,8 +4,8 @@ import abc
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from xla_magic import system
 from xla_magic.backends.topology import Topology, counts
@@ -26,6 +26,8 @@ class Kernel:
     patcher: Patcher
     spawn: Callable[[Callable[..., object], tuple[object, ...], int | None], object]
     warn: Callable[[str], None]
+    after_cell: list[Callable[[bool], None]] = field(default_factory=list)
+    """These are called after each cell, and told whether it was one of xla_magic's magics."""
 
     def warn_if_it_holds_chips(self) -> bool:
         holds = any(pid == os.getpid() for _, pid in system.holders(tpu.chips()[1]))
@@ -49,11 +51,6 @@ def temporary_variable(name: str, value: str) -> Iterator[None]:
             del os.environ[name]
         else:
             os.environ[name] = before
-
-
-class KernelGuard(Protocol):
-    def after_cell(self, *, is_ours: bool) -> None:
-        """Look at what a cell did. `is_ours` says whether it was one of xla_magic's magics."""
 
 
 class Backend(abc.ABC):
@@ -111,6 +108,5 @@ class Backend(abc.ABC):
     def may_preload(self, module: str) -> bool:
         return True
 
-    def guard_kernel(self, kernel: Kernel) -> KernelGuard | None:
+    def guard_kernel(self, kernel: Kernel) -> None:  # noqa: B027
         """Keep the kernel from taking the devices that the ranks need."""
-        return None

@@ -13,11 +13,10 @@ import torch.distributed as dist
 
 from xla_magic import phrases, system
 from xla_magic.diagnostics import suppress
-from xla_magic.integrations.integration import services
+from xla_magic.integrations.integration import RankServices, services
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original
 from xla_magic.protocol.profiles import Kind
-from xla_magic.protocol.services import CurrentRank, RankServices
 
 FOREVER = timedelta(days=20)
 """A rank in a debugger, or in a long compilation, must not time the others out."""
@@ -35,21 +34,21 @@ _served: dict[int, dist.Store] = {}
 class RelayedStore(dist.Store):
     """A store with no port, whose keys the controller keeps. A group can connect through it."""
 
-    def __init__(self, rank: CurrentRank, prefix: str) -> None:
+    def __init__(self, rank: RankServices, prefix: str) -> None:
         super().__init__()
-        self._services = rank
+        self._rank = rank
         self._prefix = prefix
 
     def set(self, key: str, value: Any) -> None:
         data = value.encode() if isinstance(value, str) else bytes(value)
-        self._services().put(f"{self._prefix}/{key}", data)
+        self._rank.put(f"{self._prefix}/{key}", data)
 
     def get(self, key: str) -> bytes:
-        return self._services().get(f"{self._prefix}/{key}")
+        return self._rank.get(f"{self._prefix}/{key}")
 
     def take(self, key: str) -> bytes:
         """Get a key that no other rank needs, and remove it."""
-        return self._services().get(f"{self._prefix}/{key}", removes=True)
+        return self._rank.get(f"{self._prefix}/{key}", removes=True)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:
@@ -86,18 +85,6 @@ def tcp_store(rank: RankServices) -> dist.Store:
     return store
 
 
-def gloo_group(store: RelayedStore, rank: int, members: Sequence[int], address: str) -> Any:
-    """Make a private group, which torch.distributed does not know of."""
-    store.set(f"here/{rank}", b"")
-    store.wait([f"here/{member}" for member in members])
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=address)]
-    options._timeout = FOREVER
-    options._threads = 1
-    return gloo(store, sorted(members).index(rank), len(members), options)
-
-
 class PrivateGroup:
     """A gloo group that torch.distributed does not know of."""
 
@@ -106,9 +93,17 @@ class PrivateGroup:
         self._members = sorted(members)
         self._latest: collections.deque[object] = collections.deque(maxlen=2)
         """torch prints a warning if gloo's thread is the last to let go of a tensor."""
-        self.store = RelayedStore(lambda: rank, name)
-        if len(members) > 1:
-            self.gloo = gloo_group(self.store, rank.number, members, rank.plan.address)
+        self.store = RelayedStore(rank, name)
+        if len(members) == 1:
+            return
+        self.store.set(f"here/{rank.number}", b"")
+        self.store.wait([f"here/{member}" for member in members])
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=rank.plan.address)]
+        options._timeout = FOREVER
+        options._threads = 1
+        self.gloo = gloo(self.store, self._members.index(rank.number), len(members), options)
 
     def exchange(self, data: bytes, transfer: Kind = Kind.PEERS) -> dict[int, memoryview]:
         """Give every member's data, by rank.

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from xla_magic.integrations.integration import services
+from xla_magic.integrations.integration import OutsideRank, services
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor
 from xla_magic.protocol.profiles import Kind
-from xla_magic.protocol.services import OutsideRank
 from xla_magic.watching import harmlessly
 
 

@@ -3,10 +3,12 @@
 import operator
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
-from xla_magic.protocol.services import CurrentRank, TrainerServices
+if TYPE_CHECKING:
+    from xla_magic.worker.context import RankContext
 
+RankServices: TypeAlias = "RankContext"
 Reduced = tuple[Any, ...]
 """How to rebuild an object, in the form that `__reduce__` gives."""
 
@@ -32,10 +34,27 @@ class LibrarySetting(NamedTuple):
         return cls(module, operator.methodcaller(getter), write)
 
 
-class _Services:
-    """What a rank does for the patches here, which import no worker code. The worker sets these."""
+class OutsideRank(RuntimeError):
+    """The caller is the kernel or the fork server."""
 
-    rank: CurrentRank
+
+class TrainerServices(Protocol):
+    """Lets one call of a library's trainer stop in order, on all ranks together."""
+
+    def must_stop(self) -> bool:
+        """Ask after each step. All ranks get a yes at the same step, and must then save."""
+
+    def stop(self, text: str) -> NoReturn:
+        """End the cell. `text` says what was saved, and how to go on."""
+
+    def close(self) -> None: ...
+
+
+class _Services:
+    """What a rank does for patches and runtimes, which import no worker code. It sets these."""
+
+    rank: Callable[[], RankServices]
+    """Gives the calling thread's rank, or raises OutsideRank."""
     bars: Callable[[], Any]
     """Gives the calling rank's `Bars`, or None outside a rank."""
     log: Callable[[Mapping[str, Any]], None]

@@ -6,10 +6,9 @@ from typing import Any
 
 from xla_magic import phrases
 from xla_magic.checks import mistakes
-from xla_magic.integrations.integration import services
+from xla_magic.integrations.integration import OutsideRank, RankServices, TrainerServices, services
 from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Editor, Original, Patcher
-from xla_magic.protocol.services import OutsideRank, RankServices, TrainerServices
 
 PRELOADS = ["lightning", "lightning_fabric", "pytorch_lightning"]
 ONE_RANK_CLASSES = [

@@ -4,10 +4,9 @@ import weakref
 from typing import Any
 
 from xla_magic.checks import mistakes
-from xla_magic.integrations.integration import services
+from xla_magic.integrations.integration import RankServices, services
 from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Original
-from xla_magic.protocol.services import RankServices
 from xla_magic.watching import harmlessly
 
 _TRIAL = Library("optuna", "5.1", "5.1").monitor("notice a copied trial", "optuna.trial._trial")

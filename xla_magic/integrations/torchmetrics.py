@@ -20,10 +20,9 @@ from typing import Any, NamedTuple
 
 from xla_magic.checks import mistakes
 from xla_magic.integrations import lightning
-from xla_magic.integrations.integration import is_a, services
+from xla_magic.integrations.integration import RankServices, is_a, services
 from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Original
-from xla_magic.protocol.services import RankServices
 from xla_magic.watching import harmlessly, move
 
 PRELOADS = ["torchmetrics"]

@@ -13,13 +13,13 @@ from xla_magic.integrations import hub, model_wrappers
 from xla_magic.integrations.integration import (
     LibrarySetting,
     Reduced,
+    TrainerServices,
     is_a,
     services,
     set_attributes,
 )
 from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Original
-from xla_magic.protocol.services import TrainerServices
 
 _TRAINER = "transformers.trainer"
 _MODELS = "transformers.modeling_utils"

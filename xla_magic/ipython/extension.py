@@ -11,7 +11,7 @@ from typing import Any
 
 from xla_magic import api, settings
 from xla_magic.backends import registry
-from xla_magic.backends.backend import Kernel, KernelGuard
+from xla_magic.backends.backend import Kernel
 from xla_magic.client import session
 from xla_magic.diagnostics import suppress
 from xla_magic.errors import UsageError
@@ -41,7 +41,10 @@ class Extension:
             self._undo.callback(shell.strdispatchers["complete_command"].strs.pop, magic, None)
         patcher = self._undo.enter_context(contextlib.closing(Patcher()))
         patcher.on_failure = _tell_of_failure
-        self._guards = self._guard_kernel(patcher) if takes_over else []
+        self._kernel = Kernel(patcher, api.spawn, _warn)
+        if takes_over:
+            for backend in registry.BACKENDS:
+                backend.guard_kernel(self._kernel)
         self._follow_notebook(patcher)
         for package in ("torch", *(backend.package for backend in registry.BACKENDS)):
             patcher.around_import(package, _without_collections)
@@ -89,15 +92,11 @@ class Extension:
         editor.wrap("InteractiveShell.run_ast_nodes", run_cell)
         editor.wrap("InteractiveShell.run_code", run_statement)
 
-    def _guard_kernel(self, patcher: Patcher) -> list[KernelGuard]:
-        kernel = Kernel(patcher, api.spawn, _warn)
-        return list(filter(None, (backend.guard_kernel(kernel) for backend in registry.BACKENDS)))
-
     def _after_cell(self, result: Any) -> None:
         source = getattr(getattr(result, "info", None), "raw_cell", None) or ""
         is_ours = source.lstrip().startswith(("%%xla_spawn", "%xla_")) or self.auto.has_launched
-        for guard in self._guards:
-            guard.after_cell(is_ours=is_ours)
+        for callback in self._kernel.after_cell:
+            callback(is_ours)
         if is_ours:
             return
         with suppress(UsageError):  # The next run meets the same fault, and reports it.

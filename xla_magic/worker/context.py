@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from xla_magic import phrases
 from xla_magic.backends.runtime import RankDevice, Runtime
+from xla_magic.integrations.integration import OutsideRank
 from xla_magic.protocol import places
 from xla_magic.protocol.events import Notice
 from xla_magic.protocol.hosts import ProcessPlan
 from xla_magic.protocol.places import Place
 from xla_magic.protocol.profiles import Kind
 from xla_magic.protocol.ranks import Get, Job, Put, Stack, Suspicion
-from xla_magic.protocol.services import OutsideRank
 from xla_magic.state.pickle.unpickling import UnpickleContext
 from xla_magic.worker.channel import Channel
 from xla_magic.worker.hooks import H, Hook, Hooks

@@ -76,17 +76,15 @@ class TorchDistRuntime(Runtime):
         """Give a script's own call the group that suits this machine, whatever it asks for."""
         if dist.is_initialized():
             return
-        plan = self.plan
         self._store = self._store or process_groups.tcp_store(services.rank())
         self._groups_made += 1
-        store = dist.PrefixStore(f"xla_magic/{self._groups_made}", self._store)
         original(
             self.group_backend,
-            store=store,
-            rank=plan.rank,
-            world_size=plan.world_size,
+            store=dist.PrefixStore(f"xla_magic/{self._groups_made}", self._store),
+            rank=self.plan.rank,
+            world_size=self.plan.world_size,
             timeout=process_groups.FOREVER,
-            device_id=self._device if plan.device == "cuda" else None,
+            device_id=self._device if self.plan.device == "cuda" else None,
         )
 
 

@@ -7,11 +7,11 @@ import os
 import platform
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from xla_magic import origins, system
-from xla_magic.backends.backend import Backend, Kernel, KernelGuard, Obstacle, temporary_variable
+from xla_magic.backends.backend import Backend, Kernel, Obstacle, temporary_variable
 from xla_magic.backends.topology import Topology, as_text, counts
 from xla_magic.integrations import accelerate
 from xla_magic.machine import tpu
@@ -110,8 +110,8 @@ class TorchXlaBackend(Backend):
         # Else accelerate and transformers choose XLA wherever it is installed.
         return {} if is_used else {"USE_TORCH_XLA": "0"}
 
-    def guard_kernel(self, kernel: Kernel) -> KernelGuard:
-        return XlaKernelGuard(kernel)
+    def guard_kernel(self, kernel: Kernel) -> None:
+        XlaKernelGuard(kernel)
 
 
 def install_line(*, has_tpu: bool) -> str:
@@ -133,9 +133,7 @@ class XlaKernelGuard:
         if importlib.util.find_spec("torch_xla"):  # Without it, notebook_launcher works by itself.
             accelerate.take_over_launcher(kernel.patcher, kernel.spawn)
 
-    def after_cell(self, *, is_ours: bool) -> None:
-        if not self._is_on_cpu:
-            return
+    def _after_cell(self, is_ours: bool) -> None:
         data = sys.modules["torch_xla"]._XLAC._xla_metric_data("ExecuteTime")
         executions = int(data[0]) if data else 0
         steps = executions - self._executions
@@ -160,9 +158,15 @@ class XlaKernelGuard:
         with temporary_variable("PJRT_DEVICE", "CPU"):
             editor.module._XLAC._xla_get_devices()  # This starts the runtime, and cannot be undone.
         self._is_on_cpu = True
+        self._kernel.after_cell.append(self._after_cell)
 
     def _spawn(
-        self, _: Original, fn: Any, nprocs: Any = None, start_method: str = "", args: Any = ()
+        self,
+        _: Original,
+        fn: Callable[..., object],
+        nprocs: int | None = None,
+        start_method: str = "spawn",
+        args: tuple[object, ...] = (),
     ) -> None:
         self._kernel.spawn(fn, args, nprocs)
 

@@ -24,10 +24,10 @@ from torch.utils._pytree import tree_leaves
 
 from xla_magic.backends.torch_xla import gloo_world, laziness
 from xla_magic.backends.torch_xla.gloo_world import Call
+from xla_magic.integrations.integration import RankServices
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original, Patcher
 from xla_magic.protocol.profiles import Kind
-from xla_magic.protocol.services import RankServices
 from xla_magic.watching import move
 
 Groups = Sequence[Sequence[int]]
@@ -251,8 +251,9 @@ class CpuCollectives:
         if not all(value.device.type == "xla" for value in values):
             raise RuntimeError("Input tensor is not an XLA tensor: move it with .to(device) first.")
         self._rank.runtime.flush()  # Else the next step would compute again what they depend on.
-        reading = (move(value.detach(), "cpu") for value in values)
-        on_host = self._rank.timed(Kind.DEVICE, lambda: list(reading), values)
+        on_host = self._rank.timed(
+            Kind.DEVICE, lambda: [move(value.detach(), "cpu") for value in values], values
+        )
         self._rank.hooks.call_in_cell("device_read")
         return on_host
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from xla_magic import phrases
 from xla_magic.backends.process_groups import finish, private_group
+from xla_magic.integrations.integration import RankServices
 from xla_magic.protocol.profiles import Kind
-from xla_magic.protocol.services import RankServices
 
 _DIGEST_BYTES = 16
 _SUMMED_BY_GLOO = ({torch.float32}, {torch.float64}, {torch.int32}, {torch.int64})

@@ -24,11 +24,10 @@ import torch_xla
 
 from xla_magic.backends.torch_xla.scalars import are_computed
 from xla_magic.checks import mistakes
-from xla_magic.integrations.integration import services
+from xla_magic.integrations.integration import RankServices, services
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Original
 from xla_magic.protocol.profiles import Kind
-from xla_magic.protocol.services import RankServices
 from xla_magic.watching import asking_device, harmlessly
 
 _XLAC = torch_xla._XLAC

@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import get_worker_info
 
 from xla_magic.checks import mistakes
+from xla_magic.integrations.integration import RankServices
 from xla_magic.patches import catalog
 from xla_magic.patches.patcher import Editor, Original
-from xla_magic.protocol.services import RankServices
 from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.graph import Graph, Routes
 from xla_magic.watching import harmlessly

@@ -176,7 +176,12 @@ class XlaRuntime(ProfiledRuntime):
             original(auto)
 
     def _spawn_here(
-        self, _: Original, fn: Any, nprocs: Any = None, start_method: str = "", args: Any = ()
+        self,
+        _: Original,
+        fn: Callable[..., object],
+        nprocs: int | None = None,
+        start_method: str = "spawn",
+        args: tuple[object, ...] = (),
     ) -> None:
         if nprocs not in (None, self.plan.world_size):
             raise ValueError(
