@@ -61,10 +61,12 @@ def test_the_planted_cause_is_the_first_advice(kernel, name):
 def test_a_healthy_cell_gets_no_advice(kernel, name):
     """Advice about a wait needs half a second, so an idle machine can excuse none."""
     kernel.run(SETUP + LOAD)
-    cell = HEALTHY[name].replace("\n", " --gather queued --ignore slow\n", 1)
-    assert "Warning" not in kernel.run(f"{cell}\nqueued = ran_and_queued()[1]").text
-    advised = kernel.value("[(f.kind, f.seconds) for f in xla_magic.last_run().profile if f.fix]")
+    cell = HEALTHY[name].replace("\n", " --gather queued\n", 1)
+    text = kernel.run(f"{cell}\nqueued = ran_and_queued()[1]").text
     queued = max(kernel.value("queued"))
+    excused = text.count("[slow]") if queued > 0.5 else 0
+    assert text.count("Warning") == excused, text
+    advised = kernel.value("[(f.kind, f.seconds) for f in xla_magic.last_run().profile if f.fix]")
     assert all(kind in WAITS and seconds < queued for kind, seconds in advised), advised
     assert advised or "Nothing avoidable" in kernel.run("%xla_profile").text
 
