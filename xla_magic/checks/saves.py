@@ -34,6 +34,8 @@ from xla_magic.worker.inspection import containers
 from xla_magic.worker.timing.clock import monitored_rank
 
 _PURPOSE = "see what the ranks write to files"
+_TORCH_SAVE = TORCH.monitor(_PURPOSE, "torch", "save")
+_SAVE_FILE = SAFETENSORS.monitor(_PURPOSE, "safetensors.torch", "save_file")
 _XM = "torch_xla.core.xla_model"
 _MOST_WRITES = 200
 _MOST_ARRAYS = 8
@@ -90,7 +92,7 @@ class Saves(Hook):
 
 def _path_of(value: Any) -> str:
     """Give the path that this is, or that it is open to write afresh. Else give an empty text."""
-    if type(value) in (io.BufferedWriter, io.BufferedRandom) and "a" not in value.mode:
+    if type(value) is io.BufferedWriter and "a" not in value.mode:
         value = value.name
     return os.fspath(value) if issubclass(type(value), str | pathlib.PurePath) else ""
 
@@ -144,8 +146,8 @@ def _write_bytes(original: Original, write: _Write, data: memoryview) -> Any:
     return count
 
 
-@TORCH.monitor(_PURPOSE, "torch").observes("save")
-@SAFETENSORS.monitor(_PURPOSE, "safetensors.torch").observes("save_file")
+@_TORCH_SAVE.observes()
+@_SAVE_FILE.observes()
 @PYTHON.monitor(_PURPOSE, "pickle").observes("dump")
 @NUMPY.monitor(_PURPOSE, "numpy").observes("savez savez_compressed")
 @PANDAS.monitor(_PURPOSE, "pandas").observes("DataFrame.to_parquet")
@@ -154,16 +156,26 @@ def _note_save(rank: RankContext, /, *args: Any, **kwargs: Any) -> None:
         return
     saves = rank.hooks.find(Saves)
     arguments = [*args, *kwargs.values()]
-    for path in map(_path_of, arguments):
+    for path in filter(None, map(_path_of, arguments)):
         if os.path.isfile(path) or os.path.isfile(f"{path}.npz"):
             saves.begin_write(path, arguments)
             if samples.hold_weights(arguments):
                 saves.note(saves.saved.weights, path)
             break
-    # torch_xla's FSDP marks the name of each weight of which a rank has only a part.
-    parts = itertools.islice(containers.walk(arguments, most=200, depth=4), _MOST_PARTS)
-    if any("_fsdp_shard" in f"{key} {list(samples.weights(part))}" for key, part in parts):
-        saves.saved.shards[:] = [rank.place()]
+
+
+@_TORCH_SAVE.observes()
+@_SAVE_FILE.observes()
+def _note_shards(rank: RankContext, /, *args: Any, **kwargs: Any) -> None:
+    """torch_xla's FSDP marks the name of each weight of which a rank has only a part."""
+    parts = containers.walk([*args, *kwargs.values()], most=200, depth=4)
+    for key, part in itertools.islice(parts, _MOST_PARTS):
+        # A key may be a tensor, whose text would be read from the device.
+        if any(
+            type(name) is str and "_fsdp_shard" in name for name in (key, *samples.weights(part))
+        ):
+            rank.hooks.find(Saves).saved.shards[:] = [rank.place()]
+            return
 
 
 @XLA.monitor("notice an xm.save that writes nothing", _XM).observes("save")

@@ -5,6 +5,7 @@ each variable that was sent: a small summary that differs after a change. We com
 a few optimizer steps, and at the cell's end. A model's mark is a copy of its smallest weights.
 """
 
+import ast
 import collections
 import ctypes
 import gc
@@ -18,7 +19,9 @@ from typing import Any
 
 from xla_magic import origins, system
 from xla_magic.checks import mistakes, samples
+from xla_magic.diagnostics import suppress
 from xla_magic.patches.catalog import TORCH
+from xla_magic.state.code import facts
 from xla_magic.state.edits import kinds, walk
 from xla_magic.state.payload import Payload
 from xla_magic.worker.context import RankContext
@@ -31,10 +34,8 @@ _MOST_PARTS = 64
 _DEPTH = 4
 _MOST_SEARCHED = 20_000
 _STEPS = (1, 16, 256, 4096)
-_PART = r"(\.\w+)*(\[.*\])?(\.\w+)*"
-_METHODS = r"append|extend|insert|add|update|setdefault|fill|sort|clear|\w+_"
-_CHANGE = rf"((?=[.[]){_PART} *=[^=]|{_PART} *[-+*/|&]=|{_PART}\.({_METHODS})\()"
-"""What follows a variable's name in code that changes it in place."""
+_CHANGES = re.compile(r"append|extend|insert|add|update|setdefault|fill|sort|clear|\w*[^_]_")
+"""The names of methods that change their object."""
 _AVERAGE = re.compile(r"(?<![a-zA-Z])ema(?![a-z])|Ema(?![a-z])|EMA|Averaged")
 """The names of a model that follows another, with no optimizer of its own."""
 
@@ -79,6 +80,7 @@ class Unreturned(Hook):
             self._check_models()
             self._check_variables()
         self._watched = {}
+        self._models = {}
 
     def _results(self) -> list[Any]:
         return [self._rank.namespace.get(name) for name in self._rank.job.results]
@@ -207,7 +209,20 @@ def _checksum(address: int, size: int) -> int:
 
 
 def _line_that_changes(name: str, source: str) -> str:
-    for number, line in reversed(list(enumerate(source.splitlines(), 1))):
-        if re.search(rf"(?<![\w.[]){re.escape(name)}{_CHANGE}", line.partition("#")[0]):
-            return f" (line {number}: {line.strip()})"
-    return ""
+    number = 0
+    with suppress(SyntaxError, RecursionError):
+        for node in ast.walk(facts.parsed(source)):
+            match node:
+                case ast.Subscript(root, _, ast.Store()) | ast.Attribute(root, _, ast.Store()):
+                    pass
+                case ast.AugAssign(root):
+                    pass
+                case ast.Call(ast.Attribute(root, method)) if _CHANGES.fullmatch(method):
+                    pass
+                case _:
+                    continue
+            while isinstance(root, ast.Subscript | ast.Attribute):
+                root = root.value
+            if isinstance(root, ast.Name) and root.id == name:
+                number = max(number, root.lineno)
+    return f" (line {number}: {source.splitlines()[number - 1].strip()})" if number else ""
