@@ -14,7 +14,8 @@ from xla_magic.patches.patcher import Editor, Original
 from xla_magic.protocol.events import Bar
 from xla_magic.watching import harmlessly
 
-PRELOADS = PACKAGES_WITH_ALL_SETTINGS = ["tqdm"]
+PRELOADS = ["tqdm"]
+PACKAGES_WITH_ALL_SETTINGS = ["tqdm"]
 SETTINGS = {
     "tqdm.pandas": LibrarySetting(
         "pandas",
@@ -46,7 +47,7 @@ class Bars:
 
     def closed(self, bar: Any, reader: Reader) -> None:
         """A bar of training stays in view, rather than one of loading or saving after it."""
-        *_, steps_before = self._open.pop(id(bar), [math.inf])
+        _, _, steps_before = self._open.pop(id(bar), (None, None, self._steps()))
         has_trained = steps_before < self._steps()
         if has_trained or not self._has_trained:
             self._last = _read(bar, reader)[-1:] or self._last

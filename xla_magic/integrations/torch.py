@@ -73,7 +73,7 @@ def _infer_with_no_grad(original: Original, is_inference: bool) -> Any:
     return torch.no_grad() if is_inference else original(False)
 
 
-@_on_xla("cast attention's inputs under XLA's autocast", effect="an AutocastXLA kernel").edit
+@_on_xla("cast attention's inputs under autocast", effect="an AutocastXLA attention kernel").edit
 def _autocast_attention(editor: Editor) -> None:
     """Cast attention's inputs to one type, as autocast does on CUDA and on the CPU.
 

@@ -62,7 +62,10 @@ class Clock(Hook):
         self._compilations = self._runtime.compilations()
         self._compile_seconds_before = self._runtime.compile_seconds()
         self._untimed = Account()
-        """The compilations that began outside any section, as under torch.compile."""
+        """The compilations that began outside any section, as under torch.compile.
+
+        Their own times are not known, so each counts as a second until the report scales them.
+        """
         self._trainers: set[Line] = set()
         """The lines that call transformers' Trainer."""
         self.steps = self._syncs = 0
@@ -193,7 +196,7 @@ class Clock(Hook):
         elif site.streak == _SUSPICIOUS_STREAK:
             line, kind = self._blame(site.change, section.line)
             where, code = self._rank.cells.describe(line)
-            detail = site.change.detail and f": {site.change.detail}"
+            detail = f": {site.change.detail}" if site.change.detail else ""
             fix = fix_for(kind, is_trainers=line in self._trainers)
             warning = mistakes.RECOMPILES.warning(where=where, code=code, detail=detail, fix=fix)
             self._rank.warn(warning)
@@ -225,12 +228,11 @@ class Clock(Hook):
 
     def doing(self) -> str:
         """Describe a long compilation that is going on, or give an empty text."""
-        for section in self._open[-1:]:
-            is_long = time.perf_counter() - section.began > _LONG_COMPILE_SECONDS
-            if is_long and self._is_compiling(section):
-                where, _ = self._rank.cells.describe(section.line)
-                return f"compiling, {where}"
-        return ""
+        sections = self._open.copy()
+        if not sections or time.perf_counter() - sections[-1].began <= _LONG_COMPILE_SECONDS:
+            return ""
+        where, _ = self._rank.cells.describe(sections[-1].line)
+        return f"compiling, {where}" if self._is_compiling(sections[-1]) else ""
 
     def _is_compiling(self, section: _Section) -> bool:
         may_compile = section.kind in (Kind.READ, Kind.DEVICE)
