@@ -339,11 +339,11 @@ def test_a_best_score_weights_or_stopper_that_no_save_has_gets_a_warning(tmp_pat
     assert sorted(named) == ["best", "best_weights", "stopper"] and best_weights
 
 
-def test_a_counter_gets_a_warning_if_the_loop_computes_with_it(capsys):
+def test_a_counter_gets_a_warning_if_the_loop_computes_with_it(tmp_path, capsys):
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1)
     warmed = passed = seen = accumulated = shown = logged = 1000
     state, lines, unchanged = {"kept": 0}, [], 5
-    for _ in Checkpoint("saves", every=1, optimizer=optimizer, state=state).loop(range(3)):
+    for _ in Checkpoint(tmp_path, every=1, optimizer=optimizer, state=state).loop(range(3)):
         warmed, passed, seen = warmed + 1, passed + 2, seen + 3
         accumulated += 5
         shown += 7
