@@ -37,6 +37,11 @@ def test_a_name_is_needed_if_it_may_be_read_before_it_is_set(body, needed):
     assert reads.keys() - {"__name__"} == set(needed.split()) - {"__name__"}
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="There is no `type` statement.")
+def test_a_type_parameter_does_not_hide_the_notebooks_variable():
+    assert "T" in analyse("type Pair[T] = tuple[T, T]\nsteps = range(T)").reads
+
+
 def test_magics_and_line_endings_leave_every_statement_on_its_line():
     module = generate("\r\n!echo a \\\r\n  b\r\n%time é = 1\r\nlast = 1\r\n")
     assert [statement.lineno for statement in module.tree.body] == [3, 5, 6]

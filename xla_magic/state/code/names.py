@@ -81,6 +81,7 @@ class _Flow:
         """What each function or class reads when it is called."""
         self._called: dict[str, NameSet] = {}
         """What was sure at every mention of each. A mention with more that is sure adds nothing."""
+        self._read_by_functions: set[str] = set()
         self._code: dict[tuple[str, int], list[CodeType]] = {}
         self._local = NameSet()
         """The names that the class bodies and comprehensions around this point have set."""
@@ -117,8 +118,8 @@ class _Flow:
                 self._called[name] = self.sure if before is None else before & self.sure
                 for inner in self.functions[name]:
                     self._note_read(inner, self._called[name])
-                    names.append(inner)
-            self._called.setdefault(name, self.sure)
+                names += self.functions[name]
+                self._read_by_functions |= self.functions[name]
 
     def _read(self, name: str, *, is_now: bool = True) -> None:
         if is_now and name not in self.names.binds:
@@ -192,11 +193,15 @@ class _Flow:
                 self._bind(alias or root)
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
                 yield from self._definition(node)
+            case (
+                ast.ExceptHandler(name=str(name))
+                | ast.MatchAs(name=str(name))
+                | ast.MatchStar(str(name))
+                | ast.MatchMapping(rest=str(name))
+            ):
+                self._bind(name)
+                yield from ast.iter_child_nodes(node)
             case _:
-                # An `except` clause or a pattern may set a name.
-                bound = getattr(node, "name", getattr(node, "rest", None))
-                if isinstance(bound, str):
-                    self._bind(bound)
                 yield from self._control_flow(node)
 
     def _control_flow(self, node: Any) -> _Steps:
@@ -250,8 +255,9 @@ class _Flow:
             self._class |= reads
             return
         self.functions.setdefault(node.name, set()).update(reads)
+        self._called.pop(node.name, None)
         # A function that was mentioned earlier may call this one from now on.
-        if self._called.pop(node.name, None) is not None or node.decorator_list:
+        if node.decorator_list or node.name in self._read_by_functions:
             self.mention([node.name])
 
     def _body_reads(self, name: str, line: int) -> set[str]:
