@@ -7,6 +7,7 @@ import pytest
 from tests.state.test_one_graph import SETUP, K, plainly
 
 MOVE_ON = f"{K}\nepoch += 3; history.append(1); trainer.lr = 5; counts['n'] += 1; step()"
+MOVE_ON += "; counts['a', 'b'] += 1"
 LOOK = "epoch, history, trainer.lr, counts, weights(model)"
 HELPERS = """
 epoch, first = 0, {name: weight.clone() for name, weight in model.state_dict().items()}
@@ -23,6 +24,16 @@ class Run:
     def reset(self): self.log.clear()
 run = Run(history)
 def unsure(): return os.getpid() > 0
+def tidy(hard=False):
+    if not hard: return
+    restart()
+def first_of(*lists):
+    for entries in lists:
+        if unsure(): break
+        return
+    history.clear()
+counts['a', 'b'] = 0
+many = [*([] for _ in range(20)), history]
 """
 SURE = [
     "epoch = 0",
@@ -42,6 +53,9 @@ SURE = [
     "for name in ('m', 'n'):\n    if name == 'm': continue\n    counts[name] = 0",
     "[entries.clear() for entries in (history, counts) if entries is history]",
     "try: unsure()\nfinally: history.clear()",
+    "counts['a', 'b'] = 0",
+    "if unsure(): tidy()",
+    "try:\n    if not first: epoch = 0\nexcept OSError: pass",
     "squares = [n * n for n in range(9)]; total = sum(squares)",
 ]
 
@@ -68,6 +82,9 @@ def test_what_surely_ran_or_did_not_needs_no_warning(notebook, folder, reset):
         ("unsure() and restart()", "epoch"),
         ("while unsure(): history.clear(); break", "history"),
         ("if unsure():\n    def empty(log): log.clear()\n    empty(history)", "history"),
+        ("if unsure():\n    for entries in many: entries.clear()", "history"),
+        ("first_of(history)", "history"),
+        ("n = 0\nwhile n < 2:\n    if n == 1: epoch = 0\n    n += 1", "epoch"),
         ("try: trainer.lr = 1\nexcept OSError: pass", "trainer"),
         ("list(map(lambda entries: entries.clear(), [history]))", "history"),
     ],
@@ -124,8 +141,11 @@ def restart():
     epoch = 0""")
     assert kernel.value("counted") == (500_000, None, None)
     kernel.run("%%time\nrestart()")
+    kernel.run("%%xla_spawn --keep\nepoch += 10")
+    kernel.run("%timeit -n 1 -r 1 epoch = 0")
+    kernel.attempt("%%capture\nimport not_installed\nepoch = 0")
     kernel.run("%%xla_spawn --keep --out epoch\nepoch += 10")
-    assert kernel.value("epoch") == 10
+    assert kernel.value("epoch") == 20
 
 
 def test_importing_a_module_runs_none_of_its_methods_and_holds_none_of_its_data(notebook, folder):

@@ -73,9 +73,12 @@ class Call(NamedTuple):
         code = self.function.__code__
         return dict(zip(code.co_varnames[: code.co_argcount], self.arguments, strict=False))
 
+    def is_magic(self, name: str) -> bool:
+        return self.name.endswith("_magic") and self._texts()[:1] == [name]
+
     def is_launch(self) -> bool:
         if self.name == "run_cell_magic":
-            return self._texts()[:1] == ["xla_spawn"]
+            return self.is_magic("xla_spawn")
         is_function = self.name == "spawn" and type(self.function) is FunctionType
         return is_function and origins.is_ours(self.function.__code__.co_filename)
 
@@ -83,6 +86,8 @@ class Call(NamedTuple):
         """Give the text that `exec` or a magic such as %%time is about to run."""
         if self.function is exec:
             return self._texts()
+        if self.is_magic("capture"):  # It runs a cell, whose statements are read in their turn.
+            return []
         return cell_module.code_in_magic(self.name, self._texts())
 
     def _texts(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 The reader goes through the code as Python would, with the notebook's real values. It follows a
 condition that it can tell, and a short loop turn by turn. All else is read once as code that *may*
-run. No condition is told there, since that one reading stands for any number of runs.
+run. Where that one reading stands for many runs, as in a `while` loop, no condition can be told.
 """
 
 from __future__ import annotations
@@ -26,15 +26,18 @@ from xla_magic.state.code import facts
 from xla_magic.state.edits import kinds
 from xla_magic.state.edits.changes import EVERYTHING
 from xla_magic.state.edits.parts import Step
-from xla_magic.state.resets import calls
+from xla_magic.state.resets import calls, effects
 from xla_magic.state.resets.calls import MOST_STEPS, Call, Definition
-from xla_magic.state.resets.effects import SEQUENCES, SHORT, Effects, Reading, Unknown, imported
+from xla_magic.state.resets.effects import SEQUENCES, SHORT, Effects, Listing, Reading, Unknown
 from xla_magic.state.resets.writes import ANY_VALUE, Write
 
 _RESETTING_METHOD = re.compile("reset|^set_|^zero_grad$")
 """A library's method is read if it has such a name, and the ranks have its object."""
 _INERT_BUILTINS = vars(builtins).keys() - {"exec", "eval", "setattr", "delattr", "getattr"}
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR | inspect.CO_COROUTINE
+_ONCE = ast.If
+_MANY_TIMES = ast.While
+"""These say how often some code may run, if it runs at all."""
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -80,7 +83,7 @@ def _uses_only_builtins(code: CodeType, target: str, namespace: dict[str, Any]) 
 
 
 class _Jump(Exception):
-    """A `return`, `break` or `continue` is sure to be taken. The argument is its node's class."""
+    """A `return`, `break` or `continue` has been reached. The argument is its node's class."""
 
 
 class _Inner(NamedTuple):
@@ -102,7 +105,7 @@ class _Reader:
     cells: dict[str, CellType] = field(default_factory=dict)
     declared_global: frozenset[str] = frozenset()
     unsure: frozenset[type] = frozenset()
-    """Why this point may not be reached: an `If` around it, or a jump that may have been taken."""
+    """Why this point may not be reached: a `_maybe` around it, or a jump that may be taken."""
     results: list[Any] = field(default_factory=list)
     """All that the scope may return."""
     is_users: bool = True
@@ -128,20 +131,24 @@ class _Reader:
 
     @contextlib.contextmanager
     def _until(self, jump: type, *, is_unsure: bool = False) -> Iterator[None]:
-        """Read code that this kind of jump leaves. Whether it did so is no matter afterwards."""
+        """Read code that this kind of jump may leave. If it may, no other jump in it is sure."""
         before = self.unsure & {jump}
         if is_unsure:
             self.unsure |= {jump}
         try:
             yield
         except _Jump as taken:
-            if taken.args[0] is not jump:
+            if taken.args[0] is not jump and jump not in self.unsure:
                 raise
+            self.unsure |= {taken.args[0]}
         finally:
             self.unsure = (self.unsure - {jump}) | before
 
-    def _maybe(self, *, is_unsure: bool = True) -> contextlib.AbstractContextManager[None]:
-        return self._until(ast.If, is_unsure=is_unsure)
+    def _maybe(
+        self, how_often: type = _ONCE, *, when: bool = True
+    ) -> contextlib.AbstractContextManager[None]:
+        """Read code that may not run."""
+        return self._until(how_often, is_unsure=True) if when else contextlib.nullcontext()
 
     # Statements
 
@@ -149,26 +156,30 @@ class _Reader:
         match node:
             case ast.If(test, body, orelse):
                 verdict = self._truth(self._evaluate(test))
-                with self._maybe(is_unsure=verdict is None):
-                    self.read(*{True: body, False: orelse, None: body + orelse}[verdict])
+                for branch in {True: [body], False: [orelse], None: [body, orelse]}[verdict]:
+                    with self._maybe(when=verdict is None):
+                        self.read(*branch)
             case ast.For() | ast.AsyncFor():
                 self._loop(node)
             case ast.With(items, body) | ast.AsyncWith(items, body):
                 for item in items:
                     self._assign(item.optional_vars, Unknown([self._evaluate(item.context_expr)]))
-                with self._maybe(is_unsure=any("suppress" in ast.unparse(item) for item in items)):
+                with self._maybe(when=any("suppress" in ast.unparse(item) for item in items)):
                     self.read(*body)
             case ast.Try(body, handlers, orelse, finalbody):
                 try:  # An error that is caught may have cut the body short anywhere.
-                    with self._maybe(is_unsure=bool(handlers)):
-                        self.read(*body, *handlers, *orelse)
+                    with self._maybe(when=bool(handlers)):
+                        self.read(*body, *orelse)
+                    self.read(*handlers)
                 finally:
                     self.read(*finalbody)
             case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
                 self._assign(ast.Name(name), _Inner(node, self))
-            case ast.While():
-                with self._maybe(), self._until(ast.Break), self._until(ast.Continue):
-                    self.read(*ast.iter_child_nodes(node))
+            case ast.While(test, body, orelse):
+                with self._maybe(_MANY_TIMES), self._until(ast.Break), self._until(ast.Continue):
+                    self.read(test, *body)
+                with self._maybe():
+                    self.read(*orelse)
             case _ if not isinstance(node, ast.ClassDef):
                 with self._maybe():
                     self.read(*ast.iter_child_nodes(node))
@@ -187,8 +198,9 @@ class _Reader:
                     self._turn(node, member)
                     turns += 1
             if not is_known or turns < len(over):
-                with self._maybe():
-                    self._turn(node, Unknown([over]))
+                members = Listing(over if is_short else ())  # The ranks may have only these.
+                with self._maybe(_MANY_TIMES):
+                    self._turn(node, Unknown([over, members]))
         with self._maybe():
             self.read(*node.orelse)
 
@@ -215,7 +227,7 @@ class _Reader:
             case ast.Import(aliases) | ast.ImportFrom(_, aliases):
                 for alias in aliases:
                     name = alias.asname or alias.name.partition(".")[0]
-                    self._assign(ast.Name(name), imported(node, alias))
+                    self._assign(ast.Name(name), effects.imported(node, alias))
             case ast.Return() | ast.Break() | ast.Continue():
                 self._jump(node)
             case ast.Expr(ast.Yield(ast.expr() as member) | ast.YieldFrom(member)):
@@ -226,9 +238,7 @@ class _Reader:
     def _jump(self, node: ast.Return | ast.Break | ast.Continue) -> None:
         if isinstance(node, ast.Return) and node.value:
             self.results.append(self._evaluate(node.value))
-        if not self.unsure:
-            raise _Jump(type(node))
-        self.unsure |= {type(node)}
+        raise _Jump(type(node))
 
     def _assignment(self, targets: list[ast.expr], expression: ast.expr) -> None:
         value = self._evaluate(expression)
@@ -292,7 +302,7 @@ class _Reader:
             case ast.Call():
                 return self.call(self._arguments(node))
             case ast.Tuple(members) | ast.List(members):
-                return self._sequence(members)
+                return self._sequence(members, tuple if isinstance(node, ast.Tuple) else list)
             case ast.Dict(keys, values):
                 return self._dictionary(keys, values)
             case ast.NamedExpr(target, expression):
@@ -307,7 +317,7 @@ class _Reader:
 
     def _operation(self, node: ast.expr) -> Any:
         children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
-        with self._maybe(is_unsure=isinstance(node, ast.BoolOp | ast.IfExp)):
+        with self._maybe(when=isinstance(node, ast.BoolOp | ast.IfExp)):
             operands = [self._evaluate(child) for child in children]
         kinds_given = set(map(type, operands))
         match node:
@@ -325,10 +335,10 @@ class _Reader:
         """Give None if a condition with this value cannot be told."""
         is_settled = not (self.effects.has_run_unknown or id(value) in self.effects.refilled)
         is_plain = type(value) in kinds.ATOMS or (type(value) in kinds.CONTAINERS and is_settled)
-        return bool(value) if is_plain and not self.unsure else None
+        return bool(value) if is_plain and _MANY_TIMES not in self.unsure else None
 
-    def _sequence(self, nodes: list[ast.expr]) -> list[Any] | Unknown:
-        members = list(map(self._evaluate, nodes))
+    def _sequence(self, nodes: list[ast.expr], kind: type) -> Any:
+        members = kind(map(self._evaluate, nodes))
         return Unknown(members) if ast.Starred in map(type, nodes) else members
 
     def _dictionary(self, keys: list[ast.expr | None], values: list[ast.expr]) -> dict[Any, Any]:
@@ -353,7 +363,7 @@ class _Reader:
         scope = replace(self, locals=dict(self.locals or {}), results=[])
         # Without a call it writes nothing, so it is not worth reading turn by turn.
         has_no_call = ast.Call not in map(type, ast.walk(node))
-        with scope._maybe(is_unsure=has_no_call or isinstance(node, ast.GeneratorExp)):
+        with scope._maybe(_MANY_TIMES, when=has_no_call or isinstance(node, ast.GeneratorExp)):
             scope.read(*body)
         return Unknown(scope.results)
 
@@ -368,12 +378,12 @@ class _Reader:
             owner = None
             name = getattr(node.func, "id", "")
             function = self._evaluate(node.func)
-        arguments = self._sequence(node.args)
+        arguments = self._sequence(node.args, tuple)
         keys: list[Any] = [keyword.arg and ast.Constant(keyword.arg) for keyword in node.keywords]
         keywords = self._dictionary(keys, [keyword.value for keyword in node.keywords])
         if isinstance(arguments, Unknown):
             return Call(function, owner, name, (), keywords | {Unknown(): arguments})
-        return Call(function, owner, name, tuple(arguments), keywords)
+        return Call(function, owner, name, arguments, keywords)
 
     def call(self, call: Call) -> Any:
         if call.function is globals:
@@ -388,7 +398,9 @@ class _Reader:
         elif _is_users(plain.function) or (is_resetting and type(plain.function) is FunctionType):
             return self._function(plain)
         elif sources := call.code_within():
-            self.read(*facts.parsed(sources[-1]).body)
+            # %timeit runs its code as a function, so the names that it sets are local.
+            scope = replace(self, locals={}) if call.is_magic("timeit") else self
+            scope.read(*facts.parsed(sources[-1]).body)
         elif (value := calls.result(call)) is not None:
             return Unknown([call.owner]) if id(call.owner) in self.effects.refilled else value
         else:
@@ -409,7 +421,7 @@ class _Reader:
         callbacks = Unknown(call.given())
         if call.owner is None or type(call.function) is _Inner:
             callbacks = Unknown([call.function, callbacks])
-        with self._maybe():
+        with self._maybe(_MANY_TIMES):
             for callback in callbacks.sources.values():
                 if type(callback) is _Inner:
                     self._inner_function(callback, anything)
@@ -435,8 +447,8 @@ class _Reader:
         )
         if scope.locals and not self.counts[code]:
             scope.locals.update(call.parameters())
-        is_unsure = self.unsure or self.counts[code] or code.co_flags & _RUNS_LATER
-        return scope._body(code, definition, is_unsure=bool(is_unsure))
+        is_repeated = bool(self.counts[code] or code.co_flags & _RUNS_LATER)
+        return scope._body(code, definition, is_repeated=is_repeated)
 
     def _inner_function(self, inner: _Inner, given: Unknown) -> None:
         if self._count(inner.definition) <= 1:
@@ -444,7 +456,7 @@ class _Reader:
             values = {node.arg: given for node in parameters if isinstance(node, ast.arg)}
             scope = replace(inner.scope, locals=(inner.scope.locals or {}) | values)
             scope.callers = self.callers
-            scope._body(inner.definition, inner.definition, is_unsure=True)
+            scope._body(inner.definition, inner.definition, is_repeated=True)
 
     def _count(self, function: object) -> int:
         """Count a call that is recursive, or past the limit. The first one stands for them all."""
@@ -452,19 +464,20 @@ class _Reader:
             self.counts[function] += 1
         return self.counts[function]
 
-    def _body(self, function: object, definition: Definition, *, is_unsure: bool) -> Any:
+    def _body(self, function: object, definition: Definition, *, is_repeated: bool) -> Any:
         """Read a function in this new scope, and give what it returns."""
         self.callers += (function,)
         self.declared_global = frozenset()
-        self.unsure = frozenset([ast.If] if is_unsure else [])
+        if self.unsure:  # The jumps that the caller may have taken are not this function's.
+            self.unsure = (self.unsure & {_MANY_TIMES}) | {_ONCE}
         self.results = []
+        body = definition.body
         try:
-            if isinstance(definition, ast.Lambda):
-                self.read(ast.Return(definition.body))
-            else:
-                self.read(*definition.body)
+            with self._maybe(_MANY_TIMES, when=is_repeated):
+                self.read(*body if isinstance(body, list) else [ast.Return(body)])
         except _Jump:
-            return self.results[0] if self.results else None
+            if ast.Return not in self.unsure:
+                return self.results[0] if self.results else None
         return Unknown(self.results)
 
 

@@ -87,6 +87,8 @@ def find_doubts(
     values: dict[Route, object] = {}
     routes = Routes(graph)
     changes = {edit.key: edit.change for edit in edits}
+    # The objects that the digests cover so far. To read them again could take quadratic time.
+    covered: set[int] = set()
     for write in writes.doubts:
         how, name = write.step
         if how == "setting" and name not in writes.settings:
@@ -96,8 +98,11 @@ def find_doubts(
         for key, value in _candidates(write, graph):
             is_sent = key in changes and _covers(changes[key], write.step)
             last = () if write.step == EVERYTHING else (write.step,)
-            if not is_sent and _may_have_run(write, value):
-                values |= {(*route, *last): value for route in routes.to(key)[:1]}
+            if key in covered or is_sent or not _may_have_run(write, value):
+                continue
+            for route in routes.to(key)[:1]:
+                values[(*route, *last)] = value
+                covered.update(graph.reachable([value], lambda part: not kinds.is_code(part)))
     return list(zip(values, map(RankDigests().of, values.values()), strict=True))
 
 
