@@ -130,13 +130,53 @@ def test_a_class_keeps_the_values_of_the_item_or_rank_that_defined_it(notebook, 
     assert notebook.value("[settings.number for settings in made]") == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "class Base: number = rank\nclass Settings(Base): pass",
+        "class Settings:\n    number = property(lambda self, own=rank: own)",
+    ],
+)
+def test_a_class_keeps_its_ranks_values_wherever_it_holds_them(notebook, definition):
+    notebook.run(f"%%xla_spawn -n 2 --gather made\n{definition}\nmade = Settings()")
+    assert notebook.value("[settings.number for settings in made]") == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "use"),
+    [
+        ("square", "square.T", "int(held[0, 1])"),
+        (
+            "reprlib.recursive_repr('a')",
+            "reprlib.recursive_repr('b')",
+            "held.__closure__[0].cell_contents",
+        ),
+    ],
+)
+def test_a_function_keeps_a_global_that_only_looks_like_the_notebooks(notebook, first, second, use):
+    notebook.run("import numpy, reprlib\nsquare = numpy.arange(4).reshape(2, 2)")
+    notebook.run(f"held = {second}\nexpected = {use}\nheld = {first}")
+    notebook.run(f"%%xla_spawn -n 1 --out look\nheld = {second}\ndef look(): return {use}")
+    assert notebook.value("look() == expected")
+
+
 def test_a_function_keeps_the_globals_of_its_item(notebook):
     notebook.run("%%xla_spawn -n 1 --each fold=range(3) --out show\ndef show(): return fold")
     assert notebook.value("[function() for function in show]") == [0, 1, 2]
 
 
 def test_a_class_that_is_alike_on_all_ranks_is_one_class(notebook):
-    notebook.run("%%xla_spawn -n 3 --gather made\nclass Settings: sizes = [1]\nmade = Settings()")
+    notebook.run("import abc, dataclasses, enum, logging\nclass Base(abc.ABC): ranks = []")
+    notebook.run("""%%xla_spawn -n 3 --gather made
+Base.ranks.append(rank)
+Mode = enum.Enum('Mode', 'TRAIN TEST')
+@dataclasses.dataclass
+class Settings(Base):
+    sizes, names, log = [1], {'a', 'b'}, logging.getLogger('train')
+    mode: Mode = Mode.TRAIN
+    losses: list = dataclasses.field(default_factory=list)
+    def show(self): return super().__repr__(), rank
+made = Settings()""")
     assert notebook.value("len(set(map(type, made)))") == 1
 
 

@@ -15,7 +15,7 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
@@ -120,7 +120,10 @@ class Digests:
         is_anonymous = "<" in value.__qualname__
         is_users = origins.is_users_definition(value)
         if not (is_users and (is_anonymous or not self._by_name)):
-            return [value.__module__, value.__qualname__, vars(value).get("__wrapped__")]
+            named = [value.__module__, value.__qualname__, vars(value).get("__wrapped__")]
+            if is_anonymous and type(value) is FunctionType:  # A library made it from arguments.
+                return [*named, value.__defaults__, value.__closure__]
+            return named
         self.facts.imports.add(str(value.__module__))
         if type(value) is not FunctionType:
             return [value.__name__, value.__bases__, members_of(value)]
@@ -140,7 +143,8 @@ class Digests:
             return [self._of_data(pickle.PickleBuffer(value).raw())]
         is_array = isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
         if kinds.is_tensor(value) or (is_array and not value.dtype.hasobject):
-            return [tuple(value.shape), str(value.dtype), self._contents(value)]
+            is_transposed = is_array and value.flags.fnc  # Its memory is read as it lies.
+            return [tuple(value.shape), str(value.dtype), is_transposed, self._contents(value)]
         if self._by_name and kinds.is_model(value):
             return [kind, repr(value)]
         is_plain = kinds.of(value) in (Kind.PLAIN, Kind.HOLDER)
@@ -168,14 +172,16 @@ class Digests:
 class RankDigests(Digests):
     """These are the same for a rank's copy of a value, even if it is on a device.
 
-    Code counts by its name alone, since the globals that it reads may be each rank's own.
+    Code counts by its name alone, since what it holds may be each rank's own. The exceptions are
+    the classes and functions for which `is_read` says yes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_read: Callable[[Any], bool] = lambda definition: False) -> None:
         super().__init__(sys.maxsize)
+        self._is_read = is_read
 
     def _code(self, value: Any) -> list[Any]:
-        return [value.__name__]
+        return super()._code(value) if self._is_read(value) else [value.__name__]
 
     def _of_data(self, value: Any) -> object:
         """The quicker xxhash may be missing on another host."""

@@ -51,9 +51,13 @@ class _ResultPickler(Pickler):
         name = definition.__qualname__
         if self._rank.namespace.get(name) is definition:
             # This tells `class Settings: seed = rank` on one rank from the same on another.
-            values = digests.RankDigests().of(digests.members_of(definition))
-            return f"{self._run}:{name}:{values}"
+            return f"{self._run}:{name}:{digests.RankDigests(self._is_new).of(definition)}"
         return f"{self._run}:{self._rank.rank}:{id(definition)}"
+
+    def _is_new(self, definition: Any) -> bool:
+        """Say whether the rank has defined it, and was not sent it."""
+        is_from_cell = getattr(definition, "__module__", "") == "__main__"
+        return is_from_cell and not self._rank.definitions.token_of(definition)
 
 
 class _CodePickler(Pickler):
