@@ -73,6 +73,14 @@ def test_a_retry_after_a_lost_agent_has_the_launchs_directory_and_environment(
     }
 
 
+def test_the_ranks_of_a_lost_host_are_not_said_to_have_died_with_a_fork_server(simulation):
+    at = {5: lambda: simulation.links[-1].close("its connection closed")}
+    outcome = simulation.run(lambda rank: sleep(10), hosts="a,b", at=at)
+    assert outcome.cause is Cause.HOST
+    shown = [(rank.state, rank.error) for rank in simulation.record.ranks]
+    assert shown == [("stopped", ""), ("failed", "")]
+
+
 @pytest.mark.parametrize(("free_after", "cause"), [(10, None), (1000, Cause.CHIPS_BUSY)])
 def test_busy_chips_are_tried_again_for_a_while(simulation, free_after, cause):
     def opening(rank):

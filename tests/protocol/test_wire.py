@@ -47,6 +47,28 @@ def test_frames_that_wait_for_the_end_of_the_loops_turn_keep_their_order():
     assert asyncio.run(exchange()) == ["first", "second", "third"]
 
 
+def test_a_frame_is_not_left_waiting_when_a_heartbeat_is_written_beside_it():
+    async def exchange():
+        ours, theirs = (end.detach() for end in socket.socketpair())
+        heard = asyncio.Queue()
+        sender = FrameStream(ours, ours, print)
+        receiver = FrameStream(theirs, theirs, heard.put_nowait)
+
+        class Overtaken(Frame):
+            def encode(self):
+                sender._write_what_fits()
+                return super().encode()
+
+        sender._enqueue(Frame.of(Notice("beat")).encode())
+        sender.send_soon(Overtaken.of(Notice("frame")))
+        texts = [(await asyncio.wait_for(heard.get(), 5)).message().text for _ in range(2)]
+        sender.close()
+        receiver.close()
+        return texts
+
+    assert asyncio.run(exchange()) == ["beat", "frame"]
+
+
 def test_a_message_compares_by_class_and_fields_and_shows_only_public_fields():
     class Login(Message):
         user: str

@@ -14,7 +14,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from xla_magic import diagnostics, system
@@ -171,7 +171,7 @@ def _import_path(warm: Warm) -> list[str]:
 class ForkServers:
     """`commands` has the pids of the agent's other children, which are not orphans."""
 
-    def __init__(self, commands: set[int]) -> None:
+    def __init__(self, commands: Collection[int]) -> None:
         self._commands = commands
         self._living: list[ForkServer] = []
         """The most recently used server is first."""
@@ -227,7 +227,7 @@ class ForkServers:
 
     def _kill_orphans(self) -> None:
         """Kill a dead server's ranks and their children, which the agent has adopted."""
-        expected = {server.process.pid for server in self._living} | self._commands
+        expected = {server.process.pid for server in self._living}.union(self._commands)
         orphans = set(system.children(os.getpid())) - expected
         for orphan in orphans:
             system.kill_tree(orphan)

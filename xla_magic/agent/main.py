@@ -50,7 +50,7 @@ async def _serve() -> None:
 class _Agent(RequestServer):
     def __init__(self) -> None:
         super().__init__()
-        self.servers = ForkServers(self.commands)
+        self.servers = ForkServers(self.commands.values())
         self.process_sets: dict[int, HostProcesses] = {}
 
     def on_frame(self, frame: Frame) -> None:

@@ -37,8 +37,8 @@ class RequestServer:
         self.uplink = FrameStream(os.dup(0), os.dup(1), self.on_frame, self.ended.set)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
-        self.commands: set[int] = set()
-        """The pids of the running shell commands, which are no orphans."""
+        self.commands: dict[int, int] = {}
+        """The pid of each running shell command, by topic."""
         self.answers: dict[int, asyncio.Task[None]] = {}
         self._files: dict[int, system.SharedFile] = collections.defaultdict(system.SharedFile)
         self._write_errors: dict[int, OSError] = {}
@@ -65,12 +65,17 @@ class RequestServer:
                 self.answers[topic] = asyncio.create_task(self._answer(topic, message))
 
     def forget(self, topic: int) -> None:
-        if topic in self.answers:
-            self.answers.pop(topic).cancel()
+        answering = self.answers.pop(topic, None)
+        if topic in self.commands:  # A cancelled task would block on a command that survives.
+            system.kill_tree(self.commands[topic])
+        elif answering:
+            answering.cancel()
         if topic in self._files:
             self._files.pop(topic).close()
 
     def close(self) -> None:
+        for pid in self.commands.values():
+            system.kill_tree(pid)
         for shared in self._files.values():
             shared.close()
         for folder in self._temporary_folders:
@@ -127,15 +132,10 @@ class RequestServer:
             start_new_session=True,
         ) as process:
             assert process.stdout is not None
-            self.commands.add(process.pid)
-            try:
-                await self._send_all(topic, _chunks(process.stdout))
-                code = await in_thread(process.wait)
-            except asyncio.CancelledError:
-                system.kill_tree(process.pid)
-                raise
-            finally:
-                self.commands.remove(process.pid)
+            self.commands[topic] = process.pid
+            await self._send_all(topic, _chunks(process.stdout))
+            code = await in_thread(process.wait)
+        del self.commands[topic]
         return Reply(f"exit code {code}", ok=code == 0)
 
     async def _send_all(self, topic: int, messages: Iterator[Message]) -> None:

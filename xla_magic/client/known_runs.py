@@ -65,8 +65,8 @@ class StoredRun(Handle):
 
     def join(self) -> None:
         if self.is_detached and not self.is_joined:
-            if self._mirror:
-                self._mirror.finish()
+            if self._mirror and (problem := self._mirror.finish()):
+                print(f"Warning: {problem}", file=sys.stderr)
             with suppress(OSError):
                 (self.run.directory / folders.DETACHED).unlink()
         super().join()

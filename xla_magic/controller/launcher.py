@@ -93,7 +93,7 @@ class Launcher:
                 first = next(worker for worker in group.workers if worker.rank == 0)
                 ports = self._ports[first.link]
                 group.master = f"{first.plan.address}:{ports[0]}"
-                borrowed.callback(ports.append, ports.pop(0))
+                borrowed.callback(ports.append, ports.pop(0))  # It goes back when the attempt ends.
             for number, start, link in zip(slot.hosts, starts.values(), group.topics, strict=True):
                 own: dict[str, Any] = {"payload": self._inputs[number][0]}
                 if not link.transport.is_local:

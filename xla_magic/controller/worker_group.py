@@ -105,11 +105,11 @@ class WorkerGroup:
 
     def _hear(self, workers: list[Worker], slot: int, message: Message) -> None:
         """Take a message from the host that has these workers."""
+        if isinstance(message, Reply):
+            self._lose_host(workers, message.text)
+            return
         worker = workers[slot]
         match message:
-            case Reply(text):
-                self._lose_host(workers, text)
-                return
             case Put() | Get():
                 self._use_store(worker, message)
                 return

@@ -120,9 +120,11 @@ class FrameStream(Reader):
 
     def send_soon(self, frame: Frame) -> None:
         """Send the frame in one write with the others of this turn of the loop."""
-        if not self._unsent:
-            self._loop.call_soon(self._flush)
-        self._enqueue(frame.encode())
+        data = frame.encode()
+        with self._lock:  # Else a heartbeat could take what is unsent, and leave this behind.
+            if not self._unsent:
+                self._loop.call_soon(self._flush)
+            self._enqueue(data)
 
     def drained(self) -> asyncio.Future[None]:
         """Give a future that is done once all has been written, or the stream is closed."""

@@ -71,7 +71,8 @@ class Supervisor:
     async def _starting(self) -> State:
         """No process exists yet. The fork server may still be importing torch."""
         await until(lambda: any(rank.worker.pid for rank in self._ranks) or self._trouble())
-        if await self._note(self._trouble()):
+        if cause := self._trouble():
+            await self._note_trouble(cause)
             return self._blaming
         self._tracker.last_activity = now()  # Importing torch was not the cell's time.
         self._timeout_at = now() + (self._spec.timeout or math.inf)
@@ -79,14 +80,17 @@ class Supervisor:
 
     async def _opening(self) -> State:
         """The ranks open their devices."""
-        if await self._note(await self._watch(lambda rank: rank.worker.thread is not None)):
+        if cause := await self._watch(lambda rank: rank.worker.thread is not None):
+            await self._note_trouble(cause)
             return self._blaming
         return self._running
 
     async def _running(self) -> State:
+        """The ranks get the job, and run the cell."""
         self._tracker.finish_numbering()
         self._send_jobs()
-        if await self._note(await self._watch(lambda rank: rank.is_idle)):
+        if cause := await self._watch(lambda rank: rank.is_idle):
+            await self._note_trouble(cause)
             return self._saving
         return self._leaving
 
@@ -333,12 +337,10 @@ class Supervisor:
             return Cause.TIME_LIMIT
         return None
 
-    async def _note(self, cause: Cause | None) -> bool:
-        """Make the trouble the outcome, if there is any. Say whether there is."""
+    async def _note_trouble(self, cause: Cause) -> None:
+        """Make the trouble the outcome. A rank's fault gets its text later, in `_blaming`."""
         text = ""
         match cause:
-            case None:
-                return False
             case Cause.PATCH:
                 text = self._tracker.refusal
             case Cause.TERMINATED:
@@ -357,7 +359,6 @@ class Supervisor:
                 await until(self._is_settled, _SETTLE_SECONDS)
             self._outcome = hangs.stranded(self._ranks) or hang
         self._prompts.admit(newcomers=False)
-        return True
 
     async def _settle(self) -> None:
         """Give the other ranks a moment to reach the same error, or their own."""

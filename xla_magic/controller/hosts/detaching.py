@@ -1,7 +1,6 @@
 """Detached runs: handing one to a process of its own, and copying its folder from another host."""
 
 import asyncio
-import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -102,12 +101,16 @@ class Mirror:
     def request_stop(self) -> None:
         self._ask(ReadFolder(self.remote.folder, None, stops=True))
 
-    def finish(self) -> None:
-        """Once the run has ended, bring its files, and remove its folder on the host."""
-        with suppress(UsageError, OSError):
+    def finish(self) -> str:
+        """Remove the ended run's folder on the host, and bring its files. Say why, if they stay."""
+        with suppress(UsageError):
             self._ask(ReadFolder(self.remote.folder, None, removes=True))
-            if self.remote.fetch and self._host:
-                self.loop.wait(transfers.fetch([self._host], self.remote.cwd, self.remote.fetch))
+        try:
+            if self.remote.fetch:
+                self.loop.wait(transfers.fetch([self._reach()], self.remote.cwd, self.remote.fetch))
+        except (UsageError, OSError) as error:
+            return f"--fetch failed. {error}\n%xla_fetch can still bring the files."
+        return ""
 
     def _update(self) -> None:
         files = filter(Path.is_file, self.directory.rglob("*"))
@@ -135,12 +138,19 @@ class Mirror:
 
     def _ask(self, request: ReadFolder) -> str:
         for _ in range(2):  # A link may have dropped unnoticed.
-            if not self._host or self._host.link.lost:
-                (first,) = self.loop.wait(self.connections.survey(self.make_request(), most=1))
-                if not (first.link and first.facts):
-                    name = first.transport.name
-                    raise UsageError(f"Host {name} does not answer: {first.complaint[-200:]}")
-                self._host = ReadyHost(first.link, first.facts)
-            with contextlib.suppress(OSError):
-                return self.loop.wait(transfers.receive(self._host.link, request, self._write))
+            link = self._reach().link
+            try:
+                return self.loop.wait(transfers.receive(link, request, self._write))
+            except OSError as error:
+                if not link.lost:
+                    raise UsageError(f"{error}.") from None
         raise UsageError("The host of the run's controller does not answer.")
+
+    def _reach(self) -> ReadyHost:
+        if not self._host or self._host.link.lost:
+            (first,) = self.loop.wait(self.connections.survey(self.make_request(), most=1))
+            if not (first.link and first.facts):
+                name = first.transport.name
+                raise UsageError(f"Host {name} does not answer: {first.complaint[-200:]}")
+            self._host = ReadyHost(first.link, first.facts)
+        return self._host

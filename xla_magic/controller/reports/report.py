@@ -84,7 +84,8 @@ def _explain(culprits: Sequence[RankStatus], spec: RunSpec) -> str:
 
 
 def in_a_line(status: RankStatus) -> str:
-    if not (status.failed or status.exit):
+    has_died = status.exit and not status.worker.link.lost  # Else we cannot know.
+    if not (status.failed or has_died):
         return ""
     place = _place_of(status)
     what = _text(status.failed.chain[-1], 9)[0] if status.failed else death(status.exit)
@@ -267,8 +268,10 @@ def sum_up(outcomes: dict[int, Outcome], labels: Sequence[str]) -> Outcome:
     """Give the run's outcome from those of its items, which are in the order of their ends."""
     unfinished = [item for item, outcome in outcomes.items() if outcome.cause]
     failed = sorted(item for item in unfinished if outcomes[item].state is RunState.FAILED)
+    if not unfinished:
+        return list(outcomes.values())[-1]
     if len(failed) < 2:
-        item = [*failed, *unfinished, *reversed(outcomes)][0]
+        item = (failed or unfinished)[0]
         label = f"{labels[item]}: " if labels and outcomes[item].report else ""
         return replace(outcomes[item], report=label + outcomes[item].report)
     lines = [f"{len(failed)} of {len(labels)} items failed."]
