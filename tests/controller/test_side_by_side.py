@@ -33,6 +33,12 @@ def test_the_next_item_starts_when_devices_come_free(simulation):
     assert simulation.seconds == pytest.approx(50, abs=1)
 
 
+def test_every_item_on_a_lost_host_has_failed(simulation):
+    at = {5: lambda: simulation.links[-1].close("the agent was killed")}
+    simulation.run(lambda rank: sleep(10), items=ITEMS[:3], nprocs=1, parallel=True, at=at)
+    assert states(simulation) == ["failed"] * 3
+
+
 @pytest.mark.parametrize("keep_going", [False, True])
 def test_a_failure_stops_the_others_unless_they_may_go_on(simulation, keep_going):
     async def script(rank):

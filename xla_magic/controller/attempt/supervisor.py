@@ -315,11 +315,11 @@ class Supervisor:
         """Say why the attempt must end early. EXCEPTION stands for any fault of a rank."""
         if self._tracker.refusal:
             return Cause.PATCH
+        if self._group.host_failure:
+            return Cause.HOST
         stop = self._reason_to_stop()
         if stop and not self._has_fault():
             return stop
-        if self._group.host_failure:
-            return Cause.HOST
         if self._prompts.holder is not None and not stop:
             return None  # Let the user finish at the prompt.
         if self._has_fault():
