@@ -74,8 +74,9 @@ def plan(request: DeviceRequest, hosts: Hosts, first_node: int | None = None) ->
         details.append(phrases.count(len(hosts), "host"))
     share = devices // len(hosts)
     processes = _processes(request, hosts, share, chips)
-    turned = chips.turned() if chips else None
-    alternative = _processes(request, hosts, share, turned) if turned else None
+    alternative = None
+    if chips and chips.may_be_turned:
+        alternative = _processes(request, hosts, share, chips.turned())
     warnings = _warnings(request, hosts, backend, device)
     return Layout(f"{hardware} ({', '.join(details)})", processes, devices, warnings, alternative)
 
@@ -178,7 +179,9 @@ def _warnings(
     request: DeviceRequest, hosts: Hosts, backend: Backend, device: DeviceName
 ) -> list[str]:
     first = hosts[0]
-    texts = [] if request.backend else backend.warnings_as_default(first)
+    texts = []
+    if not request.backend:
+        texts += backend.warnings_as_default(first)
     if device == "cpu" and not request.device:
         if first.tpu:
             texts.append(

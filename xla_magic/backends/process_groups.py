@@ -116,10 +116,14 @@ class PrivateGroup:
         envelope = len(data).to_bytes(_SIZE_BYTES, "big") + data[:_ENVELOPE_BYTES]
         envelopes = self._gather(envelope, _SIZE_BYTES + _ENVELOPE_BYTES, Kind.PEERS)
         sizes = [int.from_bytes(row[:_SIZE_BYTES], "big") for row in envelopes]
-        rows = [row[_SIZE_BYTES:] for row in envelopes]
         if max(sizes) > _ENVELOPE_BYTES:
             rows = self._gather(data, max(sizes), transfer)
-        return {rank: rows[at][: sizes[at]] for at, rank in enumerate(self._members)}
+        else:
+            rows = [row[_SIZE_BYTES:] for row in envelopes]
+        by_rank = {}
+        for member, row, size in zip(self._members, rows, sizes, strict=True):
+            by_rank[member] = row[:size]
+        return by_rank
 
     def _gather(self, data: bytes, size: int, kind: Kind) -> list[memoryview]:
         """Send straight to each member, since gloo's allgather goes round a ring."""

@@ -71,10 +71,12 @@ class Topology:
             "TPU_WORKER_ID": "0",
         }
 
-    def turned(self) -> "Topology | None":
-        """Swap the axes of two v5e or v6e chips, as only libtpu can tell along which they lie."""
-        if self.tpu.generation not in ("v5e", "v6e") or self.nodes != 2 or len(self._tpus) > 1:
-            return None
+    @property
+    def may_be_turned(self) -> bool:
+        """Only libtpu can tell along which axis two v5e or v6e chips lie."""
+        return self.tpu.generation in ("v5e", "v6e") and self.nodes == 2 and len(self._tpus) == 1
+
+    def turned(self) -> "Topology":
         across, along, depth = self.chip_bounds
         turned = copy.copy(self)
         turned.chip_bounds = (along, across, depth)
@@ -89,8 +91,11 @@ class Topology:
 
 def counts(tpu: Tpu) -> list[int]:
     """List the numbers of ranks that one host can be split into."""
-    parts = [nodes for nodes in (1, 2, 4, 8) if nodes < len(tpu.nodes)]
-    return sorted({1, *(nodes * devices_per_node(tpu) for nodes in (*parts, len(tpu.nodes)))})
+    fits = {1, len(tpu.nodes) * devices_per_node(tpu)}
+    for nodes in (1, 2, 4, 8):
+        if nodes < len(tpu.nodes):
+            fits.add(nodes * devices_per_node(tpu))
+    return sorted(fits)
 
 
 def as_text(bounds: Bounds) -> str:

@@ -127,8 +127,9 @@ class CpuCollectives:
 
     def _xla_collective_permute(self, value: Tensor, token: Any, pairs: Groups) -> Any:
         def receive(same: Sequence[Tensor]) -> Tensor:
-            source = sources.get(self._number)
-            return torch.zeros_like(same[0]) if source is None else same[members.index(source)]
+            if self._number not in sources:
+                return torch.zeros_like(same[0])
+            return same[members.index(sources[self._number])]
 
         sources = {target: source for source, target in pairs}
         if not len(pairs) == len(sources) == len(set(sources.values())):
@@ -234,8 +235,9 @@ class CpuCollectives:
         if rehearsed is None and values:
             gathered = gloo_world.gather(self._rank, call, self._fetch(values))
         else:
-            zeros = (torch.zeros_like(value, device="cpu") for value in values)
-            gathered = [[zero] * len(call.members) for zero in zeros]
+            gathered = []
+            for value in values:
+                gathered.append([torch.zeros_like(value, device="cpu")] * len(call.members))
         results = list(map(combine, gathered))
         # A scalar goes up as an array, which keeps it from becoming a constant of the graph.
         placed = [move(part.reshape(part.shape or 1), torch_xla.device()) for part in results]
@@ -291,8 +293,9 @@ class CpuCollectives:
 def _reducer(kind: str, scale: float) -> Callable[[Sequence[Tensor]], Tensor]:
     def reduce(same: Sequence[Tensor]) -> Tensor:
         total = functools.reduce(_REDUCTIONS[kind], same)
-        # XLA gives the scale the tensor's own type.
-        return total if scale == 1 else total * torch.tensor(scale, device="cpu").to(total.dtype)
+        if scale != 1:  # XLA gives the scale the tensor's own type.
+            total = total * torch.tensor(scale, device="cpu").to(total.dtype)
+        return total
 
     if kind not in _REDUCTIONS:
         raise ValueError(f"The reduce type is one of {', '.join(_REDUCTIONS)}, not {kind!r}.")

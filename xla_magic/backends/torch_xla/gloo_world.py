@@ -71,8 +71,10 @@ def exchange(rank: RankServices, call: Call, data: Any, tensors: list[Tensor]) -
         lines = [f"\n  {phrases.ranks(members)}: {side}" for side, members in sides.items()]
         problem = "the ranks entered different collectives, or shapes differ."
         raise CollectiveMismatch(problem + "".join(lines[:8]))
-    rows = (torch.frombuffer(messages[member], dtype=torch.uint8) for member in call.members)
-    return [row[_DIGEST_BYTES:] for row in rows]
+    rows = []
+    for member in call.members:
+        rows.append(torch.frombuffer(messages[member], dtype=torch.uint8)[_DIGEST_BYTES:])
+    return rows
 
 
 def send(rank: RankServices, channel: int, tensor: Tensor) -> None:

@@ -81,8 +81,10 @@ def _shard_output(extra_axis: str | None, output: Any, mesh: Any) -> None:
     from torch_xla.distributed import spmd
 
     axes = (extra_axis, "fsdp") if extra_axis else "fsdp"
-    if batches := [tensor for tensor in _on_xla(output) if tensor.dim()]:
-        spmd.mark_sharding(batches[0], mesh, (axes,) + (None,) * (batches[0].dim() - 1))
+    for tensor in _on_xla(output):
+        if tensor.dim():
+            spmd.mark_sharding(tensor, mesh, (axes,) + (None,) * (tensor.dim() - 1))
+            return
 
 
 def _drop_prefix(_: Any, state: dict[str, Any], prefix: str, *__: Any) -> None:

@@ -53,9 +53,11 @@ class Metrics:
                 kept[str(name)] = number
         if self.is_muted:
             return
-        queue = self._waiting if waits else self._ready
-        queue.append((next(self._calls), step, kept))
-        if waits and len(self._waiting) % _MOST_WAITING == 0:  # A loop with no step, as on CUDA.
+        if not waits:
+            self._ready.append((next(self._calls), step, kept))
+            return
+        self._waiting.append((next(self._calls), step, kept))
+        if len(self._waiting) % _MOST_WAITING == 0:  # A loop with no step, as on CUDA.
             self.collect()
 
     def replay(self, history: History) -> None:
