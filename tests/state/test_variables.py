@@ -229,7 +229,9 @@ def test_a_function_is_rebuilt_on_the_ranks_globals(notebook):
     ("value", "path"),
     [
         ("nn.Sequential(nn.Identity()); held[0].lock = lock", "held.0.lock"),
-        ("(lambda own: lambda: own)(lock)", "held.__closure__[0].cell_contents"),
+        ("(lambda own: lambda: own)(lock)", "held.<closure>.own"),
+        ("torch.no_grad()((lambda own: lambda: own)(lock))", "held.<closure>.func.<closure>.own"),
+        ("Exception(); held.lock = lock", "held.lock"),
         ("type('Box', (), {'locks': (1, lock)})()", "held.__class__.locks[1]"),
         ("[{'first': [1]}]; held[0]['second'] = [held, lock]", "held[0]['second'][1]"),
     ],

@@ -1,7 +1,8 @@
 """Finds the part of a value that cannot be pickled, so that an error can name it."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 from xla_magic import phrases
@@ -24,14 +25,28 @@ def find(name: str, value: object, new_pickler: Callable[[], Pickler]) -> tuple[
         pickler.dump(value)
     part = latest.pop()
     routes: dict[int, parts.Route] = {id(value): (parts.Step("variable", name),)}
-    search = Walk[Any]([value], enters=kinds.can_change, limit=20_000)
+    search = Walk[Any](
+        [value],
+        enters=lambda held: kinds.can_change(held) or type(held) is FunctionType,
+        limit=20_000,
+    )
     for holder in search:
-        for step, held in parts.read(holder).edges():
+        for step, held in _edges(holder):
             routes.setdefault(id(held), (*routes[id(holder)], step))
             search.add([held])
         if id(part) in routes:
             return phrases.shortened(parts.describe(routes[id(part)]), 200), part
     return name, value
+
+
+def _edges(holder: Any) -> Iterator[tuple[parts.Step, object]]:
+    """Give an object's parts. Those in a closure go by the names that the user gave them."""
+    if type(holder) is FunctionType:
+        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
+            with suppress(ValueError):  # It is empty.
+                yield parts.Step("attribute", f"<closure>.{name}"), cell.cell_contents
+    is_opaque = kinds.of(holder) is kinds.Kind.OPAQUE
+    yield from (parts.read_plainly(holder) if is_opaque else parts.read(holder)).edges()
 
 
 def describe(path: str, part: object, error: BaseException) -> str:
