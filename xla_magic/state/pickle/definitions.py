@@ -176,9 +176,13 @@ def _cached(parameters: dict[str, Any]) -> Any:
     return cached
 
 
-def _fill_cache(cached: Any, state: tuple[dict[str, Any], object]) -> None:
-    """Release 0.1 also stored the remembered calls. A cache starts without them."""
-    vars(cached).update(state[0])
+def _fill_cache(cached: Any, state: tuple[dict[str, Any], list[Any]]) -> None:
+    """Only the files of release 0.1 hold remembered calls."""
+    attributes, calls = state
+    for args, kwargs, result in calls:
+        cached.__wrapped__ = lambda *_, result=result, **__: result
+        cached(*args, **kwargs)
+    vars(cached).update(attributes)
 
 
 def is_rebuilt_exactly(kind: type) -> bool:
