@@ -72,9 +72,8 @@ def prepare(
         is_local=placement.is_local,
         shares_modules=placement.layout.first.threads > 1,
     )
-    faults = list(
-        launch_checks.PackedLaunch(program, options, packed, sync_state).check(world_size)
-    )
+    launch = launch_checks.PackedLaunch(program, options, packed, sync_state)
+    faults = list(launch.check(world_size))
     each = options.each
     labels = description.item_labels(each.names, each.rows) if each else ()
     at_once = min(len(placement.slots), len(labels)) if options.parallel else 1
