@@ -6,6 +6,7 @@ import pytest
 
 from tests.cells import TORCH
 from tests.state import test_one_graph, test_true_state
+from xla_magic.state.modules import sending
 
 # The set-up, an expression for the cell, and what the script must have as text.
 CASES = {
@@ -101,6 +102,30 @@ CASES = {
         "one(), COUNT, NAMES",
         ["@count\ndef one"],
     ),
+    "defaults of a method in a block, of a repeated one, and of a named tuple": (
+        "import typing\nlr = 1\nclass A(typing.NamedTuple):\n    a: int = lr\n"
+        "    if True:\n        def f(self, a=lr): return a\n"
+        "    def g(self, a=0): pass\n    def g(self, a=lr): return a\nlr = 2",
+        "A(), A().f(), A().g()",
+        ["a: int = 1"],
+    ),
+    "methods that were wrapped, borrowed or added": (
+        "class A:\n    def f(self): return 1\n    def g(self): return 1\n    def h(self): return 1\n"
+        "class B:\n    def g(self): return 3\n"
+        "A.f, A.g, A.p = (lambda f: lambda a: 2 * f(a))(A.f), B.g, property(lambda a: 4)",
+        "A().f(), A().g(), A().h(), A().p",
+        ["class A:"],
+    ),
+    "attributes that are one list, or a long one": (
+        f"class CFG:\n    a = [1]\n    b = a\n    names = {[*range(600)]}",
+        "CFG.a is CFG.b, CFG.names",
+        ["598, 599]"],
+    ),
+    "modules from a package": (
+        "from os import path\nfrom torch import optim",
+        "path.sep, optim.SGD",
+        ["from os import path", "from torch import optim"],
+    ),
     "a definition within a block": (
         "if True:\n    def f():\n        return '''a\n    b'''",
         "f()",
@@ -142,6 +167,7 @@ def test_a_script_has_every_kept_cell_and_the_changes_between(notebook, export, 
     "cell",
     [
         'text = """a\n  b"""\nanswer = f"""{text}\nc"""',
+        "answer = 'a\u2028b'",
         "from math import *\nanswer: float = floor(2.5)",
         "import asyncio\nanswer = await asyncio.sleep(0, 3)",
         "rank = 5\nclass A:\n    def f(self): return later\nlater = rank\nanswer = A().f(), A.__qualname__",
@@ -196,6 +222,16 @@ def test_the_users_modules_are_imported_and_given_the_notebooks_changes(
     script = export()
     assert script.run()["answer"] == notebook.value("answer")
     assert "this changes `config.LR`" in script.text and "It imports your config." in script.notes
+
+
+def test_a_module_that_a_cell_imports_with_a_star_has_the_notebooks_changes(
+    notebook, export, folder, monkeypatch
+):
+    monkeypatch.setattr(sending, "UNNEEDED_BYTES", 0)
+    (folder / "config.py").write_text("LR = 1")
+    notebook.run("import config\nconfig.LR = 5")
+    notebook.run("%%xla_spawn --out answer\nfrom config import *\nanswer = LR")
+    assert export().run()["answer"] == 5
 
 
 def test_the_flags_become_options(notebook, export):

@@ -78,6 +78,18 @@ def test_ordinary_texts_are_written(notebook, export, monkeypatch):
     assert "environ" not in export().text
 
 
+def test_a_text_that_was_typed_into_a_definition_is_not_the_environments(notebook, export):
+    notebook.run("import os\nos.environ['WHERE']\ndef f(where='/some/place'): return where")
+    notebook.run("%%xla_spawn\nf()")
+    assert "environ[" not in export().text
+
+
+def test_a_placeholder_is_looked_up_once(notebook, export):
+    notebook.run("api_key = 'API_KEY'")
+    notebook.run("%%xla_spawn\napi_key")
+    assert 'api_key = os.environ["API_KEY"]' in export().text
+
+
 def test_a_secret_that_cannot_be_taken_out_is_refused(notebook, export):
     notebook.run(f"token = '{SECRET}'; raw = bytearray(token.encode())")
     notebook.run("%%xla_spawn\nraw")

@@ -260,6 +260,9 @@ class Body:
         """Write all that a definition needs. Give the edits that put the launch's values in."""
         edits: source_text.TextEdits = {}
         for old, (path, part) in outline.replacements.items():
+            is_shared = id(part) in self.places or self.side_file.has(part)
+            if not is_shared and _is_plain_literal(old, part):
+                continue
             try:
                 edits[old] = self.expression(part, name + path)
             except Unwritable:
@@ -336,6 +339,15 @@ def comment(places: Iterable[str]) -> list[str]:
 
 def is_code(value: object) -> bool:
     return kinds.is_code(value) or any(functions_in(value))
+
+
+def _is_plain_literal(node: ast.expr, value: object) -> bool:
+    """Say whether the user typed this very value, and it holds only numbers and texts."""
+    with contextlib.suppress(ValueError, TypeError):
+        typed = ast.literal_eval(node)
+        is_plain = type(typed) is type(value) and parts.read(value).has_only_atoms()
+        return is_plain and repr(typed) == repr(value)
+    return False
 
 
 def _shallow_copy(value: Any) -> Any:

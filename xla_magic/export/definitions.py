@@ -12,7 +12,7 @@ import inspect
 import itertools
 import linecache
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import MISSING
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -22,7 +22,7 @@ from xla_magic.export import secrets, source_text
 from xla_magic.export.source_text import Definition, Function, bound_names, in_scope
 from xla_magic.state.code import facts
 from xla_magic.state.code.cell_module import to_python
-from xla_magic.state.edits.kinds import ATOMS
+from xla_magic.state.edits.kinds import ATOMS, can_change
 
 LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
 
@@ -72,10 +72,11 @@ class History:
                 module = sys.modules[node.module]
                 names = [alias.name for alias in node.names]
                 if names == ["*"]:
-                    names = [name for name in vars(module) if name[0] != "_"]
+                    public = {name: part for name, part in vars(module).items() if name[0] != "_"}
+                    names = [name for name in public if not isinstance(public[name], ModuleType)]
                 for name in names:
                     value = getattr(module, name, None)
-                    if type(value) not in ATOMS and not isinstance(value, ModuleType):
+                    if type(value) not in ATOMS:
                         yield value, node.module, name
 
     def _definitions(self, name: str, codes: set[CodeType]) -> Iterator[tuple[Any, str]]:
@@ -93,8 +94,8 @@ class History:
                     first = min(part.lineno for part in (node, *node.decorator_list))
                     numbers = range(first, (node.end_lineno or 0) + 1)
                     # IPython compiles a statement at a time and %%time the whole, which may differ.
-                    made = _compiled([node], flags) | _compiled(tree.body, flags)
-                    if all(code in made and code.co_firstlineno in numbers for code in codes):
+                    is_same = any(codes <= _compiled(body, flags) for body in ([node], tree.body))
+                    if is_same and all(code.co_firstlineno in numbers for code in codes):
                         margin = text.split("\n")[node.lineno - 1][: node.col_offset]
                         lines = source_text.shifted(text, margin=margin)
                         yield node, "\n".join(lines[first - 1 : node.end_lineno])
@@ -151,24 +152,41 @@ class Outline:
                     ast.Name(name), _, ast.expr() as value
                 ) if bound.count(name) == 1 and not issubclass(kind, enum.Enum):
                     self._add_attribute(kind, name, value, f"{path}.{name}")
-                case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
-                    part = vars(kind).get(name)
-                    if bound.count(name) == 1 and not _is_from_outside(name, part):
-                        self._add(statement, part, f"{path}.{name}")
+                case ast.ClassDef(name) if bound.count(name) == 1:
+                    self._add(statement, vars(kind).get(name), f"{path}.{name}")
+        for method in in_scope(node.body):
+            if isinstance(method, Function) and method.name in vars(kind):
+                self._add_method(kind, method, path, is_alone=bound.count(method.name) == 1)
         for name, part in vars(kind).items():
-            is_users = name in bound or not name.startswith("_") or _is_from_outside(name, part)
+            is_users = (
+                name in bound or not name.startswith("_") or _is_from_outside(kind, name, part)
+            )
             is_made = self.inner.get(f"{path}.{name}", MISSING) is part
             if is_users and not is_made and not _is_machinery(kind, name, part):
                 self.later[f"{path}.{name}"] = part
 
+    def _add_method(self, kind: type, node: Function, path: str, *, is_alone: bool) -> None:
+        """`is_alone` says that nothing else in the class's body has the method's name."""
+        now = vars(kind)[node.name]
+        path = f"{path}.{node.name}"
+        is_bare = isinstance(now, FunctionType) and now.__code__.co_name == node.name
+        was_wrapped_later = not (is_bare or node.decorator_list or node.name.startswith("_"))
+        if was_wrapped_later or _is_from_outside(kind, node.name, now):
+            self.later[path] = now
+        elif is_alone or (is_bare and not node.decorator_list):
+            self._add(node, now, path)
+
     def _add_attribute(self, kind: type, name: str, node: ast.expr, path: str) -> None:
-        """A dataclass's instances get its field's default, whatever the class has since got."""
+        """A dataclass or a named tuple gives its field's default, whatever the class has now."""
         now = vars(kind).get(name, MISSING)
         declared = vars(kind).get("__dataclass_fields__", {}).get(name)
-        first = declared.default if declared else now
+        first = vars(kind).get("_field_defaults", {}).get(name, now)
+        if declared:
+            first = declared.default
         if type(first) is type(now) in ATOMS and first == now:
             first = now
-        if first is MISSING or _is_machinery(kind, name, first):
+        is_repeated = can_change(first) and id(first) in map(id, self.inner.values())
+        if first is MISSING or is_repeated or _is_machinery(kind, name, first):
             return
         calls_field = isinstance(node, ast.Call) and ast.unparse(node.func).endswith("field")
         if not (declared and calls_field):
@@ -238,15 +256,16 @@ def functions_in(value: Any, depth: int = 3) -> Iterator[FunctionType]:
 
 
 def _scope_of(function: FunctionType) -> str:
-    """Name the class or function within which it was written. A wrapper copies `__qualname__`."""
+    """Name the class or function within which it was written. At the top level, it is empty."""
     code = function.__code__
+    # A wrapper copies `__qualname__`, so the code is asked. Before 3.11 it only knows it is nested.
     before_3_11 = "<locals>.f" if code.co_flags & inspect.CO_NESTED else function.__qualname__
     return getattr(code, "co_qualname", before_3_11).rpartition(".")[0]
 
 
-def _compiled(statements: list[ast.stmt], flags: int) -> set[CodeType]:
+def _compiled(statements: Sequence[ast.stmt], flags: int) -> set[CodeType]:
     with suppress(SyntaxError):
-        return set(facts.all_code(facts.compiled(ast.Module(statements, []), flags)))
+        return set(facts.all_code(facts.compiled(ast.Module([*statements], []), flags)))
     return set()
 
 
@@ -262,15 +281,16 @@ def _parsed(text: str) -> tuple[str, ast.Module]:
     return _parsed("")
 
 
-def _is_from_outside(name: str, value: object) -> bool:
-    """Say whether a class's attribute is a function that the user has put there from outside."""
-    if not isinstance(value, FunctionType) or "." in value.__qualname__:
-        return False
-    return value.__module__ == "__main__" or not name.startswith("_")
+def _is_from_outside(kind: type, name: str, value: object) -> bool:
+    """Say whether a class's attribute is, or wraps, a function that the user has put there."""
+    if isinstance(value, FunctionType) and "." not in value.__qualname__:
+        return value.__module__ == "__main__" or not name.startswith("_")
+    scopes = set(map(_scope_of, functions_in(value)))
+    return bool(scopes) and kind.__qualname__ not in scopes and not name.startswith("_")
 
 
 def _is_machinery(kind: type, name: str, value: object) -> bool:
     """Say whether the class statement makes it again by itself, as it does a method."""
-    is_descriptor = hasattr(type(value), "__get__") and not _is_from_outside(name, value)
+    is_descriptor = hasattr(type(value), "__get__") and not _is_from_outside(kind, name, value)
     is_member = isinstance(value, enum.Enum) and type(value) is kind
     return is_descriptor or is_member or name == "__slots__"

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
 
+from xla_magic.export.literals import listed
+
 
 class ScriptImports:
     """`name_for` gives a name that the script can use for an object: the wish, if that is free."""
@@ -13,7 +15,7 @@ class ScriptImports:
     def __init__(self, name_for: Callable[[str, object], str]) -> None:
         self._name_for = name_for
         self.modules: dict[str, list[tuple[str, str]]] = collections.defaultdict(list)
-        """What is taken from each module, and under which name. Nothing stands for the module."""
+        """What is taken from each module, and under which name. An empty text is the module."""
         self.importable: dict[int, tuple[object, str, str]] = {}
         """Objects by their ids, each with its module and the way to it from there."""
 
@@ -58,7 +60,10 @@ class ScriptImports:
             entries = sorted(set(self.modules[module]))
             lines += [f"import {_as(module, alias)}" for name, alias in entries if not name]
             if taken := [_as(name, alias) for name, alias in entries if name]:
-                lines.append(f"from {module} import {', '.join(taken)}")
+                names = listed("(", taken, ")")
+                if "\n" not in names:
+                    names = names.strip("()")
+                lines.append(f"from {module} import {names}")
         return lines
 
 

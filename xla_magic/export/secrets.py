@@ -121,6 +121,8 @@ class Secrets:
         for secret in _SHAPES.findall(text):
             self.add("SECRET", secret)
         names = self.hidden if is_code else self._inherited | self.hidden
+        if is_code and names.get(text) == text:  # `api_key = "API_KEY"` is only a placeholder.
+            return [text]
         if text in names:
             return [Lookup(names[text])]
         within = []

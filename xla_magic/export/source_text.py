@@ -2,7 +2,6 @@
 
 import ast
 import re
-import textwrap
 from collections.abc import Iterable, Iterator
 
 from xla_magic.state.code import facts
@@ -57,7 +56,8 @@ def shifted(text: str, *, margin: str = "", indent: str = "") -> list[str]:
             in_strings.update(range(node.lineno, node.end_lineno or 0))
     lines = text.split("\n")
     for index in {*range(len(lines))} - in_strings:
-        lines[index] = textwrap.indent(lines[index].removeprefix(margin), indent)
+        if lines[index].strip():
+            lines[index] = indent + lines[index].removeprefix(margin)
     return lines
 
 
@@ -80,8 +80,9 @@ def as_function_body(cell: str) -> str:
         match node:
             case ast.ImportFrom("__future__"):
                 edits[node] = "pass"
-            case ast.ImportFrom(_, [ast.alias("*")]):
-                edits[node] = f'exec("{ast.unparse(node)}", globals())'
+            case ast.ImportFrom(module, [ast.alias("*")]):
+                # The plain import is what tells spawn() that the ranks need this module.
+                edits[node] = f'import {module} as _star; exec("{ast.unparse(node)}", globals())'
             case ast.AnnAssign(ast.Name() as target, simple=1):
                 edits[target] = f"({target.id})"  # A global may be annotated only in this form.
             case ast.Call(ast.Name("locals" | "vars" | "dir" as called), []):
