@@ -40,6 +40,14 @@ def test_a_shuffled_pass_is_put_in_order_even_after_a_peek(recording, options, b
     assert list(map(int, xla_magic.gather(batches, loader))) == list(range(16))
 
 
+def test_the_latest_pass_counts_even_if_it_has_fewer_batches(recording):
+    buckets = [[0], [1], [2, 3]]
+    loader = DataLoader(DATA[:4], batch_sampler=buckets)
+    list(loader)
+    buckets[:] = [[3, 2], [1, 0]]
+    assert xla_magic.gather(torch.cat(list(loader)), loader).tolist() == [0, 1, 2, 3]
+
+
 def test_a_pass_through_a_checkpoint_counts(recording, tmp_path):
     loader = DataLoader(DATA, 3, sampler=Shuffler())
     batches = list(xla_magic.Checkpoint(tmp_path).loop(loader))

@@ -133,7 +133,7 @@ def _unwrapped(loader: Any) -> Any:
 
 
 def _longest_pass(loader: Any) -> _Pass:
-    return max(_passes.get(loader, []), key=len, default=[])
+    return max(_passes.get(loader, []), key=lambda batches: sum(map(len, batches)), default=[])
 
 
 def _ask_sampler(loader: Any) -> _Pass:
