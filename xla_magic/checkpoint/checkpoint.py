@@ -68,7 +68,7 @@ class Checkpoint:
         self._saver = self._nest.saver
         self._cell = self._loops_cell = _current_cell()
         """The latest cell that has used it, and the latest that has run its loops."""
-        self._nest.generators.find(frames.variables(sys._getframe(1)))
+        self._nest.find_generators(frames.variables(sys._getframe(1)))
         if _is_verifying():
             return
         try:
@@ -98,7 +98,7 @@ class Checkpoint:
             if self._nest.running:
                 self._saver.is_requested = True
                 return
-            self._nest.generators.find(frames.variables(sys._getframe(1)))
+            self._nest.find_generators(frames.variables(sys._getframe(1)))
             self._nest.save_between_loops()
             self._saver.wait()
 
@@ -111,7 +111,7 @@ class Checkpoint:
     def _run(self, iterable: Iterable[T], caller: FrameType) -> Iterator[T]:
         nest = self._nest
         with self._in_use():
-            nest.generators.find(frames.variables(caller) | {f"<{len(nest.running)}>": iterable})
+            nest.find_generators(frames.variables(caller) | {f"<{len(nest.running)}>": iterable})
             if not nest.running:
                 before = self._loops_cell
                 self._loops_cell = now = self._cell

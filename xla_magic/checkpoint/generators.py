@@ -4,7 +4,7 @@ import itertools
 import random
 import sys
 import types
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,8 +28,8 @@ _HOLDERS = ("torch.utils.data", "torch_xla.distributed", "torchvision", "albumen
 
 
 class Generators:
-    def __init__(self, device: Callable[[], torch.device] = torch.get_default_device) -> None:
-        self._device = device
+    def __init__(self) -> None:
+        self.device_type = "cpu"
         self.sources: dict[str, Any] = {}
         """The generators and DataLoaders near the variables, by their paths."""
 
@@ -50,15 +50,15 @@ class Generators:
 
     def read(self) -> States:
         """Give all states quickly. On XLA, that leaves out what only `flush` can tell."""
-        kind = self._device().type
+        kind = self.device_type
         return {"host": self.on_host(), "device_type": kind, "device": _read_device(kind)}
 
     def write(self, states: States, exempt: Container[str] = ()) -> None:
         for path, generator in self._host_generators(exempt).items():
             if path in states["host"]:
                 write(generator, states["host"][path])
-        if self._device().type == states.get("device_type"):
-            _write_device(states["device_type"], states["device"])
+        if self.device_type == states.get("device_type"):
+            _write_device(self.device_type, states["device"])
 
     def flush(self) -> States:
         """Run the device's pending work, and give all states, which stay as they were.
@@ -67,7 +67,7 @@ class Generators:
         on at each draw. Only the running one can be read. Undoing the sync gives the other.
         """
         states = self.read()
-        if states["device_type"] != "xla":
+        if self.device_type != "xla":
             return states
         running, _ = states["device"]
         if rank := context.find():

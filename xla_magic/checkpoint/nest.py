@@ -73,7 +73,7 @@ class _Running:
 class Nest:
     def __init__(self, objects: Objects, directory: Directory, every: Every, keep: int) -> None:
         self.saver = Saver(directory, every, keep, self._capture)
-        self.generators = generators.Generators(objects.device)
+        self._generators = generators.Generators()
         self.running: list[_Running] = []
         self._objects = objects
         self._made_at = frames.offsets()
@@ -92,6 +92,11 @@ class Nest:
         self._is_first_loop = True
         self._first_settings = unsaved.settings(objects.members)
         self._watch: unsaved.Watch | None = None
+
+    def find_generators(self, variables: dict[str, Any]) -> None:
+        """Both searches are too slow to repeat for each item."""
+        self._generators.find(variables)
+        self._generators.device_type = self._objects.device().type
 
     def resume(self, save: Save) -> None:
         peers = self.saver.peers
@@ -157,7 +162,7 @@ class Nest:
         siblings = self.running[-1].level.inner_loops if depth else self._outer_loops
         if self._passes_over(depth, siblings, frame):
             return
-        level = _new_level(iterable, list(siblings), self.generators.read())
+        level = _new_level(iterable, list(siblings), self._generators.read())
         if self._goal:
             level = self._fit(self._goal, depth, level, isinstance(iterable, Sequence))
         elif is_cells_first:  # With a spare, the cell can be run again even before any save.
@@ -199,7 +204,7 @@ class Nest:
             progress.keep_history(is_muted=bool(self._goal))
         if self._goal:
             workers = self._goal.rest["randomness"]["workers"] if self._goal.is_own else {}
-            loaders.restore_lasting_workers(workers, self.generators.sources)
+            loaders.restore_lasting_workers(workers, self._generators.sources)
 
     def _passes_over(self, depth: int, siblings: list[Plain], frame: FrameType) -> bool:
         """Add the loop that begins to `siblings`, and say whether it had ended before the save."""
@@ -261,7 +266,7 @@ class Nest:
     def _enter(self, level: _Level, iterable: Iterable[Any], frame: FrameType) -> _Running:
         goal = self._goal
         depth = len(self.running)
-        reading = loaders.Pass(iterable, self.generators)
+        reading = loaders.Pass(iterable, self._generators)
         if not level.is_over:  # Else this rank only joins the others at the loop's end.
             reading.begin(level.done, level.bookmark, level.at_start if goal else None)
         if goal and depth == len(self._goal_levels) - 1:
@@ -289,9 +294,9 @@ class Nest:
             yield Skipped(level.done)
         for item in loop.reading:
             if self._goal and level.at_item:
-                self.generators.write(level.at_item)
+                self._generators.write(level.at_item)
             else:
-                level.at_item = self.generators.read()
+                level.at_item = self._generators.read()
             level.inner_loops = []
             yield item
             if self._goal:
@@ -331,8 +336,8 @@ class Nest:
         self._restore_randomness(save, exempt)
 
     def _restore_randomness(self, save: Save, exempt: Container[str] = ()) -> None:
-        self.generators.flush()
-        self.generators.write(save.rest["randomness"], exempt)
+        self._generators.flush()
+        self._generators.write(save.rest["randomness"], exempt)
         _restore_curves(save)
 
     def _note_remains(self, loop: _Running) -> None:
@@ -356,9 +361,10 @@ class Nest:
             self._objects.named[name].update(numbers)
 
     def _capture(self) -> Save:
-        randomness = self.generators.flush()
+        randomness = self._generators.flush()
         for loop in self.running:
             loop.level.bookmark, randomness["host"] = loop.reading.capture()
+        randomness["workers"] = loaders.lasting_workers(self._generators.sources)
         if self.running:
             self._note_remains(self.running[-1])
         if self._watch and not self._is_saving_by_hand:
@@ -367,8 +373,7 @@ class Nest:
         progress = context.hook(Progress)
         rank = context.find()
         rest = {
-            "randomness": randomness
-            | {"workers": loaders.lasting_workers(self.generators.sources)},
+            "randomness": randomness,
             "items": self.saver.items,
             "hyperparameters": (self._first_settings, unsaved.settings(self._objects.members)),
             "curves": progress.history() if progress else None,
