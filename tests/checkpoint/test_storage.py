@@ -1,6 +1,7 @@
 """Stores that fail for a while, and directories that another run is using."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -71,6 +72,14 @@ def test_a_store_that_fails_while_pruning_loses_no_save(tmp_path, monkeypatch):
     for _ in checkpoint.loop(range(3)):
         pass
     assert len(os.listdir(tmp_path)) == 3
+
+
+def test_a_new_save_is_kept_under_the_name_of_one_that_was_passed_over(tmp_path):
+    save_twice(tmp_path)
+    checkpoint = Checkpoint(tmp_path, resume=False, weight=torch.ones(1))
+    shutil.rmtree(tmp_path)
+    checkpoint.save()
+    assert load(tmp_path) == 1
 
 
 def claim_of(directory, pid, machine=None, run="20260314-093000-123456"):

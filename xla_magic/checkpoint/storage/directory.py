@@ -48,6 +48,7 @@ class Directory(store.Store):
         """Write a save, and give its name."""
         self._last_number += 1
         folder = f"save-{self._last_number:06}"
+        self._useless.discard(folder)  # Names come again if the user has emptied the directory.
         is_leader = peers.rank == self._site[0]
         try:
             with together(peers):
