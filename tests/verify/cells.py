@@ -158,6 +158,7 @@ RIGHT = {
     "one GPU's slices under autocast": for_one_gpu(then="mine, labels = X.cuda(), Y.cuda()", batches=_BY_HAND, loss="torch.autocast('cuda')(lambda: F.cross_entropy(model(x), y))()"),
     "DDP": on_torch(step=f"{_CLIP}; optimizer.step()"),
     "a schedule by the loader's length": on_torch(then="scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 4 * len(shard(X, Y)))", step="optimizer.step(); scheduler.step()"),
+    "a steep schedule by world_size": on_torch(then="scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 6 // world_size)", step="optimizer.step(); scheduler.step()"),
     "a batch cut in the loop": on_torch(batches="DataLoader(TensorDataset(X, Y), 16, True)", loss="F.cross_entropy(model(x[rank::world_size]), y[rank::world_size])"),
     "a data set for each rank": on_torch(batches="DataLoader(TensorDataset(X[rank::world_size], Y[rank::world_size]), 8, True)"),
     "validation on rank 0": on_torch(batches="shard(X, Y, size=16)", epoch="if rank == 0: [model.module(x) for x, in DataLoader(TensorDataset(X[:24]), 8)]"),
@@ -195,6 +196,7 @@ WRONG = {
     "no DDP": (on_torch(model="mlp()"), r"its own gradient"),
     "a fault beside dropout and BatchNorm": (on_torch(model="DDP(mlp(nn.BatchNorm1d(8), nn.Dropout()))", loss="F.cross_entropy(model(x), y) * world_size"), r" 2 times"),
     "a fault beside noise": (on_torch(loss=f"{_NOISE} / world_size"), r"0.5 times"),
+    "a fault beside NumPy's draws": (on_torch(then="rng = np.random.default_rng(rank)", batches="((X[rows], Y[rows]) for rows in [rng.choice(48, 8)])", loss="F.cross_entropy(model(x), y) * np.random.uniform(1, 2) / world_size"), r"step 1.*0.5 times"),
     "labels from 1 in one GPU's cell": (for_one_gpu(loss="F.cross_entropy(model(x), y + 1)"), r"Target 3 is out of bounds"),
     "labels from 1 under SPMD": (on_spmd(loss="F.cross_entropy(model(x), y + 1)"), r"Target 3 is out of bounds"),
 }
@@ -205,6 +207,7 @@ WRONG_WITH_FRAMEWORKS = {
 UNTOLD = {
     "a sum over a fixed batch size": (on_torch(loss="F.cross_entropy(model(x), y, reduction='sum') / 8"), r"fixed batch size, 8. Divide by len"),
     "random rows of the batch": (on_torch(loss="((z := model(x)) * z[torch.randint(len(z), (len(z),))]).mean()"), r"random numbers that could not be repeated \(line 8.*the ranks with each other, the updates and the rates"),
+    "NumPy's noise": (on_torch(then="rng = np.random.default_rng(rank)", loss="F.mse_loss(model(x), torch.tensor(rng.random((len(x), 3))).float())"), r"from NumPy or Python"),
     "data that cannot be joined": (on_torch(batches="[(torch.tensor(X.numpy()[8 * rank:][:8]), torch.tensor(Y.numpy()[8 * rank:][:8]))]"), r"data could not be joined"),
     "a fixed batch size": (on_torch(loss="F.cross_entropy(model(x.view(8, 6)), y)"), r"raised the error below.*line 8"),
     "no optimizer": ("%%xla_spawn --verify\nprint(X.sum())", r"no optimizer took a step"),

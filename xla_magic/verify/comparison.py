@@ -34,6 +34,8 @@ class Comparison:
         self._doubts: dict[str, str] = {}
         """For each thing that was not compared, the reason."""
         self._difference = self._among_ranks()
+        self.generators_at_batch: dict[str, bytes] = {}
+        """The plain process's `host_generators` as it got its latest batch or began its pass."""
 
     def compare_gradients(self, weights: list[Tensor]) -> StepRecord:
         """Compare the step that is beginning, and give rank 0's record of it."""
@@ -56,14 +58,15 @@ class Comparison:
     def compare_rates(self, has_longer_epochs: bool) -> None:
         """A constant factor is a choice, such as a rate that is scaled by world_size."""
         theirs = self._steps[self._done]
-        pairs = zip(theirs.rates, self._plain.steps[-1].rates, strict=True)
-        for number, (rate, plain_rate) in enumerate(pairs):
+        ours = self._plain.steps[-1]
+        steps_too_often = theirs.scheduler_steps > ours.scheduler_steps and not has_longer_epochs
+        for number, (rate, plain_rate) in enumerate(zip(theirs.rates, ours.rates, strict=True)):
             if rate == plain_rate == 0:
                 continue
             ratio = rate / plain_rate if plain_rate else math.inf
             first = self._first_ratios.setdefault((str(theirs.names), number), ratio)
             text = f"the rate is {rate:.3g} on the ranks and {plain_rate:.3g} in the plain process"
-            if ratio < 0.8 * first and ratio < 0.8 and not has_longer_epochs:
+            if ratio < 0.8 * first and ratio < 0.8 and steps_too_often:
                 self._differ(f"{text}.", findings.FALLING_RATE)
             if not math.isclose(ratio, first, rel_tol=0.01):
                 self._doubts["rates"] = f"That leaves out the schedule, which counts ranks: {text}."
@@ -137,6 +140,9 @@ class Comparison:
         for place in self._ranks[0].noise:
             if not self._plain.is_repeated.get(place):
                 return f"the cell draws random numbers that could not be repeated ({place})."
+        drawn = self._plain.steps[-1].host_generators.items() - self.generators_at_batch.items()
+        if any(drawn - record.steps[self._done].host_generators.items() for record in self._ranks):
+            return "the cell draws noise from NumPy or Python, which could not be repeated."
         if self._starts_apart():
             return findings.OTHER_START
         if not all(gradient.isfinite().all() for gradient in gradients):

@@ -42,6 +42,7 @@ class PlainProcess(steps.RankSteps):
         process_state.restore(ranks[0].generators)
         self._joined = JoinedBatches(ranks)
         self._comparison = Comparison(ranks, self.record)
+        self._note_batch()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.cuda:
@@ -52,10 +53,14 @@ class PlainProcess(steps.RankSteps):
         return super().__torch_function__(func, types, args, kwargs)
 
     def load(self, original: Original, loader: Any) -> Any:
+        self._note_batch()
         return self._joined.next_pass(loader) or original(loader)
 
     def cut(self, key: object, source: Tensor, index: Any, parts: list[Tensor]) -> Any:
-        return self._joined.next_slice(key, source, parts)
+        joined = self._joined.next_slice(key, source, parts)
+        if joined is not parts:
+            self._note_batch()
+        return joined
 
     def draw(self, key: object, result: Tensor) -> None:
         place = self.rank.place()
@@ -90,6 +95,11 @@ class PlainProcess(steps.RankSteps):
 
     def report(self, error: BaseException | None) -> dict[str, Any]:
         return self._comparison.verdict(error)
+
+    def _note_batch(self) -> None:
+        """Numbers that were drawn before a step's first batch are taken to have picked it."""
+        if not self.inputs:
+            self._comparison.generators_at_batch = self.host_generators()
 
     def _length(self, original: Original, loader: Any) -> Any:
         loops = self._joined.passes(loader, 0)

@@ -28,6 +28,9 @@ class StepRecord:
     settings: list[dict[str, Any]]
     """The numbers of each parameter group."""
     rates: list[float]
+    scheduler_steps: int
+    host_generators: dict[str, bytes]
+    """The states of Python's and NumPy's generators."""
     inputs: float
     """The sum of squares of what the first layer was given since the step before."""
     weight_samples: list[Tensor]
@@ -129,7 +132,8 @@ class JoinedBatches:
     def _next_outputs(self, key: object) -> list[Any]:
         """Give what each rank got from this instruction's next turn, or None if it had none."""
         number = self._count(key)
-        return [next(iter(record.outputs.get(key, [])[number:]), None) for record in self._records]
+        by_rank = [record.outputs.get(key, []) for record in self._records]
+        return [outputs[number] if number < len(outputs) else None for outputs in by_rank]
 
     def _count(self, key: object) -> int:
         self._counts[key] += 1

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_step
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
 from torch.utils._pytree import tree_map_only
@@ -33,6 +34,11 @@ _COPIES = 8
 _NO_STEP = f"no optimizer took a step in the cell (up to batch {operations.MOST_BEFORE_A_STEP})."
 _SHARDS = "each rank has only shards, as under FSDP or ZeRO. Verify the cell without that wrapper."
 _TOO_LARGE = "the records would need {} of the host's memory. Use fewer steps, or a smaller model."
+_GENERATORS = (
+    "random.Random",
+    "numpy.random.mtrand.RandomState",
+    "numpy.random._generator.Generator",
+)
 _patcher = Patcher()
 _patching = threading.Lock()
 
@@ -68,6 +74,14 @@ class RankSteps(operations.Operations):
 
     def start(self, records: list[bytes]) -> None:
         self.record.generators = process_state.generators()
+
+    def host_generators(self) -> dict[str, bytes]:
+        """Give the states of Python's and NumPy's generators, also of those in the variables."""
+        states = process_state.generators()
+        for name, value in list(self.rank.namespace.items()):
+            if f"{type(value).__module__}.{type(value).__name__}" in _GENERATORS:
+                states[name] = value
+        return {name: pickle.dumps(state) for name, state in states.items() if name != "torch"}
 
     def enter_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """With a closure, as Lightning gives, the gradients are computed within the step."""
@@ -140,11 +154,16 @@ class RankSteps(operations.Operations):
         inputs = [_on_host(value).double() for value in self.inputs]
         self.inputs.clear()
         settings = list(map(_settings, optimizer.param_groups))
+        kinds = torch.nn.Module, LRScheduler
+        alive = [value for value in gc.get_objects() if issubclass(type(value), kinds)]
+        schedulers = [value for value in alive if isinstance(value, LRScheduler)]
         step = StepRecord(
             self._counts[id(optimizer)],
-            _names(weights, self.rank.namespace),
+            _names(weights, self.rank.namespace, alive),
             settings,
             [group["lr"] for group in settings],
+            sum(getattr(scheduler, "last_epoch", 0) for scheduler in schedulers),
+            self.host_generators(),
             sum(float(value.square().sum()) for value in inputs),
             [_sample(_on_host(weight)) for weight in weights],
             list(map(_sample, gradients)),
@@ -178,12 +197,12 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return settings | {"lr": float(group.get("lr") or 0)}
 
 
-def _names(weights: list[Tensor], variables: dict[str, Any]) -> list[str]:
+def _names(weights: list[Tensor], variables: dict[str, Any], alive: list[Any]) -> list[str]:
     """Name each weight by the largest model that has it, or else by its variable."""
     labels = {id(value): name for name, value in variables.items()}
     by_model = []
-    for model in gc.get_objects():
-        if issubclass(type(model), torch.nn.Module) and "_modules" in vars(model):
+    for model in alive:
+        if isinstance(model, torch.nn.Module) and "_modules" in vars(model):
             label = labels.get(id(model), type(model).__name__)
             names = {id(weight): name for name, weight in model.named_parameters(label)}
             by_model.append(((len(names), id(model) in labels, len(list(model.modules()))), names))
@@ -195,5 +214,4 @@ def _names(weights: list[Tensor], variables: dict[str, Any]) -> list[str]:
 def _is_prepared_plateau(value: Any) -> bool:
     if type(value).__name__ != "AcceleratedScheduler" or value.split_batches:
         return False
-    is_plateau = isinstance(value.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-    return is_plateau and value.step_with_optimizer
+    return isinstance(value.scheduler, ReduceLROnPlateau) and value.step_with_optimizer
