@@ -80,11 +80,7 @@ def _call(fn: Callable[[Any], Any], items: Any, start: int, batch_size: int | No
     indices = [min(index, last) for index in range(start, start + (batch_size or 1))]
     argument = None
     try:
-        argument = (
-            by_column(lambda rows: _batch(rows, indices), items)
-            if batch_size
-            else _row(items, start)
-        )
+        argument = _batch(items, indices) if batch_size else _row(items, start)
         output = fn(argument)
         if rank := context.find_unforked():
             rank.runtime.flush(is_users=True)
@@ -132,13 +128,11 @@ def by_column(function: Callable[..., Any], *tables: Any) -> Any:
     return function(*tables)
 
 
-def _row(table: Any, index: int) -> Any:
-    return by_column(lambda rows: _by_position(rows)[index], table)
+def _row(table: Any, index: int | list[int]) -> Any:
+    return by_column(lambda rows: (rows.iloc if hasattr(rows, "iloc") else rows)[index], table)
 
 
-def _batch(rows: Any, indices: list[int]) -> Any:
-    return _by_position(rows)[indices] if hasattr(rows, "ndim") else [rows[n] for n in indices]
-
-
-def _by_position(rows: Any) -> Any:
-    return getattr(rows, "iloc", rows)
+def _batch(table: Any, indices: list[int]) -> Any:
+    if isinstance(table, Mapping | tuple):
+        return by_column(lambda rows: _batch(rows, indices), table)
+    return _row(table, indices) if hasattr(table, "ndim") else [table[n] for n in indices]

@@ -126,8 +126,9 @@ def _resharded(shards: Mapping[Start, Tensor], shape: list[int], sharding: str) 
         import torch_xla.distributed.spmd as xs
 
         # The mesh has an axis for each dimension, and may have one more for replicas.
+        mesh = xs.Mesh(devices, _numbers(parts["tiles"]))
         tensor = tensor.to("xla")
-        xs.mark_sharding(tensor, xs.Mesh(devices, _numbers(parts["tiles"])), (*range(len(shape)),))
+        xs.mark_sharding(tensor, mesh, tuple(range(len(shape))))
         if is_whole or {start for start, size in _local_boxes(tensor) if all(size)} <= set(shards):
             return tensor
     elif is_whole:

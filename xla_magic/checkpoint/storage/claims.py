@@ -1,8 +1,8 @@
 """Keeps two live runs from writing to one directory, and finds the ranks that share it.
 
 The first rank on each host puts a *claim* there: a file whose name says who it is, and whose
-content changes every few seconds. A claim is dead if its process is gone. Of one from another
-machine that cannot be seen, so it is dead if it does not change.
+content changes every few seconds. A claim is dead if its process is gone. Another machine's
+processes cannot be seen, so a claim from there is dead if it does not change.
 
 The ranks that see the same claims are a *site*. Hosts with no disk in common are a site each.
 """
@@ -33,8 +33,10 @@ def claimed(store: Store, peers: Peers) -> Iterator[list[int]]:
     rank = context.find()
     run = rank.job.run if rank else ""
     claim = f".writer@{run}@{_machine(store)}@{os.getpid()}@{uuid.uuid4().hex[:8]}"
-    offers = peers.exchange((rank.plan.host if rank else 0, claim))
-    ours = set(dict(reversed(offers.values())).values())  # Those of each host's first rank.
+    first_by_host: dict[int, str] = {}
+    for host, offer in peers.exchange((rank.plan.host if rank else 0, claim)).values():
+        first_by_host.setdefault(host, offer)
+    ours = set(first_by_host.values())
     released = threading.Event()
 
     def beat() -> None:
