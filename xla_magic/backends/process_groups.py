@@ -132,6 +132,8 @@ class PrivateGroup:
         tensors = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (incoming, outgoing)]
         self._latest.append(tensors)
         self._rank.timed(kind, lambda: finish(self.gloo.alltoall_base(*tensors, [], [])), [])
+        for tensor in tensors:  # They are held for a while, but their memory need not be.
+            tensor.set_()  # type: ignore[call-overload]
         return [memoryview(incoming)[at : at + size] for at in range(0, len(incoming), size)]
 
 
