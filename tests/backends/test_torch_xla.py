@@ -95,11 +95,14 @@ def test_two_ranks_in_one_process_are_kept_apart(new_kernel):
         f"own {n}\n" in out and ("master" in out) == (n == 0) for n, out in enumerate(outputs)
     )
     kernel.run(
-        "%%xla_spawn\ntotal = torch.zeros((), device=device)\nfor step in range(50):\n"
-        "    total += rank + 2\n    torch_xla.sync()\n    xla_magic.log(total=total)"
+        "%%xla_spawn\nfrom concurrent.futures import ThreadPoolExecutor\n"
+        "helper = ThreadPoolExecutor(1)\ntotal = torch.zeros((), device=device)\n"
+        "for step in range(50):\n    total += rank + 2\n    torch_xla.sync()\n"
+        "    xla_magic.log(total=total)\n    helper.submit(xla_magic.log, aside=total).result()"
     )
-    totals = kernel.value(f"[item.metrics['total'] for item in {RANKS}]")
-    assert totals == [[(n + 2) * step for step in range(1, 51)] for n in range(8)]
+    for name in ("total", "aside"):
+        totals = kernel.value(f"[item.metrics[{name!r}] for item in {RANKS}]")
+        assert totals == [[(n + 2) * step for step in range(1, 51)] for n in range(8)]
     for fault in ("1 / 0", "import ctypes; ctypes.string_at(0)"):
         error = kernel.fail(
             f"%%xla_spawn\nif rank == 5:\n    {fault}\nwhile True: time.sleep(0.01)"

@@ -16,7 +16,7 @@ from xla_magic.patches.patcher import Original
 
 _XLAC = torch_xla._XLAC
 _sources: dict[str, dict[Scalar, Any]] = collections.defaultdict(dict)
-"""The user's tensor for each scalar that shares its buffer, by the device of the scalar's rank."""
+"""The user's tensor for each scalar that shares its buffer, by device: a process may have two."""
 
 
 def keep(tensor: Any) -> Scalar:
@@ -27,7 +27,7 @@ def keep(tensor: Any) -> Scalar:
     if not shared:  # A constant that has not left the host.
         return Scalar(float(_XLAC._xla_get_cpu_tensors([tensor])[0]))
     scalar = Scalar(shared[0])
-    _sources[_XLAC._xla_get_default_device()][scalar] = tensor
+    _sources[str(tensor.device)][scalar] = tensor
     return scalar
 
 
@@ -37,9 +37,8 @@ def are_computed(tensors: list[Any]) -> bool:
 
 
 def read(scalars: list[Scalar]) -> None:
-    sources = _sources[_XLAC._xla_get_default_device()]
     for scalar in scalars:
-        sources.pop(scalar, None)
+        _sources[str(scalar.value.device)].pop(scalar, None)
     on_host = _XLAC._xla_get_cpu_tensors([scalar.value for scalar in scalars])
     for scalar, tensor in zip(scalars, on_host, strict=True):
         scalar.value = float(tensor)
