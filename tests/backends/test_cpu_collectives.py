@@ -216,6 +216,7 @@ def test_ranks_that_disagree_get_an_error_naming_both_lines(kernel, odd_one, nam
         ("xm.reduce_scatter('sum', x, 1.0, -1, 2)", "no negative dimension"),
         ("xm.recv(x[:1], 1) if rank else xm.send(x, 1)", "but recv expects float32[1]"),
         ("xm.all_reduce('sum', x, groups=[[0]])", "exactly one of groups"),
+        ("xm.collective_permute(x, [[2, 3]])", "among the 2 ranks"),
         ("xm.all_reduce('mean', x)", "reduce type"),
         ("xm.all_reduce('sum', [x.cpu()])", "not an XLA tensor"),
         ("xr.use_spmd()", "--spmd"),

@@ -72,6 +72,8 @@ def test_a_pods_task_ids_follow_its_workers_in_whatever_order_they_are_named():
     assert first[0].env["TPU_PROCESS_ADDRESSES"].split(",")[3:5] == ["a:9003", "b:9000"]
     with pytest.raises(UsageError, match="Use --nprocs 8, or --hosts local"):
         layout.plan(DeviceRequest(nprocs=4), hosts)
+    with pytest.raises(UsageError, match="these show 4 and 3 chips"):
+        layout.plan(DeviceRequest(), [hosts[0], host(chips("v4", 3))])
     with pytest.raises(UsageError, match="every host of one slice exactly once"):
         layout.plan(DeviceRequest(), [hosts[0], hosts[0]])
 

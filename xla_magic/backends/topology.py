@@ -126,6 +126,9 @@ def _count_devices(request: DeviceRequest, tpus: Sequence[Tpu], fits: list[int])
             f"of {phrases.count(max(len(tpu.workers), 1), 'host')}. A TPU run needs every host of "
             "one slice exactly once (--hosts auto), or one alone (--hosts local)."
         )
+    elif any(len(other.nodes) != len(tpu.nodes) for other in tpus):
+        found = phrases.listed([len(other.nodes) for other in tpus])
+        raise UsageError(f"The hosts of a slice must be alike, but these show {found} chips.")
     elif devices != total:
         raise UsageError(
             f"--nprocs {devices} does not fit this slice, whose {len(tpus)} hosts have {total} "

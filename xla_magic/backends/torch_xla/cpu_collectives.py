@@ -135,10 +135,10 @@ class CpuCollectives:
         if not len(pairs) == len(sources) == len(set(sources.values())):
             raise ValueError(f"In pairs={pairs}, a rank is a source or a target twice.")
         members = sorted({*sources, *sources.values()})
+        self._check_ranks(members)
         if self._number not in members:
             return torch.zeros_like(value), token
-        details = f"pairs={sorted(map(list, pairs))}"
-        call = Call("collective_permute", self._members(None, [members]), details)
+        call = Call("collective_permute", members, f"pairs={sorted(map(list, pairs))}")
         return self._run(call, value, receive)[0], token
 
     def _xla_send(self, value: Tensor, token: Any, channel: int) -> tuple[Tensor, Any]:
@@ -261,16 +261,18 @@ class CpuCollectives:
 
     def _members(self, count: int | None, groups: Groups, *_: object) -> Sequence[int]:
         """Find this rank's group. With no groups given, it is the whole world."""
-        everyone = range(self._size)
-        ours = [group for group in groups or [everyone] if self._number in group]
+        ours = [group for group in groups or [range(self._size)] if self._number in group]
         if len(ours) != 1:
             raise ValueError(f"Rank {self._number} must be in exactly one of groups={groups}.")
         members = tuple(ours[0])
-        if not all(member in everyone for member in members):
-            raise ValueError(f"Not all of {list(members)} are among the {len(everyone)} ranks.")
+        self._check_ranks(members)
         if count not in (None, len(members)):
             raise ValueError(f"The count of shards is {count}, but {len(members)} ranks take part.")
         return members
+
+    def _check_ranks(self, ranks: Sequence[int]) -> None:
+        if not all(0 <= rank < self._size for rank in ranks):
+            raise ValueError(f"Not all of {list(ranks)} are among the {self._size} ranks.")
 
     def _named(self, name: str) -> Groups:
         if not name:
