@@ -62,6 +62,7 @@ class Runtime:
     def __init__(self, patcher: Patcher) -> None:
         self.patcher = patcher
         self._ended = 0, 0.0
+        """What `ended_compilations` gave last."""
 
     def leftovers(self, plan: ProcessPlan) -> list[str]:
         """List the files and folders in /dev/shm for the agent to remove after the process."""

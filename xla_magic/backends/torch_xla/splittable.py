@@ -55,9 +55,8 @@ def _put(operation: Any, keys: Any, x: Any, dim: int, index: Any, values: Any) -
 def _narrow(indices: Any) -> Any:
     if indices.dtype is not torch.int64:
         return indices
-    return (
-        indices + 0
-    ).int()  # `cummax` only labels its indices as 64-bit, and adding widens them.
+    # `cummax` only labels its indices as 64-bit, and adding widens them.
+    return (indices + 0).int()
 
 
 def batch_norm(x: Any, weight: Any, bias: Any, *rest: Any) -> Any:

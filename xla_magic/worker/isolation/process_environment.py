@@ -62,7 +62,7 @@ class ProcessEnvironment:
         self._directory = os.stat(".")
 
     def _has_stayed(self) -> bool:
-        """Say no if a kept rank has gone to a directory of its own, which is still there."""
+        """Say whether the rank is where we put it. Also say yes if its directory is gone."""
         try:
             return os.path.samestat(os.stat(os.getcwd()), self._directory)
         except OSError:
