@@ -1,5 +1,6 @@
 """--resume: which items run again, and what is said of the values that have changed since."""
 
+import functools
 import shutil
 
 import pytest
@@ -280,6 +281,13 @@ def helper(): return CFG.rate"""
     restarted.run(setup)
     assert restarted.run(cell("--resume", reads=reads)) == []
     assert "Not compared: libraries and" in restarted.session.last_run().notices[0].text
+
+
+def test_what_a_librarys_wrapper_remembers_is_no_change():
+    wrapper = functools.singledispatch(lambda n: n)
+    before = digests.Digests(1000).of(wrapper)
+    wrapper(1)
+    assert digests.Digests(1000).of(wrapper) == before
 
 
 def test_a_trial_of_the_failed_item_does_not_hide_the_whole_run(notebook):

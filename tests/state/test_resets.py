@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.state.test_one_graph import SETUP, K, plainly
+from xla_magic.state.edits import walk
 
 MOVE_ON = f"{K}\nepoch += 3; history.append(1); trainer.lr = 5; counts['n'] += 1; step()"
 MOVE_ON += "; counts['a', 'b'] += 1"
@@ -22,7 +23,16 @@ def start_over(hard=False):
 class Run:
     def __init__(self, log): self.log = log
     def reset(self): self.log.clear()
-run = Run(history)
+class Longer(Run):
+    def reset(self): super().reset()
+run, longer, limit = Run(history), Longer(history), None
+def guarded():
+    if limit is not None and limit > 0: print(limit)
+    restart()
+def at_last():
+    try:
+        if unsure(): return
+    finally: restart()
 def unsure(): return os.getpid() > 0
 def tidy(hard=False):
     if not hard: return
@@ -42,6 +52,11 @@ SURE = [
     "start_over()",
     "start_over(hard=True)",
     "run.reset()",
+    "longer.reset()",
+    "guarded()",
+    "at_last()",
+    "trainer.__dict__.update(lr=1)",
+    "counts |= {'n': 0}",
     "[entries.clear() for entries in (history,)]",
     "with torch.no_grad(): trainer.lr = 1",
     "for name in ('n',): counts[name] = 0",
@@ -84,6 +99,9 @@ def test_what_surely_ran_or_did_not_needs_no_warning(notebook, folder, reset):
         ("if unsure():\n    def empty(log): log.clear()\n    empty(history)", "history"),
         ("if unsure():\n    for entries in many: entries.clear()", "history"),
         ("first_of(history)", "history"),
+        ("how = {'hard': False}\nif how: how['hard'] = True; tidy(**how)", "epoch"),
+        ("if unsure():\n    for each in [] + [run]: each.reset()", "history"),
+        ("n = 0\nwhile n < 2: ([], history)[n].clear(); n += 1", "history"),
         ("n = 0\nwhile n < 2:\n    if n == 1: epoch = 0\n    n += 1", "epoch"),
         ("try: trainer.lr = 1\nexcept OSError: pass", "trainer"),
         ("list(map(lambda entries: entries.clear(), [history]))", "history"),
@@ -101,6 +119,26 @@ def test_a_reset_that_may_have_run_is_named_and_the_advice_works(notebook, folde
 def test_a_doubt_is_no_matter_where_the_ranks_still_have_the_notebooks_value(notebook):
     cells = [SETUP, HELPERS, f"{K}\n{LOOK}", "if unsure(): epoch = 0; history.clear()"]
     assert last_warnings(notebook, cells) == []
+
+
+def test_a_doubt_is_no_matter_where_only_pickling_has_made_a_difference(notebook):
+    notebook.run("""import os, torch
+class Cached:
+    def __getstate__(self): return {}
+held = [Cached(), torch.nn.LSTM(1, 1)]
+held[0].cache = 1""")
+    notebook.run(f"{K}\nheld")
+    notebook.run("if not os.getpid(): held = []")
+    assert notebook.run(f"{K}\nheld") == []
+
+
+def test_a_doubt_about_a_value_that_is_too_large_to_compare_says_so(notebook, monkeypatch):
+    notebook.run("import os; rows = [[n] for n in range(99)]")
+    notebook.run(f"{K}\nrows")
+    notebook.run("if os.getpid(): rows[:] = rows")
+    monkeypatch.setattr(walk, "LIMIT", 50)
+    (warning,) = notebook.run(f"{K}\nrows")
+    assert "too large to compare" in warning
 
 
 def test_reading_a_statement_runs_none_of_the_users_code(notebook):

@@ -135,6 +135,7 @@ def test_a_class_keeps_the_values_of_the_item_or_rank_that_defined_it(notebook, 
     [
         "class Base: number = rank\nclass Settings(Base): pass",
         "class Settings:\n    number = property(lambda self, own=rank: own)",
+        "class Settings:\n    number, deep = rank, []\n    for _ in range(400): deep = [deep]",
     ],
 )
 def test_a_class_keeps_its_ranks_values_wherever_it_holds_them(notebook, definition):

@@ -120,8 +120,10 @@ class Digests:
         is_anonymous = "<" in value.__qualname__
         is_users = origins.is_users_definition(value)
         if not (is_users and (is_anonymous or not self._by_name)):
-            named = [value.__module__, value.__qualname__, vars(value).get("__wrapped__")]
-            if is_anonymous and type(value) is FunctionType:  # A library made it from arguments.
+            wrapped = vars(value).get("__wrapped__")
+            named = [value.__module__, value.__qualname__, wrapped]
+            # A library made it from arguments. But a wrapper may hold a cache, which is no input.
+            if is_anonymous and type(value) is FunctionType and wrapped is None:
                 return [*named, value.__defaults__, value.__closure__]
             return named
         self.facts.imports.add(str(value.__module__))
@@ -149,13 +151,17 @@ class Digests:
             return [kind, repr(value)]
         is_plain = kinds.of(value) in (Kind.PLAIN, Kind.HOLDER)
         if is_plain or kinds.has_users_pickling(kind):
-            read = parts.read(value, is_passive=True) if is_plain else parts.read_plainly(value)
-            return [kind, read.attributes, read.items]
+            read = self._read_plain(value) if is_plain else parts.read_plainly(value)
+            # A copy may have got its attributes in another order.
+            return [kind, dict(sorted(read.attributes.items())), read.items, read.derived]
         reduce = copyreg.dispatch_table.get(kind)
         reduced = reduce(value) if reduce else value.__reduce_ex__(5)
         if isinstance(reduced, str):
             return [reduced]
         return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+    def _read_plain(self, value: object) -> parts.Parts:
+        return parts.read(value, is_passive=True)
 
     def _contents(self, value: Any) -> object:
         if id(value) not in self._data:  # A model and its optimizer hold the same weights.
@@ -177,11 +183,15 @@ class RankDigests(Digests):
     """
 
     def __init__(self, is_read: Callable[[Any], bool] = lambda definition: False) -> None:
-        super().__init__(sys.maxsize)
+        super().__init__(walk.LIMIT)
         self._is_read = is_read
 
     def _code(self, value: Any) -> list[Any]:
         return super()._code(value) if self._is_read(value) else [value.__name__]
+
+    def _read_plain(self, value: object) -> parts.Parts:
+        """What the user's `__getstate__` leaves out never reaches a rank."""
+        return parts.read(value)
 
     def _of_data(self, value: Any) -> object:
         """The quicker xxhash may be missing on another host."""

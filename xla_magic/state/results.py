@@ -51,7 +51,9 @@ class _ResultPickler(Pickler):
         name = definition.__qualname__
         if self._rank.namespace.get(name) is definition:
             # This tells `class Settings: seed = rank` on one rank from the same on another.
-            return f"{self._run}:{name}:{digests.RankDigests(self._is_new).of(definition)}"
+            digest = digests.RankDigests(self._is_new).of(definition)
+            if digest != digests.UNREAD:
+                return f"{self._run}:{name}:{digest}"
         return f"{self._run}:{self._rank.rank}:{id(definition)}"
 
     def _is_new(self, definition: Any) -> bool:

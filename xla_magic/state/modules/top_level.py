@@ -21,8 +21,8 @@ from xla_magic.state.edits.walk import Walk
 
 _ASKS_FOR_RANK = re.compile(
     r"(LOCAL_)?(RANK|WORLD_SIZE)|XLA_MAGIC_ATTEMPT"
-    r"|(get_rank|\w*world_size|\w+_ordinal|global_runtime_device_count|process_index)\(\)"
-    r"|(getpid|gethostname)\(\)"
+    r"|(global|local|get|get_local|is_master)_ordinal\(\)|(get_|xrt_)?world_size\(\)"
+    r"|(get_rank|global_runtime_device_count|process_index|getpid|gethostname)\(\)"
 )
 _DEFINES_OPERATORS = re.compile(
     r"(custom_op|Library|load_(library|inline)|register_(fake|autograd))\(\)"

@@ -1,6 +1,7 @@
 """What a call does: which function it runs, and what Python's and libraries' functions write."""
 
 import ast
+import builtins
 import dis
 import functools
 import inspect
@@ -29,6 +30,7 @@ HARMLESS = frozenset(map(id, (print, len, isinstance, int, float, str, min, max,
 """The ids of functions that change nothing."""
 _WHOLESALE = frozenset({"clear", "fill", "seed", "manual_seed"})
 """Methods that set all that their object holds."""
+_INERT_BUILTINS = vars(builtins).keys() - {"exec", "eval", "setattr", "delattr", "getattr"}
 _ITEM_STORES = {dis.opmap["STORE_SUBSCR"], dis.opmap.get("STORE_SLICE")}
 _SEEDERS = ("set_seed", "seed_everything", "set_random_seed")
 _WALKS = ("parameters", "named_parameters", "modules", "named_modules", "children", "buffers")
@@ -66,6 +68,14 @@ class Call(NamedTuple):
     def _passed_to(self, function: object, *first: object) -> "Call":
         return self._replace(function=function, arguments=(*first, *self.arguments)).unwrapped()
 
+    def possible_methods(self) -> list[MethodType]:
+        """If the owner is not known, give the methods of this name of all that it may be."""
+        if type(self.owner) is not Unknown:
+            return []
+        classes = set(map(type, self.owner.sources.values()))
+        methods = (kinds.vars_of_class(kind, self.name) for kind in classes)
+        return [MethodType(found, self.owner) for found in methods if type(found) is FunctionType]
+
     def parameters(self) -> dict[str, Any]:
         """Give the values of a plain function's parameters, as far as they are known."""
         with suppress(TypeError):
@@ -92,6 +102,13 @@ class Call(NamedTuple):
 
     def _texts(self) -> list[str]:
         return list(self.arguments) if {*map(type, self.arguments)} == {str} else []
+
+
+def uses_only_builtins(code: CodeType, target: str, namespace: dict[str, Any]) -> bool:
+    """Say whether an assignment can write only its target. This is much quicker than reading."""
+    names = {name for inner in facts.all_code(code) for name in inner.co_names} - {target}
+    is_shadowed = not namespace.keys().isdisjoint(names)
+    return names <= _INERT_BUILTINS and not is_shadowed and not callable(namespace.get(target))
 
 
 def result(call: Call) -> Any:

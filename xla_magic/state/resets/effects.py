@@ -8,11 +8,12 @@ import ast
 import builtins
 import collections
 import inspect
+import operator
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from types import FunctionType, MemberDescriptorType
+from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from xla_magic.diagnostics import suppress
@@ -23,6 +24,15 @@ from xla_magic.state.resets.writes import ANY_VALUE, EMPTY, Write
 
 SHORT = 16
 """A container of up to this many items may be one that the statement itself makes."""
+DICTIONARY = Step("attribute", "__dict__")
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
 
 
 class Listing(list[Any]):
@@ -35,9 +45,18 @@ SEQUENCES = (list, tuple, range, collections.deque, Listing)
 class Unknown:
     """A value that only running the code would give. It may be any part of its `sources`."""
 
-    def __init__(self, computed_from: Iterable[object] = ()) -> None:
+    def __init__(self, computed_from: Iterable[object] = (), dictionary_of: object = None) -> None:
+        self.dictionary_of = dictionary_of
+        """If it is the `__dict__` of an object, this is that object."""
         self.sources: dict[int, Any] = {}
         self._add(computed_from, depth=2)
+
+    def part(self, step: Step) -> "Unknown":
+        """The ranks may have a source's attribute without having the source."""
+        if step.how != "attribute" or len(self.sources) > SHORT:
+            return Unknown([self])
+        dictionaries = map(parts.dictionary_of, self.sources.values())
+        return Unknown([self, *(dictionary.get(step.key) for dictionary in dictionaries)])
 
     def _add(self, values: Iterable[Any], depth: int) -> None:
         """The ranks know nothing of a container that the statement makes, so its members count."""
@@ -71,6 +90,8 @@ class Effects:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._written: dict[tuple[int, Step], Any] = {}
+        self._edited: set[int] = set()
+        """The ids of the containers that have an item in `_written`."""
         self.reading = Reading()
         self.refilled: dict[int, object] = {}
         """The containers whose items will have changed, by their ids."""
@@ -79,14 +100,22 @@ class Effects:
 
     def get(self, owner: Any, step: Step) -> Any:
         """Give an attribute or an item as it will be at this point."""
-        if type(owner) is Unknown or type(step.key) not in kinds.ATOMS:
+        if type(step.key) not in kinds.ATOMS:
             return Unknown([owner])
+        if type(owner) is Unknown:
+            return owner.part(step)
         if (id(owner), step) in self._written:
             return self._written[id(owner), step]
+        if step == DICTIONARY:
+            return Unknown([owner], dictionary_of=owner)
         if step.how == "item" and id(owner) in self.refilled:
             return Unknown([owner])
         value = _item(owner, step.key) if step.how == "item" else attribute(owner, step.key)
         return Unknown() if self.has_run_unknown and type(value) in kinds.ATOMS else value
+
+    def is_unchanged(self, container: object) -> bool:
+        """Say whether it will still have all the items that it has now."""
+        return id(container) not in self.refilled and id(container) not in self._edited
 
     def get_global(self, space: dict[str, Any], name: str) -> Any:
         self.reading.mentioned.add(name)
@@ -96,15 +125,18 @@ class Effects:
     def blur(self, owner: object, step: Step, value: object = None) -> None:
         """Note that a part may have this value, or one that is computed from its old one."""
         if type(step.key) in kinds.ATOMS:
-            self._written[id(owner), step] = Unknown([value, self.get(owner, step)])
+            self._lay_over(owner, step, Unknown([value, self.get(owner, step)]))
 
     def set(self, owner: Any, step: Step, value: Any, *, is_sure: bool) -> None:
         """Note a write to an attribute or an item."""
+        if type(owner) is Unknown and owner.dictionary_of is not None and type(step.key) is str:
+            owner = owner.dictionary_of
+            step = Step("attribute", step.key)
         is_named = kinds.is_plain_key(step.key)
         if step is EVERYTHING or not is_named:
             self.refilled[id(owner)] = owner
         elif is_sure:
-            self._written[id(owner), step] = Unknown() if value is ANY_VALUE else value
+            self._lay_over(owner, step, Unknown() if value is ANY_VALUE else value)
         else:
             self.blur(owner, step, value)
         if step.how == "item" and kinds.of(owner) is kinds.Kind.DATA:
@@ -116,6 +148,11 @@ class Effects:
         else:
             write = Write(step, is_sure)
         self.reading.stretches[-1] += self._addressed(write, owner)
+
+    def _lay_over(self, owner: object, step: Step, value: object) -> None:
+        self._written[id(owner), step] = value
+        if step.how == "item":
+            self._edited.add(id(owner))
 
     def _addressed(self, write: Write, owner: Any) -> list[Write]:
         """Say whose part it is. An item may really be a variable, or belong to the environment."""
@@ -150,6 +187,32 @@ def attribute(owner: Any, name: str) -> Any:
     if hasattr(type(stored), "__get__") and stored is kinds.vars_of_class(type(owner), name):
         return Unknown([owner])
     return stored
+
+
+def inherited(kind: type, owner: object, name: str) -> Any:
+    """Give the method that `super()` finds within this class."""
+    bases = type(owner).__mro__ if kind in type(owner).__mro__ else kind.__mro__
+    for base in bases[bases.index(kind) + 1 :]:
+        if name in vars(base):
+            method = vars(base)[name]
+            return MethodType(method, owner) if type(method) is FunctionType else Unknown()
+    return Unknown()
+
+
+def operation(node: ast.expr, operands: list[Any]) -> Any:
+    """Give the value of an operator's expression, as far as Python alone would compute it."""
+    classes = set(map(type, operands))
+    match node:
+        case ast.Compare(_, [ast.Is() | ast.IsNot() as how]) if Unknown not in classes:
+            return (operands[0] is operands[1]) == isinstance(how, ast.Is)
+        case ast.Compare(_, [how]) if type(how) in _COMPARISONS and classes <= kinds.ATOMS:
+            with suppress(TypeError):  # It may not be reached, as in `limit and limit > 0`.
+                return _COMPARISONS[type(how)](*operands)
+        case ast.BoolOp() | ast.IfExp() | ast.Starred() | ast.Await() | ast.Set():
+            return Unknown(operands)
+        case ast.BinOp(_, ast.Add()) if not classes.isdisjoint(SEQUENCES):
+            return Unknown(operands)
+    return Unknown()  # Arithmetic makes new objects.
 
 
 def imported(statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Any:

@@ -8,13 +8,11 @@ run. Where that one reading stands for many runs, as in a `while` loop, no condi
 from __future__ import annotations
 
 import ast
-import builtins
 import collections
 import contextlib
 import functools
 import inspect
 import itertools
-import operator
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -33,19 +31,10 @@ from xla_magic.state.resets.writes import ANY_VALUE, Write
 
 _RESETTING_METHOD = re.compile("reset|^set_|^zero_grad$")
 """A library's method is read if it has such a name, and the ranks have its object."""
-_INERT_BUILTINS = vars(builtins).keys() - {"exec", "eval", "setattr", "delattr", "getattr"}
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR | inspect.CO_COROUTINE
 _ONCE = ast.If
 _MANY_TIMES = ast.While
 """These say how often some code may run, if it runs at all."""
-_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-}
 
 
 def read(
@@ -59,7 +48,7 @@ def read(
     `code` is the same, compiled. `is_tracked` says whether the kept ranks have an object.
     """
     match statement:
-        case ast.Assign([ast.Name(name)]) if _uses_only_builtins(code, name, namespace):
+        case ast.Assign([ast.Name(name)]) if calls.uses_only_builtins(code, name, namespace):
             return Reading([[Write(Step("variable", name), is_sure=True)]], mentioned={name})
     reader = _Reader(
         Effects(namespace), is_tracked, functools.cache(calls.definition_of), namespace
@@ -73,13 +62,6 @@ def read(
         diagnostics.note_error(error)
         reader.doubt(code, namespace, Unknown())
     return reader.effects.reading
-
-
-def _uses_only_builtins(code: CodeType, target: str, namespace: dict[str, Any]) -> bool:
-    """Such an assignment can write nothing else, which is much quicker to tell than to read."""
-    names = {name for inner in facts.all_code(code) for name in inner.co_names} - {target}
-    is_shadowed = not namespace.keys().isdisjoint(names)
-    return names <= _INERT_BUILTINS and not is_shadowed and not callable(namespace.get(target))
 
 
 class _Jump(Exception):
@@ -166,48 +148,59 @@ class _Reader:
                     self._assign(item.optional_vars, Unknown([self._evaluate(item.context_expr)]))
                 with self._maybe(when=any("suppress" in ast.unparse(item) for item in items)):
                     self.read(*body)
-            case ast.Try(body, handlers, orelse, finalbody):
-                try:  # An error that is caught may have cut the body short anywhere.
-                    with self._maybe(when=bool(handlers)):
-                        self.read(*body, *orelse)
-                    self.read(*handlers)
-                finally:
-                    self.read(*finalbody)
+            case ast.Try():
+                self._try(node)
             case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
                 self._assign(ast.Name(name), _Inner(node, self))
             case ast.While(test, body, orelse):
-                with self._maybe(_MANY_TIMES), self._until(ast.Break), self._until(ast.Continue):
-                    self.read(test, *body)
+                for _ in range(2):  # The second reading sees what the first may have changed.
+                    with self._maybe(_MANY_TIMES), self._until(ast.Break):
+                        self._turn(None, None, [test, *body])
                 with self._maybe():
                     self.read(*orelse)
             case _ if not isinstance(node, ast.ClassDef):
                 with self._maybe():
                     self.read(*ast.iter_child_nodes(node))
 
+    def _try(self, node: ast.Try) -> None:
+        before = self.unsure
+        try:  # An error that is caught may have cut the body short anywhere.
+            with self._maybe(when=bool(node.handlers)):
+                self.read(*node.body, *node.orelse)
+            self.read(*node.handlers)
+        finally:  # This part runs whichever jump was taken.
+            jumps = self.unsure
+            self.unsure = before
+            try:
+                self.read(*node.finalbody)
+            finally:
+                self.unsure |= jumps
+
     def _loop(self, node: ast.For | ast.AsyncFor) -> None:
         """Read the turns one by one while they are sure, and then once for all the rest."""
         over = self._evaluate(node.iter)
-        is_known = type(over) in (*SEQUENCES, dict) and id(over) not in self.effects.refilled
+        is_known = type(over) in (*SEQUENCES, dict) and self.effects.is_unchanged(over)
         is_short = is_known and len(over) <= (SHORT if type(over) is range else MOST_STEPS)
         with self._until(ast.Break):
             turns = 0
             if is_known:
                 for member in itertools.islice(over, None if is_short else 1):
-                    if self.unsure or self.counts["steps"] > MOST_STEPS:
+                    writes = len(self.effects.reading.stretches[-1])
+                    if self.unsure or max(self.counts["steps"], writes) > MOST_STEPS:
                         break
-                    self._turn(node, member)
+                    self._turn(node.target, member, node.body)
                     turns += 1
             if not is_known or turns < len(over):
                 members = Listing(over if is_short else ())  # The ranks may have only these.
                 with self._maybe(_MANY_TIMES):
-                    self._turn(node, Unknown([over, members]))
+                    self._turn(node.target, Unknown([over, members]), node.body)
         with self._maybe():
             self.read(*node.orelse)
 
-    def _turn(self, loop: ast.For | ast.AsyncFor, member: object) -> None:
-        self._assign(loop.target, member)
+    def _turn(self, target: ast.expr | None, member: object, body: list[Any]) -> None:
+        self._assign(target, member)
         with self._until(ast.Continue):
-            self.read(*loop.body)
+            self.read(*body)
 
     def _simple_statement(self, node: ast.AST) -> None:
         match node:
@@ -215,9 +208,8 @@ class _Reader:
                 self._assignment(targets, expression)
             case ast.AnnAssign(target, _, ast.expr() as expression):
                 self._assignment([target], expression)
-            case ast.AugAssign(target, _, expression):
-                self._evaluate(expression)
-                self._change(target)
+            case ast.AugAssign():
+                self._augmented_assignment(node)
             case ast.Delete(targets):
                 for deleted in targets:
                     if not isinstance(deleted, ast.Name):
@@ -248,6 +240,12 @@ class _Reader:
                 self._change(target)  # As in `model = model.eval()`, which is no new start.
             else:
                 self._assign(target, value)
+
+    def _augmented_assignment(self, node: ast.AugAssign) -> None:
+        value = self._evaluate(node.value)
+        if isinstance(node.op, ast.BitOr) and type(value) is dict:
+            self._library_call(Call(None, self._evaluate(node.target), "update", (value,), {}))
+        self._change(node.target)
 
     def _assign(self, target: ast.expr | None, value: Any) -> None:
         if isinstance(target, ast.Tuple | ast.List):
@@ -319,21 +317,14 @@ class _Reader:
         children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         with self._maybe(when=isinstance(node, ast.BoolOp | ast.IfExp)):
             operands = [self._evaluate(child) for child in children]
-        kinds_given = set(map(type, operands))
-        match node:
-            case ast.UnaryOp(ast.Not()) if self._truth(operands[0]) is not None:
-                return not operands[0]
-            case ast.Compare(_, [ast.Is() | ast.IsNot() as how]) if Unknown not in kinds_given:
-                return (operands[0] is operands[1]) == isinstance(how, ast.Is)
-            case ast.Compare(_, [how]) if type(how) in _COMPARISONS and kinds_given <= kinds.ATOMS:
-                return _COMPARISONS[type(how)](*operands)
-            case ast.BoolOp() | ast.IfExp() | ast.Starred() | ast.Await():
-                return Unknown(operands)
-        return Unknown()  # Arithmetic makes new objects.
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            verdict = self._truth(operands[0])
+            return Unknown() if verdict is None else not verdict
+        return effects.operation(node, operands)
 
     def _truth(self, value: Any) -> bool | None:
         """Give None if a condition with this value cannot be told."""
-        is_settled = not (self.effects.has_run_unknown or id(value) in self.effects.refilled)
+        is_settled = self.effects.is_unchanged(value) and not self.effects.has_run_unknown
         is_plain = type(value) in kinds.ATOMS or (type(value) in kinds.CONTAINERS and is_settled)
         return bool(value) if is_plain and _MANY_TIMES not in self.unsure else None
 
@@ -346,7 +337,7 @@ class _Reader:
         for key_node, value_node in zip(keys, values, strict=True):
             key = self._evaluate(key_node) if key_node else Unknown()
             value = self._evaluate(value_node)
-            if key_node is None and type(value) is dict and id(value) not in self.effects.refilled:
+            if key_node is None and type(value) is dict and self.effects.is_unchanged(value):
                 entries.update(value)
             else:
                 entries[key if type(key) in kinds.ATOMS else Unknown()] = value
@@ -370,14 +361,17 @@ class _Reader:
     # Calls
 
     def _arguments(self, node: ast.Call) -> Call:
-        if isinstance(node.func, ast.Attribute):
-            owner = self._evaluate(node.func.value)
-            name = node.func.attr
-            function = self.effects.get(owner, Step("attribute", name))
-        else:
-            owner = None
-            name = getattr(node.func, "id", "")
-            function = self._evaluate(node.func)
+        match node.func:
+            case ast.Attribute(ast.Call(ast.Name("super")), name) if "__class__" in self.cells:
+                owner = next(iter((self.locals or {}).values()), None)
+                function = effects.inherited(self.cells["__class__"].cell_contents, owner, name)
+            case ast.Attribute(value, name):
+                owner = self._evaluate(value)
+                function = self.effects.get(owner, Step("attribute", name))
+            case _:
+                owner = None
+                name = getattr(node.func, "id", "")
+                function = self._evaluate(node.func)
         arguments = self._sequence(node.args, tuple)
         keys: list[Any] = [keyword.arg and ast.Constant(keyword.arg) for keyword in node.keywords]
         keywords = self._dictionary(keys, [keyword.value for keyword in node.keywords])
@@ -388,6 +382,8 @@ class _Reader:
     def call(self, call: Call) -> Any:
         if call.function is globals:
             return self.globals
+        if call.function is vars and call.arguments:
+            return self.effects.get(call.arguments[0], effects.DICTIONARY)
         if id(call.function) in calls.HARMLESS:
             return Unknown()
         plain = call.unwrapped()
@@ -402,7 +398,7 @@ class _Reader:
             scope = replace(self, locals={}) if call.is_magic("timeit") else self
             scope.read(*facts.parsed(sources[-1]).body)
         elif (value := calls.result(call)) is not None:
-            return Unknown([call.owner]) if id(call.owner) in self.effects.refilled else value
+            return value if self.effects.is_unchanged(call.owner) else Unknown([call.owner])
         else:
             self._library_call(call)
         self.effects.has_run_unknown = True
@@ -418,7 +414,7 @@ class _Reader:
             self.effects.refilled[id(call.owner)] = call.owner
         # It may call any function that it gets, as `apply` does, with any of the other values.
         anything = Unknown([call.owner, *call.given()])
-        callbacks = Unknown(call.given())
+        callbacks = Unknown([*call.given(), *call.possible_methods()])
         if call.owner is None or type(call.function) is _Inner:
             callbacks = Unknown([call.function, callbacks])
         with self._maybe(_MANY_TIMES):

@@ -121,16 +121,21 @@ def doubt_warnings(doubts: Iterable[Doubt], namespace: Mapping[str, Any]) -> Ite
         else:
             value = follower.follow(route)
             what = parts.describe(route)
-        if digest == UNREAD or digest != digests.of(value):
-            named.add(route[0])
-            fix = "repeat that in this cell"
-            if how == "variable":
-                fix = f"add --in {name}, which sends them the notebook's `{name}`"
-            yield (
-                f"Code in the notebook may have reset `{what}`, but xla_magic cannot tell whether "
-                "it ran. The kept ranks have moved on from the notebook's value, and keep their "
-                f"own. If it did, {fix}."
-            )
+        own = UNREAD if digest == UNREAD else digests.of(value)
+        if own == UNREAD:
+            state = "It is too large to compare, and the kept ranks keep their own value."
+        elif own != digest:
+            state = "The kept ranks have moved on from the notebook's value, and keep their own."
+        else:
+            continue
+        named.add(route[0])
+        fix = "repeat that in this cell"
+        if how == "variable":
+            fix = f"add --in {name}, which sends them the notebook's `{name}`"
+        yield (
+            f"Code in the notebook may have reset `{what}`, but xla_magic cannot tell whether it "
+            f"ran. {state} If it did, {fix}."
+        )
 
 
 def _candidates(write: Write, graph: Graph) -> Iterator[tuple[int, Any]]:
