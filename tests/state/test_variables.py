@@ -17,6 +17,26 @@ def test_only_what_the_cell_uses_is_sent(notebook):
     assert notebook.value("here") == ["used", "extra", "inner"]
 
 
+@pytest.mark.parametrize(
+    "methods",
+    [
+        "def __getstate__(self): return 1\n    def __setstate__(self, _): self.__init__()",
+        "def __reduce__(self): return Guard, ()",
+    ],
+    ids=["setstate", "reduce"],
+)
+def test_code_that_runs_as_an_object_loads_sees_the_notebooks_variables(notebook, methods):
+    notebook.run(f"""import threading
+sizes = dict(pool=3)
+def new_lock(): return threading.Lock()
+class Guard:
+    def __init__(self): self.lock, self.size = new_lock(), sizes['pool']
+    {methods}
+a_guard = Guard()""")
+    notebook.run("%%xla_spawn -n 1 --out seen\nseen = a_guard.lock.locked(), a_guard.size")
+    assert notebook.value("seen") == (False, 3)
+
+
 @pytest.mark.stacks
 def test_helpers_see_the_ranks_globals(kernel):
     kernel.run(

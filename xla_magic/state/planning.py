@@ -11,6 +11,7 @@ import functools
 import heapq
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
 from typing import Any
 
 from xla_magic import diagnostics
@@ -35,6 +36,9 @@ from xla_magic.state.pickle.rank_dependent_objects import BuiltInKernel
 
 _NO_NAMES = NameSet()
 _IPYTHONS_OWN = {"get_ipython", "exit", "quit", "open"}
+_SHAPES_LOADING = {"__setstate__", "__reduce__", "__reduce_ex__", "__new__"}
+"""If a class has one of these methods, loading its instance runs the user's code."""
+_LOADS_PLAINLY = (ModuleType, FunctionType, type, int, float, str)
 
 
 @dataclass(frozen=True)
@@ -167,10 +171,16 @@ class Plan:
         entries = self._head().entries()
         for record in self.sender.sent_by_value():
             entries |= _globals_of(record)
+        entries |= self._read_by_helpers()
         entries |= self.request.payload.entries() | self.variables | edits.entries()
         self.pickler = self._new_pickler()
         for key, value in entries.items():
             self.pickler.add(key, value)
+
+    def _read_by_helpers(self) -> dict[str, Any]:
+        """Give the variables that a `__setstate__` may read, with those that run no code first."""
+        read = [item for item in self.variables.items() if item[0] in self.packed.helper_reads]
+        return dict(sorted(read, key=lambda item: not issubclass(type(item[1]), _LOADS_PLAINLY)))
 
     # Trials
 
@@ -220,6 +230,8 @@ class Plan:
             self.packed.helper_writes |= used.writes
             self.packed.modules |= used.imports
             self.attributes |= used.names
+            if function.__name__ in _SHAPES_LOADING:
+                self._is_as_tried = False  # The variables that it reads must be loaded first.
             self._want(used.reads, sure)
         return None
 
