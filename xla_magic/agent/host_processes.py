@@ -23,7 +23,7 @@ from xla_magic.protocol import hosts, ranks
 from xla_magic.protocol.events import Output
 from xla_magic.protocol.forks import Leftover, UsesSharedMemory
 from xla_magic.protocol.messages import Message, openings
-from xla_magic.protocol.stream import FrameStream, Reader
+from xla_magic.protocol.stream import DescriptorReader, FrameStream
 from xla_magic.protocol.wire import AGENT, EVERY_SLOT, Frame
 
 _JOB = openings(ranks.Job)
@@ -140,11 +140,11 @@ class HostProcesses:
         They are read until the process exits, and not to their end: a child may hold one open.
         """
 
-        def pipe(kind: Callable[[bytes], Message], slot: int) -> Reader:
+        def pipe(kind: Callable[[bytes], Message], slot: int) -> DescriptorReader:
             ours, theirs = os.pipe()
             their_ends.append(theirs)
             system.widen_pipe(ours)
-            reader = Reader(ours, lambda data: self._send(kind(data), slot))
+            reader = DescriptorReader(ours, lambda data: self._send(kind(data), slot))
             reader.outlet = self._uplink
             reader.gather_seconds = _GATHER_SECONDS
             cleanup.callback(reader.finish)
@@ -166,7 +166,7 @@ class HostProcesses:
             cleanup.callback(self._channels[slot].finish)
         return their_ends
 
-    def _pass_on(self, slot: int, output: Reader, frame: Frame) -> None:
+    def _pass_on(self, slot: int, output: DescriptorReader, frame: Frame) -> None:
         if frame.body.startswith(_ABOUT_STOPPING):
             match frame.message():
                 case ranks.CanSave(True):

@@ -127,8 +127,8 @@ def _count_devices(request: DeviceRequest, tpus: Sequence[Tpu], fits: list[int])
             "one slice exactly once (--hosts auto), or one alone (--hosts local)."
         )
     elif any(len(other.nodes) != len(tpu.nodes) for other in tpus):
-        found = phrases.listed([len(other.nodes) for other in tpus])
-        raise UsageError(f"The hosts of a slice must be alike, but these show {found} chips.")
+        counts = phrases.listed([len(other.nodes) for other in tpus])
+        raise UsageError(f"The hosts of a slice must be alike, but these show {counts} chips.")
     elif devices != total:
         raise UsageError(
             f"--nprocs {devices} does not fit this slice, whose {len(tpus)} hosts have {total} "

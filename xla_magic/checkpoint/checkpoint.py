@@ -17,7 +17,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from xla_magic import origins
 from xla_magic.checkpoint import frames, notices
 from xla_magic.checkpoint.contents.objects import Objects
-from xla_magic.checkpoint.nest import Nest, Skipped
+from xla_magic.checkpoint.nest import DoneCount, Nest
 from xla_magic.checkpoint.saver import Every
 from xla_magic.checkpoint.storage.directory import Directory
 from xla_magic.checkpoint.storage.store import StoreFailed
@@ -201,7 +201,7 @@ class _Items(Iterator[T]):
 
     def __next__(self) -> Any:
         item = None if self._is_counting else next(self._items)
-        if type(item) is not Skipped:
+        if type(item) is not DoneCount:
             return item
         self._catch_up(item)
         return next(self._items)

@@ -86,11 +86,11 @@ class Generators:
 
     def _host_generators(self, exempt: Container[str]) -> dict[str, Any]:
         """The process's go by their modules, since two ranks in one process each have their own."""
-        found = {path: value for path, value in self.sources.items() if is_generator(value)}
-        found |= {"<random>": random, "<torch>": torch}
+        generators = {path: value for path, value in self.sources.items() if is_generator(value)}
+        generators |= {"<random>": random, "<torch>": torch}
         if numpy := sys.modules.get("numpy.random"):
-            found["<numpy>"] = numpy
-        return {path: value for path, value in found.items() if path not in exempt}
+            generators["<numpy>"] = numpy
+        return {path: value for path, value in generators.items() if path not in exempt}
 
 
 def _may_hold(found: _Found) -> bool:

@@ -37,7 +37,7 @@ _FINISHED = "finished this loop", "make the loop longer"
 _BROKEN = "left this loop early, as by `break`", "add another checkpoint.loop after it"
 
 
-class Skipped(int):
+class DoneCount(int):
     """A resumed loop gives this ahead of its items. It says how many are done."""
 
 
@@ -291,7 +291,7 @@ class Nest:
     def _items(self, loop: _Running, depth: int) -> Iterator[Any]:
         level = loop.level
         if level.done:
-            yield Skipped(level.done)
+            yield DoneCount(level.done)
         for item in loop.reading:
             if self._goal and level.at_item:
                 self._generators.write(level.at_item)

@@ -62,7 +62,7 @@ class Snapshot:
         for node, route, copy in self._objects(baseline):
             if node.value is record.module:
                 yield Edit([route], changes.whole(Parts(self.globals[record.name])), id(node.value))
-            elif copy is not node.value and node.kind is not kinds.Kind.HOLDER:
+            elif copy is not node.value and node.kind is not kinds.ObjectKind.HOLDER:
                 whole = changes.whole(parts.read(copy), has_content=True)
                 yield Edit([route], whole, id(node.value), copy=copy)
 

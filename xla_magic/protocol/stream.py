@@ -19,7 +19,7 @@ _MOST_BACKLOG = 4 << 20
 _FLOOD_BYTES = 1 << 16
 
 
-class Reader:
+class DescriptorReader:
     """Passes on the bytes that arrive at a descriptor, which it owns."""
 
     read_bytes = CHUNK_BYTES
@@ -78,7 +78,7 @@ class Reader:
             self._loop.call_later(self.gather_seconds, self._listen)
 
 
-class FrameStream(Reader):
+class FrameStream(DescriptorReader):
     """Reads and writes frames. It owns its two descriptors, which may be the same socket.
 
     `on_end` is called when the peer closes the stream, but not when this side does.

@@ -23,7 +23,7 @@ from xla_magic import diagnostics, origins
 from xla_magic.diagnostics import suppress
 from xla_magic.state.code import facts
 from xla_magic.state.edits import fingerprints, kinds, parts, walk
-from xla_magic.state.edits.kinds import Kind
+from xla_magic.state.edits.kinds import ObjectKind
 
 UNREAD = "<?>"
 """This stands for a value that was too large to read, or must not be stored."""
@@ -149,7 +149,7 @@ class Digests:
             return [tuple(value.shape), str(value.dtype), is_transposed, self._contents(value)]
         if self._by_name and kinds.is_model(value):
             return [kind, repr(value)]
-        is_plain = kinds.of(value) in (Kind.PLAIN, Kind.HOLDER)
+        is_plain = kinds.of(value) in (ObjectKind.PLAIN, ObjectKind.HOLDER)
         if is_plain or kinds.has_users_pickling(kind):
             read = self._read_plain(value) if is_plain else parts.read_plainly(value)
             # A copy may have got its attributes in another order.

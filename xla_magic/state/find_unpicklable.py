@@ -45,7 +45,7 @@ def _edges(holder: Any) -> Iterator[tuple[parts.Step, object]]:
         for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
             with suppress(ValueError):  # It is empty.
                 yield parts.Step("attribute", f"<closure>.{name}"), cell.cell_contents
-    is_opaque = kinds.of(holder) is kinds.Kind.OPAQUE
+    is_opaque = kinds.of(holder) is kinds.ObjectKind.OPAQUE
     yield from (parts.read_plainly(holder) if is_opaque else parts.read(holder)).edges()
 
 

@@ -18,7 +18,7 @@ from xla_magic.state.code.facts import Facts
 from xla_magic.state.edits import kinds, parts, walk
 from xla_magic.state.edits.editing import Edit
 from xla_magic.state.edits.graph import Graph
-from xla_magic.state.edits.kinds import Kind
+from xla_magic.state.edits.kinds import ObjectKind
 from xla_magic.state.edits.parts import Step
 from xla_magic.state.modules import baseline, library_changes
 from xla_magic.state.payload import Payload
@@ -138,7 +138,11 @@ def _library_objects(plan: Plan) -> Iterator[Edit]:
     values = {id(value): value for space in spaces for value in space.values()}
     for key, value in values.items():
         route = plan.sender.imported_objects.get(key)
-        if route and library_changes.is_library(route[0].key) and kinds.of(value) is Kind.PLAIN:
+        if (
+            route
+            and library_changes.is_library(route[0].key)
+            and kinds.of(value) is ObjectKind.PLAIN
+        ):
             # If it is not in the pickle, the rank gets it in another way.
             is_copied = key in plan.pickled
             if is_copied and not library_changes.is_users(value):
@@ -149,7 +153,7 @@ def _import_losses(plan: Plan) -> Iterator[str]:
     """Warn where the ranks import something that may lack the notebook's changes."""
     for name, value in plan.variables.items():
         if id(value) in plan.from_modules:
-            is_lost = kinds.of(value) is not Kind.PLAIN
+            is_lost = kinds.of(value) is not ObjectKind.PLAIN
         else:
             is_lost = id(value) in plan.from_libraries and _may_be_set_up(value, plan.sender.facts)
         if is_lost:
@@ -169,7 +173,7 @@ def _import_losses(plan: Plan) -> Iterator[str]:
 
 def _may_be_set_up(value: object, facts: Facts) -> bool:
     """Say whether the user's code could have changed this object of a library's."""
-    if kinds.of(value) is not Kind.PLAIN:
+    if kinds.of(value) is not ObjectKind.PLAIN:
         return False
     is_called = any(hasattr(type(value), name) for name in _SETS_UP & facts.names)
     return is_called or not facts.stored.isdisjoint(parts.read(value).attributes)

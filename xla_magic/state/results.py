@@ -12,7 +12,7 @@ from xla_magic.state import digests, find_unpicklable
 from xla_magic.state.edits import changes, editing, fingerprints, kinds, parts, walk
 from xla_magic.state.edits.editing import Edit
 from xla_magic.state.edits.graph import Graph
-from xla_magic.state.edits.kinds import Kind
+from xla_magic.state.edits.kinds import ObjectKind
 from xla_magic.state.pickle import definitions, shared_data, tensors
 from xla_magic.state.pickle.buffers import Fills, PickleBuffers
 from xla_magic.state.pickle.pickler import Pickler
@@ -174,11 +174,11 @@ def merge(values: dict[str, Any], copies: Mapping[int, Any], originals: Graph) -
     edits = []
     for key, copy in copies.items():
         node = originals.nodes.get(key)
-        if not node or node.kind is Kind.HOLDER or kinds.is_code(copy):
+        if not node or node.kind is ObjectKind.HOLDER or kinds.is_code(copy):
             continue
         now = parts.read(copy)
-        has_content = node.kind is Kind.DATA
-        if not has_content and (node.kind is Kind.OPAQUE or now.derived is not None):
+        has_content = node.kind is ObjectKind.DATA
+        if not has_content and (node.kind is ObjectKind.OPAQUE or now.derived is not None):
             new, _ = fingerprints.of_pickle(now.derived or copy)
             old, _ = fingerprints.of_pickle(parts.read(node.value).derived or node.value)
             has_content = new != old

@@ -84,7 +84,7 @@ def numbers(rank: RankContext, names: list[str]) -> dict[str, float]:
     row = {}
     for label, value in cells.items():
         with suppress(Exception):  # A score is never worth a result.
-            is_data = kinds.of(value) is kinds.Kind.DATA
+            is_data = kinds.of(value) is kinds.ObjectKind.DATA
             if issubclass(type(value), Real) or (is_data and value.shape == ()):
                 row[label] = float(value)
     return row

@@ -156,7 +156,7 @@ def _apply_to_attributes(change: Change, target: Any) -> None:
 
 def fill(target: Any, copy: Any, *, is_recast: bool) -> bool:
     """Give a tensor or an array the data of its copy, and say whether that could be done."""
-    if kinds.of(target) is not kinds.Kind.DATA or kinds.of(copy) is not kinds.Kind.DATA:
+    if kinds.of(target) is not kinds.ObjectKind.DATA or kinds.of(copy) is not kinds.ObjectKind.DATA:
         return False
     with suppress(RuntimeError, ValueError, TypeError):
         if not kinds.is_tensor(target):

@@ -10,7 +10,7 @@ from typing import Any
 from xla_magic import origins
 from xla_magic.state.edits import changes, kinds, parts, walk
 from xla_magic.state.edits.changes import Change
-from xla_magic.state.edits.kinds import Kind
+from xla_magic.state.edits.kinds import ObjectKind
 from xla_magic.state.edits.parts import Parts, Route, Step
 from xla_magic.state.edits.walk import Walk
 
@@ -193,9 +193,9 @@ class _Substitution:
             return self._successors[key]
         kind = kinds.of(value)
         is_closure = type(value) is FunctionType and value.__closure__  # Even a library's.
-        if key in self._avoided or (kind is Kind.VALUE and not is_closure):
+        if key in self._avoided or (kind is ObjectKind.VALUE and not is_closure):
             return value
-        if kind is not Kind.HOLDER:
+        if kind is not ObjectKind.HOLDER:
             self.owners.add([value])
             return value
         if key not in self._holders:

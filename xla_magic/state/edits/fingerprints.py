@@ -127,7 +127,7 @@ class _DigestPickler(Pickler):
         kind = type(value)
         is_definition = issubclass(kind, type) or kind is FunctionType
         if (
-            (is_definition and kinds.of(value) is kinds.Kind.PLAIN)
+            (is_definition and kinds.of(value) is kinds.ObjectKind.PLAIN)
             or kinds.is_model(value)
             or kinds.is_a(kind, "torch.nn", "Parameter")
             or kinds.is_a(kind, "torch.optim", "Optimizer")

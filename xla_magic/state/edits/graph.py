@@ -13,7 +13,7 @@ from xla_magic.state.edits import changes, fingerprints, kinds, parts
 from xla_magic.state.edits.changes import EVERYTHING, Change
 from xla_magic.state.edits.editing import Edit
 from xla_magic.state.edits.fingerprints import Fingerprint
-from xla_magic.state.edits.kinds import Kind
+from xla_magic.state.edits.kinds import ObjectKind
 from xla_magic.state.edits.parts import Parts, Route, Step
 from xla_magic.state.edits.walk import Walk
 
@@ -25,7 +25,7 @@ class Node:
     """One object, and what it held when it was read."""
 
     value: Any
-    kind: Kind
+    kind: ObjectKind
     parts: Parts
     children: list[tuple[Step | None, Any]]
     """The parts that can change. One has no step if only the object's pickle leads to it."""
@@ -73,13 +73,13 @@ class Graph:
 
     def read(self, value: Any) -> Node:
         """Give one object as it is now. The graph stays as it was."""
-        kind = Kind.PLAIN if issubclass(type(value), ModuleType) else kinds.of(value)
+        kind = ObjectKind.PLAIN if issubclass(type(value), ModuleType) else kinds.of(value)
         held = parts.read(value, is_passive=self.is_passive)
         children: list[tuple[Step | None, Any]] = [
             (step, part) for step, part in held.edges() if kinds.can_change(part)
         ]
         node = Node(value, kind, held, children)
-        if self.reads_data and (kind is Kind.OPAQUE or held.derived):
+        if self.reads_data and (kind is ObjectKind.OPAQUE or held.derived):
             node.fingerprint, within = fingerprints.of_pickle(
                 held.derived or value, is_passive=self.is_passive
             )
@@ -109,7 +109,7 @@ class Graph:
         suspects = [
             key
             for key, node in self.nodes.items()
-            if node.kind is not Kind.HOLDER
+            if node.kind is not ObjectKind.HOLDER
             and (key in written or not self._is_plainly_same(node))
             and not skip(node)
         ]
@@ -119,7 +119,7 @@ class Graph:
             steps = written.get(key, ())
             change = changes.between(old.parts, new.parts, steps)
             if old.fingerprint and new.fingerprint:
-                is_overwritten = new.kind is not Kind.PLAIN and EVERYTHING in steps
+                is_overwritten = new.kind is not ObjectKind.PLAIN and EVERYTHING in steps
                 change.has_content = is_overwritten or old.fingerprint != new.fingerprint
                 change.is_recast = old.fingerprint.layout != new.fingerprint.layout
             if change:
@@ -133,7 +133,9 @@ class Graph:
         """
         roots = {id(value): value for value in values}
         nodes = self.reachable(roots.values(), lambda v: id(v) in roots or not kinds.is_code(v))
-        fresh = self.reread(key for key, node in nodes.items() if node.kind is not Kind.HOLDER)
+        fresh = self.reread(
+            key for key, node in nodes.items() if node.kind is not ObjectKind.HOLDER
+        )
         return [(n, changes.whole(n.parts, has_content=bool(n.fingerprint))) for n in fresh]
 
     def reachable(
@@ -166,7 +168,7 @@ class Graph:
         return node.parts.is_same(parts.read(value, is_passive=self.is_passive))
 
     def _with_fingerprints(self, nodes: list[Node]) -> list[Node]:
-        data = [node for node in nodes if node.kind is Kind.DATA]
+        data = [node for node in nodes if node.kind is ObjectKind.DATA]
         prints = fingerprints.of_data([node.value for node in data], reads=self.reads_data)
         for node, fingerprint in zip(data, prints, strict=True):
             node.fingerprint = fingerprint

@@ -19,7 +19,7 @@ from xla_magic.state.pickle import definitions
 T = TypeVar("T")
 
 
-class Kind(enum.Enum):
+class ObjectKind(enum.Enum):
     VALUE = enum.auto()
     """It cannot change, or each process has its own."""
     HOLDER = enum.auto()
@@ -74,25 +74,27 @@ def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
     return functools.lru_cache(maxsize=4096)(function)
 
 
-def of(value: Any) -> Kind:
+def of(value: Any) -> ObjectKind:
     cls = type(value)
     if cls is dict or cls is list:
-        return Kind.PLAIN
+        return ObjectKind.PLAIN
     if is_plain_key(value):
-        return Kind.VALUE
+        return ObjectKind.VALUE
     if cls is types.FunctionType or issubclass(cls, type):
-        return Kind.PLAIN if origins.is_users_definition(value) else Kind.VALUE
+        return ObjectKind.PLAIN if origins.is_users_definition(value) else ObjectKind.VALUE
     kind = _of_class(cls)
-    if kind is Kind.DATA and getattr(value.dtype, "hasobject", False):
-        return Kind.OPAQUE
-    may_be_singleton = kind is Kind.OPAQUE or (kind is Kind.PLAIN and not _holds_data(cls))
+    if kind is ObjectKind.DATA and getattr(value.dtype, "hasobject", False):
+        return ObjectKind.OPAQUE
+    may_be_singleton = kind is ObjectKind.OPAQUE or (
+        kind is ObjectKind.PLAIN and not _holds_data(cls)
+    )
     if may_be_singleton and process_state.is_singleton(value):
-        return Kind.VALUE
+        return ObjectKind.VALUE
     return kind
 
 
 def can_change(value: object) -> bool:
-    return of(value) is not Kind.VALUE
+    return of(value) is not ObjectKind.VALUE
 
 
 def is_plain_key(value: Any) -> bool:
@@ -125,21 +127,25 @@ def has_users_pickling(kind: type) -> bool:
 
 
 @per_class
-def _of_class(kind: type) -> Kind:
+def _of_class(kind: type) -> ObjectKind:
     if issubclass(kind, io.BytesIO):
-        return Kind.OPAQUE
+        return ObjectKind.OPAQUE
     if issubclass(kind, _VALUES) or kind.__module__ == "typing":
-        return Kind.VALUE
+        return ObjectKind.VALUE
     if issubclass(kind, _HOLDERS):
-        return Kind.HOLDER
+        return ObjectKind.HOLDER
     if is_a(kind, "torch", "Tensor") or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
-        return Kind.DATA
+        return ObjectKind.DATA
     if kind is types.CellType or is_a(kind, "torch.nn", "Module"):
-        return Kind.PLAIN
+        return ObjectKind.PLAIN
     if _is_plain(kind):
-        return Kind.PLAIN
+        return ObjectKind.PLAIN
     # What is hashed by its value does not change.
-    return Kind.OPAQUE if vars_of_class(kind, "__hash__") in (None, object.__hash__) else Kind.VALUE
+    return (
+        ObjectKind.OPAQUE
+        if vars_of_class(kind, "__hash__") in (None, object.__hash__)
+        else ObjectKind.VALUE
+    )
 
 
 @per_class

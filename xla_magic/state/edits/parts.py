@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from xla_magic.diagnostics import suppress
 from xla_magic.state.edits import kinds
-from xla_magic.state.edits.kinds import ATOMS, Kind
+from xla_magic.state.edits.kinds import ATOMS, ObjectKind
 from xla_magic.state.pickle import library_objects, rank_dependent_objects, tensors
 
 FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__", "__closure__")
@@ -167,16 +167,16 @@ def read(value: Any, *, is_passive: bool = False) -> Parts:
             attributes["__bases__"] = value.__bases__
         return Parts(attributes)
     kind = kinds.of(value)
-    if kind is Kind.HOLDER:
+    if kind is ObjectKind.HOLDER:
         if issubclass(cls, tuple | frozenset):
             return Parts({"__class__": cls}, list(base_of(cls).__iter__(value)))
         return Parts({n: getattr(value, n) for n in _HOLDER_FIELDS if hasattr(value, n)})
-    if kind is not Kind.PLAIN and not kinds.is_tensor(value):
+    if kind is not ObjectKind.PLAIN and not kinds.is_tensor(value):
         return Parts()
     if tensors.is_script(value):
         return Parts(tensors.script_state(value))
     parts = read_plainly(value)
-    if kind is Kind.PLAIN and not (is_passive and kinds.has_users_pickling(cls)):
+    if kind is ObjectKind.PLAIN and not (is_passive and kinds.has_users_pickling(cls)):
         _hide_what_stays_behind(value, parts)
     return parts
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.fingerprints import Fingerprint
 from xla_magic.state.edits.graph import Graph, Node
-from xla_magic.state.edits.kinds import ATOMS, Kind
+from xla_magic.state.edits.kinds import ATOMS, ObjectKind
 from xla_magic.state.edits.parts import Parts, Step
 from xla_magic.state.edits.walk import Walk
 
@@ -32,7 +32,7 @@ class _Mark(NamedTuple):
 
 class _Record(NamedTuple):
     mark: _Mark
-    kind: Kind
+    kind: ObjectKind
     fingerprint: Fingerprint | None
     parts: Parts
     """It has their marks. If `items_hash` stands for the items, it has none of those."""
@@ -129,12 +129,12 @@ def _mark(value: Any) -> Any:
     kind = kinds.of(value)
     if type(value) in ATOMS:
         content = hash(value)
-    elif type(value) is tuple and kind is Kind.VALUE:
+    elif type(value) is tuple and kind is ObjectKind.VALUE:
         content = hash(repr(value))
-    elif kind is Kind.HOLDER:
+    elif kind is ObjectKind.HOLDER:
         members = parts.read(value).flat()
         content = hash(tuple(repr(part) if type(part) in ATOMS else id(part) for part in members))
-    elif kind is Kind.VALUE and _has_native_hash(type(value)):
+    elif kind is ObjectKind.VALUE and _has_native_hash(type(value)):
         content = hash(value)
     return _Mark(id(value), id(type(value)), content)
 

@@ -17,7 +17,7 @@ from xla_magic.state.edits import changes, editing, parts, walk
 from xla_magic.state.edits.changes import Change
 from xla_magic.state.edits.editing import Edit, RouteFollower
 from xla_magic.state.edits.graph import Graph
-from xla_magic.state.edits.kinds import Kind
+from xla_magic.state.edits.kinds import ObjectKind
 from xla_magic.state.edits.parts import Route, Step
 
 _ABSENT = object()
@@ -125,7 +125,7 @@ def _as_in_notebook(name: str, conditions: Mapping[str, Any]) -> Iterator[None]:
     finally:
         process_state.restore(state)
         sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
-        for node, _ in others.changes(skip=lambda node: node.kind is not Kind.PLAIN):
+        for node, _ in others.changes(skip=lambda node: node.kind is not ObjectKind.PLAIN):
             back = changes.between(node.parts, others.nodes[id(node.value)].parts)
             # What is under a new name stays, since an edit of the file may have added it.
             back.deleted.clear()

@@ -212,7 +212,7 @@ def _is_setting(value: Any, name: str) -> bool:
         return False
     if callable(value) or hasattr(type(value), "__get__"):
         return is_users(value) or (bool(_route_to(value)) and value.__name__ != name)
-    return kinds.of(value) is not kinds.Kind.OPAQUE
+    return kinds.of(value) is not kinds.ObjectKind.OPAQUE
 
 
 def _has_settings(value: object) -> bool:
@@ -221,7 +221,7 @@ def _has_settings(value: object) -> bool:
         return False
     if issubclass(kind, ModuleType):  # Such as `torch.backends.cudnn`, which is in another's place.
         return is_library(dictionary_of(value).get("__name__", ""))
-    return issubclass(kind, dict | list | set) or kinds.of(value) is kinds.Kind.PLAIN
+    return issubclass(kind, dict | list | set) or kinds.of(value) is kinds.ObjectKind.PLAIN
 
 
 def _scan(name: str, module: ModuleType) -> _Scan:

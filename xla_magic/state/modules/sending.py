@@ -15,7 +15,7 @@ from xla_magic.state.edits import kinds
 from xla_magic.state.edits.changes import Change
 from xla_magic.state.edits.editing import Edit
 from xla_magic.state.edits.graph import Graph, Node, Routes
-from xla_magic.state.edits.kinds import Kind
+from xla_magic.state.edits.kinds import ObjectKind
 from xla_magic.state.edits.parts import Route, Step
 from xla_magic.state.edits.walk import Walk
 from xla_magic.state.modules import library_changes, selection
@@ -247,7 +247,7 @@ def _refills(baseline: Graph, module: ModuleType) -> list[tuple[Node, Change]]:
 
 def _is_costly(node: Node) -> bool:
     """Say whether it would take long to tell if this object has changed."""
-    if node.kind is Kind.DATA:
+    if node.kind is ObjectKind.DATA:
         with suppress(RuntimeError, ValueError):
             return bool(node.value.nbytes > UNNEEDED_BYTES)
     return node.fingerprint is not None

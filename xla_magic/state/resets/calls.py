@@ -36,7 +36,7 @@ _SEEDERS = ("set_seed", "seed_everything", "set_random_seed")
 _WALKS = ("parameters", "named_parameters", "modules", "named_modules", "children", "buffers")
 
 
-class Call(NamedTuple):
+class CallSite(NamedTuple):
     function: Any
     owner: Any
     """What stands before the dot, if the call has one."""
@@ -48,7 +48,7 @@ class Call(NamedTuple):
     def given(self) -> list[Any]:
         return [*self.arguments, *self.keywords.values()]
 
-    def unwrapped(self) -> "Call":
+    def unwrapped(self) -> "CallSite":
         """Give the call of the plain function that is behind a method, a class or a wrapper."""
         called = self.function
         kind = type(called)
@@ -65,7 +65,7 @@ class Call(NamedTuple):
         method = kinds.vars_of_class(kind, "forward" if kinds.is_model(called) else "__call__")
         return self._passed_to(method, called) if type(method) is FunctionType else self
 
-    def _passed_to(self, function: object, *first: object) -> "Call":
+    def _passed_to(self, function: object, *first: object) -> "CallSite":
         return self._replace(function=function, arguments=(*first, *self.arguments)).unwrapped()
 
     def possible_methods(self) -> list[MethodType]:
@@ -74,7 +74,9 @@ class Call(NamedTuple):
             return []
         classes = set(map(type, self.owner.sources.values()))
         methods = (kinds.vars_of_class(kind, self.name) for kind in classes)
-        return [MethodType(found, self.owner) for found in methods if type(found) is FunctionType]
+        return [
+            MethodType(method, self.owner) for method in methods if type(method) is FunctionType
+        ]
 
     def parameters(self) -> dict[str, Any]:
         """Give the values of a plain function's parameters, as far as they are known."""
@@ -111,7 +113,7 @@ def uses_only_builtins(code: CodeType, target: str, namespace: dict[str, Any]) -
     return names <= _INERT_BUILTINS and not is_shadowed and not callable(namespace.get(target))
 
 
-def result(call: Call) -> Any:
+def result(call: CallSite) -> Any:
     """Give the value of a call that only lists or looks up. For any other, give None."""
     function, owner, name, arguments, keywords = call
     if keywords or type(owner) is Unknown:
@@ -138,7 +140,7 @@ def _walk(owner: Any, name: str) -> Listing | None:
     return Listing(getattr(owner, name)())
 
 
-def settings(call: Call) -> list[str]:
+def settings(call: CallSite) -> list[str]:
     """Name the parts of the process's state that the call sets, as `torch.manual_seed` does."""
     if type(call.function) is FunctionType and call.function.__name__ in _SEEDERS:
         return ["random", "numpy", "torch"]
@@ -147,7 +149,7 @@ def settings(call: Call) -> list[str]:
     return list(filter(None, map(process_state.setter_of, (call.function, call.owner))))
 
 
-def stores(call: Call) -> list[Store]:
+def stores(call: CallSite) -> list[Store]:
     """List what a function of Python's or of a library writes."""
     function, owner, name, arguments, _ = call
     padded: list[Any] = [*arguments, Unknown(), Unknown(), Unknown()]

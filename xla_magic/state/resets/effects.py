@@ -139,7 +139,7 @@ class Effects:
             self._lay_over(owner, step, Unknown() if value is ANY_VALUE else value)
         else:
             self.blur(owner, step, value)
-        if step.how == "item" and kinds.of(owner) is kinds.Kind.DATA:
+        if step.how == "item" and kinds.of(owner) is kinds.ObjectKind.DATA:
             write = Write(EVERYTHING, is_sure)
         elif not is_named:  # Any of its parts may be meant.
             write = Write(EVERYTHING, is_sure=False)

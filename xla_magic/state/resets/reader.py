@@ -25,7 +25,7 @@ from xla_magic.state.edits import kinds
 from xla_magic.state.edits.changes import EVERYTHING
 from xla_magic.state.edits.parts import Step
 from xla_magic.state.resets import calls, effects
-from xla_magic.state.resets.calls import MOST_STEPS, Call, Definition
+from xla_magic.state.resets.calls import MOST_STEPS, CallSite, Definition
 from xla_magic.state.resets.effects import SEQUENCES, SHORT, Effects, Listing, Reading, Unknown
 from xla_magic.state.resets.writes import ANY_VALUE, Write
 
@@ -55,7 +55,7 @@ def read(
     )
     try:
         if isinstance(statement, FunctionType):
-            reader.call(Call(statement, None, "", (), {}))
+            reader.call(CallSite(statement, None, "", (), {}))
         else:
             reader.read(statement)
     except Exception as error:  # The statement is about to raise, or is nested too deeply.
@@ -244,7 +244,7 @@ class _Reader:
     def _augmented_assignment(self, node: ast.AugAssign) -> None:
         value = self._evaluate(node.value)
         if isinstance(node.op, ast.BitOr) and type(value) is dict:
-            self._library_call(Call(None, self._evaluate(node.target), "update", (value,), {}))
+            self._library_call(CallSite(None, self._evaluate(node.target), "update", (value,), {}))
         self._change(node.target)
 
     def _assign(self, target: ast.expr | None, value: Any) -> None:
@@ -360,7 +360,7 @@ class _Reader:
 
     # Calls
 
-    def _arguments(self, node: ast.Call) -> Call:
+    def _arguments(self, node: ast.Call) -> CallSite:
         match node.func:
             case ast.Attribute(ast.Call(ast.Name("super")), name) if "__class__" in self.cells:
                 owner = next(iter((self.locals or {}).values()), None)
@@ -376,10 +376,10 @@ class _Reader:
         keys: list[Any] = [keyword.arg and ast.Constant(keyword.arg) for keyword in node.keywords]
         keywords = self._dictionary(keys, [keyword.value for keyword in node.keywords])
         if isinstance(arguments, Unknown):
-            return Call(function, owner, name, (), keywords | {Unknown(): arguments})
-        return Call(function, owner, name, arguments, keywords)
+            return CallSite(function, owner, name, (), keywords | {Unknown(): arguments})
+        return CallSite(function, owner, name, arguments, keywords)
 
-    def call(self, call: Call) -> Any:
+    def call(self, call: CallSite) -> Any:
         if call.function is globals:
             return self.globals
         if call.function is vars and call.arguments:
@@ -404,7 +404,7 @@ class _Reader:
         self.effects.has_run_unknown = True
         return Unknown([call.owner, *call.given()])
 
-    def _library_call(self, call: Call) -> None:
+    def _library_call(self, call: CallSite) -> None:
         is_sure = not self.unsure
         for setting in calls.settings(call):
             self.effects.reading.stretches[-1].append(Write(Step("setting", setting), is_sure))
@@ -422,11 +422,11 @@ class _Reader:
                 if type(callback) is _Inner:
                     self._inner_function(callback, anything)
                 elif type(callback) in (FunctionType, MethodType, functools.partial):
-                    plain = Call(callback, None, "", (), {Unknown(): anything}).unwrapped()
+                    plain = CallSite(callback, None, "", (), {Unknown(): anything}).unwrapped()
                     if _is_users(plain.function):
                         self._function(plain)
 
-    def _function(self, call: Call) -> Any:
+    def _function(self, call: CallSite) -> Any:
         function = call.function
         code = function.__code__
         anything = Unknown(call.given())

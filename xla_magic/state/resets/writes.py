@@ -121,10 +121,10 @@ def doubt_warnings(doubts: Iterable[Doubt], namespace: Mapping[str, Any]) -> Ite
         else:
             value = follower.follow(route)
             what = parts.describe(route)
-        own = UNREAD if digest == UNREAD else digests.of(value)
-        if own == UNREAD:
+        in_rank = UNREAD if digest == UNREAD else digests.of(value)
+        if in_rank == UNREAD:
             state = "It is too large to compare, and the kept ranks keep their own value."
-        elif own != digest:
+        elif in_rank != digest:
             state = "The kept ranks have moved on from the notebook's value, and keep their own."
         else:
             continue
@@ -145,7 +145,7 @@ def _candidates(write: Write, graph: Graph) -> Iterator[tuple[int, Any]]:
     nodes = graph.reachable([owner.value]) if write.is_deep else {write.owner: owner}
     for key, node in nodes.items():
         if write.step == EVERYTHING:
-            if node is owner or node.kind is kinds.Kind.DATA or node.parts.items is not None:
+            if node is owner or node.kind is kinds.ObjectKind.DATA or node.parts.items is not None:
                 yield key, node.value
             continue
         try:
