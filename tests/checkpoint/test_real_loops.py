@@ -363,6 +363,17 @@ def test_a_counter_gets_a_warning_if_the_loop_computes_with_it(tmp_path, capsys)
     assert sorted(named) == ["accumulated", "passed", "seen", "warmed"]
 
 
+def test_a_counter_that_a_resumed_run_counts_again_gets_no_warning(tmp_path, capsys):
+    state = {"total": 0}
+    checkpoint = Checkpoint(tmp_path, every=1, state=state)
+    epoch, rate = 1000, 0.5
+    while epoch < 1003:
+        for item in checkpoint.loop(range(2)):
+            state["total"] += item * rate
+        epoch, rate = epoch + 1, rate / 2
+    assert state["total"] == 0.875 and not capsys.readouterr().err
+
+
 def test_an_iterator_that_the_loop_draws_from_gets_a_warning_whose_advice_works(tmp_path, capsys):
     batches = itertools.cycle("abc")
     with open(tmp_path / "log", "w") as file:

@@ -18,6 +18,7 @@ from xla_magic import origins, phrases
 from xla_magic.checkpoint import frames, notices
 from xla_magic.checkpoint.contents import states
 from xla_magic.checkpoint.contents.objects import Objects
+from xla_magic.state.code import facts
 from xla_magic.worker.inspection import containers
 
 Settings = dict[tuple[str, int, str], object]
@@ -42,7 +43,8 @@ class Watch:
         self._site = (frame.f_code, frame.f_lasti)
         temporaries = frames.temporaries(frame)
         used = frames.used_by_loop(frame)
-        self._steering = _steering_names(frame)
+        # What only the code around the loop changes is right again, since that code runs again.
+        self._steering = _steering_names(frame) & frames.set_by_loop(frame)
         named_ids = set(map(id, objects.named.values()))
         self._saved_ids = _saved_ids(objects)
         self._saved: dict[str, int] = {}
@@ -103,7 +105,7 @@ class Watch:
 def _steering_names(frame: FrameType) -> set[str]:
     """Name what the loops at this frame's line compute with, as they do in `lr = rate(step)`."""
     try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+        tree = facts.parsed("".join(linecache.getlines(frame.f_code.co_filename)))
     except SyntaxError:  # An ordinary cell may have magics.
         return set()
     names = set()
