@@ -71,6 +71,19 @@ def test_a_healthy_cell_gets_no_advice(kernel, name):
     assert advised or "Nothing avoidable" in kernel.run("%xla_profile").text
 
 
+def test_time_in_an_optimizer_is_not_taken_for_preparing_data(kernel):
+    kernel.run("""%%xla_spawn -n 1 --backend torch
+import time, torch
+weights = [torch.zeros(1, requires_grad=True) for _ in range(500)]
+optimizer = torch.optim.Adam(weights)
+sum(weights).backward()
+end = time.monotonic() + 1.5
+while time.monotonic() < end:
+    optimizer.step()""")
+    text = kernel.run("%xla_profile").text
+    assert "in the model or its optimizer" in text and "at line 8. If that loads" not in text
+
+
 def test_a_trainer_is_told_what_it_can_set(frameworks):
     frameworks.run(SETUP + TEXT_TRAINER)
     cell = "%%xla_spawn -n 1\ntrain({})"

@@ -13,6 +13,8 @@ PARTS = {
     "fallback": "CPU fallbacks",
     "python": "Python",
 }
+IN_TRAINING = "Python, in the model or its optimizer"
+"""This is the detail of plain Python that is known to load no data."""
 
 
 class Kind(StrEnum):

@@ -178,6 +178,7 @@ def _cause(cost: Cost, steps: int) -> str:
         Kind.INPUT: phrases.joined(", which is at ", "waiting for input", cost.detail),
         Kind.FALLBACK: f"{cost.detail} falls back to the CPU",
         Kind.SLOW_RANK: cost.detail,
+        Kind.PYTHON: cost.detail,
         Kind.HOST: "work on the host, while the device waits",
     }
     return causes.get(cost.kind) or PARTS.get(cost.kind, cost.kind)

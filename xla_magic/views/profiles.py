@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 
 from xla_magic import phrases
-from xla_magic.protocol.profiles import PARTS
+from xla_magic.protocol.profiles import IN_TRAINING, PARTS
 from xla_magic.store import profile
 from xla_magic.store.run import Rank, Run
 from xla_magic.views import markup, readings
@@ -97,7 +97,8 @@ def _scope(run: Run) -> str:
 def _verdict(shown: Sequence[profile.Finding]) -> str:
     """Plain Python gets no fix, since only the user can tell whether its work is needed."""
     plain = [finding for finding in shown if finding.kind in profile.PLAIN and not finding.fix]
-    lines = [finding for finding in plain if finding.code and finding.share >= 0.2]
+    unknown = [finding for finding in plain if finding.cause != IN_TRAINING]
+    lines = [finding for finding in unknown if finding.code and finding.share >= 0.2]
     if _share(lines) > 0.5 and sum(finding.seconds for finding in lines) >= 1:
         places = phrases.listed(finding.where for finding in lines)
         return (

@@ -8,17 +8,19 @@ is still within that operation at the second.
 
 import collections
 import os
+import re
 import threading
 import time
 from types import CodeType
 
 from xla_magic import origins, system
-from xla_magic.protocol.profiles import NOWHERE, Kind, Line
+from xla_magic.protocol.profiles import IN_TRAINING, NOWHERE, Kind, Line
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.inspection import frames
 from xla_magic.worker.timing.account import Account
 
 _COLLECTIVES = os.path.join("distributed", "distributed_c10d.py")
+_TRAINING = re.compile("/torch/(optim|autograd|nn/modules)/")
 _PAUSE_SECONDS = 0.04
 _HOST_SECONDS_A_STEP = 0.02
 _SEARCH_PAUSE_SECONDS = 0.0005
@@ -68,9 +70,12 @@ class Samples:
                 self.fallbacks[stack[0]] = begun
             if self._sightings[stack[0], begun] >= _ENOUGH_SIGHTINGS:  # The loop has come round.
                 self._search_until = 0
-        operation = self.fallbacks.get(stack[0], "")
-        kind = Kind.FALLBACK if operation else self._kind_of(stack[0][0], has_stepped=has_stepped)
-        self._account.add((line, kind), seconds, 0, operation)
+        code, _ = stack[0]
+        detail = self.fallbacks.get(stack[0], "")
+        kind = Kind.FALLBACK if detail else self._kind_of(code, has_stepped=has_stepped)
+        if kind is Kind.PYTHON and _TRAINING.search(code.co_filename):
+            detail = IN_TRAINING
+        self._account.add((line, kind), seconds, 0, detail)
         return line
 
     def take_in_section(self, line: Line, kind: Kind) -> None:
