@@ -342,9 +342,13 @@ def test_a_best_score_weights_or_stopper_that_no_save_has_gets_a_warning(tmp_pat
 def test_a_counter_gets_a_warning_if_the_loop_computes_with_it(tmp_path, capsys):
     optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.1)
     warmed = passed = seen = accumulated = shown = logged = 1000
-    state, lines, unchanged = {"kept": 0}, [], 5
+    state = {"kept": 0}
+    lines = []
+    unchanged = 5
     for _ in Checkpoint(tmp_path, every=1, optimizer=optimizer, state=state).loop(range(3)):
-        warmed, passed, seen = warmed + 1, passed + 2, seen + 3
+        warmed += 1
+        passed += 2
+        seen += 3
         accumulated += 5
         shown += 7
         logged = logged + 11
@@ -366,11 +370,13 @@ def test_a_counter_gets_a_warning_if_the_loop_computes_with_it(tmp_path, capsys)
 def test_a_counter_that_a_resumed_run_counts_again_gets_no_warning(tmp_path, capsys):
     state = {"total": 0}
     checkpoint = Checkpoint(tmp_path, every=1, state=state)
-    epoch, rate = 1000, 0.5
+    epoch = 1000
+    rate = 0.5
     while epoch < 1003:
         for item in checkpoint.loop(range(2)):
             state["total"] += item * rate
-        epoch, rate = epoch + 1, rate / 2
+        epoch += 1
+        rate /= 2
     assert state["total"] == 0.875 and not capsys.readouterr().err
 
 
