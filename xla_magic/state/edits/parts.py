@@ -222,7 +222,9 @@ def _hide_what_stays_behind(value: Any, parts: Parts) -> None:
 def _has_getstate(kind: type) -> bool:
     method = kinds.vars_of_class(kind, "__getstate__")
     is_torchs = str(getattr(method, "__module__", "")).startswith(("torch.nn", "torch.optim.opt"))
-    return isinstance(method, types.FunctionType) and not is_torchs
+    # A model or an optimizer is sent whole. Other classes there, such as hooks, are not.
+    is_sent_whole = is_torchs and kinds.vars_of_class(kind, "state_dict") is not None
+    return isinstance(method, types.FunctionType) and not is_sent_whole
 
 
 def dictionary_of(value: Any) -> Mapping[str, Any]:
