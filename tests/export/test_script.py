@@ -1,6 +1,7 @@
 """A script computes what its cell did, and reads as the notebook does."""
 
 import random
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.cells import TORCH
 from tests.state import test_one_graph, test_true_state
 from xla_magic.state.modules import sending
 
+SCALED = "def scaled(by): return lambda f: lambda *args: by * f(*args)\n"
 # The set-up, an expression for the cell, and what the script must have as text.
 CASES = {
     "literals": (
@@ -131,6 +133,50 @@ CASES = {
         "f()",
         ["def f():\n    return"],
     ),
+    "arguments and values that cannot have changed": (
+        SCALED + "import enum\nk, LOG = 2, []\n@scaled(k)\ndef one(): return 1\n"
+        "def logged(f): return lambda: LOG.append(1) or f()\n@logged\ndef two(): return 2\n"
+        "class Size(enum.Enum):\n    A = k\n    B = enum.auto()\n"
+        "class Net(nn.Module):\n    @property\n    def lr(self): return 1\n"
+        "    @lr.setter\n    def lr(self, new): pass\n"
+        "lr, LOG = 5, [0]; torch.note = 1; del torch.note; from torch import nn",
+        "one(), two(), LOG, [*Size], Net().lr",
+        ["@scaled(k)\ndef one", "@logged\ndef two", "    A = k", "class Net(nn.Module)"],
+    ),
+    "members that were deleted, or are private": (
+        "class CFG:\n    lr = 1\n    wd = 2\ndel CFG.wd\n"
+        "class A:\n    __x = 1\n    def _f(self): return 1\n"
+        "A._new, A._A__x, A._f = 3, 7, (lambda f: lambda a: f(a) + 1)(A._f)",
+        "hasattr(CFG, 'wd'), A._new, A._A__x, A()._f()",
+        ["A._new = 3"],
+    ),
+    "functions of libraries in the place of a class's own": (
+        "class A(nn.Module):\n    f = lambda x: 1\n    g = staticmethod(torch.relu)\n"
+        "    def forward(self, x): return 1\n"
+        "A.f, A.g, A.forward = abs, staticmethod(torch.tanh), nn.Identity.forward",
+        "A.f(-4), A().g(torch.ones(1)), A()(5)",
+        ["class A(nn.Module):"],
+    ),
+    "classes with no methods and several sources": (
+        "import enum\nif True:\n    class A(nn.ReLU): pass\nelse:\n    class A(nn.Tanh): pass\n"
+        "class E(enum.Enum): X = 1\nold = E.X\nclass E(enum.Enum): X = 2\n"
+        "class CFG: n = 1\nfirst = CFG\nclass CFG: m = 2",
+        "A()(torch.ones(1)), old, E.X, first.__name__, hasattr(first, 'm'), CFG.m",
+        ["class E(enum.Enum): X = 2", "class CFG: m = 2"],
+    ),
+    "wrappers with state": (
+        "import functools\ndef memo(f):\n    seen = {}\n    return lambda x: seen.setdefault(x, f(x))\n"
+        "def count(f, n=0):\n    def wrapper():\n        nonlocal n; n += f(); return n\n    return wrapper\n"
+        "@memo\ndef first(x): return k\n@count\ndef one(): return 1\nk = 1; first(0); k = 2; one()\n"
+        "@functools.singledispatch\ndef show(x): return 0\nshow.register(int, lambda x: 1)",
+        "first(0), one(), show(1), show('a')",
+        [],
+    ),
+    "variables with the names of built-in classes": (
+        "empty, few, top = set(), range(3), float('inf'); set = range = float = 1",
+        "empty, few, top, set, range, float",
+        ["builtins.set()"],
+    ),
     "the script's own names": (
         "saved, main, os, xla_magic = torch.ones(1), 2, 3, 4\nwhere = pathlib.Path('a'); pathlib = 5",
         "saved, main, os, xla_magic, where, pathlib",
@@ -148,6 +194,38 @@ def test_a_script_gives_the_cells_answer(notebook, export, case):
     script = export()
     assert script.run()["answer"] == notebook.value("answer")
     assert [text for text in texts if text not in script.text] == []
+
+
+CHANGES = {  # How a value is read, and how it then changes.
+    "k": "k = 3",
+    "k + 0": "def bump():\n    global k\n    k += 1\nbump()",
+    "0 + k": "globals()['k'] = 3",
+    "CFG.k": "CFG.k = 3",
+    "table['k']": "table.update(k=3)",
+    "next(numbers)": "pass",
+}
+DEFINITIONS = [
+    "@scaled({})\ndef f(): return 1",
+    "def by_global(f): return scaled({})(f)\n@by_global\ndef f(): return 1",
+    "def noted(f):\n    f.note = {}\n    return f\n@noted\ndef f(): return f.note",
+    "class A:\n    @scaled({})\n    def g(self): return 1\ndef f(): return A().g()",
+    "class Size(enum.Enum):\n    A = {}\ndef f(): return Size.A.value",
+    "@dataclasses.dataclass\nclass A:\n    n: int = dataclasses.field(default={})\ndef f(): return A().n",
+    "class A:\n    if {} == 2:\n        def g(self): return 2\n    else:\n        def g(self): return 3\n"
+    "def f(): return A().g()",
+]
+
+
+@pytest.mark.parametrize("read", CHANGES)
+def test_a_definition_keeps_the_value_that_it_was_made_with(notebook, export, read):
+    notebook.run(f"import dataclasses, enum, itertools\n{SCALED}class CFG: k = 2")
+    notebook.run("k, table, numbers = 2, {'k': 2}, itertools.repeat(2)")
+    for number, definition in enumerate(DEFINITIONS):  # Each gets names of its own.
+        notebook.run(re.sub(r"\b[fA]\b", rf"\g<0>{number}", definition.format(read)))
+    notebook.run(f"{CHANGES[read]}\nnumbers = itertools.repeat(3)")
+    calls = ", ".join(f"f{number}()" for number in range(len(DEFINITIONS)))
+    notebook.run(f"%%xla_spawn --out answer\nanswer = [{calls}]")
+    assert export().run()["answer"] == [2] * len(DEFINITIONS)
 
 
 @pytest.mark.parametrize("story", test_one_graph.STORIES)

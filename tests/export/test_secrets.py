@@ -84,6 +84,12 @@ def test_a_text_that_was_typed_into_a_definition_is_not_the_environments(noteboo
     assert "environ[" not in export().text
 
 
+def test_what_was_computed_from_the_environment_keeps_its_other_inputs(notebook, export):
+    notebook.run("import os\nk = 2\nn = len(os.environ['WHERE']) * k\nk = 3")
+    notebook.run("%%xla_spawn --out answer\nanswer = n")
+    assert export().run()["answer"] == 22
+
+
 def test_a_placeholder_is_looked_up_once(notebook, export):
     notebook.run("api_key = 'API_KEY'")
     notebook.run("%%xla_spawn\napi_key")

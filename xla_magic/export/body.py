@@ -23,7 +23,7 @@ from typing import Any
 
 from xla_magic import origins, phrases
 from xla_magic.export import definitions, secrets, source_text
-from xla_magic.export.definitions import History, functions_in
+from xla_magic.export.history import History, functions_in
 from xla_magic.export.imports import ScriptImports
 from xla_magic.export.literals import Literal, Unwritable, quoted
 from xla_magic.export.side_file import SideFileWriter, numbered
@@ -188,11 +188,15 @@ class Body:
         """Give the notebook's own expression for a variable, if that reads the environment."""
         is_plain = type(value) in ATOMS or isinstance(value, pathlib.PurePath)
         node = self._history.assignment(name) if is_plain and self.redactor.secrets else None
-        if node and (reads := secrets.environment_reads(node)):
-            with contextlib.suppress(Unwritable):
-                self._write_reads(node)
-                self.redactor.lookups |= reads
-                return ast.unparse(node)
+        if not (node and (reads := secrets.environment_reads(node))):
+            return None
+        inputs = {name, *(read for read, _ in definitions.reads(node, ()))}
+        if inputs & self._history.set_since(name, value) - {"os"}:
+            return None
+        with contextlib.suppress(Unwritable):
+            self._write_reads(node)
+            self.redactor.lookups |= reads
+            return ast.unparse(node)
         return None
 
     def _refer(self, value: Any) -> str | None:
@@ -247,6 +251,8 @@ class Body:
         self.statements.append(source_text.named(source_text.edited(source, edits), name))
         self._unwritten.pop(name, None)
         self._place(name, outline.inner)
+        if name != preferred and preferred == getattr(value, "__name__", None):
+            outline.later[".__name__"] = preferred
         for path, part in outline.later.items():
             try:
                 self._assign(name + path, part)
@@ -269,6 +275,9 @@ class Body:
                 if path.endswith("]"):  # A default or a base cannot be set later.
                     raise
                 outline.later.setdefault(path, outline.inner.pop(path, part))
+        changed = self._history.set_since(getattr(node, "name", ""), value)
+        if outline.may_differ(edits, changed, self._value_of):
+            raise Unwritable
         self._write_reads(node, edits)
         if isinstance(value, type):
             self._prepare_call(type(value))

@@ -1,104 +1,28 @@
-"""Finds the source of the notebook's functions and classes, and how each differs from its source.
+"""Finds how each of the notebook's functions and classes differs from what its source gives.
 
 A class's attributes and a function's defaults were computed once, from variables that may have
 changed since. So the values that they had at the launch take the place of their expressions.
+Other values leave no such trace, as a decorator's arguments do not. If one of those may come out
+otherwise in the script, the source is not used, and the definition goes into the side file.
 """
 
-import __future__
-
+import abc
 import ast
+import dis
 import enum
-import inspect
-import itertools
-import linecache
-import sys
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator
 from dataclasses import MISSING
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from xla_magic.diagnostics import suppress
-from xla_magic.export import secrets, source_text
+from xla_magic import origins
+from xla_magic.export import secrets
+from xla_magic.export.history import closure_of, functions_in, scope_of
 from xla_magic.export.source_text import Definition, Function, bound_names, in_scope
 from xla_magic.state.code import facts
-from xla_magic.state.code.cell_module import to_python
 from xla_magic.state.edits.kinds import ATOMS, can_change
 
-LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
-
-
-class History:
-    def __init__(self, namespace: Mapping[str, Any]) -> None:
-        self.cells = dict(map(_parsed, reversed(facts.cell_texts(namespace))))
-        """The tree of each cell by its text. The newest comes first."""
-        self.has_lazy_annotations = False
-        """Whether some of the code that was found needs the `__future__` import."""
-
-    def source(self, value: Any, value_of: Callable[[str], object]) -> str | None:
-        """Find the `def`, `class` or `lambda` that gives this value when it runs again.
-
-        A decorated function must still be the value of its name, since a decorator may give any.
-        A class with no methods leaves no trace of its cell, so the newest of its name is taken.
-        """
-        if isinstance(value, type) and value.__module__ == "__main__":
-            functions = (f for part in vars(value).values() for f in functions_in(part))
-            codes = {f.__code__ for f in functions if _scope_of(f) == value.__qualname__}
-            for node, text in self._definitions(value.__qualname__, codes):
-                methods = {part.name for part in node.body if isinstance(part, Function)}
-                if isinstance(node, ast.ClassDef) and (codes or methods <= vars(value).keys()):
-                    return text
-        for function in itertools.filterfalse(_scope_of, functions_in(value)):
-            for node, text in self._definitions(function.__code__.co_name, {function.__code__}):
-                is_decorated = getattr(node, "decorator_list", ())
-                if value is (value_of(node.name) if is_decorated else function):
-                    return text
-        return None
-
-    def assignment(self, name: str) -> ast.expr | None:
-        """Give the expression, if the last statement to set the variable was a plain assignment."""
-        for tree in self.cells.values():
-            for node in reversed(tree.body):
-                if name in bound_names([node]):
-                    match node:
-                        case ast.Assign([ast.Name()], value) | ast.AnnAssign(_, _, value):
-                            return value
-                    return None
-        return None
-
-    def imported(self) -> Iterator[tuple[object, str, str]]:
-        """Give the value, the module and the name of each `from ... import`, oldest first."""
-        for node in in_scope(reversed(self.cells.values())):
-            if isinstance(node, ast.ImportFrom) and node.module in sys.modules:
-                module = sys.modules[node.module]
-                names = [alias.name for alias in node.names]
-                if names == ["*"]:
-                    public = {name: part for name, part in vars(module).items() if name[0] != "_"}
-                    names = [name for name in public if not isinstance(public[name], ModuleType)]
-                for name in names:
-                    value = getattr(module, name, None)
-                    if type(value) not in ATOMS:
-                        yield value, node.module, name
-
-    def _definitions(self, name: str, codes: set[CodeType]) -> Iterator[tuple[Any, str]]:
-        """Give the node and the text of each definition of this name that compiles to this code."""
-        paths = {code.co_filename for code in codes}
-        own_cells = dict(_parsed("".join(linecache.getlines(path))) for path in paths)
-        flags = max((code.co_flags & LAZY_ANNOTATIONS for code in codes), default=0)
-        self.has_lazy_annotations |= bool(flags)
-        for text, tree in (own_cells | self.cells).items():
-            for node in reversed(list(in_scope([tree]))):
-                if isinstance(node, ast.Lambda) and name == "<lambda>":
-                    if codes <= _compiled([ast.copy_location(ast.Expr(node), node)], flags):
-                        yield node, ast.unparse(node)
-                elif isinstance(node, Definition) and node.name == name:
-                    first = min(part.lineno for part in (node, *node.decorator_list))
-                    numbers = range(first, (node.end_lineno or 0) + 1)
-                    # IPython compiles a statement at a time and %%time the whole, which may differ.
-                    is_same = any(codes <= _compiled(body, flags) for body in ([node], tree.body))
-                    if is_same and all(code.co_firstlineno in numbers for code in codes):
-                        margin = text.split("\n")[node.lineno - 1][: node.col_offset]
-                        lines = source_text.shifted(text, margin=margin)
-                        yield node, "\n".join(lines[first - 1 : node.end_lineno])
+_WRAPPED_BY_PYTHON = ("__new__", "__init_subclass__", "__class_getitem__", "_generate_next_value_")
 
 
 class Outline:
@@ -111,9 +35,56 @@ class Outline:
         """The attributes that are to be set after the definition."""
         self.inner: dict[str, object] = {}
         """The objects that it has once its source has run."""
+        self._computed = _decorators_arguments(node)
+        """The expressions whose values are lost within it."""
+        self._class_lines: list[ast.AST] = []
+        self._wrapping: list[ast.expr] = []
+        """The decorators that have put something else in a function's place."""
+        self._has_state = False
+        """Whether a wrapper may have changed since it was made, as a counter of calls does."""
+        self._node = node
         self._add(node, value, "")
-        if isinstance(value, FunctionType) and not getattr(node, "decorator_list", ()):
+        if isinstance(value, FunctionType) and not self._wrapping:
             self.later |= {f".{name}": part for name, part in vars(value).items()}
+
+    def may_differ(
+        self, left_out: Container[ast.AST], changed: set[str], value_of: Callable[[str], object]
+    ) -> bool:
+        """Say whether the source may give another definition than it did.
+
+        The expressions in `left_out` are replaced. The variables in `changed` may have been set.
+        """
+        if self._has_state:
+            return True
+        for part in in_scope(self._computed):
+            if isinstance(part, ast.Call) and not ast.unparse(part.func).endswith("auto"):
+                return True
+        methods = {part.name for part in ast.walk(self._node) if isinstance(part, Function)}
+        names = {name for name, use in reads(self._node, left_out) if use != "annotation"}
+        inputs = self._read_by_decorators(value_of)
+        for part in (*self._computed, *self._class_lines):
+            inputs.update(name for name, use in reads(part, left_out) if use != "annotation")
+        inputs -= methods
+        if any(_holds_settings(value_of(name)) for name in inputs):
+            return True
+        suspects = (names - methods | inputs) & changed
+        return not all(isinstance(value_of(name), ModuleType) for name in suspects)
+
+    def _read_by_decorators(self, value_of: Callable[[str], object]) -> set[str]:
+        """Name what the user's decorators read as they wrap. A wrapper reads its globals later."""
+        wrappers = {function.__code__ for function in called(self.inner[""])}
+        codes = [
+            function.__code__
+            for decorator in self._wrapping
+            for name, _ in reads(decorator, ())
+            for function in called(value_of(name))
+        ]
+        names: set[str] = set()
+        for code in codes:
+            if code not in wrappers:
+                names.update(facts.named_by(code, "LOAD_GLOBAL"))
+                codes += facts.inner_code(code)
+        return names
 
     def _add(self, node: Any, value: Any, path: str) -> None:
         self.inner[path] = value
@@ -121,6 +92,9 @@ class Outline:
             name = getattr(node, "name", "<lambda>")
             for function in [f for f in functions_in(value) if f.__code__.co_name == name][:1]:
                 self._add_defaults(node.args, function, path, is_at_path=function is value)
+                if function is not value:
+                    self._wrapping += getattr(node, "decorator_list", ())
+                    self._has_state |= _has_state(value)
         elif isinstance(value, type):
             self._add_class(node, value, path)
 
@@ -141,7 +115,13 @@ class Outline:
         for index, (base, actual) in enumerate(zip(node.bases, kind.__bases__, strict=False)):
             if isinstance(base, ast.Name) and actual.__module__ == "__main__":
                 self._replace(base, f"{path}.__bases__[{index}]", actual, is_at_path=False)
+        lines = [line for line in node.body if not isinstance(line, Definition)]
+        self._class_lines += lines
+        self._computed += node.keywords
+        for part in in_scope(node.body):
+            self._computed += _decorators_arguments(part)
         if issubclass(kind, enum.Enum):
+            self._computed += lines
             for member in kind:
                 public = {name: part for name, part in vars(member).items() if name[0] != "_"}
                 self.later |= {f"{path}.{member.name}.{name}": public[name] for name in public}
@@ -157,10 +137,11 @@ class Outline:
         for method in in_scope(node.body):
             if isinstance(method, Function) and method.name in vars(kind):
                 self._add_method(kind, method, path, is_alone=bound.count(method.name) == 1)
+        # A library that takes part in making a class keeps notes of its own there.
+        has_notes = type(kind) not in (type, abc.ABCMeta) or issubclass(kind, tuple)
         for name, part in vars(kind).items():
-            is_users = (
-                name in bound or not name.startswith("_") or _is_from_outside(kind, name, part)
-            )
+            is_note = name.startswith("_" if has_notes else ("__", "_abc_"))
+            is_users = name in bound or not is_note or _is_from_outside(kind, name, part)
             is_made = self.inner.get(f"{path}.{name}", MISSING) is part
             if is_users and not is_made and not _is_machinery(kind, name, part):
                 self.later[f"{path}.{name}"] = part
@@ -170,7 +151,7 @@ class Outline:
         now = vars(kind)[node.name]
         path = f"{path}.{node.name}"
         is_bare = isinstance(now, FunctionType) and now.__code__.co_name == node.name
-        was_wrapped_later = not (is_bare or node.decorator_list or node.name.startswith("_"))
+        was_wrapped_later = not (is_bare or node.decorator_list or node.name in _WRAPPED_BY_PYTHON)
         if was_wrapped_later or _is_from_outside(kind, node.name, now):
             self.later[path] = now
         elif is_alone or (is_bare and not node.decorator_list):
@@ -189,6 +170,11 @@ class Outline:
         if first is MISSING or is_repeated or _is_machinery(kind, name, first):
             return
         calls_field = isinstance(node, ast.Call) and ast.unparse(node.func).endswith("field")
+        # Another value has taken the lambda's place. It is set after the definition.
+        if isinstance(node, ast.Lambda) and (
+            type(first) is not FunctionType or _is_from_outside(kind, name, first)
+        ):
+            return
         if not (declared and calls_field):
             self._replace(node, path, first, is_at_path=first is now)
         elif first is now:
@@ -223,6 +209,31 @@ def reads(
             yield from reads(child, left_out, use)
 
 
+def _has_state(wrapper: object) -> bool:
+    if type(wrapper) is not FunctionType:
+        return origins.is_users_definition(type(wrapper))
+    if any(name[0] != "_" for name in vars(wrapper)):
+        return True
+    if not origins.is_users_definition(wrapper):
+        return False
+    held = closure_of(wrapper)
+    has_nonlocal = dis.opmap["STORE_DEREF"] in wrapper.__code__.co_code[::2]
+    return has_nonlocal or any(map(_holds_settings, held))
+
+
+def _decorators_arguments(node: ast.AST) -> list[ast.AST]:
+    calls = [part for part in getattr(node, "decorator_list", ()) if isinstance(part, ast.Call)]
+    return [argument for call in calls for argument in (*call.args, *call.keywords)]
+
+
+def _holds_settings(value: object) -> bool:
+    """Say whether it is the user's and can change in place, as a list or `class CFG` can."""
+    if isinstance(value, type):
+        public = [part for name, part in vars(value).items() if name[0] != "_"]
+        return can_change(value) and not all(hasattr(part, "__get__") for part in public)
+    return origins.is_users_module(value) or (can_change(value) and not any(functions_in(value)))
+
+
 def called(value: Any) -> list[FunctionType]:
     """List the notebook's functions that may run when this value, or a method of it, is called."""
     bases = type.mro(value if isinstance(value, type) else type(value))
@@ -239,54 +250,13 @@ def class_state(kind: type) -> Iterator[tuple[type, str, object]]:
                 yield base, name, part
 
 
-def functions_in(value: Any, depth: int = 3) -> Iterator[FunctionType]:
-    """Give the notebook's function itself, or those that a decorator or a descriptor wraps."""
-    within = []
-    if isinstance(value, FunctionType):
-        if value.__globals__.get("__name__") == "__main__":
-            yield value
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # It is empty.
-                within.append(cell.cell_contents)
-    if callable(value) or hasattr(type(value), "__get__"):
-        within += [getattr(value, name, None) for name in ("__wrapped__", "fget", "func")]
-    if depth and not isinstance(value, type):
-        for part in within:
-            yield from functions_in(part, depth - 1)
-
-
-def _scope_of(function: FunctionType) -> str:
-    """Name the class or function within which it was written. At the top level, it is empty."""
-    code = function.__code__
-    # A wrapper copies `__qualname__`, so the code is asked. Before 3.11 it only knows it is nested.
-    before_3_11 = "<locals>.f" if code.co_flags & inspect.CO_NESTED else function.__qualname__
-    return getattr(code, "co_qualname", before_3_11).rpartition(".")[0]
-
-
-def _compiled(statements: Sequence[ast.stmt], flags: int) -> set[CodeType]:
-    with suppress(SyntaxError):
-        return set(facts.all_code(facts.compiled(ast.Module([*statements], []), flags)))
-    return set()
-
-
-def _parsed(text: str) -> tuple[str, ast.Module]:
-    """Parse a cell, or the body of a cell magic such as %%time. What is not Python is empty."""
-    with suppress(SyntaxError, ValueError, RecursionError):
-        tree = facts.parsed(text)
-        match tree.body:
-            case [ast.Expr(ast.Call(ast.Attribute(_, "run_cell_magic"), [name, _, body]))]:
-                is_elsewhere = ast.literal_eval(name) in ("xla_spawn", "writefile")
-                return _parsed("" if is_elsewhere else to_python(ast.literal_eval(body)))
-        return text, tree
-    return _parsed("")
-
-
 def _is_from_outside(kind: type, name: str, value: object) -> bool:
     """Say whether a class's attribute is, or wraps, a function that the user has put there."""
-    if isinstance(value, FunctionType) and "." not in value.__qualname__:
-        return value.__module__ == "__main__" or not name.startswith("_")
-    scopes = set(map(_scope_of, functions_in(value)))
-    return bool(scopes) and kind.__qualname__ not in scopes and not name.startswith("_")
+    # A dataclass's methods are compiled from strings.
+    typed = [f for f in functions_in(value) if f.__code__.co_filename != "<string>"]
+    if typed:
+        return kind.__qualname__ not in map(scope_of, typed)
+    return isinstance(value, FunctionType | staticmethod | classmethod) and name[0] != "_"
 
 
 def _is_machinery(kind: type, name: str, value: object) -> bool:

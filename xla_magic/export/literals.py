@@ -75,8 +75,10 @@ class Literal:
         if kind is str:
             return quoted(value)
         if kind is float and not math.isnan(value):  # As a key, a NaN equals only itself.
-            return repr(value) if math.isfinite(value) else f'float("{value}")'
-        if kind in (bool, bytes, range, type(None)) or (kind is int and abs(value) < 1 << 512):
+            return repr(value) if math.isfinite(value) else f'{self.write(float)}("{value}")'
+        if kind is range:
+            return self.write(range) + repr(value).removeprefix("range")
+        if kind in (bool, bytes, type(None)) or (kind is int and abs(value) < 1 << 512):
             return repr(value)
         if kind is pathlib.PosixPath:
             return f"{self._module('pathlib')}.Path({self.write(str(value))})"
@@ -105,7 +107,7 @@ class Literal:
             if kind is dict:
                 pairs = zip(items, value.values(), strict=True)
                 items = [f"{key}: {self.write(part, f'{way}[{key}]')}" for key, part in pairs]
-            return listed("{", items, "}") if items or kind is dict else "set()"
+            return listed("{", items, "}") if items or kind is dict else f"{self.write(set)}()"
         if not _is_plain_record(value):
             raise Unwritable
         fields = vars(value).items()

@@ -18,7 +18,7 @@ from xla_magic.data_parallel.places import EXPORTED
 from xla_magic.errors import UsageError
 from xla_magic.export import secrets, source_text
 from xla_magic.export.body import CHANGES, Body, comment, is_code
-from xla_magic.export.definitions import LAZY_ANNOTATIONS, History
+from xla_magic.export.history import LAZY_ANNOTATIONS, History
 from xla_magic.export.literals import listed, quoted
 from xla_magic.export.side_file import IMPORTS
 from xla_magic.export.snapshots import Snapshot, SnapshotLoader
@@ -54,7 +54,8 @@ class Script:
         with_secrets: bool,
     ) -> None:
         self._path = path
-        self._history = History(notebook)
+        loader = SnapshotLoader()
+        self._history = History(notebook, loader.copy_of)
         self._typed = "\n".join(facts.cell_texts(notebook))
         self._records = [record for group in imports.log.packages().values() for record in group]
         self._results: dict[str, None] = {}
@@ -64,7 +65,6 @@ class Script:
         mentioned = sorted(os.environ.keys() & re.findall(r"\w+", self._typed))
         self.environment = [name for name in mentioned if at_start.get(name) != os.environ[name]]
         """The environment variables that the notebook has set."""
-        loader = SnapshotLoader()
         self._snapshots = list(map(loader.load, launches))
         taken = {*imports.users_facts(notebook, ()).names, *notebook}
         taken.update(*(facts.of_text(launch.source).names for launch in launches))
