@@ -1,15 +1,18 @@
 """Resets reach kept ranks from the code that ran, and reading that code changes nothing."""
 
 import sys
+from unittest import mock
 
 import pytest
 
 from tests.state.test_one_graph import SETUP, K, plainly
 from xla_magic.state.edits import walk
+from xla_magic.state.resets.reader import _Reader
 
 MOVE_ON = f"{K}\nepoch += 3; history.append(1); trainer.lr = 5; counts['n'] += 1; step()"
-MOVE_ON += "; counts['a', 'b'] += 1"
-LOOK = "epoch, history, trainer.lr, counts, weights(model)"
+MOVE_ON += "; counts['a', 'b'] += 1; dotted.n = 1; frame['a'] = 1; grid += 1; table += 1"
+MOVE_ON += "; bias += 1; rng.random()"
+LOOK = "epoch, history, trainer.lr, counts, weights(model), dotted, table, bias, rng.random()"
 HELPERS = """
 epoch, first = 0, {name: weight.clone() for name, weight in model.state_dict().items()}
 def restart():
@@ -43,7 +46,25 @@ def first_of(*lists):
         return
     history.clear()
 counts['a', 'b'] = 0
-many = [*([] for _ in range(20)), history]
+many, deep = [*([] for _ in range(20)), history], [[[[[history]]]]]
+runs, rows = [*(Run([]) for _ in range(20)), run], [{'n': n} for n in range(3000)]
+class Guard(Run):
+    def __enter__(self): self.log.clear()
+    def __exit__(self, *error): restart()
+class Settings:
+    lr = property(None, lambda self, lr: setattr(trainer, 'lr', lr))
+    def __setitem__(self, key, value): counts[key] = value
+class Dotted(dict): __getattr__, __setattr__ = dict.get, dict.__setitem__
+settings, dotted, frame, grid = Settings(), Dotted(n=0), pd.DataFrame({'a': [0]}), np.zeros((1, 1))
+view, rng, bias = table[:], random.Random(0), torch.zeros(1)
+rng_state = rng.getstate()
+class Scorer:
+    def __init__(self, net): self.net, self.scores = net, {}
+    def score(self):
+        for n in range(99):
+            output = self.net(torch.ones(2)).detach()
+            output[output < 0] = 0
+            self.scores[n] = output
 """
 SURE = [
     "epoch = 0",
@@ -71,6 +92,17 @@ SURE = [
     "counts['a', 'b'] = 0",
     "if unsure(): tidy()",
     "try:\n    if not first: epoch = 0\nexcept OSError: pass",
+    "Longer(history).reset()",
+    "with Guard(history): pass",
+    "settings.lr = 1; settings['n'] = 0; dotted.n = 0",
+    "class Empty: history.clear()",
+    "empty = history.clear\nempty(); dict.pop(counts, 'm', None)",
+    "list.clear(history); nn.init.zeros_(bias.data); rng.setstate(rng_state)",
+    "table *= 0",
+    "view[:] = 0",
+    "if unsure(): Scorer(model).score()",
+    "for weight in model.state_dict().values(): copy = weight.clone(); copy[copy > 0] = 0",
+    "for row in rows:\n    for key in row: row[key] = 0",
     "squares = [n * n for n in range(9)]; total = sum(squares)",
 ]
 
@@ -98,6 +130,14 @@ def test_what_surely_ran_or_did_not_needs_no_warning(notebook, folder, reset):
         ("while unsure(): history.clear(); break", "history"),
         ("if unsure():\n    def empty(log): log.clear()\n    empty(history)", "history"),
         ("if unsure():\n    for entries in many: entries.clear()", "history"),
+        ("many[-unsure()].clear()", "history"),
+        ("while many: many.pop().clear()", "history"),
+        ("runs[-unsure()].reset()", "history"),
+        ("deep[unsure() - 1][0][0][0][0].clear()", "history"),
+        ("for name in 'epoch'.split(): globals()[name] = 0", "epoch"),
+        ("frame['a'] = 0", "frame"),
+        ("frame.loc[0, 'a'] = 0", "frame"),
+        ("grid[0][0] = 0", "grid"),
         ("first_of(history)", "history"),
         ("how = {'hard': False}\nif how: how['hard'] = True; tidy(**how)", "epoch"),
         ("if unsure():\n    for each in [] + [run]: each.reset()", "history"),
@@ -125,7 +165,7 @@ def test_a_doubt_is_no_matter_where_only_pickling_has_made_a_difference(notebook
     notebook.run("""import os, torch
 class Cached:
     def __getstate__(self): return {}
-held = [Cached(), torch.nn.LSTM(1, 1)]
+held = [Cached(), torch.nn.LSTM(1, 1), torch.nn.LazyLinear(1)]
 held[0].cache = 1""")
     notebook.run(f"{K}\nheld")
     notebook.run("if not os.getpid(): held = []")
@@ -139,6 +179,26 @@ def test_a_doubt_about_a_value_that_is_too_large_to_compare_says_so(notebook, mo
     monkeypatch.setattr(walk, "LIMIT", 50)
     (warning,) = notebook.run(f"{K}\nrows")
     assert "too large to compare" in warning
+
+
+def test_a_write_within_more_objects_than_are_searched_is_a_doubt_about_all(notebook, monkeypatch):
+    notebook.run("import os; history = []; many = [[[]] for _ in range(99)] + [[history]]")
+    notebook.run(f"{K}\nhistory.append(1)")
+    with monkeypatch.context() as patch:
+        patch.setattr(walk, "LIMIT", 50)
+        notebook.run("many[-bool(os.getpid())][0].clear()")
+    (warning,) = notebook.run(f"{K}\nhistory")
+    assert "add --in history" in warning
+
+
+@pytest.mark.parametrize("sent", ["pass", "rows"])
+def test_a_long_loop_is_read_in_a_few_turns(notebook, sent):
+    notebook.run("rows = [{'text': 'a'} for _ in range(3000)]")
+    notebook.run(f"{K}\n{sent}")
+    with mock.patch.object(_Reader, "_turn", autospec=True, side_effect=_Reader._turn) as turn:
+        notebook.run("for n, row in enumerate(rows): row['text'] = row['text'].lower()")
+        notebook.run("lengths = [len(row) for row in rows]")
+    assert turn.call_count <= 4
 
 
 def test_reading_a_statement_runs_none_of_the_users_code(notebook):

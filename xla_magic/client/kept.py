@@ -103,7 +103,7 @@ class RunningStatement:
     has_failed: bool = False
 
     def read(self, state: SyncState) -> Reading:
-        return reader.read(self.source, self.code, state.namespace, state.is_tracked)
+        return reader.read(self.source, self.code, state.namespace, state.tracked)
 
 
 class Statements:
@@ -156,6 +156,7 @@ class Statements:
         is_in_step = len(ahead) == 1 if has_ended else len(ahead) > 1
         is_placed = is_in_step and not reading.has_unsure_launch
         for write in ahead[0] if is_placed else itertools.chain(*reading.stretches):
-            if not write.owner or write.owner in state.record.graph.nodes:
+            is_part = write.step.how in ("attribute", "item")
+            if not is_part or state.record.graph.nodes.keys() & {write.owner, *write.within}:
                 is_sure = write.is_sure and is_placed and not statement.has_failed
                 state.writes.note(write._replace(is_sure=is_sure))

@@ -27,6 +27,7 @@ from xla_magic.state.modules.selection import ImportMode
 from xla_magic.state.payload import Payload, Sample
 from xla_magic.state.pickle import shared_data
 from xla_magic.state.pickle.unpickling import Definitions
+from xla_magic.state.resets.tracked import Tracked
 from xla_magic.state.resets.writes import Writes, find_doubts
 
 _SAMPLES = 4
@@ -77,20 +78,19 @@ class SyncState:
         self.definitions = Definitions()
         """The definitions that were sent, and those that came back."""
         self.record = Record()
+        self.tracked = Tracked(self.record.graph, namespace)
         self.writes = Writes()
         self.watched: set[str] = set()
         """Globals read by functions that live in the ranks. Any cell may call those."""
         self.in_ranks: set[str] = set()
         self._launch: _Launch | None = None
 
-    def is_tracked(self, value: object) -> bool:
-        return id(value) in self.record.graph.nodes
-
     def commit(self, draft: Draft, definitions: Mapping[str, Any], sure: set[str]) -> None:
         """Note that a cell is on its way, which is `sure` to set these names."""
         identities = {name: id(value) for name, value in list(self.namespace.items())}
         self._launch = _Launch(self.record, self.writes, identities, sure)
         self.record = draft.record
+        self._renew_tracked()
         self.writes = Writes(is_complete=self.writes.is_complete)
         self.record.known |= definitions
         self.in_ranks |= self.record.bound.keys()
@@ -101,6 +101,7 @@ class SyncState:
             launch.record.stale += self.record.graph.nodes.keys() - launch.record.graph.nodes.keys()
             launch.writes.add(self.writes)
             self.record = launch.record
+            self._renew_tracked()
             self.writes = launch.writes
         self._launch = None
 
@@ -152,6 +153,10 @@ class SyncState:
         self.writes.names -= values.keys()
         for name in values:
             self.record.gathered.pop(name, None)
+        self._renew_tracked()
+
+    def _renew_tracked(self) -> None:
+        self.tracked = Tracked(self.record.graph, self.namespace)
 
 
 class Draft:

@@ -82,7 +82,7 @@ def of(value: Any) -> ObjectKind:
         return ObjectKind.VALUE
     if cls is types.FunctionType or issubclass(cls, type):
         return ObjectKind.PLAIN if origins.is_users_definition(value) else ObjectKind.VALUE
-    kind = _of_class(cls)
+    kind = of_class(cls)
     if kind is ObjectKind.DATA and getattr(value.dtype, "hasobject", False):
         return ObjectKind.OPAQUE
     may_be_singleton = kind is ObjectKind.OPAQUE or (
@@ -127,7 +127,7 @@ def has_users_pickling(kind: type) -> bool:
 
 
 @per_class
-def _of_class(kind: type) -> ObjectKind:
+def of_class(kind: type) -> ObjectKind:
     if issubclass(kind, io.BytesIO):
         return ObjectKind.OPAQUE
     if issubclass(kind, _VALUES) or kind.__module__ == "typing":

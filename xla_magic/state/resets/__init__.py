@@ -10,7 +10,8 @@ A write is *sure* if it must happen whenever the statement succeeds, and then th
 Any other write is a *doubt*, as in `if ask(): epoch = 0`. The ranks keep their own value then,
 and warn if it is not the notebook's.
 
-`client.kept` follows the running cell. `reader` goes through one statement as Python would, and
-asks `calls` what libraries' functions do. `effects` looks up values and collects the writes.
-`writes` is the record until the next kept cell, which also gives the warning.
+`client.kept` follows the running cell. `reader` goes through one statement as Python would, with a
+`scope` for its expressions and a `certainty` of each point. It asks `calls` what libraries'
+functions do. `effects` looks up values and collects the writes, and `tracked` knows which objects
+the ranks have. `writes` is the record until the next kept cell, which also gives the warning.
 """

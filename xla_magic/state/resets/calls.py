@@ -7,8 +7,9 @@ import functools
 import inspect
 import linecache
 import os
+import re
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from xla_magic import origins
@@ -17,19 +18,24 @@ from xla_magic.state import process_state
 from xla_magic.state.code import cell_module, facts
 from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.changes import EVERYTHING
+from xla_magic.state.edits.kinds import ObjectKind
 from xla_magic.state.edits.parts import Step
-from xla_magic.state.resets.effects import SEQUENCES, Listing, Unknown, attribute
+from xla_magic.state.resets.effects import SEQUENCES, SHORT, Effects, Unknown, attribute
+from xla_magic.state.resets.tracked import Tracked
 from xla_magic.state.resets.writes import ANY_VALUE, EMPTY
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 Store = tuple[Any, Step, object]
 """An object, its part that is written to, and the value."""
-MOST_STEPS = 4000
+MOST_STEPS = 1000
 """After this many statements, loops and functions are read once more, and give only doubts."""
 HARMLESS = frozenset(map(id, (print, len, isinstance, int, float, str, min, max, abs, round)))
 """The ids of functions that change nothing."""
-_WHOLESALE = frozenset({"clear", "fill", "seed", "manual_seed"})
+_WHOLESALE = frozenset({"clear", "fill", "seed", "manual_seed", "set_state", "setstate"})
 """Methods that set all that their object holds."""
+_RESETTING_METHOD = re.compile("reset|^set_|^zero_grad$|^__set")
+_DATA_KINDS = (ObjectKind.DATA, ObjectKind.OPAQUE)
+_MAKES_NEW_DATA = re.compile("^clone$|^deepcopy$|_like$")
 _INERT_BUILTINS = vars(builtins).keys() - {"exec", "eval", "setattr", "delattr", "getattr"}
 _ITEM_STORES = {dis.opmap["STORE_SUBSCR"], dis.opmap.get("STORE_SLICE")}
 _SEEDERS = ("set_seed", "seed_everything", "set_random_seed")
@@ -44,6 +50,13 @@ class CallSite(NamedTuple):
     arguments: tuple[Any, ...]
     keywords: dict[Any, Any]
     """An `*arguments` or `**options` that is not known is in here too, under an Unknown key."""
+
+    @classmethod
+    def of(cls, function: Any, name: str = "") -> "CallSite":
+        """Begin a call that has no dot. The function may be a method all the same."""
+        if type(function) in (MethodType, BuiltinMethodType):
+            return cls(function, function.__self__, getattr(function, "__name__", name), (), {})
+        return cls(function, None, name, (), {})
 
     def given(self) -> list[Any]:
         return [*self.arguments, *self.keywords.values()]
@@ -61,22 +74,52 @@ class CallSite(NamedTuple):
             # A decorator that keeps the function's name, as torch.no_grad() does, will call it.
             return self._passed_to(called.__wrapped__) if "__wrapped__" in vars(called) else self
         if issubclass(kind, type):
-            return self._passed_to(kinds.vars_of_class(called, "__init__"), Unknown())
+            instance = Unknown(self.given())
+            instance.instance_of = called
+            return self._passed_to(kinds.vars_of_class(called, "__init__"), instance)
         method = kinds.vars_of_class(kind, "forward" if kinds.is_model(called) else "__call__")
         return self._passed_to(method, called) if type(method) is FunctionType else self
 
     def _passed_to(self, function: object, *first: object) -> "CallSite":
         return self._replace(function=function, arguments=(*first, *self.arguments)).unwrapped()
 
-    def possible_methods(self) -> list[MethodType]:
+    def is_worth_reading(self, tracked: Tracked) -> bool:
+        """The user's functions are, and a library's methods that reset an object of the ranks'."""
+        if type(self.function) is not FunctionType:
+            return False
+        if origins.is_users_definition(self.function):
+            return True
+        is_on_ranks = self.owner in tracked or type(self.owner) is Unknown
+        return is_on_ranks and bool(_RESETTING_METHOD.search(self.name))
+
+    def makes_instance(self) -> bool:
+        return issubclass(type(self.function), type) and origins.is_users_definition(self.function)
+
+    def unknown_result(self) -> Unknown:
+        is_copy = self.name == "copy" and kinds.of(self.owner) in _DATA_KINDS
+        if is_copy or _MAKES_NEW_DATA.search(self.name):
+            return Unknown()
+        if kinds.is_model(self.function):  # Its output is none of its weights.
+            return Unknown(self.given())
+        return Unknown([self.owner, *self.given()])
+
+    def possible_methods(self, effects: Effects) -> list[MethodType]:
         """If the owner is not known, give the methods of this name of all that it may be."""
         if type(self.owner) is not Unknown:
             return []
-        classes = set(map(type, self.owner.sources.values()))
-        methods = (kinds.vars_of_class(kind, self.name) for kind in classes)
-        return [
-            MethodType(method, self.owner) for method in methods if type(method) is FunctionType
-        ]
+        sources = self.owner.sources.values()
+        classes = set(map(type, sources))
+        if any(type(source) in (*SEQUENCES, dict) and len(source) > SHORT for source in sources):
+            variables = list(effects.namespace.values())
+            classes.update(value for value in variables if issubclass(type(value), type))
+            classes |= effects.tracked.classes
+        methods = []
+        for kind in classes:
+            method = kinds.vars_of_class(kind, self.name)
+            is_plain = kinds.of_class(kind) is ObjectKind.PLAIN
+            if type(method) is FunctionType and (is_plain or origins.is_users_definition(method)):
+                methods.append(MethodType(method, self.owner))
+        return methods
 
     def parameters(self) -> dict[str, Any]:
         """Give the values of a plain function's parameters, as far as they are known."""
@@ -113,6 +156,23 @@ def uses_only_builtins(code: CodeType, target: str, namespace: dict[str, Any]) -
     return names <= _INERT_BUILTINS and not is_shadowed and not callable(namespace.get(target))
 
 
+def setter(owner: Any, step: Step, value: object) -> CallSite | None:
+    """Give the call that an assignment makes, if its object's class has code for that."""
+    kind = type(owner)
+    if kind in (dict, list, Unknown) or kinds.is_model(owner):
+        return None
+    name = "__setattr__" if step.how == "attribute" else "__setitem__"
+    declared = kinds.vars_of_class(kind, step.key) if step.how == "attribute" else None
+    if type(declared) is property:
+        return CallSite(declared.fset, owner, name, (owner, value), {})
+    method = kinds.vars_of_class(kind, name)
+    if method is dict.__setitem__ and name == "__setattr__":
+        return CallSite(None, owner, "update", ({step.key: value},), {})
+    if type(method) is FunctionType and kinds.of(owner) is ObjectKind.PLAIN:
+        return CallSite(method, owner, name, (owner, step.key, value), {})
+    return None
+
+
 def result(call: CallSite) -> Any:
     """Give the value of a call that only lists or looks up. For any other, give None."""
     function, owner, name, arguments, keywords = call
@@ -125,19 +185,19 @@ def result(call: CallSite) -> Any:
         return attribute(*arguments[:2])
     if id(function) in map(id, (enumerate, zip, list, tuple)) and {*given} <= {*SEQUENCES}:
         is_short = all(len(argument) < MOST_STEPS for argument in arguments)
-        return Listing(function(*arguments)) if is_short else None
+        return list(function(*arguments)) if is_short else None
     is_view = name in ("items", "keys", "values") and type(owner) is dict
     if is_view and len(owner) < MOST_STEPS:
-        return Listing(getattr(owner, name)())
+        return list(getattr(owner, name)())
     return _walk(owner, name) if name in _WALKS and not arguments else None
 
 
-def _walk(owner: Any, name: str) -> Listing | None:
+def _walk(owner: Any, name: str) -> list[Any] | None:
     """List a model's layers or tensors, if torch's code alone can do that."""
     methods = (kinds.vars_of_class(type(owner), walk) for walk in _WALKS)
     if not kinds.is_model(owner) or any(map(origins.is_users_definition, methods)):
         return None
-    return Listing(getattr(owner, name)())
+    return list(getattr(owner, name)())
 
 
 def settings(call: CallSite) -> list[str]:
@@ -152,6 +212,9 @@ def settings(call: CallSite) -> list[str]:
 def stores(call: CallSite) -> list[Store]:
     """List what a function of Python's or of a library writes."""
     function, owner, name, arguments, _ = call
+    if id(owner) in map(id, kinds.CONTAINERS) and arguments:  # As in `list.clear(history)`.
+        owner = arguments[0]
+        arguments = arguments[1:]
     padded: list[Any] = [*arguments, Unknown(), Unknown(), Unknown()]
     first, second, third = padded[:3]
     is_model = kinds.is_model(owner)
@@ -162,6 +225,8 @@ def stores(call: CallSite) -> list[Store]:
     if name == "requires_grad_":
         tensors = _walk(owner, "parameters") or [owner]
         return [(tensor, Step("attribute", "requires_grad"), ANY_VALUE) for tensor in tensors]
+    if name == "copyto" or (is_in_place and (owner is None or type(owner) is ModuleType)):
+        return [(first, EVERYTHING, ANY_VALUE)]  # As `nn.init.zeros_(bias)` does.
     if name in _WHOLESALE or (is_in_place and not is_model):
         return [(owner, EVERYTHING, EMPTY if name == "clear" else ANY_VALUE)]
     if name in ("train", "eval") and (is_model or type(owner) is Unknown):
@@ -183,7 +248,9 @@ def stores(call: CallSite) -> list[Store]:
             first = {Unknown(): ANY_VALUE} if arguments else {}
         entries = (*dict.items(first), *call.keywords.items())
         return [(owner, Step("item", key), value) for key, value in entries]
-    return [(owner, Step("item", first), ANY_VALUE)] if name in ("pop", "add", "discard") else []
+    if name in ("pop", "add", "discard", "__setitem__"):
+        return [(owner, Step("item", first), ANY_VALUE)]
+    return []
 
 
 def possible_stores(code: CodeType, space: dict[str, Any], given: Unknown) -> Iterator[Store]:

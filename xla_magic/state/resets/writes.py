@@ -16,11 +16,13 @@ from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.changes import EVERYTHING, Change
 from xla_magic.state.edits.editing import Edit, RouteFollower
 from xla_magic.state.edits.graph import Graph, Routes
+from xla_magic.state.edits.kinds import ObjectKind
 from xla_magic.state.edits.parts import Route, Step
 
 Doubt = tuple[Route, str]
 """The way to a value, and the digest that it has in the notebook."""
 ANY_VALUE = object()
+ANY_VARIABLE = Step("variable", ...)
 EMPTY = object()
 """What `clear()` writes."""
 
@@ -33,8 +35,8 @@ class Write(NamedTuple):
     """The number or text that is written, if that is known."""
     owner: int = 0
     """For a part, the id of its object."""
-    is_deep: bool = False
-    """Whether the part may belong to anything that the owner leads to."""
+    within: frozenset[int] = frozenset()
+    """If its object is not known, the ids of those that it may be, or may lie within."""
 
 
 @dataclass
@@ -93,12 +95,13 @@ def find_doubts(
         how, name = write.step
         if how == "setting" and name not in writes.settings:
             values[(write.step,)] = _setting(name)
-        elif how == "variable" and name in current and _may_have_run(write, current[name]):
-            values[(write.step,)] = current[name]
-        for key, value in _candidates(write, graph):
-            is_sent = key in changes and _covers(changes[key], write.step)
-            last = () if write.step == EVERYTHING else (write.step,)
-            if key in covered or is_sent or not _may_have_run(write, value):
+        for variable in _variables_meant(write.step, current):
+            if _may_have_run(write, current[variable]):
+                values[(Step("variable", variable),)] = current[variable]
+        for key, step, value in _candidates(write, graph):
+            is_sent = key in changes and _covers(changes[key], step)
+            last = () if step == EVERYTHING else (step,)
+            if key in covered or is_sent:
                 continue
             for route in routes.to(key)[:1]:
                 values[(*route, *last)] = value
@@ -138,21 +141,36 @@ def doubt_warnings(doubts: Iterable[Doubt], namespace: Mapping[str, Any]) -> Ite
         )
 
 
-def _candidates(write: Write, graph: Graph) -> Iterator[tuple[int, Any]]:
-    """Give the id of each object that may be meant, and the notebook's value of the part."""
-    if not (owner := graph.nodes.get(write.owner)):
-        return
-    nodes = graph.reachable([owner.value]) if write.is_deep else {write.owner: owner}
+def _variables_meant(step: Step, current: Mapping[str, Any]) -> list[str]:
+    if step == ANY_VARIABLE:  # Any other value would be a new object, which is seen.
+        return [name for name in current if kinds.is_plain_key(current[name])]
+    return [step.key] if step.how == "variable" and step.key in current else []
+
+
+def _candidates(write: Write, graph: Graph) -> Iterator[tuple[int, Step, Any]]:
+    """Give the id of each object that may be meant, the step to its part, and that part's value."""
+    step = write.step
+    named = {key: graph.nodes[key] for key in graph.nodes.keys() & {write.owner, *write.within}}
+    nodes = graph.reachable(node.value for node in named.values()) if write.within else named
     for key, node in nodes.items():
-        if write.step == EVERYTHING:
-            if node is owner or node.kind is kinds.ObjectKind.DATA or node.parts.items is not None:
-                yield key, node.value
-            continue
-        try:
-            yield key, node.parts.take(write.step)
-        except (LookupError, TypeError):
-            if not write.is_deep:  # It may have been deleted again.
-                yield key, None
+        is_data = node.kind is ObjectKind.DATA
+        if step == EVERYTHING:
+            has_items = key in named or is_data or node.parts.items is not None
+            if has_items and _may_have_run(write, node.value):
+                yield key, step, node.value
+        elif key in named and node.fingerprint and step.how == "item":
+            # As in `table[0][1] = 0`, or `frame.loc[0, "a"] = 0`.
+            if not (is_data and type(step.key) is str):
+                yield key, EVERYTHING, node.value
+        else:
+            try:
+                part = node.parts.take(step)
+            except (LookupError, TypeError):
+                if write.within:
+                    continue
+                part = None  # It may have been deleted again.
+            if _may_have_run(write, part):
+                yield key, step, part
 
 
 def _may_have_run(write: Write, value: Any) -> bool:
