@@ -52,10 +52,12 @@ class Cells:
         return Place(label, line, function, code_at(path, line), "cell")
 
     def is_users(self, path: str) -> bool:
+        if path in self.labels:
+            return True
         if path not in self._is_users_file:
             is_other = origins.is_ours(path) or not os.path.isabs(path)
             self._is_users_file[path] = not is_other and origins.is_users(path)
-        return self._is_users_file[path] or path in self.labels
+        return self._is_users_file[path]
 
     def users_line(self, stack: Iterable[tuple[CodeType, int]]) -> Line:
         """Give the innermost of the user's lines in a stack."""
