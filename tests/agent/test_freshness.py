@@ -38,7 +38,8 @@ def test_a_server_goes_stale_only_if_a_package_would_come_from_elsewhere(tmp_pat
 
 def test_the_notebooks_own_imports_do_not_replace_the_server(new_kernel):
     kernel = new_kernel()
-    kernel.run("import torch_xla, sklearn.datasets")
+    kernel.run("import os, torch_xla, sklearn.datasets")
+    kernel.run("os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'  # As importing Lightning does.")
     kernel.run(
         "%%xla_spawn -n 1 --out server,loaded\nimport os, sys\nserver, loaded = os.getppid(), list(sys.modules)"
     )

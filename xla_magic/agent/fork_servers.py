@@ -79,7 +79,10 @@ class ForkServer:
         return freshness.installs(self._path) != self._installs
 
     def suits(self, warm: Warm) -> bool:
-        if not freshness.same_environment(self._env, self.imported, warm.environment.env):
+        # The server has these values whatever the notebook has, and Lightning sets one there too.
+        began = self._env | _FOR_FORKING
+        now = warm.environment.env | _FOR_FORKING
+        if not freshness.same_environment(began, self.imported, now):
             return False
         return freshness.same_sources(self._path, _import_path(warm), self.imported.packages)
 
