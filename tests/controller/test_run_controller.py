@@ -11,7 +11,7 @@ from xla_magic.controller.spec import EarlierEvent
 from xla_magic.controller.worker_group import KeptGroup
 from xla_magic.protocol import hosts, messages
 from xla_magic.protocol.events import Cause, Returned
-from xla_magic.protocol.ranks import CanSave, Compiled
+from xla_magic.protocol.ranks import CanSave, Compiled, Reached, Stage
 from xla_magic.store import writer
 
 
@@ -199,3 +199,72 @@ def test_a_stop_waits_so_long_for_a_loop_to_reach_its_save(simulation, env, seco
 
     simulation.run(script, env=env, at={1: simulation.stop})
     assert simulation.signals("SIGINT")[0][0] == pytest.approx(1 + seconds, abs=0.5)
+
+
+def notices(simulation):
+    return "\n".join(notice.text for notice in simulation.record.notices)
+
+
+def test_a_file_that_cannot_be_sent_fails_the_run_before_any_rank_starts(simulation):
+    outcome = simulation.run(succeed, hosts="a,b", carried_modules="missing")
+    assert (outcome.cause, simulation.ranks) == (Cause.TRANSFER, [])
+    assert "missing" in outcome.report
+
+
+def test_no_item_begins_after_the_time_limit(simulation):
+    async def script(rank):
+        rank.send(Reached(Stage.RETURNING))
+        await sleep(200)
+
+    outcome = simulation.run(script, items=("k=a", "k=b"), time_limit=100)
+    assert outcome.cause is Cause.TIME_LIMIT
+    assert attempts(simulation) == [(0, 1, "succeeded")]
+
+
+def test_a_host_that_stays_lost_ends_the_retries(simulation):
+    def lose_the_host():
+        simulation.unanswered = (hosts.Probe,)
+        simulation.links[-1].close("its connection closed")
+
+    outcome = simulation.run(lambda rank: sleep(10), hosts="a,b", retries=3, at={5: lose_the_host})
+    assert (outcome.cause, len(attempts(simulation))) == (Cause.HOST, 1)
+    assert "No retry is possible" in notices(simulation)
+
+
+def test_a_host_that_cannot_start_its_ranks_is_named(simulation):
+    def opening(rank):
+        if rank.number == 1:
+            rank.agent.send(hosts.Reply("There is no memory to fork.", ok=False), rank.topic)
+
+    simulation.opening = opening
+    outcome = simulation.run(succeed, hosts="a,b")
+    assert outcome.report.startswith("Host b: There is no memory to fork.")
+
+
+def test_kept_ranks_that_the_time_limit_cost_are_said_to_be_gone(simulation):
+    async def script(rank):
+        rank.is_deaf = True
+        await sleep(600)
+
+    outcome = simulation.run(script, keep=True, kept=KeptGroup(), time_limit=100)
+    assert outcome.cause is Cause.TIME_LIMIT
+    assert "state is gone" in notices(simulation)
+
+
+def test_what_kept_ranks_print_between_cells_shows_in_the_next(simulation):
+    kept = KeptGroup()
+    simulation.run(succeed, keep=True, kept=kept)
+    simulation.loop.call_soon(simulation.ranks[1].print, "from a thread")
+    simulation.loop.run_until_complete(sleep(1))
+    simulation.run(succeed, keep=True, kept=kept)
+    assert [rank.output.strip() for rank in simulation.record.ranks] == ["", "from a thread"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [({}, Cause.STOP), ({"time_limit": 20}, Cause.TIME_LIMIT)]
+)
+def test_waiting_for_another_runs_devices_can_end(simulation, monkeypatch, flags, cause):
+    monkeypatch.setattr(simulation.resources.devices, "users", lambda devices: ["other"])
+    at = {30: simulation.stop}
+    outcome = simulation.run(succeed, parallel=True, items=("k=a",), at=at, **flags)
+    assert (outcome.cause, simulation.ranks) == (cause, [])

@@ -4,8 +4,11 @@ from asyncio import sleep
 
 import pytest
 
+from xla_magic.controller import worker_group
+from xla_magic.controller.worker_group import KeptGroup, Worker
 from xla_magic.protocol.events import Cause, Pulse
-from xla_magic.protocol.ranks import PatchFailed
+from xla_magic.protocol.hosts import Chunk
+from xla_magic.protocol.ranks import Compiling, Failed, Idle, PatchFailed, Raised, RescueEnded
 
 
 async def forever(rank):
@@ -157,3 +160,69 @@ def test_an_optional_patch_that_failed_gives_one_notice_in_a_session(simulation)
         assert simulation.run(lambda rank: sleep(1), nprocs=4).cause is None
         notices.append([notice.text for notice in simulation.record.notices])
     assert notices == [["It cannot show bars."], []]
+
+
+@pytest.mark.parametrize("ordinals", [[0, 0], [0, 2]])
+def test_a_runtime_that_numbers_its_ranks_wrongly_gets_no_job(simulation, monkeypatch, ordinals):
+    def opening(rank):
+        rank.number = ordinals[rank.slot]
+
+    def unnumbered(*fields):  # On a TPU, a rank's number is known only once its device is open.
+        return Worker(*fields[:-1], rank=None)
+
+    monkeypatch.setattr(worker_group, "Worker", unnumbered)
+    simulation.opening = opening
+    outcome = simulation.run(forever)
+    assert (outcome.cause, simulation.jobs) == (Cause.HOST, [])
+    assert f"gave ordinal {ordinals[1]} to a rank of 2" in outcome.report
+
+
+@pytest.mark.parametrize(("pause", "is_cut"), [(15, False), (60, True)])
+def test_a_rescue_goes_on_for_as_long_as_results_keep_coming(simulation, pause, is_cut):
+    async def script(rank):
+        rank.send(Failed([Raised("ValueError", "planted", rank.stack)], is_rescuing=True))
+        for _ in range(5):
+            await sleep(pause)
+            rank.send(Chunk(b"result"))
+        rank.send(RescueEnded())
+
+    assert simulation.run(script, nprocs=1, outs=("x",)).cause is Cause.EXCEPTION
+    assert (simulation.seconds < 75) == is_cut
+    notices = [notice.text for notice in simulation.record.notices]
+    assert any("Not all results could be rescued" in text for text in notices) == is_cut
+
+
+@pytest.mark.parametrize("is_compiling", [True, False])
+def test_compiling_does_not_count_against_a_kept_devices_time_to_finish(simulation, is_compiling):
+    async def script(rank):
+        rank.is_deaf = True
+        rank.report(ValueError("planted"))
+        rank.send(RescueEnded())
+        rank.send(Compiling(is_compiling))
+        await sleep(300)
+        rank.send(Compiling(False))
+        rank.send(Idle([]))
+        await forever(rank)
+
+    assert simulation.run(script, keep=True, kept=KeptGroup()).is_kept == is_compiling
+
+
+def test_debug_opens_no_prompt_in_a_rank_that_died_after_its_error(simulation):
+    async def script(rank):
+        rank.report(ValueError("planted"))
+        rank.exit(1)
+
+    outcome = simulation.run(script, nprocs=1, debug=True)
+    assert outcome.report.startswith("rank 0 raised ValueError")
+    assert simulation.prompts.take() is None
+
+
+def test_kept_ranks_get_no_grace_once_one_has_died(simulation):
+    async def script(rank):
+        if rank.number:
+            rank.exit(1)
+        await deaf(rank)
+
+    outcome = simulation.run(script, keep=True, kept=KeptGroup())
+    assert (outcome.cause, outcome.is_kept) == (Cause.DEATH, False)
+    assert simulation.seconds < 2

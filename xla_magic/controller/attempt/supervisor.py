@@ -96,7 +96,7 @@ class Supervisor:
 
     async def _leaving(self) -> None:
         """Every rank has finished. They exit, unless they are kept."""
-        if self._spec.keep and self._group.is_whole:
+        if self._may_keep():
             self._outcome = Outcome(is_kept=True)
             return
         await self._release(max(self._grace(_LEAVE_SECONDS), GRACE_SECONDS))
@@ -130,7 +130,7 @@ class Supervisor:
             stopping = [rank for rank in self._ranks if ranks.RescueEnded not in rank.said]
             return all(rank.is_idle or rank.is_rescuing for rank in stopping)
 
-        is_patient = self._spec.keep or self._outcome.cause in _STOP_REASONS
+        is_patient = self._may_keep() or self._outcome.cause in _STOP_REASONS
         grace = self._grace(GRACE_SECONDS if is_patient else _GRACE_AFTER_FAILURE)
         self._grace_ends_at = now() + grace
         self._tracker.is_interrupting = True
@@ -257,7 +257,7 @@ class Supervisor:
     async def _dismissing(self) -> None:
         """The ranks exit or are killed, unless they can be kept."""
         self._group.generation += 1
-        if self._spec.keep and self._group.is_whole and all(rank.idle for rank in self._ranks):
+        if self._may_keep() and all(rank.idle for rank in self._ranks):
             self._outcome = replace(self._outcome, is_kept=True)
         else:
             await self._release(max(self._grace_ends_at - now(), 0.2))
@@ -375,6 +375,9 @@ class Supervisor:
     def _agreed_stops(self) -> set[StopReason]:
         """Give the reasons for which ranks have agreed to save and stop."""
         return {rank.said[Stopping].reason for rank in self._ranks if Stopping in rank.said}
+
+    def _may_keep(self) -> bool:
+        return self._spec.keep and self._group.is_whole
 
     def _has_fault(self) -> bool:
         return any(rank.fault_time is not None for rank in self._ranks)
