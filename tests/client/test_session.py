@@ -8,7 +8,7 @@ from xla_magic import SpawnError, UsageError, system
 
 
 def test_ranks_is_refused_when_none_are_kept(notebook):
-    with pytest.raises(UsageError, match="none are kept. Run a --keep cell first"):
+    with pytest.raises(UsageError, match=r"none are kept\. Run a --keep cell first"):
         notebook.run("%%xla_spawn --keep --ranks 0\n1")
 
 
@@ -16,7 +16,7 @@ def test_a_deleted_directory_is_named_and_the_advice_works(notebook, folder, mon
     (folder / "work").mkdir()
     monkeypatch.chdir(folder / "work")
     (folder / "work").rmdir()
-    with pytest.raises(UsageError, match="directory was deleted. Move to another with %cd"):
+    with pytest.raises(UsageError, match=r"directory was deleted\. Move to another with %cd"):
         notebook.run("%%xla_spawn\n1")
     monkeypatch.chdir(folder)
     assert notebook.run("%%xla_spawn\n1") == []

@@ -1,6 +1,5 @@
 """The notebook's state that is in no variable."""
 
-
 import pytest
 
 from xla_magic.integrations import registry
@@ -92,5 +91,5 @@ def test_a_setting_that_a_library_refuses_gives_a_warning(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setitem(registry.SETTINGS, "mode", LibrarySetting("sys", str, refuse))
-        with pytest.warns(UserWarning, match="sys did not reach the rank. ValueError: no such"):
+        with pytest.warns(UserWarning, match=r"sys did not reach the rank\. ValueError: no such"):
             process_state.restore({"mode": 1})

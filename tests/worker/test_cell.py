@@ -12,6 +12,7 @@ def test_a_cell_is_a_notebook_cell_and_a_script(kernel):
         "def größe(x: Undefined) -> str: return '字' * x\r\n"
         "%time timed = größe(2)\r\n"
         "!echo shell $rank\r\n"
+        "%matplotlib inline\r\n"
         "lines = !echo captured\r\n"
         "assert f'{timed = !s}' == 'timed = 字字'\r\n"
         "waited = await asyncio.sleep(0, 'awaited')\r\n"
@@ -25,7 +26,9 @@ def test_a_cell_is_a_notebook_cell_and_a_script(kernel):
 
 @pytest.mark.stacks
 def test_an_error_under_a_magic_fails_the_cell(kernel):
-    assert "ZeroDivisionError" in kernel.fail("%%xla_spawn -n 1\n%time 1 / 0").error
+    (kernel.folder / "script.py").write_text("1 / 0")
+    for line in ("%time 1 / 0", "%run script.py"):
+        assert "ZeroDivisionError" in kernel.fail(f"%%xla_spawn -n 1\n{line}").error
 
 
 def test_a_run_sees_the_notebooks_directory_path_environment_and_latest_modules(kernel):

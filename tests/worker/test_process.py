@@ -75,3 +75,29 @@ def test_a_kept_rank_imports_from_a_folder_that_was_missing_at_its_last_import(k
     (kernel.folder / "later/late.py").write_text("ANSWER = 42")
     kernel.run("%%xla_spawn --keep --out answer\nfrom late import ANSWER as answer")
     assert kernel.value("answer") == 42
+
+
+def test_a_fork_of_a_rank_has_no_input_box_and_maps_alone(kernel):
+    kernel.run("""%%xla_spawn -n 2 --timeout 60
+import os, xla_magic
+for call in (input, lambda: print(xla_magic.map(abs, [-1, -2]))):
+    if (pid := os.fork()) == 0:
+        call()
+        break
+    os.waitpid(pid, 0)
+""")
+    output = kernel.value(f"{RANKS}[1].output")
+    assert "child process cannot talk to the notebook" in output
+    assert "[1, 2]" in output
+
+
+def test_a_layer_that_the_notebook_replaces_goes_to_the_kept_ranks_device(kernel):
+    kernel.run(
+        "import torch\nmodel = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))"
+    )
+    kernel.run("%%xla_spawn -n 1 --keep\nmodel.to(device);")
+    kernel.run("model[1] = torch.nn.Linear(2, 5)")
+    kernel.run(
+        "%%xla_spawn --keep --out shape\nshape = [*model(torch.ones(2, device=device)).cpu().shape]"
+    )
+    assert kernel.value("shape") == [5]
