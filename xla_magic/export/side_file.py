@@ -93,6 +93,8 @@ class SideFileWriter:
         name_nan = pickler.persistent_id
 
         def name(value: object) -> object:
+            if type(value) is int:  # A generator's state has hundreds.
+                return None
             if expression := self._refer(value):
                 return evaluate, expression.encode()
             if id(value) in self.counterparts:

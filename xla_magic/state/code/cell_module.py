@@ -113,19 +113,21 @@ def _describe(error: SyntaxError, source: str) -> str:
 
 def sources_defining(definitions: Iterable[object]) -> dict[str, Source]:
     """Give the cells that define these functions and classes, by file name."""
-    cells = [name for name, entry in list(linecache.cache.items()) if _is_cell(name, entry)]
+    cached = list(linecache.cache)
     files = set()
     for definition in definitions:
         if isinstance(definition, FunctionType):
             files.add(definition.__code__.co_filename)
         elif isinstance(definition, type) and definition.__module__ == "__main__":
             pattern = re.compile(rf"^\s*class {re.escape(definition.__name__)}\b", re.MULTILINE)
-            files.update([name for name in cells if pattern.search(_text(name))][-1:])
-    return {name: Source(_label(name), _text(name)) for name in cells if name in files}
+            cells = filter(_is_cell, reversed(cached))
+            files.add(next((name for name in cells if pattern.search(_text(name))), ""))
+    return {name: Source(_label(name), _text(name)) for name in sorted(files) if _is_cell(name)}
 
 
-def _is_cell(name: str, entry: tuple[object, ...]) -> bool:
+def _is_cell(name: str) -> bool:
     """A cell has lines and no file. IPython 7 gives it a time of change all the same."""
+    entry: tuple[object, ...] = linecache.cache.get(name, ())
     return len(entry) == 4 and not any(map(os.path.exists, (name, str(entry[3]))))
 
 
