@@ -22,7 +22,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from xla_magic import origins, phrases
-from xla_magic.export import definitions, secrets, source_text
+from xla_magic.export import definitions, rerunning, secrets, source_text
 from xla_magic.export.history import History, functions_in
 from xla_magic.export.imports import ScriptImports
 from xla_magic.export.literals import Literal, Unwritable, quoted
@@ -276,7 +276,7 @@ class Body:
                     raise
                 outline.later.setdefault(path, outline.inner.pop(path, part))
         changed = self._history.set_since(getattr(node, "name", ""), value)
-        if outline.may_differ(edits, changed, self._value_of):
+        if rerunning.may_differ(outline, edits, changed, self._value_of):
             raise Unwritable
         self._write_reads(node, edits)
         if isinstance(value, type):

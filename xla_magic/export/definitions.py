@@ -2,24 +2,19 @@
 
 A class's attributes and a function's defaults were computed once, from variables that may have
 changed since. So the values that they had at the launch take the place of their expressions.
-Other values leave no such trace, as a decorator's arguments do not. If one of those may come out
-otherwise in the script, the source is not used, and the definition goes into the side file.
 """
 
 import abc
 import ast
-import dis
 import enum
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import MISSING
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
-from xla_magic import origins
 from xla_magic.export import secrets
-from xla_magic.export.history import closure_of, functions_in, scope_of
-from xla_magic.export.source_text import Definition, Function, bound_names, in_scope
-from xla_magic.state.code import facts
+from xla_magic.export.history import functions_in, scope_of
+from xla_magic.export.source_text import Function, bound_names, in_scope
 from xla_magic.state.edits.kinds import ATOMS, can_change
 
 _WRAPPED_BY_PYTHON = ("__new__", "__init_subclass__", "__class_getitem__", "_generate_next_value_")
@@ -35,66 +30,19 @@ class Outline:
         """The attributes that are to be set after the definition."""
         self.inner: dict[str, object] = {}
         """The objects that it has once its source has run."""
-        self._computed = _decorators_arguments(node)
-        """The expressions whose values are lost within it."""
-        self._class_lines: list[ast.AST] = []
-        self._wrapping: list[ast.expr] = []
-        """The decorators that have put something else in a function's place."""
-        self._has_state = False
-        """Whether a wrapper may have changed since it was made, as a counter of calls does."""
-        self._node = node
+        self.made: list[tuple[Any, Any]] = []
+        """The node and the value of the definition, and of each class and method within it."""
         self._add(node, value, "")
-        if isinstance(value, FunctionType) and not self._wrapping:
+        if isinstance(value, FunctionType) and not is_wrapper(node, value):
             self.later |= {f".{name}": part for name, part in vars(value).items()}
-
-    def may_differ(
-        self, left_out: Container[ast.AST], changed: set[str], value_of: Callable[[str], object]
-    ) -> bool:
-        """Say whether the source may give another definition than it did.
-
-        The expressions in `left_out` are replaced. The variables in `changed` may have been set.
-        """
-        if self._has_state:
-            return True
-        for part in in_scope(self._computed):
-            if isinstance(part, ast.Call) and not ast.unparse(part.func).endswith("auto"):
-                return True
-        methods = {part.name for part in ast.walk(self._node) if isinstance(part, Function)}
-        names = {name for name, use in reads(self._node, left_out) if use != "annotation"}
-        inputs = self._read_by_decorators(value_of)
-        for part in (*self._computed, *self._class_lines):
-            inputs.update(name for name, use in reads(part, left_out) if use != "annotation")
-        inputs -= methods
-        if any(_holds_settings(value_of(name)) for name in inputs):
-            return True
-        suspects = (names - methods | inputs) & changed
-        return not all(isinstance(value_of(name), ModuleType) for name in suspects)
-
-    def _read_by_decorators(self, value_of: Callable[[str], object]) -> set[str]:
-        """Name what the user's decorators read as they wrap. A wrapper reads its globals later."""
-        wrappers = {function.__code__ for function in called(self.inner[""])}
-        codes = [
-            function.__code__
-            for decorator in self._wrapping
-            for name, _ in reads(decorator, ())
-            for function in called(value_of(name))
-        ]
-        names: set[str] = set()
-        for code in codes:
-            if code not in wrappers:
-                names.update(facts.named_by(code, "LOAD_GLOBAL"))
-                codes += facts.inner_code(code)
-        return names
 
     def _add(self, node: Any, value: Any, path: str) -> None:
         self.inner[path] = value
+        self.made.append((node, value))
         if not isinstance(node, ast.ClassDef):
             name = getattr(node, "name", "<lambda>")
             for function in [f for f in functions_in(value) if f.__code__.co_name == name][:1]:
                 self._add_defaults(node.args, function, path, is_at_path=function is value)
-                if function is not value:
-                    self._wrapping += getattr(node, "decorator_list", ())
-                    self._has_state |= _has_state(value)
         elif isinstance(value, type):
             self._add_class(node, value, path)
 
@@ -115,13 +63,7 @@ class Outline:
         for index, (base, actual) in enumerate(zip(node.bases, kind.__bases__, strict=False)):
             if isinstance(base, ast.Name) and actual.__module__ == "__main__":
                 self._replace(base, f"{path}.__bases__[{index}]", actual, is_at_path=False)
-        lines = [line for line in node.body if not isinstance(line, Definition)]
-        self._class_lines += lines
-        self._computed += node.keywords
-        for part in in_scope(node.body):
-            self._computed += _decorators_arguments(part)
         if issubclass(kind, enum.Enum):
-            self._computed += lines
             for member in kind:
                 public = {name: part for name, part in vars(member).items() if name[0] != "_"}
                 self.later |= {f"{path}.{member.name}.{name}": public[name] for name in public}
@@ -169,12 +111,9 @@ class Outline:
         is_repeated = can_change(first) and id(first) in map(id, self.inner.values())
         if first is MISSING or is_repeated or _is_machinery(kind, name, first):
             return
-        calls_field = isinstance(node, ast.Call) and ast.unparse(node.func).endswith("field")
-        # Another value has taken the lambda's place. It is set after the definition.
-        if isinstance(node, ast.Lambda) and (
-            type(first) is not FunctionType or _is_from_outside(kind, name, first)
-        ):
+        if isinstance(node, ast.Lambda):  # A lambda that is still there counts as machinery.
             return
+        calls_field = isinstance(node, ast.Call) and ast.unparse(node.func).endswith("field")
         if not (declared and calls_field):
             self._replace(node, path, first, is_at_path=first is now)
         elif first is now:
@@ -209,29 +148,11 @@ def reads(
             yield from reads(child, left_out, use)
 
 
-def _has_state(wrapper: object) -> bool:
-    if type(wrapper) is not FunctionType:
-        return origins.is_users_definition(type(wrapper))
-    if any(name[0] != "_" for name in vars(wrapper)):
-        return True
-    if not origins.is_users_definition(wrapper):
+def is_wrapper(node: ast.AST, value: Any) -> bool:
+    """Say whether a decorator has put something else in a function's place."""
+    if not (isinstance(node, Function) and node.decorator_list):
         return False
-    held = closure_of(wrapper)
-    has_nonlocal = dis.opmap["STORE_DEREF"] in wrapper.__code__.co_code[::2]
-    return has_nonlocal or any(map(_holds_settings, held))
-
-
-def _decorators_arguments(node: ast.AST) -> list[ast.AST]:
-    calls = [part for part in getattr(node, "decorator_list", ()) if isinstance(part, ast.Call)]
-    return [argument for call in calls for argument in (*call.args, *call.keywords)]
-
-
-def _holds_settings(value: object) -> bool:
-    """Say whether it is the user's and can change in place, as a list or `class CFG` can."""
-    if isinstance(value, type):
-        public = [part for name, part in vars(value).items() if name[0] != "_"]
-        return can_change(value) and not all(hasattr(part, "__get__") for part in public)
-    return origins.is_users_module(value) or (can_change(value) and not any(functions_in(value)))
+    return type(value) is not FunctionType or value.__code__.co_name != node.name
 
 
 def called(value: Any) -> list[FunctionType]:

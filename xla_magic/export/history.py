@@ -30,9 +30,11 @@ class History:
     def __init__(self, namespace: Mapping[str, Any], copy_of: Callable[[Any], Any]) -> None:
         self._namespace = namespace
         self._copy_of = copy_of
-        self._texts = facts.cell_texts(namespace)[::-1]
-        self.cells = dict(map(_parsed, self._texts))
+        parsed = {text: _parsed(text) for text in reversed(facts.cell_texts(namespace))}
+        self._trees = {text: tree for text, (_, tree) in parsed.items()}
         """The tree of each cell by its text. The newest comes first."""
+        self.cells = dict(parsed.values())
+        """The same, but a cell such as %%time goes by the text below its magic."""
         self.has_lazy_annotations = False
         """Whether some of the code that was found needs the `__future__` import."""
 
@@ -83,15 +85,15 @@ class History:
         """Name the variables that may have been set since this variable got this value."""
         is_latest = self._is_latest(name, value)
         # Any function may have been called since.
-        names = {written for text in self._texts for written in facts.of_text(text).writes}
+        names = {written for text in self._trees for written in facts.of_text(text).writes}
         if not is_latest:
             names.add(name)
-        for text in self._texts:
+        for text, tree in self._trees.items():
             used = facts.of_text(text)
             if used.names & _SETTING_BY_TEXT:
                 lines = (string for string in used.strings if "\n" not in string)
                 names.update(re.findall(r"\w+", " ".join(lines)))
-            for statement in reversed(_parsed(text)[1].body):
+            for statement in reversed(tree.body):
                 # To run the cell of imports again changes nothing.
                 imports = [node for node in in_scope([statement]) if isinstance(node, ast.alias)]
                 bound = set(bound_names([statement]))
@@ -133,7 +135,8 @@ class History:
                     first = min(part.lineno for part in (node, *node.decorator_list))
                     numbers = range(first, (node.end_lineno or 0) + 1)
                     # IPython compiles a statement at a time and %%time the whole, which may differ.
-                    is_same = any(codes <= _compiled(body, flags) for body in ([node], tree.body))
+                    compiled = (_compiled(body, flags) for body in ([node], tree.body))
+                    is_same = any(made and codes <= made for made in compiled)
                     if is_same and all(code.co_firstlineno in numbers for code in codes):
                         margin = text.split("\n")[node.lineno - 1][: node.col_offset]
                         lines = source_text.shifted(text, margin=margin)

@@ -51,7 +51,9 @@ class Snapshot:
         baseline = record.graph()
         by_now = {id(node.value): change for node, change in baseline.changes()}
         edits = self.payload.module_edits.get(record.name)
-        for edit in self._as_whole(record, baseline) if edits is None else edits:
+        if edits is None:
+            edits = list(self._as_whole(record, baseline))
+        for edit in edits:
             if node := baseline.nodes.get(edit.key):
                 change = _trimmed(edit.change, node.parts, by_now.get(edit.key, Change()))
                 if change:
