@@ -155,7 +155,8 @@ class Statements:
         ahead = reading.stretches[statement.launches :]
         is_in_step = len(ahead) == 1 if has_ended else len(ahead) > 1
         is_placed = is_in_step and not reading.has_unsure_launch
-        for write in ahead[0] if is_placed else itertools.chain(*reading.stretches):
+        stretches = ahead[:1] if is_placed else reading.stretches
+        for write in itertools.chain(*stretches):
             is_part = write.step.how in ("attribute", "item")
             if not is_part or state.record.graph.nodes.keys() & {write.owner, *write.within}:
                 is_sure = write.is_sure and is_placed and not statement.has_failed

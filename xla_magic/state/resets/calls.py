@@ -34,7 +34,6 @@ HARMLESS = frozenset(map(id, (print, len, isinstance, int, float, str, min, max,
 _WHOLESALE = frozenset({"clear", "fill", "seed", "manual_seed", "set_state", "setstate"})
 """Methods that set all that their object holds."""
 _RESETTING_METHOD = re.compile("reset|^set_|^zero_grad$|^__set")
-_DATA_KINDS = (ObjectKind.DATA, ObjectKind.OPAQUE)
 _MAKES_NEW_DATA = re.compile("^clone$|^deepcopy$|_like$")
 _INERT_BUILTINS = vars(builtins).keys() - {"exec", "eval", "setattr", "delattr", "getattr"}
 _ITEM_STORES = {dis.opmap["STORE_SUBSCR"], dis.opmap.get("STORE_SLICE")}
@@ -76,7 +75,10 @@ class CallSite(NamedTuple):
         if issubclass(kind, type):
             instance = Unknown(self.given())
             instance.instance_of = called
-            return self._passed_to(kinds.vars_of_class(called, "__init__"), instance)
+            method = kinds.vars_of_class(called, "__init__")
+            if type(method) is FunctionType and method.__code__.co_filename == "<string>":
+                method = kinds.vars_of_class(called, "__post_init__")  # It is a dataclass.
+            return self._passed_to(method, instance)
         method = kinds.vars_of_class(kind, "forward" if kinds.is_model(called) else "__call__")
         return self._passed_to(method, called) if type(method) is FunctionType else self
 
@@ -96,12 +98,17 @@ class CallSite(NamedTuple):
         return issubclass(type(self.function), type) and origins.is_users_definition(self.function)
 
     def unknown_result(self) -> Unknown:
-        is_copy = self.name == "copy" and kinds.of(self.owner) in _DATA_KINDS
-        if is_copy or _MAKES_NEW_DATA.search(self.name):
+        if _MAKES_NEW_DATA.search(self.name):
             return Unknown()
         if kinds.is_model(self.function):  # Its output is none of its weights.
             return Unknown(self.given())
-        return Unknown([self.owner, *self.given()])
+        # A data frame's methods give new frames.
+        copied = (
+            {ObjectKind.OPAQUE, ObjectKind.DATA} if self.name == "copy" else {ObjectKind.OPAQUE}
+        )
+        owners = Unknown([self.owner]).sources.values()
+        shared = [owner for owner in owners if kinds.of_class(type(owner)) not in copied]
+        return Unknown([*shared, *self.given()])
 
     def possible_methods(self, effects: Effects) -> list[MethodType]:
         """If the owner is not known, give the methods of this name of all that it may be."""
@@ -186,6 +193,9 @@ def result(call: CallSite) -> Any:
     if id(function) in map(id, (enumerate, zip, list, tuple)) and {*given} <= {*SEQUENCES}:
         is_short = all(len(argument) < MOST_STEPS for argument in arguments)
         return list(function(*arguments)) if is_short else None
+    is_copy = (name == "copy" and type(owner) is dict) or (function is dict and given == [dict])
+    if is_copy or (name == "state_dict" and kinds.is_model(owner)):
+        return {Unknown(): Unknown([owner, *arguments])}  # It is new, but its values are not.
     is_view = name in ("items", "keys", "values") and type(owner) is dict
     if is_view and len(owner) < MOST_STEPS:
         return list(getattr(owner, name)())

@@ -117,14 +117,19 @@ class Effects:
             return dictionary
         if type(owner) is Unknown:
             return owner.part(step)
-        if step.how == "item" and id(owner) in self.refilled:
+        if step.how == "item" and self._is_refilled(owner):
             return Unknown([owner])
         value = _item(owner, step.key) if step.how == "item" else attribute(owner, step.key)
         return Unknown() if self.has_run_unknown and type(value) in kinds.ATOMS else value
 
     def is_unchanged(self, container: object) -> bool:
         """Say whether it will still have all the items that it has now."""
-        return id(container) not in self.refilled and id(container) not in self._edited
+        return not self._is_refilled(container) and id(container) not in self._edited
+
+    def _is_refilled(self, container: Any) -> bool:
+        """A dictionary that the statement makes may have keys that are not known."""
+        is_made = type(container) is dict and len(container) <= SHORT
+        return id(container) in self.refilled or (is_made and Unknown in map(type, container))
 
     def get_global(self, space: dict[str, Any], name: str) -> Any:
         self.reading.mentioned.add(name)
@@ -190,8 +195,8 @@ class Effects:
             return frozenset(sources)
         if sources not in self._searched:
             self._owners.append(owner)
-            found = self.tracked.within(owner.sources.values())
-            self._searched[sources] = frozenset(found.union(sources))
+            within = self.tracked.within(owner.sources.values())
+            self._searched[sources] = frozenset(within.union(sources))
         return self._searched[sources]
 
 

@@ -190,8 +190,9 @@ class _Reader(Scope):
     def _assignment(self, targets: list[ast.expr], expression: ast.expr) -> None:
         value = self.evaluate(expression)
         for target in targets:
-            is_from_call = isinstance(target, ast.Name) and isinstance(expression, ast.Call)
-            if is_from_call and self.evaluate(target) in self.effects.tracked:
+            is_global = isinstance(target, ast.Name) and target.id not in (self.locals or ())
+            is_from_call = isinstance(expression, ast.Call)
+            if is_global and is_from_call and self.evaluate(target) in self.effects.tracked:
                 self.change(target)  # As in `model = model.eval()`, which is no new start.
             else:
                 self.assign(target, value)

@@ -47,6 +47,8 @@ class Tracked:
             outside = [level[key] for key in level.keys() - nodes.keys()]
             entered = set(filter(_is_entered, set(map(type, outside))))
             held = gc.get_referents(*[value for value in outside if type(value) in entered])
+            if kinds.ATOMS.issuperset(map(type, held)):  # This is quick even for millions.
+                break
             level = {id(value): value for value in held if type(value) not in kinds.ATOMS}
             for key in level.keys() & seen:
                 del level[key]
