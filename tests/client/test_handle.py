@@ -1,6 +1,9 @@
+from unittest import mock
+
 import pytest
 
 from tests.kernel import eventually
+from xla_magic.client.handle import Handle
 
 WAIT = "\nimport os, time\nwhile not os.path.exists('go'): time.sleep(0.02)\n"
 
@@ -31,12 +34,18 @@ def test_a_background_run_outlasts_an_interrupt_and_delivers_when_joined(kernel)
     kernel.wait_for("in")
     kernel.interrupt()
     assert kernel.finish(other).error_name == "KeyboardInterrupt"
+    kernel.run("import pathlib, threading")
+    waiting = kernel.start("threading.Timer(0.2, pathlib.Path('waits').touch).start()\n%xla_wait")
+    kernel.wait_for("waits")
+    kernel.interrupt()
+    assert "goes on in the background" in kernel.finish(waiting).error
+    kernel.fail("xla_magic.last_run().wait(0.01)", "TimeoutError")
     assert "Background run" in kernel.run("%xla_status").printed
     (kernel.folder / "go").touch()
     assert eventually(lambda: kernel.value("xla_magic.last_run().state") == "succeeded")
     assert kernel.value("'x' in globals()") is False
     kernel.run("%xla_wait")
-    assert kernel.value("x") == [0, 1]
+    assert kernel.value("x, xla_magic.last_run().wait()") == ([0, 1], {"x": [0, 1]})
     assert "No background run" in kernel.run("%xla_wait").printed
 
 
@@ -91,6 +100,8 @@ def test_a_module_that_is_edited_during_a_run_changes_no_later_item(kernel):
     )
     for name in ("early", "late"):
         (kernel.folder / f"{name}.py").write_text("VALUE = 'edited'")
+    again = "%%xla_spawn -n 1 --each k=range(2) --resume --out seen\nseen = k"
+    assert "is still going" in kernel.fail(again, "UsageError").error
     (kernel.folder / "go").touch()
     assert "late was edited after the launch" in kernel.run("%xla_wait").text
     assert kernel.value("seen") == [("launch", "launch")] * 2
@@ -103,6 +114,16 @@ def test_a_cell_that_writes_a_module_gets_its_own_text_by_reloading(kernel):
         "pathlib.Path('made.py').write_text(f'K = {k}')\nimport made\nseen = importlib.reload(made).K"
     )
     assert kernel.value("seen") == [1, 2]
+
+
+def test_a_view_that_fails_or_an_interrupted_stop_asks_the_run_to_stop():
+    handle = mock.Mock(is_detached=False)
+    with pytest.raises(OSError, match="no display"):
+        Handle.follow(handle, mock.Mock(side_effect=OSError("no display")))
+    handle._ended.wait.side_effect = KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt):
+        Handle.wait_until_ended(handle)
+    assert handle.request_stop.call_count == 2
 
 
 def test_a_result_that_exits_as_it_loads_fails_the_run(kernel):

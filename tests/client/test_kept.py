@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cells import IMPORTS, PROBLEM, TRAIN
+from tests.cells import IMPORTS, PROBLEM, TORCH, TRAIN
 from tests.kernel import eventually, is_alive
 
 STEP = TRAIN.replace("range(3)", "range(1)")
@@ -37,20 +37,20 @@ def test_the_latest_change_wins(kernel):
     assert in_ranks(kernel, look)[1] == (0, -3, 0)
 
 
-def test_a_name_that_the_ranks_set_is_not_reset_by_the_notebooks_older_value(kernel):
-    kernel.run("total = 'old'")
-    kernel.run("%%xla_spawn -n 2 --keep --gather share\ntotal = share = rank")
-    assert in_ranks(kernel, "total, share") == [(0, 0), (1, 1)]
-    assert in_ranks(kernel, "total", "--in total") == ["old"] * 2
+def test_a_name_that_the_ranks_set_is_not_reset_by_the_notebooks_older_value(notebook):
+    notebook.run("total = 'old'")
+    notebook.run("%%xla_spawn -n 2 --keep --gather share\ntotal = share = rank")
+    assert in_ranks(notebook, "total, share") == [(0, 0), (1, 1)]
+    assert in_ranks(notebook, "total", "--in total") == ["old"] * 2
 
 
-def test_a_patched_class_arrives_and_its_instances_keep_their_state(kernel):
-    kernel.run(
+def test_a_patched_class_arrives_and_its_instances_keep_their_state(notebook):
+    notebook.run(
         "class Counter:\n    count = 0\n    def show(self): return self.count\ncounter = Counter()"
     )
-    kernel.run("%%xla_spawn -n 1 --keep\ncounter.count = 4")
-    kernel.run("Counter.show = lambda self: -self.count")
-    assert in_ranks(kernel, "counter.show()") == [-4]
+    notebook.run("%%xla_spawn -n 1 --keep\ncounter.count = 4")
+    notebook.run("Counter.show = lambda self: -self.count")
+    assert in_ranks(notebook, "counter.show()") == [-4]
 
 
 def test_an_optimizer_made_later_in_the_notebook_trains_the_kept_model(kernel):
@@ -95,11 +95,11 @@ def test_loading_the_first_weights_again_resets_the_ranks(kernel):
     assert in_ranks(kernel, "model.out.bias.tolist()")[0] == kernel.value("model.out.bias.tolist()")
 
 
-def test_a_lazy_model_keeps_the_weights_that_the_ranks_gave_it(kernel):
-    kernel.run(IMPORTS + "lazy = nn.LazyLinear(2)")
-    before = in_ranks(kernel, "lazy(torch.ones(3)).tolist()", "-n 1")
-    kernel.run("lazy.eval()")
-    assert in_ranks(kernel, "lazy(torch.ones(3)).tolist(), lazy.training") == [(before[0], False)]
+def test_a_lazy_model_keeps_the_weights_that_the_ranks_gave_it(notebook):
+    notebook.run(TORCH + "lazy = nn.LazyLinear(2)")
+    before = in_ranks(notebook, "lazy(torch.ones(3)).tolist()", "-n 1")
+    notebook.run("lazy.eval()")
+    assert in_ranks(notebook, "lazy(torch.ones(3)).tolist(), lazy.training") == [(before[0], False)]
 
 
 def test_weights_that_the_notebook_changed_win(kernel):
@@ -175,12 +175,12 @@ def test_an_edited_module_is_pointed_out(kernel):
     assert "importlib.reload(mine)" in kernel.run("%%xla_spawn --keep\nmine.x").text
 
 
-def test_in_sends_an_unchanged_class_again(kernel):
-    kernel.run("class CFG:\n    lr = 1")
-    kernel.run("%%xla_spawn -n 1 --keep\nCFG.lr = 7")
+def test_in_sends_an_unchanged_class_again(notebook):
+    notebook.run("class CFG:\n    lr = 1")
+    notebook.run("%%xla_spawn -n 1 --keep\nCFG.lr = 7")
     for flag, expected in (("", 7), ("--in CFG", 1)):
-        kernel.run(f"%%xla_spawn --keep --out lr {flag}\nlr = CFG.lr")
-        assert kernel.value("lr") == expected
+        notebook.run(f"%%xla_spawn --keep --out lr {flag}\nlr = CFG.lr")
+        assert notebook.value("lr") == expected
 
 
 def test_a_setting_that_is_switched_back_reaches_kept_ranks(kernel):

@@ -61,6 +61,7 @@ def test_only_the_failed_items_run_wherever_they_now_stand(notebook, folder, res
         ("np.r_[np.zeros(999), n, np.zeros(999)]", "int(item.sum())"),
         ("torch.cat([torch.zeros(999), torch.tensor([n]), torch.zeros(999)])", "int(item.sum())"),
         ("(lambda n: lambda: n)(n)", "item()"),
+        ("torch.manual_seed(n) and torch.nn.Linear(1, n)", "item.out_features"),
     ],
 )
 def test_items_whose_labels_are_alike_are_told_apart(notebook, make, index):
@@ -209,7 +210,10 @@ def test_scores_stay_whole_through_resumes_restarts_and_pruning(notebook, folder
         notebook = Notebook(folder)
         notebook.run("items = [3, 2, 1, 0]")
         resuming = cell(f"--keep-going --resume {flags}", reads=LOGGING)
-        fail(notebook, resuming, *bad) if bad else notebook.run(resuming)
+        if bad:
+            fail(notebook, resuming, *bad)
+        else:
+            notebook.run(resuming)
         shutil.rmtree(earlier)
     live = notebook.session.last_run()
     half = (live.world_size - 1) / 2

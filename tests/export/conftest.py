@@ -10,9 +10,9 @@ class Exported:
     def __init__(self, notebook, with_secrets):
         self.path = notebook.folder / "train.py"
         with notebook.entered():
-            session, namespace = notebook.session, notebook.namespace
+            run = notebook.session.last_run()
             said = command.export(
-                session, session.last_run(), str(self.path), namespace, with_secrets=with_secrets
+                notebook.session, run, str(self.path), notebook.namespace, with_secrets=with_secrets
             )
         self.warnings = [line for line in said if line.startswith("Warning")]
         self.notes = " ".join(said)

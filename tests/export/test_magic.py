@@ -1,12 +1,16 @@
+import errno
+import re
 import sys
+from unittest import mock
 
 import pytest
 
 import xla_magic
-from tests.cells import IMPORTS
+from tests.cells import IMPORTS, RUN_SCRIPT
 from xla_magic.export import side_file
 
-FORGET = "__import__('xla_magic.client.session').client.session.current().launches.clear()"
+UNDO = "del json.shout, reading.BACKSLASH['e']; reading.WHITESPACE_STR = ' \\t\\n\\r'"
+FORGET_REPLAYED = "xla_magic.client.session.current().imports.libraries.replayed.clear()"
 
 
 def test_it_overwrites_only_what_it_wrote(kernel):
@@ -17,8 +21,8 @@ def test_it_overwrites_only_what_it_wrote(kernel):
     text = (kernel.folder / "train.py").read_text()
     assert "print(1)" in text
     files = {"train.py": text + "# Mine.\n", "mine.py": "", "a.inputs": "a", "b.results.pt": "b"}
-    for name, own in files.items():
-        (kernel.folder / name).write_text(own)
+    for name, content in files.items():
+        (kernel.folder / name).write_text(content)
     for line, why in {
         "train.py": "has been edited",
         "mine.py": "was not written by %xla_export",
@@ -32,9 +36,9 @@ def test_it_overwrites_only_what_it_wrote(kernel):
     }.items():
         assert why in kernel.fail(f"%xla_export {line}", "UsageError").error
     assert {
-        own.name: own.read_text()
-        for own in kernel.folder.glob("[!.]*.*")
-        if own.name != "train.inputs"
+        path.name: path.read_text()
+        for path in kernel.folder.glob("[!.]*.*")
+        if path.name != "train.inputs"
     } == files
 
 
@@ -50,17 +54,51 @@ def test_the_environment_is_written_only_when_asked_for(kernel):
     kernel.run("del os.environ['MY_SETTING']")
 
 
-def test_after_a_restart_it_takes_the_present_values_and_says_so(kernel):
-    kernel.run("lr, total = 1, [0]")
-    kernel.run("%%xla_spawn -n 1 --each n=[3,4] --out total --timeout 90\ntotal[0] += lr * n")
-    kernel.run(f"{FORGET}\ndel lr")
-    assert "Run the cells that define `lr`" in kernel.fail("%xla_export a.py", "UsageError").error
-    printed = kernel.run("lr = 2\n%xla_export a.py").text
-    assert "present values" in printed and "`total` may already be what the run returned" in printed
-    text = (kernel.folder / "a.py").read_text()
-    assert all(own in text for own in ("lr = 2", 'each={"n": [3, 4]}', "timeout=90.0", "nprocs=1"))
-    kernel.run("%%xla_spawn -n 1 --keep\npass")
-    assert "Run those cells again" in kernel.fail(f"{FORGET}\n%xla_export a.py", "UsageError").error
+def test_after_a_restart_it_takes_the_present_values_and_says_so(notebook, export):
+    notebook.run("lr, total = 1, [0]")
+    notebook.run("%%xla_spawn -n 1 --each n=[3,4] --out total --timeout 90\ntotal[0] += lr * n")
+    notebook.session.launches.clear()
+    notebook.run("del lr")
+    with pytest.raises(xla_magic.UsageError, match="Run the cells that define `lr`"):
+        export()
+    notebook.run("lr = 2")
+    script = export()
+    assert "present values" in script.notes
+    assert "`total` may already be what the run returned" in script.notes
+    for part in ("lr = 2", 'each={"n": [3, 4]}', "timeout=90.0", "nprocs=1"):
+        assert part in script.text
+
+
+@pytest.mark.parametrize(
+    ("cell", "why"),
+    [
+        ("%%xla_spawn -n 1 --keep\npass", "Run those cells again"),
+        ("%%xla_spawn --env NOT_SET=1\npass", "--env NOT_SET, whose value is not stored"),
+        ("import xla_magic\nxla_magic.spawn(abs)", "Run it again"),
+    ],
+)
+def test_after_a_restart_it_refuses_what_it_cannot_make_again(notebook, export, cell, why):
+    notebook.run(cell)
+    notebook.session.launches.clear()
+    with pytest.raises(xla_magic.UsageError, match=why):
+        export()
+
+
+def test_a_folder_that_cannot_be_written_and_a_wrong_side_file_are_named(notebook, export, folder):
+    notebook.run("%%xla_spawn\npass")
+    with pytest.raises(xla_magic.UsageError, match="has no `model`. It is from another export"):
+        export().run()["saved"]["model"]
+    (folder / "train.inputs").unlink()
+    (folder / "train.inputs").mkdir()
+    with pytest.raises(xla_magic.UsageError, match="train.inputs was not written by"):
+        export()
+    full = OSError(errno.ENOSPC, "No space left")
+    (folder / "train.inputs").rmdir()
+    with (
+        mock.patch("os.replace", side_effect=full),
+        pytest.raises(xla_magic.UsageError, match="No space"),
+    ):
+        export()
 
 
 def test_a_script_leaves_the_tpu_to_its_ranks_and_repeats_kept_cells(kaggle):
@@ -96,9 +134,18 @@ def test_a_script_replays_what_the_notebook_did_to_libraries_and_assigns_nothing
 CFG = types.SimpleNamespace(); CFG.FLAGS = CFG.INFINITY = 1
 reading.WHITESPACE_STR += '_'
 def shout(text): return text.upper()
-json.shout = shout""")
-    kernel.run("%%xla_spawn -n 1\nCFG, print(json.decoder.WHITESPACE_STR[-1], json.shout('a'))")
-    kernel.run("%xla_export train.py\ndel json.shout; reading.WHITESPACE_STR = ' \\t\\n\\r'")
+json.shout, escapes = shout, reading.BACKSLASH
+reading.BACKSLASH['e'] = 'E'""")
+    kernel.run("json.passing = shout")
+    kernel.run("%%xla_spawn -n 1 --keep\njson.passing")
+    kernel.run("del json.passing")
+    kernel.run("""%%xla_spawn --keep
+assert escapes is json.decoder.BACKSLASH and not hasattr(json, 'passing')
+CFG, print(json.decoder.WHITESPACE_STR[-1], json.shout('a'))""")
+    kernel.run(f"%xla_stop\n%xla_export train.py\n{UNDO}")
     script = (kernel.folder / "train.py").read_text()
-    assert "this changes `json.shout`." in script and "encoder.INFINITY" not in script
-    assert "_ A" in kernel.run(f"!{sys.executable} train.py").text
+    assert re.search("this changes .*`json.shout`", script) and "encoder.INFINITY" not in script
+    try:
+        assert "_ A" in kernel.run(RUN_SCRIPT).text
+    finally:
+        kernel.run(f"{UNDO}\n{FORGET_REPLAYED}")

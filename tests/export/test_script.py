@@ -6,7 +6,8 @@ import re
 import pytest
 
 from tests.cells import TORCH
-from tests.state import test_one_graph, test_true_state
+from tests.state import test_true_state
+from xla_magic.export import command
 from xla_magic.state.modules import sending
 
 SCALED = "def scaled(by): return lambda f: lambda *args: by * f(*args)\n"
@@ -177,6 +178,26 @@ CASES = {
         "empty, few, top, set, range, float",
         ["builtins.set()"],
     ),
+    "more literals, and values that have none": (
+        "import enum\nclass Mode(enum.Enum): A = 1\n"
+        "mode, few, rate, text = Mode.A, [*range(40)], np.float32(0.5), 'a' * 3000\n"
+        "from dataclasses import dataclass, field\n@dataclass(frozen=True)\nclass Key:\n"
+        "    a: tuple = field(default=(1,))\ntable = {Key(): len}",
+        "mode, few, rate, text, table, table[Key()]",
+        ['mode = Mode["A"]', "    0, 1, 2,", "float32(0.5)", 'text = saved["text"]'],
+    ),
+    "definitions that need each other, or what is gone": (
+        "class Base: pass\nclass Child(Base): pass\nBase.default = Child\n"
+        "def f(g=None): return g\nf.__defaults__ = ([f],)\n"
+        "same = lambda f: f\n@same\ndef h(): return 1\ndel same",
+        "Base.default.__name__, f()[0] is f, h()",
+        ["class Child(Base)"],
+    ),
+    "a subclass that has no source": (
+        "class Base: pass\nheld = type('Child', (Base,), {})",
+        "[kind.__name__ for kind in Base.__subclasses__()]",
+        [],
+    ),
     "the script's own names": (
         "saved, main, os, xla_magic = torch.ones(1), 2, 3, 4\nwhere = pathlib.Path('a'); pathlib = 5",
         "saved, main, os, xla_magic, where, pathlib",
@@ -228,24 +249,12 @@ def test_a_definition_keeps_the_value_that_it_was_made_with(notebook, export, re
     assert export().run()["answer"] == [2] * len(DEFINITIONS)
 
 
-@pytest.mark.parametrize("story", test_one_graph.STORIES)
-def test_a_script_has_every_kept_cell_and_the_changes_between(notebook, export, story):
-    cells, expression = test_one_graph.STORIES[story]
-    last = f"{test_one_graph.K} --gather seen\nseen = repr(({expression}))"
-    for cell in (test_one_graph.SETUP, *cells, last):
-        notebook.run(cell)
-    script = export()
-    if story == "a list that the ranks replaced":
-        assert "the notebook changed `history` after a kept cell had set it" in script.warnings[0]
-    else:
-        assert (script.run()["seen"], script.warnings) == (notebook.value("seen"), [])
-
-
 @pytest.mark.parametrize(
     "cell",
     [
         'text = """a\n  b"""\nanswer = f"""{text}\nc"""',
         "answer = 'a\u2028b'",
+        "from __future__ import annotations\ndef f(a: later): pass\nanswer = f.__annotations__",
         "from math import *\nanswer: float = floor(2.5)",
         "import asyncio\nanswer = await asyncio.sleep(0, 3)",
         "rank = 5\nclass A:\n    def f(self): return later\nlater = rank\nanswer = A().f(), A.__qualname__",
@@ -310,6 +319,35 @@ def test_a_module_that_a_cell_imports_with_a_star_has_the_notebooks_changes(
     notebook.run("import config\nconfig.LR = 5")
     notebook.run("%%xla_spawn --out answer\nfrom config import *\nanswer = LR")
     assert export().run()["answer"] == 5
+
+
+def test_a_cell_that_did_not_compile_is_no_source(notebook, export):
+    notebook.run("def f(): return 1")
+    notebook.namespace["_ih"].append("def f(): return 2\nreturn")
+    notebook.run("class A: n = 1\ndef g(): return A.n + f()")
+    notebook.namespace["_ih"].append("class A:\n    n = 1\n    return")
+    notebook.run("%%xla_spawn --out answer\nanswer = g()")
+    assert export().run()["answer"] == 2
+
+
+def test_a_call_of_spawn_is_made_again(notebook, export):
+    notebook.run("import xla_magic\ndef add(rank, a, b): return a + b[0]")
+    notebook.run("xla_magic.spawn(add, args=(1, [2]))")
+    assert export().run()["returned"] == [3]
+
+
+def test_a_module_from_another_folder_is_found_and_many_changes_are_counted(
+    notebook, export, folder
+):
+    (folder / "elsewhere").mkdir()
+    (folder / "config.py").write_text("")
+    notebook.run("import config\nfor n in range(11): setattr(config, f'N{n}', n)")
+    notebook.run("%%xla_spawn --out answer\nanswer = config.N10")
+    with notebook.entered():
+        run = notebook.session.last_run()
+        command.export(notebook.session, run, "elsewhere/train.py", notebook.namespace)
+    text = (folder / "elsewhere/train.py").read_text()
+    assert f'sys.path.insert(0, "{folder}")' in text and "3 more" in text
 
 
 def test_the_flags_become_options(notebook, export):

@@ -61,8 +61,8 @@ def test_a_secret_is_read_from_the_environment_and_not_written(notebook, export,
     for name in set(names) - {"and", *os.environ}:
         with pytest.raises((KeyError, SpawnError), match=r"^'\w+'$|raised KeyError"):
             script.run()
-        own = {"TOKEN": SECRET, "in an address": "me:zqxw9876"}
-        monkeypatch.setenv(name, own.get(name) or own.get(case, secret))
+        parts = {"TOKEN": SECRET, "in an address": "me:zqxw9876"}
+        monkeypatch.setenv(name, parts.get(name) or parts.get(case, secret))
     assert script.run()["answer"] == notebook.value("answer")
     assert secret.encode() in export(with_secrets=True).bytes
 

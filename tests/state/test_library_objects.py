@@ -43,12 +43,13 @@ def test_the_wrappers_that_share_a_lock_between_forks_work_between_ranks(kernel)
     kernel.run(f"""{IMPORTS}{PROBLEM}
 import torch_xla.distributed.xla_multiprocessing as xmp
 wrapped, in_turn = xmp.MpModelWrapper(model), xmp.MpSerialExecutor()
+batches = MpDeviceLoader([X], xm.xla_device())
 def visit():
     os.mkdir('occupied'); time.sleep(0.1); os.rmdir('occupied')
     return rank""")
     kernel.run("""%%xla_spawn -n 3 --gather seen,logits
 xm.rendezvous('all at once')
-seen, logits = in_turn.run(visit), wrapped.to(device)(X.to(device))""")
+seen, logits = in_turn.run(visit), wrapped.to(device)(*batches)""")
     assert kernel.value("seen, [own.allclose(model(X), atol=1e-5) for own in logits]") == (
         [0, 1, 2],
         [True] * 3,
@@ -72,6 +73,19 @@ def test_a_memmap_whose_name_is_another_files_by_now_is_copied(notebook):
     notebook.run("os.remove('data')\npathlib.Path('data').write_bytes(b'xy')")
     notebook.run("%%xla_spawn -n 1 --out seen\nseen = old.tolist()")
     assert notebook.value("seen") == [5, 5]
+
+
+def test_objects_with_pickling_of_their_own_or_no_file_go_as_they_are(notebook):
+    notebook.run(f"""{TORCH}
+class Quiet(torch.optim.SGD):
+    def __getstate__(self): return {{**super().__getstate__(), 'note': 'kept'}}
+class Text(str):
+    def __getattr__(self, name): raise AttributeError(name)
+quiet, text, gone = Quiet([torch.ones(1)]), Text('a'), np.memmap('gone', 'u1', 'w+', shape=1)
+os.remove('gone')
+file = open('notes', 'w+'); file.write('abc'); file.seek(1)""")
+    notebook.run("%%xla_spawn --out seen\nseen = quiet.note, str(text), int(gone[0]), file.read()")
+    assert notebook.value("seen, file.close()") == (("kept", "a", 0, "bc"), None)
 
 
 def test_a_managers_objects_work_and_shared_tensors_get_a_warning(kernel):

@@ -11,6 +11,7 @@ from tests.cells import TORCH
 from tests.export.conftest import Exported
 from tests.in_process import Notebook, Process
 from xla_magic.errors import SpawnError
+from xla_magic.state.edits import walk
 
 K = "%%xla_spawn -n 2 --keep"
 SETUP = f"""{TORCH}
@@ -131,6 +132,27 @@ STORIES = {
         [f"{K}\nstep()", "model.body.requires_grad_(False)", f"{K}\nstep()"],
         "weights(model)",
     ),
+    "another order, and parts that are deleted": (
+        [
+            "class Slots:\n    __slots__ = 'a', 'b'\n    level = 1\nslots = Slots(); slots.a = counts['m'] = 1",
+            f"{K}\nslots; counts['m'] = 2",
+            "counts['n'] = counts.pop('n'); del slots.a, Slots.level",
+        ],
+        "counts, hasattr(slots, 'a'), hasattr(slots, 'level')",
+    ),
+    "what holds a frame and cannot change": (
+        [
+            "import functools\nframe = pd.DataFrame({'a': [1]})\n"
+            "held = [functools.partial(list, frame), torch.return_types.max([frame, 0])]",
+            f"{K}\nheld, frame",
+            "frame['b'] = 2",
+        ],
+        "held[0](), list(held[1].values)",
+    ),
+    "a column of the ranks' weights": (
+        [f"{K}\nstep()", "column = model.body.weight.detach()[:, 1]"],
+        "column",
+    ),
     "a closure's state": (
         [
             "def counter():\n    n, by = 0, 1\n    def bump():\n        nonlocal n; n += by; return n\n"
@@ -151,13 +173,21 @@ def plainly(folder, cells, expression):
 
 
 @pytest.mark.parametrize("story", STORIES)
-def test_kept_cells_compute_what_ordinary_ones_would(notebook, folder, story):
+def test_kept_cells_and_their_script_compute_what_ordinary_ones_would(
+    notebook, folder, monkeypatch, story
+):
     cells, expression = STORIES[story]
     cells = [SETUP, *cells]
     warnings = [text for cell in cells for text in notebook.run(cell)]
     warnings += notebook.run(f"{K} --gather seen\nseen = repr(({expression}))")
     assert notebook.value("seen") == [plainly(folder, cells, expression)] * 2
     assert warnings == []
+    monkeypatch.setenv("XLA_MAGIC_TAKEOVER", "0")
+    script = Exported(notebook, with_secrets=False)
+    if story == "a list that the ranks replaced":
+        assert "the notebook changed `history` after a kept cell had set it" in script.warnings[0]
+    else:
+        assert (script.run()["seen"], script.warnings) == (notebook.value("seen"), [])
 
 
 @pytest.mark.parametrize(
@@ -195,6 +225,32 @@ def test_a_change_that_cannot_be_pickled_leaves_the_others(notebook):
     assert notebook.value("lr") == 3
 
 
+def test_items_and_hidden_state_that_cannot_be_pickled_are_named(notebook):
+    notebook.run(f"{SETUP}frame = pd.DataFrame({{'a': [None]}}); by_layer = {{model: []}}")
+    notebook.run(f"{K}\nby_layer, frame")
+    notebook.run("by_layer[model].append(n for n in ()); frame.loc[0, 'a'] = (n for n in ())")
+    said = " ".join(notebook.run(f"{K}\nassert frame.a[0] is None and not by_layer[model]"))
+    assert "`by_layer[...]`" in said and "`frame`" in said
+
+
+def test_an_entry_beyond_the_end_of_the_ranks_list_is_appended(notebook):
+    for code in ("sizes = [1, 2]", f"{K}\nsizes.pop()", "sizes[1] = 3"):
+        notebook.run(code)
+    notebook.run(f"{K} --out seen\nseen = sizes.copy()")
+    assert notebook.value("seen") == [1, 3]
+
+
+def test_a_scripted_model_and_a_librarys_new_class_stay_the_ranks_own(notebook):
+    notebook.run(TORCH + "net = torch.jit.script(nn.Linear(1, 1))")
+    notebook.run("first = type('Made', (), {'__module__': 'json'})()")
+    notebook.run(f"{K}\nfirst; net.bias.data.fill_(3)")
+    notebook.run("net.eval(); second = type(first)()")
+    notebook.run(
+        f"{K} --out seen\nseen = net.training, net.bias.item(), type(first) is type(second)"
+    )
+    assert notebook.value("seen") == (False, 3, True)
+
+
 def test_what_the_notebook_has_dropped_is_freed_on_both_sides(notebook, host):
     notebook.run(TORCH + "data = np.zeros(3)")
     notebook.run(f"{K}\ndata")
@@ -213,6 +269,13 @@ def test_whatever_holds_a_result_has_it(notebook, folder, keep):
     for code in (SETUP, more, cell):
         notebook.run(code)
     assert notebook.value(f"repr(({look}))") == plainly(folder, [SETUP, more, cell], look)
+
+
+def test_a_search_for_what_holds_a_frame_says_if_it_is_cut_short(notebook, monkeypatch, capsys):
+    notebook.run("import pandas\nframe, rows = pandas.DataFrame(), [[] for _ in range(99)]")
+    monkeypatch.setattr(walk, "LIMIT", 50)
+    notebook.run("%%xla_spawn --out frame\nframe['a'] = [1]")
+    assert "may still hold the old one" in capsys.readouterr().err
 
 
 def test_a_class_that_came_back_follows_the_notebooks_globals(notebook):
@@ -311,6 +374,7 @@ def run_generated(folder, cells, is_imported_afresh):
     """Run the cells in a notebook, and check the ranks' state against that of ordinary cells."""
     (folder / "shared.py").write_text(SHARED + "GENERATOR = (n for n in ())" * is_imported_afresh)
     notebook = Notebook(folder)
+    gc.freeze()  # Else each rank would look through the objects of all earlier examples.
     cells = [START, *(cell + "\na, b, c" * ("--out" in cell) for cell in cells)]
     for cell in (*cells, f"%%xla_spawn --keep --out seen\nseen = repr(({LOOK}))"):
         if cell.endswith("1 / 0"):

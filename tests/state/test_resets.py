@@ -5,14 +5,17 @@ from unittest import mock
 
 import pytest
 
-from tests.state.test_one_graph import SETUP, K, plainly
+from tests.state.test_one_graph import SETUP, plainly
+from xla_magic.errors import SpawnError
 from xla_magic.state.edits import walk
 from xla_magic.state.resets.reader import _Reader
 
+K = "%%xla_spawn -n 1 --keep"
 MOVE_ON = f"{K}\nepoch += 3; history.append(1); trainer.lr = 5; counts['n'] += 1; step()"
 MOVE_ON += "; counts['a', 'b'] += 1; dotted.n = 1; frame['a'] = 1; grid += 1; table += 1"
-MOVE_ON += "; bias += 1; rng.random()"
+MOVE_ON += "; bias += 1; rng.random(); model.train(); decay.last_epoch = 4"
 LOOK = "epoch, history, trainer.lr, counts, weights(model), dotted, table, bias, rng.random()"
+LOOK += ", model.head.training, decay.last_epoch"
 HELPERS = """
 epoch, first = 0, {name: weight.clone() for name, weight in model.state_dict().items()}
 def restart():
@@ -57,7 +60,23 @@ class Settings:
 class Dotted(dict): __getattr__, __setattr__ = dict.get, dict.__setitem__
 settings, dotted, frame, grid = Settings(), Dotted(n=0), pd.DataFrame({'a': [0]}), np.zeros((1, 1))
 view, rng, bias = table[:], random.Random(0), torch.zeros(1)
-rng_state = rng.getstate()
+rng_state, decay_state = rng.getstate(), decay.state_dict()
+layers, by_name = nn.ModuleList(model.eval()), nn.ModuleDict({'head': model.head})
+exec("def hidden(entries): entries.clear()\\ndef hidden_restart(): global epoch; epoch = trainer.n = 0")
+wipe_history = __import__('functools').partial(wipe, history)
+def descend(depth):
+    if depth: descend(depth - 1)
+    else: restart()
+@__import__('dataclasses').dataclass
+class Result:
+    of: object
+    lr: int = 1
+def features(rows):
+    rows = rows.copy(); rows['b'] = 1
+    others = rows[rows.a > 0].reset_index(); others['c'] = 1
+def strip(net):
+    state = net.state_dict()
+    for key in list(state): state[key.upper()] = state.pop(key)
 class Scorer:
     def __init__(self, net): self.net, self.scores = net, {}
     def score(self):
@@ -92,6 +111,14 @@ SURE = [
     "counts['a', 'b'] = 0",
     "if unsure(): tidy()",
     "try:\n    if not first: epoch = 0\nexcept OSError: pass",
+    "epoch: int = 0",
+    "first_name, *others = 'n', 'm'\ncounts.update({**{'n': 0}})",
+    "vars(trainer)['lr'] = 1; getattr(history, 'clear')(); tags.update({1})",
+    "wipe_history()",
+    "for number, (key, _) in enumerate(list(counts.items())): counts[key] = 0",
+    "from colorsys import ONE_THIRD",
+    "layers[0].training = False; layers[-1].eval(); by_name['head'].eval()",
+    "decay.load_state_dict(decay_state)",
     "Longer(history).reset()",
     "with Guard(history): pass",
     "settings.lr = 1; settings['n'] = 0; dotted.n = 0",
@@ -100,6 +127,8 @@ SURE = [
     "list.clear(history); nn.init.zeros_(bias.data); rng.setstate(rng_state)",
     "table *= 0",
     "view[:] = 0",
+    "Result(trainer); features(frame); strip(model)",
+    "if unsure(): dict(counts)['n'] = counts.copy()['n'] = 0",
     "if unsure(): Scorer(model).score()",
     "for weight in model.state_dict().values(): copy = weight.clone(); copy[copy > 0] = 0",
     "for row in rows:\n    for key in row: row[key] = 0",
@@ -138,6 +167,10 @@ def test_what_surely_ran_or_did_not_needs_no_warning(notebook, folder, reset):
         ("frame['a'] = 0", "frame"),
         ("frame.loc[0, 'a'] = 0", "frame"),
         ("grid[0][0] = 0", "grid"),
+        ("{**dict(log=history)}['log'].clear()", "history"),
+        ("hidden(history)", "history"),
+        ("hidden_restart()", "epoch"),
+        ("descend(3)", "epoch"),
         ("first_of(history)", "history"),
         ("how = {'hard': False}\nif how: how['hard'] = True; tidy(**how)", "epoch"),
         ("if unsure():\n    for each in [] + [run]: each.reset()", "history"),
@@ -154,6 +187,59 @@ def test_a_reset_that_may_have_run_is_named_and_the_advice_works(notebook, folde
     look = {"trainer": "trainer.lr"}.get(name, name)
     notebook.run(f"{K} --in {name} --out seen\nseen = repr({look})")
     assert notebook.value("seen") == plainly(folder, cells, look)
+
+
+def test_a_statement_that_fails_leaves_only_doubts(notebook):
+    for cell in (SETUP, HELPERS, MOVE_ON):
+        notebook.run(cell)
+    with pytest.raises(ValueError, match="zero"):
+        notebook.run("with torch.no_grad(): epoch = 0; range(0, 1, 0)")
+    (warning,) = notebook.run(f"{K}\nepoch")
+    assert "add --in epoch" in warning
+
+
+@pytest.mark.parametrize(
+    ("reset", "named"),
+    [("random.seed(0)", "random.seed"), ("os.environ['MODE'] = 'a'", "MODE")],
+)
+def test_a_setting_in_doubt_is_named_once_the_ranks_have_moved_on(
+    notebook, monkeypatch, reset, named
+):
+    monkeypatch.setenv("MODE", "a")
+    notebook.run(f"import os, random\n{reset}")
+    notebook.run(f"{K}\nos, random")
+    for cell, count in (("random.random(); os.environ['MODE'] = 'b'", 0), ("pass", 1)):
+        notebook.run(f"if os.getpid(): {reset}")
+        warnings = notebook.run(f"{K}\n{cell}")
+        assert [f"`{named}`" in text for text in warnings] == [True] * count
+
+
+def test_a_librarys_way_to_seed_everything_is_a_reset(notebook):
+    notebook.run("import random\nlibrary = {'__name__': 'json', 'random': random}")
+    notebook.run("exec('def set_seed(n): random.seed(n)', library); set_seed = library['set_seed']")
+    for _ in range(2):
+        notebook.run("set_seed(0)")
+        assert notebook.run(f"{K} --out drawn\ndrawn = random.random()") == []
+        assert notebook.value("drawn") == notebook.value("random.Random(0).random()")
+
+
+def test_a_function_whose_file_was_edited_is_read_from_its_code(notebook, folder):
+    (folder / "tools.py").write_text("def tidy(entries): entries.clear()")
+    notebook.run("from tools import tidy\nhistory = []")
+    notebook.run(f"{K}\nhistory.append(1)")
+    (folder / "tools.py").write_text("def tidy(entries): print('later')")
+    notebook.run("tidy(history)")
+    assert any("add --in history" in text for text in notebook.run(f"{K}\nhistory"))
+
+
+def test_a_reset_outlasts_a_cell_that_cannot_load(notebook):
+    notebook.run("history = []\nclass Broken:\n    def __reduce__(self): return int, ('x',)")
+    notebook.run(f"{K}\nhistory.append(1)")
+    notebook.run("history.clear(); broken = Broken()")
+    with pytest.raises(SpawnError, match="could not be loaded"):
+        notebook.run(f"{K}\nbroken")
+    notebook.run(f"{K} --out seen\nseen = len(history)")
+    assert notebook.value("seen") == 0
 
 
 def test_a_doubt_is_no_matter_where_the_ranks_still_have_the_notebooks_value(notebook):

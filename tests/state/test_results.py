@@ -3,8 +3,12 @@
 import pytest
 
 from tests.cells import IMPORTS, PROBLEM, RUN_SCRIPT, TORCH
+from tests.in_process import Notebook
+from xla_magic import stable
 from xla_magic.client import results
-from xla_magic.errors import UsageError
+from xla_magic.errors import SpawnError, UsageError
+from xla_magic.state.pickle.unpickling import UnpickleContext
+from xla_magic.state.results import unpack
 
 STEP = """
 model.to(device)
@@ -77,32 +81,33 @@ def test_a_parameters_hooks_go_there_and_back(notebook):
     assert notebook.value(f"seen, {grad}") == (5, 5)
 
 
-@pytest.mark.parametrize(
-    "wrapped",
-    [
-        "nn.Sequential(parametrizations.weight_norm(nn.Linear(3, 4)), nn.Linear(4, 1))",
-        "nn.Sequential(parametrizations.spectral_norm(nn.Linear(3, 4)), nn.Linear(4, 1))",
-        "torch.jit.script(nn.Sequential(nn.Linear(3, 4), nn.Dropout().eval(), nn.Linear(4, 1)))",
-        "torch.jit.trace(nn.Sequential(nn.Linear(3, 1)), torch.ones(1, 3))",
-    ],
-)
-def test_models_that_torch_will_not_pickle_train_and_come_back(kernel, wrapped):
+def test_models_that_torch_will_not_pickle_train_and_come_back(kernel):
     kernel.run(f"""{IMPORTS}
 from torch.nn.utils import parametrizations
 @torch.jit.script
 def mish(x): return x * torch.tanh(F.softplus(x))
 torch.manual_seed(0)
-model, x = {wrapped}, torch.randn(8, 3)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-def train(model, x):
-    for _ in range(2):
-        optimizer.zero_grad(); (mish(model(x)) - 1).square().mean().backward(); optimizer.step()
-    return model
+models = [
+    nn.Sequential(parametrizations.weight_norm(nn.Linear(3, 4)), nn.Linear(4, 1)),
+    nn.Sequential(parametrizations.spectral_norm(nn.Linear(3, 4)), nn.Linear(4, 1)),
+    torch.jit.script(nn.Sequential(nn.Linear(3, 4), nn.Dropout().eval(), nn.Linear(4, 1))),
+    torch.jit.trace(nn.Sequential(nn.Linear(3, 1)), torch.ones(1, 3)),
+]
+x, optimizers = torch.randn(8, 3), [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+def train(device):
+    for model, optimizer in zip(models, optimizers):
+        model.to(device)
+        for _ in range(2):
+            optimizer.zero_grad()
+            (mish(model(x.to(device))) - 1).square().mean().backward()
+            optimizer.step()
+    return list(models)
 """)
-    kernel.run("%%xla_spawn -n 1 --out back\nback = train(model.to(device), x.to(device))")
-    kernel.run("train(model, x)")
-    kernel.run("torch.testing.assert_close(back.state_dict(), model.state_dict())")
-    kernel.run("torch.testing.assert_close(back(x), model(x))")
+    kernel.run("%%xla_spawn -n 1 --out back\nback = train(device)")
+    kernel.run("""for returned, model in zip(back, train('cpu'), strict=True):
+    assert returned is not model
+    torch.testing.assert_close(returned.state_dict(), model.state_dict())
+    torch.testing.assert_close(returned(x), model(x))""")
 
 
 def test_home_made_configuration_objects_go_there_and_back(notebook):
@@ -213,6 +218,62 @@ def test_a_changed_result_that_was_too_large_to_keep_is_named(notebook, monkeypa
     assert "Warning" not in capsys.readouterr().err
     notebook.run("losses.append(9); xla_magic.last_run().results")
     assert "`losses` has been changed in the notebook" in capsys.readouterr().err
+
+
+def test_a_changed_result_that_was_too_large_to_keep_comes_from_the_runs_folder(
+    notebook, monkeypatch
+):
+    monkeypatch.setattr(results, "_MOST_KEPT_BYTES", 0)
+    notebook.run("%%xla_spawn -n 1 --each n=[2] --out losses\nlosses = [n]")
+    notebook.run("import xla_magic\nlosses[0].append(9)")
+    assert notebook.value("xla_magic.last_run().results") == {"losses": [[2]]}
+
+
+def test_a_change_to_a_result_that_holds_a_lock_is_noticed(notebook):
+    notebook.run("""import threading, xla_magic
+class Guarded:
+    def __init__(self, n): self.n, self.lock = n, threading.Lock()
+    def __reduce__(self): return Guarded, (self.n,)""")
+    notebook.run("%%xla_spawn --out held\nheld = Guarded(1)")
+    notebook.run("held.n = 2")
+    assert notebook.value("xla_magic.last_run().results['held'].n") == 1
+
+
+def test_an_array_that_cannot_take_its_new_data_is_replaced(notebook):
+    notebook.run(TORCH + "grown, fixed = np.zeros(1), np.zeros(1); fixed.flags.writeable = False")
+    notebook.run("held = [grown, fixed]")
+    notebook.run("%%xla_spawn --out grown,fixed\ngrown.shape = 1, 1; fixed")
+    assert notebook.value("held[0] is grown, held[1] is fixed, grown.shape") == (True, True, (1, 1))
+
+
+def test_a_nan_that_comes_back_is_still_its_own_key(notebook):
+    notebook.run("%%xla_spawn --out key,codes\nkey = float('nan'); codes = {key: 1}")
+    assert notebook.value("codes[key]") == 1
+
+
+def test_a_damaged_pickle_of_results_is_named():
+    _, problems = unpack(bytearray(b"damaged"), UnpickleContext())
+    assert "could not be loaded" in problems["results"]
+
+
+def test_a_result_that_cannot_be_made_in_the_notebook_loses_no_other(notebook):
+    notebook.run("class Broken:\n    def __reduce__(self): return int, ('x',)")
+    with pytest.raises(SpawnError, match="`bad` could not be loaded"):
+        notebook.run("%%xla_spawn --out bad,good\nbad, good = [Broken(), 1], [2]")
+    assert notebook.value("__import__('xla_magic').last_run().results") == {"good": [2]}
+
+
+def test_a_stored_result_names_the_class_that_it_needs(notebook, folder):
+    notebook.run("class CFG: rate = 1")
+    notebook.run("%%xla_spawn --each n=[0] --out made\nmade = CFG()")
+    with pytest.raises(UsageError, match="needs `CFG`. Run the cell that defines it"):
+        Notebook(folder).run("import xla_magic\nxla_magic.runs()[0].results")
+
+
+def test_a_cache_of_the_first_release_has_its_remembered_calls():
+    cached = stable.find("cached_functions._cached")({"maxsize": 2, "typed": False})
+    stable.find("cached_functions._fill_cache")(cached, ({"__wrapped__": abs}, [((1,), {}, 5)]))
+    assert (cached(1), cached(-2)) == (5, 2)
 
 
 @pytest.mark.parametrize("holder", ["(net, 1)", "{'model': net}", "functools.partial(print, net)"])

@@ -263,6 +263,26 @@ def test_the_error_leads_to_the_part_that_cannot_be_pickled(notebook, value, pat
     assert str(caught.value).startswith(f"`{path}` (lock) cannot be pickled")
 
 
+def test_a_part_that_only_a_pickle_leads_to_is_blamed_on_its_variable(notebook):
+    notebook.run(
+        "class Odd:\n    def __reduce__(self): return list, ((n for n in ()),)\nodd = Odd()"
+    )
+    with pytest.raises(UsageError, match=r"`odd` \(Odd\) cannot be pickled"):
+        notebook.run("%%xla_spawn\nodd")
+
+
+def test_a_function_may_read_hundreds_of_globals(notebook):
+    names = [f"v{number}" for number in range(300)]
+    notebook.run(f"{' = '.join(names)} = 1\ndef total(): return sum([{', '.join(names)}])")
+    notebook.run("%%xla_spawn --out seen\nseen = total()")
+    assert notebook.value("seen") == 300
+
+
+def test_a_cell_that_is_too_deep_to_compile_is_refused(notebook):
+    with pytest.raises(UsageError, match="not valid Python"):
+        notebook.run("%%xla_spawn\n" + "-" * 50_000 + "1")
+
+
 def test_an_unpicklable_variable_that_the_cell_may_set_first_is_left_behind(notebook):
     notebook.run("import threading\nlock = threading.Lock()")
     notebook.run("%%xla_spawn --out x\nif rank == 0: lock = 5\nx = lock")

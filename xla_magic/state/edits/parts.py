@@ -110,9 +110,7 @@ class Parts:
             return self.attributes[step.key]
         if step.how == "item":
             return items[step.key]
-        if not isinstance(items, dict):
-            raise LookupError(step)
-        return list(items if step.how == "nth key" else items.values())[step.key]
+        return list(dict.keys(items) if step.how == "nth key" else dict.values(items))[step.key]
 
     def map(self, convert: Callable[[Any], Any]) -> Parts:
         """Give these parts with each one converted, and each key too."""

@@ -211,20 +211,13 @@ def reduce_class(kind: Any) -> Reduced:
             attributes.pop(name, None)
         attributes.pop("_hashable_values_", None)
         made: Reduced = make, (*arguments, None, extra)
-    elif all(name not in attributes for name in _slots(kind)):
+    else:
         metaclass, name, bases, first = arguments
         if "__slots__" in vars(kind) and not issubclass(kind, tuple):  # NamedTuple sets its own.
             first = first | {"__slots__": vars(kind)["__slots__"]}
         made = _class, (metaclass, name, bases, first)
-    else:
-        made = make, (*arguments, None, extra)
     state = fill, attributes, slots, members
     return _quietly, (kind.__bases__, *made), state, None, None, _fill_class
-
-
-def _slots(kind: type) -> list[str]:
-    slots = vars(kind).get("__slots__", ())
-    return [slots] if isinstance(slots, str) else [*slots]
 
 
 def _quietly(bases: tuple[type, ...], make: Any, arguments: tuple[Any, ...]) -> Any:
