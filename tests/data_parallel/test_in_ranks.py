@@ -49,6 +49,7 @@ def test_code_for_cuda_runs_on_the_device_and_libraries_hear_of_no_gpu(kernel):
         "def ones(at=DEVICE):\n    return torch.ones(2, device=at)\n"
     )
     kernel.run(f"{SETUP}import settings\nrank = 8\nscaler = torch.amp.GradScaler()")
+    kernel.run("from torch import manual_seed as imported_seed")
     cell = kernel.run(f"""{SPAWN} --out device,model
 torch.cuda.set_device(0), torch.cuda.empty_cache(), torch.cuda.synchronize()
 assert torch.cuda.is_available() and torch.cuda.device_count() == 1 and rank == 8
@@ -58,11 +59,13 @@ moved = [X.cuda(), X.to("cuda:0", torch.float16), X.to(0), X.pin_memory().to(dev
          X.to(settings.DEVICE, non_blocking=True), nn.Linear(1, 1).cuda().bias]
 assert all(tensor.is_xla and tensor.is_cuda for tensor in moved), [t.is_xla for t in moved]
 assert moved[0].cpu().is_cpu and moved[0].to("cpu").is_cpu and torch.ones(1).is_cpu
+def draw():
+    return F.dropout(X.cuda()).tolist(), torch.rand(3, device="cuda").tolist()
 draws = []
-for seed in (torch.manual_seed, torch.manual_seed, torch.cuda.manual_seed_all):
+for seed in (torch.manual_seed, imported_seed, torch.random.manual_seed, torch.cuda.manual_seed_all):
     seed(3)
-    draws.append(torch.rand(3, device="cuda").tolist())
-assert draws[0] == draws[1] == draws[2] != torch.rand(3, device="cuda").tolist()
+    draws.append(draw())
+assert draws == [draws[0]] * 4 and draw()[0] != draws[0][0]
 with torch.autocast(device, torch.float16):
     scores = torch.compile(model)(X.cuda())
 assert scores.dtype is torch.bfloat16 and scaler.scale(scores) is scores
@@ -187,6 +190,19 @@ picked = mixed.gather(1, y[:, None]), mixed.max(1)[0], mixed[torch.arange(6), y]
 order = x[:, 0].argsort()
 bank = torch.zeros(9, 6, device=device).index_copy_(0, order, mixed).index_fill(0, y, 1)
 picked += bank, mixed.index_select(0, order)[:2], F.embedding(order, mixed)[:3]
+mask = x > 0
+picked += (
+    bank.put(order - 7, mixed[:, 0]),
+    bank.clone().put_(y, mixed[:, 0], accumulate=True),
+    bank.T.clone().index_fill_(-1, y, mixed[0, 0]),
+    bank.detach().scatter(0, order[:, None], 1.0, reduce="add") * mixed[0],
+    mixed.take(order),
+    mixed.masked_scatter(mask[:, :1], bank),
+    mixed.clone().masked_scatter_(mask, mixed.cos()),
+    mixed.masked_select(mask),
+    mixed.masked_select(mask & ~mask),
+    F.max_unpool1d(*F.max_pool1d(mixed[:, None], 2, return_indices=True), 2),
+)
 sum(part.square().sum() for part in (*picked, model[1](packed)[1])).backward()
 torch.optim.SGD(model.parameters(), 0.1).step()
 """

@@ -120,8 +120,8 @@ CUDA_FUNCTIONS = TORCH.required(
 GPU_CODE = TORCH.required(
     "run code for a GPU under --data-parallel",
     "torch",
-    "manual_seed load compile set_default_device autocast.__init__ Tensor._reduce_ex_internal "
-    "Tensor.record_stream Generator",
+    "manual_seed random.manual_seed load compile set_default_device autocast.__init__ "
+    "Tensor._reduce_ex_internal Tensor.record_stream Generator",
     adds="amp.GradScaler._enabled",
 )
 LOOP_STEPS = TORCH.required(
