@@ -66,6 +66,7 @@ class Checkpoint:
         self._resume_from = resume
         self._nest = Nest(Objects(named), self._folders[0], every, keep)
         self._saver = self._nest.saver
+        self._position = self._nest.position
         self._cell = self._loops_cell = _current_cell()
         """The latest cell that has used it, and the latest that has run its loops."""
         self._nest.find_generators(frames.variables(sys._getframe(1)))
@@ -95,7 +96,7 @@ class Checkpoint:
         if _is_verifying():
             return
         with self._in_use():
-            if self._nest.running:
+            if self._position.running:
                 self._saver.is_requested = True
                 return
             self._nest.find_generators(frames.variables(sys._getframe(1)))
@@ -110,12 +111,13 @@ class Checkpoint:
 
     def _run(self, iterable: Iterable[T], caller: FrameType) -> Iterator[T]:
         nest = self._nest
+        position = self._position
         with self._in_use():
-            nest.find_generators(frames.variables(caller) | {f"<{len(nest.running)}>": iterable})
-            if not nest.running:
+            nest.find_generators(frames.variables(caller) | {f"<{position.depth}>": iterable})
+            if not position.running:
                 before = self._loops_cell
                 self._loops_cell = now = self._cell
-                if nest.goes_back(is_new_cell=now != before, has_same_text=now[1] == before[1]):
+                if position.goes_back(is_new_cell=now != before, is_same_text=now[1] == before[1]):
                     self._saver.write_spare(self._saver.peers)
                     self._resume()  # As a new Checkpoint would.
             yield from nest.run(iterable)
@@ -159,11 +161,11 @@ class Checkpoint:
         is_new_cell = _current_cell() != self._cell
         if is_new_cell:
             self._cell = _current_cell()
-            self._nest.running.clear()  # An earlier cell's loop may never have closed.
+            self._position.running.clear()  # An earlier cell's loop may never have closed.
         if rank and is_new_cell:  # Kept ranks may have fallen out of step.
             self._saver.connect()
             rank.hooks.find(Progress).keep_history()
-        if is_new_cell or not (rank or self._nest.running):
+        if is_new_cell or not (rank or self._position.running):
             with contextlib.suppress(StoreFailed):  # The next save warns of it.
                 return self._claim()
         return contextlib.ExitStack()
