@@ -367,6 +367,93 @@ def test_a_counter_gets_a_warning_if_the_loop_computes_with_it(tmp_path, capsys)
     assert sorted(named) == ["accumulated", "passed", "seen", "warmed"]
 
 
+WITH_HELPERS = """
+import functools, torch
+from xla_magic import Checkpoint
+state = {{"sum": 0}}
+count = 0
+def use(): state["sum"] += count
+{helpers}
+checkpoint = Checkpoint(folder, every=1, state=state)
+for epoch in range(2):
+    for item in checkpoint.loop(range(3)):
+        step()
+        {each_item}
+    {each_epoch}
+"""
+COUNTS = "def tick():\n    global count\n    count += 1"
+
+
+def run_with_helpers(folder, source, step=int):
+    path = folder.with_suffix(".py")
+    path.write_text(source)
+    namespace = {"__name__": "__main__", "folder": folder, "step": step}
+    exec(compile(source, str(path), "exec"), namespace)
+    return namespace["state"]["sum"]
+
+
+@pytest.mark.parametrize(
+    ("helpers", "each_item"),
+    [
+        ("", "count += 1; use()"),
+        ("def outer(): use()", "count += 1; print([outer() for _ in 'a'])"),
+        ("@torch.no_grad()\ndef rate(): return 1 / count", "count += 1; state['sum'] += rate()"),
+        ("rate = functools.partial(lambda n: n / count, 2)", "count += 1; state['sum'] += rate()"),
+        (
+            "class Ramp(torch.nn.Module):\n    def forward(self, x): return x * count\n"
+            "net = torch.nn.Sequential(Ramp())",
+            "count += 1; state['sum'] += net(2)",
+        ),
+        (COUNTS, "tick(); state['sum'] += count"),
+        (COUNTS, "tick(); use()"),
+    ],
+)
+def test_a_counter_of_a_helper_gets_a_warning_whose_advice_works(
+    tmp_path, capsys, helpers, each_item
+):
+    source = WITH_HELPERS.format(helpers=helpers, each_item=each_item, each_epoch="pass")
+    expected = run_with_helpers(tmp_path / "whole", source)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert 'use state["count"]' in warning
+    mended = re.sub(r"(?<!global )\bcount\b", 'state["count"]', source)
+    resumed = stopped_and_resumed(lambda step: run_with_helpers(tmp_path / "cut", mended, step), 4)
+    assert resumed == expected
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("helpers", "each_item", "each_epoch"),
+    [
+        ("", "count += 1", "pass"),
+        ("def show():\n    if count % 2: print(count / 2)", "count += 1; show()", "pass"),
+        ("def add(count): state['sum'] += count", "count += 1; add(item)", "pass"),
+        ("def pick():\n    global count\n    count = 2 * item", "pick(); use()", "pass"),
+        ("", "count = item + 1; use()", "pass"),
+        (COUNTS, "use()", "tick()"),
+    ],
+)
+def test_a_helper_that_resumes_rightly_gets_no_warning(
+    tmp_path, capsys, helpers, each_item, each_epoch
+):
+    source = WITH_HELPERS.format(helpers=helpers, each_item=each_item, each_epoch=each_epoch)
+    resumed = stopped_and_resumed(lambda step: run_with_helpers(tmp_path / "cut", source, step), 4)
+    assert resumed == run_with_helpers(tmp_path / "whole", source)
+    assert not capsys.readouterr().err
+
+
+def test_an_inner_function_is_a_helper_too(tmp_path, capsys):
+    count = 0
+    batches = itertools.cycle("ab")
+
+    def repeated():
+        return next(batches) * count
+
+    for _ in Checkpoint(tmp_path).loop(range(2)):
+        count += 1
+        repeated()
+    assert re.findall("`(.*?)`", capsys.readouterr().err) == ["batches", "count"]
+
+
 def test_a_counter_that_a_resumed_run_counts_again_gets_no_warning(tmp_path, capsys):
     state = {"total": 0}
     checkpoint = Checkpoint(tmp_path, every=1, state=state)

@@ -96,9 +96,12 @@ def integers_set_around(frame: FrameType, since: Offsets) -> set[str]:
 
 def temporaries(frame: FrameType) -> set[str]:
     """Name the variables that the loops around this frame's position set before they read them."""
-    start = _outermost_start(frame)
-    first_uses = {name: is_set for at, name, is_set in _uses(frame.f_code)[::-1] if at >= start}
-    return {name for name, is_set in first_uses.items() if is_set}
+    return _set_first(frame.f_code, _outermost_start(frame))
+
+
+def counted_on(code: CodeType) -> set[str]:
+    """Name the variables that a function reads and then sets, as in `step += 1`."""
+    return _stored(code, 0, len(code.co_code)) - _set_first(code, 0)
 
 
 def is_breaking(frame: FrameType | None) -> bool:
@@ -120,6 +123,11 @@ def _outermost_start(frame: FrameType) -> int:
 @functools.lru_cache(maxsize=64)
 def _steps(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
+def _set_first(code: CodeType, start: int) -> set[str]:
+    first_uses = {name: is_set for at, name, is_set in reversed(_uses(code)) if at >= start}
+    return {name for name, is_set in first_uses.items() if is_set}
 
 
 def _stored(code: CodeType, start: int, end: int) -> set[str]:

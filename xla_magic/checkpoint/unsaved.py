@@ -1,24 +1,21 @@
 """Warns of what resuming would not bring back, and of edits that it undoes."""
 
-import ast
 import io
 import itertools
-import linecache
 import numbers
 import re
 from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import Any, TypeGuard
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from xla_magic import origins, phrases
-from xla_magic.checkpoint import frames, notices
+from xla_magic.checkpoint import frames, notices, steering
 from xla_magic.checkpoint.contents import states
 from xla_magic.checkpoint.contents.objects import Objects
-from xla_magic.state.code import facts
 from xla_magic.worker.inspection import containers
 
 Settings = dict[tuple[str, int, str], object]
@@ -30,8 +27,6 @@ _NO_DATA = (io.IOBase, itertools.count)
 _SAMPLES = 1000
 _STEERING = re.compile("best|patience|global_step|^(lr|epsilon)$", re.IGNORECASE)
 """The names of values that steer the training. Other counters and meters mostly serve to print."""
-_REPORTING = ("print", "log", "info", "write", "add_scalar", "set_postfix", "append", "save")
-"""The names of functions through which a counter cannot change the training."""
 
 
 class Watch:
@@ -42,9 +37,8 @@ class Watch:
         self._frame = frame
         self._site = (frame.f_code, frame.f_lasti)
         temporaries = frames.temporaries(frame)
-        used = frames.used_by_loop(frame)
-        # What only the code around the loop changes is right again, since that code runs again.
-        self._steering = _steering_names(frame) & frames.set_by_loop(frame)
+        uses = steering.of_loop(frame)
+        self._counters = uses.counters
         named_ids = set(map(id, objects.named.values()))
         self._saved_ids = _saved_ids(objects)
         self._saved: dict[str, int] = {}
@@ -56,7 +50,7 @@ class Watch:
             if name.startswith("_") or is_temporary:
                 continue
             is_stream = issubclass(type(value), Iterator) and not issubclass(type(value), _NO_DATA)
-            if name in used and is_stream:
+            if name in uses.names and is_stream:
                 notices.warn(
                     f"The loop takes items from `{name}`, which a resumed run would begin again. "
                     "Give checkpoint.loop the DataLoader in each epoch. For an endless stream, "
@@ -97,58 +91,9 @@ class Watch:
                 )
 
     def _fingerprint(self, name: str, value: Any) -> _Fingerprint | None:
-        if type(value) in (int, float) and name in self._steering:
+        if type(value) in (int, float) and name in self._counters:
             return None, id(value), value
         return _fingerprint(name, value, self._saved_ids)
-
-
-def _steering_names(frame: FrameType) -> set[str]:
-    """Name what the loops at this frame's line compute with, as they do in `lr = rate(step)`."""
-    try:
-        tree = facts.parsed("".join(linecache.getlines(frame.f_code.co_filename)))
-    except SyntaxError:  # An ordinary cell may have magics.
-        return set()
-    names = set()
-    for loop in ast.walk(tree):
-        if isinstance(loop, ast.For | ast.While) and frame.f_lineno in _lines(loop):
-            for statement in ast.walk(loop):
-                names |= _steered_by(statement)
-    return names
-
-
-def _lines(statement: ast.stmt) -> range:
-    return range(statement.lineno, (statement.end_lineno or 0) + 1)
-
-
-def _steered_by(statement: ast.AST) -> set[str]:
-    """Name what this statement reads, unless it only counts on, or only reports."""
-    match statement:
-        case ast.Assign(value=value) | ast.AugAssign(value=value) | ast.Expr(value=value):
-            updated = {node.id for node in ast.walk(statement) if _is_set_here(node)}
-            return _read_in(value) - updated
-        case ast.While(test=test):
-            return _read_in(test)
-        case ast.If(test=test) if any(map(_changes_course, ast.walk(statement))):
-            return _read_in(test)
-    return set()
-
-
-def _is_set_here(node: ast.AST) -> TypeGuard[ast.Name]:
-    return isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-
-
-def _changes_course(node: ast.AST) -> bool:
-    is_step = isinstance(node, ast.Attribute) and node.attr.endswith("step")
-    return is_step or isinstance(node, ast.Break | ast.Continue | ast.Return)
-
-
-def _read_in(node: ast.AST) -> set[str]:
-    if isinstance(node, ast.Name):
-        return {node.id}
-    called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-    if called.rpartition(".")[2] in _REPORTING or isinstance(node, ast.JoinedStr):
-        return set()
-    return set().union(*map(_read_in, ast.iter_child_nodes(node)))
 
 
 def _into_a_dict(name: str) -> str:
