@@ -78,6 +78,8 @@ class Comparison:
         errors = _errors(actual, expected, 1e-3, rounded_to=after)
         if self._starts_apart():
             self._doubts.setdefault("updates", findings.OTHER_START)
+        elif not _are_finite(after):
+            self._doubts.setdefault("updates", "the weights are not finite.")
         elif names := self._beyond(theirs, errors):
             cause = findings.ROUNDED if self._tolerance > 0.05 else ""
             self._differ(f"the update of {names} differs, with the same gradient.", cause)
@@ -145,7 +147,7 @@ class Comparison:
             return "the cell draws noise from NumPy or Python, which could not be repeated."
         if self._starts_apart():
             return findings.OTHER_START
-        if not all(gradient.isfinite().all() for gradient in gradients):
+        if not _are_finite(gradients):
             return "the gradients are not finite."
         inputs = [record.steps[self._done].inputs for record in self._ranks]
         totals = [sum(inputs), inputs[0]] if len(set(inputs)) == 1 else [sum(inputs)]
@@ -198,6 +200,10 @@ def _errors(actual: Any, expected: Any, least_share: float, rounded_to: Any = ()
         gaps[number] = max(gaps[number] - _FLOAT32_ROUNDING * findings.norm(weight), 0)
     errors = [gap / max(size, floor) for gap, size in zip(gaps, sizes, strict=True)]
     return [math.inf if math.isnan(error) else error for error in errors]
+
+
+def _are_finite(tensors: list[Tensor]) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors)
 
 
 def _are_identical(first: Tensor, second: Tensor) -> bool:
