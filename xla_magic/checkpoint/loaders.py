@@ -18,8 +18,8 @@ from typing import Any, TypedDict
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from xla_magic.checkpoint.generators import Generators, States
 from xla_magic.integrations.integration import is_a
+from xla_magic.state.generators import Generators, States
 from xla_magic.worker import gathering
 from xla_magic.worker.inspection import frames
 
@@ -232,10 +232,6 @@ class _Indices:
     skipped: int = 0
     fillers: int = 0
     is_empty: bool = False
-
-    @property
-    def sampler(self) -> Any:
-        return getattr(self.inner, "sampler", self.inner)
 
     def __len__(self) -> int:
         return len(self.inner)

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 
 from xla_magic import phrases
-from xla_magic.checkpoint import frames, generators, loaders, notices, unsaved
+from xla_magic.checkpoint import frames, loaders, notices, unsaved
 from xla_magic.checkpoint.contents.objects import Objects, Save
 from xla_magic.checkpoint.position import Goal, Level, Position, Running, restore_remains
 from xla_magic.checkpoint.saver import Every, Saver
 from xla_magic.checkpoint.storage.directory import Directory
+from xla_magic.state.generators import Generators
 from xla_magic.worker import context
 from xla_magic.worker.frontend.progress import Progress
 
@@ -34,7 +35,8 @@ class DoneCount(int):
 class Nest:
     def __init__(self, objects: Objects, directory: Directory, every: Every, keep: int) -> None:
         self.saver = Saver(directory, every, keep, self._capture)
-        self._generators = generators.Generators()
+        rank = context.find()
+        self._generators = Generators(rank.runtime.flush if rank else None)
         self.position = Position()
         self._objects = objects
         self._goal: Goal | None = None

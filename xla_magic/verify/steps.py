@@ -22,6 +22,7 @@ from xla_magic import phrases, system
 from xla_magic.checks import samples
 from xla_magic.patches.patcher import Patcher
 from xla_magic.state import process_state
+from xla_magic.state.generators import Generators
 from xla_magic.verify import operations, patches
 from xla_magic.verify.operations import current
 from xla_magic.verify.records import StepRecord
@@ -34,11 +35,6 @@ _COPIES = 8
 _NO_STEP = f"no optimizer took a step in the cell (up to batch {operations.MOST_BEFORE_A_STEP})."
 _SHARDS = "each rank has only shards, as under FSDP or ZeRO. Verify the cell without that wrapper."
 _TOO_LARGE = "the records would need {} of the host's memory. Use fewer steps, or a smaller model."
-_GENERATORS = (
-    "random.Random",
-    "numpy.random.mtrand.RandomState",
-    "numpy.random._generator.Generator",
-)
 _patcher = Patcher()
 _patching = threading.Lock()
 
@@ -76,12 +72,11 @@ class RankSteps(operations.Operations):
         self.record.generators = process_state.generators()
 
     def host_generators(self) -> dict[str, bytes]:
-        """Give the states of Python's and NumPy's generators, also of those in the variables."""
-        states = process_state.generators()
-        for name, value in list(self.rank.namespace.items()):
-            if f"{type(value).__module__}.{type(value).__name__}" in _GENERATORS:
-                states[name] = value
-        return {name: pickle.dumps(state) for name, state in states.items() if name != "torch"}
+        """Give the states of Python's and NumPy's generators. torch's are those in bytes."""
+        generators = Generators()
+        generators.find(self.rank.namespace)
+        states = generators.on_host().items()
+        return {path: pickle.dumps(state) for path, state in states if type(state) is not bytes}
 
     def enter_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """With a closure, as Lightning gives, the gradients are computed within the step."""

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from xla_magic import origins
-from xla_magic.checkpoint import generators
 from xla_magic.checkpoint.contents import tensors
+from xla_magic.state import generators
 
 
 def is_member(value: Any) -> bool:

@@ -15,12 +15,13 @@ from typing import Any
 from torch import Tensor
 
 from xla_magic import diagnostics
-from xla_magic.checkpoint import generators, notices
+from xla_magic.checkpoint import notices
 from xla_magic.checkpoint.contents.objects import Save
 from xla_magic.checkpoint.contents.tensors import Piece
 from xla_magic.checkpoint.storage import claims, store
 from xla_magic.checkpoint.storage.store import Damaged, Incomplete, StoreFailed, together
 from xla_magic.errors import UsageError
+from xla_magic.state import generators
 from xla_magic.worker.coordination.peers import Peers
 
 FORMAT = 2

@@ -4,7 +4,7 @@ import itertools
 import random
 import sys
 import types
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader
 
 from xla_magic import origins
 from xla_magic.state.edits.walk import Walk
-from xla_magic.worker import context
 
 States = dict[str, Any]
 _Found = tuple[str, Any, int]
@@ -28,7 +27,8 @@ _HOLDERS = ("torch.utils.data", "torch_xla.distributed", "torchvision", "albumen
 
 
 class Generators:
-    def __init__(self) -> None:
+    def __init__(self, flush_rank: Callable[[], None] | None = None) -> None:
+        self._flush_rank = flush_rank
         self.device_type = "cpu"
         self.sources: dict[str, Any] = {}
         """The generators and DataLoaders near the variables, by their paths."""
@@ -70,8 +70,8 @@ class Generators:
         if self.device_type != "xla":
             return states
         running, _ = states["device"]
-        if rank := context.find():
-            rank.runtime.flush()
+        if self._flush_rank:
+            self._flush_rank()
         else:
             xla = sys.modules["torch_xla"]._XLAC
             xla._xla_step_marker(xla._xla_get_default_device(), [], wait=False, reset_scope=False)
