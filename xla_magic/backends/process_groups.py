@@ -43,12 +43,8 @@ class RelayedStore(dist.Store):
         data = value.encode() if isinstance(value, str) else bytes(value)
         self._rank.put(f"{self._prefix}/{key}", data)
 
-    def get(self, key: str) -> bytes:
-        return self._rank.get(f"{self._prefix}/{key}")
-
-    def take(self, key: str) -> bytes:
-        """Get a key that no other rank needs, and remove it."""
-        return self._rank.get(f"{self._prefix}/{key}", removes=True)
+    def get(self, key: str, *, removes: bool = False) -> bytes:
+        return self._rank.get(f"{self._prefix}/{key}", removes=removes)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:

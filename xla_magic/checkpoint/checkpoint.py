@@ -85,8 +85,7 @@ class Checkpoint:
     def loop(self, iterable: Iterable[T]) -> Iterable[T]:
         """The same items, without those that are done. It saves between items. Loops nest."""
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
-            kind = type(iterable).__name__
-            raise TypeError(f"loop() takes what a `for` takes, such as range(10), not a {kind}.")
+            raise TypeError(f"loop() takes an iterable, such as range(10), not {iterable!r}.")
         if _is_verifying():
             return iterable
         return _Loop(iterable, functools.partial(self._run, iterable, sys._getframe(1)))

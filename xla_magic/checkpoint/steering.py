@@ -15,51 +15,44 @@ comes from the source, and code without source steers by nothing.
 """
 
 import ast
-import gc
 import linecache
 from collections.abc import Iterable
-from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType, FunctionType
+from typing import Any
 
 from xla_magic import origins
 from xla_magic.checkpoint import frames
 from xla_magic.state.code import facts
+from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.walk import Walk
 
 _REPORTING = ("print", "log", "info", "write", "add_scalar", "set_postfix", "append", "save")
 """The names of functions through which a counter cannot change the training."""
-_HOLDERS = ("builtins", "collections", "functools", "torch")
-"""The packages whose objects may call a helper, as a model or a LambdaLR does."""
 _MOST_PARTS = 100
 _MOST_OBJECTS = 20_000
 
 
-class Uses(NamedTuple):
-    names: set[str]
-    """All variables that the loop, the loops around it and their helpers use."""
-    counters: set[str]
-    """Those that steer, and that the loop itself changes. The code around it runs again."""
+def of_loop(frame: FrameType) -> tuple[set[str], set[str]]:
+    """Read the `for` statement that this frame begins, with the loops around it and their helpers.
 
-
-def of_loop(frame: FrameType) -> Uses:
-    """Read the `for` statement that this frame is beginning."""
-    variables = frames.variables(frame)
-    names = frames.used_by_loop(frame)
+    Give the variables that they use, and those of them that steer. Only what this loop itself
+    changes counts as steering, since the code around it runs again when it resumes.
+    """
+    used = frames.used_by_loop(frame)
     changed = frames.set_by_loop(frame)
     steering = set()
     if loops := [node for node in _nodes(frame.f_code) if _is_loop_around(frame.f_lineno, node)]:
-        names |= _names_in_body(loops[0])
+        used |= _names_in_body(loops[0])
         steering = _steering(loops[0])
-        for helper in _helpers(_names_in_body(loops[-1]), variables):
-            changed |= frames.counted_on(helper.__code__) & _shared(helper, frame)
-    for helper in _helpers(names, variables):
-        shared = _shared(helper, frame)
-        names |= shared
-        if shared & changed:
-            for node in _nodes(helper.__code__):
-                if _is_source_of(helper.__code__, node):
+        for code, shared in _helpers(_names_in_body(loops[-1]), frame).items():
+            changed |= frames.counted_on(code) & shared
+    for code, shared in _helpers(used, frame).items():
+        used |= shared
+        if shared & changed:  # Else parsing it would be of no use.
+            for node in _nodes(code):
+                if _is_source_of(code, node):
                     steering |= _steering(node) & shared
-    return Uses(names, steering & changed)
+    return used, steering & changed
 
 
 def _nodes(code: CodeType) -> Iterable[ast.AST]:
@@ -70,51 +63,36 @@ def _nodes(code: CodeType) -> Iterable[ast.AST]:
         return ()
 
 
-def _is_loop_around(line: int, node: ast.AST) -> bool:
-    if not isinstance(node, (ast.For, ast.While)):
-        return False
-    return node.lineno <= line <= (node.end_lineno or 0)
+def _is_loop_around(line: int, node: Any) -> bool:
+    return type(node) in (ast.For, ast.While) and node.lineno <= line <= node.end_lineno
 
 
-def _is_source_of(code: CodeType, node: ast.AST) -> bool:
-    if isinstance(node, ast.FunctionDef):
-        return code.co_firstlineno == [*node.decorator_list, node][0].lineno
-    return isinstance(node, ast.Lambda) and code.co_firstlineno == node.lineno
+def _is_source_of(code: CodeType, node: Any) -> bool:
+    first = [*getattr(node, "decorator_list", ()), node][0]
+    return type(node) in (ast.FunctionDef, ast.Lambda) and first.lineno == code.co_firstlineno
 
 
-def _helpers(names: set[str], variables: dict[str, Any]) -> list[FunctionType]:
-    """Find the user's functions that these variables lead to. This runs none of their code."""
-    roots = map(variables.get, names)
-    walk = Walk(roots, _parts, enters=_may_call, limit=_MOST_OBJECTS)
-    functions = [value for value in walk if type(value) is FunctionType]
-    return list(filter(origins.is_users_definition, functions))
-
-
-def _may_call(value: object) -> bool:
-    kind = type(value)
-    if issubclass(kind, type):
-        return origins.is_users_definition(value)  # type: ignore[arg-type]
-    if kind in (ModuleType, FrameType) or not gc.is_tracked(value):
-        return False
-    return str(kind.__module__).partition(".")[0] in _HOLDERS or origins.is_users_definition(kind)
-
-
-def _parts(value: object) -> list[object]:
-    if type(value) is not FunctionType:
-        return gc.get_referents(value)[:_MOST_PARTS]
-    parts: list[object] = [value.__closure__]  # A decorator has its function there.
-    if origins.is_users_definition(value):
-        parts += map(value.__globals__.get, facts.of_code(value.__code__).reads)
-    return parts
-
-
-def _shared(helper: FunctionType, frame: FrameType) -> set[str]:
-    """Name the variables of this frame that the helper uses."""
+def _helpers(names: set[str], frame: FrameType) -> dict[CodeType, set[str]]:
+    """Find the helpers that these names lead to, each with the frame's variables that it uses."""
     own = frame.f_code
-    shared = set(helper.__code__.co_freevars) & {*own.co_cellvars, *own.co_freevars}
-    if helper.__globals__ is frame.f_globals:
-        shared |= facts.of_code(helper.__code__).reads - {*own.co_varnames, *own.co_cellvars}
-    return shared
+    helpers = {}
+    roots = map(frames.variables(frame).get, names)
+    for value in Walk(roots, _parts, limit=_MOST_OBJECTS):
+        if type(value) is FunctionType and value.__globals__ is frame.f_globals:
+            code = value.__code__
+            helpers[code] = facts.of_code(code).reads - {*own.co_varnames, *own.co_cellvars}
+            helpers[code] |= {*code.co_freevars} & {*own.co_cellvars, *own.co_freevars}
+    return helpers
+
+
+def _parts(value: Any) -> list[object]:
+    is_function = type(value) is FunctionType  # A library's decorator holds the user's function.
+    if not (is_function or kinds.can_change(value)):
+        return []
+    held = parts.read(value, is_passive=True).flat()[:_MOST_PARTS]
+    if is_function and origins.is_users_definition(value):
+        held += map(value.__globals__.get, facts.of_code(value.__code__).reads)
+    return held
 
 
 def _names_in_body(loop: Any) -> set[str]:

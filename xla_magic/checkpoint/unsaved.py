@@ -37,8 +37,7 @@ class Watch:
         self._frame = frame
         self._site = (frame.f_code, frame.f_lasti)
         temporaries = frames.temporaries(frame)
-        uses = steering.of_loop(frame)
-        self._counters = uses.counters
+        used, self._counters = steering.of_loop(frame)
         named_ids = set(map(id, objects.named.values()))
         self._saved_ids = _saved_ids(objects)
         self._saved: dict[str, int] = {}
@@ -50,7 +49,7 @@ class Watch:
             if name.startswith("_") or is_temporary:
                 continue
             is_stream = issubclass(type(value), Iterator) and not issubclass(type(value), _NO_DATA)
-            if name in uses.names and is_stream:
+            if name in used and is_stream:
                 notices.warn(
                     f"The loop takes items from `{name}`, which a resumed run would begin again. "
                     "Give checkpoint.loop the DataLoader in each epoch. For an endless stream, "
@@ -91,9 +90,29 @@ class Watch:
                 )
 
     def _fingerprint(self, name: str, value: Any) -> _Fingerprint | None:
-        if type(value) in (int, float) and name in self._counters:
+        """Give its size, its id, and a cheap sign of its contents. The device is never read."""
+        kind = type(value)
+        if kind in (int, float) and name in self._counters:
             return None, id(value), value
-        return _fingerprint(name, value, self._saved_ids)
+        if issubclass(kind, LRScheduler):
+            return None, id(value), getattr(value, "last_epoch", None)
+        if issubclass(kind, Optimizer):
+            return None, id(value), any(value.state.values())
+        if issubclass(kind, nn.Module):
+            unsaved = [part for part in value.parameters() if id(part) not in self._saved_ids]
+            return None, id(value), [part._version for part in unsaved if not part.is_inference()]
+        if kind is list:
+            return len(value), id(value), list(map(id, value[:_SAMPLES]))
+        if kind in (Tensor, nn.Parameter) and value.numel() > 1 and not value.is_inference():
+            return value.numel(), id(value), (id(value), value._version)
+        if kind.__name__ == "ndarray":
+            return value.size, id(value), value.flat[:: value.size // _SAMPLES + 1].tobytes()
+        is_record = origins.is_users_definition(kind) and hasattr(value, "__dict__")
+        parts = dict(containers.entries(vars(value) if is_record else value, _SAMPLES))
+        keys = [name, *(key for key in parts if type(key) is str)]
+        if any(map(_STEERING.search, keys)):  # Such as `best_weights`, or an early stopper.
+            return None, id(value), [_sign(part) for part in (value, *parts.values())]
+        return None
 
 
 def _into_a_dict(name: str) -> str:
@@ -119,30 +138,6 @@ def _saved_ids(objects: Objects) -> set[int]:
                 parts.update(optimizer=None)
             waiting += parts.values()
     return ids
-
-
-def _fingerprint(name: str, value: Any, saved_ids: set[int]) -> _Fingerprint | None:
-    """Give its size, its id, and a cheap sign of its contents. The device is never read."""
-    kind = type(value)
-    if issubclass(kind, LRScheduler):
-        return None, id(value), getattr(value, "last_epoch", None)
-    if issubclass(kind, Optimizer):
-        return None, id(value), any(value.state.values())
-    if issubclass(kind, nn.Module):
-        unsaved = [weight for weight in value.parameters() if id(weight) not in saved_ids]
-        return None, id(value), [weight._version for weight in unsaved if not weight.is_inference()]
-    if kind is list:
-        return len(value), id(value), list(map(id, value[:_SAMPLES]))
-    if kind in (Tensor, nn.Parameter) and value.numel() > 1 and not value.is_inference():
-        return value.numel(), id(value), (id(value), value._version)
-    if kind.__name__ == "ndarray":
-        return value.size, id(value), value.flat[:: value.size // _SAMPLES + 1].tobytes()
-    is_record = origins.is_users_definition(kind) and hasattr(value, "__dict__")
-    parts = dict(containers.entries(vars(value) if is_record else value, _SAMPLES))
-    keys = [name, *(key for key in parts if type(key) is str)]
-    if any(map(_STEERING.search, keys)):  # Such as `best_weights`, or an early stopper.
-        return None, id(value), [_sign(part) for part in (value, *parts.values())]
-    return None
 
 
 def _sign(value: object) -> object:

@@ -13,12 +13,15 @@ Two lookups get 32 bits too, since they abort on the 64-bit indices that come fr
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+_WRITTEN_AGAIN = """batch_norm layer_norm group_norm masked_scatter masked_scatter_ put put_
+index_copy index_copy_ index_fill.int_Scalar index_fill_.int_Scalar index_fill.int_Tensor
+index_fill_.int_Tensor"""
+"""Each is served by the function of its name below."""
 _SCATTERS = """scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add.default
 scatter_reduce.two index_add.default index_put.default _index_put_impl.default max_unpool2d.default
 max_unpool3d.default embedding_dense_backward.default index_select.default embedding.default"""
@@ -28,12 +31,12 @@ _BEFORE_XLA = torch._C.DispatchKey.BackendSelect
 @functools.cache  # The kernels are in place for as long as the library is held.
 def register() -> Any:
     library = torch.library.Library("aten", "IMPL")
-    for kernel in (batch_norm, layer_norm, group_norm):
-        library.impl(kernel.__name__, kernel, "AutogradXLA")
-    for writer, overload in _WRITERS:
-        in_place = functools.partial(_in_place, writer)
-        library.impl(f"{writer.__name__}{overload}", writer, "AutogradXLA")
-        library.impl(f"{writer.__name__}_{overload}", in_place, "AutogradXLA")
+    for name in _WRITTEN_AGAIN.split():
+        function = name.partition(".")[0]
+        kernel = globals()[function.removesuffix("_")]
+        if function.endswith("_"):
+            kernel = functools.partial(_in_place, kernel)
+        library.impl(name, kernel, "AutogradXLA")
     for name in _SCATTERS.split():
         operation = functools.reduce(getattr, name.split("."), torch.ops.aten)
         scatter = functools.partial(_scatter, operation)
@@ -82,18 +85,8 @@ def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     return source.flatten().index_select(0, places).view(x.shape).where(mask, x)
 
 
-_WRITERS: list[tuple[Callable[..., Any], str]] = [
-    (put, ""),
-    (index_copy, ""),
-    (index_fill, ".int_Scalar"),
-    (index_fill, ".int_Tensor"),
-    (masked_scatter, ""),
-]
-"""The kernels that also have a form in place, each with the name of its overload."""
-
-
-def _in_place(writer: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
-    return x.copy_(writer(x, *args, **kwargs))
+def _in_place(kernel: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    return x.copy_(kernel(x, *args, **kwargs))
 
 
 def batch_norm(x: Any, weight: Any, bias: Any, *rest: Any) -> Any:

@@ -76,7 +76,8 @@ class Peers:
         keys, value = decode_plain(row)
         if keys is None:
             return value
-        return pickle.loads(b"".join(self._group.store.take(f"{key}/{self.rank}") for key in keys))
+        chunks = [self._group.store.get(f"{key}/{self.rank}", removes=True) for key in keys]
+        return pickle.loads(b"".join(chunks))
 
 
 class NotPlain(TypeError):
