@@ -118,6 +118,10 @@ CASES = {
     ),
     "funcol.all_reduce(own(), 'avg', dist.group.WORLD) + 0": lambda r: SUM / 4,
     "funcol.all_gather_tensor(own(), 0, dist.group.WORLD) + 0": lambda r: np.vstack(V),
+    "funcol.broadcast(own(), 2, dist.group.WORLD) + 0": lambda r: V[2],
+    "funcol.all_to_all_single(own(), None, None, dist.group.WORLD) + 0": lambda r: [
+        v[r] for v in V
+    ],
     "funcol.reduce_scatter_tensor(own(), 'sum', 0, dist.group.WORLD) + 0": lambda r: SUM[r : r + 1],
 }
 
@@ -209,24 +213,42 @@ def test_ranks_that_disagree_get_an_error_naming_both_lines(kernel, odd_one, nam
     assert "at line 3" in line
 
 
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        ("xm.all_reduce('sum', [])", "empty list"),
-        ("xm.reduce_scatter('sum', x, 1.0, -1, 2)", "no negative dimension"),
-        ("xm.recv(x[:1], 1) if rank else xm.send(x, 1)", "but recv expects float32[1]"),
-        ("xm.all_reduce('sum', x, groups=[[0]])", "exactly one of groups"),
-        ("xm.collective_permute(x, [[2, 3]])", "among the 2 ranks"),
-        ("xm.all_reduce('mean', x)", "reduce type"),
-        ("xm.all_reduce('sum', [x.cpu()])", "not an XLA tensor"),
-        ("xr.use_spmd()", "--spmd"),
-    ],
-)
-def test_what_is_not_supported_raises(kernel, call, message):
-    kernel.run(IMPORTS)
-    assert (
-        message in kernel.fail(f"%%xla_spawn -n 2\nx = torch.ones(2, device=device)\n{call}").error
-    )
+REFUSED = {
+    "xm.all_reduce('sum', [])": "empty list",
+    "xm.reduce_scatter('sum', x, 1.0, -1, 2)": "no negative dimension",
+    "xm.reduce_scatter('sum', x[:1], 1.0, 0, 2)": "Dimension 0 of [1] does not split into 2",
+    "xm.reduce_scatter('sum', x, 1.0, 0, 1)": "The count of shards is 1, but 2 ranks",
+    "xm.recv(x[:1], 1) if rank else xm.send(x, 1)": "but recv expects float32[1]",
+    "xm.all_reduce('sum', x, groups=[[0]])": "exactly one of groups",
+    "xm.collective_permute(x, [[2, 3]])": "among the 2 ranks",
+    "xm.collective_permute(x, [[0, 1], [1, 1]])": "a source or a target twice",
+    "xm.all_reduce('mean', x)": "reduce type",
+    "xm.all_reduce('sum', [x.cpu()])": "not an XLA tensor",
+    "xm.rendezvous('tag', replicas=[0])": "takes all ranks",
+    "xm.rendezvous('tag', 'text')": "bytes, not str",
+    "torch.ops._c10d_functional.all_to_all_single(x, [2, 0], [2, 0], '')": "equal splits only",
+    # torch.compile(dynamic=True) makes this call, after it has probed the C++ compiler for 10 s.
+    "bridge.extract_internal(torch.fx.symbolic_trace(reduced))": "dynamic=False",
+    "xr.use_spmd()": "--spmd",
+}
+
+
+def test_what_is_not_supported_raises(kernel):
+    kernel.run(f"{IMPORTS}calls = {list(REFUSED)}")
+    kernel.run("""%%xla_spawn -n 2 --gather errors
+import torch_xla._dynamo.dynamo_bridge as bridge
+def reduced(x):
+    return torch.ops._c10d_functional.all_reduce.default(x, 'sum', '')
+x = torch.ones(2, device=device)
+errors = {}
+for call in calls:
+    try:
+        eval(call, globals() | dict(xm=xm, xr=xr))
+    except Exception as error:
+        errors[call] = str(error)""")
+    errors = kernel.value("errors[1]")
+    for call, message in REFUSED.items():
+        assert message in errors[call]
 
 
 def test_spmd_shards_over_the_devices_of_one_process(kernel):
@@ -239,3 +261,13 @@ def test_spmd_shards_over_the_devices_of_one_process(kernel):
     )
     assert "SPMD over 4 devices" in cell.text
     assert kernel.value("seen, x.tolist()") == ((1, True, 4), list(range(0, 16, 2)))
+
+
+def test_a_model_under_fsdp_v2_gives_and_takes_the_plain_models_state(kernel):
+    kernel.run(IMPORTS + "import torch_xla.distributed.spmd as xs\nplain = nn.Linear(2, 2)")
+    kernel.run("""%%xla_spawn --spmd -n 2 --out state
+from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
+model = SpmdFullyShardedDataParallel(nn.Linear(2, 2), mesh=xs.Mesh([0, 1], (2,), ('fsdp',)))
+model.load_state_dict(plain.state_dict())
+state = model.state_dict()""")
+    kernel.run("torch.testing.assert_close(state, plain.state_dict())")

@@ -13,7 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
-from tests.backends.test_layout import PAIR, chips, host
+from tests.backends.test_layout import PAIR, TORCH_TPU, chips, host
 from tests.conftest import require
 from tests.kernel import ROOT
 from xla_magic import UsageError
@@ -23,7 +23,6 @@ from xla_magic.controller.hosts.connections import Host
 from xla_magic.controller.reports import advice
 from xla_magic.protocol.hosts import DeviceRequest
 
-TORCH_TPU = {"torch": "2.13.0", "torch_tpu": "0.2.0"}
 REQUESTS = [
     DeviceRequest(),
     DeviceRequest(device="cpu"),
@@ -48,6 +47,7 @@ def said_on(versions):
             )
 
 
+@functools.cache
 def suggested_lines():
     stacks = [
         {},

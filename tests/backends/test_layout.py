@@ -1,9 +1,10 @@
 import dataclasses
+import platform
 
 import pytest
 
 from xla_magic import UsageError
-from xla_magic.backends import layout
+from xla_magic.backends import layout, registry
 from xla_magic.machine import facts, tpu
 from xla_magic.protocol.hosts import DeviceRequest, Environment, HostFacts, Tpu
 
@@ -99,6 +100,11 @@ def test_a_pods_task_ids_follow_its_workers_in_whatever_order_they_are_named():
         (host(gpus=2), DeviceRequest(nprocs=4, device="cuda"), "Use --nprocs 2"),
         (host(XLA_USE_SPMD="1"), DeviceRequest(), "Add --spmd"),
         (host(CPU_NUM_DEVICES="many"), DeviceRequest(), "CPU_NUM_DEVICES"),
+        (host(), DeviceRequest(nprocs=65), "at most 64 ranks"),
+        (host(), DeviceRequest(backend="torch", spmd=True), "needs --backend xla"),
+        (host(), DeviceRequest(backend="xla", device="cuda"), "Use --backend torch"),
+        (host(chips("v4", 4), TORCH_TPU), DeviceRequest(), "does not support TPU v4"),
+        (host(chips("v5e", 6)), DeviceRequest(), "Set TPU_HOST_BOUNDS"),
     ],
 )
 def test_what_cannot_run_is_refused_with_what_would(facts, options, message):
@@ -134,6 +140,29 @@ def test_the_default_is_what_the_machine_has_and_says_so(facts, backend, device,
     )
     assert warning in "".join(plan.warnings)
     assert bool(warning) == bool(plan.warnings)
+
+
+def test_hosts_share_the_cpu_devices_evenly_but_no_mesh():
+    with pytest.raises(UsageError, match="Try --nprocs 4"):
+        layout.plan(DeviceRequest(nprocs=3), [host(), host()])
+    (warning,) = layout.plan(DeviceRequest(nprocs=4, spmd=True), [host(), host()]).warnings
+    assert "each host's SPMD mesh is its own" in warning
+
+
+def test_a_layout_that_cannot_be_turned_stays_as_it_is():
+    planned = layout.plan(DeviceRequest(), [host(chips("v5e", 8))])
+    assert planned.turned() == planned
+
+
+def test_torch_xla_is_not_advised_where_it_has_no_wheel(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    with pytest.raises(UsageError, match=r"x86-64 Linux only[\s\S]*--backend torch"):
+        layout.plan(DeviceRequest(backend="xla"), [host(versions={"torch": "2.9.0"})])
+
+
+def test_a_torch_xla_that_is_not_known_chooses_its_own_libtpu():
+    requirements = registry.named("torch_xla").requirements("3.0.0", has_tpu=True)
+    assert requirements == ["torch_xla[tpu]==3.0.0"]
 
 
 def test_torch_tpu_gets_its_own_topology_variables():

@@ -37,6 +37,8 @@ def test_kaggles_presets_just_work_and_stay_as_they_were(kaggle):
     who = check_world(kaggle, "", 8, 8)
     assert who[0][4] != 0, "rank 0 is not process 0 here"
     assert kaggle.value("os.environ['TPU_PROCESS_ADDRESSES']") == "local"
+    kaggle.run("xr.set_device_type('TPU')")
+    assert kaggle.value("xm.xla_device_hw(torch_xla.device())") == "CPU"
     for count in (4, 2, 1):
         check_world(kaggle, f"-n {count}", count, count)
     assert "on CPU" in kaggle.run("%%xla_spawn -n 3 --device cpu\nxm.rendezvous('x');").text
@@ -138,15 +140,6 @@ def test_spmd_owns_all_chips_in_one_process(kaggle):
     assert kaggle.value("seen") == [(True, 8)]
 
 
-def test_the_launch_barrier_that_jax_leaves_is_undone_in_the_ranks(kaggle):
-    flag = "--xla_tpu_use_enhanced_launch_barrier="
-    kaggle.run(
-        f"%%xla_spawn -n 1 --out flags --env LIBTPU_INIT_ARGS={flag}true\nimport os\nflags = os.environ['LIBTPU_INIT_ARGS']"
-    )
-    assert f"{flag}false" in kaggle.value("flags")
-    assert f"{flag}true" not in kaggle.value("flags")
-
-
 def test_a_second_run_gets_no_error_from_a_cache_and_is_told_once_what_keep_would_save(kaggle):
     kaggle.run(IMPORTS + "from xla_magic.controller import resources\nresources.WORTH_SECONDS = 0")
     cell = "%%xla_spawn -n 2 --env XLA_MAGIC_CACHE_GB=1\n(torch.ones({}, device=device) * 3).sum().item();"
@@ -178,18 +171,32 @@ def test_eight_chips_reach_the_weights_of_one_process(kaggle):
     assert kaggle.value("distance(model)") < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("early", "flags", "is_warned"),
-    [("", "", False), ("sent", "", True), ("sent", "--env XLA_USE_BF16=1", False)],
-)
-def test_bfloat16_that_comes_too_late_is_pointed_out(kaggle, early, flags, is_warned):
+IN_BFLOAT16 = """
+from accelerate import Accelerator
+Accelerator(mixed_precision='bf16')
+x = (torch.tensor([1.001, 2]).to(device) * 3)[0].item()
+"""
+
+
+@pytest.mark.parametrize(("early", "is_late"), [("", False), ("sent", True)])
+def test_bfloat16_that_comes_too_late_is_pointed_out(kaggle, early, is_late):
     kaggle.run(IMPORTS + "sent = torch.ones(2).to('xla')")
+    cell = kaggle.run(f"%%xla_spawn -n 1 --out x\n{early}{IN_BFLOAT16}")
+    assert ("[precision]" in cell.text) == is_late
+    assert (kaggle.value("x") != 3) == is_late
+
+
+def test_bfloat16_by_env_comes_in_time_and_the_launch_barrier_of_jax_is_undone(kaggle):
+    """These share a launch, since each variable needs a new fork server."""
+    kaggle.run(IMPORTS + "sent = torch.ones(2).to('xla')")
+    barrier = "--xla_tpu_use_enhanced_launch_barrier="
+    env = f"--env XLA_USE_BF16=1 --env LIBTPU_INIT_ARGS={barrier}true"
     cell = kaggle.run(
-        f"%%xla_spawn -n 1 --out x {flags}\n{early}\nfrom accelerate import Accelerator\n"
-        "Accelerator(mixed_precision='bf16')\nx = (torch.tensor([1.001, 2]).to(device) * 3)[0].item()"
+        f"%%xla_spawn -n 1 --out x,flags {env}\nsent{IN_BFLOAT16}flags = os.getenv('LIBTPU_INIT_ARGS')"
     )
-    assert ("[precision]" in cell.text) == is_warned
-    assert (kaggle.value("x") != 3) == is_warned
+    assert "[precision]" not in cell.text and kaggle.value("x") == 3
+    assert f"{barrier}false" in kaggle.value("flags")
+    assert f"{barrier}true" not in kaggle.value("flags")
 
 
 def test_a_held_chips_owner_is_named_and_left_alone(kaggle):

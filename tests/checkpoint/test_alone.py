@@ -5,9 +5,10 @@ import errno
 import functools
 import json
 import multiprocessing
+import pickle
 import random
-import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -27,7 +28,8 @@ class Killed(Exception):
 
 class Noisy(Dataset):
     def __init__(self):
-        self.loaded, self.own = [], np.random.default_rng(5)
+        self.loaded = []
+        self.own = np.random.default_rng(5)
 
     def __len__(self):
         return 20
@@ -48,7 +50,9 @@ LOADERS = {
     "own generator": lambda: DataLoader(
         Noisy(), 3, shuffle=True, generator=torch.Generator().manual_seed(1)
     ),
-    "workers": lambda: DataLoader(Noisy(), 4, shuffle=True, num_workers=2),
+    "workers": lambda: DataLoader(
+        Noisy(), 4, shuffle=True, num_workers=2, worker_init_fn=random.seed
+    ),
     "lasting workers": lambda: DataLoader(
         Noisy(), 4, shuffle=True, num_workers=2, persistent_workers=True
     ),
@@ -70,7 +74,9 @@ def train(directory, loader="shuffled", form="enumerate around", kill=None, epoc
     model[0].requires_grad_(False)
     optimizer = torch.optim.AdamW(model.parameters(), 0.1)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    batches, mixer, state = LOADERS[loader](), np.random.default_rng(3), {"losses": []}
+    batches = LOADERS[loader]()
+    mixer = np.random.default_rng(3)
+    state = {"losses": []}
     named = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "state": state}
     options = {"every": 1} | options
     loop = Checkpoint(directory, **options, **named).loop if directory else lambda items: items
@@ -78,7 +84,8 @@ def train(directory, loader="shuffled", form="enumerate around", kill=None, epoc
     for epoch in loop(range(epochs)):
         if epoch == 1:
             model[0].requires_grad_(True)
-        scale, state["total"] = torch.rand(()), 0.0
+        scale = torch.rand(())
+        state["total"] = 0.0
         if epoch:
             scheduler.step()
         for index, batch in FORMS[form](
@@ -105,8 +112,6 @@ def unbroken(loader="shuffled", form="enumerate around"):
 
 def settle():
     """A killed process would have stopped its writer. Here it is let finish."""
-    import threading
-
     for thread in threading.enumerate():
         if thread.name == "xla_magic checkpoint":
             thread.join()
@@ -122,7 +127,7 @@ def saves(directory):
     return sorted(path.name for path in directory.iterdir())
 
 
-@pytest.mark.parametrize("kills", [(1,), (5,), (7, 4), (3, 2, 6)])
+@pytest.mark.parametrize("kills", [(5,), (7, 4), (1, 2, 2, 6)])
 @pytest.mark.parametrize(
     "loader",
     [pytest.param(name, marks=[pytest.mark.slow] * ("workers" in name)) for name in LOADERS],
@@ -203,6 +208,24 @@ def test_a_finished_checkpoint_says_so_and_a_longer_loop_goes_on(tmp_path, capsy
     assert "nothing was trained" not in capsys.readouterr().err
 
 
+def test_a_loop_that_ends_before_the_saved_position_trains_nothing(tmp_path, capsys):
+    killed(tmp_path, kill=7)
+    assert train(tmp_path, kill=0, epochs=1)[1] == unbroken()[1][:1]
+    assert "nothing was trained" in capsys.readouterr().err
+
+
+def test_a_cell_that_has_lost_its_inner_loop_is_refused(tmp_path):
+    with pytest.raises(Killed):
+        checkpoint = Checkpoint(tmp_path, every=1)
+        for _ in checkpoint.loop(range(2)):
+            for item in checkpoint.loop(range(2)):
+                if item:
+                    raise Killed
+    with pytest.raises(UsageError, match="an inner loop that the cell no longer has"):
+        for _ in Checkpoint(tmp_path).loop(range(2)):
+            pass
+
+
 def test_save_by_hand(tmp_path):
     state = {"best": torch.zeros(2)}
     checkpoint = Checkpoint(tmp_path, every=None, state=state)
@@ -218,7 +241,8 @@ def test_save_by_hand(tmp_path):
     assert best.tolist() == [4, 4]
     array = np.arange(3)
     Checkpoint(tmp_path / "plain", array=array).save()
-    expected, array[:] = random.random(), 0
+    expected = random.random()
+    array[:] = 0
     Checkpoint(tmp_path / "plain", array=array)
     assert (array.tolist(), random.random()) == ([0, 1, 2], expected)
 
@@ -240,8 +264,8 @@ def tuned(directory, epochs, steps=None, in_loop=None, **settings):
         named["scheduler"] = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in Checkpoint(directory, **named).loop(range(epochs)):
         optimizer.param_groups[0].update(in_loop or {})
-        for own in named.values():
-            own.step()
+        for stepper in named.values():
+            stepper.step()
     return optimizer.param_groups[0]["lr"]
 
 
@@ -276,13 +300,15 @@ def test_an_edit_that_the_loop_repeats_holds(tmp_path, capsys):
     assert tuned(tmp_path, 4, lr=0.01) == 0.01 and "Warning" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("damage", ["torn", "cut", "flipped", "metadata", "manifest"])
+@pytest.mark.parametrize("damage", ["torn", "lost", "cut", "flipped", "metadata", "manifest"])
 def test_a_damaged_save_gives_way_to_the_one_before(tmp_path, damage, capsys):
     killed(tmp_path, kill=7)
     before, newest = (tmp_path / name for name in saves(tmp_path))
     data = next(newest.glob("*.distcp"))
     if damage == "torn":
         (newest / "xla_magic.json").unlink()
+    elif damage == "lost":
+        data.unlink()
     elif damage == "flipped":
         dcp_to_torch_save(newest, tmp_path / "all.pt")
         weight = torch.load(tmp_path / "all.pt")["model"]["0.weight"].numpy().tobytes()
@@ -314,7 +340,8 @@ def test_a_later_format_is_refused(tmp_path):
 
 def test_a_full_disk_keeps_the_last_good_save(tmp_path, monkeypatch, capsys):
     killed(tmp_path, kill=4, keep=1)
-    good, write = saves(tmp_path), Store.write_pieces
+    good = saves(tmp_path)
+    write = Store.write_pieces
 
     def fill_the_disk(*args):
         write(*args)
@@ -336,6 +363,8 @@ def test_a_full_disk_keeps_the_last_good_save(tmp_path, monkeypatch, capsys):
         (lambda: {"model": nn.Linear(2, 3, bias=False)}, "had bias then"),
         (lambda: {"model": nn.Linear(2, 3), "more": {}}, "it has no `more`"),
         (dict, "it also has `model`"),
+        (lambda: {"model": nn.Sequential(nn.Linear(2, 3))}, "has 0.bias now, and had not then"),
+        (lambda: {"model": torch.ones(3)}, "was a Linear, and is now a Tensor"),
     ],
 )
 def test_a_mismatch_loads_nothing(tmp_path, other, text):
@@ -344,6 +373,13 @@ def test_a_mismatch_loads_nothing(tmp_path, other, text):
     with pytest.raises(UsageError, match="Nothing was loaded") as raised:
         Checkpoint(tmp_path, first=first, **other())
     assert text in str(raised.value) and first == []
+
+
+def test_an_optimizer_with_other_parameters_is_refused(tmp_path):
+    layer = nn.Linear(1, 1)
+    Checkpoint(tmp_path, optimizer=torch.optim.SGD(layer.parameters())).save()
+    with pytest.raises(UsageError, match=r"had groups of \[2\] parameters, and now has \[1\]"):
+        Checkpoint(tmp_path, optimizer=torch.optim.SGD([layer.bias]))
 
 
 def test_another_batch_size_is_refused(tmp_path):
@@ -369,15 +405,20 @@ def test_bad_arguments(tmp_path, options, text):
         Checkpoint(**{"directory": tmp_path} | options)
 
 
-@pytest.mark.slow
-def test_weights_load_without_xla_magic(tmp_path):
+def test_a_checkpoint_describes_itself_and_refuses_misuse(tmp_path):
+    checkpoint = Checkpoint(tmp_path)
+    assert repr(checkpoint) == f"<Checkpoint in {tmp_path}: nothing saved>"
+    with pytest.raises(TypeError, match=r"such as range\(10\), not 10"):
+        checkpoint.loop(10)
+    with pytest.raises(TypeError, match="Make it in the cell that trains"):
+        pickle.dumps(checkpoint)
+
+
+def test_weights_load_without_xla_magic(tmp_path, monkeypatch):
     weights = train(tmp_path)[0]
-    code = f"""
-import sys, torch
-sys.modules['xla_magic'] = None
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
-dcp_to_torch_save('{tmp_path / saves(tmp_path)[-1]}', '{tmp_path}/all.pt')
-print({{key: value.tolist() for key, value in torch.load('{tmp_path}/all.pt')['model'].items()}})
-"""
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert eval(printed.stdout or repr(printed.stderr)) == weights
+    for name in list(sys.modules):
+        if name.partition(".")[0] == "xla_magic":
+            monkeypatch.setitem(sys.modules, name, None)  # Importing it now raises.
+    dcp_to_torch_save(tmp_path / saves(tmp_path)[-1], tmp_path / "all.pt")
+    loaded = torch.load(tmp_path / "all.pt")["model"]
+    assert {key: value.tolist() for key, value in loaded.items()} == weights

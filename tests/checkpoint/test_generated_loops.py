@@ -93,7 +93,8 @@ def generate(draw):
     def block(lines):
         return textwrap.indent("\n".join(lines), "    ")
 
-    outer, ending = draw.choice(OUTER_LOOPS), draw.choice(ENDINGS)
+    outer = draw.choice(OUTER_LOOPS)
+    ending = draw.choice(ENDINGS)
     inner = draw.choice(INNER_LOOPS) + "\n" + block([STEP, *some(IN_STEP)])
     epoch = ["tick()", *some(BEFORE), inner, "tick()", *some(AFTER), "state['epoch'] = epoch + 1"]
     training = f"{outer}\n{block([*epoch, ending])}"
@@ -131,7 +132,8 @@ class Session:
             raise Stopped
 
     def run(self, cell, stop_at=None):
-        self.ticks, self.stop_at = 0, stop_at
+        self.ticks = 0
+        self.stop_at = stop_at
         self.user_ns["_ih"].append(cell)
         try:
             exec(compile(cell, "<cell>", "exec"), self.user_ns)
@@ -150,7 +152,8 @@ def test_a_stopped_program_ends_as_an_unbroken_one(tmp_path, monkeypatch, capsys
     unbroken = Session(lambda **_: nothing, monkeypatch)
     unbroken.run(setup)
     expected = unbroken.run(training)
-    session, story = None, [setup, training, f"every={every}"]
+    session = None
+    story = [setup, training, f"every={every}"]
     for stop_at in [*(draw.randint(1, unbroken.ticks) for _ in range(draw.randint(1, 3))), None]:
         # With counters in `state`, the cell itself decides what to skip before any loop begins.
         if (

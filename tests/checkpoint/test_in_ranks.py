@@ -1,3 +1,4 @@
+import functools
 import os
 import signal
 import socket
@@ -7,9 +8,12 @@ import sys
 import pytest
 
 from tests.cells import RANKS
-from tests.checkpoint.cells import SETUP, training
+from tests.checkpoint import cells
+from tests.checkpoint.cells import SETUP
 from tests.kernel import eventually
 
+training = functools.partial(cells.training, every=3)
+"""So `kill = 6` comes just after a save, in the middle of an epoch."""
 PLAIN = {"batches": "checkpoint.loop(loader)", "step": "optimizer.step()"}
 SYNCED = "optimizer.step(); torch_xla.sync()"
 DDP = "model = nn.parallel.DistributedDataParallel(model)"
@@ -17,13 +21,18 @@ FSDP = """from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 model = XlaFullyShardedDataParallel(model)"""
 SPMD = """import torch_xla.distributed.spmd as xs
 xs.mark_sharding(model[0].weight, xs.Mesh([0, 1], (2,), ('a',)), ('a', None))"""
+WITH_DDP = training("-n 2 --backend torch", wrap=DDP, **PLAIN)
+_results = {}
 
 
 def uninterrupted(kernel, cell):
+    """Give the weights and curves of a run with no stop. Each cell makes that run only once."""
     kernel.run(SETUP + "folder = 'whole'\ntorch.manual_seed(0)  # It seeds the ranks' devices.")
-    assert "Warning" not in kernel.run(cell).text
+    if cell not in _results:
+        assert "Warning" not in kernel.run(cell).text
+        _results[cell] = kernel.value(f"weights, {RANKS}[0].metrics")
     kernel.run("folder = 'cut'")
-    return kernel.value(f"weights, {RANKS}[0].metrics")
+    return _results[cell]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +51,7 @@ def uninterrupted(kernel, cell):
             ),
             id="enumerate",
         ),
-        pytest.param(training("-n 2 --backend torch", wrap=DDP, **PLAIN), id="DDP"),
+        pytest.param(WITH_DDP, id="DDP"),
         pytest.param(training(batches=PLAIN["batches"], step=SYNCED, wrap=FSDP), id="FSDP"),
         pytest.param(training("-n 2 --spmd", PLAIN["batches"], SYNCED, SPMD), id="SPMD"),
     ],
@@ -58,27 +67,29 @@ def test_a_killed_run_ends_with_the_same_weights_and_curves(kernel, cell):
 
 
 def test_on_a_tpu_with_a_retry(kaggle):
-    cell = training("-n 4 --retries 1").replace("every=1", "every=2, resume=False")
+    cell = training("-n 2 --retries 1", every="3, resume=False")
     expected = uninterrupted(kaggle, cell)
     kaggle.run("kill = 7")
     assert "Resuming from" in kaggle.run(cell).text
     assert kaggle.value(f"weights, {RANKS}[0].metrics") == expected
 
 
-def test_optimizer_state_stays_sharded_under_spmd(kernel):
-    cell = training("-n 2 --spmd --out spec", PLAIN["batches"], SYNCED, SPMD)
-    cell += (
-        "spec = torch_xla._XLAC._get_xla_sharding_spec(optimizer.state[model[0].weight]['exp_avg'])"
-    )
-    uninterrupted(kernel, cell)
-    kernel.run("folder, before = 'whole', spec")
-    assert "nothing was trained" in kernel.run(cell).text
-    assert kernel.value("spec == before and 'devices' in spec")
+def test_an_ordinary_cell_goes_on_with_the_devices_random_numbers(kernel):
+    kernel.run(f"""{SETUP}
+def train(folder, steps):
+    torch_xla.manual_seed(0)
+    total = torch.zeros(2).to('xla')
+    for _ in xla_magic.Checkpoint(folder, total=total).loop(range(steps)):
+        total += torch.rand(2, device='xla')
+        torch_xla.sync()
+    return total.tolist()
+train('cut', 1)""")
+    assert kernel.value("train('cut', 2) == train('whole', 2)")
 
 
 def test_another_number_of_ranks(kernel):
     kernel.run(SETUP + "folder, kill = 'cut', 6")
-    kernel.fail(training("-n 2 --backend torch", wrap=DDP, **PLAIN))
+    kernel.fail(WITH_DDP)
     kernel.run("kill = None")
     text = kernel.run(training("-n 3 --backend torch --out steps", wrap=DDP, **PLAIN)).text
     assert "from 2 ranks and this run has 3" in text
@@ -92,10 +103,12 @@ def test_another_number_of_ranks(kernel):
 def test_the_ranks_save_and_stop(kernel, how):
     options = {"wrap": DDP, "every": "'1h'", **PLAIN}
     cell = training("-n 2 --backend torch --out steps", **options)
-    expected = uninterrupted(kernel, cell)
-    # Four pauses outlast the time limit, however soon the ranks start.
-    kernel.run(f"pause = {3.5 if ' ' in how else 1.5}\ndel steps")
-    running = kernel.start(cell.replace("-n 2", "-n 2 --time-limit 14s") if " " in how else cell)
+    expected = uninterrupted(kernel, WITH_DDP)
+    # The limit is not to be spent on imports.
+    kernel.run("%%xla_spawn -n 1 --backend torch\ntorch.optim.SGD;")
+    kernel.run("pause = 1.6")  # Four of them outlast the time limit, however soon the ranks start.
+    limit = "--time-limit 6s" if how == "time limit" else ""
+    running = kernel.start(cell.replace("-n 2", f"-n 2 {limit}"))
     kernel.wait_for("at-0", "at-1")
     if how == "interrupt":
         kernel.interrupt()
@@ -144,12 +157,11 @@ def test_a_remote_store(kernel, tmp_path):
     command = [sys.executable, "-m", "pyftpdlib", "-i127.0.0.1", f"-p{port}", "-w", "-dstore"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as server:
         try:
-            cell = training("-n 2 --backend torch", wrap=DDP, **PLAIN)
-            expected = uninterrupted(kernel, cell)
+            expected = uninterrupted(kernel, WITH_DDP)
             kernel.run(f"folder, kill = 'ftp://anonymous:x@127.0.0.1:{port}/run', 6")
-            kernel.fail(cell)
+            kernel.fail(WITH_DDP)
             kernel.run("kill = None")
-            text = kernel.run(cell).text
+            text = kernel.run(WITH_DDP).text
         finally:
             server.kill()
     assert "Resuming from ftp://" in text and "Warning" not in text

@@ -32,17 +32,16 @@ def stopped_and_resumed(program, stop_at):
 
 class Meter:
     def __init__(self):
-        self.total, self.seen = torch.zeros(2), set()
+        self.total = torch.zeros(2)
+        self.seen = set()
 
 
 def test_objects_at_any_depth_stay_the_same_objects(tmp_path):
     def make():
-        net, weight, array, meter = (
-            nn.Linear(1, 1),
-            nn.Parameter(torch.rand(2)),
-            np.zeros(2),
-            Meter(),
-        )
+        net = nn.Linear(1, 1)
+        weight = nn.Parameter(torch.rand(2))
+        array = np.zeros(2)
+        meter = Meter()
         state = {"deep": [{"net": net}, (weight, array)], "meter": meter, "same": [net]}
         return Checkpoint(tmp_path, state=state), state, net, weight, array, meter
 
@@ -128,8 +127,9 @@ def test_after_a_break_running_again_changes_nothing(tmp_path, capsys):
             weight += 1
             if epoch == 2:
                 break
-        for _ in checkpoint.loop(range(2)) if trains_on else ():
-            weight += 10
+        if trains_on:
+            for _ in checkpoint.loop(range(2)):
+                weight += 10
         return weight.item()
 
     assert program(False) == 3 and "Warning" not in capsys.readouterr().err
@@ -145,7 +145,8 @@ def test_the_code_after_a_finished_inner_loop_has_its_variables(tmp_path):
             total = count = 0
             for item in checkpoint.loop(range(3)):
                 loss = torch.tensor(item)
-                total, count = total + item, count + 1
+                total += item
+                count += 1
             step()
             means.append((total / count, loss.item()))
         return means
@@ -154,7 +155,8 @@ def test_the_code_after_a_finished_inner_loop_has_its_variables(tmp_path):
 
 
 def test_a_cell_that_catches_an_error_and_tries_again_resumes(tmp_path):
-    weight, failures = torch.zeros(1), iter([False, False, True])
+    weight = torch.zeros(1)
+    failures = iter([False, False, True])
     checkpoint = Checkpoint(tmp_path, every=1, weight=weight)
     while weight < 5:
         with contextlib.suppress(Killed):
@@ -169,17 +171,21 @@ def test_a_cell_that_catches_an_error_and_tries_again_resumes(tmp_path):
 def test_a_wrapper_that_counts_is_named_and_the_advice_works(tmp_path, capsys, form):
     def program(step, is_inside=False):
         done = []
-        loop, items = Checkpoint(tmp_path / str(is_inside), every=1, done=done).loop, range(9)
+        loop = Checkpoint(tmp_path / str(is_inside), every=1, done=done).loop
+        items = range(9)
         if is_inside:
             for item in loop(itertools.islice(items, 4)):
-                step(), done.append(item)
+                step()
+                done.append(item)
         elif "zip" in form:
             for _, item in zip(range(4), loop(items), strict=False):
-                step(), done.append(item)
+                step()
+                done.append(item)
         else:
             first_four = itertools.islice(loop(items), 4)
             for item in first_four:
-                step(), done.append(item)
+                step()
+                done.append(item)
         return done
 
     assert stopped_and_resumed(lambda step: program(step, True), 2) == [0, 1, 2, 3]
@@ -209,7 +215,7 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
 items, indices, ema = [1.0, 2.0, 3.0, 4.0, 5.0], np.arange(5), torch.zeros(2)
 state = {{"ema": ema}}
-checkpoint = Checkpoint(folder, every=1, model=model, {named})
+checkpoint = Checkpoint(folder, every=4, model=model, {named})
 for epoch in checkpoint.loop(range(3)):
     {each_epoch}
     for item in checkpoint.loop(items):
@@ -259,7 +265,7 @@ def test_state_that_is_not_saved_is_named_and_the_advice_works(
     (warning,) = capsys.readouterr().err.splitlines()
     assert advice in warning
     mended = mended or mistake | {"named": mistake["named"] + advice}
-    resumed = stopped_and_resumed(lambda step: run(tmp_path / "cut", step, **mended), 12)
+    resumed = stopped_and_resumed(lambda step: run(tmp_path / "cut", step, **mended), 13)
     assert resumed == run(tmp_path / "whole", **mended)
     assert "Warning" not in capsys.readouterr().err
 
@@ -326,8 +332,13 @@ class Stopper:
 
 
 def test_a_best_score_weights_or_stopper_that_no_save_has_gets_a_warning(tmp_path, capsys):
-    net, stopper, unused = nn.Linear(1, 1), Stopper(), Stopper()
-    best, best_weights, best_step, printed, state = np.inf, None, 0, 0, {}
+    net = nn.Linear(1, 1)
+    stopper = Stopper()
+    unused = Stopper()
+    best = np.inf
+    best_weights = None
+    best_step = printed = 0
+    state = {}
     for epoch in Checkpoint(tmp_path, every=1, net=net, state=state).loop(range(2)):
         best_step = state["step"] = best_step + 1000
         best = min(best, np.float64(epoch))
@@ -476,7 +487,8 @@ def test_an_iterator_that_the_loop_draws_from_gets_a_warning_whose_advice_works(
     assert "checkpoint.loop(zip(range(steps), batches))" in warning
 
     def program(step):
-        batches, seen = itertools.cycle("abc"), []
+        batches = itertools.cycle("abc")
+        seen = []
         for _, batch in Checkpoint(tmp_path, every=1, seen=seen).loop(zip(range(5), batches)):  # noqa: B905
             step()
             seen.append(batch)

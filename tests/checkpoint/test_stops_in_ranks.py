@@ -32,7 +32,7 @@ def wait(place):
         time.sleep(100)
 """
 )
-SPAWN = "%%xla_spawn -n 2 --backend torch --no-monitor --gather total,steps"
+SPAWN = "%%xla_spawn -n 2 --ignore same-batches --gather total,steps"
 
 
 def finishes(kernel, cell=SPAWN + COUNTING + LOOP):
@@ -90,19 +90,39 @@ def test_only_the_loops_cell_is_run_again_in_kept_ranks(kernel):
     assert kernel.value("total[0].item()") == 8
 
 
-def test_items_whose_labels_differ_in_signs_only_have_a_folder_each(kernel):
-    cell = """%%xla_spawn -n 1 --backend torch --each op=['*','/'] --out seen
+ONE_LOOP = """
 seen = []
-for _ in xla_magic.Checkpoint(folder, seen=seen).loop(range(length)):
+for _ in Checkpoint('saves', seen=seen).loop(range(length)):
     seen.append(op)"""
-    kernel.run("folder, length = 'saves', 1")
-    kernel.run(cell)
-    assert kernel.value("seen") == [["*"], ["/"]]
-    first = min(kernel.folder.glob("saves/*"), key=os.path.getmtime)
+
+
+def test_items_whose_labels_differ_in_signs_only_have_a_folder_each(notebook):
+    cell = f"%%xla_spawn --each op=['*','/'] --out seen{ONE_LOOP}"
+    notebook.run("from xla_magic import Checkpoint\nlength = 1")
+    notebook.run(cell)
+    assert notebook.value("seen") == [["*"], ["/"]]
+    first = min(notebook.folder.glob("saves/*"), key=os.path.getmtime)
     first.rename(first.with_name("op=_"))  # Earlier releases named it so.
-    kernel.run("length = 2")
-    assert "Resuming from saves/op=_/" in kernel.run(cell).text
-    assert kernel.value("seen") == [["*", "*"], ["/", "/"]]
+    notebook.run("length = 2")
+    notebook.run(cell.replace("append(op)", "append(2 * op)"))
+    assert notebook.value("seen") == [["*", "**"], ["/", "//"]]
+
+
+def test_items_whose_labels_are_cut_short_have_a_folder_each(notebook):
+    notebook.run("from xla_magic import Checkpoint\nlength = 1\nops = [99 * 'a' + n for n in 'bc']")
+    notebook.run(f"%%xla_spawn --each op=ops --out seen{ONE_LOOP}")
+    assert notebook.value("seen == [[op] for op in ops]")
+    assert sorted(os.listdir(notebook.folder / "saves")) == ["item-0", "item-1"]
+
+
+def test_a_cell_whose_loops_have_all_ended_says_that_it_trained_nothing(notebook):
+    cell = """%%xla_spawn
+checkpoint = __import__('xla_magic').Checkpoint('saves')
+for fold in range({}):
+    list(checkpoint.loop('ab'))"""
+    assert not notebook.run(cell.format(2))
+    assert "nothing was trained" in notebook.run(cell.format(2))[0]
+    assert not notebook.run(cell.format(3))
 
 
 SHARDED = """%%xla_spawn -n 4 --spmd --out compiled,specs,values
@@ -112,11 +132,11 @@ def compilations():
     return (met.metric_data('CompileTime') or [0])[0]
 torch.manual_seed(0)
 model = nn.Linear(6, 5).to(device)
-xs.mark_sharding(model.weight, xs.Mesh(range(4), (2, 2), ('a', 'b')), spec)
+marked = xs.mark_sharding(model.weight, xs.Mesh(range(4), (2, 2), ('a', 'b')), spec)
 optimizer = torch.optim.Adam(model.parameters())
 state = {'later': []}
 compiled = [compilations()]
-checkpoint = xla_magic.Checkpoint('saves', model=model, optimizer=optimizer, state=state)
+checkpoint = xla_magic.Checkpoint('saves', model=model, optimizer=optimizer, state=state, marked=marked)
 compiled.append(compilations())
 if not state['later']:
     model(torch.ones(2, 6, device=device)).square().sum().backward()
@@ -152,7 +172,7 @@ import runpy
 bucket = runpy.run_path('{ROOT}/tests/checkpoint/bucket.py')['Bucket']()
 env = dict(STORAGE_EMULATOR_HOST=bucket.url, GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT='false')
 """
-IN_THE_BUCKET = """%%xla_spawn -n 2 --device cpu --backend torch --out total
+IN_THE_BUCKET = """%%xla_spawn -n 2 --device cpu --out total
 os.environ.update(env)
 import fsspec
 fsspec.config.conf['gs'] = fsspec.config.conf['gcs'] = dict(token='anon', project='test')
@@ -180,13 +200,11 @@ def test_gcsfs_errors_lose_no_save(kaggle):
 
 def test_sigterm_to_ranks_and_then_their_workers_saves(kernel):
     kernel.run(IMPORTS)
-    running = kernel.start("""%%xla_spawn -n 2 --backend torch --no-monitor
+    running = kernel.start("""%%xla_spawn -n 2
 for item in xla_magic.Checkpoint('saves').loop(DataLoader(range(99), num_workers=1)):
     pathlib.Path(f'at-{rank}').write_text(str(os.getpid()))
     time.sleep(1)""")
-    kernel.wait_for("at-0", "at-1")
-    pids = [int(eventually((kernel.folder / f"at-{rank}").read_text)) for rank in range(2)]
-    ranks = list(map(psutil.Process, pids))
+    ranks = list(map(psutil.Process, rank_pids(kernel)))
     for process in [*ranks, *(child for rank in ranks for child in rank.children())]:
         process.terminate()
     assert "it resumes from saves/save-000001" in kernel.finish(running).error

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from xla_magic import Checkpoint, UsageError
 from xla_magic.checkpoint.storage import claims, store
+from xla_magic.checkpoint.storage.directory import Directory
 
 
 class HttpError(Exception):
@@ -31,7 +33,8 @@ def load(directory):
 
 
 def fail(monkeypatch, method, path_end, error, times):
-    original, failures = getattr(LocalFileSystem, method), iter(range(times))
+    original = getattr(LocalFileSystem, method)
+    failures = iter(range(times))
 
     def failing(self, path, *args, **kwargs):
         if str(path).endswith(path_end) and next(failures, None) is not None:
@@ -63,6 +66,22 @@ def test_a_failed_read_is_retried_and_condemns_nothing(tmp_path, capsys, error, 
         load(tmp_path)
     assert load(tmp_path) == 2 and "Warning" not in capsys.readouterr().err
     assert sorted(os.listdir(tmp_path)) == ["save-000001", "save-000002"]
+
+
+def test_a_lack_of_memory_condemns_no_save(tmp_path, monkeypatch):
+    save_twice(tmp_path)
+    monkeypatch.setattr(store, "RETRY_SECONDS", ())
+    monkeypatch.setattr(torch, "load", mock.Mock(side_effect=MemoryError))
+    with pytest.raises(UsageError, match="cannot be read: MemoryError"):
+        load(tmp_path)
+
+
+def test_a_save_that_only_another_host_has_is_passed_over(tmp_path, monkeypatch, capsys):
+    save_twice(tmp_path)
+    everywhere = {"save-000001", "save-000002", "save-000003"}
+    monkeypatch.setattr(Directory, "_saves_of_all_sites", lambda *_: everywhere)
+    assert load(tmp_path) == 2
+    assert "save-000003 is missing on a host" in capsys.readouterr().err
 
 
 def test_a_store_that_fails_while_pruning_loses_no_save(tmp_path, monkeypatch):
@@ -102,11 +121,13 @@ def test_a_live_writer_blocks_and_a_dead_one_does_not(tmp_path):
 def test_a_writer_on_another_machine_lives_while_its_claim_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(claims, "BEAT_SECONDS", 0.05)
     monkeypatch.setattr(claims, "_MISSED_BEATS", 10)
-    inside, leave = threading.Event(), threading.Event()
+    inside = threading.Event()
+    leave = threading.Event()
 
     def train():
         for _ in Checkpoint(tmp_path, weight=torch.ones(1)).loop(range(1)):
-            inside.set(), leave.wait()
+            inside.set()
+            leave.wait()
 
     thread = threading.Thread(target=train)
     thread.start()
@@ -116,6 +137,7 @@ def test_a_writer_on_another_machine_lives_while_its_claim_changes(tmp_path, mon
         with pytest.raises(UsageError, match="is still saving"):
             load(tmp_path)
     finally:
-        leave.set(), thread.join()
+        leave.set()
+        thread.join()
     claim_of(tmp_path, 1, "preempted")
     assert load(tmp_path) == 1

@@ -58,6 +58,7 @@ moved = [X.cuda(), X.to("cuda:0", torch.float16), X.to(0), X.pin_memory().to(dev
          X.new_ones(2, device="cuda"), torch.tensor([1], device=device), settings.ones(),
          X.to(settings.DEVICE, non_blocking=True), nn.Linear(1, 1).cuda().bias]
 assert all(tensor.is_xla and tensor.is_cuda for tensor in moved), [t.is_xla for t in moved]
+assert X.to("meta").is_meta and torch.zeros_like(moved[0]).is_xla
 assert moved[0].cpu().is_cpu and moved[0].to("cpu").is_cpu and torch.ones(1).is_cpu
 def draw():
     return F.dropout(X.cuda()).tolist(), torch.rand(3, device="cuda").tolist()
@@ -127,6 +128,12 @@ with torch.no_grad():
     scores = [model(x.cuda()) for x, _ in loader]
 assert torch.stack([part.cpu() for part in scores]).shape == (4, 16, 3)
 counts["evaluation"] = graphs()
+bias = model[0].bias
+sgd = torch.optim.SGD([bias], 0.1)
+for _ in range(3):
+    bias.square().sum().backward()
+    sgd.step()
+counts["no model and no batch"] = graphs()
 states = [part for state in optimizer.state.values() for part in state.values() if part.is_xla]
 marks = map(torch_xla._XLAC._get_xla_sharding_spec, [*model.parameters(), *states])
 assert set(marks) == {{"{{replicated}}"}}
@@ -138,6 +145,7 @@ assert set(marks) == {{"{{replicated}}"}}
         "sliced on the host": 5,
         "sliced on the device": 8,
         "evaluation": 4,
+        "no model and no batch": 3,
     }
     assert counts["evaluation"][0] <= 2
     assert all(compiled <= 3 for compiled, _ in counts.values()), counts
@@ -309,7 +317,8 @@ def test_a_loop_that_reads_its_loss_from_a_device_loader_gets_no_advice_to_sync(
     kernel.run(f"""{SPAWN}
 import torch_xla
 for epoch in range(3):
-    for x, y in MpDeviceLoader(loader, torch_xla.device()) if epoch else loader:
+    batches = MpDeviceLoader(loader, torch_xla.device()) if epoch else loader
+    for x, y in batches:
         step(x, y).item()""")
     kinds = kernel.value("[finding.kind for finding in xla_magic.last_run().profile]")
     assert kinds and "read" not in kinds

@@ -38,6 +38,7 @@ def _no_gpu(monkeypatch):
         ("where = torch.device(IDIOM)", "where"),
         ("gpu = torch.cuda.is_available()\nwhere = 'cuda:0' if gpu else 'cpu'", "where"),
         ("where = 'cpu'\nif torch.cuda.is_available():\n    where = 'cuda'", "where"),
+        ("at = IDIOM\nhas_gpu = at == 'cuda'", "has_gpu and at"),
         ("def pick():\n    return IDIOM\nwhere = pick()", "where"),
         ("first = IDIOM\nlr, second = 0.1, torch.device(first)", "second"),
         ("class CFG:\n    where = IDIOM", "CFG.where"),

@@ -12,6 +12,12 @@ def mlp(*middle):
 def shard(*tensors, size=8):
     data = TensorDataset(*tensors)
     return DataLoader(data, size, sampler=DistributedSampler(data, world_size, rank))
+class Outer(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner = inner
+    def step(self):
+        self.inner.step()
 """
 _PARTS = {
     "before": "",
@@ -134,16 +140,11 @@ Trainer(BertForSequenceClassification(config), TrainingArguments('out', report_t
 
 # fmt: off
 RIGHT = {
-    "plain": loop(),
-    "dropout": loop(model="mlp(nn.Dropout()).to(device)"),
-    "batch norm": loop(model="mlp(nn.BatchNorm1d(8)).to(device)", optimizer=_ADAM),
-    "a scaled rate with a schedule": loop(optimizer="torch.optim.SGD(model.parameters(), 0.1 * world_size, 0.9)", then=_STEP_LR, step=f"{_STEP}; scheduler.step()"),
-    "clipping after averaging": loop(step=CLIP_LATE),
-    "accumulation": loop(loss="F.cross_entropy(model(x), y) / 2", step=f"if i % 2 == 0: continue\n        {_STEP}"),
+    "dropout, batch norm and a frozen layer": loop(model="mlp(nn.BatchNorm1d(8), nn.Dropout()).to(device)", optimizer=_ADAM, then="model[0].requires_grad_(False)"),
+    "a scaled rate with a schedule, and clipping after averaging": loop(optimizer="torch.optim.SGD(model.parameters(), 0.1 * world_size, 0.9)", then=_STEP_LR, step=f"{CLIP_LATE}; scheduler.step()"),
+    "accumulation, and weights from rank 0": loop(before="torch.manual_seed(rank)", then="xm.broadcast_master_param(model)", loss="F.cross_entropy(model(x), y) / 2", step=f"if i % 2 == 0: continue\n        {_STEP}"),
     "two optimizers": loop(optimizer="torch.optim.SGD(model[0].parameters(), 0.1)", then="second = torch.optim.Adam(model[2].parameters())", step=f"{_STEP}; xm.optimizer_step(second)", zero="model.zero_grad()"),
-    "weights from rank 0": loop(before="torch.manual_seed(rank)", then="xm.broadcast_master_param(model)"),
-    "a frozen layer": loop(then="model[0].requires_grad_(False)"),
-    "the whole shard": loop(batches=_WHOLE),
+    "the whole shard, after xmp.spawn": loop(before="import torch_xla.distributed.xla_multiprocessing as xmp; xmp.spawn(int, nprocs=2)", batches=_WHOLE),
     "batches cut by hand": loop(then=_MINE, batches=_BY_HAND),
     "random rows": loop(then="torch.manual_seed(rank)", batches="[(X[rows].to(device), Y[rows].to(device)) for rows in [torch.randint(48, (8,))]]"),
     "autocast": loop(model="mlp().to('xla')", loss="torch.autocast('xla', torch.bfloat16)(lambda: F.cross_entropy(model(x), y))()"),
@@ -156,8 +157,9 @@ RIGHT = {
     "FSDPv2": on_spmd(then="from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel as FSDP; model = FSDP(model, mesh=xs.Mesh(np.arange(2), (2,), ('fsdp',)))"),
     "one GPU's cell": for_one_gpu(),
     "one GPU's slices under autocast": for_one_gpu(then="mine, labels = X.cuda(), Y.cuda()", batches=_BY_HAND, loss="torch.autocast('cuda')(lambda: F.cross_entropy(model(x), y))()"),
-    "DDP": on_torch(step=f"{_CLIP}; optimizer.step()"),
-    "a schedule by the loader's length": on_torch(then="scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 4 * len(shard(X, Y)))", step="optimizer.step(); scheduler.step()"),
+    "DDP with clipping, and a schedule by the loader's length": on_torch(then="scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 4 * len(shard(X, Y)))", step=f"{_CLIP}; optimizer.step(); scheduler.step()"),
+    "split batches, single rows and many slices": on_torch(then=f"{_MINE}; [X[:1] for _ in range(800)]", batches="zip(mine.split(8), labels.split(8))", loss="F.cross_entropy(model(x * X[0]), y)"),
+    "an optimizer within another, and frozen statistics": on_torch(model="mlp(nn.BatchNorm1d(8).eval())", then="model[0].bias.data.normal_(); model = DDP(model); optimizer = Outer(optimizer)"),
     "a steep schedule by world_size": on_torch(then="scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 6 // world_size)", step="optimizer.step(); scheduler.step()"),
     "a batch cut in the loop": on_torch(batches="DataLoader(TensorDataset(X, Y), 16, True)", loss="F.cross_entropy(model(x[rank::world_size]), y[rank::world_size])"),
     "a data set for each rank": on_torch(batches="DataLoader(TensorDataset(X[rank::world_size], Y[rank::world_size]), 8, True)"),
@@ -193,6 +195,7 @@ WRONG = {
     "a scheduler on rank 0": (on_torch(then=_STEP_LR, step="optimizer.step(); rank == 0 and scheduler.step()"), r"step 2.*in the rate"),
     "a scheduler stepped for each rank": (on_torch(then=_STEP_LR, step="optimizer.step(); [scheduler.step() for _ in range(world_size)]"), r"step 2: the rate is 0.025 on the ranks and 0.05"),
     "a fault in a model made on the device": (loop(model="nn.Linear(6, 3, device=device)", loss="F.cross_entropy(model(x), y) / world_size"), r"step 2.*0.5 times"),
+    "other parameters on each rank": (on_torch(model="mlp()", then="model[0].requires_grad_(rank == 0)"), r"differ in their steps, or in the parameters"),
     "no DDP": (on_torch(model="mlp()"), r"its own gradient"),
     "a fault beside dropout and BatchNorm": (on_torch(model="DDP(mlp(nn.BatchNorm1d(8), nn.Dropout()))", loss="F.cross_entropy(model(x), y) * world_size"), r" 2 times"),
     "a fault beside noise": (on_torch(loss=f"{_NOISE} / world_size"), r"0.5 times"),
@@ -207,7 +210,10 @@ WRONG_WITH_FRAMEWORKS = {
 UNTOLD = {
     "a sum over a fixed batch size": (on_torch(loss="F.cross_entropy(model(x), y, reduction='sum') / 8"), r"fixed batch size, 8. Divide by len"),
     "random rows of the batch": (on_torch(loss="((z := model(x)) * z[torch.randint(len(z), (len(z),))]).mean()"), r"random numbers that could not be repeated \(line 8.*the ranks with each other, the updates and the rates"),
-    "NumPy's noise": (on_torch(then="rng = np.random.default_rng(rank)", loss="F.mse_loss(model(x), torch.tensor(rng.random((len(x), 3))).float())"), r"from NumPy or Python"),
+    "a random order": (on_torch(loss="((z := model(x)) * z.flip(0) * torch.randperm(len(z))[:, None]).mean()"), r"random numbers that could not be repeated"),
+    "gradients that are not finite": (on_torch(loss="model(x).sum() / 0"), r"not finite"),
+    "a collective that takes no host tensor": (loop(then="xm.all_to_all(torch.ones(2).to(device), 0, 0, world_size)"), r"raised the error below"),
+    "NumPy's noise": (on_torch(then="noise = dict(rng=np.random.default_rng(rank))", loss="F.mse_loss(model(x), torch.tensor(noise['rng'].random((len(x), 3))).float())"), r"from NumPy or Python"),
     "data that cannot be joined": (on_torch(batches="[(torch.tensor(X.numpy()[8 * rank:][:8]), torch.tensor(Y.numpy()[8 * rank:][:8]))]"), r"data could not be joined"),
     "a fixed batch size": (on_torch(loss="F.cross_entropy(model(x.view(8, 6)), y)"), r"raised the error below.*line 8"),
     "no optimizer": ("%%xla_spawn --verify\nprint(X.sum())", r"no optimizer took a step"),

@@ -51,18 +51,18 @@ def test_the_frameworks_are_judged_too(frameworks):
 
 
 @pytest.mark.parametrize(
-    "parts",
+    ("cell", "parts"),
     [
-        {"model": "mlp(nn.Dropout()).to(device)"},
-        {"loss": "(model(x) - torch.randn(3).to(device)).square().mean()"},
+        (loop, {"model": "mlp(nn.Dropout()).to(device)"}),
+        (on_torch, {"loss": "(model(x) - torch.randn(3)).square().mean()"}),
     ],
     ids=["dropout on the device", "noise on the host"],
 )
-def test_shared_random_numbers_are_a_finding_that_its_lines_mend(kernel, parts):
-    printed = kernel.run(loop(**parts)).printed
-    assert f"{SAME_NUMBERS} (line 8" in printed
+def test_shared_random_numbers_are_a_finding_that_its_lines_mend(kernel, cell, parts):
+    printed = kernel.run(cell(**parts)).printed
+    assert "Verified" in printed and f"{SAME_NUMBERS} (line 8" in printed
     [seeding] = re.findall(r"torch.manual_seed.*", printed)
-    assert "Warning" not in kernel.run(loop(then=seeding, **parts)).printed
+    assert "Warning" not in kernel.run(cell(then=seeding, **parts)).printed
 
 
 @pytest.mark.parametrize(("cell", "wrapped"), [(loop, "{}.to(device)"), (on_torch, "DDP({})")])
@@ -80,23 +80,16 @@ def test_unlike_batch_norm_statistics_are_a_finding_that_its_lines_mend(kernel, 
     assert kernel.value("mean[0].equal(mean[1])")
 
 
-@pytest.mark.parametrize(
-    ("parts", "finding"),
-    [
-        ({"model": "mlp(nn.SyncBatchNorm(8)).to(device)"}, "SyncBatchNorm syncs on CUDA only"),
-        ({"batches": "[(X.to(device), Y.to(device))]"}, "All ranks train on the same batches"),
-        (
-            {
-                "step": "nn.utils.clip_grad_norm_(model.parameters(), 99); xm.optimizer_step(optimizer)"
-            },
-            "clips its own",
-        ),
-    ],
-)
-def test_a_mistake_that_these_steps_do_not_show_is_a_finding(kernel, parts, finding):
-    printed = kernel.run(loop(**parts)).printed
-    assert "Verified" in printed
-    assert finding in printed
+def test_mistakes_that_these_steps_do_not_show_are_findings(kernel):
+    cell = loop(
+        model="mlp(nn.SyncBatchNorm(8)).to(device)",
+        step="nn.utils.clip_grad_norm_(model.parameters(), 99); xm.optimizer_step(optimizer)",
+    )
+    printed = kernel.run(cell).printed
+    for words in ("Verified", "SyncBatchNorm syncs on CUDA only", "clips its own"):
+        assert words in printed
+    printed = kernel.run(on_torch(batches="[(X, Y)]")).printed
+    assert "Verified" in printed and "All ranks train on the same batches" in printed
 
 
 def test_it_leaves_the_notebook_as_it_was(kernel):
@@ -125,8 +118,8 @@ def test_a_checkpoint_neither_loads_nor_saves(kernel):
 
 
 def test_nothing_of_it_runs_without_the_flag(kernel):
-    kernel.run(loop())
-    kernel.run("""%%xla_spawn -n 1 --out traces
+    kernel.run(on_torch())
+    kernel.run("""%%xla_spawn -n 1 --backend torch --out traces
 traces = 'xla_magic.verify.steps' in sys.modules, hasattr(F.dropout, '__wrapped__')""")
     assert kernel.value("traces") == (False, False)
 
@@ -140,7 +133,12 @@ def test_a_function_is_verified_too(kernel):
 
 
 def test_a_failure_of_the_ranks_is_reported_as_usual(kernel):
-    assert "ZeroDivisionError" in kernel.fail(loop(then="1 / 0")).error
+    assert "ZeroDivisionError" in kernel.fail(on_torch(then="1 / 0")).error
+
+
+def test_a_plain_process_that_dies_gives_no_verdict(kernel):
+    cell = kernel.fail(on_torch(then="world_size > 1 or os._exit(3)"))
+    assert "code 3" in cell.error and "Verified" not in cell.printed
 
 
 def test_a_virtual_tpu_uses_full_precision_and_the_plain_process_stays_off_it(kaggle):
@@ -148,5 +146,5 @@ def test_a_virtual_tpu_uses_full_precision_and_the_plain_process_stays_off_it(ka
     then = (
         "import torch_xla.backends; print('precision', torch_xla.backends.get_mat_mul_precision())"
     )
-    assert "Verified" in kaggle.run(loop("-n 4", then=then, step=cells.CLIP_LATE)).printed
+    assert "Verified" in kaggle.run(loop("-n 2", then=then, step=cells.CLIP_LATE)).printed
     assert "precision highest" in kaggle.value("xla_magic.last_run().ranks[0].output")

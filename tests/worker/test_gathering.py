@@ -8,6 +8,7 @@ import xla_magic
 from tests.cells import IMPORTS
 from xla_magic.patches.patcher import Patcher
 from xla_magic.worker import gathering
+from xla_magic.worker.coordination import peers
 
 DATA = torch.arange(16)
 
@@ -61,6 +62,16 @@ def test_recording_changes_no_batch(recording):
     assert [batch.tolist() for batch in loader] == [[3, 4]]
 
 
+def test_with_no_record_the_sampler_is_asked():
+    loader = DataLoader(DATA[:3], batch_size=None, sampler=[2, 0, 1])
+    assert xla_magic.gather(list(loader), loader) == [0, 1, 2]
+
+
+def test_a_pair_for_each_sample_is_not_taken_for_a_batch_of_columns():
+    pairs = [("a", 1), ("b", 2)]
+    assert xla_magic.gather(pairs, DataLoader(DATA[:2])) == pairs
+
+
 def test_with_no_record_a_shuffling_sampler_is_refused():
     loader = DataLoader(DATA, 3, sampler=Shuffler())
     with pytest.raises(ValueError, match="shuffles at random"):
@@ -76,9 +87,15 @@ def test_missing_rows_are_an_error_and_a_subset_is_none(recording, sampler):
     assert xla_magic.gather(list(loader), loader).tolist() == [2, 5]
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_needs_a_pickle_to_reach_the_other_ranks():
+    with pytest.raises(peers.NotPlain):
+        peers.encode_plain(torch.nested.nested_tensor([DATA, DATA[:1]]))
+
+
 def test_in_ranks_with_workers_after_set_epoch(kernel):
     kernel.run(IMPORTS)
-    error = kernel.fail("""%%xla_spawn -n 2 --no-monitor
+    error = kernel.fail("""%%xla_spawn -n 2
 data = torch.arange(15)
 sampler = DistributedSampler(data, world_size, rank)
 loader = MpDeviceLoader(DataLoader(data, 3, sampler=sampler, num_workers=1, persistent_workers=True), device)
@@ -86,6 +103,8 @@ for epoch in range(2):
     batches = list(loader)
     sampler.set_epoch(epoch + 1)
     assert xla_magic.gather(batches, loader).equal(data)
+batches = iter(loader)
+assert len(list(batches)) == len(batches) == 3
 loader = DataLoader(data, sampler=DistributedSampler(data, 8, rank))
 xla_magic.gather(list(loader), loader)""").error
     assert "got 4 of the data set's 15 samples" in error

@@ -29,6 +29,11 @@ def test_in_an_ordinary_cell_all_batches_have_one_size(kind, batch_size):
     assert xla_magic.map(doubled, kind([]), batch_size) == []
 
 
+def test_it_works_in_a_notebook_that_has_not_imported_torch(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch")
+    assert xla_magic.map(str, [1]) == ["1"]
+
+
 def test_dicts_frames_and_tuples_of_batches_are_columns():
     columns = {"a": torch.arange(3), "b": ["x", "y", "z"]}
     assert xla_magic.map(lambda batch: batch, columns, 2)[2] == {"a": 2, "b": "z"}
