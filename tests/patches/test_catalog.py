@@ -26,7 +26,7 @@ from xla_magic.patches.patch import every_patch
 from xla_magic.worker import context
 applied = context.current().runtime.patcher.applied
 monitors = [patch.describe() for patch in every_patch() if patch.is_monitors and patch in applied]
-wrapped = [hasattr(function, '__wrapped__') for function in (torch.save, torch.Tensor.item, xm.save, DataLoader.__iter__)]
+wrapped = [hasattr(function, '__wrapped__') for function in (torch.save, torch.Tensor.item, xm.reduce_gradients, DataLoader.__iter__)]
 """
 # A library whose next release has dropped a name that a patch needs.
 DROP = """

@@ -159,6 +159,13 @@ NOT_SAVED = Entry(
     "Call it on every rank with one path, or give master_only=False.",
     about="{place}",
 )
+SAVE_AWAITED = Entry(
+    "not-saved",
+    "torch.load may have read an older {path} ({place}). It waited in vain for the master, the "
+    "one rank that xm.save lets write.",
+    "Call xm.save on every rank, and then xm.rendezvous('saved').",
+    about="{place}",
+)
 ONE_SHARD = Entry(
     "one-shard",
     "This saves one rank's shard of an FSDP model, and the others are lost ({place}).",

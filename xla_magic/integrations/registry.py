@@ -14,12 +14,13 @@ from xla_magic.integrations import (
     lightning,
     optuna,
     torch,
+    torch_xla,
     torchmetrics,
     transformers,
 )
 from xla_magic.integrations.integration import Reduced
 
-FILES = torch, data_libraries, accelerate, hub, lightning, optuna, torchmetrics, bars, transformers
+FILES = torch, torch_xla, data_libraries, accelerate, hub, lightning, optuna, torchmetrics, bars, transformers
 
 
 def _collect(name: str) -> list[Any]:

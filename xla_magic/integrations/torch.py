@@ -11,24 +11,11 @@ import weakref
 from typing import Any
 
 from xla_magic.diagnostics import suppress
-from xla_magic.integrations.integration import (
-    LibrarySetting,
-    Reduced,
-    is_a,
-    services,
-    set_attributes,
-)
-from xla_magic.patches.catalog import TORCH, XLA
+from xla_magic.integrations.integration import LibrarySetting, Reduced, is_a, set_attributes
+from xla_magic.patches.catalog import TORCH
 from xla_magic.patches.patcher import Editor, Original
 
-PRELOADS = [
-    "torch._dynamo",
-    "torch.distributed.fsdp",
-    "torch_xla.amp",
-    "torch_xla.distributed.fsdp",
-    "torch_xla.distributed.zero_redundancy_optimizer",
-    "torchvision",
-]
+PRELOADS = ["torch._dynamo", "torch.distributed.fsdp", "torchvision"]
 PACKAGES_WITH_ALL_SETTINGS = ["torch"]
 _CUDNN_FLAGS = ("enabled", "benchmark", "deterministic")
 SETTINGS = {
@@ -54,9 +41,6 @@ SETTINGS = {
 
 _LAZY = "torch_xla torch_tpu"
 _on_xla = functools.partial(TORCH.patch, modules="torch", when="torch_xla")
-_BARRIER = XLA.patch(
-    "make dist.barrier() wait", "torch_xla.distributed.xla_backend", when="torch_xla"
-)
 _KEEP_PARAMETERS = TORCH.required(
     "keep parameters the same objects as they move", "torch", when=_LAZY
 )
@@ -93,29 +77,6 @@ def _autocast_attention(editor: Editor) -> None:
     library = torch.library.Library("aten", "IMPL")
     library.impl("scaled_dot_product_attention", attend, "AutocastXLA")
     editor.on_undo(library._destroy)  # This also keeps the library, and so its kernel, alive.
-
-
-@_BARRIER.wraps("ProcessGroupXla.barrier")
-def _wait_for_group(original: Original, group: Any, opts: Any) -> Any:
-    """Wait for the group's other ranks. torch_xla's barrier returns at once."""
-    import torch
-    import torch_xla
-
-    rank = services.rank()
-    members = torch.distributed.get_process_group_ranks(group)
-    if len(members) == rank.plan.world_size:
-        torch_xla.core.xla_model.rendezvous("barrier")
-        return original(group, opts)
-    # A rendezvous takes all ranks, so a smaller group meets through the controller.
-    torch_xla.sync()  # Another member may be waiting in a collective that is pending here.
-    own_number = torch.distributed.get_rank()
-    with rank.collective(members, "barrier") as count:
-        name = f"{rank.generation()}/barrier/{members}/{count}"
-        for member in members:
-            rank.put(f"{name}/{own_number}/{member}", b"")
-        for member in members:
-            rank.get(f"{name}/{member}/{own_number}", removes=True)
-    return original(group, opts)
 
 
 @TORCH.patch("load a file with map_location=device", "torch", when=_LAZY).wraps("load")

@@ -1,4 +1,4 @@
-"""dist.barrier() on the xla backend waits for its group."""
+"""dist.barrier() waits for its group, and torch.load for the master's xm.save."""
 
 import pytest
 
@@ -16,6 +16,17 @@ for name, writer, group in [('all', 0, None), (f'pair-{rank // 2}', rank // 2 * 
     dist.barrier(group)
     seen.append(os.path.exists(name))
 seen.append(total.item())
+class Slow:
+    def __reduce__(self):
+        time.sleep(0.2)
+        return str, ('written',)
+for epoch, options in enumerate([{}, {}, {'global_master': True}]):
+    path = pathlib.Path(f'{epoch}.pt')
+    if epoch == 1 and xm.is_master_ordinal():
+        xm.save('older', path)
+    xm.rendezvous('epoch')
+    xm.save([epoch, Slow()], path, **options)
+    assert torch.load(f'./{path}', weights_only=False) == [epoch, 'written']
 """
 
 
@@ -38,3 +49,17 @@ def test_a_barrier_that_one_rank_never_reaches_is_reported(kernel):
     kernel.run(IMPORTS)
     cell = "%%xla_spawn -n 2\ndist.init_process_group('xla', init_method='xla://')\nif rank: dist.barrier()"
     assert "line 3" in kernel.fail(cell).error
+
+
+def test_ranks_that_save_at_different_times_never_hang(kernel):
+    kernel.run(IMPORTS)
+    cell = """%%xla_spawn -n 2
+xla_magic.integrations.torch_xla._PATIENCE_SECONDS['began'] = 0.1
+if rank == 0: xm.save('old', 'best.pt')
+xm.rendezvous('first')
+if rank == 1: xm.save('new', 'best.pt')
+{}
+assert torch.load('best.pt') == 'old'
+xm.rendezvous('last')"""
+    assert "may have read an older best.pt (line 7" in kernel.run(cell.format("")).text
+    assert "Warning" not in kernel.run(cell.format("xm.rendezvous('saved')")).text
