@@ -8,10 +8,10 @@ other. Each log carries its own heading, so that no heading can stand over anoth
 import bisect
 import collections
 import functools
-import json
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from json.encoder import encode_basestring_ascii
 from typing import NamedTuple
 
 from xla_magic import phrases
@@ -96,15 +96,24 @@ def as_text(ranks: Sequence[Rank]) -> list[str]:
 
 
 def _as_html(ranks: Sequence[Rank], budget: int) -> str:
-    entries, note = _merge_ends(ranks, budget)
-    lines: list[str] = []
-    for entry in entries:
-        name = f"{entry.ranks[0]}.{entry.line.number}"
-        if note and not lines:
-            lines.append(span("faint left-out", escape(note), data_l=f"before-{name}"))
-        who = f"<i>[{phrases.spans(entry.ranks)}]</i> " if len(ranks) > 1 else ""
-        lines.append(f'<span data-l="{name}">{who}{markup.line(entry.line)}</span>')
-    return "\n".join(lines)
+    """Write a log as HTML. Most that are drawn are one rank's, which need no merging."""
+    lines: dict[str, str] = {}
+    if len(ranks) == 1:
+        (rank,) = ranks
+        end = _end(rank, _MERGED_LINES, budget)
+        note = "" if end.is_whole else readings.left_out(rank.log)
+        for line in end.lines:
+            lines[f"{rank.number}.{line.number}"], _ = _written(line)
+    else:
+        entries, note = _merge_ends(ranks, budget)
+        for entry in entries:
+            html, _ = _written(entry.line)
+            who = phrases.spans(entry.ranks)
+            lines[f"{entry.ranks[0]}.{entry.line.number}"] = f"<i>[{who}]</i> {html}"
+    spans = [f'<span data-l="{name}">{html}</span>' for name, html in lines.items()]
+    if note and lines:
+        spans.insert(0, span("faint left-out", escape(note), data_l=f"before-{next(iter(lines))}"))
+    return "\n".join(spans)
 
 
 def _merge_ends(ranks: Sequence[Rank], budget: int) -> tuple[list[Merged], str]:
@@ -119,32 +128,41 @@ def _merge_ends(ranks: Sequence[Rank], budget: int) -> tuple[list[Merged], str]:
     height = _MERGED_LINES
     for index, rank in enumerate(with_output):
         sharers = len(with_output) - index
-        lines = rank.screen.lines
-        ends[rank.number] = end = _end(lines[-max(height // sharers, 1) :], budget // sharers)
-        if not note and (end != lines or not rank.screen.is_whole):
+        end = _end(rank, max(height // sharers, 1), budget // sharers)
+        ends[rank.number] = end.lines
+        if not (note or end.is_whole):
             note = readings.left_out(rank.log.parent if len(ranks) > 1 else rank.log)
-        budget -= sum(map(_cost, end))
-        height -= len(end)
-    if len(ends) == 1:  # There is nothing to merge, and most logs that are drawn are one rank's.
-        number, lines = ends.popitem()
-        return [Merged(line, [number]) for line in lines], note
+        budget -= end.size
+        height -= len(end.lines)
     return merge(sorted(ends.items())), note
 
 
-def _end(lines: list[Line], budget: int) -> list[Line]:
-    """Give the last lines that fit, or else a part of the last."""
+class _End(NamedTuple):
+    lines: list[Line]
+    size: int
+    is_whole: bool
+
+
+def _end(rank: Rank, height: int, budget: int) -> _End:
+    """Give the last lines of a rank's log that fit, or else a part of the last."""
+    lines = rank.screen.lines
+    used = 0
     for count, line in enumerate(reversed(lines)):
-        if _cost(line) > budget:
-            cut = phrases.shortened(line.text, max(len(line.text) * budget // _cost(line), 16))
-            return lines[len(lines) - count :] or [line._replace(text=cut, styles=())]
-        budget -= _cost(line)
-    return lines
+        _, size = _written(line)
+        if count and (count == height or used + size > budget):
+            return _End(lines[-count:], used, is_whole=False)
+        if size > budget:
+            cut = phrases.shortened(line.text, max(len(line.text) * budget // size, 16))
+            return _End([line._replace(text=cut, styles=())], budget, is_whole=False)
+        used += size
+    return _End(lines, used, rank.screen.is_whole)
 
 
 @functools.lru_cache(maxsize=8192)
-def _cost(line: Line) -> int:
-    """Give the bytes that a line takes in a notebook, with the tag around it."""
-    return len(json.dumps(markup.line(line))) + 30
+def _written(line: Line) -> tuple[str, int]:
+    """Give a line's HTML, and the bytes that it takes in a notebook with the tag around it."""
+    html = markup.line(line)
+    return html, len(encode_basestring_ascii(html)) + 30
 
 
 class Tab(NamedTuple):

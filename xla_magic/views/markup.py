@@ -174,10 +174,11 @@ def timely(now: str, then: str) -> str:
     return span("then", then) + span("now", now) if now else then
 
 
-@functools.lru_cache(maxsize=8192)
 def line(screen_line: Line) -> str:
     """Write a line of a log as harmless HTML, with its terminal colours."""
     rest = screen_line.text
+    if not screen_line.styles:
+        return escape(rest)
     parts = ""
     for style, same in itertools.groupby(screen_line.styles):
         length = len(list(same))
