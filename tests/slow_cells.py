@@ -37,6 +37,7 @@ def finish(loss, optimizer):
         torch_xla.sync()
 """
 )
+ADVISED = "[(finding.where, finding.kind, finding.cause) for finding in xla_magic.last_run().profile if finding.fix]"
 START = "\nmodel, optimizer, x, y = start(device)\n"
 STEP = "    finish(model(x, y)['loss'], optimizer)\n"
 BATCH = "    finish(model(**batch)['loss'], optimizer)\n"
@@ -82,7 +83,7 @@ class Case(NamedTuple):
 
     @property
     def line(self):
-        return next(n for n, own in enumerate(self.cell().splitlines(), 1) if "# here" in own)
+        return next(n for n, text in enumerate(self.cell().splitlines(), 1) if "# here" in text)
 
 
 CASES = {

@@ -222,10 +222,8 @@ def test_a_trainers_slowness_has_its_cause(kernel, name):
     kernel.run(slow_cells.SETUP)
     case = slow_cells.FRAMEWORK_CASES[name]
     kernel.run(case.cell())
-    found = kernel.value(
-        "[(own.where, own.kind) for own in xla_magic.last_run().profile if own.fix]"
-    )
-    assert found[0] == (f"line {case.line}", case.kind)
+    where, kind, _ = kernel.value(slow_cells.ADVISED)[0]
+    assert (where, kind) == (f"line {case.line}", case.kind)
 
 
 def test_a_model_comes_back_without_accelerates_mixed_precision(kernel):

@@ -55,7 +55,7 @@ loaded = [{load if lora else "type(base).from_pretrained(path)"} for path in pat
 """)
     assert kernel.value("float((logits(model) - untrained).abs().max())") > 0.01
     assert (
-        kernel.value("[torch.allclose(logits(own), logits(model)) for own in loaded]") == [True] * 3
+        kernel.value("[torch.allclose(logits(other), logits(model)) for other in loaded]") == [True] * 3
     )
     assert not kernel.value(
         "[m for m in model.modules() if 'xla' in type(m).__module__ or m._backward_hooks]"
@@ -74,7 +74,7 @@ def test_under_fsdp_v2_the_trainer_ends_with_its_best_model(kernel):
     cell = TRAIN.replace("save_strategy='no', ", "").format(more=more, recomputes=False)
     kernel.run(cell.replace("=rows", "=rows, eval_dataset=rows, compute_metrics=earliest"))
     kernel.run("saved = [type(base).from_pretrained(f'out/checkpoint-{n}') for n in (1, 3)]")
-    assert kernel.value("[torch.allclose(logits(own), logits(model)) for own in saved]") == [
+    assert kernel.value("[torch.allclose(logits(other), logits(model)) for other in saved]") == [
         True,
         False,
     ]
@@ -108,7 +108,7 @@ for run in (layer, lambda x: checkpoint(layer, x, use_reentrant={reentrant})):
     grads.append(layer[0].weight.grad.cpu())
 """)
     assert kernel.value("torch.allclose(*grads)")
-    assert kernel.value("[('opt-barrier' in own, own.count(' tanh(')) for own in graphs]") == [
+    assert kernel.value("[('opt-barrier' in graph, graph.count(' tanh(')) for graph in graphs]") == [
         (False, 1),
         (True, 2),
     ]

@@ -142,7 +142,8 @@ def test_another_kernels_live_run_is_seen_and_not_pruned(kernel, monkeypatch):
 def test_a_folder_is_listed_only_once_it_tells_of_a_live_run(tmp_path, monkeypatch, step):
     """Another kernel lists and prunes between the steps of making the folder."""
     monkeypatch.setenv("XLA_MAGIC_KEEP_RUNS", "1")
-    original, seen = getattr(os, step), []
+    original = getattr(os, step)
+    seen = []
 
     def look_first(*args):
         patch.undo()
@@ -230,7 +231,10 @@ def test_the_bound_never_costs_a_score(tmp_path, monkeypatch):
 )
 def test_the_logs_open_whatever_became_of_the_events(tmp_path, damage):
     events = record(tmp_path, b"whole\n").run.directory / "events.jsonl"
-    events.write_bytes(damage(events.read_bytes())) if damage else events.unlink()
+    if damage:
+        events.write_bytes(damage(events.read_bytes()))
+    else:
+        events.unlink()
     run = history.load(history.find(folders.directories(str(tmp_path)), events.parent.name))
     assert "--- rank 0\nwhole\n" in logs.stored_text(run, None)
 

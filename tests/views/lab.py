@@ -19,7 +19,10 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 class Lab:
     def __init__(self, browser, url, token, folder):
-        self._browser, self._url, self._token, self.folder = browser, url, token, folder
+        self._browser = browser
+        self._url = url
+        self._token = token
+        self.folder = folder
 
     def blank_page(self):
         return self._browser.new_page(viewport={"width": 1100, "height": 900})
@@ -28,7 +31,7 @@ class Lab:
     def open(self, name, cells, front_end="lab", width=1280, height=1100, scale=1):
         """A page on a new notebook with these cells, ready to run them."""
         notebook = nbformat.v4.new_notebook(
-            cells=[nbformat.v4.new_code_cell(own) if isinstance(own, str) else own for own in cells]
+            cells=[nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
         )
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(notebook, self.folder / f"{name}.ipynb")
@@ -83,9 +86,10 @@ def serve(folder, python=sys.executable):
     news = folder / ".config/lab/user-settings/@jupyterlab/apputils-extension"
     news.mkdir(parents=True)
     (news / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
-    (port,), token = system.free_ports(1), os.urandom(8).hex()
+    (port,) = system.free_ports(1)
+    token = os.urandom(8).hex()
     url = f"http://127.0.0.1:{port}"
-    own = {
+    folders = {
         "JUPYTER_CONFIG_DIR": f"{folder}/.config",
         "JUPYTER_PATH": f"{folder}/.data",
         "JUPYTER_DATA_DIR": f"{folder}/.data",
@@ -102,7 +106,7 @@ def serve(folder, python=sys.executable):
     server = subprocess.Popen(
         [sys.executable, "-m", "jupyterlab", *flags],
         cwd=folder,
-        env=os.environ | OFFLINE | own | {"JUPYTER_TOKEN": token},
+        env=os.environ | OFFLINE | folders | {"JUPYTER_TOKEN": token},
     )
 
     def is_up():

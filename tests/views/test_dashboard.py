@@ -128,7 +128,8 @@ def log(run, rank, step=0, **series):
 
 
 def test_an_epoch_is_the_axis_and_the_best_one_is_marked():
-    run, losses = running(1), [1.9, 0.92, 0.55, 0.43, 0.39, 0.372, 0.361, 0.368, 0.381, 0.40]
+    run = running(1)
+    losses = [1.9, 0.92, 0.55, 0.43, 0.39, 0.372, 0.361, 0.368, 0.381, 0.40]
     log(run, 0, epoch=list(range(10)), val_loss=losses)
     html = dashboard.overview(run)
     assert html.count("<svg") == 1 and "min 0.361 at epoch 6" in html
@@ -146,8 +147,10 @@ def test_a_validation_curve_is_drawn_on_the_training_chart_too():
 
 @pytest.mark.parametrize("count", [300, 100_000])
 def test_figures_are_exact(count):
-    run, values = running(1), [0.8 + n % 7 / 100 for n in range(count)]
-    values[123], values[200:230] = 0.95, [math.nan] * 30
+    run = running(1)
+    values = [0.8 + n % 7 / 100 for n in range(count)]
+    values[123] = 0.95
+    values[200:230] = [math.nan] * 30
     log(run, 0, accuracy=values)
     assert "max 0.95 at step 123 · 30 NaN or infinite" in dashboard.overview(run)
 
@@ -157,12 +160,13 @@ def test_figures_are_exact(count):
 )
 def test_a_curve_is_the_mean_of_the_ranks_at_each_step(steps, chunk):
     run = running(len(steps))
-    for rank, own in enumerate(map(sorted, steps)):
-        for part in (own[start : start + chunk] for start in range(0, len(own), chunk)):
+    for rank, logged in enumerate(map(sorted, steps)):
+        for part in (logged[start : start + chunk] for start in range(0, len(logged), chunk)):
             run.apply(0, rank, Logged({"a": [rank * n for n in part]}, {"a": part}, {"a": part}))
-    curve, every = run.attempts[0].curves["a"], sorted(set().union(*steps))
-    ranks = [[rank for rank, own in enumerate(steps) if step in own] for step in every]
-    means = [step * sum(own) / len(own) for step, own in zip(every, ranks, strict=True)]
+    curve = run.attempts[0].curves["a"]
+    every = sorted(set().union(*steps))
+    ranks = [[rank for rank, logged in enumerate(steps) if step in logged] for step in every]
+    means = [step * sum(some) / len(some) for step, some in zip(every, ranks, strict=True)]
     assert list(curve.means) == means
     assert curve.means[curve.joined(curve.spans(len(every), 2)).highest] == max(means)
 
@@ -175,7 +179,8 @@ def test_the_mean_waits_for_a_slow_rank():
 
 
 def test_long_and_many_metrics_stay_apart():
-    run, long = running(1), "validation/a_rather_long_name/class_"
+    run = running(1)
+    long = "validation/a_rather_long_name/class_"
     log(run, 0, **{f"{long}{n}": [n + 0.5] for n in range(6)})
     html = dashboard.overview(run)
     assert len(set(re.findall(r">(…[^<]*class_\d)</span>", html))) == 4 and "2 more" in html

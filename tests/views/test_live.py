@@ -47,7 +47,8 @@ def test_bars_advance_a_log_opens_and_a_failure_is_visible(server, front_end, mo
     cells = [f"%load_ext xla_magic\nimport xla_magic\nGATE = '{name}'", CELL.format(mode)]
     with server.open(name, cells, front_end) as page:
         lab.command(page, "notebook:run-all-cells")
-        log, bars = page.locator(".xm-pane:visible"), page.locator(".xm-bar")
+        log = page.locator(".xm-pane:visible")
+        bars = page.locator(".xm-bar")
 
         def advance(step):
             (server.folder / f"{name}-{step - 1}").touch()
@@ -60,7 +61,8 @@ def test_bars_advance_a_log_opens_and_a_failure_is_visible(server, front_end, mo
             page.keyboard.press("ArrowRight")
         log.filter(has_text="step 0 of 1").wait_for()
         advance(1)
-        scroller, line = page.locator(".xm-scroll"), "rank 1 line 7"
+        scroller = page.locator(".xm-scroll")
+        line = "rank 1 line 7"
         assert scroller.evaluate("e => e.scrollHeight - e.clientHeight - e.scrollTop") < 3
         scroller.evaluate("e => e.scrollTop = 90")
         log.get_by_text(line, exact=True).evaluate("e => getSelection().selectAllChildren(e)")

@@ -12,7 +12,8 @@ from xla_magic.worker.inspection import frames
 @pytest.fixture
 def parked():
     """A thread that waits 50 calls deep."""
-    arrived, may_leave = threading.Event(), threading.Event()
+    arrived = threading.Event()
+    may_leave = threading.Event()
 
     def descend(depth):
         return descend(depth - 1) if depth else (arrived.set(), may_leave.wait())

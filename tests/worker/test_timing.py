@@ -5,9 +5,8 @@ import pytest
 
 from tests.conftest import require
 from tests.kernel import ROOT
-from tests.slow_cells import CASES, HEALTHY, SETUP, START, STEP, TEXT_TRAINER
+from tests.slow_cells import ADVISED, CASES, HEALTHY, SETUP, START, STEP, TEXT_TRAINER
 
-FOUND = "[(finding.where, finding.kind, finding.cause) for finding in xla_magic.last_run().profile if finding.fix]"
 # With HEALTHY, these follow the fix for each kind of cause.
 FOLLOWED = [
     "a slow data set",
@@ -40,8 +39,8 @@ def stretched(code):
 def test_the_planted_cause_is_the_first_advice(kernel, name):
     kernel.run(stretched(SETUP) + LOAD)
     kernel.run(stretched(CASES[name].cell()))
-    found = kernel.value(FOUND)
-    assert found[0][:2] == (f"line {CASES[name].line}", CASES[name].kind), found
+    advised = kernel.value(ADVISED)
+    assert advised[0][:2] == (f"line {CASES[name].line}", CASES[name].kind), advised
     parts, whole = kernel.value(
         "(r := xla_magic.last_run().ranks[0]).pulse.times, r.profiled.seconds"
     )

@@ -96,7 +96,9 @@ def cuts_by_rank(line: Line, namespace: Mapping[str, Any]) -> bool:
         if isinstance(node, ast.Assign) and _RANK.search(ast.unparse(node.value)):
             derived.update(re.findall(r"\w+", ast.unparse(node.targets[0])))
     loops = [node for node in nodes if isinstance(node, ast.For) and node.lineno == number]
-    for node in ast.walk(loops[0]) if loops else nodes:
+    if loops:
+        nodes = list(ast.walk(loops[0]))
+    for node in nodes:
         chooser = _chooser(node, namespace)
         if _RANK.search(chooser) or derived & set(re.findall(r"\w+", chooser)):
             return True

@@ -103,8 +103,10 @@ def _loaded_on(device: Any, value: Any, copies: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
         make = getattr(type(value), "_make", type(value))
         return make([_loaded_on(device, part, copies) for part in value])
-    if isinstance(value, dict | list):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
+    if isinstance(value, list):
+        value[:] = [_loaded_on(device, part, copies) for part in value]
+    if isinstance(value, dict):
+        for key in list(value):
             value[key] = _loaded_on(device, value[key], copies)
     return value
 

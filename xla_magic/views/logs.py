@@ -278,7 +278,7 @@ def stored_text(run: Run, numbers: Sequence[int] | None, item: str | None = None
     if numbers and max(numbers) >= run.world_size:
         raise UsageError(f"Run {run.id} has ranks 0 to {run.world_size - 1}, not {max(numbers)}.")
     chosen = {}
-    for attempt in readings.by_item(run.attempts) if item is None else _attempts_at(run, item):
+    for attempt in _attempts_at(run, item):
         for rank in attempt.active:
             if rank.screen.size and (numbers is None or rank.number in numbers):
                 chosen[rank] = "--- " + phrases.joined(", ", attempt.name, f"rank {rank.number}")
@@ -292,7 +292,9 @@ def stored_text(run: Run, numbers: Sequence[int] | None, item: str | None = None
     return "".join(f"{line}\n" for line in lines)
 
 
-def _attempts_at(run: Run, item: str) -> list[Attempt]:
+def _attempts_at(run: Run, item: str | None) -> list[Attempt]:
+    if item is None:
+        return readings.by_item(run.attempts)
     if not run.items:
         raise UsageError(f"Run {run.id} did not use --each, so it has no items. Leave out --item.")
     positions = {label: position for position, label in enumerate(run.items)}

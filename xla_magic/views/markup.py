@@ -30,6 +30,7 @@ STATES = {
     "waiting": ("‖", AMBER),
     "paused": ("‖", AMBER),
     "stopping": ("■", AMBER),
+    "slow": ("!", AMBER),
     "done": ("✓", GREEN),
     "succeeded": ("✓", GREEN),
     "failed": ("✕", RED),

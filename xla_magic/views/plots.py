@@ -20,8 +20,12 @@ from xla_magic.views import markup
 from xla_magic.views.markup import div, escape
 from xla_magic.views.readings import number
 
-_WIDTH, _HEIGHT = 330, 144
-_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 314, 8, 114
+_WIDTH = 330
+_HEIGHT = 144
+_LEFT = 50
+_RIGHT = 314
+_TOP = 8
+_BOTTOM = 114
 _SPANS = 90
 _STRIP_WIDTH = 7
 _LARGEST = 1e300
@@ -179,7 +183,8 @@ class Plot:
 
     def _labels(self) -> str:
         is_long = max(len(_label(y)) for y in self._levels) > 5  # A narrow plot would clip it.
-        left, side = (0.0, "start") if is_long else (_LEFT - 6, "end")
+        left: float = 0 if is_long else _LEFT - 6
+        side = "start" if is_long else "end"
         texts = [(left, self._down(y) + 3, side, _label(y)) for y in self._levels]
         are_whole = self._first % 1 == self._last % 1 == 0
         levels = round_levels(self._first, self._last, least_gap=are_whole)

@@ -97,7 +97,7 @@ def _state(name: str, is_live: bool) -> str:
 def _tiles(active: Sequence[Rank], slow: set[int]) -> str:
     tiles = []
     for rank in active:
-        glyph, colour = ("!", markup.AMBER) if rank.number in slow else markup.STATES[rank.state]
+        glyph, colour = markup.STATES["slow" if rank.number in slow else rank.state]
         style = f"background-color:{colour}33"
         title = escape(readings.row(rank)[:70])
         tiles.append(span("tile", f"{glyph}{rank.number}", style, title=title))
