@@ -1,11 +1,14 @@
-"""Notices steps that go wrong with no error, mostly in code that was written for a GPU."""
+"""Notices steps that go wrong with no error: in code for a GPU, or by a logged NaN."""
 
 import linecache
+import math
 import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from xla_magic.checks import mistakes
 from xla_magic.patches.catalog import TORCH
+from xla_magic.protocol.events import Logged, Notice
 from xla_magic.worker.context import RankContext
 from xla_magic.worker.hooks import Hook
 from xla_magic.worker.inspection import containers
@@ -69,3 +72,21 @@ def _check_autocast(rank: RankContext, self: Any, device_type: str, *args: Any, 
     # If the user's line does not name it, it is a library's, which the user cannot mend.
     if is_enabled and does_nothing and "autocast" in rank.place():
         rank.warn(mistakes.CUDA_AUTOCAST.warning(place=rank.place()))
+
+
+def not_finite(
+    logged: Logged, rank: int, places: Mapping[str, str], *, has_steps: bool
+) -> Iterator[Notice]:
+    """Warn of each curve's first such point. `places` says where each name was first logged."""
+    for name, values in logged.values.items():
+        if math.isfinite(sum(values)):
+            continue
+        for value, step, call in zip(values, logged.steps[name], logged.calls[name], strict=True):
+            # A best score so far may well begin as infinite.
+            if math.isnan(value) or (math.isinf(value) and "best" not in name):
+                moment = f"step {step}" if has_steps else f"call {call} of log()"
+                where = f" ({places[name]})" if name in places else ""
+                yield mistakes.NOT_FINITE.warning(
+                    name=name, value=value, moment=moment, rank=rank, where=where
+                )
+                break

@@ -36,8 +36,6 @@ def token_variables(packages: Iterable[str]) -> dict[str, str]:
 
 
 def _uses_hub(package: str) -> bool:
-    if package in sys.stdlib_module_names:
-        return False
     try:
         needs = importlib.metadata.requires(package) or ()
     except (importlib.metadata.PackageNotFoundError, ValueError):

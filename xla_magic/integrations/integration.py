@@ -3,12 +3,15 @@
 import operator
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from xla_magic.worker.context import RankContext
+    from xla_magic.worker.coordination.orderly_stop import Training
 
 RankServices: TypeAlias = "RankContext"
+TrainerServices: TypeAlias = "Training"
+"""It lets one call of a library's trainer stop in order, on all ranks together."""
 Reduced = tuple[Any, ...]
 """How to rebuild an object, in the form that `__reduce__` gives."""
 
@@ -36,18 +39,6 @@ class LibrarySetting(NamedTuple):
 
 class OutsideRank(RuntimeError):
     """The caller is the kernel or the fork server."""
-
-
-class TrainerServices(Protocol):
-    """Lets one call of a library's trainer stop in order, on all ranks together."""
-
-    def must_stop(self) -> bool:
-        """Ask after each step. All ranks get a yes at the same step, and must then save."""
-
-    def stop(self, text: str) -> NoReturn:
-        """End the cell. `text` says what was saved, and how to go on."""
-
-    def close(self) -> None: ...
 
 
 class _Services:

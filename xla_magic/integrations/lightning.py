@@ -6,7 +6,7 @@ from typing import Any
 
 from xla_magic import phrases
 from xla_magic.checks import mistakes
-from xla_magic.integrations.integration import OutsideRank, RankServices, TrainerServices, services
+from xla_magic.integrations.integration import RankServices, TrainerServices, services
 from xla_magic.patches.patch import Library
 from xla_magic.patches.patcher import Editor, Original, Patcher
 
@@ -79,16 +79,8 @@ def _warn_of_one_device(rank: RankServices, *_: Any, **__: Any) -> None:
 
 @_DEVICES.wraps("XLAAccelerator.auto_device_count")
 def _ranks_on_host(_: object = None) -> int:
-    try:
-        plan = services.rank().plan
-    except OutsideRank:
-        return 0
+    plan = services.rank().plan
     return plan.siblings * plan.threads
-
-
-@_DEVICES.wraps("XLAAccelerator.is_available")
-def _is_available(_: Original) -> bool:
-    return _ranks_on_host() > 0
 
 
 @_DEVICES.wraps("_parse_tpu_devices")

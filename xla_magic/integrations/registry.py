@@ -20,7 +20,18 @@ from xla_magic.integrations import (
 )
 from xla_magic.integrations.integration import Reduced
 
-FILES = torch, torch_xla, data_libraries, accelerate, hub, lightning, optuna, torchmetrics, bars, transformers
+FILES = (
+    torch,
+    torch_xla,
+    data_libraries,
+    accelerate,
+    hub,
+    lightning,
+    optuna,
+    torchmetrics,
+    bars,
+    transformers,
+)
 
 
 def _collect(name: str) -> list[Any]:

@@ -153,7 +153,7 @@ def _lend_callback(original: Original, trainer: Any, *args: Any, **kwargs: Any) 
 
 
 class _Callback:
-    training: TrainerServices | None = None
+    training: "TrainerServices | None" = None
     is_stopping = False
 
     def on_train_begin(self, arguments: Any, *_: Any, **__: Any) -> None:

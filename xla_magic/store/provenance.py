@@ -12,7 +12,6 @@ from xla_magic import phrases
 from xla_magic.state.digests import PARTLY_READ, UNREAD, WEIGHTS
 
 Fields = dict[str, str]
-_MOST_NAMED = 20
 
 
 @dataclass
@@ -60,6 +59,4 @@ def _change(title: str, old: str, new: str) -> str:
 
 
 def _listed(texts: list[str]) -> str:
-    unique = list(dict.fromkeys(texts))
-    more = f"{len(unique) - _MOST_NAMED:,} more" if len(unique) > _MOST_NAMED else ""
-    return phrases.joined(", ", *unique[:_MOST_NAMED], more)
+    return phrases.shortened(", ".join(dict.fromkeys(texts)), 1000)

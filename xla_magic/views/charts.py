@@ -18,7 +18,6 @@ _SPARK = "▁▂▃▄▅▆▇█"
 _MOST_CHARTS = 8
 _MOST_ITEMS = 10
 _MOST_TRACES = 32
-_MOST_CAPTIONS = 5
 _ONE_LINE = "white-space:nowrap;text-overflow:ellipsis"
 _TRAINING = re.compile(r"^train(ing)?[_/ .]|[_/ .](train|step)$")
 
@@ -125,13 +124,9 @@ def _figure(name: str, traces: Sequence[Trace], is_live: bool) -> str:
     figure = div("", title, "overflow-wrap:anywhere") + plot.html(is_live=is_live)
     for trace in plot.traces:
         summary = _summary(trace)
-        colour = f"color:{trace.colour}"
-        if len(traces) > _MOST_CAPTIONS:
-            figure += span("small", f"● {escape(trace.label)} ", colour, title=summary)
-            continue
         caption = span("faint", summary)
         if trace.label:
-            caption = span("", f"● {escape(trace.label)}: ", colour) + caption
+            caption = span("", f"● {escape(trace.label)}: ", f"color:{trace.colour}") + caption
         if is_live:  # The page would bounce if a caption gained or lost a line.
             height = _ONE_LINE if trace.label else "height:32px"
             figure += div("small", caption, f"{height};overflow:hidden", title=summary)

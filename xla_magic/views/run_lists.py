@@ -15,9 +15,7 @@ from xla_magic.store.run import Run
 from xla_magic.views import charts, markup, readings, scores
 from xla_magic.views.markup import div, escape, span, tag
 
-_MOST_DIFF_LINES = 80
 _MOST_LISTED_SCORES = 3
-_MOST_COMPARED_SCORES = 12
 _DIFF_STYLES = {"+": f"color:{markup.GREEN}", "-": f"color:{markup.RED}"}
 
 
@@ -129,14 +127,10 @@ def _result_rows(runs: Sequence[Run]) -> dict[str, list[str]]:
     by_run = [scores.of(run) for run in runs]
     if any(remarks := [scores.remark(run) for run in runs]):
         rows["checkpoint"] = remarks
-    in_turn = itertools.chain(*itertools.zip_longest(*by_run))
-    names = list(filter(None, dict.fromkeys(in_turn)))
-    for name in names[:_MOST_COMPARED_SCORES]:
+    for name in dict.fromkeys(itertools.chain(*by_run)):
         title = max(scores.title(run, name) for run in runs)
         title = f"{name} (score)" if title in rows else title
         rows[title] = [of_run[name].text if name in of_run else "none" for of_run in by_run]
-    if rest := names[_MOST_COMPARED_SCORES:]:
-        rows[f"{len(rest):,} more"] = ["in Run.history()"] * len(runs)
     return rows
 
 
@@ -152,9 +146,7 @@ def _first_line(run: Run) -> str:
 
 
 def _diff(first: Run, other: Run, old: str, new: str) -> list[str]:
-    lines = list(difflib.unified_diff(_cell(first), _cell(other), old, new, n=1, lineterm=""))
-    if len(lines) > _MOST_DIFF_LINES:
-        lines[_MOST_DIFF_LINES:] = [f"… and {len(lines) - _MOST_DIFF_LINES:,} more lines"]
+    lines = difflib.unified_diff(_cell(first), _cell(other), old, new, n=1, lineterm="")
     return [phrases.shortened(line, 200) for line in lines]
 
 

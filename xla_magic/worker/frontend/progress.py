@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from xla_magic import system
-from xla_magic.checks import curves
+from xla_magic.checks.steps import not_finite
 from xla_magic.diagnostics import suppress
 from xla_magic.integrations.bars import Bars
 from xla_magic.patches import catalog
@@ -152,7 +152,7 @@ class Progress(Hook):
         has_steps = self.step > 0
         for logged in self.metrics.take():
             rank.channel.send(logged)
-            for notice in curves.not_finite(logged, rank.number, self._places, has_steps=has_steps):
+            for notice in not_finite(logged, rank.number, self._places, has_steps=has_steps):
                 rank.warn(notice)
 
     def _send(self) -> None:
@@ -187,5 +187,5 @@ class Progress(Hook):
                 if elapsed >= self._profile_due or not self._running.is_set():
                     self._profile_due = elapsed + _PROFILE_SECONDS
                     self._rank.channel.send(profile)
-                return times, clock.step_seconds, clock.doing()
+                return times, clock.step_times.seconds(), clock.doing()
         return {}, 0, ""

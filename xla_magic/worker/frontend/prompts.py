@@ -112,10 +112,8 @@ class _Debugger(pdb.Pdb):
         self.curframe_locals = self.curframe.f_locals
 
     def format_stack_entry(self, frame_lineno: tuple[FrameType, int], lprefix: str = ": ") -> str:
-        places = self._rank.cells.places([frame_lineno])
-        if not places:
-            return super().format_stack_entry(frame_lineno, lprefix)
-        (place,) = places
+        frame, line = frame_lineno
+        place = self._rank.cells.place(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
         return f"{place.file}, line {place.line}, in {place.function}{lprefix}{place.text}"
 
     def _cmdloop(self) -> None:

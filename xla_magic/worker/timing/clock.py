@@ -98,10 +98,6 @@ class Clock(Hook):
         if graphs := self._runtime.take_compiled():
             self._rank.channel.send(Compiled(graphs))
 
-    @property
-    def step_seconds(self) -> float:
-        return self.step_times.seconds()
-
     def line(self) -> Line:
         """Give the user's line that the rank is at."""
         return self._rank.cells.users_line(self._stack())
