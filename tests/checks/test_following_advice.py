@@ -26,6 +26,9 @@ class Noisy(torch.utils.data.Dataset):
         return len(self.rows)
     def __getitem__(self, index):
         return self.rows[index] + torch.randn(6), Y[index]
+class Framed(Noisy):
+    def __getitem__(self, index):
+        return torch.tensor(self.rows.values[index]), Y[index]
 def sharded():
     return DataLoader(data, 32 // world_size, sampler=DistributedSampler(data, world_size, rank))
 def step(net, optimizer, x, y):
@@ -326,6 +329,7 @@ REPEATING = [
     "DataLoader(Noisy(list(X)), 8, collate_fn=lambda rows: (rows[0][0], Y))",
     "DataLoader(torch.utils.data.Subset(Noisy(), range(20)), 8, shuffle=True)",
     "DataLoader(data, 8, sampler=torch.utils.data.SubsetRandomSampler(range(20)))",
+    "DataLoader(Framed(pd.DataFrame(X.numpy())), 8, shuffle=True)",
     "DataLoader(Noisy(), 8, sampler=[3, 1, 2] * 6)",
 ]
 SHARING = [
@@ -333,6 +337,9 @@ SHARING = [
     one_pass("DataLoader(torch.utils.data.Subset(data, range(rank, 32, 2)), 8, shuffle=True)"),
     one_pass("DataLoader(data, 8, sampler=torch.utils.data.SubsetRandomSampler(range(rank, 32, 2)))"),
     one_pass("DataLoader(data, 8, sampler=range(rank, 32, 2))"),
+    one_pass("DataLoader(Framed(pd.DataFrame(X.numpy())[rank::2]), 8, shuffle=True)"),
+    "for n, (x, y) in enumerate(DataLoader(data, 4)):\n    if n % 2 == rank: net(x).sum().backward()\n",
+    one_pass("DataLoader(data, 8)", "net(x.narrow(0, 4 * rank, 4)).sum().backward()"),
     "class Mine(Noisy):\n    def __getitem__(self, n): return data[(2 * n + rank) % 32]\n"
     + one_pass("DataLoader(Mine(), 8)"),
     one_pass("DataLoader(data, 8)", "net(x[rank::2]).sum().backward()"),

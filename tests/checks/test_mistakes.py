@@ -199,15 +199,15 @@ def test_the_page_on_warnings_has_a_row_for_every_name():
     assert set(re.findall("`(.*?)`", " ".join(rows))) == set(mistakes.NAMES)
 
 
-def test_an_unknown_warning_is_refused(kernel):
-    assert "no-sync?" in kernel.fail("%%xla_spawn --ignore nosync\npass", "UsageError").error
-
-
 def test_an_optuna_trial_in_the_ranks(kernel):
     kernel.run("import optuna\ntrial = optuna.create_study().ask()\ntrial.suggest_int('a', 0, 9)")
-    cell = "%%xla_spawn -n 2\ntrial.suggest_int('{}', 0, 9)"
-    assert "Warning" not in kernel.run(cell.format("a")).text
-    assert "every trial gets the same values" in kernel.run(cell.format("b")).text
+    cell = "%%xla_spawn -n 1\n{}trial.suggest_int('{}', 0, 9)\n{}"
+    made_here = "trial = optuna.create_study().ask()\n"
+    known = "trial.suggest_int('a', 0, 9)\n"
+    report = "trial.report(1, 0)"
+    assert "Warning" not in kernel.run(cell.format(known + made_here, "b", report)).text
+    assert "every trial gets the same values" in kernel.run(cell.format("", "b", "")).text
+    assert "the study never hears" in kernel.run(cell.format("", "a", report)).text
 
 
 def test_gather_gives_the_data_sets_order_without_padding(kernel):

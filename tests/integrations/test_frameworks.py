@@ -252,3 +252,20 @@ def test_hugging_faces_bars_stay_off(kernel):
         kernel.run(switch)
         kernel.run(f"%%xla_spawn -n 1 --out seen\nseen = {look}")
         assert kernel.value("seen") == kernel.value(look)
+
+
+def test_a_trainer_that_is_stopped_and_may_not_save_says_so(kernel):
+    error = kernel.fail("""%%xla_spawn -n 1
+import signal, transformers
+class Stopping(Net):
+    def forward(self, x, labels):
+        if self.training and trainer.state.global_step == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return {'loss': F.cross_entropy(super().forward(x), labels), 'logits': x}
+arguments = transformers.TrainingArguments(
+    'out', max_steps=900, report_to=[], eval_strategy='steps', eval_steps=1, save_strategy='best', metric_for_best_model='score'
+)
+rows = [{'x': x, 'labels': y} for x, y in zip(X[:8], Y)]
+trainer = transformers.Trainer(Stopping(), arguments, None, rows, rows, compute_metrics=lambda _: {'score': 0})
+trainer.train()""").error
+    assert "save_strategy did not let it save" in error

@@ -55,7 +55,8 @@ loaded = [{load if lora else "type(base).from_pretrained(path)"} for path in pat
 """)
     assert kernel.value("float((logits(model) - untrained).abs().max())") > 0.01
     assert (
-        kernel.value("[torch.allclose(logits(other), logits(model)) for other in loaded]") == [True] * 3
+        kernel.value("[torch.allclose(logits(other), logits(model)) for other in loaded]")
+        == [True] * 3
     )
     assert not kernel.value(
         "[m for m in model.modules() if 'xla' in type(m).__module__ or m._backward_hooks]"
@@ -108,7 +109,9 @@ for run in (layer, lambda x: checkpoint(layer, x, use_reentrant={reentrant})):
     grads.append(layer[0].weight.grad.cpu())
 """)
     assert kernel.value("torch.allclose(*grads)")
-    assert kernel.value("[('opt-barrier' in graph, graph.count(' tanh(')) for graph in graphs]") == [
+    assert kernel.value(
+        "[('opt-barrier' in graph, graph.count(' tanh(')) for graph in graphs]"
+    ) == [
         (False, 1),
         (True, 2),
     ]

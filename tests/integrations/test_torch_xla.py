@@ -18,15 +18,17 @@ for name, writer, group in [('all', 0, None), (f'pair-{rank // 2}', rank // 2 * 
 seen.append(total.item())
 class Slow:
     def __reduce__(self):
-        time.sleep(0.2)
-        return str, ('written',)
+        time.sleep(0.1 if is_writer else 0)
+        return Slow, ()
 for epoch, options in enumerate([{}, {}, {'global_master': True}]):
+    is_writer = xm.is_master_ordinal(local=not options)
     path = pathlib.Path(f'{epoch}.pt')
-    if epoch == 1 and xm.is_master_ordinal():
+    if epoch == 1 and is_writer:
         xm.save('older', path)
     xm.rendezvous('epoch')
+    time.sleep(0.1 if is_writer else 0)
     xm.save([epoch, Slow()], path, **options)
-    assert torch.load(f'./{path}', weights_only=False) == [epoch, 'written']
+    assert torch.load(f'./{path}', weights_only=False)[0] == epoch
 """
 
 

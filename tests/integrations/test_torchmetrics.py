@@ -93,7 +93,8 @@ def test_a_loop_is_warned_of_local_scores_and_the_advice_joins_them(kernel, plac
     warning = re.search(
         r"Warning.*line 5.* cell with (.*)\. \[local-m", kernel.run(header + loop).text
     )
-    uneven = "auroc = score(MulticlassAUROC(3), model, slice(*(0, 9, 32)[rank : rank + 2]))\n"
+    auroc = f"MulticlassAUROC(3, compute_on_cpu=True).to({place})"
+    uneven = f"auroc = score({auroc}, model, slice(*(0, 9, 32)[rank : rank + 2]))\n"
     assert (
         "\nWarning"
         not in kernel.run(f"{header}{warning[1]}{loop}{uneven}result = [result, auroc]").text

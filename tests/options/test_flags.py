@@ -1,3 +1,4 @@
+import os
 import re
 from types import SimpleNamespace
 
@@ -54,6 +55,8 @@ def test_the_ways_to_list_names(line):
         ("--env A=1 --env B=2", {"A": "1", "B": "2"}),
         ("--env A='two words' B=", {"A": "two words", "B": ""}),
         ("--env=A=--flag=1#2", {"A": "--flag=1#2"}),
+        ("--env A=$$n{{n}}", {"A": "$n{n}"}),
+        ("--env A=$PATH:bin", {"A": f"{os.environ['PATH']}:bin"}),
         ("--env A=$text", {"A": NOTEBOOK["text"]}),
         ("""--env A='{"$n": 1}'""", {"A": '{"$n": 1}'}),
     ],
@@ -94,6 +97,16 @@ def test_the_ways_to_type_each(text):
         ("--keep yes", "takes no value"),
         ("--out a.b", "variable names"),
         ("--out a --gather a", "both"),
+        ("--in a --skip a", "both --in and --skip"),
+        ("--resume", "xla_magic.Checkpoint"),
+        ("--parallel", "drop --parallel"),
+        ("--keep-going", "drop --keep-going"),
+        ("--name 123", "not digits alone"),
+        ("--ignore nosync", "no-sync?"),
+        ("--each k", "NAME=ITERABLE"),
+        ("--each k=[1] --each k=[2]", "k=... is given twice"),
+        ("--each a=range(200) --each b=range(200)", "grid of 40,000 items"),
+        ("--env =1", "cannot set ''"),
         ("--env A", "KEY=VALUE"),
         ("--env A='open", "closing"),
         ("--timeout nan", "number of seconds"),

@@ -141,3 +141,15 @@ def test_a_version_outside_the_range_gets_one_notice(patcher, oldest, newest, no
         patcher.wrap(Patch(library, "count boxes", ["boxes"], [target]), add_one)
     assert importlib.import_module("boxes").double(2) == 5
     assert ["This is boxes 3.0" in notice.text for notice in told] == [True] * notices
+
+
+def test_a_library_that_does_not_need_a_patch_is_left_alone(patcher):
+    patcher.wrap(patch("double", "gone", only_if=lambda module: False), add_one)
+    assert (importlib.import_module("boxes").double(2), patcher.failures) == (4, [])
+
+
+def test_a_target_that_takes_anything_in_a_library_with_no_version_fits(patcher, tmp_path):
+    (tmp_path / "boxes.py").write_text("def double(*numbers): return 2 * numbers[0]")
+    patcher.wrap(patch("double"), add_one)
+    assert importlib.import_module("boxes").double(2) == 5
+    assert patcher.failures == patcher.untested == []

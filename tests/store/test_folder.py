@@ -23,7 +23,7 @@ from xla_magic.protocol.hosts import Environment
 from xla_magic.state.code import cell_module
 from xla_magic.store import folders, history
 from xla_magic.store.recorder import Recorder
-from xla_magic.views import logs, scores
+from xla_magic.views import dashboard, logs, scores
 
 
 def environment(folder):
@@ -224,10 +224,11 @@ def test_the_bound_never_costs_a_score(tmp_path, monkeypatch):
         lambda text: b"\0" * 40 + text[40:],
         lambda text: text.replace(b"AttemptBegan", b'"'),
         lambda text: text.replace(b'"world_size":1', b'"world_size":1e30'),
+        lambda text: text.replace(b'"world_size":1', b'"world_size":1000000000'),
         lambda text: b"[]\n5\n\xff\n" + b"[" * 100_000 + b"\n",
         None,
     ],
-    ids=["empty", "first line", "second line", "absurd", "foreign", "deleted"],
+    ids=["empty", "first line", "second line", "absurd", "huge", "foreign", "deleted"],
 )
 def test_the_logs_open_whatever_became_of_the_events(tmp_path, damage):
     events = record(tmp_path, b"whole\n").run.directory / "events.jsonl"
@@ -237,6 +238,7 @@ def test_the_logs_open_whatever_became_of_the_events(tmp_path, damage):
         events.unlink()
     run = history.load(history.find(folders.directories(str(tmp_path)), events.parent.name))
     assert "--- rank 0\nwhole\n" in logs.stored_text(run, None)
+    assert history.about(events.parent).name == ""
 
 
 def test_unknown_fields_and_events_are_skipped(tmp_path):
@@ -255,6 +257,7 @@ def test_a_newer_format_asks_for_an_upgrade_and_is_never_pruned(tmp_path, monkey
     events.write_text(events.read_text().replace(f'"format":{FORMAT_VERSION}', '"format":99'))
     with pytest.raises(UsageError, match=r"format 99.*Upgrade xla_magic"):
         logs.stored_text(history.load(events.parent), None)
+    assert events.parent.name in dashboard.text(history.load(events.parent))
     monkeypatch.setenv("XLA_MAGIC_KEEP_RUNS", "1")
     record(tmp_path)
     history.prune(environment(tmp_path))
@@ -283,3 +286,40 @@ def test_the_debug_log_says_what_was_passed_over_and_quotes_no_value(kernel):
         r"rank 0: frontend/rich_output.py:\d+ _ask went on after KeyError", log.read_text()
     )
     assert "hunter2" not in log.read_text()
+
+
+def test_a_follower_reads_only_the_end_of_a_long_log_and_no_log_that_has_long_ended(tmp_path):
+    recorder = record(tmp_path, b"early\n" * 20_000 + b"last\n", ends=False)
+    recorder.emit(events_module.AttemptEnded(RunState.FAILED), moment=1)
+    recorder.run.catch_up()
+    reader = history.Reader(recorder.run.directory)
+    (rank,) = reader.run.ranks
+    rank.log.write_text("not read")
+    reader.read_on()
+    recorder.close().result()
+    assert rank.screen.lines[-1].text == "last"
+    assert rank.screen.is_partial and rank.screen.size < 100_000
+    assert repr(rank) == "<Rank 0: stopped>"
+    assert repr(reader.run) == f"<Run {reader.run.id}: starting, 1 rank on CPU>"
+
+
+def test_a_temporary_folder_that_is_another_users_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders.tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
+    usual, spare = folders.roots(str(tmp_path))
+    spare.parent.mkdir()
+    assert folders.roots(str(tmp_path)) == [usual]
+
+
+def test_a_file_with_a_runs_name_is_no_run(tmp_path):
+    directory = record(tmp_path).run.directory
+    directory.with_name("20260101-000000-000000").touch()
+    runs = [history.load(path) for path in folders.directories(str(tmp_path))]
+    assert [run.id for run in runs if run] == [directory.name]
+
+
+def test_a_detached_run_with_no_room_for_a_copy_says_where_its_folder_is(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr(folders.tempfile, "tempdir", str(tmp_path / "file"))
+    with pytest.raises(UsageError, match="at /there/run on its first host"):
+        folders.create_copy(folders.Remote("a,b", "/there/run", str(tmp_path / "file"), []))

@@ -52,3 +52,16 @@ def test_controls_act_as_in_a_terminal(data, lines):
 def test_colours_become_spans_and_markup_stays_text():
     (html,), _ = render([b"\x1b[1;31m<script>\x1b[0m&"])
     assert html == '<span style="font-weight:700;color:#e5534b">&lt;script&gt;</span>&amp;'
+
+
+@pytest.mark.parametrize(
+    ("codes", "style"),
+    [
+        (b"42", "background:#2da44e55"),
+        (b"38;2;1;2;255", "color:#0102ff"),
+        (b"38;5;9", "color:#e5534b"),
+        (b"48;5;240;1", "font-weight:700;background:#88888855"),
+    ],
+)
+def test_each_way_to_give_a_colour_is_read(codes, style):
+    assert render([b"\x1b[%smx" % codes])[0] == [f'<span style="{style}">x</span>']

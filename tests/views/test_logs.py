@@ -2,8 +2,17 @@ from pathlib import Path
 
 import pytest
 
+from tests.views.test_dashboard import running
 from xla_magic.errors import UsageError
-from xla_magic.protocol.events import AttemptBegan, AttemptEnded, Output, RunBegan, RunState
+from xla_magic.protocol.events import (
+    AttemptBegan,
+    AttemptEnded,
+    Logged,
+    Output,
+    RunBegan,
+    RunEnded,
+    RunState,
+)
 from xla_magic.store.run import Run
 from xla_magic.views import dashboard, logs
 
@@ -42,3 +51,29 @@ def test_a_sweeps_text_counts_its_items_and_singles_none_out():
         "  fold=1: succeeded",
         "  fold=2: succeeded",
     ]
+
+
+def test_logs_that_a_run_does_not_have_are_refused_or_said_to_be_empty():
+    with pytest.raises(UsageError, match="has ranks 0 to 1, not 2"):
+        logs.stored_text(folds(), [2])
+    with pytest.raises(UsageError, match="Leave out --item"):
+        logs.stored_text(running(1), None, "0")
+    run = folds()
+    run.apply(1, None, AttemptBegan(2, 1, "item-2", [0, 1]))
+    assert logs.stored_text(run, None, "2").endswith("Nothing was printed.\n")
+
+
+def test_of_very_many_items_the_one_that_failed_keeps_its_tab_and_the_last_have_curves():
+    run = Run(Path("run"))
+    run.apply(0, None, RunBegan(1, "CPU", 1, [f"k={item}" for item in range(50)]))
+    for item in range(50):
+        run.apply(0, None, AttemptBegan(item, 1, "", [0]))
+        run.apply(0, 0, Output(b"log of %d\n" % item))
+        run.apply(0, 0, Logged({f"metric {number}": [item] for number in range(4)}))
+        run.apply(1, None, AttemptEnded(RunState.SUCCEEDED if item else RunState.FAILED))
+    run.apply(1, None, RunEnded(RunState.FAILED))
+    html = dashboard.saved(run)["text/html"]
+    assert 'data-first="item0.1"' in html and ">log of 0</span></pre>" in html
+    assert "The curves are those of the last 10" in html
+    assert "● k=40" in html and "● k=39" not in html
+    assert "1 more in Run.history(): metric 3" in html

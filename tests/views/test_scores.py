@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from tests.kernel import ROOT
 from xla_magic.protocol import events
 from xla_magic.protocol.events import RankState, RunState
-from xla_magic.store import history
+from xla_magic.state.digests import PARTLY_READ
+from xla_magic.store import history, provenance
 from xla_magic.store.run import Run
 from xla_magic.views import charts, plots, run_lists, scores
 
@@ -210,3 +211,10 @@ def test_any_range_has_a_few_distinct_levels(bounds):
     levels = plots.round_levels(*sorted(bounds))
     assert 1 <= len(levels) == len({f"{level:g}" for level in levels}) <= 7
     assert all(map(math.isfinite, levels))
+
+
+def test_a_value_that_was_only_partly_read_is_not_said_to_be_the_same():
+    inputs = {"table": f"<5f0c>{PARTLY_READ}"}
+    differences = provenance.Differences()
+    differences.add(inputs, inputs)
+    assert differences.caveat == "Not compared: parts of `table`, libraries and data files."

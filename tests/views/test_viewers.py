@@ -9,8 +9,8 @@ from tests.cells import RANKS
 from tests.kernel import WIDGET
 from tests.store.test_folder import record
 from tests.views.test_dashboard import running
-from xla_magic.protocol.events import RankChanged, RankState
-from xla_magic.views import live
+from xla_magic.protocol.events import AttemptBegan, Output, RankChanged, RankState, Shown, Unstored
+from xla_magic.views import live, rich, viewers
 
 MODES = ["widget", "html", "text", "none"]
 
@@ -143,3 +143,30 @@ def test_under_debug_the_failed_rank_is_paused_and_the_others_are_stopped(kernel
     assert paused and all("</span> stopped" in frame for frame in paused)
     assert not any("</span> running" in frame for frame in paused)
     assert "</span> failed" in cell.html and "%xla_runs" in cell.html
+
+
+@pytest.mark.parametrize(
+    ("is_stored", "whereabouts"), [(True, "are in run/events.jsonl"), (False, "are not shown")]
+)
+def test_outputs_beyond_the_hundredth_are_counted(monkeypatch, capsys, is_stored, whereabouts):
+    monkeypatch.setattr(rich, "shell", lambda: None)
+    run = running(1)
+    for number in range(102):
+        run.apply(0, 0, Shown({"text/plain": str(number)}))
+    if not is_stored:
+        run.apply(0, None, Unstored(Shown.tag))
+    rich.RichOutputs(run).close()
+    assert capsys.readouterr().out.endswith(f"99\n2 more outputs from display() {whereabouts}\n")
+
+
+def test_a_last_value_that_is_no_literal_prints_as_it_did_in_the_rank():
+    assert repr(rich.last_value({"text/plain": "tensor(1.)"})) == "tensor(1.)"
+
+
+def test_text_mode_does_not_print_again_what_a_resumed_run_has_copied(capsys):
+    run = running(1)
+    run.apply(0, None, AttemptBegan(-1, 2, "", [0], earlier_run="earlier"))
+    run.apply(0, 0, Output(b"copied\n"))
+    viewers.TextViewer(run).close()
+    printed = capsys.readouterr().out
+    assert "[0] own 0" in printed and "copied" not in printed

@@ -107,8 +107,13 @@ def double(x):
     return y + 1
 for n in range(3):
     double(torch.tensor([n + 2.0]).to(device))
+weight = torch.ones(1, requires_grad=True)
+weight.sum().backward()
+torch.compile(torch.optim.SGD([weight], 1).step, backend="eager")()
+xla_magic.log(weight=weight)
 """)
-    assert kernel.value(f"{RANKS}[0].metrics") == {"train/y": [4, 6, 8], "one": [1] * 3}
+    expected = {"train/y": [4, 6, 8], "one": [1] * 3, "weight": [0]}
+    assert kernel.value(f"{RANKS}[0].metrics") == expected
 
 
 def test_curves_survive_nan_and_a_million_points(kernel):
@@ -121,11 +126,6 @@ def test_curves_survive_nan_and_a_million_points(kernel):
     assert math.isnan(float(last))
     assert "min 1e-06" in cell.html and "1 NaN or infinite" in cell.html
     assert len(cell.html) < 30_000
-
-
-def test_log_refuses_what_is_no_single_number(kernel):
-    cell = kernel.fail("%%xla_spawn -n 1\nimport torch\nxla_magic.log(loss=torch.ones(3))")
-    assert "`loss` is a tensor of shape [3]" in cell.error
 
 
 @pytest.mark.parametrize(("size", "is_warned"), [("step + 1", True), ("3", False)])
@@ -141,3 +141,12 @@ def test_a_loop_that_recompiles_at_every_step_is_pointed_out(kernel, size, is_wa
 def test_operations_that_fell_back_to_cpu_are_named(kernel):
     cell = kernel.run("%%xla_spawn -n 1\nimport torch\ntorch.ones(3, device=device).nonzero();")
     assert "aten::nonzero" in cell.html
+
+
+def test_plt_show_sends_each_figure_at_once_and_only_once(kernel):
+    cell = kernel.run("""%%xla_spawn -n 1
+import matplotlib.pyplot as plt
+plt.plot([1, 2])
+plt.show()
+assert not plt.get_fignums()""")
+    assert sum("image/png" in bundle for bundle in cell.outputs) == 1

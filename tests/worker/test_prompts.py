@@ -24,7 +24,9 @@ def test_breakpoint_opens_pdb_for_one_rank_at_a_time(kernel):
 
 @pytest.mark.stacks
 def test_stepping_off_the_end_of_the_cell_ends_the_debugger(kernel):
-    cell = kernel.run("%%xla_spawn -n 1 --out x\nbreakpoint()\nx = 1", answers=["n"] * 3)
+    read = "p __import__('torch').ones(1, device=device).item()"
+    cell = kernel.run("%%xla_spawn -n 1 --out x\nbreakpoint()\nx = 1", answers=[read, *"nnn"])
+    assert "read" not in kernel.value("[finding.kind for finding in xla_magic.last_run().profile]")
     assert "xla_magic/" not in cell.printed
     assert kernel.value("x") == 1
 

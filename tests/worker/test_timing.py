@@ -146,3 +146,11 @@ def test_an_out_of_memory_error_is_cut_to_what_matters(kernel):
     error = kernel.fail(f"%%xla_spawn -n 1\nraise RuntimeError({text!r})").error
     assert "needs 21.50 GiB, and the chip has 15.75 GiB" in error and "smaller batch" in error
     assert "f32[1,4096] (8.00 GiB), f32[2,4096] (7.00 GiB)" in error and len(error.splitlines()) < 8
+
+
+@pytest.mark.parametrize(("steps", "text"), [(1, "recorded nothing"), (5, "xprof --logdir")])
+def test_a_short_cell_gets_what_there_is_of_a_trace(kernel, steps, text):
+    kernel.run(SETUP)
+    assert (
+        text in kernel.run(f"%%xla_spawn -n 1 --trace{START}for _ in range({steps}):\n{STEP}").text
+    )
