@@ -107,7 +107,9 @@ def test_a_loop_that_skips_too_much_is_refused_and_the_advice_works(tmp_path, wr
         state = {"epoch": 0, "done": []}
         checkpoint = Checkpoint(tmp_path, every=1, state=state)
         epochs = range(state["epoch"] if skips else 0, 3)
-        for epoch in checkpoint.loop(epochs) if wraps_the_epochs else epochs:
+        if wraps_the_epochs:
+            epochs = checkpoint.loop(epochs)
+        for epoch in epochs:
             state["epoch"] = epoch + 1
             for item in checkpoint.loop(range(4)):
                 step()
@@ -436,6 +438,8 @@ def test_a_counter_of_a_helper_gets_a_warning_whose_advice_works(
     ("helpers", "each_item", "each_epoch"),
     [
         ("", "count += 1", "pass"),
+        ("", "count, last = count + 1, item", "pass"),
+        ("folder.with_suffix('.py').write_text('An edit, and no Python')", "use()", "pass"),
         ("def show():\n    if count % 2: print(count / 2)", "count += 1; show()", "pass"),
         ("def add(count): state['sum'] += count", "count += 1; add(item)", "pass"),
         ("def pick():\n    global count\n    count = 2 * item", "pick(); use()", "pass"),

@@ -11,7 +11,7 @@
 
 Here `step` steers, and `seen` does not. A *helper* is a function of the user's that the loop may
 call, as `set_rate` is. Bytecode, which `frames` reads, has no statements. So what a read is for
-comes from the source, and code without source steers by nothing.
+comes from the source, and no counter is found in code that has none.
 """
 
 import ast
@@ -42,9 +42,9 @@ def of_loop(frame: FrameType) -> tuple[set[str], set[str]]:
     changed = frames.set_by_loop(frame)
     steering = set()
     if loops := [node for node in _nodes(frame.f_code) if _is_loop_around(frame.f_lineno, node)]:
-        used |= _names_in_body(loops[0])
+        used |= _names(loops[0].body)
         steering = _steering(loops[0])
-        for code, shared in _helpers(_names_in_body(loops[-1]), frame).items():
+        for code, shared in _helpers(_names(loops[-1].body), frame).items():
             changed |= frames.counted_on(code) & shared
     for code, shared in _helpers(used, frame).items():
         used |= shared
@@ -55,7 +55,7 @@ def of_loop(frame: FrameType) -> tuple[set[str], set[str]]:
     return used, steering & changed
 
 
-def _nodes(code: CodeType) -> Iterable[ast.AST]:
+def _nodes(code: CodeType) -> Iterable[Any]:
     """Give the nodes of the cell or the file that has this code, outer ones first."""
     try:
         return ast.walk(facts.parsed("".join(linecache.getlines(code.co_filename))))
@@ -74,14 +74,15 @@ def _is_source_of(code: CodeType, node: Any) -> bool:
 
 def _helpers(names: set[str], frame: FrameType) -> dict[CodeType, set[str]]:
     """Find the helpers that these names lead to, each with the frame's variables that it uses."""
-    own = frame.f_code
+    caller = frame.f_code
     helpers = {}
     roots = map(frames.variables(frame).get, names)
     for value in Walk(roots, _parts, limit=_MOST_OBJECTS):
         if type(value) is FunctionType and value.__globals__ is frame.f_globals:
             code = value.__code__
-            helpers[code] = facts.of_code(code).reads - {*own.co_varnames, *own.co_cellvars}
-            helpers[code] |= {*code.co_freevars} & {*own.co_cellvars, *own.co_freevars}
+            in_globals = facts.of_code(code).reads - {*caller.co_varnames, *caller.co_cellvars}
+            in_closure = {*code.co_freevars} & {*caller.co_cellvars, *caller.co_freevars}
+            helpers[code] = in_globals | in_closure
     return helpers
 
 
@@ -95,9 +96,9 @@ def _parts(value: Any) -> list[object]:
     return held
 
 
-def _names_in_body(loop: Any) -> set[str]:
-    nodes = ast.walk(ast.Module(loop.body, []))
-    return {node.id for node in nodes if isinstance(node, ast.Name)}
+def _names(statements: list[ast.stmt], use: type = ast.Load) -> set[str]:
+    nodes = ast.walk(ast.Module(statements, []))
+    return {node.id for node in nodes if isinstance(node, ast.Name) and type(node.ctx) is use}
 
 
 def _steering(tree: ast.AST) -> set[str]:
@@ -105,12 +106,9 @@ def _steering(tree: ast.AST) -> set[str]:
     names = set()
     for node in ast.walk(tree):
         match node:
-            case ast.Assign(targets, value):
-                updated = {target.id for target in targets if isinstance(target, ast.Name)}
-                names |= _computed_with(value) - updated
-            case ast.AugAssign(value=value) | ast.Expr(value) | ast.Return(ast.expr() as value):
-                names |= _computed_with(value)
-            case ast.While(value) | ast.Lambda(body=value):
+            case ast.Assign(value=value) | ast.AugAssign(value=value) | ast.Expr(value):
+                names |= _computed_with(value) - _names([node], ast.Store)
+            case ast.While(value) | ast.Lambda(body=value) | ast.Return(ast.expr() as value):
                 names |= _computed_with(value)
             case ast.If(test) if any(map(_changes_course, ast.walk(node))):
                 names |= _computed_with(test)
