@@ -21,7 +21,8 @@ AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _GUARD_REGISTRY = "_ZN3c104impl26device_guard_impl_registryE"
 _PRIVATE_USE = 20
 """c10::DeviceType::PrivateUse1, which TorchTPU renames."""
-_OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 15)
+_OLDEST_TORCH = (2, 11)
+_NEWEST_TORCH = (2, 15)
 _SET_BY_TORCH_TPU = (
     "TPU_PROCESS_ADDRESSES",
     "TPU_PROCESS_BOUNDS",

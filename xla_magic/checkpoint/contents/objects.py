@@ -251,7 +251,8 @@ def _check_restorable(name: str, value: Any) -> None:
             f"Checkpoint cannot save `{name}`, a DataLoader. Leave it out, and write "
             f"`for batch in checkpoint.loop({name})`, which saves its position."
         )
-    for part in value if isinstance(value, tuple) else [value]:
+    parts = value if isinstance(value, tuple) else [value]
+    for part in parts:
         if not (states.is_member(part) or states.is_container(part)):
             raise UsageError(
                 f"Checkpoint cannot restore `{name}` in place: a {type(part).__name__} has no "

@@ -161,7 +161,7 @@ class StopVotes:
 
 
 class Training:
-    """Stops a trainer of transformers or Lightning. This is the protocol TrainerServices."""
+    """Stops a trainer of transformers or Lightning."""
 
     def __init__(self, world_size: int) -> None:
         rank = context.current()
