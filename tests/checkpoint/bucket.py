@@ -16,7 +16,8 @@ class Bucket(http.server.ThreadingHTTPServer):
         assert len(open("/proc/net/route").readlines()) <= 1, "It has a route out."  # noqa: SIM115
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.objects, self.uploads = {}, {}
+        self.objects = {}
+        self.uploads = {}
         self.faults = []
         """Each is a pattern of a method and a name, a status, and how many requests get it."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -34,7 +35,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if query.get("uploadType") == "multipart":
             head = f"Content-Type: {self.headers['Content-Type']}\n\n".encode()
             about, content = email.message_from_bytes(head + body).get_payload()
-            name, body = json.loads(about.get_payload())["name"], content.get_payload(decode=True)
+            name = json.loads(about.get_payload())["name"]
+            body = content.get_payload(decode=True)
         elif "upload_id" in query:
             name = query["upload_id"]
         elif "uploadType" in query:

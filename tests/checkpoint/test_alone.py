@@ -69,7 +69,9 @@ FORMS = {
 
 def train(directory, loader="shuffled", form="enumerate around", kill=None, epochs=3, **options):
     """`kill` counts the steps of this call. Gives all that must be the same."""
-    random.seed(0), np.random.seed(0), torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
     model[0].requires_grad_(False)
     optimizer = torch.optim.AdamW(model.parameters(), 0.1)
@@ -135,7 +137,7 @@ def saves(directory):
 def test_a_killed_run_ends_as_one_without_checkpoints(tmp_path, loader, kills, capsys):
     for kill in kills:
         killed(tmp_path, loader, kill=kill)
-    assert train(tmp_path, loader) == unbroken(loader)
+    assert train(tmp_path, loader, every=4) == unbroken(loader)
     printed = capsys.readouterr()
     assert printed.out.count("Resuming from") == len(kills) and "Warning" not in printed.err
 
@@ -144,7 +146,7 @@ def test_a_killed_run_ends_as_one_without_checkpoints(tmp_path, loader, kills, c
 @pytest.mark.parametrize("form", FORMS)
 def test_enumerate_and_tqdm_may_stand_inside_or_around(tmp_path, form, every):
     killed(tmp_path, form=form, kill=8, every=every)
-    assert train(tmp_path, form=form, every=every) == unbroken(form=form)
+    assert train(tmp_path, form=form, every=4) == unbroken(form=form)
 
 
 def test_an_enumerate_that_cannot_be_corrected_is_named(tmp_path, capsys):
@@ -302,7 +304,7 @@ def test_an_edit_that_the_loop_repeats_holds(tmp_path, capsys):
 
 @pytest.mark.parametrize("damage", ["torn", "lost", "cut", "flipped", "metadata", "manifest"])
 def test_a_damaged_save_gives_way_to_the_one_before(tmp_path, damage, capsys):
-    killed(tmp_path, kill=7)
+    killed(tmp_path, kill=7, every=3)
     before, newest = (tmp_path / name for name in saves(tmp_path))
     data = next(newest.glob("*.distcp"))
     if damage == "torn":
@@ -318,7 +320,7 @@ def test_a_damaged_save_gives_way_to_the_one_before(tmp_path, damage, capsys):
             damage, newest / "xla_magic.json"
         )
         path.write_bytes(path.read_bytes()[:100])
-    assert train(tmp_path) == unbroken()
+    assert train(tmp_path, every=None) == unbroken()
     assert f"{before} is used instead" in capsys.readouterr().err
 
 
@@ -415,7 +417,7 @@ def test_a_checkpoint_describes_itself_and_refuses_misuse(tmp_path):
 
 
 def test_weights_load_without_xla_magic(tmp_path, monkeypatch):
-    weights = train(tmp_path)[0]
+    weights = train(tmp_path, every=None)[0]
     for name in list(sys.modules):
         if name.partition(".")[0] == "xla_magic":
             monkeypatch.setitem(sys.modules, name, None)  # Importing it now raises.

@@ -51,3 +51,16 @@ def test_the_loops_around_a_frame(is_function):
         True,
         12,
     ]
+
+
+@pytest.mark.stacks
+def test_what_a_helper_counts_on():
+    steps = rate = 0
+
+    def helper():
+        nonlocal steps, rate
+        steps += 1
+        rate = 1 / steps
+        return rate
+
+    assert frames.counted_on(helper.__code__) == {"steps"}

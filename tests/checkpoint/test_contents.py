@@ -1,6 +1,9 @@
 """Objects and saves that are rare in a notebook: generators, shards, and those of format 1."""
 
 import random
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +14,8 @@ from torch import nn
 from xla_magic import Checkpoint, UsageError
 from xla_magic.checkpoint.contents import objects, tensors
 from xla_magic.checkpoint.position import Goal, Level
+from xla_magic.checkpoint.storage.directory import Directory
+from xla_magic.worker.coordination.peers import Peers
 
 
 @pytest.mark.parametrize(
@@ -23,12 +28,13 @@ from xla_magic.checkpoint.position import Goal, Level
     ],
 )
 def test_a_named_generator_goes_on(tmp_path, make, draw):
-    saved = {"generator": make()}
-    draw(saved["generator"])
-    Checkpoint(tmp_path, **saved).save()
-    restored = {"other name": make()}
-    Checkpoint(tmp_path, generator=restored["other name"])
-    assert draw(restored["other name"]) == draw(saved["generator"])
+    saved = make()
+    draw(saved)
+    Checkpoint(tmp_path, generator=saved).save()
+    expected = draw(saved)
+    restored = make()
+    Checkpoint(tmp_path, generator=restored)
+    assert draw(restored) == expected
 
 
 def test_a_container_that_was_in_two_places_is_so_again(tmp_path):
@@ -78,6 +84,30 @@ def test_shards_are_joined_on_other_devices_only_if_all_are_there():
     del shards[2,]
     with pytest.raises(UsageError, match="needs the hosts and devices that it had"):
         tensors.rebuilt(form, shards, torch.device("cpu"))
+
+
+def test_a_world_of_another_size_reads_the_shards_of_all_hosts(tmp_path):
+    """Two hosts with one disk each write a shard, as threads that meet at a barrier."""
+    offers = {}
+    barrier = threading.Barrier(2, timeout=20)
+
+    def write(rank):
+        def exchange(value):
+            offers[rank] = value
+            barrier.wait()
+            everyones = dict(sorted(offers.items()))
+            barrier.wait()
+            return everyones
+
+        directory = Directory(str(tmp_path))
+        directory._site = [0, 1]
+        save = objects.Save(b"", {("w", (rank,)): torch.tensor([rank])}, {}, {"objects": ["w"]})
+        directory.add(save, types.SimpleNamespace(rank=rank, exchange=exchange), keep=1)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, range(2)))
+    pieces = Directory(str(tmp_path)).find_newest(Peers()).pieces
+    assert pieces == {("w", (0,)): 0, ("w", (1,)): 1}
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,24 @@ for fold in range({}):
     assert not notebook.run(cell.format(3))
 
 
+def test_a_helper_from_an_earlier_cell_is_read_in_a_rank(notebook):
+    notebook.run("from xla_magic import Checkpoint\nsteps = 0\ndef rate():\n    return 1 / steps")
+    cell = "%%xla_spawn\nfor _ in Checkpoint('saves').loop('ab'):\n    steps += 1\n    rate()"
+    (warning,) = notebook.run(cell)
+    assert "The loop changes `steps`" in warning
+
+
+def test_a_stop_whose_save_fails_says_that_there_is_none(kernel):
+    cell = kernel.run("""%%xla_spawn -n 1 --time-limit 100s
+from xla_magic.checkpoint.storage.store import Store
+from xla_magic.worker.context import hook
+from xla_magic.worker.coordination.orderly_stop import OrderlyStop, StopReason
+Store.write_pieces = None
+for _ in xla_magic.Checkpoint('saves').loop('ab'):
+    hook(OrderlyStop).request(StopReason.TIME_LIMIT)""")
+    assert "No checkpoint could be saved" in cell.text
+
+
 SHARDED = """%%xla_spawn -n 4 --spmd --out compiled,specs,values
 import torch_xla.debug.metrics as met, torch_xla.distributed.spmd as xs
 def compilations():
