@@ -27,6 +27,7 @@ LINUX = sys.platform == "linux" and os.environ.get("XLA_MAGIC_PORTABLE") != "1"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MADV_COLLAPSE = 25
+_MFD_CLOEXEC = 1
 _HUGE_PAGE = 2 << 20
 _SIOCGIFADDR = 0x8915
 _IS_PRIVATE_PAGE = bytes(bool(flags & 0xC0) and not flags & 0x20 for flags in range(256))
@@ -108,12 +109,20 @@ def widen_pipe(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
+def _memory_file(name: str) -> int:
+    """Do what os.memfd_create does. conda's Python is built for an old libc, and lacks that."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 class SharedFile:
     """A file that this user's other processes can map by `path`, outside /dev/shm's limit."""
 
     def __init__(self) -> None:
         if LINUX:
-            descriptor = os.memfd_create("xla-magic")
+            descriptor = _memory_file("xla-magic")
             self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
         else:
             descriptor, self.path = tempfile.mkstemp(prefix="xla-magic-")
@@ -294,7 +303,7 @@ def environment_at_start() -> dict[str, str]:
 @contextlib.contextmanager
 def marked(text: str) -> Iterator[None]:
     """Show something to this user's other processes, in a way that no crash leaves behind."""
-    descriptor = os.memfd_create(f"{_MARK}{text}") if LINUX else os.open(os.devnull, os.O_RDONLY)
+    descriptor = _memory_file(f"{_MARK}{text}") if LINUX else os.open(os.devnull, os.O_RDONLY)
     try:
         yield
     finally:
