@@ -26,6 +26,9 @@ from xla_magic.protocol.stream import FrameStream
 from xla_magic.protocol.wire import CHUNK_BYTES, Frame
 from xla_magic.store import folders
 
+_MOST_AHEAD = 16
+"""How many answers to one request may be on their way before the other side has taken them."""
+
 
 class RequestServer:
     """Answers the requests on stdin, each on its topic. A request's file comes first, in chunks."""
@@ -42,6 +45,7 @@ class RequestServer:
         self.answers: dict[int, asyncio.Task[None]] = {}
         self._files: dict[int, system.SharedFile] = collections.defaultdict(system.SharedFile)
         self._write_errors: dict[int, OSError] = {}
+        self._windows: dict[int, asyncio.Semaphore] = {}
         self._temporary_folders: list[str] = []
         self._pinging: asyncio.Task[None] | None = None
 
@@ -55,6 +59,9 @@ class RequestServer:
                     self._files[topic].file.write(data)
                 except OSError as error:
                     self._write_errors[topic] = error
+            case hosts.Taken():
+                if topic in self._windows:
+                    self._windows[topic].release()
             case hosts.Forget():
                 self.forget(topic)
             case hosts.Ping(patience):
@@ -65,17 +72,15 @@ class RequestServer:
                 self.answers[topic] = asyncio.create_task(self._answer(topic, message))
 
     def forget(self, topic: int) -> None:
-        answering = self.answers.pop(topic, None)
-        if topic in self.commands:  # A cancelled task would block on a command that survives.
-            system.kill_tree(self.commands[topic])
-        elif answering:
-            answering.cancel()
+        if topic in self.answers:
+            self.answers.pop(topic).cancel()
+        if topic in self.commands:
+            system.kill_tree(self.commands.pop(topic))
+        self._windows.pop(topic, None)
         if topic in self._files:
             self._files.pop(topic).close()
 
     def close(self) -> None:
-        for pid in self.commands.values():
-            system.kill_tree(pid)
         for shared in self._files.values():
             shared.close()
         for folder in self._temporary_folders:
@@ -121,7 +126,7 @@ class RequestServer:
     async def _run(self, topic: int, request: hosts.Shell) -> Reply:
         # So that `pip` is the one that belongs to the ranks' Python.
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-        with subprocess.Popen(
+        process = subprocess.Popen(
             request.command,
             bufsize=0,
             shell=True,
@@ -130,23 +135,27 @@ class RequestServer:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             start_new_session=True,
-        ) as process:
-            assert process.stdout is not None
-            self.commands[topic] = process.pid
-            await self._send_all(topic, _chunks(process.stdout))
-            code = await in_thread(process.wait)
+        )
+        assert process.stdout is not None
+        self.commands[topic] = process.pid
+        reaping = asyncio.create_task(in_thread(process.wait))  # It outlasts a cancellation.
+        await self._send_all(topic, _chunks(process.stdout))
+        code = await reaping
         del self.commands[topic]
         return Reply(f"exit code {code}", ok=code == 0)
 
     async def _send_all(self, topic: int, messages: Iterator[Message]) -> None:
+        window = self._windows[topic] = asyncio.Semaphore(_MOST_AHEAD)
         while message := await in_thread(lambda: next(messages, None)):
+            await window.acquire()
             self.uplink.send(Frame.of(message, topic))
             await self.uplink.drained()
 
 
 def _chunks(file: IO[bytes]) -> Iterator[Chunk]:
-    while data := file.read(CHUNK_BYTES):
-        yield Chunk(data)
+    with file:
+        while data := file.read(CHUNK_BYTES):
+            yield Chunk(data)
 
 
 def _tend_folder(request: ReadFolder) -> bool:

@@ -115,6 +115,10 @@ class Reply(Message):
     ok: bool = True
 
 
+class Taken(Message):
+    """Says that one answer to a request has been dealt with, so that the agent may send another."""
+
+
 class Hold(Message):
     """Keeps the chunks sent on this topic for ranks to map. The reply is their path."""
 

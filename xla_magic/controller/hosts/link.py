@@ -19,7 +19,7 @@ from xla_magic import diagnostics, settings, system
 from xla_magic.controller.hosts.transports import Transport
 from xla_magic.machine import boot
 from xla_magic.machine.blocking import in_thread
-from xla_magic.protocol.hosts import Chunk, Diagnostics, Environment, Forget, Reply
+from xla_magic.protocol.hosts import Chunk, Diagnostics, Environment, Forget, Reply, Taken
 from xla_magic.protocol.messages import Message, from_json, openings
 from xla_magic.protocol.ranks import Finished, Idle, Observed, Reached
 from xla_magic.protocol.stream import FrameStream
@@ -78,17 +78,14 @@ class Link:
         file: IO[bytes] | None = None,
         held: contextlib.ExitStack | None = None,
     ) -> Reply:
-        """Send the file and then the message. With `held`, the topic lives until that closes."""
-        replies: asyncio.Queue[Reply] = asyncio.Queue()
+        """Send the file and then the message. With `held`, the topic lives until that closes.
 
-        def listen(_: int, answer: Message) -> None:
-            if isinstance(answer, Reply):
-                replies.put_nowait(answer)
-            else:
-                on_answer(answer)
-
+        A thread calls `on_answer` with each answer in turn. The agent sends only a few ahead, so
+        a slow disk here holds up that request, and neither fills the memory nor stalls the link.
+        """
+        answers: asyncio.Queue[Message] = asyncio.Queue()
         with contextlib.ExitStack() as stack:
-            topic = self.open_topic(listen)
+            topic = self.open_topic(lambda _, answer: answers.put_nowait(answer))
             (held or stack).callback(self.forget, topic)
             while file and self._stream and not self.lost:
                 piece = await in_thread(functools.partial(file.read, CHUNK_BYTES))
@@ -97,7 +94,10 @@ class Link:
                 self.send(Chunk(piece), topic)
                 await self._stream.drained()
             self.send(message, topic)
-            return await replies.get()
+            while not isinstance(answer := await answers.get(), Reply):
+                await in_thread(functools.partial(on_answer, answer))
+                self.send(Taken(), topic)
+            return answer
 
     def close(self, reason: str) -> None:
         if self.lost:

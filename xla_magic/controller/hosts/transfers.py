@@ -74,15 +74,7 @@ async def send_file(
 
 async def receive(link: Link, request: Message, write: Callable[[Any], object]) -> str:
     """Have a thread `write` each answer to the request, in order. Return the reply's text."""
-    pieces: asyncio.Queue[Message | None] = asyncio.Queue()
-    asking = asyncio.create_task(link.request(request, pieces.put_nowait))
-    asking.add_done_callback(lambda _: pieces.put_nowait(None))
-    try:
-        while piece := await pieces.get():
-            await in_thread(functools.partial(write, piece))
-    finally:
-        asking.cancel()
-    return _text_of(asking.result(), link)
+    return _text_of(await link.request(request, write), link)
 
 
 def _text_of(reply: Reply, link: Link) -> str:
