@@ -82,10 +82,11 @@ class StoredRun(Handle):
             while self.run.ended is None:
                 time.sleep(_LOOK_SECONDS)
                 if self._mirror:
+                    earlier = self._mirror.problem
                     self._mirror.update_if_due()
+                    if self._mirror.problem or self.run.status == earlier:
+                        self.run.status = self._mirror.problem
                 self._reader.read_on()
-                if self._mirror and self._mirror.problem and self.run.ended is None:
-                    self.run.status = self._mirror.problem
         finally:
             self._ended.set()
             self._wake.set()

@@ -1,23 +1,29 @@
 import asyncio
+import dataclasses
+import io
 import os
 import shlex
+import signal
 import socket
 import sys
+import tarfile
 import threading
-import types
 
 import pytest
 
+from tests.controller.hosts.test_detaching import GREET, behind_shell
 from xla_magic.client.environment import capture
-from xla_magic.controller.event_loop import EventLoop
-from xla_magic.controller.hosts import transports
-from xla_magic.controller.hosts.connections import Connections, ReadyHost
-from xla_magic.controller.hosts.detaching import Mirror
+from xla_magic.controller.hosts import transfers, transports
+from xla_magic.controller.hosts.connections import Connections
 from xla_magic.controller.hosts.link import Link
-from xla_magic.protocol.hosts import Environment, Ping, Shell
+from xla_magic.controller.spec import PlacementRequest
+from xla_magic.machine import archives
+from xla_magic.protocol.hosts import Hold, Ping, Shell
 from xla_magic.protocol.stream import FrameStream
-from xla_magic.protocol.wire import read_frame
-from xla_magic.store.folders import Remote
+from xla_magic.protocol.wire import AGENT, Frame, read_frame
+
+NO_MESSAGE = "".join(f"\\{byte:03o}" for byte in Frame(0, AGENT, b"Welcome!", b"").encode())
+GARBLE = f"read opening; printf '{NO_MESSAGE}'"
 
 
 @pytest.mark.parametrize(
@@ -121,27 +127,85 @@ def test_a_cancelled_command_that_cannot_be_killed_does_not_hold_up_the_agent(tm
     assert asyncio.run(main()).ok
 
 
-def test_a_mirror_tells_what_its_host_cannot_do_and_still_fetches(tmp_path, monkeypatch):
+def survey(ways, between=lambda link: None):
+    """Look at the hosts twice, and give the first host of each look."""
+
+    async def main():
+        connections = Connections()
+        connections.fixed = ways
+        try:
+            (first,) = await connections.survey(PlacementRequest(capture()))
+            between(first.link)
+            (second,) = await connections.survey(PlacementRequest(capture()))
+            return first, second
+        finally:
+            connections.close()
+
+    return asyncio.run(main())
+
+
+@pytest.fixture
+def far(monkeypatch):
     monkeypatch.setenv("XLA_MAGIC_PYTHON", sys.executable)
-    for folder in ("run/events.jsonl", "host", "notebook", "copy"):
-        (tmp_path / folder).mkdir(parents=True)  # The record can be neither read nor unlinked.
-    (tmp_path / "host/weights.pt").write_text("trained")
-    loop = EventLoop()
-    connections = Connections()
-    way = transports.Transport("far", ("sh", "-c", transports.start_agent(capture())), "sh -c")
-    link = loop.wait(connections.connect(way, capture()))
-    remote = Remote("far", str(tmp_path / "run"), str(tmp_path / "notebook"), ["*.pt"])
-    mirror = Mirror(tmp_path / "copy", remote, loop, connections, None)
-    environment = Environment({}, str(tmp_path / "host"), [])
-    mirror._host = ReadyHost(link, types.SimpleNamespace(environment=environment))
-    try:
-        mirror.update_if_due()
-        assert "Is a directory" in mirror.problem
-        assert not mirror.finish()
-        assert (tmp_path / "notebook/weights.pt").read_text() == "trained"
-        (tmp_path / "notebook/weights.pt").unlink()
-        (tmp_path / "notebook").rmdir()
-        (tmp_path / "notebook").touch()
-        assert "--fetch failed" in mirror.finish()
-    finally:
-        loop.call(connections.close)
+    return behind_shell(transports.start_agent(capture()))
+
+
+@pytest.mark.parametrize(
+    ("command", "complaint"),
+    [
+        (("/no/ssh",), "/no/ssh: No such file or directory"),
+        (("sh", "-c", f"{GREET}; {GARBLE}; exec sleep 60"), "its connection was garbled"),
+    ],
+)
+def test_a_host_without_an_agent_has_a_complaint(command, complaint):
+    for host in survey([transports.Transport("far", command, "by hand")]):
+        assert (host.facts, host.complaint) == (None, complaint)
+
+
+def test_a_host_is_reached_in_another_way_if_the_first_fails(far):
+    host, _ = survey([dataclasses.replace(behind_shell("exit 255"), fallback=far)])
+    assert host.facts and host.transport == far
+
+
+def test_a_link_that_has_stopped_answering_is_replaced(far, monkeypatch):
+    monkeypatch.setattr("xla_magic.controller.hosts.connections._REUSED_SECONDS", 0.1)
+    first, second = survey([far], lambda link: os.killpg(link._process.pid, signal.SIGSTOP))
+    os.killpg(first.link._process.pid, signal.SIGCONT)
+    assert first.link.lost == "it stopped answering" and second.facts
+
+
+def test_a_transport_that_ignores_sigterm_is_killed():
+    async def main():
+        link = Link(behind_shell(f"trap '' TERM; {GREET}; exec sleep 600"), capture())
+        await link.connected()
+        link.close("the test is over")
+        return await asyncio.to_thread(link._process.wait, 60)
+
+    assert asyncio.run(main()) == -signal.SIGKILL
+
+
+def test_a_file_that_a_host_has_no_room_for_is_an_error_and_so_is_a_lost_host(far, tmp_path):
+    (tmp_path / "large").write_bytes(bytes(3_000_001))
+
+    async def main():
+        link = Link(behind_shell(f"ulimit -f 2000; {far.command[-1]}"), capture())
+        await link.connected()
+        with pytest.raises(OSError, match=r"to or from host far failed: .*File too large"):
+            await transfers.send_file(link, tmp_path / "large", Hold())
+        assert (await link.request(Shell("true", "/"))).ok
+        link.close("it was silent")
+        with pytest.raises(OSError, match="Host far was lost: it was silent"):
+            await transfers.send_file(link, tmp_path / "large", Hold())
+
+    asyncio.run(main())
+
+
+def test_an_archive_writes_only_plain_files_within_its_folder(tmp_path):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+        for name in ("plain", "../above", f"{tmp_path}/absolute"):
+            archive.addfile(tarfile.TarInfo(name))
+        link = tarfile.TarInfo("link")
+        link.type = tarfile.SYMTYPE
+        archive.addfile(link)
+    assert archives.extract(packed, tmp_path / "inner") == {"plain": True}
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["inner", "plain"]

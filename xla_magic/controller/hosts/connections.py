@@ -124,11 +124,9 @@ class Connections:
             link.close("it stopped answering")
         if answers and not link.lost:
             return Host(transport, link, answers[0])
-        if not link.lost:
-            return Host(transport, link, None, "it could not be examined")
-        if patience:  # It has dropped while the notebook idled.
+        if patience and link.lost:  # It has dropped while the notebook idled.
             return await self._probe(transport, notebook, probe)
-        raise ConnectionError(link.lost)
+        raise ConnectionError(link.lost or "it could not be examined")
 
 
 def _peer_of(transport: Transport, everyone: list[Transport]) -> str:

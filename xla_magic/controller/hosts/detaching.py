@@ -95,7 +95,7 @@ class Mirror:
             self._update()
             self.problem = ""
         except UsageError as error:
-            self.problem = f"{error} This is as it was last seen."
+            self.problem = f"{str(error).rstrip('.')}. This is as it was last seen."
         self._due = time.monotonic() + (_RETRY_SECONDS if self.problem else _EVERY_SECONDS)
 
     def request_stop(self) -> None:
