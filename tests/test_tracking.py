@@ -17,7 +17,7 @@ NO_ROUTE = [
     'ip link set lo up && exec "$@"',
     "-",
 ]
-SPAWN = "%%xla_spawn -n 2 --backend torch"
+SPAWN = "%%xla_spawn -n 2"
 CURVE = "\nfor epoch in range(3):\n    xla_magic.log(epoch=epoch, loss=rate * epoch + rank)\n"
 WAIT = "import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.02)\n"
 
@@ -60,6 +60,13 @@ def test_wandb_gets_each_attempt_with_its_points_and_its_end(tracked):
     assert "Warning" not in cell.text
     rows = [json.loads(row) for run in runs.values() for row in run["history"]]
     assert [(row["epoch"], row["loss"]) for row in rows] == [(0, 0.5), (1, 2.5), (2, 4.5)]
+
+
+def test_a_sweep_gets_one_link_to_its_group_in_wandb(tracked):
+    tracked.run("os.environ['WANDB_API_KEY'] = 'a' * 40")
+    cell = tracked.run("%%xla_spawn -n 1 --each rate=[2] --track wandb\npass")
+    run = tracked.value("wandb_server.runs.clear() or __import__('xla_magic').last_run().id")
+    assert f"/team/xla_magic/groups/{run}" in cell.text
 
 
 def test_wandb_offline_stores_the_curves_and_says_that_it_uploads_nothing(tracked):

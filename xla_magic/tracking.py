@@ -125,8 +125,9 @@ class Forwarder:
             print(to_json(notice), file=self._notices)
 
 
-def main(directory: str, *trackers: str) -> None:
+def main() -> None:
     """Follow the run until stdin ends, which says that all points have been stored."""
+    directory, *trackers = sys.argv[1:]
     reader = Reader(Path(directory))
     os.set_blocking(0, False)
     with open(os.dup(1), "w", buffering=1) as notices:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import subprocess
-import sys
 import tempfile
 
 from xla_magic import phrases
@@ -15,10 +14,6 @@ from xla_magic.protocol.messages import from_json
 from xla_magic.store.recorder import Recorder
 
 _CLOSING_SECONDS = 120
-_CODE = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "from xla_magic import tracking; tracking.main(*sys.argv[2:])"
-)
 
 
 class Trackers:
@@ -26,8 +21,9 @@ class Trackers:
         environment = spec.placement.environment
         self._recorder = recorder
         self._said = tempfile.TemporaryFile()  # noqa: SIM115
+        path = boot.without_folder(environment.path, environment.cwd)
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _CODE, boot.ROOT, str(recorder.run.directory), *spec.trackers],
+            boot.command("xla_magic.tracking", path, str(recorder.run.directory), *spec.trackers),
             cwd=environment.cwd,
             env={**environment.env, **spec.secrets},
             stdin=subprocess.PIPE,
