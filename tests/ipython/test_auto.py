@@ -50,6 +50,14 @@ def test_commands_and_magics_run_once_in_the_kernel(auto):
     assert auto.run("%%xla_local\nlocal, viewer").text == "(1, 1)"
 
 
+def test_the_mode_takes_flags_that_fit_the_kept_ranks(auto):
+    auto.run("pass")
+    assert "--nprocs" in auto.fail("%xla_auto on -n 3", "UsageError").error
+    assert "takes no flags" in auto.fail("%%xla_local -n 2\npass", "UsageError").error
+    auto.run("%xla_auto on --display html")
+    assert "xm-card" in auto.run("pass").html
+
+
 def test_a_long_cell_gets_the_card(auto):
     assert "Run " in auto.run("import time\ntime.sleep(3.3)").text
 

@@ -182,16 +182,16 @@ CHECKS: dict[str, Callable[[Machine], str]] = {
 """Those that may leave the chips busy come last."""
 
 
-def _row(name: str, machine: Machine) -> tuple[str, str, str]:
+def _row(name: str, machine: Machine) -> tuple[str, str]:
     began = time.monotonic()
     try:
         seen = CHECKS[name](machine).strip()
     except Skipped as reason:
-        return name, "skipped", str(reason)
+        return "skipped", str(reason)
     except Exception as error:  # Whatever goes wrong, the other checks still run.
         lines = [line for line in str(error).splitlines() if "%xla_logs" not in line]
-        return name, "FAILED", "\n".join(lines) or repr(error)
-    return name, "passed", f"{seen} ({phrases.duration(time.monotonic() - began)})"
+        return "FAILED", "\n".join(lines) or repr(error)
+    return "passed", f"{seen} ({phrases.duration(time.monotonic() - began)})"
 
 
 def line(name: str, result: str, text: str) -> str:
@@ -204,7 +204,7 @@ def _report(machine: Machine) -> bool:
     counts = dict.fromkeys(("passed", "FAILED", "skipped"), 0)
     seen: dict[str, str] = {}
     for name in sys.argv[1:]:
-        _, result, text = _row(name, machine)
+        result, text = _row(name, machine)
         counts[result] += 1
         if result == "FAILED" and seen.setdefault(text, name) != name:
             text = f"the same error as in {seen[text]}"

@@ -75,8 +75,7 @@ def _is_behind(status: RankStatus, waiter: RankStatus) -> bool:
     """Whether the rank had yet to enter the collective that `waiter` is in, when it last spoke."""
     wait = waiter.waiting
     last = status.finished or status.waiting
-    if not wait or not last:
-        return False
+    assert wait and last
     is_short = last.collectives.get(wait.group, 0) < wait.collectives[wait.group]
     return is_short and status.rank in wait.members
 
