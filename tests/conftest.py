@@ -7,23 +7,20 @@ import subprocess
 import pytest
 from hypothesis import settings
 
-from tests.kernel import OFFLINE, Kernel, on_virtual_tpu
+from tests.kernel import FOR_TINY_GRAPHS, OFFLINE, Kernel, on_virtual_tpu
 from tests.virtual_tpu.build_standin import build_standin
 
 os.environ.update(OFFLINE)
-os.environ["OMP_WAIT_POLICY"] = (
-    "passive"  # Else torch's idle threads spin on the other test's core.
-)
+# Else torch's idle threads spin on the other test's core.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 if importlib.util.find_spec("torch_tpu"):  # With it, `import torch` aborts if no libtpu is named.
     os.environ.update(build_standin())
-else:  # The tests' graphs are tiny. Left unoptimized, they compile in a tenth of the time.
-    os.environ["XLA_FLAGS"] = (
-        "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
-        "--xla_cpu_parallel_codegen_split_count=1"
-    )
+else:
+    os.environ.update(FOR_TINY_GRAPHS)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 Kernel.collects_rarely = True
+gc.disable()  # Until the tests are collected, which is mostly importing.
 COSTLY_FIXTURES = ("pod", "frameworks", "kaggle", "faulty", "server")
 
 
@@ -41,6 +38,7 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if _is_slow(item)])
         items[:] = [item for item in items if not _is_slow(item)]
     gc.freeze()  # Else every collection and every fork would go through all of torch's objects.
+    gc.enable()
 
 
 def _is_slow(item):

@@ -17,8 +17,32 @@ from jupyter_client.kernelspec import KernelSpec
 
 ROOT = Path(__file__).resolve().parent.parent
 OFFLINE = {"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v5litepod-8", "HF_HUB_OFFLINE": "1"}
+FOR_TINY_GRAPHS = {
+    # Left unoptimized, they compile in a tenth of the time.
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_parallel_codegen_split_count=1",
+    # Else each rank generates oneDNN's code for matrix products, a quarter of a short training.
+    "TENSORFLOW_USE_CUSTOM_CONTRACTION_KERNEL": "false",
+}
 PATIENCE = float(os.environ.get("XLA_MAGIC_TEST_SECONDS", 200))
 WIDGET = "application/vnd.jupyter.widget-view+json"
+# A module of the test's folder goes, since the next test may write one of the same name.
+# %reset collects garbage, which takes a second unless torch's objects are frozen.
+RESET = """import os, sys, xla_magic.client.session
+for name in list(os.environ):
+    if name.startswith("XLA_MAGIC_") and name not in {settings}:
+        del os.environ[name]
+%xla_stop
+session = xla_magic.client.session.current()
+for handle in session.runs.unjoined:
+    handle.join()
+session.runs.last = session.resources.last_kept = None
+for name, module in list(sys.modules.items()):
+    if str(getattr(module, "__dict__", {{}}).get("__file__")).startswith({folder!r}):
+        del sys.modules[name]
+%reset -f
+import xla_magic
+__import__("gc").freeze()"""
 
 
 def on_virtual_tpu(host):
@@ -161,20 +185,8 @@ class Kernel:
         return [child for child in psutil.Process(self.pid).children(True) if is_alive(child.pid)]
 
     def reset(self):
-        folder = f"{self.folder}/"
-        self.run(f"""for name, own in list((modules := __import__("sys").modules).items()):
-    if str(getattr(own, "__dict__", {{}}).get("__file__")).startswith({folder!r}):
-        del modules[name]  # The next test may write a module of the same name.""")
-        self.run(f"""environ = __import__("os").environ
-for name in [name for name in environ if name.startswith("XLA_MAGIC_")]:
-    if name not in {self._settings}:
-        del environ[name]""")
-        self.run("""%xla_stop
-for handle in __import__("xla_magic.client.session").client.session.current().runs.unjoined:
-    handle.join()  # Else the next test would find it among its runs.
-__import__("xla_magic").client.session.current().resources.last_kept = None""")
-        # %reset collects garbage, which takes a second unless torch's objects are frozen.
-        self.run("%reset -f\n__import__('gc').freeze()\nimport xla_magic")
+        """Leave nothing of this test for the next one that shares the kernel."""
+        self.run(RESET.format(folder=f"{self.folder}/", settings=self._settings))
 
     def close(self):
         self.client.stop_channels()

@@ -5,6 +5,7 @@ Run as a script, this is the sshd of one host: python pod.py KEYS ADDRESS
 """
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -107,6 +108,7 @@ class Pod:
             "--head",
             "--num-cpus=0",
             "--include-dashboard=false",
+            "--no-monitor",
             f"--temp-dir={self._ray_folder}",
         ]
         self._ray([*self.prefix, RAY], HEAD, *head)
@@ -135,6 +137,7 @@ class Pod:
             "start",
             f"--node-ip-address={address}",
             "--object-store-memory=80000000",
+            "--include-log-monitor=false",
             *flags,
         ]
         subprocess.run(command, env=os.environ | RAY_ENV, check=True, stdout=subprocess.DEVNULL)
@@ -157,8 +160,9 @@ class Pod:
 
 
 def serve(keys, address):
-    """A login gets no variables from sshd, so hand on those that describe the host."""
-    variables = [f"{key}={value}" for key, value in os.environ.items() if "TPU_" in key]
+    """A login gets no variables from sshd, so hand on those of the host and of its compiler."""
+    names = [name for name in os.environ if re.search("TPU_|^XLA_FLAGS|^TENSORFLOW_|^OMP_", name)]
+    variables = [f'{name}="{os.environ[name]}"' for name in names]
     variables.append(f"PATH={keys}/bin:/usr/local/bin:/usr/bin:/bin")  # Hosts reach each other too.
     options = {
         "ListenAddress": address,
