@@ -14,8 +14,13 @@ from tests.kernel import ROOT
 
 PLAIN = ["kaggle", "kfold", "train_then_inspect", "two_sessions"]
 WITH_FRAMEWORKS = ["lightning", "llama_lora", "transformers"]
-EPOCHS = r"(max_epochs=|num_train_epochs=)\d+"
-"""The frameworks' examples are cut to two. Guessing gives an accuracy of 10%."""
+FEWER_EPOCHS = {
+    r"(max_epochs=|num_train_epochs=)\d+": r"\g<1>2",
+    r"tqdm\(range\(8\)\)": "tqdm(range(4))",
+    r"\brange\(16\)": "range(8)",
+    r"fit\(12\)": "fit(5)",
+}
+"""Guessing gives an accuracy of 10%. The quick start and the Kaggle stack train for as long as written."""
 EXPORT = """
 import xla_magic
 trained = [run.id for run in xla_magic.runs() if run.outs][-1]
@@ -41,9 +46,15 @@ def check(printed, least=90):
     assert not re.search("^Warning", printed, re.MULTILINE), printed
 
 
+def shortened(cell):
+    for epochs, fewer in FEWER_EPOCHS.items():
+        cell = re.sub(epochs, fewer, cell)
+    return cell
+
+
 def run_and_export(kernel, name):
     """Gives what it printed, once its script has given the same weights."""
-    printed = "\n".join(kernel.run(re.sub(EPOCHS, r"\g<1>2", cell)).text for cell in cells(name))
+    printed = "\n".join(kernel.run(shortened(cell)).text for cell in cells(name))
     kernel.run(EXPORT)
     assert "\nWarning" not in kernel.run(RUN_SCRIPT).text
     kernel.run(COMPARE)

@@ -105,10 +105,10 @@ except NameError:
     assert "Warning" not in cell.text
 
 
-def test_items_outlast_the_kernel_and_the_run_goes_on(new_kernel, tmp_path):
+def test_items_outlast_the_kernel_and_the_run_goes_on(new_kernel, kernel, tmp_path):
     definition = "class Score:\n    def __init__(self, fold):\n        self.fold = fold\n"
-    cell = f"""{SPAWN} --each fold=range(3) --out score {{}}
-open(f'ran-{{{{fold}}}}-{{{{rank}}}}', 'a').write('.')
+    cell = """%%xla_spawn -n 2 --each fold=range(3) --out score {}
+open(f'ran-{{fold}}-{{rank}}', 'a').write('.')
 if fold == 2:
 """.format
     body = "".join(f"    {line}\n" for line in WAIT.splitlines()) + "score = Score(fold)"
@@ -117,7 +117,7 @@ if fold == 2:
     first.start(cell("--in secret") + body)
     pids(first)
     os.kill(first.pid, signal.SIGKILL)
-    second = new_kernel()
+    second = kernel
     second.run(definition)
     assert "2 of 3 items" in second.run("%xla_recover").text
     assert second.value("[item.fold for item in score], type(score[0]) is Score") == ([0, 1], True)
@@ -175,7 +175,7 @@ FINALLY = (
 
 def test_finally_runs_on_a_kernel_restart(new_kernel):
     kernel = new_kernel()
-    kernel.start(f"{SPAWN}\n{FINALLY}")
+    kernel.start(f"%%xla_spawn -n 2\n{FINALLY}")
     ranks = pids(kernel)
     kernel.manager.shutdown_kernel(restart=True)
     kernel.wait_for("cleaned-0", "cleaned-1")
@@ -193,26 +193,27 @@ def test_finally_runs_on_sigterm_to_a_script(tmp_path):
     assert eventually(lambda: len(list(tmp_path.glob("cleaned-*"))) == 2)
 
 
-def test_a_detached_run_outlives_its_kernel(new_kernel, tmp_path):
+def test_a_detached_run_outlives_its_kernel(new_kernel, kernel, tmp_path):
     first = new_kernel()
     first.run("offset = 10")
     first.run(f"""{SPAWN} --detach --retries 1 --gather value
 print('attempt', xla_magic.attempt())
 {WAIT}assert xla_magic.attempt() == 2
 xla_magic.log(score=0.5)
-value = rank + offset""")
+value = rank + offset
+__import__('fractions').Fraction(value, 3)""")
     rank = psutil.Process(pids(first)[0])
     family = [process for process in rank.parents() if "xla_magic" in " ".join(process.cmdline())]
     assert family and not any(process.net_connections("tcp") for process in family)
     os.killpg(os.getpgid(first.pid), signal.SIGKILL)
-    second = new_kernel()
+    second = kernel
     assert re.search(r"Detached run \S+ running", second.run("%xla_status").text)
     assert "attempt 1" in terminal(second, "logs").stdout
     command = [sys.executable, "-m", "xla_magic", "status", "--follow"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as follower:
         follower.stdout.readline()
         (tmp_path / "go").touch()
-        second.run("%xla_wait")
+        assert "Fraction(10, 3)" in second.run("%xla_wait").text
         assert "Succeeded" in follower.stdout.read()
     assert second.value("value, xla_magic.last_run().ranks[1].metrics") == (
         [10, 11],
@@ -277,8 +278,8 @@ runs[1].wait()"""
     assert "its results could not be stored" in said and "will bring" not in said, said
 
 
-def test_a_launch_names_the_detached_run_that_has_the_chips(new_kernel):
-    kernel = new_kernel("kaggle")
+def test_a_launch_names_the_detached_run_that_has_the_chips(kaggle):
+    kernel = kaggle
     kernel.run(f"%%xla_spawn --detach --out best\nbest = 1\n{WAIT}")
     ranks, run = pids(kernel), kernel.value("xla_magic.last_run().id")
     assert f"%xla_stop {run}" in kernel.fail("%%xla_spawn\npass", "UsageError").error

@@ -1,11 +1,14 @@
 """Each kind of failure at each stage, on CPU and on the virtual TPU."""
 
+import contextlib
+import functools
+
 import psutil
 import pytest
 
 from tests.conftest import require_virtual_tpu, require_xla
 from tests.controller import faults
-from tests.kernel import Kernel, eventually, is_alive, on_virtual_tpu
+from tests.kernel import ROOT, Kernel, eventually, is_alive, on_virtual_tpu
 
 pytestmark = pytest.mark.slow
 # A TPU differs from the CPU in taking its chips and giving them back, not in loading or returning.
@@ -14,18 +17,24 @@ CASES += [("kaggle", stage) for stage in ("opening", "running", "shutdown")]
 
 
 @pytest.fixture(scope="module")
-def faulty(request, tmp_path_factory):
-    """A kernel in whose ranks a fault can be planted."""
-    is_cpu = request.param == "cpu"
-    require_xla() if is_cpu else require_virtual_tpu()
-    folder, hook = tmp_path_factory.mktemp("faults"), tmp_path_factory.mktemp("hook")
+def faulty(tmp_path_factory):
+    """Gives each host's kernel, in whose ranks a fault can be planted."""
+    hook = tmp_path_factory.mktemp("hook")
     (hook / "sitecustomize.py").write_text(faults.SITECUSTOMIZE)
-    env = {"PYTHONPATH": str(hook), "XLA_MAGIC_RESCUE_SECONDS": "3"}
-    with Kernel(folder, () if is_cpu else on_virtual_tpu("kaggle"), env) as kernel:
+    env = {"PYTHONPATH": f"{hook}:{ROOT}", "XLA_MAGIC_RESCUE_SECONDS": "3"}
+
+    @functools.cache
+    def kernel_on(host):
+        require_xla() if host == "cpu" else require_virtual_tpu()
+        prefix = () if host == "cpu" else on_virtual_tpu(host)
+        kernel = kernels.enter_context(Kernel(tmp_path_factory.mktemp("faults"), prefix, env))
         kernel.run("%%xla_spawn -n 2\n1")
         assert eventually(lambda: len(kernel.descendants()) == 2)
         kernel.idle = descriptors(kernel)
-        yield kernel
+        return kernel
+
+    with contextlib.ExitStack() as kernels:
+        yield kernel_on
 
 
 def descriptors(kernel):
@@ -38,9 +47,9 @@ def descriptors(kernel):
 
 
 @pytest.mark.parametrize("kind", faults.KINDS)
-@pytest.mark.parametrize(("faulty", "stage"), CASES, indirect=["faulty"], scope="module")
-def test_a_fault_is_blamed_and_leaves_nothing_behind(faulty, kind, stage):
-    kernel = faulty
+@pytest.mark.parametrize(("host", "stage"), CASES)
+def test_a_fault_is_blamed_and_leaves_nothing_behind(faulty, host, kind, stage):
+    kernel = faulty(host)
     cell = faults.plant(kernel, kind, stage)
     faults.check(kernel, cell, kind, stage)
     if stage in ("running", "returning", "shutdown"):

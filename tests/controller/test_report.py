@@ -1,8 +1,16 @@
 import re
+from asyncio import sleep
+from types import SimpleNamespace
 
 import pytest
 
 from tests.cells import IMPORTS, RANKS
+from xla_magic.controller.outcome import RankStatus
+from xla_magic.controller.reports import advice, hangs
+from xla_magic.protocol.events import Pulse
+from xla_magic.protocol.hosts import Exited
+from xla_magic.protocol.places import THIS_CELL, Place
+from xla_magic.protocol.ranks import Failed, Raised, Reached, Stage
 
 
 @pytest.mark.stacks
@@ -89,13 +97,78 @@ def test_sys_exit_zero_finishes_a_rank(kernel):
     assert kernel.value("x") == [2, 1]
 
 
-def test_a_full_dev_shm_is_named(new_kernel):
-    mount = 'mount -t tmpfs -o size=64m shm /dev/shm && exec "$@"'
-    kernel = new_kernel("colab", ["sh", "-c", mount, "sh"])
+@pytest.fixture
+def small_shm(kaggle):
+    """The virtual host has a /dev/shm of its own."""
+    remount = "__import__('subprocess').check_call('mount -o remount,size={} /dev/shm', shell=True)"
+    kaggle.run(remount.format("64m"))
+    yield kaggle
+    kaggle.run("!rm -f /dev/shm/x\n" + remount.format("50%"))
+
+
+def test_a_full_dev_shm_is_named(small_shm):
+    kernel = small_shm
     kernel.run("import numpy as np\ndata = np.ones(100 << 20, np.uint8)")
-    assert "104857600" in kernel.run("%%xla_spawn\nint(data.sum())").text
+    assert "104857600" in kernel.run("%%xla_spawn -n 1\nint(data.sum())").text
     error = kernel.fail(
-        "%%xla_spawn\nnp.memmap('/dev/shm/x', mode='w+', shape=data.shape)[:] = data"
+        "%%xla_spawn -n 1\nnp.memmap('/dev/shm/x', mode='w+', shape=data.shape)[:] = data"
     ).error
     assert "SIGBUS at line 2" in error
     assert "/dev/shm is probably full" in error
+
+
+def test_a_crowd_of_different_errors_keeps_each_ones_own_line(simulation):
+    async def script(rank):
+        stack = [Place(THIS_CELL, 10 * rank.number + n, "f", "g()", "cell") for n in range(1, 6)]
+        rank.send(Failed([Raised("ValueError", "bad", stack)]))
+
+    lines = simulation.run(script, nprocs=7).report.splitlines()
+    assert lines[:3] == [
+        "rank 0 raised ValueError at line 5",
+        "  line 5, in f: g()",
+        "ValueError: bad",
+    ]
+    assert len(lines) <= 30
+
+
+def test_of_many_failed_items_the_later_get_one_line_each(simulation):
+    async def script(rank):
+        raise ValueError(f"item {rank.job.item}")
+
+    items = tuple(f"k={n}" for n in range(7))
+    report = simulation.run(script, nprocs=1, items=items, keep_going=True).report
+    assert "k=4: rank 0 raised" in report and "\nk=5: ValueError: item 5\nk=6:" in report
+
+
+def test_a_timeout_names_what_ranks_do_and_at_most_ten_places(simulation):
+    async def script(rank):
+        rank.line = rank.number + 1
+        if rank.number == 0:
+            rank.send(Pulse(doing="compiling"))
+        elif rank.number == 1:
+            rank.send(Reached(Stage.RETURNING))
+        await sleep(1e6)
+
+    report = simulation.run(script, nprocs=12, timeout=5).report
+    assert "rank 0 at line 1, compiling" in report
+    assert "rank 1 at line 2, returning results" in report
+    assert "rank 8 at line 9: code_9()\n  and 3 more places" in report
+
+
+def test_ranks_whose_numbers_are_unknown_or_that_have_failed_are_shown_so():
+    worker = SimpleNamespace(rank=None, exit=None)
+    opening = [RankStatus(worker, n, host) for n, host in enumerate("ab")]
+    dead = RankStatus(SimpleNamespace(rank=2, exit=Exited(-9)), 2)
+    assert (
+        hangs.picture([*opening, dead])
+        == "  2 ranks on a and b opening the device\n  rank 2 failed"
+    )
+
+
+def test_a_lack_of_memory_while_running_is_summed_up():
+    text = (
+        "Attempting to allocate 1.50G. That was not possible. There are 512.00M free.; (0x0x0_HBM0)"
+    )
+    assert advice.memory_summary(text) == [
+        "Out of device memory: 1.50 GiB more is needed, and 512.00 MiB is free."
+    ]

@@ -105,8 +105,10 @@ def test_ranks_that_ignore_signals_are_gone_after_an_interrupt(kernel):
     assert not any(map(is_alive, pids))
 
 
-def test_nothing_outlives_a_killed_fork_server_agent_or_kernel(new_kernel):
-    kernel, stubborn = new_kernel(), STUBBORN.replace("-n 2", "-n 2 --backend torch")
+def test_nothing_outlives_a_killed_fork_server_agent_or_kernel(new_kernel, kernel):
+    restarted = kernel
+    kernel = new_kernel()
+    stubborn = STUBBORN.replace("-n 2", "-n 2 --backend torch")
     for generation, said in enumerate(("fork server", "agent was killed")):
         kernel.run(stubborn)
         pids = started_pids(kernel)
@@ -118,7 +120,6 @@ def test_nothing_outlives_a_killed_fork_server_agent_or_kernel(new_kernel):
     assert eventually(lambda: "before the end" in kernel.value(f"{RANKS}[1].output"))
     os.kill(kernel.pid, signal.SIGKILL)
     assert eventually(lambda: not any(map(is_alive, pids)))
-    restarted = new_kernel()
     assert restarted.value("[run.state for run in xla_magic.runs()]") == [
         "failed",
         "failed",

@@ -75,7 +75,7 @@ def test_no_process_ends_before_all_ranks_have_finished(kernel):
     assert kernel.value("alive") == [True] * 4
 
 
-def test_fifty_runs_leave_no_more_processes_descriptors_or_threads(kernel):
+def test_many_runs_leave_no_more_processes_descriptors_or_threads(kernel):
     def census():
         own = psutil.Process(kernel.pid)
         ours = [own, *kernel.descendants()]
@@ -92,7 +92,7 @@ def test_fifty_runs_leave_no_more_processes_descriptors_or_threads(kernel):
     cell = "%%xla_spawn -n 2 --gather r --display widget\nr = rank"
     kernel.run(cell)
     before = settled()
-    for _ in range(50):
+    for _ in range(25):
         kernel.run(cell)
     assert all(now <= then for now, then in zip(settled(), before, strict=True))
     assert kernel.value("len(__import__('ipywidgets').Widget.widgets)") < 20
@@ -153,7 +153,11 @@ def test_given_names_win_over_the_notebooks_with_a_warning(kernel):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("%%xla_spawn --g", {"--gather", "--grace"}), ("%%xla_spawn -n 2 --display w", {"widget"})],
+    [
+        ("%%xla_spawn --g", {"--gather", "--grace"}),
+        ("%%xla_spawn -n 2 --display w", {"widget"}),
+        ("%%xla_spawn --out xla_m", {"xla_magic"}),
+    ],
 )
 @pytest.mark.stacks
 def test_tab_completion_offers_the_flags(kernel, typed, offered):

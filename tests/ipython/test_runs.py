@@ -1,5 +1,6 @@
 """Naming, listing, comparing, joining and forwarding runs."""
 
+import re
 import subprocess
 import sys
 
@@ -62,6 +63,14 @@ def test_two_background_runs_with_one_name_lose_neither_value(kernel):
     assert kernel.value("x, x_replaced") == (2, 1)
 
 
+def test_a_wait_tells_of_every_run_that_failed(kernel):
+    for body in ("1 / 0", "[][0]"):
+        kernel.run(f"{SPAWN} --background\n{body}")
+    cell = kernel.fail("%xla_wait")
+    assert "ZeroDivisionError" in cell.error
+    assert re.search(r"failed too: .* raised IndexError", cell.printed)
+
+
 def test_stopping_one_run_leaves_the_kept_ranks_and_their_run_frees_them(kernel):
     assert "kept" in kernel.run(f"{SPAWN} --keep --name held\nkept = 1").text
     kernel.run(f"{SPAWN} --background --name other{WAIT}")
@@ -86,7 +95,7 @@ list(tqdm.trange(2, desc='Loading weights'));""")
 
 def test_a_run_that_is_cut_short_keeps_its_progress(new_kernel, tmp_path):
     kernel = new_kernel()
-    kernel.start(f"{SPAWN}\nimport tqdm\nbar = tqdm.tqdm(total=300)\nbar.update(89){WAIT}")
+    kernel.start(f"%%xla_spawn -n 2\nimport tqdm\nbar = tqdm.tqdm(total=300)\nbar.update(89){WAIT}")
     assert eventually(
         lambda: any(b'"done":89' in p.read_bytes() for p in tmp_path.rglob("pulses.json")), 90
     )

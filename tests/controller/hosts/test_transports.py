@@ -42,8 +42,7 @@ def connected(request, pod, pods_kernel):
         pod.start_ray()
     pods_kernel.hosts = f"--hosts {SPECS[request.param]}"
     pods_kernel.second = SECOND[request.param]
-    yield pods_kernel
-    pods_kernel.run("%reload_ext xla_magic")  # It ends the links.
+    return pods_kernel
 
 
 @pytest.fixture
@@ -172,29 +171,36 @@ def test_items_side_by_side_use_every_host(kernel, pod):
     assert sorted((home / "ran").read_text() for home in pod.homes.values()) == ["0", "1"]
 
 
-def test_each_bad_host_is_named_with_why_and_the_fix(pod):
-    with Kernel(pod.notebook, pod.prefix, pod.env) as kernel:
-        error = kernel.fail("%%xla_spawn --hosts a,wrong-key,unknown,dark\n1", "UsageError").error
-        assert "Hosts not ready: 3 of 4" in error
-        for said in (
-            "ssh-copy-id wrong-key",
-            "host key is unknown",
-            "ssh unknown true",
-            "ssh dark true",
-        ):
-            assert said in error
-        assert "NOT_FOUND" in kernel.fail("%%xla_spawn --hosts gcloud:other\n1", "UsageError").error
-        (pod.notebook / "torch-2.1.0.dist-info").mkdir()
-        kernel.run("import os, sys\nsys.path.insert(0, os.getcwd())")
-        error = kernel.fail("%%xla_spawn --hosts a,b\n1", "UsageError").error
+def test_each_bad_host_is_named_with_why_and_the_fix(pod, pods_kernel):
+    def refusal(hosts, **env):
+        return pods_kernel.fail(
+            f"with mock.patch.dict(os.environ, {env}):\n"
+            f"    get_ipython().run_cell_magic('xla_spawn', '--hosts {hosts}', '1')",
+            "UsageError",
+        ).error
+
+    pods_kernel.run("import os, sys\nfrom unittest import mock")
+    error = refusal("a,wrong-key,unknown,dark")
+    assert "Hosts not ready: 3 of 4" in error
+    for said in (
+        "ssh-copy-id wrong-key",
+        "host key is unknown",
+        "ssh unknown true",
+        "ssh dark true",
+    ):
+        assert said in error
+    assert "NOT_FOUND" in refusal("gcloud:other")
+    (pod.notebook / "torch-2.1.0.dist-info").mkdir()
+    pods_kernel.run("sys.path.insert(0, os.getcwd())")
+    try:
+        assert refusal("a,b").count("%xla_sh --hosts a,b pip install torch==2.1.0") == 2
+    finally:
         (pod.notebook / "torch-2.1.0.dist-info").rmdir()
-        assert error.count("%xla_sh --hosts a,b pip install torch==2.1.0") == 2
-        kernel.run("os.environ['XLA_MAGIC_PYTHON'] = '/no such/python'")
-        assert "no Python" in kernel.fail("%%xla_spawn --hosts a\n1", "UsageError").error
-        kernel.run("os.environ['XLA_MAGIC_REACH_SECONDS'] = '0.001'")
-        for slow in ("mute", "gcloud:my-pod/us-central2-b"):
-            error = kernel.fail(f"%%xla_spawn --hosts {slow}\n1", "UsageError").error
-            assert "no answer in 0.001 s" in error and "raise XLA_MAGIC_REACH_SECONDS" in error
+        pods_kernel.run("del sys.path[0]")
+    assert "no Python" in refusal("a", XLA_MAGIC_PYTHON="/no such/python")
+    for slow in ("mute", "gcloud:slow-pod"):
+        error = refusal(slow, XLA_MAGIC_REACH_SECONDS="0.001")
+        assert "no answer in 0.001 s" in error and "raise XLA_MAGIC_REACH_SECONDS" in error
     assert "StrictHostKeyChecking" not in (pod.keys / "ssh.calls").read_text()
 
 
