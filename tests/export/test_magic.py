@@ -86,11 +86,11 @@ def test_after_a_restart_it_refuses_what_it_cannot_make_again(notebook, export, 
 
 def test_a_folder_that_cannot_be_written_and_a_wrong_side_file_are_named(notebook, export, folder):
     notebook.run("%%xla_spawn\npass")
-    with pytest.raises(xla_magic.UsageError, match="has no `model`. It is from another export"):
+    with pytest.raises(xla_magic.UsageError, match=r"has no `model`\. It is from another export"):
         export().run()["saved"]["model"]
     (folder / "train.inputs").unlink()
     (folder / "train.inputs").mkdir()
-    with pytest.raises(xla_magic.UsageError, match="train.inputs was not written by"):
+    with pytest.raises(xla_magic.UsageError, match=r"train\.inputs was not written by"):
         export()
     full = OSError(errno.ENOSPC, "No space left")
     (folder / "train.inputs").rmdir()

@@ -266,7 +266,7 @@ def test_a_result_that_cannot_be_made_in_the_notebook_loses_no_other(notebook):
 def test_a_stored_result_names_the_class_that_it_needs(notebook, folder):
     notebook.run("class CFG: rate = 1")
     notebook.run("%%xla_spawn --each n=[0] --out made\nmade = CFG()")
-    with pytest.raises(UsageError, match="needs `CFG`. Run the cell that defines it"):
+    with pytest.raises(UsageError, match=r"needs `CFG`\. Run the cell that defines it"):
         Notebook(folder).run("import xla_magic\nxla_magic.runs()[0].results")
 
 
