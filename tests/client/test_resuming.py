@@ -155,14 +155,6 @@ def test_an_edited_file_is_named_however_deep_it_is_imported(notebook, folder):
     assert "ran: the file parcel/inner.py. " in warning
 
 
-def test_a_package_may_list_its_folders_as_paths(notebook, folder):
-    (folder / "parcel").mkdir()
-    (folder / "parcel/__init__.py").touch()
-    with notebook.entered():
-        __import__("parcel").__spec__.submodule_search_locations = [folder / "parcel"]
-        assert list(digests.of_files(["parcel"])) == ["parcel/__init__.py"]
-
-
 def test_an_edited_item_still_matches_and_is_named(notebook):
     setup = "def first(): return {}\ndef second(): return 1\nitems = [first, second]"
     notebook.run(setup.format("0"))

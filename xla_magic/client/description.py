@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from xla_magic import origins, phrases
+from xla_magic.client import user_modules
 from xla_magic.diagnostics import suppress
 from xla_magic.options.flags import Options
 from xla_magic.options.value_types import Each
@@ -107,7 +108,7 @@ def _inputs(program: Program, options: Options, values: Sequence[tuple[str, Any]
             inputs[f"--{name.replace('_', '-')}"] = reader.of(value)
     if options.keep:
         inputs["what the kept ranks held"] = UNREAD
-    files = digests.of_files(reader.facts.imports)
+    files = user_modules.digests_of(reader.facts.imports)
     if len(files) > _MOST_FILES:
         return inputs | {"the source files": reader.of(files)}
     return inputs | {f"the file {name}": digest for name, digest in files.items()}

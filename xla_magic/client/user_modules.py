@@ -1,25 +1,45 @@
 """Finds the files of the user's own modules."""
 
+import functools
 import importlib.util
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from typing import NamedTuple
 
 from xla_magic import origins
 from xla_magic.diagnostics import suppress
 from xla_magic.protocol.hosts import Environment
-from xla_magic.state.code.names import analyse
+from xla_magic.state import digests
 
 _LARGEST_DATA_FILE = 1 << 20
 _MOST_PINNED_FILES = 3000
 _MOST_PINNED_BYTES = 32 << 20
+_IMPORT = re.compile(
+    r"(?m)(?:^|[;:])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+import|import[ \t]([\w., \t]+))"
+)
+"""This finds a statement that imports. Parsing a large package would slow the launch."""
+
+
+class _Source(NamedTuple):
+    digest: str
+    imports: set[str]
 
 
 def files(names: Iterable[str]) -> dict[str, Path]:
     """Find the user's files that other hosts need for these modules and all that they import."""
     return {inside: path for name in imports(names) for inside, path in _files_of(name)}
+
+
+def digests_of(names: Iterable[str]) -> dict[str, str]:
+    """Give digests of the user's source files that these modules lead to, by their short paths."""
+    by_path: dict[str, str] = {}
+    for package in imports(names):
+        by_path |= {name: source.digest for name, source in _sources_of(package)}
+    return dict(sorted(by_path.items()))
 
 
 def imports(names: Iterable[str]) -> set[str]:
@@ -28,13 +48,11 @@ def imports(names: Iterable[str]) -> set[str]:
     packages: set[str] = set()
     while waiting:
         package = waiting.pop().partition(".")[0]
-        if package in packages or package in ("__main__", "xla_magic"):
+        if package in packages or package in ("", "__main__", "xla_magic"):
             continue
         packages.add(package)
-        for _, path in _files_of(package):
-            if path.suffix == ".py":
-                with suppress(SyntaxError, ValueError, OSError, RecursionError):
-                    waiting += analyse(path.read_bytes()).imports
+        for _, source in _sources_of(package):
+            waiting += source.imports
     return packages
 
 
@@ -81,15 +99,41 @@ def _folders_of(spec: ModuleSpec) -> list[str]:
     return list(map(str, spec.submodule_search_locations or ()))
 
 
-def _files_of(name: str) -> Iterator[tuple[str, Path]]:
+def _files_of(name: str, *, has_data: bool = True) -> Iterator[tuple[str, Path]]:
+    """List the files of a module or a package of the user's, each with its short path."""
     spec = _spec(name)
     if spec and spec.submodule_search_locations:
         for folder in map(Path, filter(origins.is_users, _folders_of(spec))):
-            for path in filter(Path.is_file, folder.rglob("*")):
-                is_wanted = path.suffix == ".py" or path.stat().st_size <= _LARGEST_DATA_FILE
-                # Files such as .env hold secrets, and folders such as .git are of no use there.
-                inner = path.relative_to(folder).parts
-                if is_wanted and not any(part[0] == "." or part == "__pycache__" for part in inner):
-                    yield str(name / path.relative_to(folder)), path
+            for path in _files_in(folder, has_data=has_data):
+                yield str(name / path.relative_to(folder)), path
     elif spec and spec.has_location and spec.origin and origins.is_users(spec.origin):
         yield Path(spec.origin).name, Path(spec.origin)
+
+
+def _files_in(package: Path, *, has_data: bool) -> Iterator[Path]:
+    """Files such as .env hold secrets, and folders such as .git are of no use on another host."""
+    for folder, inner, names in os.walk(package):
+        inner[:] = [name for name in inner if name[0] != "." and name != "__pycache__"]
+        visible = [name for name in names if name[0] != "."]
+        wanted = [name for name in visible if has_data or name.endswith(".py")]
+        if not (has_data or wanted or package.samefile(folder)):  # It may hold a million images.
+            inner.clear()
+        for path in filter(Path.is_file, (Path(folder, name) for name in wanted)):
+            if path.suffix == ".py" or path.stat().st_size <= _LARGEST_DATA_FILE:
+                yield path
+
+
+def _sources_of(package: str) -> Iterator[tuple[str, _Source]]:
+    for name, path in _files_of(package, has_data=False):
+        with suppress(OSError):
+            status = path.stat()
+            yield name, _read(path, status.st_mtime_ns, status.st_size)
+
+
+@functools.lru_cache(maxsize=8192)
+def _read(path: Path, _modified: int, _size: int) -> _Source:
+    data = path.read_bytes()
+    text = re.sub(r"\\\r?\n", " ", data.decode("utf-8-sig", errors="replace"))
+    names = {name for match in _IMPORT.findall(text) for name in ",".join(match).split(",")}
+    packages = {re.split(r"[.\s]", name.strip())[0] for name in names}
+    return _Source(f"<{digests.of_bytes(data)}>", packages)

@@ -1,4 +1,4 @@
-"""Digests of values, code and the user's files, which are the same in every process.
+"""Digests of values and code, which are the same in every process.
 
 A pickle would not do: it varies with the order of sets, with which equal parts are one object, and
 with the number of the cell that defined a function. So a value is taken apart here, and its digest
@@ -9,18 +9,14 @@ import collections
 import copyreg
 import functools
 import hashlib
-import importlib.util
 import marshal
-import os
 import pickle
-import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from xla_magic import diagnostics, origins
-from xla_magic.diagnostics import suppress
 from xla_magic.state.code import facts
 from xla_magic.state.edits import fingerprints, kinds, parts, walk
 from xla_magic.state.edits.kinds import ObjectKind
@@ -37,7 +33,6 @@ _ATOMS_AN_OBJECT = 50
 _ATOMS = kinds.ATOMS - {range}
 _SEQUENCES = (list, tuple, collections.deque)
 _MAPPINGS = (dict, collections.OrderedDict, MappingProxyType)
-_IMPORT = re.compile(r"^[ \t]*(?:from +(\w+)[\w.]* +import|import +([\w., ]+))", re.MULTILINE)
 
 
 class _TooLarge(Exception):
@@ -93,7 +88,7 @@ class Digests:
         if not _ATOMS.issuperset(map(type, members)):
             self._spend(len(members))
             members = [part if type(part) in _ATOMS else self._digest(part) for part in members]
-        return _hash(marshal.dumps(members, 2))  # Later versions show what is shared.
+        return of_bytes(marshal.dumps(members, 2))  # Later versions show what is shared.
 
     def _parts(self, value: Any) -> list[Any]:
         kind = type(value)
@@ -196,7 +191,7 @@ class RankDigests(Digests):
     def _of_data(self, value: Any) -> object:
         """The quicker xxhash may be missing on another host."""
         on_host = value.detach().cpu() if kinds.is_on_device(value) else value
-        return _hash(fingerprints.memory(on_host))
+        return of_bytes(fingerprints.memory(on_host))
 
 
 def are_alike(first: object, second: object) -> bool:
@@ -207,7 +202,7 @@ def are_alike(first: object, second: object) -> bool:
     return not digest.endswith(PARTLY_READ) and digest == Digests(walk.LIMIT).of(second)
 
 
-def _hash(data: bytes | memoryview) -> str:
+def of_bytes(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
@@ -230,47 +225,3 @@ def members_of(definition: object) -> dict[str, Any]:
         for name, member in members.items()
         if not name.startswith("__") or type(member) is FunctionType
     }
-
-
-def of_files(imports: Iterable[str]) -> dict[str, str]:
-    """Give digests of the user's source files that these imports lead to, by their short paths."""
-    digests = {}
-    waiting = {name.partition(".")[0] for name in imports}
-    done = {"", "__main__"}
-    while waiting := waiting - done:
-        package = waiting.pop()
-        done.add(package)
-        for name, path in _source_files(package):
-            with suppress(OSError):
-                status = os.stat(path)
-                digests[name], imported = _read(path, status.st_mtime_ns, status.st_size)
-                waiting |= imported
-    return dict(sorted(digests.items()))
-
-
-def _source_files(package: str) -> Iterator[tuple[str, str]]:
-    spec = None
-    with suppress(ImportError, ValueError):
-        spec = importlib.util.find_spec(package)
-    if not spec:
-        return
-    if spec.submodule_search_locations is None:
-        if spec.has_location and spec.origin and origins.is_users(spec.origin):
-            yield os.path.basename(spec.origin), spec.origin
-        return
-    for top in filter(origins.is_users, map(str, spec.submodule_search_locations)):
-        for folder, inner, names in os.walk(top):
-            sources = [os.path.join(folder, name) for name in names if name.endswith(".py")]
-            if not sources and folder != top:  # It may hold a million images.
-                inner.clear()
-            yield from ((os.path.relpath(path, os.path.dirname(top)), path) for path in sources)
-
-
-@functools.lru_cache(maxsize=8192)
-def _read(path: str, _modified: int, _size: int) -> tuple[str, set[str]]:
-    """Give a file's digest and the packages that it imports. Parsing would slow the launch."""
-    with open(path, "rb") as file:
-        data = file.read()
-    lines = _IMPORT.findall(data.decode(errors="replace"))
-    names = (name for line in lines for name in ",".join(line).split(","))
-    return f"<{_hash(data)}>", {re.split("[. ]", name.strip())[0] for name in names}
