@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import signal
 from collections.abc import Iterable
 
 
@@ -95,3 +96,9 @@ def told_apart(texts: list[str], limit: int) -> list[str]:
             start = max(len(os.path.commonprefix([*alike])) - limit // 3, 0)  # noqa: RUF071
             cut[number] = shortened(f"…{text[start:]}", limit)
     return cut
+
+
+def signal_name(number: int) -> str:
+    """Write "SIGKILL", or "signal 35" for one that has no name."""
+    names = {known.value: known.name for known in signal.Signals}
+    return names.get(number, f"signal {number}")

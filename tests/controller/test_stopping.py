@@ -112,7 +112,8 @@ def test_nothing_outlives_a_killed_fork_server_agent_or_kernel(new_kernel, kerne
     for generation, said in enumerate(("fork server", "agent was killed")):
         kernel.run(stubborn)
         pids = started_pids(kernel)
-        psutil.Process(pids[0]).parents()[generation].kill()
+        number = signal.SIGKILL if generation else signal.SIGRTMIN + 1  # That one has no name.
+        psutil.Process(pids[0]).parents()[generation].send_signal(number)
         assert eventually(lambda pids=pids: not any(map(is_alive, pids)))
         assert said in kernel.fail("%xla_wait").error
     kernel.run(stubborn)

@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Callable, Collection
 from typing import Any
 
-from xla_magic import diagnostics, system
+from xla_magic import diagnostics, phrases, system
 from xla_magic.agent import freshness
 from xla_magic.diagnostics import suppress
 from xla_magic.machine import boot
@@ -153,7 +153,7 @@ class ForkServer:
             self.process.wait(0.5)
         self.process.kill()
         code = self.process.wait()
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else "failed"
+        how = f"was killed by {phrases.signal_name(-code)}" if code < 0 else "failed"
         lines = [f"The process that imports {self._package} for the ranks {how}."]
         said = boot.last_words(self._log)
         if code != -signal.SIGKILL:

@@ -136,8 +136,7 @@ def death(exit: Exited | None, ranks: int = 1) -> str:
         return "died with the fork server, which was killed,"
     if code >= 0:
         return f"exited with code {code}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"{'was' if ranks == 1 else 'were'} killed by {names.get(-code, f'signal {-code}')}"
+    return f"{'was' if ranks == 1 else 'were'} killed by {phrases.signal_name(-code)}"
 
 
 def _died_by_signal(status: RankStatus) -> bool:
