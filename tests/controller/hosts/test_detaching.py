@@ -26,6 +26,8 @@ from xla_magic.protocol.ranks import Source
 from xla_magic.protocol.wire import CHUNK_BYTES
 from xla_magic.store import folders
 
+pytestmark = pytest.mark.slow
+
 GREET = f"printf {transports._GREETING}"
 BEGINNING = (ROOT / "tests/store/format-1/events.jsonl").read_bytes().splitlines(True)[:4]
 

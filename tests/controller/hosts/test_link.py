@@ -174,6 +174,7 @@ def test_a_link_that_has_stopped_answering_is_replaced(far, monkeypatch):
     assert first.link.lost == "it stopped answering" and second.facts
 
 
+@pytest.mark.slow
 def test_a_transport_that_ignores_sigterm_is_killed():
     async def main():
         link = Link(behind_shell(f"trap '' TERM; {GREET}; exec sleep 600"), capture())
