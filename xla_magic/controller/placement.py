@@ -100,7 +100,7 @@ async def place(
         held = _held(hosts, slots if request.devices.parallel else slots[:1])
         if not all(problem.is_passing for problem in held):
             checks_left -= 1
-        if not held or not checks_left or held[0].is_lasting:
+        if not held or not checks_left:
             preflight.passed(hosts, held)
             return placement
         await asyncio.sleep(0.2)

@@ -20,8 +20,6 @@ class Problem:
     host: str
     why: str
     fix: str
-    is_lasting: bool = False
-    """Whether looking again in a moment is sure to find it still there."""
     is_passing: bool = False
     """Whether it is sure to go away by itself."""
 
@@ -74,8 +72,7 @@ def held(transport: Transport, facts: HostFacts, chips: Collection[str]) -> list
     owners = {holder.pid: holder for holder in facts.holders if holder.node in chips}
     problems = []
     for pid, owner in owners.items():
-        is_kernel = transport.is_local and pid == os.getpid()
-        if is_kernel:
+        if transport.is_local and pid == os.getpid():
             why = "This kernel holds the TPU, and cannot give it back while it runs"
             fix = "Restart the kernel, and run %load_ext xla_magic first, before any XLA code."
         elif owner.detached_run:
@@ -88,8 +85,7 @@ def held(transport: Transport, facts: HostFacts, chips: Collection[str]) -> list
             why = f"The TPU ({owner.node}) is held by pid {pid}: {owner.command}"
             kill = f"!kill {pid}" if transport.is_local else f"{transport.by_hand} 'kill {pid}'"
             fix = f"Wait for it, or end it if it is yours: {kill}"
-        is_lasting = is_kernel or bool(owner.detached_run)
-        problems.append(Problem(transport.name, why, fix, is_lasting, owner.is_leaving))
+        problems.append(Problem(transport.name, why, fix, owner.is_leaving))
     return list(dict.fromkeys(problems))[:3]
 
 
