@@ -140,7 +140,7 @@ class Mirror:
         for _ in range(2):  # A link may have dropped unnoticed.
             link = self._reach().link
             try:
-                return self.loop.wait(transfers.receive(link, request, self._write))
+                return self.loop.wait(transfers.ask(link, request, on_answer=self._write))
             except OSError as error:
                 if not link.lost:
                     raise UsageError(f"{error}.") from None

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import hashlib
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from xla_magic.controller.hosts.link import Link
 from xla_magic.controller.spec import RunSpec
 from xla_magic.machine import archives
 from xla_magic.machine.blocking import in_thread
-from xla_magic.protocol.hosts import Archive, Extract, Hold, Reply
+from xla_magic.protocol.hosts import Archive, Extract, Hold
 from xla_magic.protocol.messages import Message
 
 
@@ -59,7 +59,7 @@ async def fetch(hosts: Sequence[ReadyHost], folder: str, patterns: Sequence[str]
         if not host.is_local:
             with tempfile.TemporaryFile() as packed:
                 request = Archive(host.facts.environment.cwd, list(patterns))
-                await receive(host.link, request, lambda chunk: packed.write(chunk.data))
+                await ask(host.link, request, on_answer=lambda chunk: packed.write(chunk.data))
                 extract = functools.partial(archives.extract, packed, folder, keep_newer=True)
                 names.update(await in_thread(extract))
     return sorted(names)
@@ -69,15 +69,12 @@ async def send_file(
     link: Link, path: str, request: Message, held: contextlib.ExitStack | None = None
 ) -> str:
     with open(path, "rb", buffering=0) as file:
-        return _text_of(await link.request(request, file=file, held=held), link)
+        return await ask(link, request, file=file, held=held)
 
 
-async def receive(link: Link, request: Message, write: Callable[[Any], object]) -> str:
-    """Have a thread `write` each answer to the request, in order. Return the reply's text."""
-    return _text_of(await link.request(request, write), link)
-
-
-def _text_of(reply: Reply, link: Link) -> str:
+async def ask(link: Link, request: Message, **options: Any) -> str:
+    """Make a request with the options of `Link.request`, and return the text of its reply."""
+    reply = await link.request(request, **options)
     if reply.ok:
         return reply.text
     if link.lost:
