@@ -126,11 +126,9 @@ def new_kernel(tmp_path):
     """Starts kernels that a test may damage, all in one directory."""
     kernels = []
 
-    def start(host=None, prefix=(), **options):
+    def start(host=None, **options):
         require_virtual_tpu() if host else require_xla()
-        kernels.append(
-            Kernel(tmp_path, [*(on_virtual_tpu(host) if host else ()), *prefix], **options)
-        )
+        kernels.append(Kernel(tmp_path, on_virtual_tpu(host) if host else (), **options))
         return kernels[-1]
 
     yield start

@@ -135,7 +135,8 @@ class Kernel:
         return Cell(self.client.execute(code, allow_stdin=allow_stdin, stop_on_error=False))
 
     def finish(self, cell, answers=(), seconds=PATIENCE):
-        answers, deadline = list(answers), time.monotonic() + seconds
+        answers = list(answers)
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             try:
                 message = self.client.get_iopub_msg(0.05)

@@ -38,7 +38,8 @@ pw, word, record = 'swordfish', 'marlin', {'name': 'barracuda'}""")
 def test_an_export_with_secrets_is_for_its_owner_alone(notebook, folder):
     notebook.run("token = 'q7w8e9r0t1y2u3i4'")
     notebook.run("%%xla_spawn\ntoken")
-    session, script = notebook.session, folder / "train.py"
+    session = notebook.session
+    script = folder / "train.py"
     for with_secrets in (False, True):
         with notebook.entered():
             command.export(
@@ -97,6 +98,6 @@ leaked = [b'Fraction' in data for data in sent]""")
     ("flags", "arguments"), [("", "'xla', init_method='xla://'"), ("--backend torch", "'gloo'")]
 )
 def test_on_one_host_the_ranks_listen_on_loopback_only(kernel, flags, arguments):
-    kernel.run(IMPORTS + "import torch_xla.distributed.xla_backend" * (not flags))
+    kernel.run(IMPORTS if flags else IMPORTS + "import torch_xla.distributed.xla_backend")
     kernel.run(f"%%xla_spawn -n 2 {flags} --gather addresses{LISTENING.format(arguments)}")
     assert kernel.value("addresses") == [["127.0.0.1"]] * 2

@@ -281,7 +281,8 @@ runs[1].wait()"""
 def test_a_launch_names_the_detached_run_that_has_the_chips(kaggle):
     kernel = kaggle
     kernel.run(f"%%xla_spawn --detach --out best\nbest = 1\n{WAIT}")
-    ranks, run = pids(kernel), kernel.value("xla_magic.last_run().id")
+    ranks = pids(kernel)
+    run = kernel.value("xla_magic.last_run().id")
     assert f"%xla_stop {run}" in kernel.fail("%%xla_spawn\npass", "UsageError").error
     elsewhere = "import subprocess, sys, os\nos.mkdir('other')\nsaid = subprocess.run([sys.executable, '-c', 'import xla_magic; xla_magic.spawn(print)'], cwd='other', capture_output=True, text=True).stderr"
     kernel.run(elsewhere)

@@ -95,7 +95,8 @@ def test_a_name_from_a_later_release_asks_for_an_upgrade():
 
 def our_modules(stream):
     """The modules of ours that the pickles in this stream name."""
-    found, position = set(), 0
+    found = set()
+    position = 0
     while position < len(stream):
         operations = list(pickletools.genops(stream[position:]))
         position += operations[-1][2] + 1

@@ -31,7 +31,9 @@ class Lab:
     def open(self, name, cells, front_end="lab", width=1280, height=1100, scale=1):
         """A page on a new notebook with these cells, ready to run them."""
         notebook = nbformat.v4.new_notebook(
-            cells=[nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+            cells=[
+                nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells
+            ]
         )
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(notebook, self.folder / f"{name}.ipynb")
