@@ -289,5 +289,7 @@ def test_a_launch_names_the_detached_run_that_has_the_chips(kaggle):
     assert f"%xla_stop {run}" in kernel.value("said")
     assert "Stopped" in terminal(kernel, "stop").stdout
     assert eventually(lambda: not any(map(is_alive, ranks)))
+    # The kernel reads the run's folder ten times a second.
+    assert eventually(lambda: kernel.value("xla_magic.last_run().state") == "stopped")
     kernel.run("%xla_recover")
     assert kernel.value("best") == 1

@@ -165,13 +165,12 @@ def test_one_error_in_many_checks_is_told_once(monkeypatch, capsys):
 
 
 def checks_are(monkeypatch, script):
-    monkeypatch.setattr(
-        doctor.boot, "command", lambda *_: ["sh", "-c", f"cat > /dev/null; {script}"]
-    )
+    command = [sys.executable, "-Suc", f"import os, signal, time\nopen(0, 'rb').read()\n{script}"]
+    monkeypatch.setattr(doctor.boot, "command", lambda *_: command)
 
 
 def test_checks_that_crash_are_a_failure_also_in_a_terminal(notebook, monkeypatch, capsys):
-    checks_are(monkeypatch, "kill -SEGV $$")
+    checks_are(monkeypatch, "signal.raise_signal(signal.SIGSEGV)")
     with notebook.entered():
         assert __main__.main(["doctor", "--check", "launch,widgets"]) == 1
     printed, error = capsys.readouterr()
@@ -181,7 +180,9 @@ def test_checks_that_crash_are_a_failure_also_in_a_terminal(notebook, monkeypatc
 
 def test_an_interrupt_reaches_the_checks(notebook, monkeypatch, tmp_path):
     checks_are(
-        monkeypatch, "trap 'touch cleaned; exit' INT; echo begun; while sleep 0.02; do :; done"
+        monkeypatch,
+        "signal.signal(signal.SIGINT, lambda *_: os.mkdir('cleaned') or os._exit(1))\n"
+        "print('begun')\nfor _ in range(3000): time.sleep(0.02)",
     )
 
     def interrupt(text, names):
@@ -200,7 +201,7 @@ def test_no_check_starts_a_rank_while_a_host_is_out_of_reach(notebook, monkeypat
         return [Host(transports.ssh("private-name", request.notebook), None, None, "No route")]
 
     monkeypatch.setattr(Connections, "survey", survey)
-    checks_are(monkeypatch, "true")
+    checks_are(monkeypatch, "pass")
     with notebook.entered():
         assert __main__.main(["doctor", "--hosts", "private-name", "--check", "launch"]) == 2
     printed, error = capsys.readouterr()
