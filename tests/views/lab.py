@@ -15,14 +15,21 @@ from xla_magic import system
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+# These would search for language servers and clusters, and ask yarn whether to build again.
+SERVER_CONFIG = {"ServerApp": {"jpserver_extensions": {"jupyter_lsp": False, "ipyparallel": False}}}
+PAGE_CONFIG = {"buildCheck": False, "disabledExtensions": {"ipyparallel-labextension": True}}
 
 
 class Lab:
+    """All of its notebooks share one kernel, and its pages share the browser's cache."""
+
     def __init__(self, browser, url, token, folder):
         self._browser = browser
         self._url = url
         self._token = token
         self.folder = folder
+        self._kernel = {"name": "python3"}
+        self._contexts = {}
 
     def blank_page(self):
         return self._browser.new_page(viewport={"width": 1100, "height": 900})
@@ -37,19 +44,33 @@ class Lab:
         )
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(notebook, self.folder / f"{name}.ipynb")
-        size = {"width": width, "height": height}
-        page = self._browser.new_page(viewport=size, device_scale_factor=scale)
+        page = self._context(width, height, scale).new_page()
+        session = page.request.post(
+            f"{self._url}/api/sessions?token={self._token}",
+            data={"path": f"{name}.ipynb", "name": name, "type": "notebook", "kernel": self._kernel},
+            timeout=90_000,
+        )
+        self._kernel = {"id": session.json()["kernel"]["id"]}
         page.set_default_timeout(90_000)
         place = f"lab/workspaces/{name}/tree" if front_end == "lab" else "notebooks"
         page.goto(f"{self._url}/{place}/{name}.ipynb?token={self._token}")
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-        )
+        wait_until_idle(page)
         if front_end == "lab":
             page.evaluate("jupyterapp.shell.collapseLeft()")
-        yield page
-        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        page.close()
+        try:
+            yield page
+        except BaseException:
+            self._kernel = {"name": "python3"}  # This one may still be running a cell.
+            raise
+        finally:
+            page.close()
+
+    def _context(self, width, height, scale):
+        if (width, height, scale) not in self._contexts:
+            self._contexts[width, height, scale] = self._browser.new_context(
+                viewport={"width": width, "height": height}, device_scale_factor=scale
+            )
+        return self._contexts[width, height, scale]
 
 
 def command(page, name, **arguments):
@@ -61,6 +82,11 @@ def command(page, name, **arguments):
 def run_cell(page, number):
     page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {number}")
     command(page, "notebook:run-cell")
+
+
+def wait_until_idle(page):
+    kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+    page.wait_for_function(f"{kernel}?.status == 'idle'")
 
 
 def wait_for_cell(page, number):
@@ -88,6 +114,9 @@ def serve(folder, python=sys.executable):
     news = folder / ".config/lab/user-settings/@jupyterlab/apputils-extension"
     news.mkdir(parents=True)
     (news / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    (folder / ".config/labconfig").mkdir()
+    (folder / ".config/labconfig/page_config.json").write_text(json.dumps(PAGE_CONFIG))
+    (folder / ".config/jupyter_server_config.json").write_text(json.dumps(SERVER_CONFIG))
     (port,) = system.free_ports(1)
     token = os.urandom(8).hex()
     url = f"http://127.0.0.1:{port}"

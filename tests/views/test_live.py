@@ -39,47 +39,55 @@ def server(tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize(
-    ("front_end", "mode"), [("lab", "auto"), ("notebook", "widget"), ("lab", "html")]
-)
-def test_bars_advance_a_log_opens_and_a_failure_is_visible(server, front_end, mode):
-    name = f"{front_end}-{mode}"
-    cells = [f"%load_ext xla_magic\nimport xla_magic\nGATE = '{name}'", CELL.format(mode)]
-    with server.open(name, cells, front_end) as page:
-        lab.command(page, "notebook:run-all-cells")
-        log = page.locator(".xm-pane:visible")
-        bars = page.locator(".xm-bar")
+@pytest.mark.parametrize(("front_end", "modes"), [("lab", "auto html"), ("notebook", "widget")])
+def test_bars_advance_a_log_opens_and_a_failure_is_visible(server, front_end, modes):
+    cells = []
+    for mode in modes.split():
+        setup = f"%load_ext xla_magic\nimport xla_magic\nGATE = '{front_end}-{mode}'"
+        cells += [setup, CELL.format(mode)]
+    with server.open(front_end, cells, front_end) as page:
+        for number, mode in enumerate(modes.split()):
+            lab.command(page, "notebook:clear-all-cell-outputs")
+            lab.run_cell(page, 2 * number)
+            lab.run_cell(page, 2 * number + 1)
+            follow_a_failing_run(server, page, f"{front_end}-{mode}")
+            lab.wait_for_cell(page, 2 * number + 1)
 
-        def advance(step):
-            (server.folder / f"{name}-{step - 1}").touch()
-            bars.filter(has_text=f"{step}/3").nth(2).wait_for()
-            log.filter(has_text=f"<b>step {step} of 1</b>").wait_for()
 
-        log.filter(has_text="step 0 of 0").wait_for()
-        page.get_by_role("tab", name="Merged").click()
-        for _ in range(2):
-            page.keyboard.press("ArrowRight")
-        log.filter(has_text="step 0 of 1").wait_for()
-        advance(1)
-        scroller = page.locator(".xm-scroll")
-        line = "rank 1 line 7"
-        assert scroller.evaluate("e => e.scrollHeight - e.clientHeight - e.scrollTop") < 3
-        scroller.evaluate("e => e.scrollTop = 90")
-        log.get_by_text(line, exact=True).evaluate("e => getSelection().selectAllChildren(e)")
-        place = "e => Math.round(e.getBoundingClientRect().top - e.closest('.xm-scroll').getBoundingClientRect().top)"
-        before = log.get_by_text(line, exact=True).evaluate(place)
-        advance(2)
-        assert scroller.evaluate("e => e.scrollTop") == 90
-        assert page.evaluate("`${getSelection()}`") == line
-        (server.folder / f"{name}-2").touch()
-        page.get_by_text("rank 2 raised ZeroDivisionError at line 9").wait_for()
-        page.locator("tr.xm-is-failed", has_text="failed").wait_for()
-        page.locator(".xm-box").wait_for(state="detached")
-        assert heading(page) == "Log of rank 1"
-        after = log.get_by_text(line, exact=True).evaluate(place)
-        assert abs(after - before) < 3 and page.evaluate("`${getSelection()}`") == line
-        failure = page.locator(".xm-notice.xm-is-failed").inner_text()
-        assert failure == "Rank 2 failed line 9: ZeroDivisionError: division by zero"
+def follow_a_failing_run(server, page, name):
+    log = page.locator(".xm-pane:visible")
+    bars = page.locator(".xm-bar")
+
+    def advance(step):
+        (server.folder / f"{name}-{step - 1}").touch()
+        bars.filter(has_text=f"{step}/3").nth(2).wait_for()
+        log.filter(has_text=f"<b>step {step} of 1</b>").wait_for()
+
+    log.filter(has_text="step 0 of 0").wait_for()
+    page.get_by_role("tab", name="Merged").click()
+    for _ in range(2):
+        page.keyboard.press("ArrowRight")
+    log.filter(has_text="step 0 of 1").wait_for()
+    advance(1)
+    scroller = page.locator(".xm-scroll")
+    line = "rank 1 line 7"
+    assert scroller.evaluate("e => e.scrollHeight - e.clientHeight - e.scrollTop") < 3
+    scroller.evaluate("e => e.scrollTop = 90")
+    log.get_by_text(line, exact=True).evaluate("e => getSelection().selectAllChildren(e)")
+    place = "e => Math.round(e.getBoundingClientRect().top - e.closest('.xm-scroll').getBoundingClientRect().top)"
+    before = log.get_by_text(line, exact=True).evaluate(place)
+    advance(2)
+    assert scroller.evaluate("e => e.scrollTop") == 90
+    assert page.evaluate("`${getSelection()}`") == line
+    (server.folder / f"{name}-2").touch()
+    page.get_by_text("rank 2 raised ZeroDivisionError at line 9").wait_for()
+    page.locator("tr.xm-is-failed", has_text="failed").wait_for()
+    page.locator(".xm-box").wait_for(state="detached")
+    assert heading(page) == "Log of rank 1"
+    after = log.get_by_text(line, exact=True).evaluate(place)
+    assert abs(after - before) < 3 and page.evaluate("`${getSelection()}`") == line
+    failure = page.locator(".xm-notice.xm-is-failed").inner_text()
+    assert failure == "Rank 2 failed line 9: ZeroDivisionError: division by zero"
 
 
 def test_a_reloaded_card_is_live_again_and_an_untrusted_one_is_a_snapshot(server):
@@ -108,8 +116,11 @@ def test_a_reloaded_card_is_live_again_and_an_untrusted_one_is_a_snapshot(server
         page.locator(".xm-pane:visible", has_text="step 1 of 0").wait_for()
         broken = page.get_by_text(re.compile("Loading widget|model not found"))
         assert not broken.filter(visible=True).count()
-        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session?.kernel.interrupt()")
+        kernel = "jupyterapp.shell.currentWidget.sessionContext.session?.kernel"
+        page.wait_for_function(f"Boolean({kernel})")
+        page.evaluate(f"{kernel}.interrupt()")
         page.locator(".xm-card", has_text="Stopped 3 ranks").wait_for()
+        lab.wait_until_idle(page)
     with server.open("untrusted", saved.cells) as page:
         assert not page.evaluate(
             "jupyterapp.shell.currentWidget.content.model.cells.get(1).trusted"
