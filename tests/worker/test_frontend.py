@@ -42,6 +42,9 @@ def test_a_number_that_is_not_computed_holds_back_later_ones_until_the_end():
     assert taken(numbers) == [1]
     numbers.collect(at_end=True)
     assert taken(numbers) == [3]
+    device.computed = True
+    numbers.collect(at_end=True)
+    assert taken(numbers) == [7]
 
 
 def test_a_loop_with_no_steps_has_its_numbers_read_all_the_same(monkeypatch):

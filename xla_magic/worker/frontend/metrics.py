@@ -79,15 +79,18 @@ class Metrics:
         """Read the first `count` waiting calls, or all, as far as they have been computed."""
         self._read_at = time.monotonic()
         done = []
+        skipped = []
         scalars = []
         for call in self._waiting[:count]:
             unread = list(filter(_is_unread, call[2].values()))
             if self._runtime.is_computed([scalar.value for scalar in unread]):
                 done.append(call)
                 scalars += unread
-            elif not at_end:
+            elif at_end:
+                skipped.append(call)
+            else:
                 break
-        del self._waiting[: len(done)]
+        self._waiting[: len(done) + len(skipped)] = skipped
         self._old = 0
         if scalars:
             with asking_device:
