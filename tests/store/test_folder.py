@@ -107,6 +107,7 @@ def test_pruning_spares_live_runs_and_the_users_files(tmp_path, monkeypatch, nam
     monkeypatch.setenv(f"XLA_MAGIC_{name}", value)
     live = record(tmp_path, b"live", ends=False)
     annotated, old, *newest = (record(tmp_path, bytes(100_000)).run.directory for _ in range(4))
+    (old / folders.PULSES).with_suffix(".partial").touch()  # As a kill during a write leaves it.
     (annotated / "notes.txt").write_text("mine")
     history.prune(environment(tmp_path))
     live.close()

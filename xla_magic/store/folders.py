@@ -30,7 +30,7 @@ DETACHED = "detached.json"
 PULSES = "pulses.json"
 STOP = "stop"
 """This file has a byte for each request to stop a detached run."""
-_FILES = (EVENTS, MODULE, REPORT, DEBUG_LOG, DETACHED, PULSES, STOP)
+_FILES = (EVENTS, MODULE, REPORT, DEBUG_LOG, DETACHED, PULSES, "pulses.partial", STOP)
 RANK_LOG = re.compile(r"(?:item-(\d{1,5})/)?(?:attempt-(\d+)/)?rank-(\d{1,5})\.log")
 RESULT_FILE = re.compile(r"(?:item-\d{1,5}/)?(?:attempt-\d+/)?results-\d{1,5}\.(?:pickle|partial)")
 _OUR_FOLDERS = re.compile(r"item-\d+|attempt-\d+|trace|plugins|profile")
