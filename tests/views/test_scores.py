@@ -218,3 +218,12 @@ def test_a_value_that_was_only_partly_read_is_not_said_to_be_the_same():
     differences = provenance.Differences()
     differences.add(inputs, inputs)
     assert differences.caveat == "Not compared: parts of `table`, libraries and data files."
+
+
+def test_a_comparison_has_twelve_scores_among_them_each_runs_first():
+    scripts = Script(name="a"), Script(name="b")
+    scripts[0].log(**{f"score_{number}": number for number in range(14)})
+    scripts[1].log(other=1)
+    lines = run_lists.comparison([script.run for script in scripts], {})["text/plain"].splitlines()
+    titles = [line.split("  ")[0] for line in lines[3:16]]
+    assert titles == ["score_0", "other", *(f"score_{n}" for n in range(1, 11)), "3 more"]

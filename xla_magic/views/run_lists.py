@@ -16,6 +16,7 @@ from xla_magic.views import charts, markup, readings, scores
 from xla_magic.views.markup import div, escape, span, tag
 
 _MOST_LISTED_SCORES = 3
+_MOST_COMPARED_SCORES = 12
 _DIFF_STYLES = {"+": f"color:{markup.GREEN}", "-": f"color:{markup.RED}"}
 
 
@@ -127,10 +128,14 @@ def _result_rows(runs: Sequence[Run]) -> dict[str, list[str]]:
     by_run = [scores.of(run) for run in runs]
     if any(remarks := [scores.remark(run) for run in runs]):
         rows["checkpoint"] = remarks
-    for name in dict.fromkeys(itertools.chain(*by_run)):
+    in_turn = itertools.chain(*itertools.zip_longest(*by_run))
+    names = list(filter(None, dict.fromkeys(in_turn)))
+    for name in names[:_MOST_COMPARED_SCORES]:
         title = max(scores.title(run, name) for run in runs)
         title = f"{name} (score)" if title in rows else title
         rows[title] = [of_run[name].text if name in of_run else "none" for of_run in by_run]
+    if rest := names[_MOST_COMPARED_SCORES:]:
+        rows[f"{len(rest):,} more"] = ["in Run.history()"] * len(runs)
     return rows
 
 
