@@ -12,6 +12,7 @@ SETUP = (
     IMPORTS
     + """
 X, Y = torch.randn(128, 16), torch.randint(3, (128,))
+LENGTH = 200
 class Rows(torch.utils.data.Dataset):
     def __init__(self, pause=0, lengths=1):
         self.pause, self.lengths = pause, lengths
@@ -126,7 +127,7 @@ CASES = {
     ),
     "reads": Case(
         "read",
-        "\nmodel, optimizer, x, y = start(device, 4096)\nx = torch.ones(4, 200, 16).to(device)\nfor n in range(16):\n    loss = model(x, y)['loss']\n    «[loss.item() for _ in range(12)]‖xla_magic.log(loss=loss)»  # here\n    finish(loss, optimizer)\n",
+        "\nmodel, optimizer, x, y = start(device, 4096)\nx = torch.ones(4, LENGTH, 16).to(device)\nfor n in range(16):\n    loss = model(x, y)['loss']\n    «[loss.item() for _ in range(12)]‖xla_magic.log(loss=loss)»  # here\n    finish(loss, optimizer)\n",
     ),
     "a fallback": Case(
         "fallback",

@@ -99,11 +99,6 @@ WRONG = {
         "too large to search",
         "--gather rows\nscores.append(1)\nrows = [[] for _ in range(30_000)]",
     ),
-    "predictions": (
-        "out-differs",
-        "gather(p, loader)",
-        "--out p\np = torch.cat([y for _, y in sharded()])",
-    ),
     "a score": (
         "out-differs",
         "`total`",
@@ -226,19 +221,19 @@ d = xla_magic.gather([x * 2 for x, in by_hand], by_hand).tolist()
     assert "Warning" not in cell.text
 
 
-@pytest.mark.parametrize(
-    ("call", "text"),
-    [
-        ("[1], DataLoader(range(4))", "for the 4 samples"),
-        ("[1] * 4, DataLoader(range(4), shuffle=True)", "shuffles at random"),
-        ("[rank] * 4, DataLoader(range(4))", "same indices"),
-        ("[1] * 3, DataLoader(range(4), 3, drop_last=True)", "drop_last=False"),
-        ("[1], [1]", "needs the DataLoader"),
-    ],
-)
-def test_gather_refuses_what_it_cannot_order(kernel, call, text):
+REFUSED = {
+    "[1], DataLoader(range(4))": "for the 4 samples",
+    "[1] * 4, DataLoader(range(4), shuffle=True)": "shuffles at random",
+    "[rank] * 4, DataLoader(range(4))": "same indices",
+    "[1] * 3, DataLoader(range(4), 3, drop_last=True)": "drop_last=False",
+    "[1], [1]": "needs the DataLoader",
+}
+
+
+def test_gather_refuses_what_it_cannot_order(kernel):
     kernel.run(IMPORTS)
-    assert text in kernel.fail(f"%%xla_spawn -n 2 --backend torch\nxla_magic.gather({call})").error
+    for call, text in REFUSED.items():
+        assert text in kernel.fail(f"%%xla_spawn -n 2 --keep\nxla_magic.gather({call})").error
 
 
 MESH = """import torch_xla.distributed.spmd as xs

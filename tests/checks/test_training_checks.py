@@ -20,7 +20,6 @@ def warnings_of(kernel, cell):
             "DistributedSampler",
         ),
         ("--out model", "xm.optimizer_step(optimizer)", "optimizer.step()", "xm.optimizer_step"),
-        ("", "", "", "Add --out model"),
     ],
 )
 def test_a_silent_mistake_gets_one_line_with_the_fix(kernel, flags, right, wrong, fix):

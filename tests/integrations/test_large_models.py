@@ -117,31 +117,6 @@ for run in (layer, lambda x: checkpoint(layer, x, use_reentrant={reentrant})):
     ]
 
 
-def test_recomputation_outlasts_the_compilers_optimizer(frameworks):
-    """The other tests turn that off. XLA drops barriers after its passes that would merge work."""
-    flags = "--xla_dump_to=dump --xla_dump_hlo_pass_re=cse_barrier_expander"
-    frameworks.run(f"""%%xla_spawn -n 1 --out grads --env XLA_FLAGS='{flags}'{IMPORTS}
-from torch.utils.checkpoint import checkpoint
-layer = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(device)
-x = torch.ones(8, 4).to(device).requires_grad_()
-torch_xla.sync()
-grads = []
-for run in (lambda x: (layer(x) + layer(x)) / 2, lambda x: checkpoint(layer, x, use_reentrant=False)):
-    layer.zero_grad()
-    run(x).square().sum().backward()
-    torch_xla.sync(wait=True)
-    grads.append(layer[0].weight.grad.cpu())
-""")
-    assert frameworks.value("grads[0].allclose(grads[1])")
-
-    def passes(pattern):
-        programs = [path.read_text() for path in sorted(frameworks.folder.glob(f"dump/{pattern}"))]
-        return [text.count(" tanh(") for text in programs if " tanh(" in text]
-
-    assert passes("*before_optimizations.txt") == [2, 2]
-    assert passes("*after_cse_barrier_expander*.txt") == [1, 2], "only a barrier keeps both"
-
-
 def test_fsdp_v2_takes_any_output_and_shards_its_first_batch(kernel):
     kernel.run("""
 class Head(nn.Linear):

@@ -8,6 +8,7 @@ SMALL_LLAMA = """
 import torch, transformers
 torch.manual_seed(0)
 tokenizer = transformers.AutoTokenizer.from_pretrained({folder!r})
+tokenizer = tokenizer.train_new_from_iterator(['Spell 123: zero one two three four five six seven eight nine', 'A prompt of another length'], 512)
 tokenizer.save_pretrained('small')
 config = transformers.LlamaConfig(
     vocab_size=len(tokenizer), bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id,

@@ -1,4 +1,4 @@
-"""dist.barrier() waits for its group, and torch.load for the master's xm.save."""
+"""torch_xla in a rank: waiting at a barrier and for a saved file, and recomputation."""
 
 import pytest
 
@@ -65,3 +65,28 @@ assert torch.load('best.pt') == 'old'
 xm.rendezvous('last')"""
     assert "may have read an older best.pt (line 7" in kernel.run(cell.format("")).text
     assert "Warning" not in kernel.run(cell.format("xm.rendezvous('saved')")).text
+
+
+def test_recomputation_outlasts_the_compilers_optimizer(kernel):
+    """The other tests turn that off. XLA drops barriers after its passes that would merge work."""
+    flags = "--xla_dump_to=dump --xla_dump_hlo_pass_re=cse_barrier_expander"
+    kernel.run(f"""%%xla_spawn -n 1 --out grads --env XLA_FLAGS='{flags}'{IMPORTS}
+from torch.utils.checkpoint import checkpoint
+layer = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(device)
+x = torch.ones(8, 4).to(device).requires_grad_()
+torch_xla.sync()
+grads = []
+for run in (lambda x: (layer(x) + layer(x)) / 2, lambda x: checkpoint(layer, x, use_reentrant=False)):
+    layer.zero_grad()
+    run(x).square().sum().backward()
+    torch_xla.sync(wait=True)
+    grads.append(layer[0].weight.grad.cpu())
+""")
+    assert kernel.value("grads[0].allclose(grads[1])")
+
+    def passes(pattern):
+        programs = [path.read_text() for path in sorted(kernel.folder.glob(f"dump/{pattern}"))]
+        return [text.count(" tanh(") for text in programs if " tanh(" in text]
+
+    assert passes("*before_optimizations.txt") == [2, 2]
+    assert passes("*after_cse_barrier_expander*.txt") == [1, 2], "only a barrier keeps both"

@@ -5,6 +5,7 @@ import pytest
 
 from tests.cells import IMPORTS
 from tests.kernel import ROOT
+from tests.worker.test_no_harm import WITHOUT_MONITOR
 from xla_magic.patches.patch import every_patch
 
 RESOLVE = """%%xla_spawn -n 1 --out lacking,found,failures
@@ -52,6 +53,7 @@ def test_every_patch_fits_the_libraries_beside_torch_tpu(four_chips):
     check_targets(four_chips)
 
 
+@WITHOUT_MONITOR
 def test_no_monitor_leaves_out_exactly_the_patches_that_are_marked_as_the_monitors(kernel):
     kernel.run(IMPORTS)
     kernel.run(f"%%xla_spawn -n 1 --out monitors,wrapped{APPLIED}")

@@ -47,7 +47,12 @@ class Lab:
         page = self._context(width, height, scale).new_page()
         session = page.request.post(
             f"{self._url}/api/sessions?token={self._token}",
-            data={"path": f"{name}.ipynb", "name": name, "type": "notebook", "kernel": self._kernel},
+            data={
+                "path": f"{name}.ipynb",
+                "name": name,
+                "type": "notebook",
+                "kernel": self._kernel,
+            },
             timeout=90_000,
         )
         self._kernel = {"id": session.json()["kernel"]["id"]}

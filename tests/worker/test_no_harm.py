@@ -5,6 +5,8 @@ import pytest
 from tests.cells import IMPORTS, RANKS
 from xla_magic.errors import UsageError
 
+# Ranks with no monitor need a fork server of their own, which these tests then start only once.
+WITHOUT_MONITOR = pytest.mark.xdist_group("no-monitor")
 CORRECT = """
 import collections, random, warnings
 class AttrDict(dict):
@@ -87,9 +89,36 @@ def compare(kernel, flags):
         assert ["Out of memory" in error for error in errors] == [True] * 4, errors
 
 
+@WITHOUT_MONITOR
 @pytest.mark.parametrize("flags", ["-n 2", "--spmd"])
 def test_values_and_errors_are_the_same_without_the_monitor(kernel, flags):
     compare(prepared(kernel), flags)
+
+
+@WITHOUT_MONITOR
+def test_a_death_by_a_signal_names_the_way_out_unless_it_was_taken(kernel):
+    cell = "%%xla_spawn -n 1 {}\nimport ctypes\nctypes.string_at(0)"
+    assert "--no-monitor" in kernel.fail(cell.format("")).error
+    assert "--no-monitor" not in kernel.fail(cell.format("--no-monitor")).error
+    assert "--no-monitor" not in kernel.fail("%%xla_spawn -n 1\n1 / 0").error
+
+
+@WITHOUT_MONITOR
+@pytest.mark.parametrize(
+    ("before", "flag"), [("", "--no-monitor"), ("%env XLA_MAGIC_MONITOR=0", "")]
+)
+def test_without_the_monitor_progress_is_shown_and_nothing_is_checked(kernel, before, flag):
+    kernel.run(f"{IMPORTS}{before}")
+    cell = kernel.run(f"""%%xla_spawn -n 2 {flag}
+net = nn.Linear(1, 1).to(device)
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+for batch in DataLoader(torch.arange(4.0)[:, None]):
+    net(batch.to(device)).sum().backward(); optimizer.step(); xla_magic.log(loss=1); torch_xla.sync()""")
+    assert "Warning" not in cell.text
+    assert kernel.value(
+        f"[rank.pulse.health.steps for rank in {RANKS}], len(xla_magic.last_run().history())"
+    ) == ([4, 4], 8)
+    assert "--no-monitor" in kernel.run("%xla_profile").text
 
 
 def test_they_are_the_same_on_a_tpu(kaggle):
@@ -174,30 +203,6 @@ class Rows:
 list(DataLoader(Rows(), num_workers=1))""").error
     assert "A DataLoader worker cannot use the XLA device" in error
     assert "`dataset.table` is there" in error and "line 5, in __getitem__" in error
-
-
-def test_a_death_by_a_signal_names_the_way_out_unless_it_was_taken(kernel):
-    cell = "%%xla_spawn -n 1 {}\nimport ctypes\nctypes.string_at(0)"
-    assert "--no-monitor" in kernel.fail(cell.format("")).error
-    assert "--no-monitor" not in kernel.fail(cell.format("--no-monitor")).error
-    assert "--no-monitor" not in kernel.fail("%%xla_spawn -n 1\n1 / 0").error
-
-
-@pytest.mark.parametrize(
-    ("before", "flag"), [("", "--no-monitor"), ("%env XLA_MAGIC_MONITOR=0", "")]
-)
-def test_without_the_monitor_progress_is_shown_and_nothing_is_checked(kernel, before, flag):
-    kernel.run(f"{IMPORTS}{before}")
-    cell = kernel.run(f"""%%xla_spawn -n 2 {flag}
-net = nn.Linear(1, 1).to(device)
-optimizer = torch.optim.SGD(net.parameters(), 0.1)
-for batch in DataLoader(torch.arange(4.0)[:, None]):
-    net(batch.to(device)).sum().backward(); optimizer.step(); xla_magic.log(loss=1); torch_xla.sync()""")
-    assert "Warning" not in cell.text
-    assert kernel.value(
-        f"[rank.pulse.health.steps for rank in {RANKS}], len(xla_magic.last_run().history())"
-    ) == ([4, 4], 8)
-    assert "--no-monitor" in kernel.run("%xla_profile").text
 
 
 def test_kept_ranks_cannot_drop_their_monitor(notebook):

@@ -27,6 +27,7 @@ def slowdown():
     ran, queued = ran_and_queued()
     return 1 + queued / max(ran, 0.02)
 """
+SHORT = "LENGTH = 32"  # Only the benchmark needs a read to take long.
 WAITS = ("input", "host", "slow rank")
 
 
@@ -37,7 +38,7 @@ def stretched(code):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_planted_cause_is_the_first_advice(kernel, name):
-    kernel.run(stretched(SETUP) + LOAD)
+    kernel.run(stretched(SETUP) + LOAD + SHORT)
     kernel.run(stretched(CASES[name].cell()))
     advised = kernel.value(ADVISED)
     assert advised[0][:2] == (f"line {CASES[name].line}", CASES[name].kind), advised
@@ -59,7 +60,7 @@ def test_the_planted_cause_is_the_first_advice(kernel, name):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_cell_gets_no_advice(kernel, name):
     """Advice about a wait needs half a second, so an idle machine can excuse none."""
-    kernel.run(SETUP + LOAD)
+    kernel.run(SETUP + LOAD + SHORT)
     cell = HEALTHY[name].replace("\n", " --gather queued\n", 1)
     text = kernel.run(f"{cell}\nqueued = ran_and_queued()[1]").text
     queued = max(kernel.value("queued"))
@@ -107,10 +108,19 @@ def test_a_short_last_batch_and_a_read_in_an_earlier_cell_are_told_apart(kernel)
 
 def test_a_slow_run_says_so_once_while_it_is_going(kernel):
     kernel.run(SETUP)
-    kernel.run("""%%xla_spawn -n 1 --backend torch --background
+    kernel.run("""import unittest.mock
+sooner = unittest.mock.patch('xla_magic.controller.attempt.rank_tracker._SECONDS_BEFORE_ADVICE', 1)
+sooner.start()""")
+    try:
+        kernel.run("""%%xla_spawn -n 1 --background
 while not os.path.exists('go'):
     list(DataLoader(Rows(0.01), 4))""")
-    kernel.run("run = xla_magic.last_run()\nwhile not run.notices: time.sleep(0.1)")
+        kernel.run("run = xla_magic.last_run()\nwhile not run.notices: time.sleep(0.1)")
+    finally:
+        kernel.run("sooner.stop()")
+    # It goes on until the next profile has come, which must not bring the warning again.
+    kernel.run("""warned = run.ranks[0].profiled
+while run.ranks[0].profiled is warned: time.sleep(0.1)""")
     assert "time.sleep(self.pause)" in kernel.run("%xla_profile").text
     (kernel.folder / "go").touch()
     assert kernel.run("%xla_wait").text.count("is avoidable (line 3") == 1
