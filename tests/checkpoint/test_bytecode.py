@@ -54,7 +54,7 @@ def test_the_loops_around_a_frame(is_function):
 
 
 @pytest.mark.stacks
-def test_what_a_helper_counts_on():
+def test_a_helper_updates_what_it_reads_before_it_sets():
     steps = rate = 0
 
     def helper():
@@ -63,4 +63,4 @@ def test_what_a_helper_counts_on():
         rate = 1 / steps
         return rate
 
-    assert frames.counted_on(helper.__code__) == {"steps"}
+    assert frames.updated_by(helper.__code__) == {"steps"}

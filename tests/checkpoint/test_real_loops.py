@@ -419,6 +419,11 @@ def run_with_helpers(folder, source, step=int):
         ),
         (COUNTS, "tick(); state['sum'] += count"),
         (COUNTS, "tick(); use()"),
+        (
+            "class Sum:\n    def step(): state['sum'] += item\n"
+            "def update():\n    if count % 2: return\n    Sum.step()",
+            "count += 1; update()",
+        ),
     ],
 )
 def test_a_counter_of_a_helper_gets_a_warning_whose_advice_works(
@@ -441,6 +446,15 @@ def test_a_counter_of_a_helper_gets_a_warning_whose_advice_works(
         ("", "count, last = count + 1, item", "pass"),
         ("folder.with_suffix('.py').write_text('An edit, and no Python')", "use()", "pass"),
         ("def show():\n    if count % 2: print(count / 2)", "count += 1; show()", "pass"),
+        ("def show():\n    if count % 2: return\n    print(count)", "count += 1; show()", "pass"),
+        ("master_print = print\ndef show(): master_print(count)", "count += 1; show()", "pass"),
+        ("rows = iter('ab')", "[rows for rows in 'cd']", "pass"),
+        (
+            "rows = iter('ab')\nclass Data:\n    def __init__(self): self.rows = list(rows)\n"
+            "data = Data()",
+            "state['sum'] += len(data.rows)",
+            "pass",
+        ),
         ("def add(count): state['sum'] += count", "count += 1; add(item)", "pass"),
         ("def pick():\n    global count\n    count = 2 * item", "pick(); use()", "pass"),
         ("", "count = item + 1; use()", "pass"),

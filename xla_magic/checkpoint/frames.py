@@ -99,7 +99,7 @@ def temporaries(frame: FrameType) -> set[str]:
     return _set_first(frame.f_code, _outermost_start(frame))
 
 
-def counted_on(code: CodeType) -> set[str]:
+def updated_by(code: CodeType) -> set[str]:
     """Name the variables that a function reads and then sets, as in `step += 1`."""
     return _stored(code, 0, len(code.co_code)) - _set_first(code, 0)
 

@@ -16,6 +16,7 @@ comes from the source, and no counter is found in code that has none.
 
 import ast
 import linecache
+import re
 from collections.abc import Iterable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -26,7 +27,7 @@ from xla_magic.state.code import facts
 from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.walk import Walk
 
-_REPORTING = ("print", "log", "info", "write", "add_scalar", "set_postfix", "append", "save")
+_REPORTING = re.compile("print|master_print|log|info|write|add_scalar|set_postfix|append|save")
 """The names of functions through which a counter cannot change the training."""
 _MOST_PARTS = 100
 _MOST_OBJECTS = 20_000
@@ -38,17 +39,17 @@ def of_loop(frame: FrameType) -> tuple[set[str], set[str]]:
     Give the variables that they use, and those of them that steer. Only what this loop itself
     changes counts as steering, since the code around it runs again when it resumes.
     """
-    used = frames.used_by_loop(frame)
+    used = frames.used_by_loop(frame)  # It lacks what only a comprehension or a lambda reads.
     changed = frames.set_by_loop(frame)
     steering = set()
     if loops := [node for node in _nodes(frame.f_code) if _is_loop_around(frame.f_lineno, node)]:
-        used |= _names(loops[0].body)
+        used |= _names(loops[0].body) - _names(loops[0].body, ast.Store)
         steering = _steering(loops[0])
         for code, shared in _helpers(_names(loops[-1].body), frame).items():
-            changed |= frames.counted_on(code) & shared
+            changed |= frames.updated_by(code) & shared
     for code, shared in _helpers(used, frame).items():
         used |= shared
-        if shared & changed:  # Else parsing it would be of no use.
+        if shared & changed:  # Parsing is slow.
             for node in _nodes(code):
                 if _is_source_of(code, node):
                     steering |= _steering(node) & shared
@@ -77,7 +78,7 @@ def _helpers(names: set[str], frame: FrameType) -> dict[CodeType, set[str]]:
     caller = frame.f_code
     helpers = {}
     roots = map(frames.variables(frame).get, names)
-    for value in Walk(roots, _parts, limit=_MOST_OBJECTS):
+    for value in Walk(roots, _parts, enters=_may_lead_to_helper, limit=_MOST_OBJECTS):
         if type(value) is FunctionType and value.__globals__ is frame.f_globals:
             code = value.__code__
             in_globals = facts.of_code(code).reads - {*caller.co_varnames, *caller.co_cellvars}
@@ -86,12 +87,15 @@ def _helpers(names: set[str], frame: FrameType) -> dict[CodeType, set[str]]:
     return helpers
 
 
+def _may_lead_to_helper(value: Any) -> bool:
+    if type(value) is FunctionType:  # Even a library's may be a decorator that holds the user's.
+        return value.__name__ != "__init__"  # It ran before the loop, for objects that exist.
+    return kinds.can_change(value)
+
+
 def _parts(value: Any) -> list[object]:
-    is_function = type(value) is FunctionType  # A library's decorator holds the user's function.
-    if not (is_function or kinds.can_change(value)):
-        return []
     held = parts.read(value, is_passive=True).flat()[:_MOST_PARTS]
-    if is_function and origins.is_users_definition(value):
+    if type(value) is FunctionType and origins.is_users_definition(value):
         held += map(value.__globals__.get, facts.of_code(value.__code__).reads)
     return held
 
@@ -102,7 +106,7 @@ def _names(statements: list[ast.stmt], use: type = ast.Load) -> set[str]:
 
 
 def _steering(tree: ast.AST) -> set[str]:
-    """Name what these statements read, apart from what they only count on, or only report."""
+    """Name what these statements read, apart from a variable that they only update or report."""
     names = set()
     for node in ast.walk(tree):
         match node:
@@ -110,20 +114,25 @@ def _steering(tree: ast.AST) -> set[str]:
                 names |= _computed_with(value) - _names([node], ast.Store)
             case ast.While(value) | ast.Lambda(body=value) | ast.Return(ast.expr() as value):
                 names |= _computed_with(value)
-            case ast.If(test) if any(map(_changes_course, ast.walk(node))):
+            case ast.If(test) if any(_changes_course(part, tree) for part in ast.walk(node)):
                 names |= _computed_with(test)
     return names
 
 
-def _changes_course(node: ast.AST) -> bool:
-    is_step = isinstance(node, ast.Attribute) and node.attr.endswith("step")
-    return is_step or isinstance(node, ast.Break | ast.Continue | ast.Return)
+def _changes_course(node: ast.AST, within: ast.AST) -> bool:
+    if isinstance(node, ast.Return) and not node.value and isinstance(within, ast.FunctionDef):
+        return any(map(_is_step, ast.walk(within)))  # Else it may only skip a report.
+    return _is_step(node) or isinstance(node, ast.Break | ast.Continue | ast.Return)
+
+
+def _is_step(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr.endswith("step")
 
 
 def _computed_with(node: ast.AST) -> set[str]:
     if isinstance(node, ast.Name):
         return {node.id}
     called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-    if called.rpartition(".")[2] in _REPORTING or isinstance(node, ast.JoinedStr):
+    if _REPORTING.fullmatch(called.rpartition(".")[2]) or isinstance(node, ast.JoinedStr):
         return set()
     return set().union(*map(_computed_with, ast.iter_child_nodes(node)))
