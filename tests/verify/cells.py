@@ -140,7 +140,8 @@ Trainer(BertForSequenceClassification(config), TrainingArguments('out', report_t
 
 # fmt: off
 RIGHT = {
-    "dropout, batch norm and a frozen layer": loop(model="mlp(nn.BatchNorm1d(8), nn.Dropout()).to(device)", optimizer=_ADAM, then="model[0].requires_grad_(False)"),
+    "plain": loop(),
+    "dropout, batch norm and a frozen layer": loop(model="mlp(nn.BatchNorm1d(8), nn.Dropout()).to(device)", optimizer=_ADAM, then="model[-1].requires_grad_(False)"),
     "a scaled rate with a schedule, and clipping after averaging": loop(optimizer="torch.optim.SGD(model.parameters(), 0.1 * world_size, 0.9)", then=_STEP_LR, step=f"{CLIP_LATE}; scheduler.step()"),
     "accumulation, and weights from rank 0": loop(before="torch.manual_seed(rank)", then="xm.broadcast_master_param(model)", loss="F.cross_entropy(model(x), y) / 2", step=f"if i % 2 == 0: continue\n        {_STEP}"),
     "two optimizers": loop(optimizer="torch.optim.SGD(model[0].parameters(), 0.1)", then="second = torch.optim.Adam(model[2].parameters())", step=f"{_STEP}; xm.optimizer_step(second)", zero="model.zero_grad()"),
@@ -213,7 +214,8 @@ UNTOLD = {
     "a random order": (on_torch(loss="((z := model(x)) * z.flip(0) * torch.randperm(len(z))[:, None]).mean()"), r"random numbers that could not be repeated"),
     "gradients that are not finite": (on_torch(loss="model(x).sum() / 0"), r"not finite"),
     "a collective that takes no host tensor": (loop(then="xm.all_to_all(torch.ones(2).to(device), 0, 0, world_size)"), r"raised the error below"),
-    "NumPy's noise": (on_torch(then="noise = dict(rng=np.random.default_rng(rank))", loss="F.mse_loss(model(x), torch.tensor(noise['rng'].random((len(x), 3))).float())"), r"from NumPy or Python"),
+    "NumPy's noise": (on_torch(then="_rng = np.random.default_rng(rank)", loss="F.mse_loss(model(x), torch.tensor(_rng.random((len(x), 3))).float())"), r"from NumPy or Python"),
+    "noise from a generator in a dict": (on_torch(then="noise = dict(rng=np.random.default_rng(rank))", loss="F.mse_loss(model(x), torch.tensor(noise['rng'].random((len(x), 3))).float())"), r"from NumPy or Python"),
     "data that cannot be joined": (on_torch(batches="[(torch.tensor(X.numpy()[8 * rank:][:8]), torch.tensor(Y.numpy()[8 * rank:][:8]))]"), r"data could not be joined"),
     "a fixed batch size": (on_torch(loss="F.cross_entropy(model(x.view(8, 6)), y)"), r"raised the error below.*line 8"),
     "no optimizer": ("%%xla_spawn --verify\nprint(X.sum())", r"no optimizer took a step"),

@@ -51,18 +51,18 @@ def test_the_frameworks_are_judged_too(frameworks):
 
 
 @pytest.mark.parametrize(
-    ("cell", "parts"),
+    "parts",
     [
-        (loop, {"model": "mlp(nn.Dropout()).to(device)"}),
-        (on_torch, {"loss": "(model(x) - torch.randn(3)).square().mean()"}),
+        {"model": "mlp(nn.Dropout()).to(device)"},
+        {"loss": "(model(x) - torch.randn(3).to(device)).square().mean()"},
     ],
     ids=["dropout on the device", "noise on the host"],
 )
-def test_shared_random_numbers_are_a_finding_that_its_lines_mend(kernel, cell, parts):
-    printed = kernel.run(cell(**parts)).printed
+def test_shared_random_numbers_are_a_finding_that_its_lines_mend(kernel, parts):
+    printed = kernel.run(loop(**parts)).printed
     assert "Verified" in printed and f"{SAME_NUMBERS} (line 8" in printed
     [seeding] = re.findall(r"torch.manual_seed.*", printed)
-    assert "Warning" not in kernel.run(cell(then=seeding, **parts)).printed
+    assert "Warning" not in kernel.run(loop(then=seeding, **parts)).printed
 
 
 @pytest.mark.parametrize(("cell", "wrapped"), [(loop, "{}.to(device)"), (on_torch, "DDP({})")])
@@ -88,7 +88,7 @@ def test_mistakes_that_these_steps_do_not_show_are_findings(kernel):
     printed = kernel.run(cell).printed
     for words in ("Verified", "SyncBatchNorm syncs on CUDA only", "clips its own"):
         assert words in printed
-    printed = kernel.run(on_torch(batches="[(X, Y)]")).printed
+    printed = kernel.run(loop(batches="[(X.to(device), Y.to(device))]")).printed
     assert "Verified" in printed and "All ranks train on the same batches" in printed
 
 
