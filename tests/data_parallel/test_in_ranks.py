@@ -50,6 +50,7 @@ def test_code_for_cuda_runs_on_the_device_and_libraries_hear_of_no_gpu(kernel):
     )
     kernel.run(f"{SETUP}import settings\nrank = 8\nscaler = torch.amp.GradScaler()")
     kernel.run("from torch import manual_seed as imported_seed")
+    kernel.run("from torch.cuda import manual_seed_all as imported_cuda_seed")
     cell = kernel.run(f"""{SPAWN} --out device,model
 torch.cuda.set_device(0), torch.cuda.empty_cache(), torch.cuda.synchronize()
 assert torch.cuda.is_available() and torch.cuda.device_count() == 1 and rank == 8
@@ -63,10 +64,11 @@ assert moved[0].cpu().is_cpu and moved[0].to("cpu").is_cpu and torch.ones(1).is_
 def draw():
     return F.dropout(X.cuda()).tolist(), torch.rand(3, device="cuda").tolist()
 draws = []
-for seed in (torch.manual_seed, imported_seed, torch.random.manual_seed, torch.cuda.manual_seed_all):
+for seed in (torch.manual_seed, imported_seed, torch.random.manual_seed, torch.cuda.manual_seed_all,
+             torch.cuda.random.manual_seed, imported_cuda_seed):
     seed(3)
     draws.append(draw())
-assert draws == [draws[0]] * 4 and draw()[0] != draws[0][0]
+assert draws == [draws[0]] * 6 and not any(part in draws[0] for part in draw())
 with torch.autocast(device, torch.float16):
     scores = torch.compile(model)(X.cuda())
 assert scores.dtype is torch.bfloat16 and scaler.scale(scores) is scores
@@ -211,7 +213,14 @@ picked += (
     mixed.masked_select(mask & ~mask),
     F.max_unpool1d(*F.max_pool1d(mixed[:, None], 2, return_indices=True), 2),
 )
+with torch.no_grad():
+    fixed = bank.index_fill(0, y, 2), bank.index_copy(0, order, x), bank.put(order, x[:, 0])
+    fixed += (torch.index_copy(bank, 0, order, x, out=torch.empty_like(bank)),)
+picked += tuple(part.mul_(mixed[0]) for part in fixed)
+no_rows = x[:0].clone().requires_grad_()
+picked += (x.masked_scatter(mask & ~mask, no_rows),)
 sum(part.square().sum() for part in (*picked, model[1](packed)[1])).backward()
+assert no_rows.grad is not None
 torch.optim.SGD(model.parameters(), 0.1).step()
 """
     ordinary(kernel, cell)

@@ -52,7 +52,7 @@ class Cuda:
 
     def adapt(self, editor: Editor) -> None:
         editor.wrap("manual_seed", self._seed)
-        editor.wrap("random.manual_seed", self._seed)  # An earlier cell's import arrives as this.
+        editor.wrap("random.manual_seed", self._seed)  # An imported manual_seed is this one.
         editor.wrap("load", self._load)
         editor.wrap("Tensor._reduce_ex_internal", self._pickle)
         editor.wrap("compile", self._compile)

@@ -114,7 +114,8 @@ CUDA_FUNCTIONS = TORCH.required(
     "is_available device_count current_device get_device_name get_device_capability "
     "get_device_properties is_bf16_supported memory_allocated max_memory_allocated "
     "memory_reserved max_memory_reserved reset_peak_memory_stats set_device empty_cache "
-    "ipc_collect synchronize manual_seed manual_seed_all mem_get_info stream current_stream "
+    "manual_seed manual_seed_all random.manual_seed random.manual_seed_all "
+    "ipc_collect synchronize mem_get_info stream current_stream "
     "default_stream Stream.__new__ Event.__new__ device.__init__ device.__enter__ device.__exit__",
 )
 GPU_CODE = TORCH.required(

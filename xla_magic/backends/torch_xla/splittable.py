@@ -1,15 +1,13 @@
 """Kernels in place of those of torch_xla's that the partitioner cannot split.
 
-Most are written again from plain operations, whose gradients autograd knows:
+Normalization layers are computed from plain operations. torch_xla lowers each to XLA's batch-norm
+instruction, for which the partitioner gathers the whole batch. That instruction's running variance
+also lacks Bessel's correction, which the CPU and a GPU apply. Plain operations also compute `put`,
+which insists on 64-bit indices, and `masked_scatter`, whose dynamic shape does not compile.
 
-- torch_xla lowers each normalization layer to XLA's batch-norm instruction, for which the
-  partitioner gathers the whole batch. Its running variance also lacks Bessel's correction.
-- `masked_scatter` has a dynamic shape, which does not compile.
-- `put`, `index_copy` and `index_fill` are scatters that insist on 64-bit indices.
-
-With such indices, the partitioner aborts the process if a batch does not divide evenly. So all
-other scatters get 32 bits. The backward pass of an embedding, `gather`, `max` or indexing is one.
-Two lookups get 32 bits too, since they abort on the 64-bit indices that come from a sort.
+Scatters get 32-bit indices. With 64 bits, the partitioner aborts the process if a batch does not
+divide evenly. The backward pass of an embedding, `gather`, `max` or indexing is a scatter.
+Two lookups get them too, since they abort on the 64-bit indices that come from a sort.
 """
 
 import functools
@@ -18,29 +16,26 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-_WRITTEN_AGAIN = """batch_norm layer_norm group_norm masked_scatter masked_scatter_ put put_
-index_copy index_copy_ index_fill.int_Scalar index_fill_.int_Scalar index_fill.int_Tensor
-index_fill_.int_Tensor"""
-"""Each is served by the function of its name below."""
 _SCATTERS = """scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add.default
 scatter_reduce.two index_add.default index_put.default _index_put_impl.default max_unpool2d.default
 max_unpool3d.default embedding_dense_backward.default index_select.default embedding.default"""
+_INDEXED_WRITES = "index_copy.default index_fill.int_Scalar index_fill.int_Tensor"
+"""These scatters refuse 32-bit indices, so `index_put` does their work."""
 _BEFORE_XLA = torch._C.DispatchKey.BackendSelect
 
 
 @functools.cache  # The kernels are in place for as long as the library is held.
 def register() -> Any:
     library = torch.library.Library("aten", "IMPL")
-    for name in _WRITTEN_AGAIN.split():
-        function = name.partition(".")[0]
-        kernel = globals()[function.removesuffix("_")]
-        if function.endswith("_"):
-            kernel = functools.partial(_in_place, kernel)
-        library.impl(name, kernel, "AutogradXLA")
-    for name in _SCATTERS.split():
-        operation = functools.reduce(getattr, name.split("."), torch.ops.aten)
-        scatter = functools.partial(_scatter, operation)
-        library.impl(operation, scatter, _BEFORE_XLA.name, with_keyset=True)
+    for kernel in (batch_norm, layer_norm, group_norm, put, masked_scatter):
+        library.impl(kernel.__name__, kernel, "AutogradXLA")
+    for kernel in (put, masked_scatter):
+        library.impl(f"{kernel.__name__}_", functools.partial(_in_place, kernel), "AutogradXLA")
+    for names, replacement in ((_SCATTERS, _scatter), (_INDEXED_WRITES, _index_put)):
+        for name in names.split():
+            operation = functools.reduce(getattr, name.split("."), torch.ops.aten)
+            scatter = functools.partial(replacement, operation)
+            library.impl(operation, scatter, _BEFORE_XLA.name, with_keyset=True)
     return library
 
 
@@ -52,6 +47,14 @@ def _scatter(operation: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     return operation.redispatch(keys.remove(_BEFORE_XLA), *narrowed, **kwargs)
 
 
+def _index_put(operation: Any, keys: Any, x: Any, dim: int, index: Any, values: Any) -> Any:
+    if not x.is_xla or not x.dim():
+        return operation.redispatch(keys.remove(_BEFORE_XLA), x, dim, index, values)
+    indices = [*[None] * (dim % x.dim()), index.reshape(-1)]
+    values = torch.as_tensor(values, dtype=x.dtype, device=x.device)
+    return torch.ops.aten.index_put(x, indices, values)
+
+
 def _narrow(indices: Any) -> Any:
     if indices.dtype is not torch.int64:
         return indices
@@ -60,29 +63,15 @@ def _narrow(indices: Any) -> Any:
 
 
 def put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
-    return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
-
-
-def index_copy(x: Any, dim: int, index: Any, source: Any) -> Any:
-    rows = torch.atleast_1d(x).movedim(dim, 0)
-    copied = rows.index_put([index.flatten()], torch.atleast_1d(source).movedim(dim, 0))
-    return copied.movedim(0, dim).reshape(x.shape)
-
-
-def index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
-    rows = torch.atleast_1d(x).movedim(dim, -1)
-    is_filled = x.new_zeros(rows.shape[-1], dtype=torch.bool)
-    is_filled = is_filled.index_put([index.flatten()], is_filled.new_ones(()))
-    value = torch.as_tensor(value, dtype=x.dtype, device=x.device)
-    return value.where(is_filled, rows).movedim(-1, dim).reshape(x.shape)
+    written = x.flatten().index_put([index.flatten()], source.flatten(), accumulate)
+    return written.view(x.shape).clone()  # Autograd forbids some in-place changes to a view.
 
 
 def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
-    if not source.numel():
-        return x.clone()
     x, mask = torch.broadcast_tensors(x, mask)
-    places = (mask.flatten().cumsum(0, dtype=torch.int32) - 1).clamp(min=0)
-    return source.flatten().index_select(0, places).view(x.shape).where(mask, x)
+    places = mask.flatten().cumsum(0, dtype=torch.int32)  # They count from 1.
+    padded = torch.cat([source.new_zeros(1), source.flatten()])
+    return padded.index_select(0, places).view(x.shape).where(mask, x)
 
 
 def _in_place(kernel: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
