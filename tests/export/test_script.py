@@ -54,6 +54,14 @@ CASES = {
         "c, C(), C.a",
         ["@dataclass\nclass C:", "c = C(a=2, b=[])", "from dataclasses import dataclass, field"],
     ),
+    "a dataclass within another, and an optimizer that has been used": (
+        "from dataclasses import dataclass, field\n@dataclass\nclass Data: size: int = 1\n"
+        "@dataclass\nclass C: data: Data = field(default_factory=Data)\n"
+        "class Lion(torch.optim.SGD):\n    @torch.no_grad()\n    def step(self): return 1\n"
+        "lion = Lion([torch.ones(1)])",
+        "C(), lion.step()",
+        ["class C: data: Data = field(default_factory=Data)", "class Lion(torch.optim.SGD):"],
+    ),
     "a class that was defined again": (
         "class A:\n    def f(self): return 1 + 2\nold = A()\nclass B(A): pass\n"
         "class A:\n    def f(self): return 1 - 2",

@@ -8,7 +8,7 @@ the source is not used, and the function goes into the side file, where it is as
 import ast
 import dis
 import enum
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -22,7 +22,7 @@ from xla_magic.state.edits.kinds import can_change
 
 def may_differ(
     outline: Outline,
-    left_out: Container[ast.AST],
+    left_out: Collection[ast.AST],
     changed: set[str],
     value_of: Callable[[str], object],
 ) -> bool:
@@ -32,7 +32,9 @@ def may_differ(
         computed = list(_arguments(node))
         if isinstance(node, ast.ClassDef):
             lines = [line for line in node.body if not isinstance(line, Definition)]
-            inputs.update(*(_names(line, left_out) for line in lines))
+            # A field's factory is only called later, so its settings do not matter here.
+            factories = [k for k in ast.walk(node) if getattr(k, "arg", "") == "default_factory"]
+            inputs.update(*(_names(line, {*left_out, *factories}) for line in lines))
             if isinstance(value, enum.EnumMeta):
                 computed += lines
         elif is_wrapper(node, value):
@@ -52,7 +54,7 @@ def may_differ(
     return not all(isinstance(value_of(name), ModuleType) for name in suspects)
 
 
-def _names(node: ast.AST, left_out: Container[ast.AST]) -> set[str]:
+def _names(node: ast.AST, left_out: Collection[ast.AST]) -> set[str]:
     return {name for name, use in reads(node, left_out) if use != "annotation"}
 
 
@@ -81,11 +83,11 @@ def _has_state(wrapper: object) -> bool:
     """Say whether it may have changed since it was made, as a counter of calls does."""
     if type(wrapper) is not FunctionType:
         return origins.is_users_definition(type(wrapper))
-    if any(name[0] != "_" for name in vars(wrapper)):
-        return True
+    public = [part for name, part in vars(wrapper).items() if name[0] != "_"]
+    if not origins.is_users_definition(wrapper):
+        return any(map(can_change, public))  # torch only sets a flag on an optimizer's `step`.
     has_nonlocal = dis.opmap["STORE_DEREF"] in wrapper.__code__.co_code[::2]
-    holds_data = any(map(_holds_settings, closure_of(wrapper)))
-    return origins.is_users_definition(wrapper) and (has_nonlocal or holds_data)
+    return bool(public) or has_nonlocal or any(map(_holds_settings, closure_of(wrapper)))
 
 
 def _holds_settings(value: object) -> bool:
