@@ -84,6 +84,21 @@ class Scorer:
             output = self.net(torch.ones(2)).detach()
             output[output < 0] = 0
             self.scores[n] = output
+names, tally = [*map(str, range(150)), 'n'], __import__('collections').Counter()
+def warm_up():
+    for n in range(16):
+        for m in range(9): pass
+def labelled(rows):
+    some = rows[rows.a > 0]; some['b'] = 1
+    both = pd.concat([rows, rows]); both['b'] = 1
+    made = np.zeros(grid.shape); made[0] = 1
+guesser = __import__('types').SimpleNamespace(predict=np.negative)
+class Splitter:
+    def split(self): restart()
+def if_missing(tally):
+    n = tally['missing']
+    if not unsure(): n = 1
+    if n == 0: restart()
 """
 SURE = [
     "epoch = 0",
@@ -133,6 +148,12 @@ SURE = [
     "for weight in model.state_dict().values(): copy = weight.clone(); copy[copy > 0] = 0",
     "for row in rows:\n    for key in row: row[key] = 0",
     "squares = [n * n for n in range(9)]; total = sum(squares)",
+    "for name in names: counts[name] = 0",
+    "with torch.no_grad():\n    warm_up()\n    for name in ('m', 'n'): counts[name] = 0",
+    "whole = np.int_(table); nn.utils.clip_grad_norm_(bias, 1)",
+    "labelled(frame); words = names[unsure()].split()",
+    "if unsure(): size = bias.abs(); size.div_(2)",
+    "if unsure(): guess = guesser.predict(table); guess[guess < 0] = 0",
 ]
 
 
@@ -159,6 +180,7 @@ def test_what_surely_ran_or_did_not_needs_no_warning(notebook, folder, reset):
         ("while unsure(): history.clear(); break", "history"),
         ("if unsure():\n    def empty(log): log.clear()\n    empty(history)", "history"),
         ("if unsure():\n    for entries in many: entries.clear()", "history"),
+        ("while history: history.pop()", "history"),
         ("many[-unsure()].clear()", "history"),
         ("while many: many.pop().clear()", "history"),
         ("runs[-unsure()].reset()", "history"),
@@ -171,6 +193,7 @@ def test_what_surely_ran_or_did_not_needs_no_warning(notebook, folder, reset):
         ("hidden(history)", "history"),
         ("hidden_restart()", "epoch"),
         ("descend(3)", "epoch"),
+        ("if_missing(tally)", "epoch"),
         ("first_of(history)", "history"),
         ("how = {'hard': False}\nif how: how['hard'] = True; tidy(**how)", "epoch"),
         ("if unsure():\n    for each in [] + [run]: each.reset()", "history"),

@@ -5,11 +5,12 @@ import builtins
 import dis
 import functools
 import inspect
+import itertools
 import linecache
 import os
 import re
 from collections.abc import Iterator
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from xla_magic import origins
@@ -20,7 +21,7 @@ from xla_magic.state.edits import kinds, parts
 from xla_magic.state.edits.changes import EVERYTHING
 from xla_magic.state.edits.kinds import ObjectKind
 from xla_magic.state.edits.parts import Step
-from xla_magic.state.resets.effects import SEQUENCES, SHORT, Effects, Unknown, attribute
+from xla_magic.state.resets.effects import SEQUENCES, Unknown, attribute
 from xla_magic.state.resets.tracked import Tracked
 from xla_magic.state.resets.writes import ANY_VALUE, EMPTY
 
@@ -34,7 +35,7 @@ HARMLESS = frozenset(map(id, (print, len, isinstance, int, float, str, min, max,
 _WHOLESALE = frozenset({"clear", "fill", "seed", "manual_seed", "set_state", "setstate"})
 """Methods that set all that their object holds."""
 _RESETTING_METHOD = re.compile("reset|^set_|^zero_grad$|^__set")
-_MAKES_NEW_DATA = re.compile("^clone$|^deepcopy$|_like$")
+_MAKES_NEW_DATA = re.compile("clone|deepcopy|zeros|ones|full|array|tensor|abs|predict.*|.*_like")
 _INERT_BUILTINS = vars(builtins).keys() - {"exec", "eval", "setattr", "delattr", "getattr"}
 _ITEM_STORES = {dis.opmap["STORE_SUBSCR"], dis.opmap.get("STORE_SLICE")}
 _SEEDERS = ("set_seed", "seed_everything", "set_random_seed")
@@ -52,7 +53,7 @@ class CallSite(NamedTuple):
 
     @classmethod
     def of(cls, function: Any, name: str = "") -> "CallSite":
-        """Begin a call that has no dot. The function may be a method all the same."""
+        """Give a call with no arguments yet. If the function is a method, find its owner."""
         if type(function) in (MethodType, BuiltinMethodType):
             return cls(function, function.__self__, getattr(function, "__name__", name), (), {})
         return cls(function, None, name, (), {})
@@ -98,28 +99,27 @@ class CallSite(NamedTuple):
         return issubclass(type(self.function), type) and origins.is_users_definition(self.function)
 
     def unknown_result(self) -> Unknown:
-        if _MAKES_NEW_DATA.search(self.name):
+        if _MAKES_NEW_DATA.fullmatch(self.name):
             return Unknown()
         if kinds.is_model(self.function):  # Its output is none of its weights.
             return Unknown(self.given())
-        # A data frame's methods give new frames.
-        copied = (
-            {ObjectKind.OPAQUE, ObjectKind.DATA} if self.name == "copy" else {ObjectKind.OPAQUE}
-        )
+        copied = {ObjectKind.OPAQUE}  # A data frame's methods give new frames.
+        if self.name == "copy":
+            copied.add(ObjectKind.DATA)
         owners = Unknown([self.owner]).sources.values()
         shared = [owner for owner in owners if kinds.of_class(type(owner)) not in copied]
         return Unknown([*shared, *self.given()])
 
-    def possible_methods(self, effects: Effects) -> list[MethodType]:
+    def possible_methods(self) -> list[MethodType]:
         """If the owner is not known, give the methods of this name of all that it may be."""
         if type(self.owner) is not Unknown:
             return []
         sources = self.owner.sources.values()
         classes = set(map(type, sources))
-        if any(type(source) in (*SEQUENCES, dict) and len(source) > SHORT for source in sources):
-            variables = list(effects.namespace.values())
-            classes.update(value for value in variables if issubclass(type(value), type))
-            classes |= effects.tracked.classes
+        for source in sources:
+            members = source.values() if type(source) is dict else source
+            if type(source) in (*SEQUENCES, dict):
+                classes.update(map(type, itertools.islice(members, MOST_STEPS)))
         methods = []
         for kind in classes:
             method = kinds.vars_of_class(kind, self.name)
@@ -235,8 +235,9 @@ def stores(call: CallSite) -> list[Store]:
     if name == "requires_grad_":
         tensors = _walk(owner, "parameters") or [owner]
         return [(tensor, Step("attribute", "requires_grad"), ANY_VALUE) for tensor in tensors]
-    if name == "copyto" or (is_in_place and (owner is None or type(owner) is ModuleType)):
-        return [(first, EVERYTHING, ANY_VALUE)]  # As `nn.init.zeros_(bias)` does.
+    is_initializer = type(function) is FunctionType and function.__module__ == "torch.nn.init"
+    if name == "copyto" or (is_in_place and is_initializer):
+        return [(first, EVERYTHING, ANY_VALUE)]
     if name in _WHOLESALE or (is_in_place and not is_model):
         return [(owner, EVERYTHING, EMPTY if name == "clear" else ANY_VALUE)]
     if name in ("train", "eval") and (is_model or type(owner) is Unknown):

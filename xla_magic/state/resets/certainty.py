@@ -28,7 +28,7 @@ class Certainty:
         return not self.reasons
 
     def within_call(self) -> "Certainty":
-        """Give that of a function which is called here. The caller's jumps do not end in it."""
+        """Give the certainty at the start of a function that is called from this point."""
         if self.is_sure:
             return Certainty()
         return Certainty((self.reasons & {MANY_TIMES}) | {ONCE})

@@ -204,6 +204,8 @@ def attribute(owner: Any, name: str) -> Any:
     """Give an attribute, or a method that is bound to its owner."""
     if name in ("data", "grad") and kinds.is_tensor(owner):
         return owner if name == "data" else parts.read(owner).attributes.get(name, Unknown())
+    if name in ("loc", "iloc", "at", "iat") and kinds.of(owner) is ObjectKind.OPAQUE:
+        return owner  # A write through a data frame's indexer is a write to the frame.
     if kinds.is_model(owner):
         for table in parts.LAYER_TABLES:
             if name in vars(owner).get(table, ()):
@@ -262,7 +264,7 @@ def _item(owner: Any, key: Any) -> Any:
         if type(owner) in SEQUENCES:
             return owner[key]
         if issubclass(type(owner), dict):
-            return dict.get(owner, key, UNSET)
+            return dict.get(owner, key, Unknown())
         if kinds.is_model(owner):
             layers = vars(owner)["_modules"]
             return list(layers.values())[key] if type(key) is int else layers[key]

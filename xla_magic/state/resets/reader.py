@@ -5,8 +5,6 @@ condition that it can tell, and a short loop turn by turn. All else is read once
 run. Where that one reading stands for many runs, as in a `while` loop, no condition can be told.
 """
 
-from __future__ import annotations
-
 import ast
 import collections
 import functools
@@ -29,7 +27,7 @@ from xla_magic.state.resets.tracked import Tracked
 from xla_magic.state.resets.writes import ANY_VALUE, Write
 
 _FEW_STEPS = 100
-"""This takes the place of MOST_STEPS in a loop over what the ranks do not have."""
+"""The limit in place of MOST_STEPS for a loop that has touched none of the ranks' objects."""
 _RUNS_LATER = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR | inspect.CO_COROUTINE
 
 
@@ -104,6 +102,8 @@ class _Reader(Scope):
                     with certainty.maybe(MANY_TIMES), certainty.until(ast.Break):
                         self._turn(None, None, [test, *body])
                 with certainty.maybe():
+                    if type(condition := self.evaluate(test)) in kinds.CONTAINERS:
+                        self.call(self.method_call(condition, "clear"))  # It ends when it is empty.
                     self.read(*orelse)
             case _:
                 with certainty.maybe():
@@ -150,10 +150,11 @@ class _Reader(Scope):
         """Say whether the rest of a loop would take too long to read turn by turn."""
         if type(over) is range and len(over) > SHORT:
             return True
-        objects = [over, *Unknown([member]).sources.values()]
-        is_tracked = any(value in self.effects.tracked for value in objects)
-        spent = max(self.counts["steps"], len(self.effects.reading.stretches[-1]))
-        return spent + len(over) - turns > (MOST_STEPS if is_tracked else _FEW_STEPS)
+        writes = self.effects.reading.stretches[-1]
+        touched = {id(over), *Unknown([member]).sources, *(last.owner for last in writes[-SHORT:])}
+        matters = len(over) <= SHORT or self.effects.tracked.graph.nodes.keys() & touched
+        spent = max(self.counts["steps"], len(writes))
+        return spent + len(over) - turns > (MOST_STEPS if matters else _FEW_STEPS)
 
     def _turn(self, target: ast.expr | None, member: object, body: list[Any]) -> None:
         self.assign(target, member)
@@ -257,7 +258,7 @@ class _Reader(Scope):
             self.effects.refilled[id(call.owner)] = call.owner
         # It may call any function that it gets, as `apply` does, with any of the other values.
         anything = Unknown([call.owner, *call.given()])
-        callbacks = [*Unknown(call.given()).sources.values(), *call.possible_methods(self.effects)]
+        callbacks = [*Unknown(call.given()).sources.values(), *call.possible_methods()]
         if call.owner is None or type(call.function) is InnerFunction:
             callbacks += Unknown([call.function]).sources.values()
         with self.certainty.maybe(MANY_TIMES):

@@ -1,7 +1,5 @@
 """The variables of one scope, and the values that its expressions will have."""
 
-from __future__ import annotations
-
 import abc
 import ast
 from dataclasses import dataclass, field

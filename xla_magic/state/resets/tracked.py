@@ -15,35 +15,31 @@ from xla_magic.state.edits.parts import Step
 
 
 class Tracked:
-    """It remembers what it has found in the graph, so make a new one when the graph changes."""
+    """A view of the ranks' objects. It caches, so make a new one when the graph changes."""
 
     def __init__(self, graph: Graph, namespace: dict[str, object]) -> None:
-        self._graph = graph
+        self.graph = graph
         self._namespace = namespace
 
     def __contains__(self, value: object) -> bool:
-        return id(value) in self._graph.nodes
-
-    @functools.cached_property
-    def classes(self) -> set[type]:
-        return {type(node.value) for node in self._graph.nodes.values()}
+        return id(value) in self.graph.nodes
 
     def may_have(self, step: Step) -> bool:
         """Say no if the step is a name that none of the objects has. That saves a search."""
         return type(step.key) is not str or step.key in self._names
 
     def within(self, holders: Iterable[object]) -> set[int]:
-        """Give the ids of the first tracked objects on each way from these. If unsure, give all.
+        """Give the ids of the outermost tracked objects in these, or all if the search is too long.
 
-        This delays an ordinary cell, so it is no `Walk`. It takes a whole level at a time from the
-        garbage collector, which is ten times as quick, and runs none of the user's code.
+        An ordinary cell waits for this. So it asks the garbage collector for a level at a time,
+        which is ten times as quick as a `Walk`, and runs none of the user's code.
         """
-        nodes = self._graph.nodes
+        nodes = self.graph.nodes
         level = {id(holder): holder for holder in holders}
         seen = {id(self._namespace), *level}
         while level:
             if len(seen) > walk.LIMIT:
-                return set(map(id, self._graph.roots.values()))
+                return set(map(id, self.graph.roots.values()))
             outside = [level[key] for key in level.keys() - nodes.keys()]
             entered = set(filter(_is_entered, set(map(type, outside))))
             held = gc.get_referents(*[value for value in outside if type(value) in entered])
@@ -58,7 +54,7 @@ class Tracked:
     @functools.cached_property
     def _names(self) -> set[object]:
         names: set[object] = set()
-        for node in self._graph.nodes.values():
+        for node in self.graph.nodes.values():
             names.update(node.parts.attributes)
             if isinstance(node.parts.items, dict):
                 names.update(key for key in node.parts.items if type(key) is str)

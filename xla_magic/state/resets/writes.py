@@ -158,10 +158,8 @@ def _candidates(write: Write, graph: Graph) -> Iterator[tuple[int, Step, Any]]:
             has_items = key in named or is_data or node.parts.items is not None
             if has_items and _may_have_run(write, node.value):
                 yield key, step, node.value
-        elif key in named and node.fingerprint and step.how == "item":
-            # As in `table[0][1] = 0`, or `frame.loc[0, "a"] = 0`.
-            if not (is_data and type(step.key) is str):
-                yield key, EVERYTHING, node.value
+        elif key in named and is_data and step.how == "item" and type(step.key) is not str:
+            yield key, EVERYTHING, node.value  # As in `table[0][1] = 0`.
         else:
             try:
                 part = node.parts.take(step)
