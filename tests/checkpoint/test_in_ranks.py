@@ -106,8 +106,9 @@ def test_the_ranks_save_and_stop(kernel, how):
     expected = uninterrupted(kernel, WITH_DDP)
     # The limit is not to be spent on imports.
     kernel.run("%%xla_spawn -n 1 --backend torch\ntorch.optim.SGD;")
-    kernel.run("pause = 1.6")  # Four of them outlast the time limit, however soon the ranks start.
-    limit = "--time-limit 6s" if how == "time limit" else ""
+    limit = "--time-limit 10s" if how == "time limit" else ""
+    # Four pauses outlast the time limit, however soon the ranks start.
+    kernel.run(f"pause = {2.6 if limit else 1.5}")
     running = kernel.start(cell.replace("-n 2", f"-n 2 {limit}"))
     kernel.wait_for("at-0", "at-1")
     if how == "interrupt":
