@@ -174,7 +174,9 @@ class Pass:
         calm = 0
         while threads and calm < 3:
             time.sleep(0.005)
-            callers = [caller for thread in threads for caller, _ in frames.of(thread.ident)[1:2]]
+            # A new thread may have been given the id of one that has ended.
+            stacks = [frames.of(thread.ident) for thread in threads if thread.is_alive()]
+            callers = [caller for stack in stacks for caller, _ in stack[1:2]]
             are_waiting = all("keyd_queue" in caller.co_filename for caller in callers)
             calm = calm + 1 if are_waiting else 0
 
