@@ -216,6 +216,7 @@ UNTOLD = {
     "a collective that takes no host tensor": (loop(then="xm.all_to_all(torch.ones(2).to(device), 0, 0, world_size)"), r"raised the error below"),
     "NumPy's noise": (on_torch(then="_rng = np.random.default_rng(rank)", loss="F.mse_loss(model(x), torch.tensor(_rng.random((len(x), 3))).float())"), r"from NumPy or Python"),
     "noise from a generator in a dict": (on_torch(then="noise = dict(rng=np.random.default_rng(rank))", loss="F.mse_loss(model(x), torch.tensor(noise['rng'].random((len(x), 3))).float())"), r"from NumPy or Python"),
+    "noise from a generator in a closure": (on_torch(then="noise = (lambda rng: lambda n: rng.random((n, 3)))(np.random.default_rng(rank))", loss="F.mse_loss(model(x), torch.tensor(noise(len(x))).float())"), r"from NumPy or Python"),
     "data that cannot be joined": (on_torch(batches="[(torch.tensor(X.numpy()[8 * rank:][:8]), torch.tensor(Y.numpy()[8 * rank:][:8]))]"), r"data could not be joined"),
     "a fixed batch size": (on_torch(loss="F.cross_entropy(model(x.view(8, 6)), y)"), r"raised the error below.*line 8"),
     "no optimizer": ("%%xla_spawn --verify\nprint(X.sum())", r"no optimizer took a step"),

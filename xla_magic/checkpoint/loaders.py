@@ -207,7 +207,6 @@ def _copy_of(loader: Any) -> Any:
         return _copies[loader]
     twin = copy.copy(loader)
     worker = _Worker(loader.collate_fn, loader.worker_init_fn)
-    worker.generators.find({"dataset": loader.dataset, "collate": loader.collate_fn})
     indices = _Indices(loader.batch_sampler, weakref.ref(loader))
     vars(twin).update(
         batch_sampler=indices, collate_fn=worker, worker_init_fn=worker.start, _iterator=None
@@ -261,7 +260,9 @@ class _Worker:
 
     def start(self, number: int) -> None:
         if self.users_start:
-            self.users_start(number)
+            self.users_start(number)  # It may make the generators.
+        worker: Any = get_worker_info()
+        self.generators.find({"dataset": worker.dataset, "collate": self.users_collate})
         if number in self.states:
             self.generators.write({"host": pickle.loads(self.states[number])})
 

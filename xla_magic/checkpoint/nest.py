@@ -45,12 +45,16 @@ class Nest:
         """A save from after a loop. The code up to its `save()` is running again."""
         self._is_saving_by_hand = False
         self._is_first_loop = True
+        self._has_warned_of_search = False
         self._first_settings = unsaved.settings(objects.members)
         self._watch: unsaved.Watch | None = None
 
     def find_generators(self, variables: dict[str, Any]) -> None:
         """Both searches are too slow to repeat for each item."""
-        self._generators.find(variables)
+        variable = self._generators.find(variables)
+        if variable and not self._has_warned_of_search:
+            self._has_warned_of_search = True
+            unsaved.warn_of_cut_search(variable)
         self._generators.device_type = self._objects.device().type
 
     def resume(self, save: Save) -> None:

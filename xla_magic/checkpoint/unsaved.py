@@ -16,6 +16,7 @@ from xla_magic import origins, phrases
 from xla_magic.checkpoint import frames, notices, steering
 from xla_magic.checkpoint.contents import states
 from xla_magic.checkpoint.contents.objects import Objects
+from xla_magic.state import generator_search
 from xla_magic.worker.inspection import containers
 
 Settings = dict[tuple[str, int, str], object]
@@ -113,6 +114,16 @@ class Watch:
         if any(map(_STEERING.search, keys)):  # Such as `best_weights`, or an early stopper.
             return None, id(value), [_sign(part) for part in (value, *parts.values())]
         return None
+
+
+def warn_of_cut_search(variable: str) -> None:
+    limit = generator_search.MOST_OBJECTS
+    where = f"`{variable}`" if variable.isidentifier() else "what checkpoint.loop was given"
+    notices.warn(
+        f"The search for random generators stopped after {limit:,} objects, within {where}. "
+        "One that it missed would begin again in a resumed run. If your code has made a generator, "
+        "give that a variable of its own."
+    )
 
 
 def _into_a_dict(name: str) -> str:

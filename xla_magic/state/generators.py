@@ -1,29 +1,19 @@
 """The state of a rank's random generators: the process's, the device's, and those in variables."""
 
-import itertools
 import random
 import sys
-import types
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
-from xla_magic import origins
-from xla_magic.state.edits.walk import Walk
+from xla_magic.state.generator_search import Search, is_generator
 
 States = dict[str, Any]
-_Found = tuple[str, Any, int]
-"""A path such as `loader.dataset`, the object there, and the path's depth."""
-_DEPTH = 5
-_MOST_OBJECTS = 2000
-_MOST_ITEMS = 50
 _TORCH_TPU = "torch_tpu._internal.device._device_ops_backend"
 """Its public functions for the generator refuse every caller but torch."""
 _WORD = 1 << 64
 _MOST_DRAWS = 100_000
-_HOLDERS = ("torch.utils.data", "torch_xla.distributed", "torchvision", "albumentations", "tqdm")
 
 
 class Generators:
@@ -31,19 +21,13 @@ class Generators:
         self._flush_rank = flush_rank
         self.device_type = "cpu"
         self.sources: dict[str, Any] = {}
-        """The generators and DataLoaders near the variables, by their paths."""
+        """The generators and DataLoaders that the variables lead to, by their paths."""
 
-    def find(self, variables: Mapping[str, Any]) -> None:
-        """Add the generators and DataLoaders in or near these variables."""
-        roots = [(name, variables[name], 0) for name in sorted(variables) if name[:1] != "_"]
-        walk = Walk(
-            roots, _parts, enters=_may_hold, key=lambda row: id(row[1]), limit=_MOST_OBJECTS
-        )
-        sources = dict(self.sources)  # A prefetching thread may be reading the old ones.
-        for path, value, _ in walk:
-            if is_generator(value) or issubclass(type(value), DataLoader):
-                sources[path] = value
-        self.sources = sources
+    def find(self, variables: Mapping[str, Any]) -> str:
+        """Add those that these variables lead to. If that is cut short, name the last variable."""
+        search = Search(variables)
+        self.sources = self.sources | search.sources  # A prefetching thread may read the old ones.
+        return search.stopped_within
 
     def on_host(self, exempt: Container[str] = ()) -> States:
         return {path: read(generator) for path, generator in self._host_generators(exempt).items()}
@@ -91,32 +75,6 @@ class Generators:
         if numpy := sys.modules.get("numpy.random"):
             generators["<numpy>"] = numpy
         return {path: value for path, value in generators.items() if path not in exempt}
-
-
-def _may_hold(found: _Found) -> bool:
-    value = found[1]
-    return not (issubclass(type(value), str | int | float) or value is torch.default_generator)
-
-
-def _parts(found: _Found) -> Iterator[_Found]:
-    path, value, depth = found
-    kind = type(value)
-    is_holder = str(kind.__module__).startswith(_HOLDERS) or origins.is_users_definition(kind)
-    pairs: Iterable[tuple[Any, Any]] = ()
-    if kind in (list, tuple, dict):
-        pairs = itertools.islice(value.items() if kind is dict else enumerate(value), _MOST_ITEMS)
-    elif is_holder and not issubclass(kind, type | types.ModuleType):
-        pairs = list(getattr(value, "__dict__", {}).items())
-    for key, part in pairs:
-        if depth < _DEPTH and str(key) not in ("_iterator", "_parallel_loader"):
-            yield f"{path}.{key}", part, depth + 1
-
-
-def is_generator(value: object) -> bool:
-    kinds: tuple[type, ...] = (torch.Generator, random.Random)
-    if numpy := sys.modules.get("numpy.random"):
-        kinds += (numpy.Generator, numpy.RandomState)
-    return issubclass(type(value), kinds) and not issubclass(type(value), random.SystemRandom)
 
 
 def read(generator: Any) -> Any:

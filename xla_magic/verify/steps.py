@@ -74,7 +74,6 @@ class RankSteps(operations.Operations):
     def host_generators(self) -> dict[str, bytes]:
         """Give the states of Python's and NumPy's generators, but not torch's, which are bytes."""
         generators = Generators()
-        generators.sources |= self.rank.namespace  # `find` passes over names such as `_rng`.
         generators.find(self.rank.namespace)
         states = generators.on_host().items()
         return {path: pickle.dumps(state) for path, state in states if type(state) is not bytes}

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from xla_magic import origins
 from xla_magic.checkpoint.contents import tensors
 from xla_magic.state import generators
+from xla_magic.state.generator_search import is_generator
 
 
 def is_member(value: Any) -> bool:
@@ -21,7 +22,7 @@ def is_member(value: Any) -> bool:
     if isinstance(value, dict | type):  # A dict that gives its entries as attributes has any.
         return False
     has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return has_methods or is_data(value) or generators.is_generator(value)
+    return has_methods or is_data(value) or is_generator(value)
 
 
 def is_data(value: Any) -> bool:
@@ -64,7 +65,7 @@ def read(value: Any) -> Any:
         return tensors.local(value).detach()
     if is_data(value):
         return value.copy()
-    return generators.read(value) if generators.is_generator(value) else value.state_dict()
+    return generators.read(value) if is_generator(value) else value.state_dict()
 
 
 def load(value: Any, state: Any) -> None:
@@ -72,7 +73,7 @@ def load(value: Any, state: Any) -> None:
         tensors.overwrite(value, state)
     elif is_data(value):
         value[...] = state
-    elif generators.is_generator(value):
+    elif is_generator(value):
         generators.write(value, state)
     elif isinstance(value, nn.Module):
         _load_module(value, state)
