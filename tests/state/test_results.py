@@ -211,13 +211,44 @@ def test_a_runs_results_stay_as_it_gave_them(notebook, flags, change):
         notebook.run(f"net, table, losses = {unpack}\n{change}")
 
 
-def test_a_changed_result_that_was_too_large_to_keep_is_named(notebook, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("value", "change"),
+    [
+        ("[2]", "made.append(9)"),
+        ("np.zeros(2)", "made[0] = 9"),
+        ("nn.Linear(1, 1)", "made.bias.data.fill_(9)"),
+        ("pd.DataFrame({'a': [1]})", "made.loc[0, 'a'] = 9"),
+    ],
+)
+def test_a_changed_result_that_was_too_large_to_keep_is_named(
+    notebook, monkeypatch, capsys, value, change
+):
     monkeypatch.setattr(results, "_MOST_KEPT_BYTES", 0)
-    notebook.run("%%xla_spawn -n 1 --out losses\nlosses = [2]")
-    notebook.run("import xla_magic\nxla_magic.last_run().results")
+    notebook.run(TORCH + "import pandas as pd, xla_magic")
+    notebook.run(f"%%xla_spawn -n 1 --out made\nmade = {value}")
+    notebook.run("repr(made); xla_magic.last_run().results")
     assert "Warning" not in capsys.readouterr().err
-    notebook.run("losses.append(9); xla_magic.last_run().results")
-    assert "`losses` has been changed in the notebook" in capsys.readouterr().err
+    notebook.run(f"{change}; xla_magic.last_run().results")
+    assert "`made` has been changed in the notebook" in capsys.readouterr().err
+
+
+def test_a_result_of_too_many_objects_to_watch_is_loaded_again(notebook, monkeypatch):
+    monkeypatch.setattr(results, "_MOST_WATCHED_OBJECTS", 5)
+    notebook.run("%%xla_spawn -n 1 --out rows\nrows = [[n] for n in range(9)]")
+    notebook.run("import xla_magic\nrows[-1].clear()")
+    assert notebook.value("xla_magic.last_run().results['rows'][-1]") == [8]
+
+
+def test_a_result_that_can_be_neither_watched_nor_loaded_again_is_named(
+    notebook, monkeypatch, capsys
+):
+    monkeypatch.setattr(results, "_MOST_WATCHED_OBJECTS", 5)
+    monkeypatch.setattr(results, "_MOST_KEPT_BYTES", 0)
+    notebook.run("%%xla_spawn -n 1 --out rows,few\nrows = [[n] for n in range(9)]; few = [[1]]")
+    assert "Warning" not in capsys.readouterr().err
+    notebook.run("import xla_magic\nxla_magic.last_run().results")
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "`rows` has too many parts to tell whether" in warning
 
 
 def test_a_changed_result_that_was_too_large_to_keep_comes_from_the_runs_folder(

@@ -168,10 +168,10 @@ class Handle(abc.ABC):
         loader = self._loader(namespace)
         for problem in loader.problems:
             print(f"Warning: A result is left out. {problem}", file=sys.stderr)
-        for name in loader.undo_changes(self.run):
+        for doubt in loader.undo_changes(self.run):
             print(
-                f"Warning: `{name}` has been changed in the notebook since run {self.run.id} gave "
-                "it. The run's results were too large to keep twice, so this is the changed one.",
+                f"Warning: {doubt} since run {self.run.id} gave it. The run's results were too "
+                "large to keep twice, so you get the notebook's object as it is now.",
                 file=sys.stderr,
             )
         return loader

@@ -159,7 +159,7 @@ class ResultLoader:
             )
         self.merged = copies.keys() & originals.nodes.keys()
         for name, value in values.items():
-            self._delivered[name] = Graph(reads_data=self._has_all_pickles, is_passive=True)
+            self._delivered[name] = Graph(is_passive=True)
             self._delivered[name].add([value], _MOST_WATCHED_OBJECTS)
         return values
 
@@ -170,12 +170,17 @@ class ResultLoader:
         self._pickles = []
 
     def undo_changes(self, run: Run) -> list[str]:
-        """Load the results again if the notebook has changed one since it was delivered.
+        """Load the results again if the notebook may have changed one since it was delivered.
 
-        Give the names of those that stay changed, since neither memory nor the folder has a copy.
+        If neither memory nor the folder has a copy, say of each such result what is known.
         """
-        changed = [name for name, graph in self._delivered.items() if graph.changes()]
-        if not changed:
+        doubts = []
+        for name, graph in self._delivered.items():
+            if graph.changes():
+                doubts.append(f"`{name}` has been changed in the notebook")
+            elif graph.is_cut_short:
+                doubts.append(f"`{name}` has too many parts to tell whether it has been changed")
+        if not doubts:
             return []
         if self._pickles and self._has_all_pickles and not run.earlier_items:
             again = ResultLoader(
@@ -187,7 +192,7 @@ class ResultLoader:
         elif run.stored and run.stored_items >= run.finished_items:
             again = ResultLoader.of_stored(run, self._context, in_part=bool(self.problems))
         else:
-            return changed
+            return doubts
         self.values = again.values
         self._unfinished = again._unfinished
         self._delivered = {}
