@@ -141,3 +141,29 @@ def test_a_number_without_its_unit_after_another_is_refused(text):
 @pytest.mark.parametrize(("text", "seconds"), [("90", 90), ("1h30m", 5400), ("1h30s", 3630)])
 def test_clear_durations_are_read(text, seconds):
     assert parsing.from_line(f"--time-limit {text}", {}).time_limit == seconds
+
+
+@pytest.mark.parametrize(
+    ("value", "place"),
+    [
+        ("np.zeros(1)", "{}[0]"),
+        ("torch.zeros(1)", "{}.data[0]"),
+        ("pd.DataFrame({'a': [0.0]})", "{}.loc[0, 'a']"),
+    ],
+)
+def test_data_that_the_notebook_has_written_since_the_launch_moves_aside(notebook, value, place):
+    notebook.run(f"import numpy as np, pandas as pd, torch\nmade = {value}")
+    fail(notebook, f"%%xla_spawn -n 1 --out made\n{place.format('made')} = 1\n1 / 0")
+    notebook.run(f"{place.format('made')} = 2")
+    recover(notebook)
+    assert notebook.value(place.format("made")) == 1
+    assert notebook.value(place.format("made_replaced")) == 2
+
+
+def test_data_that_the_notebook_has_only_read_is_replaced_in_silence(notebook, capsys):
+    notebook.run("import pandas as pd\nmade = pd.DataFrame({'a': [0.0]})\nmade['b'] = 1.0")
+    fail(notebook, "%%xla_spawn -n 1 --out made\nmade.loc[0, 'a'] = 1\n1 / 0")
+    notebook.run("repr(made), made.values, made.describe(), made['a'], made.groupby('b').sum()")
+    recover(notebook)
+    assert "Warning" not in capsys.readouterr().err
+    assert notebook.value("made.loc[0, 'a']") == 1

@@ -103,7 +103,7 @@ def _identities(plan: Plan) -> Payload:
         tail = draft.finish(plan.variables, modules, plan.sender.modes(), others, plan.pickled)
         packed.originals = Graph(nodes=draft.graph.reachable(outs))
         return tail
-    graph = packed.originals = Graph(reads_data=False)
+    graph = packed.originals = Graph()
     graph.add((value for value in outs if id(value) in plan.pickled), walk.LIMIT)
     if graph.is_cut_short:
         packed.warnings.append(
