@@ -1,6 +1,14 @@
 """What it costs to find the notebook's state: among many variables, and within large values."""
 
-from benchmarks.measuring import IMPORTS, Figures, beside, median_seconds, new_kernel
+from benchmarks.measuring import (
+    IMPORTS,
+    Figures,
+    beside,
+    in_turns,
+    median_seconds,
+    new_kernel,
+    timed,
+)
 
 MODULE = "import torch\nLR, NAMES = 0.1, list('abc')\n" + "".join(
     f"def helper_{n}(x): return x * LR + {n}\n"
@@ -15,20 +23,22 @@ globals().update({f"variable_{n}": [n, {"text": str(n)}] for n in range(2000)})
 
 
 def crowded_notebook() -> Figures:
-    cell, names = "%%xla_spawn -n 2\nx = 1", [f"mine_{n}" for n in range(20)]
-    with new_kernel() as kernel:
-        kernel.run(IMPORTS)
-        empty = median_seconds(kernel, cell, 21, 0.5)
-        yield "an empty notebook", f"{empty:.3f} s"
+    cell = "%%xla_spawn -n 2\nx = 1"
+    names = [f"mine_{n}" for n in range(20)]
+    uses = {"none": "", "one": "; mine_0", "all": f"; {', '.join(names)};"}
+    with new_kernel() as plain, new_kernel() as crowded:
+        plain.run(IMPORTS)
         for name in names:
-            (kernel.folder / f"{name}.py").write_text(MODULE)
-        kernel.run(f"{CROWD}import {', '.join(names)}\nmine_0.LR = 5")
-        for label, body in (("none", ""), ("one", "; mine_0"), ("all", f"; {', '.join(names)};")):
-            seconds = median_seconds(kernel, cell + body, 21, 0.5)
-            yield (
-                f"2,000 variables, transformers, 20 modules; {label} used",
-                f"{seconds:.3f} s  ({1000 * (seconds - empty):+.0f} ms)",
-            )
+            (crowded.folder / f"{name}.py").write_text(MODULE)
+        crowded.run(f"{IMPORTS}{CROWD}import {', '.join(names)}\nmine_0.LR = 5")
+        launches = [timed(crowded, cell + use, 0.5) for use in uses.values()]
+        empty, *others = in_turns(timed(plain, cell, 0.5), *launches, turns=21)
+    yield "an empty notebook", f"{empty:.3f} s"
+    for label, seconds in zip(uses, others, strict=True):
+        yield (
+            f"2,000 variables, transformers, 20 modules; {label} used",
+            f"{seconds:.3f} s  ({1000 * (seconds - empty):+.0f} ms)",
+        )
 
 
 def large_frame() -> Figures:
