@@ -260,6 +260,16 @@ def test_a_changed_result_that_was_too_large_to_keep_comes_from_the_runs_folder(
     assert notebook.value("xla_magic.last_run().results") == {"losses": [[2]]}
 
 
+def test_a_large_result_outlasts_its_runs_folder(notebook, monkeypatch, capsys):
+    monkeypatch.setattr(results, "_MOST_KEPT_BYTES", 0)
+    monkeypatch.setattr(results, "_MOST_WATCHED_OBJECTS", 1)
+    notebook.run("%%xla_spawn -n 1 --each n=[2] --out losses\nlosses = [n]")
+    notebook.run("import shutil, xla_magic\nrun = xla_magic.last_run()")
+    notebook.run("shutil.rmtree(run.directory)")
+    assert notebook.value("run.results") == {"losses": [[2]]}
+    assert "`losses` has too many parts" in capsys.readouterr().err
+
+
 def test_a_change_to_a_result_that_holds_a_lock_is_noticed(notebook):
     notebook.run("""import threading, xla_magic
 class Guarded:

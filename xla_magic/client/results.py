@@ -190,7 +190,10 @@ class ResultLoader:
                 values, _ = again._load({rank: bytearray(data) for rank, data in pickles.items()})
                 again.take(values, item, is_whole=is_whole)
         elif run.stored and run.stored_items >= run.finished_items:
-            again = ResultLoader.of_stored(run, self._context, in_part=bool(self.problems))
+            try:
+                again = ResultLoader.of_stored(run, self._context, in_part=bool(self.problems))
+            except UsageError:  # The folder has been deleted or damaged since.
+                return doubts
         else:
             return doubts
         self.values = again.values
