@@ -234,6 +234,20 @@ def test_a_grids_card_scores_each_setting_and_names_a_gathered_mean():
         assert sorted(labels, key=view.index) == labels
 
 
+def test_drawing_a_card_parses_no_python(monkeypatch):
+    """A thread draws it. Up to Python 3.11.7, two threads that parse at once can fail."""
+    about = About(flags={"each": "{'lr': [1], 'fold': 1}"})
+    run = Run(Path("run"))
+    run.apply(0, None, RunBegan(1, "CPU", 1, ["lr=1, fold='a'"], about=about))
+    run.apply(0, None, AttemptBegan(0, 1, "", [0]))
+    run.apply(0, None, Returned(0, {"score": 3}))
+    run.apply(0, None, AttemptEnded(RunState.SUCCEEDED))
+    with monkeypatch.context() as patches:
+        patches.delattr("ast.parse")
+        views = [dashboard.overview(run), *dashboard.saved(run).values()]
+    assert all("lr=1: score 3 (1 item)" in view for view in views)
+
+
 def test_a_saved_card_survives_an_export_that_sanitizes():
     run = running(3)
     log(run, 0, loss=[3, 1, 2])

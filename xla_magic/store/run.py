@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import collections
 import threading
 import time
@@ -297,6 +298,10 @@ class Run:
         self.parameters = event.about.parameters
         self.flags = event.about.flags
         self.is_kept = event.about.keeps_ranks
+        self.axes: dict[str, list[object] | int] = {}
+        """For each name of --each, its values if they are numbers, or else their count."""
+        with suppress(SyntaxError, ValueError):  # The record may be damaged.
+            self.axes = ast.literal_eval(self.flags.get("each", "{}"))
 
     def _end(self, moment: float, event: events.RunEnded) -> None:
         for attempt in self.attempts:

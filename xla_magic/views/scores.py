@@ -5,7 +5,6 @@ logged, as a mean over its ranks. The run's score is the mean over its finished 
 folds end with `log(accuracy=...)` at 0.7, 0.8 and 0.9, the run has "0.8 ± 0.1 (3 items)".
 """
 
-import ast
 import math
 import re
 import statistics
@@ -74,10 +73,9 @@ def of_grid(run: Run) -> list[str]:
 
     With `--each lr=[0.1,1] --each fold=range(4)`, a line is "lr=0.1: loss 2 ± 0.1 (4 items)".
     """
-    axes = ast.literal_eval(run.flags.get("each", "{}"))
-    if len(axes) < 2:
+    if len(run.axes) < 2:
         return []
-    last, values = axes.popitem()
+    last, values = list(run.axes.items())[-1]
     size = len(values) if isinstance(values, list) else values
     lines = []
     for name, score in list(of(run).items())[:1]:
