@@ -75,7 +75,7 @@ def test_no_process_ends_before_all_ranks_have_finished(kernel):
     assert kernel.value("alive") == [True] * 4
 
 
-def test_many_runs_leave_no_more_processes_descriptors_or_threads(kernel):
+def test_fifty_runs_leave_no_more_processes_descriptors_or_threads(kernel):
     def census():
         own = psutil.Process(kernel.pid)
         ours = [own, *kernel.descendants()]
@@ -92,7 +92,7 @@ def test_many_runs_leave_no_more_processes_descriptors_or_threads(kernel):
     cell = "%%xla_spawn -n 2 --gather r --display widget\nr = rank"
     kernel.run(cell)
     before = settled()
-    for _ in range(25):
+    for _ in range(50):
         kernel.run(cell)
     assert all(now <= then for now, then in zip(settled(), before, strict=True))
     assert kernel.value("len(__import__('ipywidgets').Widget.widgets)") < 20
