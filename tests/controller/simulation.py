@@ -233,6 +233,9 @@ class Simulation(Hosts):
     def signals(self, name):
         return [(seconds, rank) for seconds, event, rank in self.events if event == name]
 
+    def notices(self):
+        return "\n".join(notice.text for notice in self.record.notices)
+
     def stall(self):
         """Blocks a thread until the test ends, and lets time pass meanwhile."""
         self.loop.stalled.add(threading.current_thread())

@@ -11,15 +11,11 @@ async def gives_a_result(rank):
     return b"result"
 
 
-def notices(simulation):
-    return "\n".join(notice.text for notice in simulation.record.notices)
-
-
 def test_results_over_the_limit_are_delivered_but_not_stored(simulation):
     outcome = simulation.run(gives_a_result, items=("k=0",), env={"XLA_MAGIC_KEEP_GB": "1e-9"})
     assert not outcome.cause and not simulation.record.stored
-    assert "from k=0 on will not outlast this kernel" in notices(simulation)
-    assert "over XLA_MAGIC_KEEP_GB" in notices(simulation)
+    assert "from k=0 on will not outlast this kernel" in simulation.notices()
+    assert "over XLA_MAGIC_KEEP_GB" in simulation.notices()
 
 
 def test_a_fetch_that_fails_does_not_fail_the_run(simulation, monkeypatch):
@@ -28,7 +24,7 @@ def test_a_fetch_that_fails_does_not_fail_the_run(simulation, monkeypatch):
 
     monkeypatch.setattr(transfers, "fetch", fetch)
     assert not simulation.run(gives_a_result, hosts="a,b", fetch=("x",)).cause
-    assert "--fetch failed. Host a was lost." in notices(simulation)
+    assert "--fetch failed. Host a was lost." in simulation.notices()
 
 
 def test_a_trackers_process_that_dies_is_told_of(simulation, monkeypatch):
@@ -36,7 +32,7 @@ def test_a_trackers_process_that_dies_is_told_of(simulation, monkeypatch):
         trackers.boot, "command", lambda *_: ["sh", "-c", "echo Broken >&2; exit 1"]
     )
     assert not simulation.run(gives_a_result, trackers=("wandb",)).cause
-    assert "--track did not forward every point: Broken." in notices(simulation)
+    assert "--track did not forward every point: Broken." in simulation.notices()
 
 
 def test_a_debuggers_last_words_come_before_the_next_prompt():

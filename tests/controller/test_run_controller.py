@@ -201,10 +201,6 @@ def test_a_stop_waits_so_long_for_a_loop_to_reach_its_save(simulation, env, seco
     assert simulation.signals("SIGINT")[0][0] == pytest.approx(1 + seconds, abs=0.5)
 
 
-def notices(simulation):
-    return "\n".join(notice.text for notice in simulation.record.notices)
-
-
 def test_a_file_that_cannot_be_sent_fails_the_run_before_any_rank_starts(simulation):
     outcome = simulation.run(succeed, hosts="a,b", carried_modules="missing")
     assert (outcome.cause, simulation.ranks) == (Cause.TRANSFER, [])
@@ -228,7 +224,7 @@ def test_a_host_that_stays_lost_ends_the_retries(simulation):
 
     outcome = simulation.run(lambda rank: sleep(10), hosts="a,b", retries=3, at={5: lose_the_host})
     assert (outcome.cause, len(attempts(simulation))) == (Cause.HOST, 1)
-    assert "No retry is possible" in notices(simulation)
+    assert "No retry is possible" in simulation.notices()
 
 
 def test_a_host_that_cannot_start_its_ranks_is_named(simulation):
@@ -248,7 +244,7 @@ def test_kept_ranks_that_the_time_limit_cost_are_said_to_be_gone(simulation):
 
     outcome = simulation.run(script, keep=True, kept=KeptGroup(), time_limit=100)
     assert outcome.cause is Cause.TIME_LIMIT
-    assert "state is gone" in notices(simulation)
+    assert "state is gone" in simulation.notices()
 
 
 def test_what_kept_ranks_print_between_cells_shows_in_the_next(simulation):
